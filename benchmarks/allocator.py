@@ -1,21 +1,26 @@
-"""Memory as glibc's allocator counts it, whichever framework asked for it and whatever a plan says."""
+"""Memory as glibc's or CUDA's allocator counts it, whatever a plan says."""
 
 import gc
 import threading
 
+import torch
+
 from piper.profiling.heap import in_use
 
 
-def at_rest():
+def at_rest(on_gpu=False):
     gc.collect()
-    return in_use()
+    return torch.cuda.memory_allocated() if on_gpu else in_use()
 
 
 class Peak:
-    """The most bytes in use until `stop`, polled every millisecond."""
+    """The most bytes in use until `stop`. A CPU's are polled every millisecond."""
 
-    def __init__(self):
-        self._most, self._stopped = in_use(), threading.Event()
+    def __init__(self, on_gpu=False):
+        if on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        self._read = torch.cuda.max_memory_allocated if on_gpu else in_use
+        self._most, self._stopped = self._read(), threading.Event()
         self._thread = threading.Thread(target=self._poll, daemon=True)
         self._thread.start()
 
@@ -24,11 +29,12 @@ class Peak:
             self.sample()
 
     def sample(self):
-        self._most = max(self._most, in_use())
+        self._most = max(self._most, self._read())
 
     def stop(self):
         self._stopped.set()
         self._thread.join()
+        self.sample()
         return self._most
 
 
@@ -39,6 +45,7 @@ def in_workers(workers, function, *arguments):
 
 def peak_of_step(run, batch):
     """The most bytes that each device has in use during one step."""
-    in_workers(run._workers, lambda worker: setattr(worker, "peak", Peak()))
+    on_gpu = run.device == "cuda"
+    in_workers(run._workers, lambda worker: setattr(worker, "peak", Peak(on_gpu)))
     run.step(batch)
     return in_workers(run._workers, lambda worker: worker.peak.stop())

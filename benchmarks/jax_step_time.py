@@ -1,6 +1,6 @@
 """Piper on a JAX model beside a whole-step jax.jit on one device, and beside shard_map on two.
 
-python benchmarks/jax_step_time.py [dense] [tiny] [--rounds 40]
+python benchmarks/jax_step_time.py [dense] [tiny] [--rounds 40] [--device cuda]
 """
 
 import functools
@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing
 import jax
 import jax.numpy as jnp
 import optax
-from rounds import Peers, main, race, report
+from rounds import DEVICE, Peers, main, race, report
 from workloads import MICROBATCHES, SHAPES, batch_of
 
 import piper
@@ -36,10 +36,10 @@ def problem(workload):
     return functools.partial(transformer.loss, shape=shape), transformer.init(shape), batch
 
 
-def trainer(workload, microbatches):
-    """One jitted step with donated state, over all of this process's devices."""
+def trainer(workload, microbatches, devices):
+    """One jitted step with donated state, over so many devices."""
     loss, model, batch = problem(workload)
-    mesh = jax.sharding.Mesh(jax.devices(), ["data"])
+    mesh = jax.sharding.Mesh(jax.devices()[:devices], ["data"])
 
     def gradients(model, batch):
         if microbatches == 1:
@@ -77,29 +77,30 @@ def trainer(workload, microbatches):
 
 def one_device(rank, folder, workload):
     counts = {"jit, microbatches": MICROBATCHES, "jit, whole batch": 1}
-    return {name: trainer(workload, count) for name, count in counts.items()}
+    return {name: trainer(workload, count, 1) for name, count in counts.items()}
 
 
 def two_devices(rank, folder, workload):
     each = MICROBATCHES // 2
     counts = {"shard_map, microbatches": each, "shard_map again": each, "shard_map, whole batch": 1}
-    return {name: trainer(workload, count) for name, count in counts.items()}
+    return {name: trainer(workload, count, 2) for name, count in counts.items()}
 
 
-def measure(workload, rounds):
+def measure(workload, rounds, device):
     graph = piper.capture(*problem(workload), optimizer=OPTIMIZER)
     batch, contestants = problem(workload)[2], {}
     with ExitStack() as stack:
         for build, prefix, cores in ((one_device, "jit", "1"), (two_devices, "shard_map", "2")):
-            settings = {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": cores, "PJRT_NPROC": cores}
+            settings = {"JAX_PLATFORMS": device, "JAX_NUM_CPU_DEVICES": cores, "PJRT_NPROC": cores}
+            settings |= {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
             peers = stack.enter_context(closing(Peers(build, workload, processes=1, **settings)))
             names = {name for pair in PAIRS for name in pair if name.startswith(prefix)}
             contestants |= {name: functools.partial(peers.step, name) for name in sorted(names)}
         for name, strategy in STRATEGIES.items():
-            run = stack.enter_context(piper.launch(piper.compile(graph, strategy), device="cpu"))
+            run = stack.enter_context(piper.launch(piper.compile(graph, strategy), device))
             contestants[name] = lambda run=run: run.step(batch).loss
         report(*race(contestants, rounds), PAIRS)
 
 
 if __name__ == "__main__":
-    main(measure, __doc__, ["dense"])
+    main(measure, __doc__, ["dense"], device=DEVICE)

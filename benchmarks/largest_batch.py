@@ -14,7 +14,7 @@ import torch.distributed as dist
 from allocator import Peak, at_rest, in_workers, peak_of_step
 from rounds import Peers
 from torch.distributed import fsdp, pipelining
-from torch_peers import stage_of, stage_step
+from torch_peers import pipeline_step, stage_of
 from workloads import batch_of, model_of, optimizer_of
 
 import piper
@@ -30,14 +30,14 @@ PIECES = MICROBATCHES * REPLICAS
 def fsdp_peak(mesh, reshard, workload, rows):
     """The peak of the second step of a new pipeline, whose layers are each an FSDP2 unit."""
     stage, replica = mesh.get_coordinate()
-    module = stage_of(model_of(workload), stage)
+    module = stage_of(model_of(workload), stage, 2)
     for unit in (*module, module):
         fsdp.fully_shard(unit, mesh=mesh["dp"], reshard_after_forward=reshard)
     own = {name: all_.chunk(REPLICAS)[replica] for name, all_ in batch_of(workload, rows).items()}
     place = pipelining.PipelineStage(
         module, stage, 2, torch.device("cpu"), group=mesh["pp"].get_group()
     )
-    step = stage_step(place, optimizer_of(module), own, MICROBATCHES)
+    step = pipeline_step(pipelining.Schedule1F1B, [place], own, MICROBATCHES)
     step()
     at_rest()
     peak = Peak()

@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import operator
 import os
 import random
 import statistics
@@ -72,26 +73,35 @@ def race(contestants, rounds):
     return times, losses
 
 
+def ratio(ours, theirs):
+    """The median of the ratios within a round, and their quartiles."""
+    low, middle, high = statistics.quantiles(map(operator.truediv, ours, theirs), n=4)
+    return f"{middle:.2f} ({low:.2f} to {high:.2f})"
+
+
 def report(times, losses, pairs):
-    """Prints the median ratio within a round, with quartiles, for each (contestant, reference)."""
-    rows = [["contestant", "step", "against", "ratio", "quartiles", "loss at step 3"]]
+    """Prints a row for each (contestant, reference)."""
+    rows = [["contestant", "step", "against", "ratio", "loss at step 3"]]
     for name, reference in pairs:
-        ratios = [ours / theirs for ours, theirs in zip(times[name], times[reference], strict=True)]
-        low, middle, high = statistics.quantiles(ratios, n=4)
-        step = printing.duration(statistics.median(times[name]))
-        spread = f"{low:.2f} to {high:.2f}"
-        rows.append([name, step, reference, f"{middle:.2f}", spread, f"{losses[name][-1]:.5f}"])
+        step, loss = printing.duration(statistics.median(times[name])), losses[name][-1]
+        rows.append([name, step, reference, ratio(times[name], times[reference]), f"{loss:.5f}"])
     print(printing.table(rows))
 
 
-def main(measure, description, workloads):
+DEVICE = {"choices": ["cpu", "cuda"], "default": "cpu"}
+
+
+def main(measure, description, workloads, **options):
+    """`options` are further flags, which `measure` gets by name."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("workloads", nargs="*", default=workloads, help=" or ".join(SHAPES))
     parser.add_argument("--rounds", type=int, default=40)
+    for name, settings in options.items():
+        parser.add_argument(f"--{name}", **settings)
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(SHAPES):
         parser.error(f"no such workload: {', '.join(unknown)}")
     os.environ["OMP_NUM_THREADS"] = "1"
-    for workload in arguments.workloads:
+    for workload in vars(arguments).pop("workloads"):
         print(f"\n{workload}, {arguments.rounds} rounds")
-        measure(workload, arguments.rounds)
+        measure(workload, **vars(arguments))

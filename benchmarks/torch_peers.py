@@ -1,84 +1,151 @@
 """PyTorch's own trainers, on two processes of a `Peers`."""
 
+import functools
 import os
 from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
-from torch.distributed import pipelining
+from allocator import Peak, at_rest
+from torch.distributed import fsdp, pipelining
+from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 from torch.nn import functional
 from workloads import MICROBATCHES, batch_of, model_of, optimizer_of
 
 from piper.frontends.pytorch.transformer import loss
 from piper.runtime.devices.cpu import calm_gloo_threads
 
+IN_TURN, IN_A_V = ((0, 2), (1, 3)), ((0, 3), (1, 2))
+SCHEDULES = {
+    "gpipe": (pipelining.ScheduleGPipe, ((0,), (1,))),
+    "one_f_one_b": (pipelining.Schedule1F1B, ((0,), (1,))),
+    "interleaved": (pipelining.ScheduleInterleaved1F1B, IN_TURN),
+    "layer_major": (pipelining.ScheduleLoopedBFS, IN_TURN),
+    "zero_bubble": (pipelining.ScheduleInterleavedZeroBubble, ((0,), (1,))),
+    "zero_bubble_v": (pipelining.ScheduleZBVZeroBubble, IN_A_V),
+    "dualpipe_v": (pipelining.ScheduleDualPipeV, IN_A_V),
+}
+"""By Piper's name: torch's class, and the stages of each rank."""
 
-def data_parallel(workload, rank, communicate):
-    model = model_of(workload)
-    if communicate:
-        model = torch.nn.parallel.DistributedDataParallel(
-            model, gradient_as_bucket_view=True, forward_sync_buffers=False
-        )
-    optimizer, count = optimizer_of(model), MICROBATCHES // 2
-    own = {name: rows.chunk(2)[rank].chunk(count) for name, rows in batch_of(workload).items()}
+
+def alone(model):
+    return model, nullcontext
+
+
+def ddp(model):
+    model = torch.nn.parallel.DistributedDataParallel(
+        model, gradient_as_bucket_view=True, forward_sync_buffers=False
+    )
+    return model, model.no_sync
+
+
+def fsdp2(model):
+    """ZeRO-3: it holds one layer's whole weights and gradients at a time, and what it prefetches."""
+    mesh = dist.init_device_mesh(next(model.parameters()).device.type, (2,))
+    for unit in (*model.blocks, model):
+        fsdp.fully_shard(unit, mesh=mesh)
+    return model, nullcontext
+
+
+def data_parallel(model, batch, wrap, microbatches=MICROBATCHES // 2):
+    model, without_reducing = wrap(model)
+    optimizer, rank = optimizer_of(model), dist.get_rank()
+    own = {name: rows.chunk(2)[rank].chunk(microbatches) for name, rows in batch.items()}
 
     def step():
         total = 0.0
-        for i in range(count):
-            with model.no_sync() if communicate and i < count - 1 else nullcontext():
-                value = loss(model, {name: pieces[i] for name, pieces in own.items()}) / count
+        for i in range(microbatches):
+            with without_reducing() if i < microbatches - 1 else nullcontext():
+                value = loss(model, {name: rows[i] for name, rows in own.items()}) / microbatches
                 value.backward()
-            total += value.item()
+            total += value.detach()
         optimizer.step()
         optimizer.zero_grad()
-        return total / 2
+        return total.item() / 2
 
     return step
 
 
-def stage_of(model, stage):
-    half = len(model.blocks) // 2
-    layers = [model.embedding, *model.blocks[:half]], [*model.blocks[half:], model.norm, model.head]
-    return torch.nn.Sequential(*layers[stage])
+def stage_of(model, stage, stages):
+    each = len(model.blocks) // stages
+    before, after = (
+        [model.embedding] * (stage == 0),
+        [model.norm, model.head] * (stage + 1 == stages),
+    )
+    return torch.nn.Sequential(*before, *model.blocks[stage * each : (stage + 1) * each], *after)
 
 
-def pipeline(workload, rank):
-    module = stage_of(model_of(workload), rank)
-    stage = pipelining.PipelineStage(module, rank, 2, torch.device("cpu"))
-    return stage_step(stage, optimizer_of(module), batch_of(workload), MICROBATCHES)
+def pipeline(model, batch, schedule):
+    kind, places = SCHEDULES[schedule]
+    count, device = sum(map(len, places)), batch["tokens"].device
+    stages = [
+        pipelining.PipelineStage(stage_of(model, stage, count), stage, count, device)
+        for stage in places[dist.get_rank()]
+    ]
+    return pipeline_step(kind, stages, batch, MICROBATCHES)
 
 
-def stage_step(stage, optimizer, batch, microbatches):
-    schedule = pipelining.Schedule1F1B(
-        stage,
+def pipeline_step(kind, stages, batch, microbatches):
+    optimizer = optimizer_of(torch.nn.ModuleList(stage.submod for stage in stages))
+    schedule = kind(
+        stages[0] if issubclass(kind, PipelineScheduleSingle) else stages,
         microbatches,
         loss_fn=lambda out, targets: functional.cross_entropy(out.flatten(0, 1), targets.flatten()),
     )
+    inputs = [batch["tokens"] for stage in stages if stage.is_first]
+    targets = batch["targets"] if any(stage.is_last for stage in stages) else None
 
     def step():
         losses = []
-        if stage.is_first:
-            schedule.step(batch["tokens"], return_outputs=False)
-        else:
-            schedule.step(target=batch["targets"], losses=losses, return_outputs=False)
+        schedule.step(*inputs, target=targets, losses=losses, return_outputs=False)
         optimizer.step()
         optimizer.zero_grad()
-        return sum(each.item() for each in losses) / microbatches
+        return float(sum(each.detach() for each in losses)) / microbatches
 
     return step
 
 
 TRAINERS = {
-    "no communication": lambda workload, rank: data_parallel(workload, rank, communicate=False),
-    "DDP": lambda workload, rank: data_parallel(workload, rank, communicate=True),
-    "DDP again": lambda workload, rank: data_parallel(workload, rank, communicate=True),
-    "torch 1F1B": pipeline,
+    "alone": functools.partial(data_parallel, wrap=alone),
+    "DDP": functools.partial(data_parallel, wrap=ddp),
+    "FSDP2": functools.partial(data_parallel, wrap=fsdp2),
+    **{name: functools.partial(pipeline, schedule=name) for name in SCHEDULES},
 }
 
 
-def build(rank, folder, workload):
+def build(rank, folder, workload, device):
+    on_gpu = device == "cuda"
+    where = torch.device(device, rank) if on_gpu else torch.device(device)
+    if on_gpu:
+        torch.cuda.set_device(where)
     store = dist.FileStore(os.path.join(folder, "store"), 2)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=2)
-    steps = {name: make(workload, rank) for name, make in TRAINERS.items()}
-    calm_gloo_threads()
-    return steps
+    dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=2)
+    steps = {}
+
+    def add(name, trainer, compiled, options):
+        model = model_of(workload).to(where)
+        for block in model.blocks if compiled else ():  # as Piper's, they share one compilation
+            block.compile(dynamic=False)
+        batch = {key: rows.to(where) for key, rows in batch_of(workload).items()}
+        steps[name] = TRAINERS[trainer](model, batch, **options)
+        calm_gloo_threads()
+
+    def step(name):
+        value = steps[name]()
+        if on_gpu:
+            torch.cuda.synchronize()
+        return value
+
+    def peak(name):
+        at_rest(on_gpu)
+        watch = Peak(on_gpu)
+        step(name)
+        return watch.stop()
+
+    return {
+        "add": add,
+        "step": step,
+        "clear": steps.clear,
+        "peak": peak,
+        "at_rest": functools.partial(at_rest, on_gpu),
+    }

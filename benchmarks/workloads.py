@@ -8,6 +8,7 @@ from piper.frontends.shapes import BUILT_IN, Shape
 SHAPES = {
     "dense": BUILT_IN["dense"],
     "tiny": BUILT_IN["tiny"],
+    "large": Shape(vocabulary=32_000, width=2048, heads=16, hidden=5632, layers=8, sequence=1024),
     "deep": Shape(vocabulary=1024, width=256, heads=4, hidden=768, layers=32, sequence=16),
     "experts": Shape(
         vocabulary=256, width=256, heads=4, hidden=256, layers=2, sequence=128, experts=4

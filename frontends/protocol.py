@@ -8,7 +8,7 @@ support DLPack.
 
 from collections.abc import Callable, Collection, Generator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 
@@ -74,6 +74,13 @@ class Code(Protocol):
         """One that saves only inputs and the results of matmuls, and works out the rest again."""
 
     def load(self, device: torch.device) -> Kernels: ...
+
+
+@runtime_checkable
+class Compilable(Protocol):
+    """What a `Code` needs besides, for `launch(..., compile_kernels=True)`."""
+
+    def load_compiled(self, device: torch.device) -> Kernels: ...
 
 
 class Trainer(Protocol):

@@ -50,7 +50,14 @@ class Check:
         return f"The plan {verdict} the plain step, to {self.tolerance:g}:\n{printing.table(rows)}"
 
 
-def check(plan: Plan, batch: Any, *, device: str = "auto", tolerance: float | None = None) -> Check:
+def check(
+    plan: Plan,
+    batch: Any,
+    *,
+    device: str = "auto",
+    tolerance: float | None = None,
+    compile_kernels: bool = False,
+) -> Check:
     """Runs one step of `plan`, and one of the plain model, both with dropout off, and compares them.
 
     The plain step takes the whole batch at once, or the plan's microbatches in a loop if the model
@@ -59,11 +66,12 @@ def check(plan: Plan, batch: Any, *, device: str = "auto", tolerance: float | No
     and the optimizer stay as they are.
 
     The default `tolerance` is 1e-9 for a model in float64, 1e-6 if it computes a part in float32,
-    1e-5 for one in float32, and 5e-2 if it uses 16 bits.
+    1e-5 for one in float32, and 5e-2 if it uses 16 bits. `device` and `compile_kernels` are
+    as for `launch`.
     """
     with blame(origin_of("check")), working("checking"):
         plan = without_dropout(plan, batch)
-        with launch(plan, device) as run:
+        with launch(plan, device, compile_kernels=compile_kernels) as run:
             return check_run(run, batch, tolerance)
 
 

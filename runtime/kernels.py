@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import torch
 
-from piper.frontends.protocol import Arrays, Code, Kernels
+from piper.frontends.protocol import Arrays, Code, Compilable, Kernels
 from piper.recomputation import Repeated
 from piper.routing import PerExpert
 from piper.runtime.tiles import Tiled
@@ -15,8 +15,8 @@ MOST_KERNELS = 256
 
 
 class KernelCache:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, compiles: bool = False) -> None:
+        self._device, self._compiles = device, compiles
         self._kernels: OrderedDict[tuple[type, str], Kernels] = OrderedDict()
 
     def load(self, code: Code | Repeated | PerExpert) -> Kernels:
@@ -26,7 +26,8 @@ class KernelCache:
             return _Repeating(self.load(cast(Code, code.inner)))
         key = type(code), code.key
         if key not in self._kernels:
-            self._kernels[key] = code.load(self._device)
+            load = cast(Compilable, code).load_compiled if self._compiles else code.load
+            self._kernels[key] = load(self._device)
             if len(self._kernels) > MOST_KERNELS:
                 self._kernels.popitem(last=False)
         self._kernels.move_to_end(key)

@@ -14,7 +14,14 @@ from piper.runtime.storage.origins import Origins
 from piper.runtime.workers import START_UP_SECONDS, Workers
 
 
-def launch(plan: Plan, device: str = "auto", *, weights: Any = None, timeout: float = 600.0) -> Run:
+def launch(
+    plan: Plan,
+    device: str = "auto",
+    *,
+    weights: Any = None,
+    timeout: float = 600.0,
+    compile_kernels: bool = False,
+) -> Run:
     """Starts one worker for each of the plan's devices, or under `torchrun` this rank's.
 
     The workers take copies of the model's weights and the optimizer's state as they are now.
@@ -27,18 +34,23 @@ def launch(plan: Plan, device: str = "auto", *, weights: Any = None, timeout: fl
             initialises the model that it is given, and in JAX the one that `jax.eval_shape` was given.
             A PyTorch model on `meta` needs neither if its modules can initialise themselves.
         timeout: The seconds that a step may take before the run is given up.
+        compile_kernels: Has Inductor compile PyTorch's kernels, within the first step of each shape.
+            Identical layers are compiled once, and kept in Inductor's cache on disk. JAX's
+            kernels are always compiled.
     """
     with blame(origin_of("launch")), working("starting the workers"):
         if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
             raise LaunchError(f"timeout is a number of seconds between 0 and 1e6, not {timeout!r}.")
         if device not in ("auto", "cpu", "cuda"):
             raise LaunchError(f"device is 'auto', 'cpu' or 'cuda', not {device!r}.")
+        if not isinstance(compile_kernels, bool):
+            raise LaunchError(f"compile_kernels is True or False, not {compile_kernels!r}.")
         kind = device if device != "auto" else "cuda" if readiness.gpus() else "cpu"
         seconds, job = max(timeout, START_UP_SECONDS), joining.job()
         ranks, origins = joining.join(job, seconds) if job else Ranks(), list[Origins]()
 
         def prepare() -> str:
-            readiness.check(plan, kind, ranks)
+            readiness.check(plan, kind, ranks, compile_kernels)
             origins.append(Origins(cast(Captured, plan.graph._model), weights))
             return origins[0].summary
 
@@ -51,4 +63,5 @@ def launch(plan: Plan, device: str = "auto", *, weights: Any = None, timeout: fl
         except BaseException as error:
             ranks.close(error)
             raise
-        return Run(plan, Workers(plan.devices, kind, timeout, ranks), True, origins[0])
+        workers = Workers(plan.devices, kind, timeout, ranks, compile_kernels)
+        return Run(plan, workers, True, origins[0])

@@ -7,7 +7,9 @@ import torch
 from piper import printing
 from piper.errors import LaunchError
 from piper.frontends.model import Captured
+from piper.frontends.protocol import Compilable
 from piper.plan import Plan, check_plan
+from piper.routing import PerExpert
 from piper.runtime.ranks import Ranks
 
 
@@ -15,7 +17,7 @@ def gpus() -> int:
     return torch.cuda.device_count() if torch.cuda.is_available() else 0
 
 
-def check(plan: Plan, kind: str, ranks: Ranks) -> None:
+def check(plan: Plan, kind: str, ranks: Ranks, compiles: bool) -> None:
     model = check_plan(plan).graph._model
     if not isinstance(model, Captured):
         raise LaunchError("A synthetic graph has no kernels.\nSimulate it, or capture a model.")
@@ -36,6 +38,14 @@ def check(plan: Plan, kind: str, ranks: Ranks) -> None:
             f'{printing.count(gpus(), "GPU")}.\nPass device="cpu" to run it on CPU workers.'
         )
     _check_budgets(plan, model, kind)
+    for region in plan.graph._trace.regions if compiles else ():
+        own = region.kernels
+        for code in own.tiles.values() if isinstance(own, PerExpert) else [own]:
+            if not isinstance(code, Compilable):
+                raise LaunchError(
+                    f"compile_kernels=True, but {type(code).__name__} has no load_compiled.\n"
+                    "Leave it out for this frontend."
+                )
 
 
 def _check_budgets(plan: Plan, model: Captured, kind: str) -> None:

@@ -199,16 +199,16 @@ class Run:
         """
         with blame(origin_of("run.switch")), working("switching"):
             old, progress = self._workers, self._progress()
-            old.together("switch", lambda: readiness.check(plan, old.kind, old.ranks))
+            old.together("switch", lambda: readiness.check(plan, old.kind, old.ranks, old.compiles))
             agreement.check_plans(plan, old.ranks)
             devices = sorted({*plan.devices, *old.devices})
             if old.ranks.size > 1 and plan.devices != old.devices:
                 raise LaunchError(
                     f"Under torchrun the plan must use {printing.devices(old.devices)}."
                 )
-            new = (
-                old if len(devices) == len(old.devices) else Workers(devices, old.kind, old.timeout)
-            )
+            new = old
+            if len(devices) > len(old.devices):
+                new = Workers(devices, old.kind, old.timeout, compiles=old.compiles)
             try:
                 residence = Residence(plan, new)
                 with self._residence.stock("switch", optimizer=True) as stock:

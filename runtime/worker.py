@@ -40,9 +40,9 @@ class Worker:
     def executor(self) -> Executor:
         return self.executors[None]
 
-    def join(self, kind: str, member: Membership) -> None:
+    def join(self, kind: str, member: Membership, compiles: bool) -> None:
         self.device = open_device(kind, member)
-        self.kernels = KernelCache(self.device.where)
+        self.kernels = KernelCache(self.device.where, compiles)
 
     def connect(self, channels: Sequence[Channel]) -> None:
         self.device.connect(channels)

@@ -23,8 +23,14 @@ class Workers:
     is interrupted, all end."""
 
     def __init__(
-        self, devices: Sequence[int], kind: str, timeout: float, ranks: Ranks | None = None
+        self,
+        devices: Sequence[int],
+        kind: str,
+        timeout: float,
+        ranks: Ranks | None = None,
+        compiles: bool = False,
     ) -> None:
+        self.compiles = compiles
         self.devices, self.kind, self.timeout = tuple(devices), kind, timeout
         self.ranks = ranks = ranks or Ranks()
         self.own = self.devices if ranks.size == 1 else (self.devices[ranks.rank],)
@@ -35,17 +41,9 @@ class Workers:
         limit = max(timeout, START_UP_SECONDS) + 60
         with ranks.limit(START_UP_SECONDS):
             processes.start(self.own, environment(len(self.own) * site.neighbours, site.interface))
-        joins = {
-            d: (
-                "join",
-                (
-                    kind,
-                    Membership(d, self.devices, site.local_rank if site.store else d, store, limit),
-                ),
-            )
-            for d in self.own
-        }
-        self.ask(joins, START_UP_SECONDS)
+        gpus = {device: site.local_rank if site.store else device for device in self.own}
+        members = {d: Membership(d, self.devices, gpu, store, limit) for d, gpu in gpus.items()}
+        self.ask({d: ("join", (kind, m, compiles)) for d, m in members.items()}, START_UP_SECONDS)
 
     @property
     def alive(self) -> bool:

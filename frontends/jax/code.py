@@ -157,6 +157,8 @@ class JaxCode:
         """For the few operations that run in the driver."""
         return _HostKernels(self._exported.kernels)
 
+    load_compiled = load
+
     def __reduce__(self) -> tuple[Any, ...]:
         return ExportedCode, (self.key, self.footprint, self._exported.kernels)
 
@@ -171,6 +173,8 @@ class ExportedCode:
 
     def load(self, device: torch.device) -> "JaxKernels":
         return JaxKernels(self.kernels)
+
+    load_compiled = load
 
 
 class JaxKernels:

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -12,10 +12,11 @@ import torch
 from torch import fx
 
 from piper.errors import CaptureError
-from piper.frontends.arrays import as_tensor, dtype_of
-from piper.frontends.protocol import Arrays, Segment
+from piper.frontends.arrays import dtype_of
+from piper.frontends.protocol import Segment
 from piper.frontends.pytorch import internals
 from piper.frontends.pytorch.calls import Constant
+from piper.frontends.pytorch.kernels import Kernel, TorchKernels, compiled, eager
 from piper.frontends.pytorch.partition import Partition
 from piper.trace import Footprint
 
@@ -78,9 +79,16 @@ class TorchCode:
         code.keeps_matmuls, code.key = True, f"{self.key} keeping matmuls"
         return code
 
-    def load(self, device: torch.device) -> "TorchKernels":
+    def load(self, device: torch.device) -> TorchKernels:
+        return self._load(device, eager)
+
+    def load_compiled(self, device: torch.device) -> TorchKernels:
+        return self._load(device, compiled)
+
+    def _load(self, device: torch.device, make: Callable[[fx.GraphModule], Kernel]) -> TorchKernels:
         constants = [constant.tensor.to(device) for constant in self.constants]
-        return TorchKernels(self._partition(device), constants, device if self.random else None)
+        random_on = device if self.random else None
+        return TorchKernels(self._partition(device), constants, random_on, make)
 
     def _partition(self, device: torch.device) -> Partition:
         given = (self.inputs, len(self.given) - self.inputs)
@@ -126,43 +134,3 @@ class TorchCode:
                     for at, a in enumerate(arrays)
                 ]
             return internals.trace(joint, fakes)
-
-
-class TorchKernels:
-    def __init__(
-        self, partition: Partition, constants: list[torch.Tensor], random_on: torch.device | None
-    ) -> None:
-        self._constants = constants
-        self._generator = random_on and (
-            torch.cuda.default_generators[random_on.index]
-            if random_on.type == "cuda"
-            else torch.default_generator
-        )
-        self._forward, self._backward = partition.kernel("F"), partition.kernel("B")
-        self._inputs, self._weights = partition.kernel("BI"), partition.kernel("BW")
-
-    def forward(self, inputs: Arrays, weights: Arrays, seed: int) -> tuple[Arrays, Any]:
-        if self._generator:
-            self._generator.manual_seed(seed)
-        return _run(self._forward, *map(as_tensor, inputs), *weights, *self._constants)
-
-    def backward(
-        self, saved: Any, cotangents: Arrays, weights: Arrays, gradients: Arrays
-    ) -> tuple[Arrays, Arrays]:
-        given = (*saved, *map(as_tensor, cotangents), *weights, *self._constants)
-        return _run(self._backward, *given, *gradients)[0], gradients
-
-    def backward_inputs(
-        self, saved: Any, cotangents: Arrays, weights: Arrays
-    ) -> tuple[Arrays, Any]:
-        return _run(self._inputs, *saved, *map(as_tensor, cotangents), *weights, *self._constants)
-
-    def backward_weights(self, rest: Any, gradients: Arrays) -> Arrays:
-        _run(self._weights, *rest, *gradients)
-        return gradients
-
-
-def _run(kernel: Any, *arguments: Any) -> tuple[Arrays, Any]:
-    with torch.inference_mode():
-        results, kept = kernel(*arguments)
-    return results, kept

@@ -1,9 +1,8 @@
 """Splits a region's joint graph by reachability into F, BI and BW, and the last two fused."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import fx
@@ -115,7 +114,8 @@ class Partition:
         sides = blocks.of(self.outputs), blocks.of(self.cotangents), blocks.of(self.input_gradients)
         return Listing(tuple(blocks.found), passes, inputs, weights, *sides)
 
-    def kernel(self, name: str) -> Callable[..., Any]:
+    def kernel(self, name: str) -> fx.GraphModule:
+        """Its nodes have their fakes, but for the accumulators and what is done to them."""
         backward_inputs = [*self.saved, *self.cotangents, *self.weights]
         rest = [*self.rest, *self._weights_behind([*self.body["BW"], *self.weight_gradients])]
         given, results, kept = {
@@ -126,6 +126,8 @@ class Partition:
         }[name]
         graph = fx.Graph()
         copies = {node: graph.placeholder(node.name) for node in given}
+        for node, placeholder in copies.items():
+            placeholder.meta["val"] = node.meta["val"]
         accumulators: dict[fx.Node, list[fx.Node]] = {}
         for position, gradient in enumerate(self.weight_gradients if name in ("B", "BW") else ()):
             accumulators.setdefault(gradient, []).append(graph.placeholder(f"gradient_{position}"))
@@ -151,7 +153,7 @@ class Partition:
                 else:
                     graph.call_function(aten.add_.Tensor, (accumulator, copy(node)))
         graph.output((tuple(map(copy, results)), tuple(map(copy, kept))))
-        return fx.GraphModule(self.joint, graph).forward
+        return fx.GraphModule(self.joint, graph)
 
 
 def _worth_keeping(node: fx.Node) -> bool:

@@ -1,0 +1,124 @@
+"""A region's kernels on a worker's device, run operator by operator or compiled by Inductor."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import fx
+
+from piper.frontends.arrays import as_tensor
+from piper.frontends.protocol import Arrays
+from piper.frontends.pytorch import internals
+from piper.frontends.pytorch.partition import Partition
+from piper.frontends.pytorch.tidying import tidy
+
+Kernel = Callable[..., Any]
+
+_METHODS = {
+    **dict.fromkeys(("t", "neg", "rsqrt", "clone"), 1),
+    **dict.fromkeys(("view", "expand", "permute", "unsqueeze", "mm", "bmm", "pow"), 2),
+    **dict.fromkeys(("add", "add_", "sub", "sub_", "mul", "mul_", "div", "div_"), 2),
+    **dict.fromkeys(("transpose", "addmm", "addmm_", "addcmul", "addcmul_", "sum", "mean"), 3),
+}
+"""Tensors' methods that mean the same as these operators, given so many arguments by position."""
+
+
+def eager(module: fx.GraphModule) -> Kernel:
+    """A method takes a third of the time to call that `torch.ops` does."""
+    tidy(module.graph)
+    for node in module.graph.nodes:
+        if not isinstance(node.target, internals.OpOverload) or node.target.namespace != "aten":
+            continue
+        name = internals.name(node.target).replace("_unsafe_view", "view")
+        if name == "slice" and len(node.args) == 4 and node.args[2] is not None:
+            source, axis, start, _ = node.args
+            if 0 <= start <= source.meta["val"].shape[axis]:
+                node.op, node.target = "call_method", "narrow"
+                node.args = source, axis, start, node.meta["val"].shape[axis]
+        elif _METHODS.get(name) == len(node.args) and isinstance(node.args[0], fx.Node):
+            if name not in ("sum", "mean") or node.args[1]:
+                node.op, node.target = "call_method", name
+    module.recompile()
+    return module.forward  # type: ignore[no-any-return]
+
+
+def compiled(module: fx.GraphModule) -> Kernel:
+    """The additions to the accumulators stay eager, and come last: Inductor would copy each twice."""
+    graph, adding = module.graph, fx.Graph()
+    accumulators = [n for n in graph.find_nodes(op="placeholder") if "val" not in n.meta]
+    copies = {node: adding.node_copy(node) for node in accumulators}
+    terms: dict[fx.Node, fx.Node] = {}
+
+    def term(node: fx.Node) -> fx.Node:
+        if node not in copies and node not in terms:
+            with adding.inserting_after(list(adding.find_nodes(op="placeholder"))[-1]):
+                terms[node] = adding.placeholder(node.name)
+        return copies.get(node) or terms[node]
+
+    for node in graph.nodes:
+        if not copies.keys().isdisjoint(node.all_input_nodes):
+            copies[node] = adding.node_copy(node, term)
+    adding.output(None)
+    [output] = graph.find_nodes(op="output")
+    output.args = ((*output.args[0], tuple(terms)),)
+    for node in reversed(copies):
+        graph.erase_node(node)
+    module.recompile()
+    # With torch's own random operators, dropout draws what it would draw uncompiled.
+    compute = torch.compile(
+        module.forward, fullgraph=True, dynamic=False, options={"fallback_random": True}
+    )
+    add, given = fx.GraphModule(module, adding).forward, len(graph.find_nodes(op="placeholder"))
+
+    def kernel(*arguments: Any) -> Any:
+        *results, added = compute(*arguments[:given])
+        add(*arguments[given:], *added)
+        return results
+
+    return kernel
+
+
+class TorchKernels:
+    """Each is made at its first call: a plan needs either the fused backward pass or its halves."""
+
+    def __init__(
+        self,
+        partition: Partition,
+        constants: list[torch.Tensor],
+        random_on: torch.device | None,
+        make: Callable[[fx.GraphModule], Kernel],
+    ) -> None:
+        self._constants = constants
+        self._generator = random_on and (
+            torch.cuda.default_generators[random_on.index]
+            if random_on.type == "cuda"
+            else torch.default_generator
+        )
+        self._kernel = functools.cache(lambda name: make(partition.kernel(name)))
+
+    def forward(self, inputs: Arrays, weights: Arrays, seed: int) -> tuple[Arrays, Any]:
+        if self._generator:
+            self._generator.manual_seed(seed)
+        return self._run("F", *map(as_tensor, inputs), *weights, *self._constants)
+
+    def backward(
+        self, saved: Any, cotangents: Arrays, weights: Arrays, gradients: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        given = (*saved, *map(as_tensor, cotangents), *weights, *self._constants)
+        return self._run("B", *given, *gradients)[0], gradients
+
+    def backward_inputs(
+        self, saved: Any, cotangents: Arrays, weights: Arrays
+    ) -> tuple[Arrays, Any]:
+        return self._run("BI", *saved, *map(as_tensor, cotangents), *weights, *self._constants)
+
+    def backward_weights(self, rest: Any, gradients: Arrays) -> Arrays:
+        self._run("BW", *rest, *gradients)
+        return gradients
+
+    def _run(self, name: str, *arguments: Any) -> tuple[Arrays, Any]:
+        kernel = self._kernel(name)
+        with torch.inference_mode():
+            results, kept = kernel(*arguments)
+        return results, kept
