@@ -61,7 +61,9 @@ def measure(framework, rounds):
 
         def fresh_costs():
             timeline = reference.step(few, profile=True).timeline
-            return measured_costs(reference.plan, single.hardware, [timeline], single._links)
+            return measured_costs(
+                reference.plan, single.hardware, [timeline], single._links, single._handovers
+            )
 
         print(f"\n{framework}, {rounds} rounds: {single!r}")
         print(f"{'step':>32}{'paired':>8}{'replay':>8}{'single':>8}{'spread':>8}")

@@ -135,11 +135,15 @@ def best(arena):
     peers, ours = {}, {}
     for compiled in (False, True):
         suffix = ", compiled" * compiled
-        peers[f"DualPipeV{suffix}"] = Torch("dualpipe_v", compiled)
+        schedule = (
+            "interleaved" if compiled else "dualpipe_v"
+        )  # it cannot split a compiled backward
+        peers[f"{schedule}{suffix}"] = Torch(schedule, compiled)
         for count in (1, EACH):
             pieces = f"{printing.count(count, 'piece')}{suffix}"
             peers[f"DDP, {pieces}"] = Torch("DDP", compiled, {"microbatches": count})
             ours[f"Piper DP, {pieces}"] = Piper(recipe(dp=2, microbatches=count), compiled)
+        peers[f"DDP with ZeRO-1, 1 piece{suffix}"] = Torch("ZeRO-1", compiled, {"microbatches": 1})
         ours[f"Piper ZeRO-1, 1 piece{suffix}"] = Piper(recipe(dp=2, zero=1), compiled)
     times = arena.race(peers | ours)
     fastest = times[min(peers, key=lambda name: statistics.median(times[name]))]

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from allocator import Peak, at_rest
 from torch.distributed import fsdp, pipelining
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.pipelining.schedules import PipelineScheduleSingle
 from torch.nn import functional
 from workloads import MICROBATCHES, batch_of, model_of, optimizer_of
@@ -47,8 +48,24 @@ def fsdp2(model):
     return model, nullcontext
 
 
-def data_parallel(model, batch, wrap, microbatches=MICROBATCHES // 2):
-    model, without_reducing = wrap(model)
+def sharded_optimizer_of(model):
+    settings = optimizer_of(model).defaults
+    own = {name: settings[name] for name in ("lr", "fused")}
+    return ZeroRedundancyOptimizer(
+        model.parameters(), torch.optim.AdamW, parameters_as_bucket_view=True, **own
+    )
+
+
+def prepared(module, compiled):
+    if compiled:
+        module.compile(dynamic=False)
+    return module
+
+
+def data_parallel(
+    model, batch, compiled, wrap, microbatches=MICROBATCHES // 2, optimizer_of=optimizer_of
+):
+    model, without_reducing = wrap(prepared(model, compiled))
     optimizer, rank = optimizer_of(model), dist.get_rank()
     own = {name: rows.chunk(2)[rank].chunk(microbatches) for name, rows in batch.items()}
 
@@ -75,11 +92,13 @@ def stage_of(model, stage, stages):
     return torch.nn.Sequential(*before, *model.blocks[stage * each : (stage + 1) * each], *after)
 
 
-def pipeline(model, batch, schedule):
+def pipeline(model, batch, compiled, schedule):
     kind, places = SCHEDULES[schedule]
     count, device = sum(map(len, places)), batch["tokens"].device
     stages = [
-        pipelining.PipelineStage(stage_of(model, stage, count), stage, count, device)
+        pipelining.PipelineStage(
+            prepared(stage_of(model, stage, count), compiled), stage, count, device
+        )
         for stage in places[dist.get_rank()]
     ]
     return pipeline_step(kind, stages, batch, MICROBATCHES)
@@ -108,6 +127,7 @@ def pipeline_step(kind, stages, batch, microbatches):
 TRAINERS = {
     "alone": functools.partial(data_parallel, wrap=alone),
     "DDP": functools.partial(data_parallel, wrap=ddp),
+    "ZeRO-1": functools.partial(data_parallel, wrap=ddp, optimizer_of=sharded_optimizer_of),
     "FSDP2": functools.partial(data_parallel, wrap=fsdp2),
     **{name: functools.partial(pipeline, schedule=name) for name in SCHEDULES},
 }
@@ -124,10 +144,8 @@ def build(rank, folder, workload, device):
 
     def add(name, trainer, compiled, options):
         model = model_of(workload).to(where)
-        for block in model.blocks if compiled else ():  # as Piper's, they share one compilation
-            block.compile(dynamic=False)
         batch = {key: rows.to(where) for key, rows in batch_of(workload).items()}
-        steps[name] = TRAINERS[trainer](model, batch, **options)
+        steps[name] = TRAINERS[trainer](model, batch, compiled, **options)
         calm_gloo_threads()
 
     def step(name):

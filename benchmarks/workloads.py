@@ -6,8 +6,7 @@ from piper.frontends.pytorch.transformer import Transformer
 from piper.frontends.shapes import BUILT_IN, Shape
 
 SHAPES = {
-    "dense": BUILT_IN["dense"],
-    "tiny": BUILT_IN["tiny"],
+    **{name: BUILT_IN[name] for name in ("dense", "tiny", "small", "moe")},
     "large": Shape(vocabulary=32_000, width=2048, heads=16, hidden=5632, layers=8, sequence=1024),
     "deep": Shape(vocabulary=1024, width=256, heads=4, hidden=768, layers=32, sequence=16),
     "experts": Shape(

@@ -124,6 +124,14 @@ class Trainer(Protocol):
     def put_state(self, portion: Portion, value: torch.Tensor) -> None: ...
 
 
+@runtime_checkable
+class Foreign(Protocol):
+    """A `Trainer` whose arrays are not torch's may offer this, for calibration to time."""
+
+    def adopt(self, tensor: torch.Tensor) -> Any:
+        """Its own kind of array, as its kernels make of a sharded weight."""
+
+
 MakeTrainer = Callable[
     [torch.device, Sequence[tuple[str, ...]], Mapping[str, torch.Tensor]], Trainer
 ]

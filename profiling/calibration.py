@@ -1,5 +1,6 @@
 """Fits costs to measurements."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from statistics import fmean, variance
@@ -9,7 +10,7 @@ import numpy as np
 
 from piper.costs.base import slowdown
 from piper.costs.estimated import estimate, kernels_run_by, weight_bytes
-from piper.costs.measured import Line, Measured, Timing, family_of, model_of
+from piper.costs.measured import Handover, Line, Measured, Timing, family_of, handing_over, model_of
 from piper.plan import Plan
 from piper.timeline import Event, Timeline
 
@@ -50,23 +51,26 @@ def _alone(events: Sequence[Event], room: float) -> list[float]:
     return np.diff(np.interp(moments, times, done)).ravel().tolist()  # type: ignore[no-any-return]
 
 
-def _unevenness(timed: Sequence[Sequence[tuple[int, str, float]]]) -> float:
-    """How the pace of the workers differs within a step: a relative standard deviation.
+def _spreads(timed: Sequence[Sequence[tuple[int, str, float]]]) -> tuple[float, float]:
+    """Relative standard deviations within a step: of the workers' paces, and of a kernel's time.
 
     For each step, `timed` has the device, the name and the seconds of every kernel.
     """
-    variances = []
+    variances, jitters = [], np.zeros(2)
     for step in timed:
         alike: dict[str, list[float]] = defaultdict(list)
         for _, name, seconds in step:
             alike[name].append(seconds)
         means = {name: fmean(times) for name, times in alike.items()}
+        for name, times in alike.items():
+            if len(times) > 1 and means[name]:
+                jitters += np.array([variance(times) / means[name] ** 2, 1]) * sum(times)
         sums: dict[int, Any] = defaultdict(lambda: np.zeros(2))
         for device, name, seconds in step:
             sums[device] += seconds, means[name]
         if len(sums) > 1:
             variances.append(variance(float(taken / usual) for taken, usual in sums.values()))
-    return float(fmean(variances or [0.0]) ** 0.5)
+    return math.sqrt(fmean(variances or [0.0])), math.sqrt(jitters[0] / (jitters[1] or 1))
 
 
 def measured_costs(
@@ -74,6 +78,7 @@ def measured_costs(
     hardware: Mapping[str, Any],
     timelines: Sequence[Timeline],
     links: Mapping[str, Line],
+    handovers: Sequence[Handover],
 ) -> Measured:
     """Takes each kernel's mean time while all workers are busy. Minimum times underpredict."""
     graph, on_cpu = plan.graph, hardware["device"] == "cpu"
@@ -81,6 +86,7 @@ def measured_costs(
     kernels: dict[str, list[float]] = defaultdict(list)
     families: dict[str, Any] = defaultdict(lambda: np.zeros(2))
     updates, upkeep = np.zeros((2, 2)), list[float]()
+    handover = handing_over(graph, handovers)
     timed: list[list[tuple[int, str, float]]] = []
     for timeline in timelines:
         timed.append([])
@@ -89,6 +95,7 @@ def measured_costs(
         for event, duration in zip(events, _alone(events, room), strict=True):
             node = graph[event.node]
             seconds = duration / slowdown(graph, node, hardware["sms"])
+            seconds = max(seconds - handover(node), seconds / 4)  # both are uncertain
             if node.region is None:
                 updates[int(bool(graph._dag.actions[node.id].writes))] += (
                     seconds,
@@ -102,6 +109,7 @@ def measured_costs(
                 seconds,
                 estimate(own.footprint.effort(pass_)),
             )
+    unevenness, jitter = _spreads(timed)
     return Measured(
         hardware,
         model_of(graph),
@@ -109,6 +117,8 @@ def measured_costs(
         {key: Timing(*sums.tolist()) for key, sums in families.items()},
         tuple((updates[:, 0] / np.maximum(updates[:, 1], 1)).tolist()),
         fmean(upkeep) if on_cpu else 0.0,  # a GPU's wait for its host lies within its nodes
-        _unevenness(timed),
+        unevenness,
         links,
+        tuple(handovers),
+        jitter,
     )

@@ -26,7 +26,8 @@ def calibrate(plan: Plan, workers: Workers, step: Callable[[], Timeline], steps:
             workers.tell(dict.fromkeys(plan.devices, ("restore", ())), START_UP_SECONDS)
     first = plan.devices[0]
     hardware = workers.ask({first: ("hardware", ())})[first]
-    return measured_costs(plan, hardware, timelines[2:], lines(workers))
+    handovers = workers.ask(dict.fromkeys(plan.devices, ("time_handovers", ())))[first]
+    return measured_costs(plan, hardware, timelines[2:], lines(workers), handovers)
 
 
 @announced("timing the links")

@@ -1,4 +1,4 @@
-"""What a worker measures of its links and tells of its hardware, for calibration."""
+"""What a worker measures of its links and frameworks, and tells of its hardware, for calibration."""
 
 import platform
 import statistics
@@ -10,9 +10,14 @@ from typing import Any
 
 import torch
 
+from piper.costs.measured import Handover
+from piper.frontends.arrays import as_tensor
+from piper.frontends.protocol import Foreign, Trainer
 from piper.profiling.calibration import Exchange
 from piper.runtime.devices.base import Channel, Device
 from piper.runtime.processes import cores
+
+_RUNS, _ARRAYS, _ELEMENTS = 9, 8, 2**17
 
 
 def time_link(
@@ -36,6 +41,27 @@ def time_link(
     return Exchange(
         *(statistics.median(each) / len(channels) for each in zip(*found[1:], strict=True))
     )
+
+
+def time_handover(device: Device, trainer: Trainer) -> Handover:
+    """In runs of a layer's length, between which as many bytes pass through the caches."""
+    if not isinstance(trainer, Foreign):
+        return Handover()
+    memory, found = torch.zeros(_RUNS, 2, _ARRAYS, _ELEMENTS, device=device.where), []
+    for lent, sums in memory:
+        device.begin(profile=False)
+        start = time.perf_counter()
+        adopted = [trainer.adopt(each) for each in sums]
+        taken = time.perf_counter()
+        results = list(map(as_tensor, adopted))
+        returned = time.perf_counter()
+        for into, result in zip(lent, results, strict=True):
+            into.copy_(result)
+        device.finish()
+        found.append((taken - start, returned - taken, time.perf_counter() - returned))
+    taking, returning, copying = (statistics.median(t) / _ARRAYS for t in zip(*found, strict=True))
+    # A sum cannot be made in place in another framework's memory, so it is written twice.
+    return Handover(taking, returning, 2 * copying / (4 * _ELEMENTS))
 
 
 def hardware(device: Device) -> dict[str, Any]:

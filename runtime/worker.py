@@ -21,7 +21,7 @@ from piper.runtime.devices import open_device
 from piper.runtime.devices.base import Channel, Membership
 from piper.runtime.executor import Executor
 from piper.runtime.kernels import KernelCache
-from piper.runtime.links import hardware, time_link
+from piper.runtime.links import hardware, time_handover, time_link
 from piper.runtime.messages import Assignment, Binding, StepInput, StepOutput
 from piper.runtime.state import Holdings, Notes, State
 from piper.runtime.storage import manifest
@@ -104,6 +104,9 @@ class Worker:
 
     def time_link(self, *args: Any) -> Any:
         return time_link(self.device, *args)
+
+    def time_handovers(self) -> list[Any]:
+        return [time_handover(self.device, each) for each in self.executor.state.trainers]
 
     def hardware(self) -> dict[str, Any]:
         return hardware(self.device)

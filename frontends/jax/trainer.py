@@ -75,6 +75,8 @@ class JaxTrainer:
             for each in update.steps
         ]
 
+    adopt = staticmethod(adopt)
+
     def _only_pieces(self, step: Step) -> bool:
         return all(name in self._pieces for name in step.names)
 

@@ -40,7 +40,7 @@ def eager(module: fx.GraphModule) -> Kernel:
             if name not in ("sum", "mean") or node.args[1]:
                 node.op, node.target = "call_method", name
     module.recompile()
-    return module.forward  # type: ignore[no-any-return]
+    return module.forward
 
 
 def compiled(module: fx.GraphModule) -> Kernel:

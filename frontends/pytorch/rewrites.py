@@ -1,4 +1,4 @@
-"""Operators that are recorded as others, because they would be wrong in a microbatch or a region."""
+"""Operators that are recorded as others, because they would be wrong or slow in a region."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from piper.frontends.pytorch import internals
+from piper.frontends.pytorch.masks import is_causal
 from piper.frontends.pytorch.recorder import Recorder, Traced
 
 aten = torch.ops.aten
@@ -23,6 +24,10 @@ def record(recorder: Recorder, op: Any, arguments: Arguments, result: Any) -> An
         )
     elif torch.Tag.inplace_view in op.tags and hasattr(aten, name.rstrip("_")):
         op = getattr(getattr(aten, name.rstrip("_")), str(op).split(".")[-1], op)
+    if name == "scaled_dot_product_attention" and (mask := arguments["attn_mask"]):
+        lengths = (arguments[each].fake.shape[-2] for each in ("query", "key"))
+        if is_causal(recorder.tape, recorder.read(mask), *lengths):
+            arguments = arguments | {"attn_mask": None, "is_causal": True}
     if name in ("batch_norm", "instance_norm") and arguments["running_mean"] is not None:
         if arguments.get("training") or arguments.get("use_input_stats"):
             return _normalise(recorder, op, arguments, result)

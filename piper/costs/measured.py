@@ -4,7 +4,8 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from statistics import NormalDist
@@ -41,6 +42,41 @@ class Timing(NamedTuple):
     seconds: float
     estimate: float
     """What its operation counts would suggest."""
+
+
+class Handover(NamedTuple):
+    """What a kernel pays for sharded weights, which are torch's, if its framework is another."""
+
+    taking: float = 0.0
+    """Seconds for each weight, and for each accumulator."""
+    returning: float = 0.0
+    """For each accumulator's new sum."""
+    returning_per_byte: float = 0.0
+
+
+def handing_over(graph: Graph, by_part: Sequence[Handover]) -> Callable[[Node], float]:
+    """The seconds of each pass or update that go to that."""
+    flow, weights = graph._dag.flow, graph._model.weights
+    lent = {
+        name: (array.accumulator.nbytes, bucket)
+        for bucket in flow.buckets
+        if bucket.pieces > 1
+        for name, array in bucket.layout.arrays.items()
+    }
+
+    def seconds(node: Node) -> float:
+        action, total = flow.actions[node.id], 0.0
+        for name in (name for name in node.weights if by_part and name in lent):
+            own, (nbytes, bucket) = by_part[weights[name].part], lent[name]
+            returning = own.taking + own.returning + nbytes * own.returning_per_byte
+            if node.region is not None:
+                total += own.taking * (node.tags["PASS"] != "BW")
+                total += returning * (name in action.gradients)
+            elif bucket.trained and not action.writes:  # the device updates its own shard
+                total += (own.taking + returning) / bucket.layout.ways
+        return total
+
+    return seconds
 
 
 def model_of(graph: Graph) -> str:
@@ -81,12 +117,17 @@ class Measured(Costs):
     """The relative standard deviation of the workers' pace within a step."""
     _links: Mapping[str, Line]
     """By kind of communication."""
+    _handovers: Sequence[Handover] = ()
+    """By part. The kernels' own times are without them."""
+    _jitter: float = 0.0
+    """The relative standard deviation of one kernel's time within a step."""
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes them as JSON."""
         own = {field.name.lstrip("_"): getattr(self, field.name) for field in fields(self)}
         for name in ("families", "links"):
             own[name] = {key: each._asdict() for key, each in own[name].items()}
+        own["handovers"] = [each._asdict() for each in self._handovers]
         text = json.dumps({"format": FORMAT, "version": VERSION, **own}, indent=1)
         return formats.write(path, text.encode())
 
@@ -108,6 +149,8 @@ class Measured(Costs):
                 _amount(own["dispatch"]),
                 _amount(own["unevenness"]),
                 {kind: _numbers(Line, each) for kind, each in own["links"].items()},
+                tuple(_numbers(Handover, each) for each in own.get("handovers", ())),
+                _amount(own.get("jitter", 0.0)),
             )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise PiperError(f"{path} is damaged: {type(error).__name__}: {error}") from error
@@ -147,13 +190,11 @@ class Measured(Costs):
                 "These costs were measured on another model.\nCalibrate a run of this one."
             )
         work, known = graph._work, dict[object, float]()
+        handover = handing_over(graph, self._handovers)
         # CPU workers are taken to share one host, with as many threads each as were measured.
         share = self.hardware["threads"] / self.hardware["cores"] if self._host_computes else 0.0
         crowding = share * sum(map(len, work.meshes))
-
-        # Replicas meet, and so go at the pace of the slowest. This is Blom's estimate of a maximum.
-        replicas = len(work.meshes[0])
-        pace = 1 + self._unevenness * NormalDist().inv_cdf((replicas - 0.375) / (replicas + 0.25))
+        pace = self._pace(graph)
 
         def price(node: Node, site: Site) -> Cost:
             if node.communicates:
@@ -161,17 +202,28 @@ class Measured(Costs):
             if node.region is None:
                 changes = not graph._dag.actions[node.id].writes
                 last, earlier = self._update_seconds_per_byte
-                seconds = weight_bytes(graph, node) * (last if changes else earlier)
+                seconds = weight_bytes(graph, node) * (last if changes else earlier) + handover(
+                    node
+                )
             else:
                 if (key := (node.region, node.keeps, pass_ := str(node.tags["PASS"]))) not in known:
-                    known[key] = self._kernel(
-                        family_of(graph, node), kernels_run_by(graph, node), pass_
-                    )
+                    alone = self._kernel(family_of(graph, node), kernels_run_by(graph, node), pass_)
+                    known[key] = alone + handover(node)
                 seconds = known[key] * pace
             loads = (("cores", share * len(site.groups)),) if crowding > 1 else ()
             return Cost(seconds + self._dispatch, loads=loads)
 
         return price
+
+    def _pace(self, graph: Graph) -> float:
+        """Replicas go at that of the slowest. The more often they meet, the less evens out between."""
+        kinds = Counter(node.kind for node in graph.nodes if node.microbatch is not None)
+        meetings = kinds.total() - kinds["compute"] - kinds["transfer"]
+        often = min(1.0, meetings / kinds["compute"])
+        lasting, passing = self._unevenness**2, max(0.0, self._jitter**2 - self._unevenness**2)
+        replicas = len(graph._work.meshes[0])
+        most = NormalDist().inv_cdf((replicas - 0.375) / (replicas + 0.25))  # Blom's estimate
+        return 1 + math.sqrt(lasting + often * passing) * most
 
     def _communication(self, graph: Graph, node: Node, stealing: bool) -> Cost:
         if not (line := self._links.get(node.kind)):
