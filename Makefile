@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint benchmark notebooks images
+.PHONY: demo test test-slow lint benchmark paper notebooks images
 
 demo: .venv/has-pictures
 	$(BIN)/piper demo
@@ -22,6 +22,10 @@ benchmark: .venv/has-dev
 	$(BIN)/python benchmarks/step_time.py
 	$(BIN)/python benchmarks/jax_step_time.py
 	$(BIN)/python benchmarks/largest_batch.py
+
+PAPER := dualpipe_v_figure streams pipelines zero_memory zero_parity scaling zero_bubble_table dualpipe_table
+paper: .venv/has-pictures
+	for script in $(PAPER); do $(BIN)/python examples/paper/$$script.py || exit; done
 
 notebooks: .venv/has-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" python examples/notebooks/execute.py

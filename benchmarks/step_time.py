@@ -130,24 +130,22 @@ def link(arena):
 
 
 def best(arena):
-    """Either side may compile, and may take its share of the batch in one piece."""
+    """Either side may compile. First with the usual microbatches, then with each share in one piece."""
     yield "contestant", "step", "the best peer over it"
-    peers, ours = {}, {}
-    for compiled in (False, True):
-        suffix = ", compiled" * compiled
-        schedule = (
-            "interleaved" if compiled else "dualpipe_v"
-        )  # it cannot split a compiled backward
-        peers[f"{schedule}{suffix}"] = Torch(schedule, compiled)
-        for count in (1, EACH):
-            pieces = f"{printing.count(count, 'piece')}{suffix}"
-            peers[f"DDP, {pieces}"] = Torch("DDP", compiled, {"microbatches": count})
-            ours[f"Piper DP, {pieces}"] = Piper(recipe(dp=2, microbatches=count), compiled)
-        peers[f"DDP with ZeRO-1, 1 piece{suffix}"] = Torch("ZeRO-1", compiled, {"microbatches": 1})
-        ours[f"Piper ZeRO-1, 1 piece{suffix}"] = Piper(recipe(dp=2, zero=1), compiled)
-    times = arena.race(peers | ours)
-    fastest = times[min(peers, key=lambda name: statistics.median(times[name]))]
-    yield from ((name, step_of(own), ratio(fastest, own)) for name, own in times.items())
+    for count in (EACH, 1):
+        peers, ours = {}, {}
+        for compiled in (False, True):
+            suffix = f", {printing.count(count, 'piece')}{', compiled' * compiled}"
+            for name in ("DDP", "ZeRO-1"):
+                peers[f"torch's {name}{suffix}"] = Torch(name, compiled, {"microbatches": count})
+            for level, name in enumerate(("DP", "ZeRO-1")):
+                ours[name + suffix] = Piper(recipe(dp=2, zero=level, microbatches=count), compiled)
+        if count == EACH:  # torch cannot split a compiled backward pass
+            peers["torch's dualpipe_v"] = Torch("dualpipe_v")
+            peers["torch's interleaved, compiled"] = Torch("interleaved", compiled=True)
+        times = arena.race(peers | ours)
+        fastest = times[min(peers, key=lambda name: statistics.median(times[name]))]
+        yield from ((name, step_of(own), ratio(fastest, own)) for name, own in times.items())
 
 
 TABLES = {table.__name__: table for table in (schedules, zero, link, best)}

@@ -71,9 +71,8 @@ def _captured(parts: Sequence[NamedPart], batch: Any, options: Options, dtype: A
     if dtype is None:
         return Captured(parts, batch, options)
     if (name := str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")) != "bfloat16":
-        reason = " In float16, small gradients vanish unless the loss is scaled." * (
-            name == "float16"
-        )
+        vanishing = " In float16, small gradients vanish unless the loss is scaled."
+        reason = vanishing if name == "float16" else ""
         raise CaptureError(f"compute_dtype is 'bfloat16' or None, not {dtype!r}.{reason}")
     model = Captured([NamedPart(p.prefix, p.part.narrowed(name)) for p in parts], batch, options)
     for key, weight in model.weights.items():

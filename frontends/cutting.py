@@ -37,9 +37,8 @@ def cut(
     last_flow |= {reports[0]: len(runs)} if trains else {}
 
     numbers: dict[int, int] = {}
-    values = [
-        tape.values[reports[0]] if trains else Array((), "float32", 4)
-    ]  # the share of the loss
+    share_of_loss = tape.values[reports[0]] if trains else Array((), "float32", 4)
+    values = [share_of_loss]
     feeds: list[int] = []
 
     def number(value: int) -> int:

@@ -111,10 +111,8 @@ class Dataflow:
             )
             needs = self._needs(name for operand in reads for name in operand)
             routing = Routing(leg, sharding.capacity, sharding.drop)
-            groups, slot = (
-                sharding.among(node.meshes[0], self._work.tensor),
-                Slot(like, node.microbatch),
-            )
+            groups = sharding.among(node.meshes[0], self._work.tensor)
+            slot = Slot(like, node.microbatch)
             self._add(
                 Action(
                     exchanged,

@@ -56,9 +56,8 @@ def _parent(region: Region, work: Work) -> int:
     weights = set(region.weights)
 
     def likeness(at: int) -> tuple[int, bool]:
-        return len(weights.intersection(work.regions[at].weights)), work.regions[
-            at
-        ].tags == region.tags
+        other = work.regions[at]
+        return len(weights.intersection(other.weights)), other.tags == region.tags
 
     return max(range(len(work.regions)), key=likeness)
 

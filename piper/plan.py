@@ -78,7 +78,7 @@ def compile(
         return max(price(node, site).seconds for site in sites.of(node))
 
     shares: dict[Mesh, list[Node]] = defaultdict(list)
-    for node in total_order(graph._dag, seconds):
+    for node in total_order(graph._dag, seconds, nccl=not costs._host_computes):
         for mesh in node.meshes:
             shares[mesh].append(node)
     programs = tuple(project(graph._dag, shares[mesh], mesh) for mesh in sorted(shares))

@@ -41,6 +41,10 @@ class _Model:
         return 0
 
 
+def is_synthetic(graph: Graph) -> bool:
+    return isinstance(graph._model, _Model)
+
+
 def synthetic(
     layers: int,
     saved_bytes: int = 0,

@@ -25,6 +25,7 @@ from piper.runtime.ranks import Ranks, Site
 _KEY = "piper/first rank"
 _LOCAL = "127.0.0.1"
 _TOKEN_BYTES = 16
+_SIOCGIFADDR = 0x8915
 
 
 class Job(NamedTuple):
@@ -66,9 +67,7 @@ def _interface(address: str) -> str | None:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
             with suppress(OSError):
-                answer = fcntl.ioctl(
-                    probe, 0x8915, struct.pack("256s", name.encode())
-                )  # SIOCGIFADDR
+                answer = fcntl.ioctl(probe, _SIOCGIFADDR, struct.pack("256s", name.encode()))
                 if socket.inet_ntoa(answer[20:24]) == address:
                     return name
     return None

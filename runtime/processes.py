@@ -68,9 +68,8 @@ class Processes:
         self.end = weakref.finalize(self, _end, os.getpid(), self.children, self.folder)
 
     def start(self, devices: Sequence[int], variables: Mapping[str, str]) -> None:
-        os.mkdir(
-            self.folder, 0o700
-        )  # only now is there someone to remove it if the driver is killed
+        # Only now is there someone to remove it if the driver is killed.
+        os.mkdir(self.folder, 0o700)
         for device in devices:
             (requests, first), (questions, second) = socket.socketpair(), socket.socketpair()
             with first, second:

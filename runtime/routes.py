@@ -128,10 +128,8 @@ class Capped(Route):
         self._vacant = (seats >= counts[:, None]).view(-1, 1)
         owners = torch.searchsorted(ends, places, right=True).clamp(max=experts - 1)
         seat = places - starts[owners]
-        self._seats, self._dropped = (
-            owners * room + seat.clamp(max=room - 1),
-            (seat >= room)[:, None],
-        )
+        self._seats = owners * room + seat.clamp(max=room - 1)
+        self._dropped = (seat >= room)[:, None]
         self.faults = torch.stack([(counts - room).clamp(min=0).sum(), len(rows) - ends[-1]])
         """How many rows found no seat, and how many chose no expert that there is."""
         # Vacant seats hold real rows, on which an expert is finite. Their cotangents are zero.

@@ -123,9 +123,8 @@ class Packets:
     def samples(self, track: int, times: NDArray[np.int64], values: NDArray[np.float64]) -> None:
         """All at once, as packets of one length: an integer may be padded, as Perfetto's own are."""
         event = {"track_uuid": track, "type": TrackEvent.TYPE_COUNTER, "double_counter_value": 1.0}
-        head = TracePacket(track_event=event, **_SEQUENCE).SerializeToString()[
-            :-8
-        ]  # less the value
+        packet = TracePacket(track_event=event, **_SEQUENCE)
+        head = packet.SerializeToString()[:-8]  # less the value
         head = bytes([_PACKET, len(head) + 8 + 1 + 9]) + head
         digits = (times[:, None] >> np.arange(0, 63, 7)) & 0x7F
         digits[:, :-1] |= 0x80

@@ -37,11 +37,9 @@ def plot(candidates: Candidates) -> Plot:
     """Each strategy's step time against its peak memory. A line joins those that none beats in both."""
     if not isinstance(candidates, Candidates):
         raise PiperError(f"plot takes what search returns, not {type(candidates).__name__}.")
-    every, best, limit = (
-        [*candidates.too_large, *candidates[::-1]],
-        candidates[0],
-        candidates.memory_limit,
-    )
+    every = [*candidates.too_large, *candidates[::-1]]
+    best = candidates[0]
+    limit = candidates.memory_limit
     most = max(each.peak_memory for each in every) or 1
     # A few that are far off would squeeze all others into a corner.
     widest = 1.05 * (min(most, 2 * limit) if limit else most)

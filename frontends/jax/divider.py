@@ -129,20 +129,18 @@ class JaxDivider:
         def select(whole: Any, own: Any) -> Any:
             return jnp.take(whole, own, axis, mode="clip")
 
-        return self._write(like, tape, [value, indices], lambda i, *given: i.call(select, *given))[
-            0
-        ]
+        [own] = self._write(like, tape, [value, indices], lambda i, *given: i.call(select, *given))
+        return own
 
 
 def _operands(equation: Equation, variables: Sequence[Var]) -> list[Atom]:
     """The equation's inputs, with these in the places of its variables. Keys keep their type."""
     remaining, found = iter(variables), list[Atom]()
     for atom in equation.inputs:
-        if isinstance(atom, Var) and array_of((variable := next(remaining)).aval) == array_of(
-            atom.aval
-        ):
-            variable.aval = atom.aval
-        found.append(variable if isinstance(atom, Var) else atom)
+        own = next(remaining) if isinstance(atom, Var) else atom
+        if own is not atom and array_of(own.aval) == array_of(atom.aval):
+            own.aval = atom.aval
+        found.append(own)
     return found
 
 

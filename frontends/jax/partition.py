@@ -180,10 +180,8 @@ def effort(equations: Iterable[Equation]) -> Effort:
 
 
 def _flops(traced: Any) -> int:
-    name, size = (
-        traced.primitive.name,
-        math.prod(traced.outvars[0].aval.shape) if traced.outvars else 0,
-    )
+    name = traced.primitive.name
+    size = math.prod(traced.outvars[0].aval.shape) if traced.outvars else 0
     if name == "dot_general":
         (contracted, _), _ = traced.params["dimension_numbers"]
         return int(2 * size * math.prod(traced.invars[0].aval.shape[axis] for axis in contracted))

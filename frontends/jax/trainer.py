@@ -49,10 +49,8 @@ class JaxTrainer:
         self._device, self._pieces = device, pieces
         self.weights = {name: self._blank(array.shape, array) for name, array in arrays.items()}
         self._state = [self._blank(portion.shape, portion.whole) for portion, _ in update.state]
-        self._held, self._positions = (
-            update.state,
-            {p: at for at, (p, _) in enumerate(update.state)},
-        )
+        self._held = update.state
+        self._positions = {p: at for at, (p, _) in enumerate(update.state)}
         self._names = [name for names in buckets for name in names]
         self._likes = {name: struct_of(array.accumulator) for name, array in arrays.items()}
         self._packed: dict[tuple[str, ...], torch.Tensor] = {}

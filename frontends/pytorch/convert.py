@@ -117,11 +117,9 @@ def _walk(module: fx.GraphModule, arguments: Sequence[Any], recorder: Recorder) 
 
 
 def _route(recorder: Recorder, op: Any, arguments: dict[str, Any], result: torch.Tensor) -> Traced:
-    expert, device, casting = (
-        recorder.experts[arguments["expert"]],
-        result.device,
-        recorder.autocast,
-    )
+    expert = recorder.experts[arguments["expert"]]
+    device = result.device
+    casting = recorder.autocast
     source = recorder.source
 
     def function(_: Any, given: Sequence[torch.Tensor]) -> Any:

@@ -55,10 +55,8 @@ class TorchDivider:
             product = call(aten.mm.default, given["mat1"], given["mat2"], casting=True)
             result = call(aten.add.Tensor, product, given["self"])
         elif name == "mean":
-            x, options = (
-                _widened(call, given["self"]),
-                (given.get("dim"), given.get("keepdim", False)),
-            )
+            x = _widened(call, given["self"])
+            options = (given.get("dim"), given.get("keepdim", False))
             total = call(aten.sum.dim_IntList, x, *options)
             result = call(aten.div.Scalar, total, x.fake.numel() // total.fake.numel())
         elif name.endswith("softmax"):
@@ -82,10 +80,8 @@ class TorchDivider:
         call, shape = operation.payload, list(tape.values[operation.outputs[0]].shape)
         given = dict(call.arguments)
         if operation.name in RESHAPES:
-            call, given = (
-                replace(call, target="aten.reshape.default"),
-                {"self": Input(0), "shape": shape},
-            )
+            call = replace(call, target="aten.reshape.default")
+            given = {"self": Input(0), "shape": shape}
         elif operation.name == "expand":
             given["size"] = shape
         elif operation.name == "repeat_interleave":

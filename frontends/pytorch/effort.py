@@ -22,7 +22,7 @@ def _tensors(node: fx.Node) -> list[torch.Tensor]:
 
 
 def _flops(name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> int:
-    if name in ("mm", "bmm", "addmm", "baddbmm"):
+    if name in ("mm", "bmm", "addmm", "addmm_", "baddbmm"):
         return 2 * outputs[0].numel() * inputs[-1].shape[-2]
     if name == "convolution":
         return 2 * outputs[0].numel() * inputs[1][0].numel()
@@ -128,13 +128,20 @@ def _norm_backward(root: fx.Node, scaled: fx.Node, weighted: bool, widened: bool
 class Blocks:
     """Numbers the allocations behind nodes, and describes the nodes in those terms."""
 
-    def __init__(self, fused: Mapping[fx.Node, Fused] | None = None) -> None:
-        self._fused = fused or {}
+    def __init__(self, fused: Mapping[fx.Node, Fused]) -> None:
+        """`fused` has nodes of the trace, which a kernel's own name as "traced"."""
+        self._fused = fused
         self._numbers: dict[int, int] = {}
         self.found: list[Block] = []
 
     def of(self, nodes: Iterable[fx.Node]) -> tuple[int, ...]:
         return tuple(self._number(tensor) for node in nodes for tensor in _tensors(node))
+
+    def equate(self, nodes: Iterable[fx.Node], replaced: Iterable[fx.Node]) -> None:
+        """Other passes know the memory of `nodes` by those that they have replaced."""
+        for node, other in zip(nodes, replaced, strict=True):
+            for tensor, number in zip(_tensors(node), self.of([other]), strict=True):
+                self._numbers.setdefault(internals.storage(tensor), number)
 
     def _number(self, tensor: torch.Tensor) -> int:
         number = self._numbers.setdefault(internals.storage(tensor), len(self.found))
@@ -146,16 +153,16 @@ class Blocks:
     def operator(self, node: fx.Node) -> Operator:
         reads = self.of(node.all_input_nodes)
         writes = tuple(dict.fromkeys(block for block in self.of([node]) if block not in reads))
-        if node in self._fused:
-            source, sweeps = self._fused[node]
+        if fused := self._fused.get(node.meta.get("traced", node)):
+            source, sweeps = fused
             reads += self.of([source])
             if sweeps:
                 return Operator("other", reads, writes, sweeps * _tensors(source)[0].nbytes)
             for block in writes:
                 self.found[block] = Block(0, 0)
-        if node in self._fused or not isinstance(node.target, internals.OpOverload):
+        if fused or not isinstance(node.target, internals.OpOverload):
             return Operator("view", reads, writes)
-        name = internals.name(node.target)
+        name = internals.name(node.target).removesuffix("_")
         if name in _FREE or not writes:
             return Operator("view", reads, writes)
         inputs = [tensor for each in node.all_input_nodes for tensor in _tensors(each)]
@@ -180,4 +187,5 @@ class Blocks:
         elif name == "bernoulli":
             kind = "mask"
         dtype = str(outputs[0].dtype).removeprefix("torch.")
-        return Operator(kind, reads, writes, sum(sizes), flops, dtype, shape, causal)
+        found = Operator(kind, reads, writes, sum(sizes), flops, dtype, shape, causal)
+        return found._replace(in_place=bool(internals.written(node.target)))

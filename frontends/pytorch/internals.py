@@ -52,6 +52,18 @@ def trace(function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> fx.Gra
     return traced
 
 
+def inductor(module: fx.GraphModule, examples: Sequence[torch.Tensor]) -> Callable[..., Any]:
+    """`torch.compile` without Dynamo, whose guards take as long as a small kernel. Sizes and strides
+    are still checked. With torch's own random operators, dropout draws what it would uncompiled."""
+    from torch._inductor import standalone_compile
+
+    distinct: Any = [each.detach() for each in examples]  # a later call may not repeat a tensor
+    options = {"config_patches": {"fallback_random": True}}
+    return standalone_compile(
+        module, distinct, dynamic_shapes="from_example_inputs", options=options
+    )
+
+
 def storage(tensor: torch.Tensor) -> int:
     """Equal for tensors that share memory, fake ones too."""
     return int(tensor.untyped_storage()._cdata)

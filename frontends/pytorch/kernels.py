@@ -25,8 +25,12 @@ _METHODS = {
 
 
 def eager(module: fx.GraphModule) -> Kernel:
-    """A method takes a third of the time to call that `torch.ops` does."""
     tidy(module.graph)
+    return _with_methods(module)
+
+
+def _with_methods(module: fx.GraphModule) -> Kernel:
+    """A method takes a third of the time to call that `torch.ops` does."""
     for node in module.graph.nodes:
         if not isinstance(node.target, internals.OpOverload) or node.target.namespace != "aten":
             continue
@@ -61,20 +65,26 @@ def compiled(module: fx.GraphModule) -> Kernel:
             copies[node] = adding.node_copy(node, term)
     adding.output(None)
     [output] = graph.find_nodes(op="output")
-    output.args = ((*output.args[0], tuple(terms)),)
+    results, kept = output.args[0]
+    given = [node for node in graph.find_nodes(op="placeholder") if node not in copies]
+    # What is only passed on stays out of the compiled code, which would make a new view of it.
+    made = list(dict.fromkeys(n for n in (*results, *kept, *terms) if n not in given))
+    places = {node: at for at, node in enumerate((*given, *made))}
+    picks = [[places[node] for node in nodes] for nodes in (results, kept, terms)]
+    output.args = (tuple(made),)
     for node in reversed(copies):
         graph.erase_node(node)
     module.recompile()
-    # With torch's own random operators, dropout draws what it would draw uncompiled.
-    compute = torch.compile(
-        module.forward, fullgraph=True, dynamic=False, options={"fallback_random": True}
-    )
-    add, given = fx.GraphModule(module, adding).forward, len(graph.find_nodes(op="placeholder"))
+    add, compute = _with_methods(fx.GraphModule(module, adding)), None
 
     def kernel(*arguments: Any) -> Any:
-        *results, added = compute(*arguments[:given])
-        add(*arguments[given:], *added)
-        return results
+        nonlocal compute
+        own = arguments[: len(given)]
+        compute = compute or (internals.inductor(module, own) if made else module.forward)
+        values = [*own, *compute(*own)]
+        results, kept, added = ([values[at] for at in each] for each in picks)
+        add(*arguments[len(given) :], *added)
+        return results, kept
 
     return kernel
 

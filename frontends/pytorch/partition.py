@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from piper.frontends.pytorch.effort import Blocks, effort, fused_norms, held_bytes
+from piper.frontends.pytorch.tidying import tidy
 from piper.listings.base import Listing, Operator
 from piper.trace import Footprint
 
@@ -85,36 +86,41 @@ class Partition:
         return [weight for weight in self.weights if weight in found or weight in nodes]
 
     def footprint(self) -> Footprint:
+        """A GPU's listing is of the operators as they were traced, as in the runs that `Roofline` fits."""
         forward, inputs, weights = (effort(self.body[name]) for name in ("F", "BI", "BW"))
-        held, listing = (held_bytes(self.saved), held_bytes(self.rest)), self._listing(Blocks())
-        if norms := fused_norms(self.nodes):
-            listing = replace(listing, on_gpu=self._listing(Blocks(norms)))
+        held = held_bytes(self.saved), held_bytes(self.rest)
+        on_gpu = self._listing(Blocks(fused_norms(self.nodes)), tidied=False)
+        listing = replace(self._listing(Blocks({}), tidied=True), on_gpu=on_gpu)
         return Footprint(forward, inputs, weights, *held, listing)
 
-    def _listing(self, blocks: Blocks) -> Listing:
-        def operators(name: str) -> Iterator[Operator]:
-            """In the order of `kernel`, and with its additions to the accumulators."""
-            added = self.weight_gradients if name in ("B", "BW") else []
-            products = {gradient: _product(gradient, self.body[name]) for gradient in added}
-            folded, body = {n for chain in products.values() for n in chain}, set(self.body[name])
-            for node in self.nodes:
-                if node in body and node not in folded:
-                    yield blocks.operator(node)
-                if node in products:
-                    own = blocks.of([node])
-                    nbytes = blocks.found[own[0]].nbytes
-                    if chain := products[node]:
-                        matmul = blocks.operator(chain[-1])
-                        yield matmul._replace(writes=(), moved=matmul.moved + nbytes)
-                    else:
-                        yield Operator("pointwise", own, (), 3 * nbytes)
+    def _listing(self, blocks: Blocks, tidied: bool) -> Listing:
+        def operators(graph: fx.Graph) -> Iterator[Operator]:
+            if tidied:
+                [output] = graph.find_nodes(op="output")
+                traced = [node for nodes in output.args[0] for node in nodes]
+                tidy(graph)
+                blocks.equate([node for nodes in output.args[0] for node in nodes], traced)
+            for node in graph.nodes:
+                if product := node.meta.get("product"):
+                    matmul = blocks.operator(product)
+                    yield matmul._replace(writes=(), moved=matmul.moved + held_bytes([product]))
+                elif node.target is aten.add_.Tensor and "val" not in node.meta:
+                    term = node.all_input_nodes[1]
+                    yield Operator("pointwise", blocks.of([term]), (), 3 * held_bytes([term]))
+                elif node.op == "call_function" and "val" in node.meta:
+                    if node.meta.get("traced") not in self.remade:
+                        yield blocks.operator(node)
 
-        passes = {name: tuple(operators(name)) for name in self.body}
+        graphs = {name: self._graph(name) for name in self.body}  # which keep their fakes alive
+        passes = {name: tuple(operators(graph)) for name, graph in graphs.items()}
         inputs, weights = blocks.of(self.inputs), frozenset(blocks.of(self.remade))
         sides = blocks.of(self.outputs), blocks.of(self.cotangents), blocks.of(self.input_gradients)
         return Listing(tuple(blocks.found), passes, inputs, weights, *sides)
 
     def kernel(self, name: str) -> fx.GraphModule:
+        return fx.GraphModule(self.joint, self._graph(name))
+
+    def _graph(self, name: str) -> fx.Graph:
         """Its nodes have their fakes, but for the accumulators and what is done to them."""
         backward_inputs = [*self.saved, *self.cotangents, *self.weights]
         rest = [*self.rest, *self._weights_behind([*self.body["BW"], *self.weight_gradients])]
@@ -135,6 +141,7 @@ class Partition:
         def copy(node: fx.Node) -> fx.Node:
             if node not in copies:
                 copies[node] = graph.node_copy(node, copy)
+                copies[node].meta["traced"] = node
             return copies[node]
 
         # Each gradient is added as soon as it exists, and a product is added inside its matmul.
@@ -149,11 +156,12 @@ class Partition:
                     if len(chain) % 2 == 0:
                         accumulator = graph.call_function(aten.t.default, (accumulator,))
                     factors = fx.node.map_arg(chain[-1].args, copy)
-                    graph.call_function(aten.addmm_.default, (accumulator, *factors))
+                    adding = graph.call_function(aten.addmm_.default, (accumulator, *factors))
+                    adding.meta["product"] = chain[-1]
                 else:
                     graph.call_function(aten.add_.Tensor, (accumulator, copy(node)))
         graph.output((tuple(map(copy, results)), tuple(map(copy, kept))))
-        return fx.GraphModule(self.joint, graph)
+        return graph
 
 
 def _worth_keeping(node: fx.Node) -> bool:

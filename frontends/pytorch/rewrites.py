@@ -18,10 +18,8 @@ def record(recorder: Recorder, op: Any, arguments: Arguments, result: Any) -> An
     name = internals.name(op)
     if op is aten.view.default:
         # Strides may differ once a value has crossed a boundary.
-        op, arguments = (
-            aten.reshape.default,
-            {"self": arguments["self"], "shape": arguments["size"]},
-        )
+        op = aten.reshape.default
+        arguments = {"self": arguments["self"], "shape": arguments["size"]}
     elif torch.Tag.inplace_view in op.tags and hasattr(aten, name.rstrip("_")):
         op = getattr(getattr(aten, name.rstrip("_")), str(op).split(".")[-1], op)
     if name == "scaled_dot_product_attention" and (mask := arguments["attn_mask"]):

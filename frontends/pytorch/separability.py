@@ -97,10 +97,8 @@ def check_elementwise(
 def _same_in_half(
     optimizer: Optimizer, names: Mapping[int, str], name: str, parameter: torch.Tensor
 ) -> bool:
-    blueprint, half = (
-        Blueprint.of(optimizer, names, [name]),
-        Piece(0, range(parameter.numel() // 2)),
-    )
+    blueprint = Blueprint.of(optimizer, names, [name])
+    half = Piece(0, range(parameter.numel() // 2))
     # In float64, so that rounding cannot hide a small dependence or pass for one.
     wide = {name: parameter.to(torch.promote_types(parameter.dtype, torch.float64))}
     state = blueprint.state.get(name, {})

@@ -81,10 +81,8 @@ class Local:
     def _add_share(self, step: Step) -> None:
         tape, operation, start = self.tape, step.operation, len(self.tape.operations)
         tape._part = tape._part_of[operation]
-        divider, inputs = (
-            self._dividers(tape._part),
-            [self._entering(v, operation) for v in operation.inputs],
-        )
+        divider = self._dividers(tape._part)
+        inputs = [self._entering(v, operation) for v in operation.inputs]
         assert step.cut
         for position, cut in step.taken.items():
             assert divider

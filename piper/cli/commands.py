@@ -17,12 +17,14 @@ from piper import formats, printing
 from piper.cli.models import Subject
 from piper.cli.setting import STRATEGY, Report, Setting, command
 from piper.errors import PiperError
+from piper.files import timelines
 from piper.progress import is_first_rank
 
 _TRACES, _TIMELINES = (".pftrace", ".pftrace.gz"), (".json", ".json.gz")
 _CHARTS, _PICTURES = (".svg", ".pdf", ".png", ".txt"), (".svg", ".pdf", ".png", ".dot")
 
 Device = Annotated[str, typer.Option(help="cuda, cpu, or auto: cuda if there is a GPU.")]
+Compiles = Annotated[bool, typer.Option("--compile-kernels", help="Have Inductor compile them.")]
 Costs = Annotated[
     str | None,
     typer.Option(
@@ -85,7 +87,9 @@ def simulate(
 def search(
     setting: Setting,
     devices: Annotated[int, typer.Option(min=1, help="How many to use.")] = 8,
-    costs: Costs = None,
+    costs: Annotated[
+        str, typer.Option(help="h100, a100, or a file from profile --save-costs.")
+    ] = "h100",
     seconds: Annotated[float, typer.Option(help="How long to search at most.")] = 60,
     out: Annotated[
         list[Path] | None,
@@ -94,10 +98,7 @@ def search(
 ) -> Report:
     """Find the fastest strategy that fits."""
     _check_outputs(out, (".py", ".svg", ".pdf", ".png"))
-    chosen, graph = (
-        _costs(costs or "h100"),
-        setting.subject(False, 4 * devices).graph,
-    )
+    chosen, graph = _costs(costs), setting.subject(False, 4 * devices).graph
     found = piper.search(
         graph, devices, chosen, setting.limit, seconds=seconds, over=setting.over or "LAYER"
     )
@@ -120,11 +121,13 @@ def run(
     setting: Setting,
     steps: Annotated[int, typer.Option(min=1, help="At most so many.")] = 10,
     device: Device = "auto",
+    compile_kernels: Compiles = False,
     save: Annotated[Path | None, typer.Option(help="A folder for a checkpoint at the end.")] = None,
 ) -> Report:
     """Train."""
     subject, done = setting.subject(trains=True), list[Report]()
-    with piper.launch(setting.compile(subject.graph), device) as running:
+    compiled = setting.compile(subject.graph)
+    with piper.launch(compiled, device, compile_kernels=compile_kernels) as running:
         for batch in itertools.islice(_batches(subject), steps):
             start, result = time.perf_counter(), running.step(batch)
             seconds = time.perf_counter() - start
@@ -148,6 +151,7 @@ def profile(
     setting: Setting,
     steps: Annotated[int, typer.Option(min=1, help="To calibrate on, and to record.")] = 5,
     device: Device = "auto",
+    compile_kernels: Compiles = False,
     kernels: Annotated[bool, typer.Option("--kernels", help="Record each kernel too.")] = False,
     out: Outputs = None,
     save_costs: Annotated[Path | None, typer.Option(help="A file for the measured costs.")] = None,
@@ -155,7 +159,8 @@ def profile(
     """Calibrate, predict, and set the median of some recorded steps beside the prediction."""
     _check_outputs(out, (*_TRACES, *_CHARTS, *_TIMELINES))
     subject = setting.subject(trains=True)
-    with piper.launch(compiled := setting.compile(subject.graph), device) as running:
+    compiled = setting.compile(subject.graph)
+    with piper.launch(compiled, device, compile_kernels=compile_kernels) as running:
         costs = running.calibrate(steps)
         results = [
             running.step(batch, profile="kernels" if kernels else True)
@@ -193,10 +198,8 @@ def open_trace(
     if name.lower().endswith(_TIMELINES):
         contents = formats.read_json(file)
         if isinstance(contents, dict) and "format" in contents:
-            data, name = (
-                traces.encoded(shown.flattened(piper.Timeline.load(file))),
-                f"{name}.pftrace",
-            )
+            data = traces.encoded(shown.flattened(timelines.from_json(contents, file)))
+            name += ".pftrace"
     elif not data.startswith((b"\n", b"\x1f\x8b")):  # a packet's tag, or gzip's
         raise PiperError(f"{file} is no trace.\nGive a .pftrace, .json or .json.gz file.")
     with handover.offering(data, name, port) as offer:

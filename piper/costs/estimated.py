@@ -16,15 +16,14 @@ class Link:
 
     latency: float
     seconds_per_byte: float
-    launch: float = 0.0
 
     def cost(self, graph: Graph, node: Node) -> Cost:
         if node.kind == "transfer":
-            return Cost(node.nbytes * self.seconds_per_byte, self.latency, self.launch)
+            return Cost(node.nbytes * self.seconds_per_byte, self.latency)
         # In a ring, each of n members moves (n - 1) / n of something. The line is for n = 2.
         members = len(graph._dag.actions[node.id].groups[0])
         moved = node.nbytes * 2 * (members - 1) / members
-        return Cost(self.latency * (members - 1) + moved * self.seconds_per_byte, 0.0, self.launch)
+        return Cost(self.latency * (members - 1) + moved * self.seconds_per_byte)
 
 
 def estimate(effort: Effort) -> float:

@@ -117,9 +117,9 @@ class Measured(Costs):
     """The relative standard deviation of the workers' pace within a step."""
     _links: Mapping[str, Line]
     """By kind of communication."""
-    _handovers: Sequence[Handover] = ()
+    _handovers: Sequence[Handover]
     """By part. The kernels' own times are without them."""
-    _jitter: float = 0.0
+    _jitter: float
     """The relative standard deviation of one kernel's time within a step."""
 
     def save(self, path: str | os.PathLike[str]) -> Path:
@@ -149,8 +149,8 @@ class Measured(Costs):
                 _amount(own["dispatch"]),
                 _amount(own["unevenness"]),
                 {kind: _numbers(Line, each) for kind, each in own["links"].items()},
-                tuple(_numbers(Handover, each) for each in own.get("handovers", ())),
-                _amount(own.get("jitter", 0.0)),
+                tuple(_numbers(Handover, each) for each in own["handovers"]),
+                _amount(own["jitter"]),
             )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise PiperError(f"{path} is damaged: {type(error).__name__}: {error}") from error
@@ -202,9 +202,8 @@ class Measured(Costs):
             if node.region is None:
                 changes = not graph._dag.actions[node.id].writes
                 last, earlier = self._update_seconds_per_byte
-                seconds = weight_bytes(graph, node) * (last if changes else earlier) + handover(
-                    node
-                )
+                rate = last if changes else earlier
+                seconds = weight_bytes(graph, node) * rate + handover(node)
             else:
                 if (key := (node.region, node.keeps, pass_ := str(node.tags["PASS"]))) not in known:
                     alone = self._kernel(family_of(graph, node), kernels_run_by(graph, node), pass_)

@@ -117,11 +117,8 @@ class Roofline(Costs):
         return self._streaming(moved) + self.kernel_overhead if moved else 0.0
 
     def _unlimited(self, graph: Graph) -> Pricing:
-        listings, wiring, passes = (
-            Listings(graph, self.attention),
-            self._topology,
-            cache(self._pass),
-        )
+        listings, wiring = Listings(graph, self.attention), self._topology
+        passes = cache(self._pass)
         share = min(0.5, LINK_SMS / self._sms)
 
         def seconds_per_byte(traffic: Traffic) -> dict[Hashable, float]:

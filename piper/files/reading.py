@@ -79,9 +79,8 @@ def _parse(path: Path) -> list[Any]:
         data = path.read_bytes()
         if not data.strip(b" \t\r\n\xef\xbb\xbf"):
             raise StrategyError("The file is empty.\nA strategy is a JSON array of entries.")
-        entries = json.loads(
-            data, object_pairs_hook=values.Object
-        )  # it tells UTF-8, -16 and -32 apart
+        # Given bytes, it tells UTF-8, -16 and -32 apart.
+        entries = json.loads(data, object_pairs_hook=values.Object)
     except OSError as error:
         raise StrategyError(f"The file cannot be read: {error.strerror}.") from None
     except json.JSONDecodeError as error:
@@ -165,10 +164,8 @@ class _Entry:
 
     def replicate(self) -> Directive:
         sel, on = self.read("filter", values.as_filter), self.read("devices", values.as_devices)
-        gradients, weights = (
-            self.read("shard_grads", values.as_flag),
-            self.read("shard_params", values.as_flag),
-        )
+        gradients = self.read("shard_grads", values.as_flag)
+        weights = self.read("shard_params", values.as_flag)
         options = {"zero": 3 if weights else 2 if gradients else 0}
         options |= self.options(
             reduce_stream=values.as_stream,

@@ -86,7 +86,11 @@ def save(timeline: Timeline, path: str | os.PathLike[str]) -> Path:
 
 @bulk
 def load(path: str | os.PathLike[str]) -> Timeline:
-    contents = formats.read_json(path)
+    return from_json(formats.read_json(path), path)
+
+
+@bulk
+def from_json(contents: object, path: str | os.PathLike[str]) -> Timeline:
     if isinstance(contents, dict) and "traceEvents" in contents:
         raise PiperError(f"{path} is a profiler's trace.\nRead it with Timeline.from_trace.")
     own = formats.checked(contents, path, FORMAT, VERSION)

@@ -81,11 +81,9 @@ def _entries(name: str, given: dict[str, Any]) -> list[Entry]:
     options = {
         k: v for k, v in options.items() if v is not None and v is not False and k != "options"
     }
-    filters, on, zero = (
-        _filters(options.pop("sel")),
-        options.pop("on", None),
-        options.pop("zero", 0),
-    )
+    filters = _filters(options.pop("sel"))
+    on = options.pop("on", None)
+    zero = options.pop("zero", 0)
     fields: Entry = {"devices": None if on is None else list(arguments.mesh(on))}
     if name.startswith("replicate"):
         arguments.replication(zero, **options)

@@ -38,6 +38,8 @@ class Operator(NamedTuple):
     causal: bool = False
     """Whether a fused kernel can skip half of the scores, which `flops` still counts."""
     calls: float = 1
+    in_place: bool = False
+    """Whether what it writes takes the memory of a block that it is the last to read."""
 
 
 Operators = tuple[Operator, ...]

@@ -41,7 +41,7 @@ def holding_of(listing: Listing, pass_: str) -> Holding:
         new = set(each.writes) - live
         live |= new
         held += listing.nbytes(new)
-        peak = max(peak, held)
+        peak = peak if each.in_place else max(peak, held)
         dead = {b for b in (*each.reads, *each.writes) if last[b] == at and b not in shares} & live
         live -= dead
         held -= listing.nbytes(dead)

@@ -4,7 +4,7 @@ Every device launches its communication in this order, which is NCCL's condition
 """
 
 import heapq
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from itertools import count
 
@@ -23,14 +23,14 @@ Vertex = str | int
 _URGENCY = {"B": 0, "BI": 0, "F": 1, "BW": 2}
 
 
-def total_order(dag: Dag, seconds: Callable[[Node], float]) -> list[Node]:
+def total_order(dag: Dag, seconds: Callable[[Node], float], nccl: bool) -> list[Node]:
     """The nodes by the time they start, if each starts as soon as it can."""
-    return _Scheduler(dag, seconds).run()
+    return _Scheduler(dag, seconds, nccl).run()
 
 
 class _Scheduler:
-    def __init__(self, dag: Dag, seconds: Callable[[Node], float]) -> None:
-        self.dag, self.seconds = dag, seconds
+    def __init__(self, dag: Dag, seconds: Callable[[Node], float], nccl: bool) -> None:
+        self.dag, self.seconds, self.nccl = dag, seconds, nccl
         self.needs: dict[Vertex, list[Vertex]] = {
             id: list(action.needs) for id, action in dag.actions.items()
         }
@@ -45,6 +45,8 @@ class _Scheduler:
         self.missing = {vertex: len(needs) for vertex, needs in self.needs.items()}
         self.ready: dict[Mesh, list[tuple[object, int, Node]]] = defaultdict(list)
         self.busy: set[Mesh] = set()
+        self.reducing: dict[object, deque[Node]] = defaultdict(deque)
+        """By lane: the all-reduce of gradients that is under way, and those that wait for it."""
         self.running: list[tuple[float, int, Vertex]] = []
         self.order: list[Node] = []
         self.ticket = count()
@@ -72,7 +74,12 @@ class _Scheduler:
     def release(self, vertex: Vertex) -> None:
         if isinstance(vertex, int):
             self.finish(vertex)
-        elif (node := self.dag.actions[vertex].node).communicates:
+        elif self.queues(node := self.dag.actions[vertex].node):
+            queue = self.reducing[node.stream, node.meshes]
+            queue.append(node)
+            if len(queue) == 1:
+                self.start(node)
+        elif node.communicates:
             self.start(node)
         else:
             turn = self.dag.constraints.turns.get(vertex, (0.0, 0))
@@ -80,13 +87,23 @@ class _Scheduler:
             rank = (turn, urgency, node.microbatch or 0)
             heapq.heappush(self.ready[node.meshes[0]], (rank, next(self.ticket), node))
 
+    def queues(self, node: Node) -> bool:
+        """An all-reduce that is launched before its lane is free holds up all that NCCL gets later."""
+        return self.nccl and bool(node.weights) and node.kind == "all_reduce"
+
     def start(self, node: Node) -> None:
         self.order.append(node)
         heapq.heappush(self.running, (self.now + self.seconds(node), next(self.ticket), node.id))
 
     def finish(self, vertex: Vertex) -> None:
-        if isinstance(vertex, str) and not (node := self.dag.actions[vertex].node).communicates:
+        node = self.dag.actions[vertex].node if isinstance(vertex, str) else None
+        if node and not node.communicates:
             self.busy.remove(node.meshes[0])
+        elif node and self.queues(node):
+            queue = self.reducing[node.stream, node.meshes]
+            queue.popleft()
+            if queue:
+                self.start(queue[0])
         for follower in self.followers[vertex]:
             self.missing[follower] -= 1
             if not self.missing[follower]:

@@ -45,9 +45,8 @@ def zero_bubble_v(graph: Graph) -> Graph:
         yield from [("F", 0)] * (2 * later - 1)  # until the first microbatch comes back
         yield from [("F", 1), ("F", 0)] * device
         yield from [("F", 1), ("BI", 1), ("BW", 1)] * later
-        yield from [("F", 0), ("BI", 0), ("BW", 0), ("F", 1), ("BI", 1), ("BW", 1)] * (
-            m - p
-        )  # steady
+        steady = [("F", 0), ("BI", 0), ("BW", 0), ("F", 1), ("BI", 1), ("BW", 1)]
+        yield from steady * (m - p)
         yield from [("BI", 0), ("BI", 1)] * device  # cool-down
         yield from [("BI", 0), ("BW", 0)] * later
         yield from [("BW", 1)] * device + [("BW", 0)] * device

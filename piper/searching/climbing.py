@@ -15,6 +15,7 @@ from piper.origin import blame, origin_of
 from piper.progress import working
 from piper.searching.results import Candidate, Candidates
 from piper.searching.space import Point, Space
+from piper.synthesis import is_synthetic
 
 _WORTH_A_LOOK = 1.3
 """A strategy that is so many times as slow as the best has its neighbours left untried."""
@@ -61,7 +62,7 @@ def search(
             positive(devices, "devices, the number of them,")
             if graph.values("MB") or graph.devices() != (0,):
                 raise StrategyError("This graph is already placed or split.\nGive it as captured.")
-            if isinstance(costs, piper.costs.Fixed) or not any(node.source for node in graph.nodes):
+            if isinstance(costs, piper.costs.Fixed) or is_synthetic(graph):
                 raise StrategyError(
                     "With Fixed costs or a synthetic graph, a smaller microbatch takes no less time, so "
                     "one microbatch would always win.\nCapture a model and use Roofline or measured "

@@ -134,10 +134,8 @@ class Space:
         )
         if not point.one_stream:
             return usual
-        kinds = ["all_gather", "reduce_scatter"] * bool(point.zero) + ["all_to_all"] * (
-            point.ep > 1
-        )
-        kinds += ["all_reduce"] * (not point.zero)
+        kinds = ["all_gather", "reduce_scatter"] if point.zero else ["all_reduce"]
+        kinds += ["all_to_all"] * (point.ep > 1)
         return chain(usual, stream(where(KIND=kinds), "collectives"))
 
     def name(self, point: Point) -> str:

@@ -87,10 +87,8 @@ def load_checkpoint(
     optax's state, use the result's. `part` names one part of a checkpoint of `compose`.
     """
     with blame(origin_of("load_checkpoint")):
-        keeper, prefix = (
-            frontend_for(model, optimizer).keep(model, optimizer),
-            f"{part}." * bool(part),
-        )
+        keeper = frontend_for(model, optimizer).keep(model, optimizer)
+        prefix = f"{part}." * bool(part)
         saved = manifest.read(Path(folder).expanduser())
         saved.verify(saved.files)
         stock, progress = contents(saved, keeper.native)

@@ -73,9 +73,8 @@ def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
     dense, seen = {}, set()
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().resolve_conj().contiguous()
-        tensor = (
-            tensor.clone() if tensor.data_ptr() in seen else tensor
-        )  # the library refuses aliases
+        if tensor.data_ptr() in seen:  # the library refuses aliases
+            tensor = tensor.clone()
         seen.add(tensor.data_ptr())
         dense[name] = tensor.reshape(-1).view(torch.uint8) if tensor.dtype in _FOREIGN else tensor
     path.touch()

@@ -94,6 +94,16 @@ def test_no_communication_starts_before_one_that_was_launched_earlier():
     assert max(e.end for e in events if e.tags["KIND"] == "compute") == pytest.approx(9 + 4 / 4)
 
 
+def test_an_all_reduce_that_would_only_wait_is_not_launched_ahead_of_a_send():
+    strategy = recipe(2, 2, over="LAYER", bucket_mb=1e-6)
+    timeline = predict(strategy, toy(), layers=6, weight_bytes=100_000)
+    first, second, _ = (
+        e for e in timeline.events_on(2) if e.name == "all-reduce" and e.duration > 1
+    )
+    [send] = (e for e in timeline.events_on(2) if e.name == "send B 0")
+    assert first.start < send.start < first.end <= second.start
+
+
 @pytest.mark.parametrize(("dispatch", "seconds"), [(0.5, 6), (1.25, 1.25 + 1.25 + 2 + 2), (3, 12)])
 def test_a_device_waits_for_its_host_only_where_that_is_not_ahead(dispatch, seconds):
     """F, F, B and B take the device 1, 1, 2 and 2 s, and the host one launch each."""

@@ -104,6 +104,7 @@ def test_a_listing_holds_what_the_kernels_really_allocate(keeps):
     sums = [torch.zeros_like(weight) for weight in weights]
 
     def run(pass_, kernel, *arguments):
+        kernel(*arguments)  # the first call makes it
         with _Meter() as meter:
             found = kernel(*arguments)
         holding = holding_of(listing, pass_)

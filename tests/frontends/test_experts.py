@@ -140,7 +140,7 @@ def test_a_budget_of_sms_slows_compute_in_proportion():
 def test_a_budget_on_cpus_is_not_ignored_in_silence(graph):
     plan = piper.compile(graph, stream(where(), "compute", sms=100))
     with pytest.warns(UserWarning, match="'compute' have no effect: CPUs have neither"):
-        readiness.check(plan, "cpu", Ranks())
+        readiness.check(plan, "cpu", Ranks(), compiles=False)
 
 
 def test_random_plans_with_experts_and_cuts_finish_under_the_strictest_nccl(graph):

@@ -1,5 +1,6 @@
 """Fails when a private API that Piper relies on moves."""
 
+import inspect
 from collections import deque
 
 import torch
@@ -34,6 +35,13 @@ def test_a_trace_has_no_operator_in_place():
         aten.add.Tensor,
     ]
     assert internals.storage(fake) == internals.storage(fake[1:]) != internals.storage(fake + 1)
+
+
+def test_inductor_takes_a_graph_without_dynamo():
+    from torch._inductor import standalone_compile
+
+    assert {"dynamic_shapes", "options"} <= set(inspect.signature(standalone_compile).parameters)
+    assert hasattr(torch._inductor.config, "fallback_random")
 
 
 def test_schemas():

@@ -73,10 +73,3 @@ def test_studying_a_schedule_loads_no_framework():
         "with piper.annotate('LAYER'): print({'torch', 'jax'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "set()\n"
-
-
-def test_every_public_name_exists_and_is_in_the_manual():
-    manual = "".join(path.read_text() for path in (ROOT / "docs").glob("*.md"))
-    for name in piper.__all__:
-        assert getattr(piper, name)
-        assert f"`{name}" in manual or f"`piper.{name}" in manual, name

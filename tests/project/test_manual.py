@@ -1,19 +1,30 @@
 """The manual's whole programs run, and its links lead somewhere."""
 
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+import piper
+
 ROOT = Path(__file__).parents[2]
 
 
-def run_program(page, folder):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    program = next(block for block in blocks if block.startswith("import "))
+def blocks(page):
+    return re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+def run(program, folder):
     path = f"import sys; sys.path.insert(0, {str(ROOT)!r})\n"
-    printed = subprocess.check_output([sys.executable, "-c", path + program], cwd=folder, text=True)
-    return [float(line) for line in printed.splitlines()]
+    return subprocess.check_output([sys.executable, "-c", path + program], cwd=folder, text=True)
+
+
+def run_program(page, folder):
+    program = next(block for block in blocks(page) if block.startswith("import "))
+    return [float(line) for line in run(program, folder).splitlines()]
 
 
 def test_the_readme(tmp_path):
@@ -31,7 +42,32 @@ def test_a_schedule_of_ones_own(tmp_path):
     assert run_program("docs/inventing.md", tmp_path) == [33, 30]
 
 
+def test_getting_started(tmp_path):
+    printed = run("".join(blocks("docs/getting-started.md")), tmp_path)
+    losses = list(map(float, re.findall(r"^\d\.\d+$", printed, re.MULTILINE)))
+    assert losses == sorted(losses, reverse=True) and len(losses) == 4
+    assert {path.name for path in tmp_path.iterdir()} == {"step.pftrace", "checkpoint"}
+
+
+@pytest.mark.parametrize("module", [piper, piper.costs, piper.schedules, piper.viz])
+def test_the_api_page_has_every_public_name_with_its_arguments(module):
+    page = (ROOT / "docs/api.md").read_text()
+    written = dict(re.findall(r"`(?:piper\.)?(\w+)(\(.*?\))?`", page)[::-1])
+    for name in module.__all__:
+        assert name in written
+        if inspect.isfunction(function := getattr(module, name)):
+            own = inspect.signature(function)
+            bare = [each.replace(annotation=each.empty) for each in own.parameters.values()]
+            real = str(inspect.Signature(bare)).replace("'", '"')
+            assert real.startswith(written[name].removesuffix(", ...)") or "?"), name
+
+
 def test_links():
     for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
-        for target in re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text()):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                anchors = [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in headings]
+                assert anchor in anchors, f"{page.name}: {path}#{anchor}"

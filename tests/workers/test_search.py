@@ -115,6 +115,13 @@ def test_what_auto_orders_trains_rightly(pool, twin):
     twin.matches(pool, recipe(2, 2, zero=3, microbatches=3, over="LAYER", schedule=schedule))
 
 
+def test_what_search_picks_trains_rightly(pool, twin):
+    graph = twin.plan(chain()).graph
+    found = piper.search(graph, 2, COSTS, seconds=3)
+    assert len(found) > 1 and found[0].timeline.devices == (0, 1)
+    twin.matches(pool, found[0].strategy)
+
+
 def test_auto_orders_two_towers(pool):
     class Towers(torch.nn.Module):
         def __init__(self):

@@ -35,6 +35,9 @@ def test_it_trains_like_pytorch(tmp_path, monkeypatch):
     batch = {name: random.normal(size=(8, 4)) for name in "xy"}
     plan = piper.compile(piper.capture(loss, model, batch, optimizer=0.1), STRATEGIES["ZeRO-3"])
 
+    with pytest.raises(piper.errors.LaunchError, match="has no load_compiled"):
+        piper.launch(plan, device="cpu", compile_kernels=True)
+
     weights = {name: torch.tensor(weight, requires_grad=True) for name, weight in model.items()}
     optimizer = torch.optim.SGD(weights.values(), lr=0.1)
     with piper.launch(plan, device="cpu") as run:

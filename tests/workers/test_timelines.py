@@ -95,6 +95,23 @@ def test_costs_save_and_load_with_their_hardware(pool, graph, tmp_path):
             piper.costs.Measured.load(path)
 
 
+def test_sharded_weights_cost_more_only_where_they_change_frameworks(pool, twin, tmp_path):
+    plain, sharded = (twin.plan(recipe(dp=2, zero=zero)) for zero in (0, 3))
+    costs = pool.launch(plain).calibrate(steps=1)
+    assert piper.costs.Measured.load(costs.save(tmp_path / "costs.json")) == costs
+
+    def computing(plan, costs):
+        events = piper.simulate(plan, costs).events_on(0)
+        return sum(event.duration for event in events if event.tags["KIND"] == "compute")
+
+    steady = replace(costs, _jitter=0.0, _unevenness=0.0)
+    more = computing(sharded, steady) / computing(plain, steady)
+    assert more > 1.001 if twin.name == "jax" else more == pytest.approx(1)
+    jittery = replace(steady, _jitter=0.2)  # which only replicas that meet at every layer feel
+    assert computing(plain, jittery) == computing(plain, steady)
+    assert computing(sharded, jittery) > computing(sharded, steady)
+
+
 def test_operators_lie_within_their_nodes_and_waiting_is_not_moving(pool, graph):
     run = pool.launch(piper.compile(graph, STRATEGIES["PP2"]))
     assert not run.step(BATCH, profile=True).timeline.kernels
