@@ -59,8 +59,9 @@ for name, (_, chunks) in SCHEDULES.items():
 devices = 4 if room_for(4) else 2
 small = Measurement.of("dense", {name: strategy(name, devices, 8) for name in SCHEDULES}).timelines
 setting = (
-    f"one recorded step of 8 microbatches, {described('dense', devices)}. Idle time includes the update "
-    "and DualPipe's sum of its two copies' gradients. The units of memory make 1F1B's as published"
+    f"the median of 5 recorded steps of 8 microbatches, {described('dense', devices)}. Idle time "
+    "includes the update and DualPipe's sum of its two copies' gradients. The units of memory "
+    "are such that 1F1B is as published"
 )
 for name, timeline in small.items():
     chunks = SCHEDULES[name][1]

@@ -1,7 +1,7 @@
 """The paper's showcase: under DualPipeV, each pass of a pair computes while the other's tokens travel."""
 
 from results import Results
-from settings import SIMULATED, Measurement, described, simulate
+from settings import PAPER, SIMULATED, Measurement, described, simulate
 
 import piper
 
@@ -14,7 +14,7 @@ def hidden(timeline):
     return under / (exposed + under)
 
 
-results = Results("DualPipeV with expert parallelism")
+results = Results("DualPipeV with expert parallelism", f"a diagram of the overlap. {PAPER}")
 large = {
     f"1B, PP8 x DP/EP4, {name}": simulate("1B", 8, 4, ep=4, schedule=schedule)
     for name, schedule in SCHEDULES.items()

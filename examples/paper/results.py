@@ -26,8 +26,9 @@ class Row(NamedTuple):
 class Results:
     """They go to the folder that the command line names, by default paper-results."""
 
-    def __init__(self, title):
-        self.title, self.rows, self.timelines = title, [], {}
+    def __init__(self, title, claim=None):
+        """`claim` is a published result that comes with no figure."""
+        self.title, self.claim, self.rows, self.timelines = title, claim, [], {}
         folder = Path(sys.argv[1] if sys.argv[1:] else "paper-results")
         folder.mkdir(parents=True, exist_ok=True)
         self.path = folder / Path(sys.argv[0]).stem
@@ -57,7 +58,8 @@ class Results:
         return tables
 
     def _notes(self):
-        notes = dict.fromkeys(f"{row.source.capitalize()}: {row.setting}." for row in self.rows)
+        notes = [f"Published: {self.claim}."] * bool(self.claim)
+        notes += dict.fromkeys(f"{row.source.capitalize()}: {row.setting}." for row in self.rows)
         return [line for note in notes for line in textwrap.wrap(note, 130, subsequent_indent="  ")]
 
     def _figure(self):
@@ -71,7 +73,8 @@ class Results:
         *panels, foot = figure.subfigures(len(heights), height_ratios=heights)
         for panel, (quantity, cases) in zip(panels, tables.items(), strict=True):
             _bars(panel.subplots(), quantity, cases)
-        keys = [Patch(color=colour, label=source) for source, colour in COLOURS.items()]
+        shown = {row.source for row in self.rows}
+        keys = [Patch(color=COLOURS[source], label=source) for source in COLOURS if source in shown]
         foot.legend(handles=keys, loc="upper center", ncols=3, frameon=False, fontsize=9)
         foot.text(0.02, 0.03, "\n".join(notes), fontsize=7.5, va="bottom")
         return figure

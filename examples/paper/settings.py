@@ -89,7 +89,7 @@ def described(workload, workers):
 
 
 class Measurement:
-    """Steps the plans in turn, each on its batch, and then records a step of each."""
+    """Steps the plans in turn, each on its batch, and then keeps the median of some recorded steps."""
 
     def __init__(self, plans):
         self.workers = max(len(plan.devices) for plan, _ in plans.values())
@@ -99,9 +99,14 @@ class Measurement:
                 run = stack.enter_context(piper.launch(plan, device_for(self.workers)))
                 steps[name] = functools.partial(run.step, batch)
             self.times, _ = race(steps, ROUNDS)
-            # The first two recordings also ask the allocator, which takes time.
-            recorded = {n: [step(profile=True) for _ in range(3)] for n, step in steps.items()}
-        self.timelines = {name: own[-1].timeline for name, own in recorded.items()}
+            recorded = [
+                {n: step(profile=True).timeline for n, step in steps.items()} for _ in range(7)
+            ]
+        del recorded[:2]  # which also ask the allocator, and so take longer
+        self.timelines = {
+            name: sorted((each[name] for each in recorded), key=lambda own: own.step_time)[2]
+            for name in plans
+        }
 
     @classmethod
     def of(cls, workload, strategies, rows=16):

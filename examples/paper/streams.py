@@ -14,7 +14,7 @@ CHOICES = {
     "buckets of 1 MiB": replicate(where(), bucket_mb=1),
 }
 SPEED = "Throughput, over separate streams"
-SLOWDOWN = "An all-to-all's time beside an all-reduce, over its time without one"
+SLOWDOWN = "An all-to-all's time beside an all-reduce, over its time alone (1 if they never meet)"
 
 
 def slowdown(timeline):

@@ -43,12 +43,9 @@ with piper.launch(plans["ZB-H1"], device_for(2)) as run:
 limit = max(piper.simulate(plans["ZB-H2"], costs).peak_memory.values())
 auto = piper.schedules.auto(costs, limit, objective="span")
 plans[SEARCHED] = piper.compile(graph, piper.recipe(**stages, schedule=auto), costs)
-setting = f"one recorded step of {described('dense', 2)}. Auto has the memory of ZB-H2"
-for name, timeline in Measurement(
-    {n: (plan, batch) for n, plan in plans.items()}
-).timelines.items():
-    results.add(
-        name, "measured", {"small, 2 stages, 8 microbatches": timeline.span_bubble}, setting
-    )
+setting = f"the median of 5 recorded steps of {described('dense', 2)}. Auto has the memory of ZB-H2"
+measured = Measurement({name: (plan, batch) for name, plan in plans.items()})
+for name, timeline in measured.timelines.items():
+    results.add(name, "measured", {"2 stages, 8 microbatches": timeline.span_bubble}, setting)
     results.timelines[f"measured: {name}"] = timeline
 results.write()

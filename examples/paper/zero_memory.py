@@ -33,7 +33,7 @@ results = Results("Pipelines with ZeRO")
 results.add(LARGEST, "published", PUBLISHED, f"{PAPER}. We take its batch to mean a microbatch")
 
 setting = f"{CLUSTER} under 1F1B; bfloat16; no expert parallelism; 90% of the memory is for arrays"
-rows = 24
+rows = 32  # where to start: each size that is tried has the model traced twice
 for zero in (1, 2, 3):
     rows, timeline = largest(
         lambda rows, zero=zero: simulate("9B", 8, 4, rows=rows * 16 * 4, zero=zero),

@@ -1,6 +1,8 @@
 """`compile_kernels=True` changes no number beyond rounding. Inductor needs a C++ compiler."""
 
 import shutil
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch import nn
 
 import piper
 from piper import recipe
+from piper.frontends.pytorch import transformer
 from piper.runtime.run import Run
 from piper.runtime.workers import Workers
 from support import models
@@ -24,20 +27,32 @@ def compiling():
     workers.close()
 
 
-@pytest.mark.parametrize(
-    "strategy",
-    [
-        recipe(dp=2, zero=3, microbatches=2),
+def with_experts():
+    shape = replace(models.SHAPE, layers=1, experts=4)
+    return transformer.loss, transformer.Transformer(shape), models.text_batch, None
+
+
+CASES = {
+    "ZeRO-3": (models.built_in, recipe(dp=2, zero=3, microbatches=2)),
+    "split backward": (
+        models.built_in,
         recipe(**STAGES, schedule="zero_bubble", recompute="matmuls"),
-    ],
-    ids=["ZeRO-3", "split backward"],
-)
-def test_equals_the_plain_run(compiling, strategy):
-    loss, model, make_batch, _ = models.built_in()
+    ),
+    "TP2": (models.built_in, recipe(tp=2)),
+    "EP2": (with_experts, recipe(dp=2, ep=2)),
+    "gpt2": (models.gpt2, recipe(**STAGES)),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_equals_the_plain_run(compiling, name):
+    make, strategy = CASES[name]
+    loss, model, make_batch, tags = make()
     model, batches = model.double(), [make_batch() for _ in range(3)]
-    graph = piper.capture(loss, model, batches[0], optimizer=adam(model))
+    graph = piper.capture(loss, model, batches[0], optimizer=adam(model), tags=tags)
     outcome = piper_outcome(compiling(piper.compile(graph, strategy)), batches)
-    outcome.assert_equals(plain_outcome(loss, model, batches, adam), 1e-9)
+    tolerance = 1e-6 if name == "gpt2" else 1e-9  # which computes its loss in float32
+    outcome.assert_equals(plain_outcome(loss, model, batches, adam), tolerance)
 
 
 def test_dropout_draws_what_it_draws_uncompiled(compiling, pool):
@@ -51,10 +66,7 @@ def test_dropout_draws_what_it_draws_uncompiled(compiling, pool):
 def test_a_jax_model_runs_as_it_is(compiling, x64):
     from support.twins import TWINS
 
-    class Pool:
-        launch = staticmethod(compiling)
-
-    TWINS["jax"].matches(Pool, recipe(dp=2))
+    TWINS["jax"].matches(SimpleNamespace(launch=compiling), recipe(dp=2))
 
 
 def test_the_option_is_checked():
