@@ -20,6 +20,7 @@ lint: .venv/has-dev
 
 benchmark: .venv/has-dev
 	$(BIN)/python benchmarks/step_time.py
+	$(BIN)/python benchmarks/start_up.py
 	$(BIN)/python benchmarks/jax_step_time.py
 	$(BIN)/python benchmarks/largest_batch.py
 
