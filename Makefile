@@ -26,7 +26,7 @@ benchmark: .venv/has-dev
 
 PAPER := dualpipe_v_figure streams pipelines zero_memory zero_parity scaling zero_bubble_table dualpipe_table
 paper: .venv/has-pictures
-	for script in $(PAPER); do $(BIN)/python examples/paper/$$script.py || exit; done
+	printf 'examples/paper/%s.py\n' $(PAPER) | xargs -n 1 -P 0 $(BIN)/python
 
 notebooks: .venv/has-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" python examples/notebooks/execute.py

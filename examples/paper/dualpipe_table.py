@@ -56,8 +56,10 @@ for name, (_, chunks) in SCHEDULES.items():
     held = (most(timeline, category) / unit for category in ("weights", "activations"))
     add(name, STAGES, "simulated", (timeline.bubble * timeline.step_time, *held), SETTING)
 
+results.take_the_machine()
 devices = 4 if room_for(4) else 2
-small = Measurement.of("dense", {name: strategy(name, devices, 8) for name in SCHEDULES}).timelines
+strategies = {name: strategy(name, devices, 8) for name in SCHEDULES}
+small = Measurement.of("dense", strategies, paired=False).timelines
 setting = (
     f"the median of 5 recorded steps of 8 microbatches, {described('dense', devices)}. Idle time "
     "includes the update and DualPipe's sum of its two copies' gradients. The units of memory "

@@ -21,13 +21,14 @@ large = {
 }
 results.add(HIDDEN, "simulated", {name: hidden(each) for name, each in large.items()}, SIMULATED)
 
+results.take_the_machine()
 strategies = {
     f"small, PP2 x DP/EP2, {name}": piper.recipe(
         2, 2, 2, microbatches=4, over="LAYER", schedule=schedule
     )
     for name, schedule in SCHEDULES.items()
 }
-small = Measurement.of("moe", strategies).timelines
+small = Measurement.of("moe", strategies, paired=False).timelines
 results.add(HIDDEN, "measured", {n: hidden(each) for n, each in small.items()}, described("moe", 4))
 
 results.timelines = {f"simulated: {name}": each for name, each in large.items()}

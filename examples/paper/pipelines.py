@@ -23,6 +23,7 @@ for model, pp in (("1B", 8), ("9B", 4)):
     results.timelines |= {f"simulated: {model}, {name}": each for name, each in large.items()}
 results.add(SPEED, "published", PUBLISHED, PAPER)
 
+results.take_the_machine()
 strategies = {
     name: piper.recipe(2, 2, 2, microbatches=4, over="LAYER", schedule=schedule)
     for name, schedule in SCHEDULES.items()

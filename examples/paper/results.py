@@ -1,6 +1,8 @@
 """What every script here writes: figures labelled by where they come from, a plot and a trace."""
 
 import csv
+import fcntl
+import os
 import sys
 import textwrap
 from pathlib import Path
@@ -32,6 +34,12 @@ class Results:
         folder = Path(sys.argv[1] if sys.argv[1:] else "paper-results")
         folder.mkdir(parents=True, exist_ok=True)
         self.path = folder / Path(sys.argv[0]).stem
+        self._lock = os.open(folder, os.O_RDONLY)
+        fcntl.flock(self._lock, fcntl.LOCK_SH)
+
+    def take_the_machine(self):
+        """Scripts with one folder may simulate side by side. From here on, this one runs alone."""
+        fcntl.flock(self._lock, fcntl.LOCK_EX)
 
     def add(self, quantity, source, values, setting):
         """`values` are by case. `setting` is the citation, or all that was assumed."""

@@ -21,6 +21,7 @@ for pp, dp in [(1, 1), (2, 1), (1, 2)] + [(2, 2)] * room_for(4):
     graph, batch = small("moe", rows=4 * 2 * pp * dp)
     plan = piper.compile(graph, piper.recipe(pp, dp, microbatches=2 * pp, over="LAYER"))
     plans[f"small, PP{pp} x DP{dp}"] = plan, batch
+results.take_the_machine()
 measured = Measurement(plans)
 speeds = {name: measured.speed(name, next(iter(plans))) for name in plans}
 results.add(SPEED, "measured", speeds, described("moe", measured.workers))

@@ -89,16 +89,17 @@ def described(workload, workers):
 
 
 class Measurement:
-    """Steps the plans in turn, each on its batch, and then keeps the median of some recorded steps."""
+    """Steps the plans in turn, each on its batch, and keeps the median of some recorded steps."""
 
-    def __init__(self, plans):
+    def __init__(self, plans, paired=True):
+        """`speed` needs `paired`, which first times steps that are not recorded."""
         self.workers = max(len(plan.devices) for plan, _ in plans.values())
         with ExitStack() as stack:
             steps = {}
             for name, (plan, batch) in plans.items():
                 run = stack.enter_context(piper.launch(plan, device_for(self.workers)))
                 steps[name] = functools.partial(run.step, batch)
-            self.times, _ = race(steps, ROUNDS)
+            self.times, _ = race(steps, ROUNDS) if paired else (None, None)
             recorded = [
                 {n: step(profile=True).timeline for n, step in steps.items()} for _ in range(7)
             ]
@@ -109,9 +110,10 @@ class Measurement:
         }
 
     @classmethod
-    def of(cls, workload, strategies, rows=16):
-        graph, batch = small(workload, rows)
-        return cls({name: (piper.compile(graph, each), batch) for name, each in strategies.items()})
+    def of(cls, workload, strategies, paired=True):
+        graph, batch = small(workload)
+        plans = {name: (piper.compile(graph, each), batch) for name, each in strategies.items()}
+        return cls(plans, paired)
 
     def speed(self, name, over):
         """The median within a round."""

@@ -37,6 +37,7 @@ results.add(SLOWDOWN, "simulated", {f"1B, {n}": slowdown(t) for n, t in large.it
 speeds = {f"1B, {name}": large[usual].step_time / each.step_time for name, each in large.items()}
 results.add(SPEED, "simulated", speeds, setting)
 
+results.take_the_machine()
 placed = piper.recipe(2, 2, 2, microbatches=4, over="LAYER", schedule="dualpipe_v")
 choices = CHOICES | {"buckets of 64 KiB": replicate(where(), bucket_mb=1 / 16)}
 del choices["buckets of 1 MiB"]  # which would hold all of so small a stage

@@ -38,13 +38,14 @@ for (p, m, costs, width, heads, best), rates in zip(TABLE, PUBLISHED, strict=Tru
 
 (graph, batch), stages = small("dense"), {"pp": 2, "microbatches": 8, "over": "LAYER"}
 plans = {n: piper.compile(graph, piper.recipe(**stages, schedule=s)) for n, s in SCHEDULES.items()}
+results.take_the_machine()
 with piper.launch(plans["ZB-H1"], device_for(2)) as run:
     costs = run.calibrate()
 limit = max(piper.simulate(plans["ZB-H2"], costs).peak_memory.values())
 auto = piper.schedules.auto(costs, limit, objective="span")
 plans[SEARCHED] = piper.compile(graph, piper.recipe(**stages, schedule=auto), costs)
 setting = f"the median of 5 recorded steps of {described('dense', 2)}. Auto has the memory of ZB-H2"
-measured = Measurement({name: (plan, batch) for name, plan in plans.items()})
+measured = Measurement({name: (plan, batch) for name, plan in plans.items()}, paired=False)
 for name, timeline in measured.timelines.items():
     results.add(name, "measured", {"2 stages, 8 microbatches": timeline.span_bubble}, setting)
     results.timelines[f"measured: {name}"] = timeline

@@ -48,6 +48,7 @@ plans = {
     zero: piper.compile(graph, piper.recipe(2, 2, zero=zero, microbatches=4, over="LAYER"))
     for zero in (1, 2, 3)
 }
+results.take_the_machine()
 with piper.launch(plans[1], device_for(4)) as run:
 
     def recorded(rows):

@@ -24,6 +24,7 @@ def main():
         rate = 2 * 2 * MICROBATCH * 512 / timeline.step_time
         results.add(RATE, "simulated", {f"Piper, ZeRO-{zero}": rate}, SIMULATED)
 
+    results.take_the_machine()
     ours = {
         f"Piper, ZeRO-{zero}": Piper(piper.recipe(dp=2, zero=zero, microbatches=EACH))
         for zero in (1, 3)
