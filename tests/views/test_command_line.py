@@ -53,10 +53,15 @@ def piper_(capsys, monkeypatch, tmp_path):
 
 @pytest.fixture
 def pooled(pool, monkeypatch):
-    def launch(plan, device):
+    """Whether each launch was asked to compile its kernels."""
+    asked = []
+
+    def launch(plan, device, compile_kernels):
+        asked.append(compile_kernels)
         return pool.launch(plan)
 
     monkeypatch.setattr(piper, "launch", launch, raising=False)
+    return asked
 
 
 def test_plan_and_simulate(piper_):
@@ -103,9 +108,11 @@ def test_run_and_profile(piper_, pooled):
         None,
         True,
     )
-    assert Path("saved").is_dir() and piper_("run model.py:graph --steps 2").count("loss") == 2
+    assert Path("saved").is_dir()
+    assert piper_("run model.py:graph --steps 2 --compile-kernels").count("loss") == 2
     outputs = "--out both.pftrace --out actual.json --save-costs costs.json"
     report = piper_(f"profile model.py:graph --pp 2 --steps 1 --kernels {outputs} --json")
+    assert pooled == [False, True, False]
     predicted, actual = (report[side]["step_time"] for side in ("predicted", "actual"))
     assert report["error"] == pytest.approx(predicted / actual - 1)
     trace = read(Path("both.pftrace").read_bytes())
