@@ -25,8 +25,9 @@ benchmark: .venv/has-dev
 	$(BIN)/python benchmarks/largest_batch.py
 
 PAPER := dualpipe_v_figure streams pipelines zero_memory zero_parity scaling zero_bubble_table dualpipe_table
+JOBS ?= $(shell awk '/MemAvailable/ {print 1 + int($$2 / 3e6)}' /proc/meminfo)
 paper: .venv/has-pictures
-	printf 'examples/paper/%s.py\n' $(PAPER) | xargs -n 1 -P 0 $(BIN)/python
+	printf 'examples/paper/%s.py\n' $(PAPER) | xargs -n 1 -P $(JOBS) $(BIN)/python
 
 notebooks: .venv/has-dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" python examples/notebooks/execute.py
