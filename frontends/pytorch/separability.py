@@ -12,16 +12,37 @@ from torch.optim import Optimizer
 
 from piper.errors import StrategyError
 from piper.frontends.portions import Piece
-from piper.frontends.pytorch.optimizers import Blueprint
+from piper.frontends.pytorch.optimizers import Blueprint, fields_of
 
 _ELEMENTWISE = (
     "ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop",
     "SGD",
 )  # fmt: skip
+_LARGE = 2**24
 
 
 def _is_torchs(optimizer: Optimizer) -> bool:
     return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def _with_values(parameter: torch.Tensor) -> torch.Tensor:
+    """For one on `meta`, a stand-in that is cut down if it is very large."""
+    if not parameter.is_meta:
+        return parameter
+    most = _LARGE if parameter.numel() <= _LARGE else round(_LARGE ** (1 / parameter.ndim))
+    shape, generator = [min(n, most) for n in parameter.shape], torch.Generator().manual_seed(0)
+    return torch.randn(shape, generator=generator, device="cpu").to(parameter.dtype)
+
+
+def _blueprint(optimizer: Optimizer, names: Mapping[int, str], held: Collection[str]) -> Blueprint:
+    """As in a worker, state that was made ahead on `meta` is left out."""
+    blueprint = Blueprint.of(optimizer, names, held)
+    state = {
+        name: own
+        for name, own in blueprint.state.items()
+        if not any(each.is_meta for each in fields_of(name, own).values())
+    }
+    return replace(blueprint, state=state)
 
 
 def _after_steps(
@@ -52,13 +73,13 @@ def _after_steps(
 
 def check_separable(optimizer: Optimizer, names: Mapping[int, str]) -> None:
     """Its change to one parameter must not depend on the others' gradients."""
-    parameters = [p for group in optimizer.param_groups for p in group["params"] if not p.is_meta]
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
     if _is_torchs(optimizer) or len(parameters) < 2:
         return
-    pair = {names[id(p)]: p for p in sorted(parameters, key=torch.Tensor.numel)[:2]}
+    pair = {names[id(p)]: _with_values(p) for p in sorted(parameters, key=torch.Tensor.numel)[:2]}
     alone = dict(list(pair.items())[:1])
     try:
-        moves = (_after_steps(Blueprint.of(optimizer, names, some), some) for some in (pair, alone))
+        moves = (_after_steps(_blueprint(optimizer, names, some), some) for some in (pair, alone))
         if torch.equal(*moves):
             return
         problem = "changes one parameter according to the gradients of others"
@@ -80,10 +101,10 @@ def check_elementwise(
         return
     # An optimizer may treat groups and shapes differently. The very largest count as one.
     samples = {
-        (position, p.shape if p.numel() <= 2**24 else p.ndim): p
+        (position, p.shape if p.numel() <= _LARGE else p.ndim): p
         for position, group in enumerate(optimizer.param_groups)
         for p in sorted(group["params"], key=torch.Tensor.numel, reverse=True)
-        if names[id(p)] in sharded and p.numel() > 1 and not p.is_meta
+        if names[id(p)] in sharded and p.numel() > 1
     }
     for parameter in samples.values():
         name = names[id(parameter)]
@@ -97,7 +118,7 @@ def check_elementwise(
 def _same_in_half(
     optimizer: Optimizer, names: Mapping[int, str], name: str, parameter: torch.Tensor
 ) -> bool:
-    blueprint = Blueprint.of(optimizer, names, [name])
+    blueprint, parameter = _blueprint(optimizer, names, [name]), _with_values(parameter)
     half = Piece(0, range(parameter.numel() // 2))
     # In float64, so that rounding cannot hide a small dependence or pass for one.
     wide = {name: parameter.to(torch.promote_types(parameter.dtype, torch.float64))}

@@ -1,6 +1,7 @@
 """Schedules, ZeRO, recomputation and streams compose, and train as the plain run does."""
 
 import functools
+from contextlib import nullcontext
 
 import jax
 import jax.numpy as jnp
@@ -230,6 +231,30 @@ def test_an_optimizer_of_ones_own_is_tried_on_a_piece(pool):
         graph = models.capture_stack(model=(m := models.Stack()), optimizer=kind(m.parameters()))
         with pytest.raises(piper.PiperError, match=f"{kind.__name__} needs all of"):
             piper.compile(graph, strategy)
+
+
+class ClipsAll(Lion):
+    def step(self):
+        torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1.0)
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data -= parameter.grad
+
+
+@pytest.mark.parametrize(
+    ("kind", "refusal"),
+    [
+        (Lion, None),
+        (Lamb, "needs all of"),
+        (torch.optim.Adafactor, "needs all of"),
+        (ClipsAll, "changes one parameter according to"),
+    ],
+)
+def test_an_optimizer_is_tried_also_where_the_weights_have_no_values(kind, refusal):
+    with torch.device("meta"):
+        model = models.Stack()
+    graph = models.capture_stack(model=model, optimizer=kind(model.parameters()))
+    with pytest.raises(piper.PiperError, match=refusal) if refusal else nullcontext():
+        assert piper.compile(graph, recipe(dp=2, zero=1)).devices == (0, 1)
 
 
 @pytest.mark.parametrize(
