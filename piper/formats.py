@@ -57,16 +57,20 @@ def write(path: str | os.PathLike[str], data: bytes) -> Path:
     return path
 
 
-def read_json(path: str | os.PathLike[str]) -> Any:
+def read(path: str | os.PathLike[str]) -> bytes:
     """Gzipped or not, whatever its name."""
     try:
         data = path_of(path).read_bytes()
     except OSError as error:
         raise PiperError(f"{path} cannot be read: {error.strerror}.") from error
     try:
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
     except (OSError, EOFError, zlib.error) as error:
         raise PiperError(f"{path} cannot be read: it is cut short or damaged ({error}).") from error
+
+
+def read_json(path: str | os.PathLike[str]) -> Any:
+    data = read(path)
     # Profilers write the names of kernels as they find them, with any bytes in them.
     text = data.decode("utf-8-sig", errors="replace")
     try:

@@ -7,10 +7,10 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from piper import arguments, printing
+from piper import arguments, formats, printing
 from piper.directives.base import Directive, chain, directive
 from piper.directives.basic import order, place, replicate, shard, split
-from piper.errors import StrategyError
+from piper.errors import PiperError, StrategyError
 from piper.files import values
 from piper.graph import Graph
 from piper.origin import blame
@@ -76,13 +76,14 @@ def _check_placed(graph: Graph, sel: Selector, on: list[int], verb: str) -> None
 
 def _parse(path: Path) -> list[Any]:
     try:
-        data = path.read_bytes()
+        data = formats.read(path)
+    except PiperError as error:
+        raise StrategyError(str(error)) from None
+    try:
         if not data.strip(b" \t\r\n\xef\xbb\xbf"):
             raise StrategyError("The file is empty.\nA strategy is a JSON array of entries.")
         # Given bytes, it tells UTF-8, -16 and -32 apart.
         entries = json.loads(data, object_pairs_hook=values.Object)
-    except OSError as error:
-        raise StrategyError(f"The file cannot be read: {error.strerror}.") from None
     except json.JSONDecodeError as error:
         raise StrategyError(
             f"This is not JSON. At line {error.lineno}, column {error.colno}: {error.msg}.\n"

@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from piper import arguments
+from piper import arguments, formats
 from piper.directives.base import Directive, _Chain, _Configured, chain
 from piper.errors import StrategyError
 from piper.files.values import Object, as_filter
@@ -44,12 +44,7 @@ def save_strategy(
             entry for entry in _with_devices(entries) if graph is None or _applies(entry, graph)
         ]
         lines = (f"  {json.dumps(entry, ensure_ascii=False)}" for entry in entries)
-        text = "[\n" + ",\n".join(lines) + "\n]\n"
-        try:
-            Path(path).write_text(text, encoding="utf-8")
-        except OSError as error:
-            raise StrategyError(f"{path} cannot be written: {error.strerror}.") from None
-    return Path(path)
+        return formats.write(path, ("[\n" + ",\n".join(lines) + "\n]\n").encode())
 
 
 def _flattened(strategy: Directive) -> Iterator[Directive]:

@@ -104,6 +104,13 @@ def test_anything_else_gets_the_file_the_entry_and_the_cause(load, content, mess
     assert "plan.json" in str(caught.value)
 
 
+def test_a_strategy_is_saved_like_any_other_file(load, tmp_path):
+    path = piper.save_strategy(load(ENTRIES), tmp_path / "new" / "plan.json.gz")
+    assert str(plan_of(piper.load_strategy(path))) == str(plan_of(load(ENTRIES)))
+    with pytest.raises(piper.PiperError, match="Cannot write"):
+        piper.save_strategy(load(ENTRIES), path / "plan.json")
+
+
 def test_a_file_writes_back_as_it_was(load, tmp_path):
     entries = [*ENTRIES[:5], EXPERTS, ENTRIES[5]]
     assert (
