@@ -147,7 +147,7 @@ def compose(
             batch,
         )
     """
-    with blame(origin_of("compose")):
+    with blame(origin_of("compose")), working("capturing"):
         options = _options(clip_norm, seed, loss_weight, unsplit, summed, skip_nonfinite)
         given = parts.items() if isinstance(parts, Mapping) else ()
         if not given or not all(

@@ -86,13 +86,8 @@ def dag(
     if before is not None and highlight is not None:
         raise PiperError("With before=, the marks show what changed.\nLeave out highlight=.")
     nodes = {title: _chosen(each, only, device, each is graph) for title, each in graphs.items()}
-    tags = (
-        None
-        if fold is None
-        else [*fold]
-        if isinstance(fold, Iterable) and not isinstance(fold, str)
-        else [fold]
-    )
+    is_several = isinstance(fold, Iterable) and not isinstance(fold, str)
+    tags: list[Any] | None = None if fold is None else [*fold] if is_several else [fold]
     if reserved := [tag for tag in tags or () if tag in RESERVED]:
         raise PiperError(f"A box has one {reserved[0]}, so that cannot be folded.")
     if unknown := [tag for tag in tags or () if not graph.values(tag)]:

@@ -60,25 +60,12 @@ def plot(candidates: Candidates) -> Plot:
     add(Line([at(each.peak_memory, each.step_time) for each in front], opacity=0.5, width=1))
     for each in shown:
         (x, y), side = at(each.peak_memory, each.step_time), 10 if each is best else 6
-        colour = (
-            palette.ACCENT
-            if each is best
-            else _TOO_LARGE
-            if each in candidates.too_large
-            else _FITS
+        usual = _TOO_LARGE if each in candidates.too_large else _FITS
+        colour, hint = (
+            palette.ACCENT if each is best else usual,
+            repr(each)[len("<Candidate ") : -1],
         )
-        add(
-            Box(
-                x - side / 2,
-                y - side / 2,
-                side,
-                side,
-                colour,
-                PAGE_INK,
-                0.4,
-                hint=repr(each)[11:-1],
-            )
-        )
+        add(Box(x - side / 2, y - side / 2, side, side, colour, PAGE_INK, 0.4, hint=hint))
     add(Text(_LEFT, 14, f"Fastest: {best.name}", 11, bold=True))
     left_out = f"; {len(every) - len(shown)} lie beyond the axes" * (len(shown) < len(every))
     note = f"Blue fits{', and grey does not' * bool(candidates.too_large)}{left_out}"

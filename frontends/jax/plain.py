@@ -35,10 +35,8 @@ class JaxPlain:
         part, seen = self.part, list[Tree]()
 
         def native(tensor: torch.Tensor) -> Any:
-            return jnp.asarray(
-                part.keeper.native(tensor),
-                jax.dtypes.canonicalize_dtype(part.keeper.native(tensor).dtype),
-            )
+            array = part.keeper.native(tensor)
+            return jnp.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype))
 
         def function(trained: Any, passed: Any, arrays: Any) -> Any:
             trees = [batch.holding(given), *([carried.holding(passed)] if carried else [])]

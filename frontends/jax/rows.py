@@ -66,9 +66,8 @@ class RowwiseInliner(Inliner):
 
         if name in _COMBINERS and 0 in params["axes"]:
             return self.call(lambda *all_: functools.reduce(_COMBINERS[name], all_), *by_row(same))
-        if name == "dot_general" and (axes := params["dimension_numbers"][0])[0][:1] == axes[1][
-            :1
-        ] == (0,):
+        summed = params["dimension_numbers"][0] if name == "dot_general" else ((), ())
+        if all(tuple(axes[:1]) == (0,) for axes in summed):
             return self.call(lambda *all_: functools.reduce(lax.add, all_), *by_row(same))
         if name == "reshape" and params["dimensions"] is None and len(result.shape) == 1:
             # A flattened stack, as in vdot(x, x): its rows stay apart until they are summed.
