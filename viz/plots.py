@@ -61,10 +61,8 @@ def plot(candidates: Candidates) -> Plot:
     for each in shown:
         (x, y), side = at(each.peak_memory, each.step_time), 10 if each is best else 6
         usual = _TOO_LARGE if each in candidates.too_large else _FITS
-        colour, hint = (
-            palette.ACCENT if each is best else usual,
-            repr(each)[len("<Candidate ") : -1],
-        )
+        colour = palette.ACCENT if each is best else usual
+        hint = repr(each)[len("<Candidate ") : -1]
         add(Box(x - side / 2, y - side / 2, side, side, colour, PAGE_INK, 0.4, hint=hint))
     add(Text(_LEFT, 14, f"Fastest: {best.name}", 11, bold=True))
     left_out = f"; {len(every) - len(shown)} lie beyond the axes" * (len(shown) < len(every))

@@ -18,6 +18,7 @@ from piper.frontends.pytorch.initialising import Initialiser
 from piper.frontends.pytorch.optimizers import (
     fields_of,
     give_state,
+    has_values,
     hollow,
     settings_of,
     take_notes,
@@ -95,8 +96,7 @@ class TorchKeeper(Keeper):
         names, tensors, notes = self._parameter_names(), dict[str, torch.Tensor](), {}
         for parameter, state in self.optimizer.state.items():
             fields = fields_of(name := names[id(parameter)], state)
-            # What an optimizer made ahead for a weight on meta, it makes again at its first step.
-            if state and not any(each.is_meta for each in fields.values()):
+            if state and has_values(state):
                 tensors |= fields
                 notes[f"state/{name}"] = hollow(state)
         arrays = {key: array_of(each) for key, each in tensors.items()}

@@ -123,6 +123,11 @@ def fields_of(name: str, state: Any) -> dict[str, torch.Tensor]:
     return {f"{name}/{path}": torch.as_tensor(leaf) for path, leaf in named}
 
 
+def has_values(state: Any) -> bool:
+    """What an optimizer made ahead for a weight on meta, it makes again at its first step."""
+    return not any(torch.as_tensor(leaf).is_meta for leaf in Tree.of(state).leaves)
+
+
 def hollow(state: Any) -> Any:
     """With an empty tensor in the place of each."""
     tree = Tree.of(state)

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from piper.errors import StrategyError
 from piper.frontends.portions import Piece
-from piper.frontends.pytorch.optimizers import Blueprint, fields_of
+from piper.frontends.pytorch.optimizers import Blueprint, has_values
 
 _ELEMENTWISE = (
     "ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop",
@@ -35,13 +35,8 @@ def _with_values(parameter: torch.Tensor) -> torch.Tensor:
 
 
 def _blueprint(optimizer: Optimizer, names: Mapping[int, str], held: Collection[str]) -> Blueprint:
-    """As in a worker, state that was made ahead on `meta` is left out."""
     blueprint = Blueprint.of(optimizer, names, held)
-    state = {
-        name: own
-        for name, own in blueprint.state.items()
-        if not any(each.is_meta for each in fields_of(name, own).values())
-    }
+    state = {name: own for name, own in blueprint.state.items() if has_values(own)}
     return replace(blueprint, state=state)
 
 
