@@ -54,7 +54,8 @@ class TorchCode:
         self.gradient_inputs = [number[value] for value in segment.gradient_inputs]
         self.gradient_weights = [number[value] for value in segment.gradient_weights]
         self.gradient_outputs = [segment.outputs.index(value) for value in segment.gradient_outputs]
-        self.random = any(op.random for op in calls)
+        # A user's operator, whose name has its library's, may draw numbers without saying so.
+        self.random = any(op.random or "::" in op.name for op in calls)
         self.keeps_matmuls = False
         self.key = hashlib.sha1(repr(vars(self)).encode()).hexdigest()
         self.source = next((op.source for op in calls if op.source), "an unknown line")

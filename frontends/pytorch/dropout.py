@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from piper.frontends.pytorch import internals
+
 _RATES = {
     "scaled_dot_product_attention": ("dropout_p", 4),
     "multi_head_attention_forward": ("dropout_p", 10),
@@ -14,6 +16,8 @@ _RATES = {
 class NoDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        if internals.is_foreign(getattr(func, "default", func)):
+            return func(*args, **kwargs)
         rate = ("p", 1) if "dropout" in name else _RATES.get(name)
         if func in (torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu):
             rate = "dropout", next(at for at, each in enumerate(args) if isinstance(each, float))

@@ -93,8 +93,13 @@ def unvalidated_distributions() -> Iterator[None]:
         distribution.set_default_validate_args(before)
 
 
+def is_foreign(op: object) -> bool:
+    return isinstance(op, OpOverload) and op.namespace not in ("aten", "prims", "piper")
+
+
 def name(op: OpOverload) -> str:
-    return str(op._opname)
+    """What decides how it is treated. A user's has none, as it says nothing of what it does."""
+    return "" if is_foreign(op) else str(op._opname)
 
 
 def written(op: OpOverload) -> list[str]:

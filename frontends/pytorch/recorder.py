@@ -115,7 +115,7 @@ class Recorder:
             return ThisDevice() if isinstance(argument, torch.device) else argument
 
         template = nested(placeholder, arguments)
-        name, changed = internals.name(op), self.changed(op, arguments)
+        name, changed = internals.name(op) or op.name(), self.changed(op, arguments)
         if changed:
             result = arguments[changed].fake
         elif result is None:

@@ -22,6 +22,7 @@ _LINEAR = {
     "split", "split_with_sizes", "sub", "unbind", "unflatten",
 }  # fmt: skip
 _CONTRACTING = {"bmm", "dot", "einsum", "inner", "matmul", "mm", "mv", "tensordot", "vdot"}
+_SWITCHES = ("train", "training", "dropout", "dropout_p")
 _ADDING_UP = {"addmm", "count_nonzero", "index_add", "linear", "scatter_add", "trace"}
 
 
@@ -45,11 +46,10 @@ def traits(
 
 
 def _is_random(op: Any, arguments: dict[str, Any]) -> bool:
-    switches = [arguments[name] for name in ("train", "training", "dropout_p") if name in arguments]
-    if "dropout" in internals.name(op):
-        switches.append(arguments["p"])
-    if "dropout" in arguments:
-        switches.append(arguments["dropout"])
+    if internals.is_foreign(op):
+        return torch.Tag.nondeterministic_seeded in op.tags
+    switches = [arguments[name] for name in _SWITCHES if name in arguments]
+    switches += [arguments["p"]] if "dropout" in internals.name(op) and "p" in arguments else []
     return torch.Tag.nondeterministic_seeded in op.tags and all(switches)
 
 

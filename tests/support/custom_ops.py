@@ -32,3 +32,32 @@ def obey(x: torch.Tensor, command: torch.Tensor) -> torch.Tensor:
 
 obey.register_fake(lambda x, command: torch.empty_like(x))
 obey.register_autograd(lambda context, gradient: (gradient, None))
+
+
+def _tripling(name):
+    def triple(x: torch.Tensor) -> torch.Tensor:
+        return x * 3
+
+    op = torch.library.custom_op(f"piper_tests::{name}", triple, mutates_args=())
+    op.register_fake(lambda x: torch.empty_like(x))
+    op.register_autograd(lambda context, gradient: gradient * 3)
+    return op
+
+
+NAMESAKES = [
+    _tripling(name)
+    for name in ("bias_dropout", "assert_finite", "detach", "zeros_like", "batch_norm", "mm")
+]
+"""They are named like torch's own, and do something else."""
+
+
+@torch.library.custom_op("piper_tests::jitter", mutates_args=())
+def jitter(x: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    return x * (factors := torch.rand_like(x)), factors
+
+
+jitter.register_fake(lambda x: (torch.empty_like(x), torch.empty_like(x)))
+jitter.register_autograd(
+    lambda context, gradient, _: gradient * context.saved_tensors[0],
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output[1]),
+)

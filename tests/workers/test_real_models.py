@@ -9,7 +9,8 @@ from torch import nn
 
 import piper
 from piper.errors import CaptureError
-from support import models
+from piper.frontends.pytorch.dropout import NoDropout
+from support import custom_ops, models
 from support.plain import Outcome, assert_equal, assert_trains_like_plain, piper_outcome, sgd
 from support.strategies import STRATEGIES
 
@@ -227,3 +228,24 @@ def test_an_operator_from_a_notebook_keeps_its_backward(pool):
         return (op(m(b["x"])) - b["y"]).square().mean()
 
     assert_trains_like_plain(pool, loss, models.Stack(), [models.pairs()], ZERO_3)
+
+
+def test_an_operator_is_not_taken_for_the_one_that_it_is_named_like(pool):
+    def loss(m, b):
+        return sum((op(m(b["x"])) - b["y"]).square().mean() for op in custom_ops.NAMESAKES)
+
+    assert_trains_like_plain(pool, loss, models.Stack(), [models.pairs()], ZERO_3)
+    with NoDropout():
+        assert custom_ops.NAMESAKES[0](torch.ones(())) == 3
+
+
+def test_an_operator_draws_the_same_numbers_when_it_is_recomputed(pool):
+    def loss(m, b):
+        return custom_ops.jitter(m(b["x"]))[0].mean()
+
+    model, batch = nn.Linear(4, 4, bias=False).double(), {"x": torch.randn(8, 4).double()}
+    graph = piper.capture(loss, model, batch, optimizer=sgd(model))
+    run = pool.launch(piper.compile(graph, piper.recompute(piper.where())))
+    # The loss is linear in the weight, so it follows from the gradient.
+    implied = (run.gradients(batch)["weight"] * model.weight).sum().item()
+    assert run.step(batch).loss == pytest.approx(implied, rel=1e-9)
