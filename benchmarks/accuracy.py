@@ -70,7 +70,7 @@ def measure(framework, rounds):
         for name, strategy in CASES.items():
             run = Run(piper.compile(graph, strategy), workers, owns_workers=False)
             run.step(batch), run.step(batch, profile=True), run.step(batch, profile=True)
-            found = {key: [] for key in ("real", "unit", "paired", "replay", "recording")}
+            found = {key: [] for key in ("real", "unit", "paired", "replay")}
             for round_ in range(rounds):
                 costs = fresh_costs()
                 _, seconds = timed(functools.partial(run.step, batch))
@@ -78,22 +78,20 @@ def measure(framework, rounds):
                 found["unit"].append(sum(costs._kernels.values()))
                 found["paired"].append(piper.simulate(run.plan, costs).step_time / seconds - 1)
                 if round_ % 4 == 0:
-                    result, profiled = timed(functools.partial(run.step, batch, profile=True))
+                    result = run.step(batch, profile=True)
                     replayed = piper.simulate(run.plan, piper.costs.Replay(result.timeline))
                     found["replay"].append(replayed.step_time / result.timeline.step_time - 1)
-                    found["recording"].append(profiled / seconds - 1)
             yield name, piper.simulate(run.plan, single).step_time, found
         workers.close()
 
 
 def report(framework, rounds):
-    median, errors, ranks, spreads, recording = statistics.median, {}, [], [], []
+    median, errors, ranks, spreads = statistics.median, {}, [], []
     for name, single, found in measure(framework, rounds):
         real = median(found["real"])
         low, _, high = statistics.quantiles(found["real"], n=4)
         errors[name] = [median(found["paired"]), median(found["replay"]), single / real - 1]
         spreads.append((high - low) / real)
-        recording += found["recording"]
         # In units of the calibration's kernels, which takes out the drift between strategies.
         relative = median(a / b for a, b in zip(found["real"], found["unit"], strict=True))
         ranks.append((relative, single))
@@ -111,7 +109,6 @@ def report(framework, rounds):
     print(
         f"spread {spread:.1%}; {right} of the {len(apart)} pairs that differ by more are ranked rightly"
     )
-    print(f"recording a timeline costs {median(recording):+.1%}")
 
 
 if __name__ == "__main__":

@@ -73,10 +73,10 @@ def race(contestants, rounds):
     return times, losses
 
 
-def ratio(ours, theirs):
+def ratio(ours, theirs, digits=2):
     """The median of the ratios within a round, and their quartiles."""
     low, middle, high = statistics.quantiles(map(operator.truediv, ours, theirs), n=4)
-    return f"{middle:.2f} ({low:.2f} to {high:.2f})"
+    return f"{middle:.{digits}f} ({low:.{digits}f} to {high:.{digits}f})"
 
 
 def report(times, losses, pairs):

@@ -45,6 +45,10 @@ class Observations:
     """By the shapes of their microbatches."""
     others: dict[int, int] = dataclasses.field(default_factory=dict)
     """What it held beyond the step's values, by their total."""
+    updates: Counter[Hashable] = dataclasses.field(default_factory=Counter)
+    """The steps that changed the weights. The optimizer has its state from the second on."""
+    settled: dict[Hashable, list[Count]] = dataclasses.field(default_factory=dict)
+    """The counts that every further step of those shapes would give."""
 
 
 class Census:
@@ -59,6 +63,7 @@ class Census:
         shapes: Hashable,
     ) -> None:
         self._device, self._values, self._workspaces = device, values, observed.workspaces
+        self._observed, self._shapes = observed, shapes
         observed.steps[shapes] += 1
         self._others, self._asks = observed.others, observed.steps[shapes] <= WATCHED_TIMES
         self._on_cpu = device.where.type == "cpu"
@@ -129,5 +134,10 @@ class Census:
             yield
         self.counts.append(Count(instruction.node, before | {"workspace": seen[-1]}))
 
-    def finish(self) -> list[Count]:
-        return [*self.counts, Count(None, self._count())]
+    def finish(self, repeats: bool) -> list[Count]:
+        """`repeats`: whether the step updated the weights, and no size in it depends on the data."""
+        counts, observed = [*self.counts, Count(None, self._count())], self._observed
+        observed.updates[self._shapes] += repeats
+        if observed.updates[self._shapes] >= WATCHED_TIMES:
+            observed.settled[self._shapes] = counts
+        return counts

@@ -54,6 +54,7 @@ class Executor:
         self._budgets, self._counts_faults = assignment.budgets, assignment.counts_faults
         self._computing, self._profiler = computing, Profiler(device, state)
         self._running: Instruction | None = None
+        self._update: Generator[Any, Any, None] | None = None
 
     def bind(self, new: Mapping[int, Binding], dropped: Sequence[int]) -> None:
         """Makes the kernels for new shapes of microbatch, and forgets those of old ones."""
@@ -89,10 +90,13 @@ class Executor:
             stamps = self.device.finish()
         self._running = None
         self._output.squared_norm = self.state.squared_norm.item()
-        self._output.recording = self._profiler.recording(start, stamps) if given.profile else None
+        if given.profile:
+            regions = self._binding(0).regions.values()
+            repeats = self._output.updated and not any(region.experts for region in regions)
+            self._output.recording = self._profiler.recording(start, stamps, repeats)
         output = self._output
         del self._given, self._output, self._communicator
-        self._update: Generator[Any, Any, None] | None = None
+        self._update = None
         return output
 
     def _run(self, instruction: Instruction) -> None:

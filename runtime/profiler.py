@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from piper.instructions import Collective, Compute, Instruction, Receive, Send, Update, Wait
@@ -19,6 +19,7 @@ class Profiler:
         self._device, self._state = device, state
         self._counters: Counters | None = None
         self._observed = Observations()
+        self._census: Census | None = None
 
     @contextmanager
     def step(self, values: Mapping[str, Any], shapes: Hashable, kernels: bool) -> Iterator[None]:
@@ -27,7 +28,9 @@ class Profiler:
         self._upkeep, self._host = 0.0, dict[str, float]()
         self._waits: list[tuple[str, float, float]] = []
         self._waits_before: dict[str, list[tuple[str, float, float]]] = {}
-        self._census = Census(device, self._state, values, self._observed, shapes)
+        self._shapes, self._census = shapes, None
+        if shapes not in self._observed.settled:
+            self._census = Census(device, self._state, values, self._observed, shapes)
         with ExitStack() as stack:
             on_gpu = device.where.type == "cuda"
             self._records = stack.enter_context(kineto.recording(on_gpu)) if kernels else []
@@ -42,7 +45,8 @@ class Profiler:
         """The host's time goes to the communication that it starts, or else to the next kernel."""
         start = time.perf_counter()
         if isinstance(instruction, Compute | Update):
-            with self._census.kernel(instruction, kind), self._device.marking(instruction.node):
+            counting = self._census.kernel(instruction, kind) if self._census else nullcontext()
+            with counting, self._device.marking(instruction.node):
                 began = time.perf_counter()
                 execute(instruction)
                 ended = time.perf_counter()
@@ -50,7 +54,8 @@ class Profiler:
             self._waits_before[instruction.node], self._waits = self._waits, []
             self._upkeep = time.perf_counter() - ended
             return
-        self._census.note(instruction)
+        if self._census:
+            self._census.note(instruction)
         if isinstance(instruction, Send | Receive | Collective):
             with self._device.marking(instruction.node):
                 execute(instruction)
@@ -62,7 +67,8 @@ class Profiler:
             execute(instruction)
             self._upkeep += time.perf_counter() - start
 
-    def recording(self, start: float, stamps: list[Stamp]) -> Recording:
+    def recording(self, start: float, stamps: list[Stamp], repeats: bool) -> Recording:
+        """With `repeats`, further steps of these shapes will hold the same memory."""
         if self._device.where.type == "cuda":
             stamps = _tightened(stamps, self._records)
         else:  # to wake up, once that which it waited for has ended, is the host's time too
@@ -72,8 +78,8 @@ class Profiler:
                     max(0.0, woke - max(began, ends.get(event, woke)))
                     for event, began, woke in waits
                 )
-        counts = self._census.finish()
-        del self._census
+        census, self._census = self._census, None
+        counts = census.finish(repeats) if census else self._observed.settled[self._shapes]
         return Recording(start, stamps, counts, self._records, dict(self._samples), self._host)
 
 

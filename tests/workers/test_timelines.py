@@ -9,6 +9,7 @@ from piper import chain, order, recipe, where
 from piper.runtime.calibrating import lines
 from support.custom_ops import obey
 from support.models import Stack, capture_stack, pairs
+from support.plain import sgd
 from support.strategies import STRATEGIES
 
 
@@ -129,3 +130,19 @@ def test_operators_lie_within_their_nodes_and_waiting_is_not_moving(pool, graph)
     assert first.waited > 0.02 and first.start >= 0.04
     with pytest.raises(piper.PiperError, match="profile is"):
         run.step(BATCH, profile="all")
+
+
+def test_later_recordings_have_the_memory_of_their_own_shape_and_state(pool):
+    model, batch = Stack(), pairs()
+    graph = capture_stack(model=model, optimizer=sgd(model), skip_nonfinite=True)
+    run = pool.launch(piper.compile(graph, recipe()))
+
+    def held(batch, category):
+        return run.step(batch, profile=True).timeline.memory[0].categories[category].max()
+
+    spoiled = batch | {"x": batch["x"] * torch.nan}
+    assert [held(spoiled, "optimizer") for _ in range(3)] == [0, 0, 0]
+    states = [held(batch, "optimizer") for _ in range(4)]
+    assert 0 < states[1] == states[2] == states[3]
+    half = {name: each[: len(each) // 2] for name, each in batch.items()}
+    assert held(half, "activations") < held(batch, "activations")
