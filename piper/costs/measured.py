@@ -215,14 +215,13 @@ class Measured(Costs):
         return price
 
     def _pace(self, graph: Graph) -> float:
-        """Replicas go at that of the slowest. The more often they meet, the less evens out between."""
+        """All go at that of the slowest. The more often replicas meet, the less evens out between."""
         kinds = Counter(node.kind for node in graph.nodes if node.microbatch is not None)
         meetings = kinds.total() - kinds["compute"] - kinds["transfer"]
         often = min(1.0, meetings / kinds["compute"])
-        lasting, passing = self._unevenness**2, max(0.0, self._jitter**2 - self._unevenness**2)
-        replicas = len(graph._work.meshes[0])
-        most = NormalDist().inv_cdf((replicas - 0.375) / (replicas + 0.25))  # Blom's estimate
-        return 1 + math.sqrt(lasting + often * passing) * most
+        passing = math.sqrt(often * max(0.0, self._jitter**2 - self._unevenness**2))
+        sizes = [len(mesh) for mesh in graph._work.meshes]
+        return 1 + math.hypot(self._unevenness * _most(sum(sizes)), passing * _most(sizes[0]))
 
     def _communication(self, graph: Graph, node: Node, stealing: bool) -> Cost:
         if not (line := self._links.get(node.kind)):
@@ -251,6 +250,11 @@ class Measured(Costs):
             for kind, link in self._links.items()
         ]
         return f"<Measured costs: {'; '.join(parts)}>"
+
+
+def _most(draws: int) -> float:
+    """Blom's estimate of the largest of so many standard normal draws."""
+    return NormalDist().inv_cdf((draws - 0.375) / (draws + 0.25))
 
 
 def _amount(value: object) -> float:

@@ -111,6 +111,8 @@ def test_sharded_weights_cost_more_only_where_they_change_frameworks(pool, twin,
     jittery = replace(steady, _jitter=0.2)  # which only replicas that meet at every layer feel
     assert computing(plain, jittery) == computing(plain, steady)
     assert computing(sharded, jittery) > computing(sharded, steady)
+    uneven, stages = replace(steady, _unevenness=0.2), twin.plan(recipe(pp=2, over="LAYER"))
+    assert computing(stages, uneven) > computing(stages, steady) == computing(stages, jittery)
 
 
 def test_operators_lie_within_their_nodes_and_waiting_is_not_moving(pool, graph):
