@@ -147,6 +147,11 @@ def compare(predicted: Timeline, actual: Timeline) -> Comparison:
                 f"compare takes two timelines, not {type(timeline).__name__}.\n"
                 "They come from simulate(plan, costs) and run.step(batch, profile=True).timeline."
             )
+    if actual._label == "predicted" != predicted._label:
+        raise PiperError(
+            "compare has a recording as its prediction, and a prediction as its recording.\n"
+            "Swap them: compare(predicted, actual)."
+        )
     if (unlike := Comparison(predicted, actual))._foreign:
         return unlike
     devices = sorted({*predicted.devices, *actual.devices}, reverse=True)

@@ -1,6 +1,7 @@
 """What the compiler and the simulator ask of any cost model."""
 
 import math
+import reprlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -116,7 +117,7 @@ def check_costs(costs: object) -> Costs:
     if not isinstance(costs, Costs):
         raise PiperError(
             "Expected costs such as costs.Fixed(F=1, BI=1, BW=1), costs.Roofline(cluster) or "
-            f"run.calibrate(), not {costs!r}."
+            f"run.calibrate(), not {reprlib.repr(costs)}."
         )
     return costs
 

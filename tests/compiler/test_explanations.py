@@ -50,6 +50,8 @@ def test_the_parts_add_up_and_a_replay_is_exact(costs, options):
     plan = pipeline(2, 5, costs, dp=2, **options)
     predicted = piper.simulate(plan, costs)
     comparison = piper.compare(predicted, as_recorded(predicted))
+    with pytest.raises(piper.PiperError, match="Swap them"):
+        piper.compare(comparison.actual, predicted)
     for timeline in (predicted, comparison.actual):
         path = timeline.critical_path
         assert (path[0].start, path[-1].end) == (0, timeline.step_time)
