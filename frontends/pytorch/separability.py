@@ -40,9 +40,15 @@ def _blueprint(optimizer: Optimizer, names: Mapping[int, str], held: Collection[
     return replace(blueprint, state=state)
 
 
+def _steps_for(tensors: Mapping[str, torch.Tensor]) -> int:
+    """Small ones are cheap enough to follow past a short warm-up."""
+    return 128 if sum(map(torch.Tensor.numel, tensors.values())) <= 2**14 else 4
+
+
 def _after_steps(
     blueprint: Blueprint,
     tensors: Mapping[str, torch.Tensor],
+    steps: int,
     cut: Callable[[torch.Tensor], torch.Tensor] = lambda whole: whole,
 ) -> torch.Tensor:
     """How far the first of `tensors` moves, on gradients of very different sizes."""
@@ -54,8 +60,7 @@ def _after_steps(
         if "lr" in group and not group["lr"]:  # as at the start of a warm-up
             group["lr"] = group.get("initial_lr") or 1e-3
     with torch.random.fork_rng(devices=[]):
-        # Small ones are cheap enough to follow past a short warm-up.
-        for step in range(128 if sum(map(torch.Tensor.numel, tensors.values())) <= 2**14 else 4):
+        for step in range(steps):
             for position, (name, whole) in enumerate(tensors.items()):
                 torch.manual_seed(step)
                 slope = torch.linspace(1, 30, whole.numel()).view(whole.shape)
@@ -72,9 +77,11 @@ def check_separable(optimizer: Optimizer, names: Mapping[int, str]) -> None:
     if _is_torchs(optimizer) or len(parameters) < 2:
         return
     pair = {names[id(p)]: _with_values(p) for p in sorted(parameters, key=torch.Tensor.numel)[:2]}
-    alone = dict(list(pair.items())[:1])
+    alone, steps = dict(list(pair.items())[:1]), _steps_for(pair)
     try:
-        moves = (_after_steps(_blueprint(optimizer, names, some), some) for some in (pair, alone))
+        moves = (
+            _after_steps(_blueprint(optimizer, names, some), some, steps) for some in (pair, alone)
+        )
         if torch.equal(*moves):
             return
         problem = "changes one parameter according to the gradients of others"
@@ -120,9 +127,10 @@ def _same_in_half(
     state = blueprint.state.get(name, {})
     matched = {k: v.to(wide[name]) if _is_like(v, parameter) else v for k, v in state.items()}
     blueprint = replace(blueprint, state={name: matched} if state else {})
+    steps = _steps_for(wide)
     try:
-        whole = half.of(_after_steps(blueprint, wide))
-        piece = _after_steps(blueprint.in_pieces({name: half}, wide), wide, half.of)
+        whole = half.of(_after_steps(blueprint, wide, steps))
+        piece = _after_steps(blueprint.in_pieces({name: half}, wide), wide, steps, half.of)
     except Exception:
         return False
     return bool((piece - whole).norm() <= 1e-9 * whole.norm())

@@ -345,6 +345,19 @@ def test_a_loss_that_is_no_mean_cannot_be_split_by_default(loss, message):
         assert piper.compile(graph, split(2)).graph.values("MB") == (0, 1)
 
 
+@pytest.mark.parametrize("width", [8, 12_288, 20_000])
+def test_an_optimizer_of_ones_own_serves_stages_of_any_width(width):
+    class Own(torch.optim.SGD):
+        pass
+
+    model = torch.nn.Sequential(torch.nn.LayerNorm(width), torch.nn.LayerNorm(width))
+    optimizer, batch = Own(model.parameters()), torch.ones(2, width)
+    graph = piper.capture(
+        lambda m, x: m(x).mean(), model, batch, optimizer=optimizer, tags={"LAYER": "*"}
+    )
+    assert piper.compile(graph, recipe(pp=2, over="LAYER")).devices == (0, 1)
+
+
 def test_an_optimizer_that_couples_parameters_is_refused_across_stages():
     class Normalised(torch.optim.SGD):
         def step(self):
