@@ -4,7 +4,7 @@ import functools
 from dataclasses import replace
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.optim.adam import adam
 
@@ -15,42 +15,88 @@ from piper.trace import Array
 VOCABULARY = 51_200
 """50,257, padded so that it divides among the devices."""
 TRACED_LAYERS = 3
+DROPOUT = 0.1
 Array.accumulator = property(lambda array: array)  # its gradients had 16 bits, unlike Piper's
 
 
+@torch.library.custom_op("megatron::bias_dropout_add", mutates_args=())
+def bias_dropout_add(x: Tensor, bias: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+    """One kernel, as TorchScript fuses it. It also returns the mask."""
+    dropped, mask = torch.native_dropout(x + bias, DROPOUT, True)
+    return residual + dropped, mask
+
+
+def _backward(context, gradient, _):
+    dropped = torch.ops.aten.native_dropout_backward(
+        gradient, *context.saved_tensors, 1 / (1 - DROPOUT)
+    )
+    return dropped, dropped.sum((0, 1)), gradient
+
+
+bias_dropout_add.register_fake(lambda x, *_: (torch.empty_like(x), torch.empty_like(x, dtype=bool)))
+bias_dropout_add.register_autograd(
+    _backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(output[1])
+)
+
+
+def residual(x, linear, inner):
+    return bias_dropout_add(functional.linear(inner, linear.weight), linear.bias, x)[0]
+
+
+def fused_softmax(scores):
+    """Megatron scales and masks inside its kernel, which moves no more bytes for that."""
+    return scores.softmax(-1)
+
+
+def plain_softmax(scores):
+    mask = torch.ones(scores.shape[-2:], dtype=bool, device=scores.device)
+    return (scores.float() * 2).masked_fill(mask, -1e4).softmax(-1).half()
+
+
+def softmax_for(matrices):
+    """The kernel takes a device's matrices of scores in fours."""
+    return plain_softmax if matrices % 4 else fused_softmax
+
+
 class Layer(nn.Module):
-    def __init__(self, width, heads):
+    """With the sequence as the first axis, queries, keys and values need no copies."""
+
+    def __init__(self, width, heads, softmax):
         super().__init__()
-        self.head_size = width // heads
+        self.head_size, self.softmax = width // heads, softmax
         self.first_norm, self.second_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.qkv, self.output = nn.Linear(width, 3 * width), nn.Linear(width, width)
         self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
 
     def forward(self, x):
         mixed = self.qkv(self.first_norm(x)).unflatten(-1, (-1, 3 * self.head_size))
-        q, k, v = mixed.transpose(1, 2).chunk(3, dim=-1)
-        # Megatron scales and masks inside its softmax kernel, which moves no more bytes for that.
-        weights = functional.dropout((q @ k.mT).softmax(-1), 0.1)
-        x = x + functional.dropout(self.output((weights @ v).transpose(1, 2).flatten(2)), 0.1)
-        return x + functional.dropout(self.down(functional.gelu(self.up(self.second_norm(x)))), 0.1)
+        q, k, v = mixed.permute(1, 2, 0, 3).chunk(3, dim=-1)
+        weights = functional.dropout(self.softmax(q @ k.mT), DROPOUT)
+        x = residual(x, self.output, (weights @ v).permute(2, 0, 1, 3).flatten(2))
+        return residual(x, self.down, functional.gelu(self.up(self.second_norm(x))))
 
 
 class GPT(nn.Module):
-    def __init__(self, width, heads, sequence, layers):
+    def __init__(self, width, heads, sequence, layers, softmax):
         super().__init__()
         self.words = nn.Embedding(VOCABULARY, width)
         self.positions = nn.Parameter(torch.zeros(sequence, width))
-        self.layers = nn.ModuleList(Layer(width, heads) for _ in range(layers))
+        self.layers = nn.ModuleList(Layer(width, heads, softmax) for _ in range(layers))
         self.norm = nn.LayerNorm(width)
 
 
 def loss(model, tokens):
-    x = functional.dropout(model.words(tokens) + model.positions, 0.1)
+    x = functional.dropout(model.words(tokens) + model.positions, DROPOUT)
+    x = x.transpose(0, 1).contiguous()
     for layer in model.layers:
         with piper.annotate("LAYER"):
             x = layer(x)
-    logits = functional.linear(model.norm(x), model.words.weight).float()
-    return functional.cross_entropy(logits.flatten(0, 1), tokens.flatten())
+    logits = functional.linear(
+        model.norm(x.transpose(0, 1).contiguous()), model.words.weight
+    ).float()
+    # Megatron makes these passes over the logits whether or not they are cut. Its target's logit and
+    # that one's gradient are single elements of each row, and are left out.
+    return (logits - logits.detach().amax(-1, keepdim=True)).exp().sum(-1).log().mean()
 
 
 class MixedAdam(torch.optim.Optimizer):
@@ -75,22 +121,23 @@ class MixedAdam(torch.optim.Optimizer):
                 weight.copy_(state["copy"])
 
 
-def captured(width, heads, sequence, layers, rows):
+def captured(width, heads, sequence, layers, rows, softmax=fused_softmax):
     with torch.device("meta"):
-        model = GPT(width, heads, sequence, layers).half()
+        model = GPT(width, heads, sequence, layers, softmax).half()
     tokens = torch.zeros(rows, sequence, dtype=torch.long)
     optimizer = MixedAdam(model.parameters())
     return piper.capture(loss, model, tokens, optimizer=optimizer, clip_norm=1.0)
 
 
-def graph_of(width, heads, sequence, layers, microbatch):
+def graph_of(width, heads, sequence, layers, microbatch, tp):
     """As `captured`, with `microbatch` rows in every piece. Tracing each depth would take hours."""
-    return piper.Graph._of(Deepened(_shallow(width, heads, sequence, microbatch), layers))
+    shallow = _shallow(width, heads, sequence, microbatch, softmax_for(microbatch * heads // tp))
+    return piper.Graph._of(Deepened(shallow, layers))
 
 
 @functools.cache
-def _shallow(width, heads, sequence, rows):
-    return captured(width, heads, sequence, TRACED_LAYERS, rows)._model
+def _shallow(width, heads, sequence, rows, softmax):
+    return captured(width, heads, sequence, TRACED_LAYERS, rows, softmax)._model
 
 
 @functools.cache

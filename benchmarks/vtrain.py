@@ -8,6 +8,7 @@ MICRO 2024). With --fit, the six constants are fitted again; otherwise Roofline'
 
 import argparse
 import csv
+import random
 from pathlib import Path
 from statistics import fmean, median
 from typing import NamedTuple
@@ -65,8 +66,13 @@ def read(path):
 
 
 def for_fitting(name, runs):
-    """Every eighth row of one node; of many, every third of the models with under 96 layers."""
-    return runs[::8] if name == "one node" else [run for run in runs if run.layers < 96][::3]
+    """Of one node a quarter, at random because its rows come in cycles that a stride would follow.
+
+    Of many nodes, every third row of the models with under 96 layers.
+    """
+    if name == "one node":
+        return random.Random(0).sample(runs, len(runs) // 4)
+    return [run for run in runs if run.layers < 96][::3]
 
 
 class Megatron(Roofline):
@@ -84,7 +90,7 @@ def costs_of(run, constants):
 
 def plan_of(run, graph=None):
     graph = graph or megatron.graph_of(
-        run.width, run.heads, run.sequence, run.layers, run.microbatch
+        run.width, run.heads, run.sequence, run.layers, run.microbatch, run.tp
     )
     microbatches = run.batch // run.dp // run.microbatch
     strategy = chain(

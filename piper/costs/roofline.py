@@ -36,15 +36,15 @@ class Roofline(Costs):
     _: KW_ONLY
     attention: Literal["fused", "unfused"] = "fused"
     """Whether attention is one kernel, or matmuls around a softmax, however the model writes it."""
-    matmul_efficiency: float = 0.86
+    matmul_efficiency: float = 0.8
     """The share of the peak FLOPs that a large matmul reaches."""
     memory_efficiency: float = 0.75
-    within_efficiency: float = 0.99
+    within_efficiency: float = 0.87
     """The share of the bandwidth of a link within a node that communication reaches."""
-    between_efficiency: float = 0.95
-    kernel_overhead: float = 9.4e-6
+    between_efficiency: float = 0.91
+    kernel_overhead: float = 14e-6
     """Seconds that every kernel takes on the device, beyond its work."""
-    dispatch: float = 40e-6
+    dispatch: float = 45e-6
     """Seconds that the host takes to launch a kernel. It runs ahead, unless it is the slower."""
 
     def __post_init__(self) -> None:
