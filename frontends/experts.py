@@ -17,6 +17,8 @@ from piper.routing import PerExpert
 from piper.trace import Array
 
 LEAST_TILE = 16
+_TRIAL_ROWS = 64
+"""The trial computes on the host, where a large batch's tile can take minutes."""
 _RESHAPES = ("alias", "contiguous", "copy", "reshape", "squeeze", "unsqueeze", "view")
 
 
@@ -130,12 +132,14 @@ def per_expert(
     sizes = [size for size in (least, 4 * least, 16 * least) if size <= max(least, total)]
     smallest, own = tile(least), [arrays[sources.index(weight)] for weight in segment.weights]
     if (key := (smallest.key, len(sizes))) not in tried:
-        tried[key] = {size: smallest if size == least else tile(size) for size in sizes}
-        if _mixes_rows(smallest, replace(segment.values[rows], shape=(least, width)), own):
+        few = min(least, _TRIAL_ROWS)
+        trial = smallest if few == least else tile(few)
+        if _mixes_rows(trial, replace(segment.values[rows], shape=(few, width)), own):
             raise CaptureError(
                 f"An expert{at(routed)} answers one row according to the others, so its result would "
                 "depend on how rows are grouped.\nTake statistics of the tokens outside piper.experts."
             )
+        tried[key] = {size: smallest if size == least else tile(size) for size in sizes}
     return PerExpert(
         tried[key],
         tuple(array.shape for array in own),

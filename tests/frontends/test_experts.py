@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import itertools
 import random
+from unittest import mock
 
 import jax.numpy as jnp
 import pytest
@@ -13,7 +14,7 @@ from torch import nn
 
 import piper
 from piper import chain, order, recipe, shard, split, stream, together, where
-from piper.frontends import shapes
+from piper.frontends import experts, shapes
 from piper.frontends.pytorch import transformer
 from piper.runtime import readiness
 from piper.runtime.ranks import Ranks
@@ -112,6 +113,18 @@ def test_layers_that_are_refused(framework, layer, message):
         model, optimizer = Weights(jnp.ones((2, 4, 4)), jnp.ones(4)), jax_models.ADAM
     with pytest.raises(piper.errors.CaptureError, match=message):
         piper.capture(lambda m, given: layer(m, *given).mean(), model, batch, optimizer=optimizer)
+
+
+def test_the_experts_of_a_large_batch_are_tried_on_few_rows(monkeypatch):
+    def loss(m, given):
+        return piper.experts(lambda w, x: x @ w - x.mean(0), m.w, *given).mean()
+
+    monkeypatch.setattr(experts, "_mixes_rows", trial := mock.Mock(wraps=experts._mixes_rows))
+    batch = [torch.ones(2**14, 4), torch.zeros(2**14, 2, dtype=torch.int32), torch.ones(2**14, 2)]
+    model = nn.ParameterDict({"w": torch.ones(2, 4, 4)})
+    with pytest.raises(piper.errors.CaptureError, match="according to the others"):
+        piper.capture(loss, model, batch, optimizer=sgd(model))
+    assert trial.call_args.args[1].shape == (64, 4)
 
 
 def test_tiles_cover_their_rows_with_little_padding():
