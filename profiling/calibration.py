@@ -28,15 +28,17 @@ class Exchange(NamedTuple):
 
 def fit_line(time: Callable[[int, int, bool], Exchange], directed: bool) -> Line:
     """`time(elements, repeats, together)` sends in both directions, in turn or together."""
-    small, large = time(2, 16, False), time(_LARGE, 4, False)
+    small, large = time(2, 16, False), time(elements := _LARGE, 4, False)
+    if large.wall < 2 * small.wall:  # the bytes' time would be lost in the latency's noise
+        large = time(elements := 8 * _LARGE, 4, False)
     moving = max(0.0, large.wall - small.wall)
-    load = time(_LARGE, 4, True).wall / large.wall if directed else 1.0
+    load = time(elements, 4, True).wall / large.wall if directed else 1.0
     core = min(1.0, large.processor / large.wall)
     return Line(
         small.wall,
-        moving / (4 * _LARGE),
+        moving / (4 * elements),
         small.launch,
-        max(0.0, large.launch - small.launch) / (4 * _LARGE),
+        max(0.0, large.launch - small.launch) / (4 * elements),
         core,
         min(1.0, max(0.5, load)),
     )

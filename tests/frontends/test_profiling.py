@@ -7,7 +7,7 @@ import pytest
 
 from piper.instructions import COMPUTE
 from piper.profiling import kineto, nvml
-from piper.profiling.calibration import _alone
+from piper.profiling.calibration import Exchange, _alone, fit_line
 from piper.profiling.recording import Stamp
 from piper.runtime.profiler import _tightened
 
@@ -84,3 +84,14 @@ def test_with_no_such_gpu_or_no_driver_there_are_no_counters():
     with nvml.Counters("of no GPU").sampling() as samples:
         pass
     assert not samples
+
+
+@pytest.mark.parametrize(("latency", "noise"), [(1e-4, 0.0), (1e-2, -2e-3)])
+def test_a_links_bandwidth_is_not_lost_in_the_noise_of_its_latency(latency, noise):
+    def time(elements, repeats, together):
+        seconds = latency + 4 * elements * 4e-10 + noise * (elements > 2)
+        return Exchange(seconds, seconds, 0.0)
+
+    line = fit_line(time, directed=True)
+    assert line.latency == pytest.approx(latency, rel=1e-3)
+    assert line.seconds_per_byte == pytest.approx(4e-10, rel=0.2)
