@@ -27,6 +27,15 @@ def as_tensor(array: Any) -> torch.Tensor:
     return tensor
 
 
+def wait_for(array: Any) -> None:
+    """Makes torch's current stream wait for the work that computes `array`, of any framework.
+
+    DLPack has the array's framework see to that. On a GPU the host does not wait.
+    """
+    if not isinstance(array, torch.Tensor):
+        torch.from_dlpack(array)
+
+
 @contextmanager
 def keeping_imports() -> Iterator[list[torch.Tensor]]:
     """Collects, and so keeps alive, the other frameworks' arrays that torch takes inside the block."""

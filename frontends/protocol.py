@@ -41,7 +41,8 @@ class Kernels(Protocol):
 
     Arrays are in the segment's order. The backward kernels add to `gradients`, in place or not, and
     return the sums, which are float32 for 16-bit weights.
-    Sharded weights, and their gradients, come as torch tensors.
+    Sharded weights, and their gradients, come as torch tensors. A kernel that runs on another
+    stream than torch's current one calls `wait_for` on a result before it lets go of any tensor.
     """
 
     def forward(self, inputs: Arrays, weights: Arrays, seed: int) -> tuple[Arrays, Any]:

@@ -11,7 +11,7 @@ import torch
 
 from piper import printing
 from piper.actions import Operand
-from piper.frontends.arrays import as_tensor
+from piper.frontends.arrays import as_tensor, wait_for
 from piper.frontends.protocol import Kernels
 from piper.instructions import (
     COMPUTE,
@@ -233,11 +233,11 @@ class Executor:
         return outputs
 
     def _await_kernel(self, instruction: Compute) -> None:
-        """Another framework has its own stream on a GPU. Taking a result ties the lane to it."""
+        """Waits for a kernel of a frontend that returns before its work is on the lane."""
         if instruction.gradients and not instruction.changes:
-            as_tensor(self.state.gradient(instruction.gradients[0]))
+            wait_for(self.state.gradient(instruction.gradients[0]))
         elif len(instruction.writes) > (instruction.pass_ == "BI"):
-            as_tensor(self._values[instruction.writes[0]])
+            wait_for(self._values[instruction.writes[0]])
 
     def _updating(self, pieces: Mapping[str, torch.Tensor]) -> Generator[Any, Any, None]:
         if self._counts_faults:

@@ -10,7 +10,7 @@ import jax
 import torch
 
 from piper.errors import CaptureError
-from piper.frontends.jax import internals
+from piper.frontends.jax import internals, lending
 from piper.frontends.jax.equations import (
     Equation,
     Inliner,
@@ -22,7 +22,6 @@ from piper.frontends.jax.equations import (
     struct_of,
 )
 from piper.frontends.jax.partition import Kernel, Partition
-from piper.frontends.jax.shipping import adopt
 from piper.frontends.protocol import Arrays, Segment
 from piper.trace import Array, Footprint
 
@@ -204,8 +203,8 @@ class JaxKernels:
         return self._run("BW", rest, gradients)[2]
 
     def _run(self, name: str, given: Arrays, gradients: Arrays) -> tuple[Arrays, Arrays, Arrays]:
-        kernel, given = self._kernels[name], list(map(adopt, given))
-        arrays = [*given, *self._compiled[name](*given, *map(adopt, gradients))]
+        kernel = self._kernels[name]
+        arrays = [*given, *lending.call(self._compiled[name], *given, *gradients)]
         results, kept = ([arrays[at] for at in picks] for picks in (kernel.results, kernel.kept))
         return results, kept, arrays[len(arrays) - kernel.accumulators :]
 

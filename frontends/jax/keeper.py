@@ -15,7 +15,7 @@ from piper.frontends.jax.equations import array_of, is_key, typed
 from piper.frontends.jax.lazy import Lazy
 from piper.frontends.jax.leaves import leaves_of
 from piper.frontends.jax.optimizers import Optimizer
-from piper.frontends.jax.shipping import adopt
+from piper.frontends.jax.lending import adopt
 from piper.frontends.jax.stacks import row_name
 from piper.frontends.keeping import Holding, Keeper, OptimizerState, Reader, differing
 from piper.frontends.portions import Portion

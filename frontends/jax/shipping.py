@@ -1,4 +1,4 @@
-"""JAX functions and arrays on their way to a worker, and between frameworks."""
+"""JAX functions on their way to a worker."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,14 +10,6 @@ import jax
 from piper.errors import CaptureError
 from piper.frontends.jax.equations import plain_struct
 from piper.frontends.portions import Portion
-
-
-def adopt(array: Any) -> Any:
-    """A JAX array on the same memory. Only one that is not aligned to 64 bytes is copied."""
-    if isinstance(array, jax.Array):
-        return array
-    array = array.contiguous()
-    return jax.dlpack.from_dlpack(array.clone() if array.data_ptr() % 64 else array)
 
 
 class Shipped:

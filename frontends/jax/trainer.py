@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import torch
 
 from piper.frontends.arrays import as_tensor, dtype_of
-from piper.frontends.jax import internals
+from piper.frontends.jax import internals, lending
 from piper.frontends.jax.equations import struct_of
-from piper.frontends.jax.shipping import Shipped, Step, Update, adopt
+from piper.frontends.jax.shipping import Shipped, Step, Update
 from piper.frontends.norms import squared_norm
 from piper.frontends.portions import Portion
 from piper.trace import Array
@@ -73,13 +73,13 @@ class JaxTrainer:
             for each in update.steps
         ]
 
-    adopt = staticmethod(adopt)
+    adopt = staticmethod(lending.adopt)
 
     def _only_pieces(self, step: Step) -> bool:
         return all(name in self._pieces for name in step.names)
 
     def _own(self, tensor: torch.Tensor) -> Any:
-        return jnp.copy(adopt(tensor.to(self._device)))
+        return lending.call(jnp.copy, tensor.to(self._device))
 
     def _blank(self, shape: tuple[int, ...], like: Array) -> Any:
         return self._own(torch.zeros(shape, dtype=dtype_of(like)))
@@ -135,22 +135,21 @@ class JaxTrainer:
     def update(
         self, settings: Any, scale: torch.Tensor | None, pieces: Mapping[str, torch.Tensor]
     ) -> Generator[Any, Any, None]:
-        # Importing a bucket again makes XLA wait for the collective that wrote it.
-        packed = {names: adopt(flat) for names, flat in self._packed.items()}
-        factor, totals = None if scale is None else adopt(scale), list[Any]()
+        # Lending a bucket back to XLA makes it wait for the collective that wrote it.
+        packed, totals = self._packed, list[torch.Tensor]()
 
         def arguments(step: Step, in_order: bool) -> tuple[Any, ...]:
             lent = [name for name in step.names if name in pieces]
-            weights = self.weights | {name: adopt(self._pieces[name].view(-1)) for name in lent}
-            gradients = {name: adopt(pieces[name].view(-1)) for name in lent}
+            weights = self.weights | {name: self._pieces[name].view(-1) for name in lent}
+            gradients = {name: pieces[name].view(-1) for name in lent}
             state = ([self._state[at] for at in some] for some in (step.changed, step.read))
             found = list(gradients.values()) if in_order else (self.gradients | gradients, packed)
-            return [weights[name] for name in step.names], *state, found, factor, totals
+            return [weights[name] for name in step.names], *state, found, scale, totals
 
         for step, statistics in self._rounds:
-            totals.append(adopt((yield statistics(*arguments(step, in_order=False))[0])))
+            totals.append((yield lending.call(statistics, *arguments(step, in_order=False))[0]))
         for step, apply in self._steps:
-            results = list(apply(*arguments(step, self._only_pieces(step))))
+            results = list(lending.call(apply, *arguments(step, self._only_pieces(step))))
             for name in step.names:
                 if name in pieces:
                     self._pieces[name].view(-1).copy_(as_tensor(results.pop(0)))
