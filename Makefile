@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint benchmark paper notebooks images
+.PHONY: demo test test-slow test-cuda lint benchmark paper notebooks images
 
 demo: .venv/has-pictures
 	$(BIN)/piper demo
@@ -12,6 +12,12 @@ test: lint
 
 test-slow: .venv/has-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile -m slow
+
+# On a CUDA build of torch over the null GPU. It needs Linux and g++, and no GPU.
+CUDA_TORCH ?= 2.14.1
+CUDA_VENV := .venv-cuda-$(CUDA_TORCH)
+test-cuda: $(CUDA_VENV)/ready
+	$(CUDA_VENV)/bin/python -m nullgpu -m pytest -m "" tests/gpu tests/workers/test_lent_buffers.py
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
@@ -42,4 +48,12 @@ images: .venv/has-dev
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt torch==2.13.0
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[$*]'
+	touch $@
+
+# The same versions, but for torch, whose wheel for Linux brings CUDA 13, cuBLAS and NCCL.
+$(CUDA_VENV)/ready: pyproject.toml constraints.txt
+	test -x $(CUDA_VENV)/bin/python || $(PYTHON) -m venv $(CUDA_VENV)
+	grep -v '^torch==' constraints.txt > $(CUDA_VENV)/constraints.txt
+	$(CUDA_VENV)/bin/python -m pip install --quiet --constraint $(CUDA_VENV)/constraints.txt \
+		torch==$(CUDA_TORCH) 'jax[cuda13]' nvidia-cuda-cccl flax pytest --editable '.[jax,transformers]'
 	touch $@

@@ -40,7 +40,7 @@ class Peak:
 
 def in_workers(workers, function, *arguments):
     """`function(worker, *arguments)` in each of Piper's workers, by device."""
-    return workers.ask(dict.fromkeys(workers.devices, ("visit", (function, *arguments))))
+    return workers.visit(function, *arguments)
 
 
 def peak_of_step(run, batch):

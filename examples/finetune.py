@@ -5,6 +5,7 @@ tied weight, which so lives on both stages. The model is built on `meta`, so eac
 own shards. Needs the extra `transformers`, and downloads 270 MB on first use.
 
     python examples/finetune.py [--steps 20] [--plain] [--checkpoint FOLDER] [--export FOLDER]
+    python examples/finetune.py --bfloat16 --share-gpus      # all four devices on one GPU
     torchrun --nproc-per-node 4 --max-restarts 3 examples/finetune.py --checkpoint FOLDER
 """
 
@@ -21,6 +22,8 @@ import piper
 
 parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
 parser.add_argument("--steps", type=int, default=20)
+parser.add_argument("--bfloat16", action="store_true", help="compute in it, with float32 weights")
+parser.add_argument("--share-gpus", action="store_true", help="for a machine with fewer than four")
 parser.add_argument("--plain", action="store_true", help="then run a plain loop, and compare")
 parser.add_argument("--checkpoint", type=Path, help="a folder to save to, and to resume from")
 parser.add_argument("--export", help="a folder for the trained model")
@@ -58,13 +61,20 @@ with torch.device("meta"):
     model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(files), dtype=torch.float32)
 optimizer, scheduler = optimize(model)
 graph = piper.capture(
-    loss, model, batch_for(0), optimizer=optimizer, tags={"LAYER": "model.layers.*"}, clip_norm=1.0
+    loss,
+    model,
+    batch_for(0),
+    optimizer=optimizer,
+    tags={"LAYER": "model.layers.*"},
+    clip_norm=1.0,
+    compute_dtype="bfloat16" if arguments.bfloat16 else None,
 )
 plan = piper.compile(graph, piper.recipe(pp=2, dp=2, zero=3, microbatches=2, over="LAYER"))
 
 losses = {}
-with piper.launch(plan, weights=files) as run:
+with piper.launch(plan, weights=files, share_gpus=arguments.share_gpus) as run:
     say = print if run.rank == 0 else lambda text: None
+    say(run)
     if arguments.checkpoint and arguments.checkpoint.exists():
         scheduler.load_state_dict(run.load(arguments.checkpoint))
     say(f"held-out loss {run.evaluate(encode(held_out)).loss:.3f}")
@@ -85,7 +95,9 @@ if arguments.plain and run.rank == 0:
     optimizer, scheduler = optimize(model)
     for step in range(arguments.steps):
         optimizer.zero_grad()
-        (value := loss(model, batch_for(step))).backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=arguments.bfloat16):
+            value = loss(model, batch_for(step))
+        value.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         scheduler.step()

@@ -18,7 +18,7 @@ from piper.frontends.metrics import sources_of
 from piper.frontends.patterns import as_list, within
 from piper.frontends.pooling import check_is_mean, check_is_sum, check_no_injection
 from piper.frontends.portions import Portion
-from piper.frontends.protocol import Code, Segment
+from piper.frontends.protocol import Code, Part, Rounding, Segment
 from piper.frontends.results import Combination, Reports, results
 from piper.frontends.tensor.axes import Divider
 from piper.frontends.tensor.trials import Request
@@ -244,11 +244,18 @@ class Captured:
         return model._under(self.cuts) if self.cuts.weights else model
 
     def without_dropout(self) -> "Captured":
-        parts = [NamedPart(named.prefix, named.part.without_dropout()) for named in self.parts]
+        return self._with_parts(lambda part: part.without_dropout())
+
+    def in_full_precision(self) -> "Captured":
+        """The same model with no TF32 in its kernels, as far as that is fixed at capture."""
+        return self._with_parts(lambda p: p.in_full_precision() if isinstance(p, Rounding) else p)
+
+    def _with_parts(self, change: Callable[[Part], Part]) -> "Captured":
+        parts = [NamedPart(named.prefix, change(named.part)) for named in self.parts]
         if all(new.part is old.part for new, old in zip(parts, self.parts, strict=True)):
             return self
-        calm = Captured(parts, self.example.given.build(), self.options)
-        return calm._under(self.cuts) if self.cuts.weights else calm
+        model = Captured(parts, self.example.given.build(), self.options)
+        return model._under(self.cuts) if self.cuts.weights else model
 
     def _variant(
         self, data: Tree, split: Sequence[bool], places: frozenset[ratios.Place] = frozenset()

@@ -205,6 +205,14 @@ class Part(Protocol):
     def plain(self) -> Plain: ...
 
 
+@runtime_checkable
+class Rounding(Protocol):
+    """A `Part` whose float32 products may use TF32 on a GPU offers this, for `check`."""
+
+    def in_full_precision(self) -> Part:
+        """A part with the same regions whose products do not."""
+
+
 class Frontend(Protocol):
     """What an entry point in the group `piper.frontends` names: an object or a module."""
 

@@ -14,10 +14,12 @@ from piper.frontends.batches import Batch, Piece
 from piper.frontends.dealing import Dealer
 from piper.frontends.model import Captured, of_part
 from piper.frontends.protocol import Plain
+from piper.frontends.settings import full_precision
 from piper.frontends.trees import Tree
 from piper.origin import blame, origin_of
 from piper.plan import Plan, check_plan, compile
 from piper.progress import working
+from piper.runtime import gpus
 from piper.runtime.launching import launch
 from piper.runtime.run import Run, loss_and_aux
 
@@ -57,6 +59,7 @@ def check(
     device: str = "auto",
     tolerance: float | None = None,
     compile_kernels: bool = False,
+    share_gpus: bool = False,
 ) -> Check:
     """Runs one step of `plan`, and one of the plain model, both with dropout off, and compares them.
 
@@ -66,12 +69,14 @@ def check(
     and the optimizer stay as they are.
 
     The default `tolerance` is 1e-9 for a model in float64, 1e-6 if it computes a part in float32,
-    1e-5 for one in float32, and 5e-2 if it uses 16 bits. `device` and `compile_kernels` are
-    as for `launch`.
+    1e-5 for one in float32, and 5e-2 if it uses 16 bits. TF32 is off on both sides. `device`,
+    `compile_kernels` and `share_gpus` are as for `launch`.
     """
-    with blame(origin_of("check")), working("checking"):
+    with blame(origin_of("check")), working("checking"), full_precision():
         plan = without_dropout(plan, batch)
-        with launch(plan, device, compile_kernels=compile_kernels) as run:
+        if device != "cpu" and gpus.count():
+            plan = in_full_precision(plan)
+        with launch(plan, device, compile_kernels=compile_kernels, share_gpus=share_gpus) as run:
             return check_run(run, batch, tolerance)
 
 
@@ -94,9 +99,20 @@ def without_dropout(plan: Plan, batch: Any) -> Plan:
             f"The model draws random numbers with {operation.name} at {operation.source}, so no two "
             "steps are alike.\nPass them in with the batch to check it."
         )
-    if calm.divided(work.pieces).wiring == plan.graph._trace.wiring:
-        return replace(plan, graph=replace(plan.graph, _model=calm))
-    return compile(replace(plan.graph, _model=calm))
+    return _for_model(plan, calm)
+
+
+def in_full_precision(plan: Plan) -> Plan:
+    model = plan.graph._model
+    return _for_model(plan, model.in_full_precision()) if isinstance(model, Captured) else plan
+
+
+def _for_model(plan: Plan, model: Captured) -> Plan:
+    """`plan` for a variation of its model. It is compiled again only if the regions are wired anew."""
+    graph = replace(plan.graph, _model=model)
+    if model.divided(plan.graph._work.pieces).wiring == plan.graph._trace.wiring:
+        return replace(plan, graph=graph)
+    return compile(graph)
 
 
 def check_run(run: Run, batch: Any, tolerance: float | None = None) -> Check:

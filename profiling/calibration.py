@@ -26,6 +26,14 @@ class Exchange(NamedTuple):
     launch: float
 
 
+class Links(NamedTuple):
+    """The lines of each kind of communication, and the devices of each host."""
+
+    within_host: Mapping[str, Line]
+    between_hosts: Mapping[str, Line]
+    hosts: Sequence[Sequence[int]]
+
+
 def fit_line(time: Callable[[int, int, bool], Exchange], directed: bool) -> Line:
     """`time(elements, repeats, together)` sends in both directions, in turn or together."""
     small, large = time(2, 16, False), time(elements := _LARGE, 4, False)
@@ -79,7 +87,7 @@ def measured_costs(
     plan: Plan,
     hardware: Mapping[str, Any],
     timelines: Sequence[Timeline],
-    links: Mapping[str, Line],
+    links: Links,
     handovers: Sequence[Handover],
 ) -> Measured:
     """Takes each kernel's mean time while all workers are busy. Minimum times underpredict."""
@@ -120,7 +128,9 @@ def measured_costs(
         tuple((updates[:, 0] / np.maximum(updates[:, 1], 1)).tolist()),
         fmean(upkeep) if on_cpu else 0.0,  # a GPU's wait for its host lies within its nodes
         unevenness,
-        links,
+        links.within_host,
         tuple(handovers),
         jitter,
+        links.between_hosts,
+        links.hosts,
     )

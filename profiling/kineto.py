@@ -1,5 +1,6 @@
 """Kernels and operators from `torch.profiler`, each attributed to the node that launched it."""
 
+import bisect
 import json
 import tempfile
 import time
@@ -11,9 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from piper.profiling.recording import Stamp
 from piper.profiling.traces import Ranges, TraceEvent, kernels, operators
 
 PREFIX = "piper:"
+NO_NODE = ""
 _ANCHOR = "piper anchor"
 
 
@@ -29,16 +32,38 @@ def attribute(events: Sequence[TraceEvent], prefix: str, on_gpu: bool) -> list[R
 
     A kernel shares a correlation id with its launch, and belongs to the range in which that launch lies,
     on whichever thread. Kineto's own annotations of the GPU would give NCCL's kernels to NCCL's ranges.
+    Kineto keeps no launch for the CUDA graphs of XLA, so their kernels get no node here.
     """
     spans = [each for each in events if each.get("ph") == "X"]
     marked = (each for each in spans if each.get("cat") == "user_annotation")
     ranges = Ranges(each for each in marked if each["name"].startswith(prefix))
     found = []
     for event, launched in kernels(spans) if on_gpu else operators(spans):
-        if launched is not None and (name := ranges.innermost(launched)):
-            start, end = event["ts"] / 1e6, (event["ts"] + event["dur"]) / 1e6
+        start, end = event["ts"] / 1e6, (event["ts"] + event["dur"]) / 1e6
+        if launched is None:
+            found.append(Record(event["name"], NO_NODE, start, end))
+        elif name := ranges.innermost(launched):
             found.append(Record(event["name"], name.removeprefix(prefix), start, end))
     return sorted(found, key=lambda record: record.start)
+
+
+def attribute_by_time(records: Sequence[Record], computing: Sequence[Stamp]) -> list[Record]:
+    """Gives each kernel that has no node to the pass that the GPU was running at its middle.
+
+    A pass's events enclose XLA's kernels, as its stream waits for them. If passes on several streams
+    enclose one, it belongs to that which ends first: XLA runs one at a time.
+    """
+    by_end = sorted(computing, key=lambda stamp: stamp.end)
+    found = []
+    for record in records:
+        if record.node != NO_NODE:
+            found.append(record)
+            continue
+        middle = (record.start + record.end) / 2
+        unfinished = by_end[bisect.bisect_left(by_end, middle, key=lambda stamp: stamp.end) :]
+        if running := next((stamp for stamp in unfinished if stamp.start <= middle), None):
+            found.append(record._replace(node=running.node))
+    return found
 
 
 def marking(node: str) -> AbstractContextManager[Any]:

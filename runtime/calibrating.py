@@ -1,12 +1,13 @@
 """Has the workers time their kernels and links."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 from piper.costs import Measured
 from piper.costs.measured import Line
 from piper.plan import Plan
-from piper.profiling.calibration import fit_line, measured_costs
+from piper.profiling.calibration import Links, fit_line, measured_costs
 from piper.progress import announced, working
 from piper.runtime.devices.base import Channel
 from piper.runtime.workers import START_UP_SECONDS, Workers
@@ -27,22 +28,32 @@ def calibrate(plan: Plan, workers: Workers, step: Callable[[], Timeline], steps:
     first = plan.devices[0]
     hardware = workers.ask({first: ("hardware", ())})[first]
     handovers = workers.ask(dict.fromkeys(plan.devices, ("time_handovers", ())))[first]
-    return measured_costs(plan, hardware, timelines[2:], lines(workers), handovers)
+    return measured_costs(plan, hardware, timelines[2:], _links(workers), handovers)
 
 
 @announced("timing the links")
-def lines(workers: Workers) -> dict[str, Line]:
-    """Between the first two workers."""
-    if len(pair := workers.devices[:2]) < 2:
-        return {}
+def _links(workers: Workers) -> Links:
+    """Times one pair of workers on the same host, and one pair on different hosts."""
+    by_host = defaultdict(list)
+    for device, host in sorted(workers.ask(dict.fromkeys(workers.devices, ("host", ()))).items()):
+        by_host[host].append(device)
+    hosts = tuple(map(tuple, by_host.values()))
+    between = _lines(workers, (hosts[0][0], hosts[1][0])) if len(hosts) > 1 else {}
+    neighbours = next((devices[:2] for devices in hosts if len(devices) > 1), None)
+    return Links(_lines(workers, neighbours) if neighbours else between, between, hosts)
+
+
+def _lines(workers: Workers, pair: tuple[int, ...]) -> dict[str, Line]:
     there, back = (Channel("calibration", ends, True) for ends in (pair, pair[::-1]))
+    together = Channel("calibration", pair, False)
+    workers.connect([there, back, together])
     found = {}
     for kind in ("transfer", "all_reduce", "all_gather", "reduce_scatter", "all_to_all"):
-        used = [there, back] if kind == "transfer" else [Channel("calibration", pair, False)]
-        workers.connect(used)
+        used = [there, back] if kind == "transfer" else [together]
 
         def time(*size: Any, what: Any = (used, kind)) -> Any:
             return workers.ask(dict.fromkeys(pair, ("time_link", (*what, *size))))[pair[0]]
 
         found[kind] = fit_line(time, directed=kind == "transfer")
+    workers.disconnect([there, back, together])
     return found

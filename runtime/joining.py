@@ -63,6 +63,11 @@ def _identity(namespace: str) -> str:
         return socket.gethostname()
 
 
+def host_identity() -> str:
+    """Equal for processes that reach each other without a network."""
+    return _identity("net")
+
+
 def _interface(address: str) -> str | None:
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         for _, name in socket.if_nameindex():
@@ -88,7 +93,7 @@ def join(job: Job, seconds: float) -> Ranks:
     What a rank finds there may be from an earlier run or attempt, so it looks again until it is let in.
     """
     store, deadline = _store(seconds), time.monotonic() + seconds
-    hello = job.rank, _identity("net"), _identity("time")
+    hello = job.rank, host_identity(), _identity("time")
     if job.rank == 0:
         return _host(job, store, hello, deadline)
     while time.monotonic() < deadline:
@@ -120,7 +125,7 @@ def _settled(site: Site, outward: str, first: str) -> Site:
 
 
 def _call(notice: dict[str, Any]) -> socket.socket | None:
-    for address in [_LOCAL] if notice["host"] == _identity("net") else notice["addresses"]:
+    for address in [_LOCAL] if notice["host"] == host_identity() else notice["addresses"]:
         with suppress(OSError, EOFError), ExitStack() as cleanup:
             link = cleanup.enter_context(socket.create_connection((address, notice["port"]), 5))
             if hmac.compare_digest(

@@ -7,11 +7,11 @@ from piper.frontends.model import Captured
 from piper.origin import blame, origin_of
 from piper.plan import Plan
 from piper.progress import working
-from piper.runtime import agreement, joining, readiness
+from piper.runtime import agreement, gpus, joining, readiness
 from piper.runtime.ranks import Ranks
 from piper.runtime.run import Run
 from piper.runtime.storage.origins import Origins
-from piper.runtime.workers import START_UP_SECONDS, Workers
+from piper.runtime.workers import START_UP_SECONDS, Options, Workers
 
 
 def launch(
@@ -21,10 +21,12 @@ def launch(
     weights: Any = None,
     timeout: float = 600.0,
     compile_kernels: bool = False,
+    share_gpus: bool = False,
 ) -> Run:
     """Starts one worker for each of the plan's devices, or under `torchrun` this rank's.
 
-    The workers take copies of the model's weights and the optimizer's state as they are now.
+    The workers take copies of the model's weights and the optimizer's state as they are now, and
+    torch's settings, such as TF32, determinism and the backends of attention.
 
     Args:
         plan: From `compile`.
@@ -37,20 +39,27 @@ def launch(
         compile_kernels: Has Inductor compile PyTorch's kernels, within the first step of each shape.
             Identical layers are compiled once, and kept in Inductor's cache on disk. JAX's
             kernels are always compiled.
+        share_gpus: If the plan has more devices than there are GPUs, puts device d on GPU d modulo
+            their number. So one GPU can try any plan under NCCL. Times then mean nothing.
     """
     with blame(origin_of("launch")), working("starting the workers"):
         if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
             raise LaunchError(f"timeout is a number of seconds between 0 and 1e6, not {timeout!r}.")
         if device not in ("auto", "cpu", "cuda"):
             raise LaunchError(f"device is 'auto', 'cpu' or 'cuda', not {device!r}.")
-        if not isinstance(compile_kernels, bool):
-            raise LaunchError(f"compile_kernels is True or False, not {compile_kernels!r}.")
-        kind = device if device != "auto" else "cuda" if readiness.gpus() else "cpu"
+        for name, flag in (("compile_kernels", compile_kernels), ("share_gpus", share_gpus)):
+            if not isinstance(flag, bool):
+                raise LaunchError(f"{name} is True or False, not {flag!r}.")
+        kind = device if device != "auto" else "cuda" if gpus.count() else "cpu"
+        if share_gpus and kind == "cpu":
+            reason = 'device is "cpu"' if device == "cpu" else "this machine has no GPU"
+            raise LaunchError(f"share_gpus=True, but {reason}.\nLeave it out for CPU workers.")
+        options = Options(compile_kernels, share_gpus)
         seconds, job = max(timeout, START_UP_SECONDS), joining.job()
         ranks, origins = joining.join(job, seconds) if job else Ranks(), list[Origins]()
 
         def prepare() -> str:
-            readiness.check(plan, kind, ranks, compile_kernels)
+            readiness.check(plan, kind, ranks, options)
             origins.append(Origins(cast(Captured, plan.graph._model), weights))
             return origins[0].summary
 
@@ -63,5 +72,5 @@ def launch(
         except BaseException as error:
             ranks.close(error)
             raise
-        workers = Workers(plan.devices, kind, timeout, ranks, compile_kernels)
+        workers = Workers(plan.devices, kind, timeout, ranks, options)
         return Run(plan, workers, True, origins[0])

@@ -76,6 +76,7 @@ def hardware(device: Device) -> dict[str, Any]:
         "device": device.where.type,
         "name": torch.cuda.get_device_name(device.where) if on_gpu else name,
         "sms": device.sms,
+        **({"gpus": torch.cuda.device_count()} if on_gpu else {}),
         "cores": cores(),
         "threads": min(cores(), torch.get_num_threads()),
         "backend": "nccl" if on_gpu else "gloo",

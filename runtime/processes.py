@@ -39,6 +39,8 @@ def environment(workers: int, interface: str | None = LOOPBACK) -> dict[str, str
         "OMP_NUM_THREADS": str(max(1, cores() // workers)),
         "CUDA_DEVICE_MAX_CONNECTIONS": "32",
         "KINETO_LOG_LEVEL": "6",  # or it prints two lines for every step whose kernels are recorded
+        # It warns that a group runs its transfers one at a time, which is why each has its own.
+        "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "false",
         # gloo would go by the host's name, which often stands for a loopback address.
         **({"GLOO_SOCKET_IFNAME": interface} if interface else {}),
     }

@@ -28,6 +28,7 @@ class Profiler:
         self._upkeep, self._host = 0.0, dict[str, float]()
         self._waits: list[tuple[str, float, float]] = []
         self._waits_before: dict[str, list[tuple[str, float, float]]] = {}
+        self._computed: set[str] = set()
         self._shapes, self._census = shapes, None
         if shapes not in self._observed.settled:
             self._census = Census(device, self._state, values, self._observed, shapes)
@@ -50,6 +51,7 @@ class Profiler:
                 began = time.perf_counter()
                 execute(instruction)
                 ended = time.perf_counter()
+            self._computed.add(instruction.node)
             self._host[instruction.node] = self._upkeep + began - start
             self._waits_before[instruction.node], self._waits = self._waits, []
             self._upkeep = time.perf_counter() - ended
@@ -70,6 +72,8 @@ class Profiler:
     def recording(self, start: float, stamps: list[Stamp], repeats: bool) -> Recording:
         """With `repeats`, further steps of these shapes will hold the same memory."""
         if self._device.where.type == "cuda":
+            passes = [stamp for stamp in stamps if stamp.node in self._computed]
+            self._records = kineto.attribute_by_time(self._records, passes)
             stamps = _tightened(stamps, self._records)
         else:  # to wake up, once that which it waited for has ended, is the host's time too
             ends = {stamp.node: stamp.end for stamp in stamps}

@@ -1,8 +1,7 @@
 """All that can be refused of a plan before a process starts."""
 
 import warnings
-
-import torch
+from collections import Counter
 
 from piper import printing
 from piper.errors import LaunchError
@@ -10,14 +9,16 @@ from piper.frontends.model import Captured
 from piper.frontends.protocol import Compilable
 from piper.plan import Plan, check_plan
 from piper.routing import PerExpert
+from piper.runtime import gpus
+from piper.runtime.assignments import channels
 from piper.runtime.ranks import Ranks
+from piper.runtime.workers import Options
+
+MOST_STREAMS = 32
+"""torch's pool has so many of each priority, and a GPU so many queues."""
 
 
-def gpus() -> int:
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
-
-
-def check(plan: Plan, kind: str, ranks: Ranks, compiles: bool) -> None:
+def check(plan: Plan, kind: str, ranks: Ranks, options: Options) -> None:
     model = check_plan(plan).graph._model
     if not isinstance(model, Captured):
         raise LaunchError("A synthetic graph has no kernels.\nSimulate it, or capture a model.")
@@ -26,19 +27,11 @@ def check(plan: Plan, kind: str, ranks: Ranks, compiles: bool) -> None:
             f"The plan uses {printing.count(len(plan.devices), 'device')}, but the job has {ranks.size} "
             "ranks.\nStart one rank for each device."
         )
-    if ranks.size > 1 and kind == "cuda" and ranks.site.local_rank >= gpus():
-        raise LaunchError(
-            f"This host has {printing.count(gpus(), 'GPU')}, so its rank number {ranks.site.local_rank} "
-            'has none.\nStart one rank for each GPU, or pass device="cpu".'
-        )
-    if ranks.size == 1 and kind == "cuda" and (last := plan.devices[-1]) >= gpus():
-        placed = next(p for p, _ in plan.graph._work.placed if last in p.mesh)
-        raise LaunchError(
-            f"{placed.origin or 'The plan'} uses device {last}, but this machine has "
-            f'{printing.count(gpus(), "GPU")}.\nPass device="cpu" to run it on CPU workers.'
-        )
+    if kind == "cuda":
+        _check_gpus(plan, ranks, options.share_gpus)
+        _check_streams(plan)
     _check_budgets(plan, model, kind)
-    for region in plan.graph._trace.regions if compiles else ():
+    for region in plan.graph._trace.regions if options.compile_kernels else ():
         own = region.kernels
         for code in own.tiles.values() if isinstance(own, PerExpert) else [own]:
             if not isinstance(code, Compilable):
@@ -46,6 +39,39 @@ def check(plan: Plan, kind: str, ranks: Ranks, compiles: bool) -> None:
                     f"compile_kernels=True, but {type(code).__name__} has no load_compiled.\n"
                     "Leave it out for this frontend."
                 )
+
+
+def _check_gpus(plan: Plan, ranks: Ranks, may_share: bool) -> None:
+    count = gpus.count()
+    if count and may_share:
+        return
+    sharing = "share_gpus=True to let devices take turns on a GPU, or " if count else ""
+    if ranks.size > 1 and count != 1 and ranks.site.local_rank >= count:
+        raise LaunchError(
+            f"This host has {printing.count(count, 'GPU')}, so its rank number {ranks.site.local_rank} "
+            f'has none.\nStart one rank for each GPU, or pass {sharing}device="cpu".'
+        )
+    if ranks.size == 1 and (last := plan.devices[-1]) >= count:
+        placed = next(p for p, _ in plan.graph._work.placed if last in p.mesh)
+        raise LaunchError(
+            f"{placed.origin or 'The plan'} uses device {last}, but this machine has "
+            f'{printing.count(count, "GPU")}.\nPass {sharing}device="cpu" to run it on CPU workers.'
+        )
+
+
+def _check_streams(plan: Plan) -> None:
+    """Each lane takes a CUDA stream, and each process group another."""
+    groups = Counter(device for channel in channels(plan) for device in channel.devices)
+    for program in plan._programs:
+        lanes = {each.lane for each in program.instructions if hasattr(each, "lane")}
+        device = max(program.devices, key=groups.__getitem__)
+        if (streams := len(lanes) + groups[device]) > MOST_STREAMS:
+            warnings.warn(
+                f"Device {device} needs {streams} CUDA streams, but a GPU runs only {MOST_STREAMS} side "
+                "by side. Some work that the plan overlaps will take turns; values do not change.",
+                stacklevel=7,
+            )
+            return
 
 
 def _check_budgets(plan: Plan, model: Captured, kind: str) -> None:

@@ -51,8 +51,11 @@ class Residence:
     def fill(self, stock: Stock) -> None:
         """Replaces whatever the workers hold. A few arrays at a time pass through this process."""
         plan, workers, wanted = self.plan, self.workers, self.wanted(stock)
-        workers.connect(channels(plan))
-        requests: dict[int, Request] = dict.fromkeys(workers.own, ("vacate", ()))
+        needed = channels(plan)
+        # NCCL allocates outside torch's cache, so the old plan's memory goes before new groups come.
+        workers.ask(dict.fromkeys(workers.devices, ("vacate", (needed,))), START_UP_SECONDS)
+        workers.connect(needed)
+        requests: dict[int, Request] = {}
         for program in plan._programs:
             for device in set(program.devices).intersection(workers.own):
                 given = (self._allotments[device].holdings, stock.notes, assignment(plan, program))

@@ -11,10 +11,11 @@ from typing import Any, Literal, Self
 from piper import printing
 from piper.costs import Measured
 from piper.errors import CheckpointError, LaunchError
+from piper.frontends import settings
 from piper.origin import blame, origin_of
 from piper.plan import Plan
 from piper.progress import working
-from piper.runtime import agreement, readiness
+from piper.runtime import agreement, gpus, readiness
 from piper.runtime.calibrating import calibrate
 from piper.runtime.evaluations import Evaluations
 from piper.runtime.passes import Outcome, Passes, Turn
@@ -119,6 +120,8 @@ class Run:
         """
         if profile not in (False, True, "kernels"):
             raise LaunchError(f"profile is False, True or 'kernels', not {profile!r}.")
+        if profile:
+            self._warn_if_sharing()
         done = self._train(batch, profile=profile, local=local)
         loss, aux = loss_and_aux(done.returned)
         return StepResult(loss, done.grad_norm, aux, done.timeline, done.dropped, not done.updated)
@@ -199,7 +202,7 @@ class Run:
         """
         with blame(origin_of("run.switch")), working("switching"):
             old, progress = self._workers, self._progress()
-            old.together("switch", lambda: readiness.check(plan, old.kind, old.ranks, old.compiles))
+            old.together("switch", lambda: readiness.check(plan, old.kind, old.ranks, old.options))
             agreement.check_plans(plan, old.ranks)
             devices = sorted({*plan.devices, *old.devices})
             if old.ranks.size > 1 and plan.devices != old.devices:
@@ -208,7 +211,7 @@ class Run:
                 )
             new = old
             if len(devices) > len(old.devices):
-                new = Workers(devices, old.kind, old.timeout, compiles=old.compiles)
+                new = Workers(devices, old.kind, old.timeout, options=old.options)
             try:
                 residence = Residence(plan, new)
                 with self._residence.stock("switch", optimizer=True) as stock:
@@ -234,6 +237,7 @@ class Run:
         """
         if not isinstance(steps, int) or steps < 1:
             raise LaunchError(f"Calibration needs at least one step, not {steps!r}.")
+        self._warn_if_sharing()
         example, shared = self._model.example, self._workers.ranks.size > 1
         if shared:
             example = example.holding(
@@ -262,7 +266,17 @@ class Run:
         status = f"at step {self._step_count}" if self._workers.alive else "closed"
         return f"<Run on {self.device}, {printing.devices(self.plan.devices)}, {status}>"
 
+    def _warn_if_sharing(self) -> None:
+        if self._workers.shares_gpus:
+            warnings.warn(gpus.TIMES_MEAN_NOTHING, stacklevel=3)
+
     def _pass(self, batch: Any, name: str, passes: Passes | None = None, **wanted: Any) -> Outcome:
+        if changed := settings.changed_since(self._workers.options.settings):
+            warnings.warn(
+                f"torch.{next(iter(changed))} has changed since launch, which does not reach the workers. "
+                "Set it before launch.",
+                stacklevel=4 if name == "step" else 3,
+            )
         turn = Turn(name, self._seed, self._step_count, **wanted)
         return (passes or self._passes).run(batch, turn, self._residence.host, self.data_rank)
 

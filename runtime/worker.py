@@ -15,17 +15,21 @@ from typing import Any, NoReturn
 import torch
 
 from piper.errors import CheckpointError
+from piper.frontends import settings
 from piper.frontends.portions import Portion
 from piper.runtime import channel
 from piper.runtime.devices import open_device
 from piper.runtime.devices.base import Channel, Membership
 from piper.runtime.executor import Executor
+from piper.runtime.gpus import Card
+from piper.runtime.joining import host_identity
 from piper.runtime.kernels import KernelCache
 from piper.runtime.links import hardware, time_handover, time_link
 from piper.runtime.messages import Assignment, Binding, StepInput, StepOutput
 from piper.runtime.state import Holdings, Notes, State
 from piper.runtime.storage import manifest
 from piper.runtime.storage.tensors import Stored, writing
+from piper.runtime.workers import Options
 
 
 class Worker:
@@ -40,20 +44,33 @@ class Worker:
     def executor(self) -> Executor:
         return self.executors[None]
 
-    def join(self, kind: str, member: Membership, compiles: bool) -> None:
+    def inspect_gpu(self, number: int) -> Card:
+        return Card.of(number)
+
+    def join(
+        self, kind: str, member: Membership, options: Options, variables: Mapping[str, str]
+    ) -> None:
+        os.environ.update(variables)
+        settings.apply(options.settings)
         self.device = open_device(kind, member)
-        self.kernels = KernelCache(self.device.where, compiles)
+        self.kernels = KernelCache(self.device.where, options.compile_kernels)
 
     def connect(self, channels: Sequence[Channel]) -> None:
         self.device.connect(channels)
 
-    def vacate(self) -> None:
-        """Drops the state. What is on the shelf stays, in the host's memory."""
+    def disconnect(self, channels: Sequence[Channel]) -> None:
+        self.device.disconnect(channels)
+
+    def vacate(self, needed: Sequence[Channel]) -> None:
+        """Drops the state, to make room for a plan that needs these channels.
+
+        What is on the shelf stays, in the host's memory.
+        """
         self.shelf = {portion: tensor.cpu() for portion, tensor in self.shelf.items()}
         self.executors.clear()
+        self.device.make_room(needed)
 
     def settle(self, holdings: Holdings, notes: Notes, assignment: Assignment) -> None:
-        self.vacate()
         state = State(holdings, self.device.where)
         state.resume(notes)
         self.executors[None] = Executor(self.device, assignment, state, self.kernels)
@@ -107,6 +124,9 @@ class Worker:
 
     def time_handovers(self) -> list[Any]:
         return [time_handover(self.device, each) for each in self.executor.state.trainers]
+
+    def host(self) -> str:
+        return host_identity()
 
     def hardware(self) -> dict[str, Any]:
         return hardware(self.device)

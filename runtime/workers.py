@@ -5,10 +5,12 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from piper.errors import CheckpointError, LaunchError, WorkerError
-from piper.runtime import channel
+from piper.frontends.settings import Settings, current
+from piper.runtime import channel, gpus
 from piper.runtime.devices.base import Channel, Membership
 from piper.runtime.processes import environment
 from piper.runtime.ranks import Ranks
@@ -16,6 +18,15 @@ from piper.runtime.ranks import Ranks
 Request = tuple[str, tuple[Any, ...]]
 """The name of a method of `Worker`, and its arguments."""
 START_UP_SECONDS = 300.0
+
+
+@dataclass(frozen=True)
+class Options:
+    """What `launch` fixes for all the workers of a run."""
+
+    compile_kernels: bool = False
+    share_gpus: bool = False
+    settings: Settings = field(default_factory=current)
 
 
 class Workers:
@@ -28,9 +39,9 @@ class Workers:
         kind: str,
         timeout: float,
         ranks: Ranks | None = None,
-        compiles: bool = False,
+        options: Options | None = None,
     ) -> None:
-        self.compiles = compiles
+        self.options = options = options or Options()
         self.devices, self.kind, self.timeout = tuple(devices), kind, timeout
         self.ranks = ranks = ranks or Ranks()
         self.own = self.devices if ranks.size == 1 else (self.devices[ranks.rank],)
@@ -41,9 +52,25 @@ class Workers:
         limit = max(timeout, START_UP_SECONDS) + 60
         with ranks.limit(START_UP_SECONDS):
             processes.start(self.own, environment(len(self.own) * site.neighbours, site.interface))
-        gpus = {device: site.local_rank if site.store else device for device in self.own}
-        members = {d: Membership(d, self.devices, gpu, store, limit) for d, gpu in gpus.items()}
-        self.ask({d: ("join", (kind, m, compiles)) for d, m in members.items()}, START_UP_SECONDS)
+        numbers = {d: gpus.number_for(d, ranks) if kind == "cuda" else 0 for d in self.own}
+        self.shares_gpus = kind == "cuda" and self._inspect_gpus(numbers)
+        """Whether any two devices are on the same GPU."""
+        joining: dict[int, Request] = {}
+        for device, number in numbers.items():
+            member = Membership(device, self.devices, number, store, limit)
+            variables = gpus.variables_for_sharing(device) if self.shares_gpus else {}
+            joining[device] = "join", (kind, member, options, variables)
+        self.ask(joining, START_UP_SECONDS)
+
+    def _inspect_gpus(self, numbers: Mapping[int, int]) -> bool:
+        requests = {device: ("inspect_gpu", (number,)) for device, number in numbers.items()}
+        cards = self.ask(requests, START_UP_SECONDS)
+        try:
+            gpus.warn_if_taken({device: cards[device] for device in self.own})
+            return gpus.sharing(cards, self.options.share_gpus)
+        except BaseException as error:
+            self.ranks.close(error)
+            raise
 
     @property
     def alive(self) -> bool:
@@ -79,6 +106,13 @@ class Workers:
 
     def connect(self, channels: Sequence[Channel]) -> None:
         self.ask(dict.fromkeys(self.devices, ("connect", (channels,))), START_UP_SECONDS)
+
+    def disconnect(self, channels: Sequence[Channel]) -> None:
+        self.ask(dict.fromkeys(self.devices, ("disconnect", (channels,))), START_UP_SECONDS)
+
+    def visit(self, function: Callable[..., Any], *arguments: Any) -> dict[int, Any]:
+        """`function(worker, *arguments)` inside each worker, by device. For measurements and tests."""
+        return self.ask(dict.fromkeys(self.devices, ("visit", (function, *arguments))))
 
     def clock_offsets(self) -> dict[int, float]:
         """How far each device's clock is ahead of the first's."""

@@ -1,4 +1,5 @@
-"""Tests are sorted by what they need: compiler/ and frontends/ no process, workers/ CPU workers."""
+"""Tests are sorted by what they need: compiler/ and frontends/ no process, workers/ CPU workers, and
+gpu/ a real GPU or the null one."""
 
 import gc
 import os
@@ -8,12 +9,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from piper.checking import check_run
-from piper.runtime.run import Run
-from piper.runtime.storage.origins import Origins
-from piper.runtime.workers import Workers
-
 pytest.register_assert_rewrite("support")
+
+from support.pool import Pool  # noqa: E402
 
 # The models are tiny, so XLA's time goes into compiling them, in this process and in the workers.
 os.environ.setdefault(
@@ -31,29 +29,6 @@ def compilation_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path_factory.mktemp("xla")))
         yield
-
-
-class Pool:
-    """Workers that run one plan after another: starting them takes longer than most tests."""
-
-    def __init__(self, count=4):
-        self._count, self._workers = count, None
-
-    @property
-    def workers(self):
-        if self._workers is None or not self._workers.alive:
-            self._workers = Workers(range(self._count), "cpu", timeout=120)
-        return self._workers
-
-    def launch(self, plan, weights=None):
-        return Run(plan, self.workers, False, Origins(plan.graph._model, weights))
-
-    def check(self, plan, batch):
-        return check_run(self.launch(plan), batch)
-
-    def close(self):
-        if self._workers:
-            self._workers.close()
 
 
 @pytest.fixture(scope="session")
@@ -83,11 +58,6 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if any(re.search(pattern, item.nodeid) for pattern in patterns):
             item.add_marker(pytest.mark.slow)
-
-
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
 
 
 @pytest.fixture

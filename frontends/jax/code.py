@@ -146,7 +146,7 @@ class JaxCode:
         return code
 
     @cached_property
-    def _exported(self) -> "ExportedCode":
+    def exported(self) -> "ExportedCode":
         with jax.enable_x64(self._x64):
             passes = ("F", "B", "BI", "BW") if self._partition.cotangents else ("F",)
             kernels = {name: self._partition.kernel(name) for name in passes}
@@ -154,12 +154,12 @@ class JaxCode:
 
     def load(self, device: torch.device) -> "JaxKernels":
         """For the few operations that run in the driver."""
-        return _HostKernels(self._exported.kernels)
+        return _HostKernels(self.exported.kernels)
 
     load_compiled = load
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ExportedCode, (self.key, self.footprint, self._exported.kernels)
+        return ExportedCode, (self.key, self.footprint, self.exported.kernels)
 
 
 @dataclass(frozen=True)
@@ -177,13 +177,11 @@ class ExportedCode:
 
 
 class JaxKernels:
-    """XLA compiles each kernel at its first call. Accumulators are donated, so sums are in place."""
+    """XLA compiles each kernel at its first call."""
 
     def __init__(self, kernels: dict[str, Kernel]) -> None:
-        self._kernels, self._compiled = kernels, {}
-        for name, kernel in kernels.items():
-            donated = tuple(range(kernel.given, kernel.given + kernel.accumulators))
-            self._compiled[name] = jax.jit(kernel.function.call, donate_argnums=donated)
+        self._kernels = kernels
+        self._compiled = {name: kernel.jitted() for name, kernel in kernels.items()}
 
     def forward(self, inputs: Arrays, weights: Arrays, seed: int) -> tuple[Arrays, Any]:
         return self._run("F", [*inputs, *weights], ())[:2]

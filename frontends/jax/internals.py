@@ -1,7 +1,7 @@
 """Everything that Piper uses of JAX that has no promise of stability, each behind one small name."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -146,11 +146,40 @@ def wrap_key(data: Any, like: Any) -> Any:
     return jax.random.wrap_key_data(data, impl=like._impl)
 
 
-def start_backend(platform: str, index: int | None) -> None:
+_SETTINGS = (
+    "jax_compilation_cache_dir",
+    "jax_debug_infs",
+    "jax_debug_nans",
+    "jax_disable_most_optimizations",
+    "jax_enable_compilation_cache",
+    "jax_memory_fitting_level",
+    "jax_optimization_level",
+    "jax_persistent_cache_min_compile_time_secs",
+    "jax_persistent_cache_min_entry_size_bytes",
+)
+
+
+def settings() -> dict[str, Any]:
+    """Those of `jax.config` that matter when a kernel is compiled or run. Others act while tracing."""
+    return {name: value for name, value in jax.config.values.items() if name in _SETTINGS}
+
+
+def matmul_precision() -> str | None:
+    precision: str | None = jax.config.values["jax_default_matmul_precision"]
+    return precision
+
+
+def start_backend(platform: str, index: int | None, driver_settings: Mapping[str, Any]) -> None:
     """In a worker, before its first array: gives XLA one device, and torch's share of the cores."""
+    for name, value in driver_settings.items():
+        if value is not None:
+            jax.config.update(name, value)
     if threads := os.environ.get("OMP_NUM_THREADS"):
         os.environ.setdefault("PJRT_NPROC", threads)
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    # XLA takes GPU memory as it needs it, beside torch, and may have more than its usual 75%.
+    grows = os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false").lower() == "false"
+    if grows and "XLA_PYTHON_CLIENT_MEM_FRACTION" not in os.environ:  # which is its older name
+        os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "1.0")
     jax.config.update("jax_platforms", platform)
     if platform == "cuda":
         jax.config.update("jax_cuda_visible_devices", str(index))

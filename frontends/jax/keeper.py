@@ -14,8 +14,8 @@ from piper.frontends import arrays as host
 from piper.frontends.jax.equations import array_of, is_key, typed
 from piper.frontends.jax.lazy import Lazy
 from piper.frontends.jax.leaves import leaves_of
-from piper.frontends.jax.optimizers import Optimizer
 from piper.frontends.jax.lending import adopt
+from piper.frontends.jax.optimizers import Optimizer
 from piper.frontends.jax.stacks import row_name
 from piper.frontends.keeping import Holding, Keeper, OptimizerState, Reader, differing
 from piper.frontends.portions import Portion

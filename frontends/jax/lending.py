@@ -36,7 +36,7 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """
     leaves, structure = jax.tree.flatten(arguments)
     held = [_lendable(leaf) for leaf in leaves]
-    results = function(*structure.unflatten(map(adopt, held)))
+    results = function(*jax.tree.unflatten(structure, map(adopt, held)))
     for result in jax.tree.leaves(results)[:1]:  # all are ready at once
         wait_for(result)
     return results

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -51,11 +52,11 @@ from piper.trace import Array, Division, Upkeep, Weight
 
 
 def _as_captured(method: Any) -> Any:
-    """Runs a method with 64-bit types on or off, as they were at capture."""
+    """Runs a method with 64-bit types and the precision of products as they were at capture."""
 
     @functools.wraps(method)
     def wrapped(self: "JaxPart", *args: Any, **kwargs: Any) -> Any:
-        with jax.enable_x64(self.x64):
+        with jax.enable_x64(self.x64), jax.default_matmul_precision(self.precision):
             return method(self, *args, **kwargs)
 
     return wrapped
@@ -82,7 +83,7 @@ class JaxPart:
         self.keeper = keeper = JaxKeeper(model, optimizer)
         self.leaves, self.likes, self.x64 = keeper.leaves, keeper.likes, keeper.x64
         self.divider = JaxDivider(self.x64)
-        self.trains = True
+        self.trains, self.precision = True, internals.matmul_precision()
         self.compute_dtype: str | None = None
         self.trained = trained_names(self.leaves, trainable)
         self._must_train = trainable is not None or self.leaves.declares_parameters()
@@ -236,7 +237,7 @@ class JaxPart:
         optimizer, portions = self.keeper.optimizer, self.keeper.portions()
         whole = {n: replace(portions[n].whole, shape=portions[n].shape) for n in holding.whole}
         update = optimizer.update(holding) if optimizer else Update((), (), ())
-        return functools.partial(JaxTrainer, whole, update)
+        return functools.partial(JaxTrainer, whole, update, internals.settings())
 
     def settings(self) -> Any:
         return None
@@ -249,6 +250,13 @@ class JaxPart:
 
     def without_dropout(self) -> "JaxPart":
         return self  # the plain run is given the same keys
+
+    def in_full_precision(self) -> "JaxPart":
+        if self.compute_dtype or self.precision in ("highest", "float32"):
+            return self
+        part = copy.copy(self)
+        part.precision = "highest"
+        return part
 
     def narrowed(self, dtype: str) -> "JaxPart":
         part = copy.copy(self)
@@ -265,10 +273,17 @@ class JaxPart:
 
 
 def _explain(error: Exception) -> CaptureError:
-    frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
     at = model_line(((frame.f_code.co_filename, line) for frame, line in frames), LIBRARIES)
     message = str(error).strip().split("\n")[0]
+    repair = "Check that jax.jit(loss)(model, batch) runs."
+    in_cudnn = any("cudnn" in Path(frame.f_code.co_filename).parts for frame, _ in frames)
+    if in_cudnn and jax.default_backend() == "cpu":
+        repair = (
+            "cuDNN's attention needs JAX's CUDA plug-in, and for Hopper's features it must see the GPU: "
+            "start the script with XLA_PYTHON_CLIENT_PREALLOCATE=false, and not JAX_PLATFORMS=cpu."
+        )
     return CaptureError(
         f"The model does not trace{f' at {at}' if at else ''}: {type(error).__name__}: {message}\n"
-        "Check that jax.jit(loss)(model, batch) runs."
+        + repair
     )

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 
 from piper.frontends.jax import internals
@@ -44,6 +45,11 @@ class Kernel:
     accumulators: int
     results: tuple[int, ...]
     kept: tuple[int, ...]
+
+    def jitted(self) -> Any:
+        """Accumulators are donated, so sums are in place."""
+        donated = tuple(range(self.given, self.given + self.accumulators))
+        return jax.jit(self.function.call, donate_argnums=donated)
 
 
 @dataclass

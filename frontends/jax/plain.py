@@ -1,6 +1,7 @@
 """The user's JAX function under `jax.vjp`, and optax on whole leaves, for `check`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -29,6 +30,12 @@ class JaxPlain:
             self.arrays = {name: jnp.asarray(leaf) for name, leaf in part.leaves.arrays().items()}
             self.totals = {name: jnp.zeros_like(self.arrays[name]) for name in part.trained}
 
+    @contextmanager
+    def _exactly(self) -> Iterator[None]:
+        """With the model's own types, and on a GPU without TF32."""
+        with jax.enable_x64(self.part.x64), jax.default_matmul_precision("highest"):
+            yield
+
     def run(
         self, batch: Tree, carried: Tree | None, key: torch.Tensor
     ) -> tuple[Tree, Callable[[Cotangents], Cotangents]]:
@@ -47,7 +54,7 @@ class JaxPlain:
             outputs = [plain(jnp.asarray(leaf)) for leaf in result.leaves]
             return [each for each in outputs if _is_float(each)], (outputs, changes)
 
-        with jax.enable_x64(part.x64):
+        with self._exactly():
             given, words = list(map(native, batch.leaves)), native(key)
             passed = list(map(native, carried.leaves)) if carried else []
             trained = {name: self.arrays[name] for name in part.trained}
@@ -58,7 +65,7 @@ class JaxPlain:
         self.arrays = self.arrays | changes
 
         def pull_back(cotangents: Cotangents) -> Cotangents:
-            with jax.enable_x64(part.x64):
+            with self._exactly():
                 pairs = [
                     pair for pair in zip(outputs, cotangents, strict=True) if _is_float(pair[0])
                 ]
@@ -83,7 +90,7 @@ class JaxPlain:
             updates, _ = optimizer.update(gradients, optimizer.init(weights), weights)
             return jax.tree.leaves(optax.apply_updates(weights, updates))
 
-        with jax.enable_x64(part.x64):
+        with self._exactly():
             trained = {name: self.arrays[name] for name in part.trained}
             updated = step(trained, part.whole(gradients, part.trained)) if trained else []
         return self.arrays | dict(zip(part.trained, updated, strict=True))

@@ -11,6 +11,22 @@ from piper.errors import CaptureError
 from piper.frontends.jax.equations import plain_struct
 from piper.frontends.portions import Portion
 
+_GPU_KERNELS = (
+    *(
+        f"__cudnn$fmha{bias}Softmax{dropout}{backward}"
+        for bias in ("", "ScaleBias")
+        for dropout in ("", "Dropout")
+        for backward in ("", "Backward")
+    ),
+    "__cudnn$fmhaSoftmaxF8",
+    "__cudnn$fmhaSoftmaxBackwardF8",
+    "__gpu$xla.gpu.triton",
+    "triton_kernel_call",
+    "triton_kernel_call_ffi",
+)
+"""cuDNN's attention and Triton's kernels. `jax.export` refuses them because another version of JAX may
+not load them, but a worker has the same version as its driver."""
+
 
 class Shipped:
     """A function from flat arrays to flat arrays, as StableHLO. Jaxprs cannot be pickled."""
@@ -18,17 +34,20 @@ class Shipped:
     def __init__(self, function: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -> None:
         jitted = jax.jit(lambda *given: tuple(function(*given)))
         structs = [plain_struct(each) for each in arguments]
+        allowed = [jax.export.DisabledSafetyCheck.custom_call(name) for name in _GPU_KERNELS]
         failures = []
         # Some operations lower only where their platform's plug-in is installed.
         for platforms in (("cpu", "cuda"), ("cpu",), ("cuda",)):
+            export = jax.export.export(jitted, platforms=platforms, disabled_checks=allowed)
             try:
-                self._data = bytes(
-                    jax.export.export(jitted, platforms=platforms)(*structs).serialize()
-                )
+                self._data = bytes(export(*structs).serialize())
                 return
             except Exception as error:
                 failures.append(error)
-        raise CaptureError(f"jax.export refuses a kernel: {failures[1]}") from failures[1]
+        _, for_cpus, for_gpus = failures
+        raise CaptureError(
+            f"jax.export refuses a kernel: {for_cpus}\nAnd for GPUs: {for_gpus}"
+        ) from for_cpus
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Shipped) and other._data == self._data
@@ -40,9 +59,13 @@ class Shipped:
         return {"_data": self._data}
 
     @cached_property
+    def exported(self) -> jax.export.Exported:
+        return jax.export.deserialize(bytearray(self._data))
+
+    @cached_property
     def call(self) -> Callable[..., Any]:
         """To be called under `jax.jit`."""
-        return jax.export.deserialize(bytearray(self._data)).call
+        return self.exported.call
 
 
 @dataclass(frozen=True)

@@ -39,12 +39,13 @@ class JaxTrainer:
         self,
         arrays: Mapping[str, Array],
         update: Update,
+        settings: Mapping[str, Any],
         device: torch.device,
         buckets: Sequence[tuple[str, ...]],
         pieces: Mapping[str, torch.Tensor],
     ) -> None:
         if device not in _started:
-            internals.start_backend(device.type, device.index)
+            internals.start_backend(device.type, device.index, settings)
             _started.add(device)
         self._device, self._pieces = device, pieces
         self.weights = {name: self._blank(array.shape, array) for name, array in arrays.items()}

@@ -7,14 +7,16 @@ import os
 import re
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import cloudpickle
 import torch
 
+from piper.frontends import settings
 from piper.frontends.pytorch import internals
+from piper.frontends.pytorch.casts import Casts
 
 
 @dataclass(frozen=True)
@@ -93,10 +95,12 @@ class Call:
     """Such as "aten.linear.default"."""
     arguments: dict[str, Any]
     grad: bool
-    autocast: torch.dtype | None
+    casts: Casts | None
     changes: str | None = None
     """The argument that it changes in place. It is given a copy, which is then its result."""
     definition: Definition | None = None
+    backends: settings.Settings | None = None
+    """Those of attention, if the model chose them with `sdpa_kernel`."""
 
     def run(self, inputs: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
         def bind(argument: Any) -> Any:
@@ -108,13 +112,20 @@ class Call:
             self.definition.load()
         op: Any = functools.reduce(getattr, self.target.split("."), torch.ops)
         arguments = nested(bind, self.arguments)
-        casting = torch.autocast(device.type, self.autocast) if self.autocast else nullcontext()
-        with torch.set_grad_enabled(self.grad), casting:
+        with torch.set_grad_enabled(self.grad), self._with_backends(device):
             if self.changes:
                 changed = arguments[self.changes] = arguments[self.changes].clone()
                 op(**arguments)
                 return [changed]
+            if self.casts:
+                return self.casts.after(tensors_in(op(**nested(self.casts.before, arguments))))
             return tensors_in(op(**arguments))
+
+    def _with_backends(self, device: torch.device) -> AbstractContextManager[None]:
+        """A CPU lacks most of them, and so makes its own choice."""
+        if self.backends and device.type == "cuda":
+            return settings.temporarily(self.backends)
+        return nullcontext()
 
 
 def _view(base: torch.Tensor, layout: Layout, view: Layout) -> tuple[torch.Tensor, torch.Tensor]:

@@ -107,6 +107,7 @@ def _walk(module: fx.GraphModule, arguments: Sequence[Any], recorder: Recorder) 
         elif "assert" not in internals.name(node.target):
             recorder.tags = Tags(internals.annotation(node, "tags") or ())
             recorder.source = internals.annotation(node, "source") or ""
+            recorder.backends = internals.annotation(node, "backends")
             named = internals.arguments(node.target, node.args, node.kwargs)
             own = {
                 torch.ops.piper.experts.default: _route,
@@ -161,7 +162,7 @@ def _block(node: fx.Node, args: list[Any], recorder: Recorder) -> Any:
             recorder.refuse(
                 f'The model is on the CPU, so torch.autocast("{device}") would have no effect, '
                 "wherever the workers run",
-                'Write torch.autocast("cpu", dtype), which each worker applies on its own device.',
+                'Write torch.autocast("cpu", dtype), whose casts the workers make on any device.',
             )
         if device in places or not places:
             recorder.autocast = (dtype or torch.get_autocast_dtype(device)) if enabled else None

@@ -38,7 +38,8 @@ class _Writer:
             return self._recorder.root(value, torch.empty(array.shape, dtype=dtype_of(array)))
 
     def __call__(self, op: Any, *args: Any, casting: bool = False, **kwargs: Any) -> Any:
-        self._recorder.autocast = self._like.payload.autocast if casting else None
+        casts = self._like.payload.casts
+        self._recorder.autocast = casts.operands if casting and casts else None
         return self._recorder.call(op, internals.arguments(op, args, kwargs))
 
 

@@ -2,6 +2,7 @@
 
 import inspect
 import traceback
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from piper.errors import CaptureError, PiperError
+from piper.frontends import settings
 from piper.frontends.patterns import never_called
 from piper.frontends.pytorch import autograd_internals, internals
 from piper.frontends.pytorch.attributes import check_no_state, differing, kept_tensors, restoring
@@ -37,11 +39,15 @@ class Step(nn.Module):
         self.model = model
         self.function, self.trees = [function], trees  # in a list, lest a module be registered
         self.results: list[Tree] = []
+        self.outer_settings: dict[str, Any] = {}
+        """While the function runs: torch's settings as they were when it began."""
 
     def forward(self, *leaves: torch.Tensor) -> tuple[torch.Tensor, ...]:
         remaining = iter(leaves)
         arguments = [tree.build([next(remaining) for _ in tree.leaves]) for tree in self.trees]
+        self.outer_settings.update(settings.current())
         result = Tree.of(self.function[0](self.model, *arguments), internals.unpack)
+        self.outer_settings.clear()
         self.results.append(result)
         return tuple(torch.as_tensor(leaf) for leaf in result.leaves)
 
@@ -131,7 +137,7 @@ def _export(step: Step, trees: Sequence[Tree]) -> torch.export.ExportedProgram:
                 for tree in trees
                 for leaf in tree.leaves
             )
-            with _Watching():
+            with _Watching(step.outer_settings):
                 return torch.export.export(step, leaves, strict=False)
     except PiperError:
         raise
@@ -189,13 +195,32 @@ def _current_line() -> str:
 
 
 class _Watching(TorchFunctionMode):
-    """Notes each call's line. Export's own stack traces keep only functions named `forward`."""
+    """Notes each call's line. Export's own stack traces keep only functions named `forward`.
+
+    Export also drops the model's own changes to torch's settings, so this notes those too.
+    """
+
+    def __init__(self, outer_settings: settings.Settings) -> None:
+        super().__init__()
+        self._outer_settings = outer_settings
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         source = _current_line()
         check_call(func, source)
-        with internals.annotated(source=source):
+        with internals.annotated(source=source, backends=self._attention_backends()):
             return func(*args, **(kwargs or {}))
+
+    def _attention_backends(self) -> settings.Settings | None:
+        changed = settings.changed_since(self._outer_settings)
+        if lost := [name for name in changed if name not in settings.ATTENTION]:
+            warnings.warn(
+                f"The model changes torch.{lost[0]} as it runs, which has no effect in the workers. "
+                "They keep the value that it has at launch.",
+                stacklevel=1,
+            )
+        if changed.keys().isdisjoint(settings.ATTENTION):
+            return None
+        return {name: setting.get() for name, setting in settings.ATTENTION.items()}
 
 
 def _reached(model: nn.Module, results: Sequence[Any]) -> set[str]:

@@ -102,6 +102,35 @@ def name(op: OpOverload) -> str:
     return "" if is_foreign(op) else str(op._opname)
 
 
+def has_autocast_rule(op: OpOverload, device: torch.device) -> bool:
+    key = f"Autocast{device.type.upper()}"
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether it only calls other operators."""
+    key = "CompositeImplicitAutograd"
+    return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
+
+
+def operators_called(function: Callable[[], object]) -> list[OpOverload]:
+    """Those that `function` reaches below autograd."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    called = []
+
+    class Listing(TorchDispatchMode):
+        def __torch_dispatch__(
+            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            called.append(op)
+            return op(*args, **(kwargs or {}))
+
+    with Listing():  # type: ignore[no-untyped-call]
+        function()
+    return called
+
+
 def written(op: OpOverload) -> list[str]:
     """The arguments that `op` changes in place."""
     return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]

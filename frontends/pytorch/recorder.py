@@ -25,7 +25,9 @@ from piper.frontends.pytorch.calls import (
     nested,
     tensors_in,
 )
+from piper.frontends.pytorch.casts import casts_of
 from piper.frontends.pytorch.traits import traits
+from piper.frontends.settings import Settings
 from piper.frontends.tape import Operation, Tape
 from piper.tags import Tags
 
@@ -59,6 +61,8 @@ class Recorder:
         self.tags, self.source = Tags(), ""
         self.grad = True
         self.autocast: torch.dtype | None = None
+        self.backends: Settings | None = None
+        """Those that the model has chosen for attention."""
 
     def refuse(self, problem: str, repair: str) -> NoReturn:
         raise CaptureError(f"{problem}{f' (at {self.source})' if self.source else ''}.\n{repair}")
@@ -116,11 +120,14 @@ class Recorder:
 
         template = nested(placeholder, arguments)
         name, changed = internals.name(op) or op.name(), self.changed(op, arguments)
+        on_fakes = nested(lambda each: each.fake if isinstance(each, Traced) else each, arguments)
+        given = [operand.fake for operand in operands]
         if changed:
             result = arguments[changed].fake
         elif result is None:
-            with operands[0].fake.fake_mode:  # type: ignore[attr-defined]
-                result = op(**nested(lambda a: a.fake if isinstance(a, Traced) else a, arguments))
+            casting = torch.autocast(given[0].device.type, self.autocast, bool(self.autocast))
+            with given[0].fake_mode, casting:  # type: ignore[attr-defined]
+                result = op(**on_fakes)
         fakes = tensors_in(result)
         if not all(
             isinstance(f, torch.Tensor) and all(type(n) is int for n in f.shape) for f in fakes
@@ -130,13 +137,15 @@ class Recorder:
                 "Keep values in tensors of fixed shape: use torch.where or a mask.",
             )
 
-        call = Call(str(op), template, self.grad, self.autocast, changed, self.definition_of(op))
+        casts = None if changed else casts_of(op, on_fakes, given, fakes, self.autocast)
+        backends = self.backends if name == "scaled_dot_product_attention" else None
+        call = Call(str(op), template, self.grad, casts, changed, self.definition_of(op), backends)
         values = self.emit(
             name,
             call,
             [self.read(operand) for operand in operands],
             fakes,
-            **traits(op, template, [operand.fake for operand in operands], fakes, self.grad),
+            **traits(op, template, given, fakes, self.grad),
         )
         if changed:
             return self.write(arguments[changed], values[0])

@@ -25,6 +25,10 @@ _CHARTS, _PICTURES = (".svg", ".pdf", ".png", ".txt"), (".svg", ".pdf", ".png", 
 
 Device = Annotated[str, typer.Option(help="cuda, cpu, or auto: cuda if there is a GPU.")]
 Compiles = Annotated[bool, typer.Option("--compile-kernels", help="Have Inductor compile them.")]
+Shares = Annotated[
+    bool,
+    typer.Option("--share-gpus", help="Let several devices share a GPU. Times then mean nothing."),
+]
 Costs = Annotated[
     str | None,
     typer.Option(
@@ -122,12 +126,15 @@ def run(
     steps: Annotated[int, typer.Option(min=1, help="At most so many.")] = 10,
     device: Device = "auto",
     compile_kernels: Compiles = False,
+    share_gpus: Shares = False,
     save: Annotated[Path | None, typer.Option(help="A folder for a checkpoint at the end.")] = None,
 ) -> Report:
     """Train."""
     subject, done = setting.subject(trains=True), list[Report]()
     compiled = setting.compile(subject.graph)
-    with piper.launch(compiled, device, compile_kernels=compile_kernels) as running:
+    with piper.launch(
+        compiled, device, compile_kernels=compile_kernels, share_gpus=share_gpus
+    ) as running:
         for batch in itertools.islice(_batches(subject), steps):
             start, result = time.perf_counter(), running.step(batch)
             seconds = time.perf_counter() - start
@@ -152,6 +159,7 @@ def profile(
     steps: Annotated[int, typer.Option(min=1, help="To calibrate on, and to record.")] = 5,
     device: Device = "auto",
     compile_kernels: Compiles = False,
+    share_gpus: Shares = False,
     kernels: Annotated[bool, typer.Option("--kernels", help="Record each kernel too.")] = False,
     out: Outputs = None,
     save_costs: Annotated[Path | None, typer.Option(help="A file for the measured costs.")] = None,
@@ -160,7 +168,9 @@ def profile(
     _check_outputs(out, (*_TRACES, *_CHARTS, *_TIMELINES))
     subject = setting.subject(trains=True)
     compiled = setting.compile(subject.graph)
-    with piper.launch(compiled, device, compile_kernels=compile_kernels) as running:
+    with piper.launch(
+        compiled, device, compile_kernels=compile_kernels, share_gpus=share_gpus
+    ) as running:
         costs = running.calibrate(steps)
         results = [
             running.step(batch, profile="kernels" if kernels else True)

@@ -3,10 +3,12 @@
 import hashlib
 import json
 import math
+import operator
 import os
+import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -14,6 +16,7 @@ from typing import Any, NamedTuple
 from piper import formats, printing
 from piper.costs.base import Cost, Costs, Pricing
 from piper.costs.estimated import estimate, kernels_run_by, weight_bytes
+from piper.costs.hosts import Hosts
 from piper.errors import PiperError
 from piper.graph import Graph
 from piper.listings.regions import Target
@@ -21,7 +24,7 @@ from piper.nodes import Node
 from piper.sites import Site
 from piper.trace import Kernels
 
-FORMAT, VERSION = "piper costs", 1
+FORMAT, VERSION = "piper costs", 2
 
 
 class Line(NamedTuple):
@@ -116,16 +119,20 @@ class Measured(Costs):
     _unevenness: float
     """The relative standard deviation of the workers' pace within a step."""
     _links: Mapping[str, Line]
-    """By kind of communication."""
+    """Within a host, by kind of communication."""
     _handovers: Sequence[Handover]
     """By part. The kernels' own times are without them."""
     _jitter: float
     """The relative standard deviation of one kernel's time within a step."""
+    _network: Mapping[str, Line] = field(default_factory=dict)
+    """As `_links`, between two hosts. It is empty if the run had only one."""
+    _hosts: Sequence[Sequence[int]] = ()
+    """The run's devices, by host."""
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes them as JSON."""
-        own = {field.name.lstrip("_"): getattr(self, field.name) for field in fields(self)}
-        for name in ("families", "links"):
+        own = {each.name.lstrip("_"): getattr(self, each.name) for each in fields(self)}
+        for name in ("families", "links", "network"):
             own[name] = {key: each._asdict() for key, each in own[name].items()}
         own["handovers"] = [each._asdict() for each in self._handovers]
         text = json.dumps({"format": FORMAT, "version": VERSION, **own}, indent=1)
@@ -134,7 +141,7 @@ class Measured(Costs):
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Measured":
         """Reads what `save` wrote. It needs neither the hardware nor a run."""
-        own = formats.checked(formats.read_json(path), path, FORMAT, VERSION)
+        own = formats.checked(_migrated(formats.read_json(path)), path, FORMAT, VERSION)
         try:
             last, earlier = map(_amount, own["update_seconds_per_byte"])
             hardware = own["hardware"]
@@ -151,6 +158,8 @@ class Measured(Costs):
                 {kind: _numbers(Line, each) for kind, each in own["links"].items()},
                 tuple(_numbers(Handover, each) for each in own["handovers"]),
                 _amount(own["jitter"]),
+                {kind: _numbers(Line, each) for kind, each in own["network"].items()},
+                tuple(tuple(map(operator.index, devices)) for devices in own["hosts"]),
             )
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise PiperError(f"{path} is damaged: {type(error).__name__}: {error}") from error
@@ -166,6 +175,10 @@ class Measured(Costs):
     @property
     def _sms(self) -> int | None:
         return self.hardware["sms"]  # type: ignore[no-any-return]
+
+    @property
+    def _topology(self) -> Hosts | None:
+        return Hosts(self._hosts) if len(self._hosts) > 1 else None
 
     def _kernel(self, family: str, kernels: Kernels, pass_: str) -> float:
         def rough(name: str) -> float:
@@ -194,11 +207,20 @@ class Measured(Costs):
         # CPU workers are taken to share one host, with as many threads each as were measured.
         share = self.hardware["threads"] / self.hardware["cores"] if self._host_computes else 0.0
         crowding = share * sum(map(len, work.meshes))
-        pace = self._pace(graph)
+        pace, hosts = self._pace(graph), self._topology
+        if not hosts and sum(map(len, work.meshes)) > self.hardware.get("gpus", math.inf) > 1:
+            warnings.warn(
+                f"These costs were measured on one host with {self.hardware['gpus']} GPUs, and the "
+                "plan needs more. Its links between hosts are priced as if they lay within one. "
+                "Calibrate a run on two hosts, or use Roofline.",
+                stacklevel=2,
+            )
 
         def price(node: Node, site: Site) -> Cost:
             if node.communicates:
-                return self._communication(graph, node, stealing=crowding >= 1)
+                crosses = hosts and any(map(hosts.crosses, site.groups))
+                lines = self._network if crosses else self._links
+                return self._communication(graph, node, lines, stealing=crowding >= 1)
             if node.region is None:
                 changes = not graph._dag.actions[node.id].writes
                 last, earlier = self._update_seconds_per_byte
@@ -223,8 +245,10 @@ class Measured(Costs):
         sizes = [len(mesh) for mesh in graph._work.meshes]
         return 1 + math.hypot(self._unevenness * _most(sum(sizes)), passing * _most(sizes[0]))
 
-    def _communication(self, graph: Graph, node: Node, stealing: bool) -> Cost:
-        if not (line := self._links.get(node.kind)):
+    def _communication(
+        self, graph: Graph, node: Node, lines: Mapping[str, Line], stealing: bool
+    ) -> Cost:
+        if not (line := lines.get(node.kind)):
             raise PiperError(
                 "These costs were measured on one device, so they know nothing of links.\n"
                 "Calibrate a run on two devices or more."
@@ -237,19 +261,28 @@ class Measured(Costs):
             moved = node.nbytes * 2 * (members - 1) / members
             latency, steps = 0.0, line.latency * (members - 1)
         busy = (moving := moved * line.seconds_per_byte) + steps
-        loads = ((frozenset(node.meshes), line.load * moving / busy),) if moving else ()
+        link = frozenset(node.meshes), lines is self._network
+        loads = ((link, line.load * moving / busy),) if moving else ()
         launch = line.launch + moved * line.launch_per_byte
         if stealing:  # with no core to spare, all that moving the bytes takes is lost to compute
             launch = max(launch, line.core * (busy + latency) / self.hardware["threads"])
         return Cost(busy, latency, launch, loads)
 
     def __repr__(self) -> str:
+        links = {**self._links, **{f"{k} between hosts": v for k, v in self._network.items()}}
         parts = [f"{printing.count(len(self._kernels), 'kernel')} on {self.hardware['name']}"] + [
             f"{kind} {printing.duration(link.latency)} + "
             f"{printing.duration(link.seconds_per_byte * 2**20)}/MiB"
-            for kind, link in self._links.items()
+            for kind, link in links.items()
         ]
         return f"<Measured costs: {'; '.join(parts)}>"
+
+
+def _migrated(contents: Any) -> Any:
+    """Version 1 knew of one host only."""
+    if isinstance(contents, dict) and contents.get("version") == 1:
+        return contents | {"version": 2, "network": {}, "hosts": []}
+    return contents
 
 
 def _most(draws: int) -> float:

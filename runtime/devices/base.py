@@ -93,6 +93,17 @@ class Device(ABC):
                 buffers = {channel: torch.empty(2, 1, device=self.where)}
                 self.exchange(buffers, "transfer" if channel.directed else "all_reduce")
 
+    def disconnect(self, channels: Iterable[Channel]) -> None:
+        """Ends their process groups. Every worker calls this with the same list."""
+        for channel in channels:
+            group = self._groups.pop(channel)
+            if self.index in channel.devices:
+                dist.destroy_process_group(group)
+
+    @abstractmethod
+    def make_room(self, needed: Collection[Channel]) -> None:
+        """Between two plans: gives back what the last one held, if the next may need the room."""
+
     def exchange(self, buffers: Mapping[Channel, torch.Tensor], kind: str) -> float:
         """Uses these channels at once, outside any step, and waits for the end.
 
@@ -100,6 +111,9 @@ class Device(ABC):
         """
         lanes = [Lane(f"setup {number}") for number in range(len(buffers))]
         self.begin(profile=False)
+        self.record("buffers made", COMPUTE)
+        for lane in lanes:
+            self.wait("buffers made", lane)
         start = time.perf_counter()
         for lane, (channel, (whole, other)) in zip(lanes, buffers.items(), strict=True):
             shard = other[: len(other) // len(channel.devices)]

@@ -207,6 +207,9 @@ class CpuDevice(Device):
 
         pending.append(finish)
 
+    def make_room(self, needed: Collection[Channel]) -> None:
+        """gloo's groups are small, and so are kept for later plans."""
+
     def hold(self, value: object) -> None:
         """Kernels have ended when they return, and gloo keeps what it still uses."""
 

@@ -2,9 +2,10 @@
 for the counts of a dropless all-to-all, and where torch computes on another framework's arrays.
 """
 
+import gc
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -37,7 +38,8 @@ class CudaDevice(Device):
         self._default = cuda.current_stream()
         self._budgets: Mapping[str, Budget] = {}
         self._streams: dict[tuple[Lane, Budget], Any] = {(COMPUTE, Budget()): self._default}
-        self._contexts: list[Any] = []
+        self._budgeted: dict[tuple[Lane, Budget], tuple[Any, Any]] = {}
+        """Green contexts and their streams. They stay, as torch's allocator remembers the streams."""
         self._events: dict[str, Any] = {}
         self._lanes: dict[str, Lane] = {}
         self._timed: list[tuple[str, Lane, Any, Any]] = []
@@ -53,9 +55,24 @@ class CudaDevice(Device):
             return None
         # Transfers run on the group's own stream, which has only two priorities.
         options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=budget.priority < 0)
+        options._timeout = self._timeout  # or torch warns that it overrides this
         if budget.sms:
             options.config.min_ctas, options.config.max_ctas = 1, budget.sms
         return options
+
+    def connect(self, channels: Iterable[Channel]) -> None:
+        if new := [channel for channel in channels if channel not in self._groups]:
+            cuda.empty_cache()  # NCCL allocates outside torch's cache, which holds a step's peak
+            super().connect(new)
+
+    def make_room(self, needed: Collection[Channel]) -> None:
+        """A communicator takes up to gigabytes. All are ended, and not only those that are not needed:
+        lanes and groups take turns through torch's pool of streams, so old and new would share some."""
+        if set(needed) != set(self._groups):
+            self.disconnect(list(self._groups))
+            self._streams = {(COMPUTE, Budget()): self._default}
+        gc.collect()
+        cuda.empty_cache()
 
     def limit(self, budgets: Mapping[str, Budget], computing: Collection[Lane]) -> None:
         self._budgets, self._computes = budgets, {COMPUTE, *computing}
@@ -64,12 +81,17 @@ class CudaDevice(Device):
         budget = self._budgets.get(lane.stream, Budget())
         if (lane, budget) not in self._streams:
             if budget.sms and lane in self._computes:
-                green = cuda.green_contexts.GreenContext
-                self._contexts.append(green.create(num_sms=budget.sms, device_id=self._gpu))
-                self._streams[lane, budget] = self._contexts[-1].Stream()
+                self._streams[lane, budget] = self._green_stream(lane, budget)
             else:
                 self._streams[lane, budget] = cuda.Stream(priority=budget.priority)
         return self._streams[lane, budget]
+
+    def _green_stream(self, lane: Lane, budget: Budget) -> Any:
+        if (lane, budget) not in self._budgeted:
+            green = cuda.green_contexts.GreenContext
+            context: Any = green.create(num_sms=budget.sms, device_id=self._gpu)
+            self._budgeted[lane, budget] = context, context.Stream()
+        return self._budgeted[lane, budget][1]
 
     def _issue(self, lane: Lane, function: Callable[[], object]) -> None:
         """At once, or in its turn if the lane is held."""

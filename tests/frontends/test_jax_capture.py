@@ -20,8 +20,8 @@ from piper.frontends import as_tensor, batches
 from piper.frontends.arrays import on_host
 from piper.frontends.dealing import Dealer
 from piper.frontends.jax import transformer
-from piper.frontends.jax.partition import effort
 from piper.frontends.jax.lending import adopt
+from piper.frontends.jax.partition import effort
 from support import models
 from support.jax_models import (
     ADAM,

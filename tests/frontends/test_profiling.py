@@ -38,7 +38,7 @@ TRACE = [
 
 
 def test_a_kernel_belongs_to_the_node_that_launched_it():
-    records = kineto.attribute(TRACE, "piper:", on_gpu=True)
+    records = kineto.attribute_by_time(kineto.attribute(TRACE, "piper:", on_gpu=True), [])
     assert [(record.name, record.node) for record in records] == [
         ("gemm", "F"),
         ("all-to-all", "held"),
@@ -47,6 +47,17 @@ def test_a_kernel_belongs_to_the_node_that_launched_it():
     ]
     events = [Stamp("F", COMPUTE, 0.0, 1.0), Stamp("no kernel", COMPUTE, 1.0, 2.0)]
     assert _tightened(events, records) == [Stamp("F", COMPUTE, 120e-6, 500e-6), events[1]]
+
+
+def test_a_kernel_of_a_cuda_graph_belongs_to_the_pass_that_the_gpu_was_running():
+    records = kineto.attribute(TRACE, "piper:", on_gpu=True)
+    passes = [
+        Stamp("F", COMPUTE, 100e-6, 600e-6),
+        Stamp("B", COMPUTE, 650e-6, 710e-6),
+        Stamp("queued behind it", COMPUTE._replace(stream="weights"), 660e-6, 900e-6),
+    ]
+    nodes = {record.name: record.node for record in kineto.attribute_by_time(records, passes)}
+    assert (nodes["with no launch"], nodes["all-to-all"]) == ("B", "held")
 
 
 def test_workers_that_share_a_core_are_timed_as_if_they_did_not():

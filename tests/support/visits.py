@@ -3,6 +3,7 @@
 import random
 import time
 
+import torch
 from allocator import in_workers
 
 from piper.instructions import Allocate
@@ -15,16 +16,21 @@ def _disturb(worker, seed):
     def disturbed(instruction):
         if rng.random() < 0.04:
             time.sleep(rng.random() * 0.01)
+        if worker.device.where.type == "cuda" and hasattr(instruction, "lane"):
+            if rng.random() < 0.1:
+                with torch.cuda.stream(worker.device._stream(instruction.lane)):
+                    torch.cuda._sleep(rng.randrange(10**7))  # cycles: up to about 5 ms
         execute(instruction)
         if isinstance(instruction, Allocate) and instruction.buffer.role == "weights":
             if executor.state.shards[instruction.buffer.bucket]._whole is None:
-                executor._values[instruction.value].tensor.fill_(float("nan"))
+                with worker.device.on(instruction.lane):
+                    executor._values[instruction.value].tensor.fill_(float("nan"))
 
     executor._execute = disturbed
 
 
 def disturb(run, seed=0):
-    """From now on, each device pauses at random, and memory that was never gathered into is NaN."""
+    """From now on, hosts and streams pause at random, and memory that was never gathered into is NaN."""
     devices = set(run.plan.devices)
     in_workers(run._workers, lambda w: w.device.index in devices and _disturb(w, seed))
     return run

@@ -12,7 +12,7 @@ import piper
 from piper import recipe
 from piper.frontends.pytorch import transformer
 from piper.runtime.run import Run
-from piper.runtime.workers import Workers
+from piper.runtime.workers import Options, Workers
 from support import models
 from support.plain import adam, piper_outcome, plain_outcome
 
@@ -22,7 +22,7 @@ STAGES = {"pp": 2, "microbatches": 2, "over": "LAYER"}
 
 @pytest.fixture(scope="module")
 def compiling():
-    workers = Workers(range(2), "cpu", timeout=600, compiles=True)
+    workers = Workers(range(2), "cpu", timeout=600, options=Options(compile_kernels=True))
     yield lambda plan: Run(plan, workers, owns_workers=False)
     workers.close()
 

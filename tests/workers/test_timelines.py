@@ -1,12 +1,10 @@
 from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 import torch
 
 import piper
 from piper import chain, order, recipe, where
-from piper.runtime.calibrating import lines
 from support.custom_ops import obey
 from support.models import Stack, capture_stack, pairs
 from support.plain import sgd
@@ -70,7 +68,7 @@ def test_one_calibration_prices_other_plans_of_the_same_model(pool, graph):
 
 def test_costs_from_one_device_refuse_to_guess_a_link(pool, graph):
     costs = pool.launch(piper.compile(graph, STRATEGIES["one device"])).calibrate(steps=1)
-    costs = replace(costs, _links=lines(SimpleNamespace(devices=(0,))))  # the pool has more
+    costs = replace(costs, _links={})  # the pool has more
     with pytest.raises(piper.PiperError, match="know nothing of links"):
         piper.simulate(piper.compile(graph, STRATEGIES["DP2"]), costs)
 
@@ -87,7 +85,7 @@ def test_costs_save_and_load_with_their_hardware(pool, graph, tmp_path):
     text = path.read_text()
     for damaged, message in [
         (text[:50], "cannot be read"),
-        (text.replace('"version": 1', '"version": 2'), "format version 2"),
+        (text.replace('"version": 2', '"version": 3'), "format version 3"),
         (text.replace('"dispatch": ', '"dispatch": -'), "damaged.*no amount"),
         (text.replace('"latency"', '"delay"'), "damaged"),
     ]:

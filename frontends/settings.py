@@ -1,0 +1,120 @@
+"""torch's process-wide settings, such as TF32 and the backends of attention.
+
+A worker is a fresh interpreter, so it is given those that the user's process had at `launch`.
+"""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any, NamedTuple
+
+import torch
+import torch.utils.deterministic
+
+Settings = Mapping[str, Any]
+"""By their names under `torch`."""
+
+
+class _Setting(NamedTuple):
+    get: Callable[[], Any]
+    set: Callable[[Any], object]
+
+
+def _attributes(*paths: str) -> dict[str, _Setting]:
+    found = {}
+    for path in paths:
+        *owners, name = path.split(".")
+        owner = functools.reduce(getattr, owners, torch)
+        found[path] = _Setting(
+            functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
+        )
+    return found
+
+
+def _determinism() -> tuple[bool, bool]:
+    enabled = torch.are_deterministic_algorithms_enabled()
+    return enabled, torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+_cuda = torch.backends.cuda
+
+# torch has an older interface for the precision of float32 and a newer one. The older comes first, as
+# setting it changes the newer too.
+_PRECISION = {
+    "float32_matmul_precision": _Setting(
+        torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
+    ),
+    **_attributes(
+        "backends.cudnn.allow_tf32",
+        "backends.cuda.matmul.fp32_precision",
+        "backends.cudnn.conv.fp32_precision",
+        "backends.cudnn.rnn.fp32_precision",
+        "backends.mkldnn.matmul.fp32_precision",
+        "backends.mkldnn.conv.fp32_precision",
+        "backends.mkldnn.rnn.fp32_precision",
+    ),
+}
+ATTENTION = {
+    "backends.cuda.enable_cudnn_sdp": _Setting(_cuda.cudnn_sdp_enabled, _cuda.enable_cudnn_sdp),
+    "backends.cuda.enable_flash_sdp": _Setting(_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp),
+    "backends.cuda.enable_math_sdp": _Setting(_cuda.math_sdp_enabled, _cuda.enable_math_sdp),
+    "backends.cuda.enable_mem_efficient_sdp": _Setting(
+        _cuda.mem_efficient_sdp_enabled, _cuda.enable_mem_efficient_sdp
+    ),
+}
+"""What `sdpa_kernel` sets."""
+_SETTINGS = {
+    **_PRECISION,
+    **ATTENTION,
+    **_attributes(
+        "backends.cuda.matmul.allow_bf16_reduced_precision_reduction",
+        "backends.cuda.matmul.allow_fp16_reduced_precision_reduction",
+        "backends.cuda.matmul.allow_fp16_accumulation",
+        "backends.cudnn.enabled",
+        "backends.cudnn.benchmark",
+        "backends.cudnn.deterministic",
+        "backends.mkldnn.enabled",
+        "backends.mkldnn.deterministic",
+        "utils.deterministic.fill_uninitialized_memory",
+    ),
+    "use_deterministic_algorithms": _Setting(
+        _determinism, lambda both: torch.use_deterministic_algorithms(both[0], warn_only=both[1])
+    ),
+    "backends.cuda.allow_fp16_bf16_reduction_math_sdp": _Setting(
+        _cuda.fp16_bf16_reduction_math_sdp_allowed, _cuda.allow_fp16_bf16_reduction_math_sdp
+    ),
+}
+
+
+def current() -> Settings:
+    found = {}
+    for name, setting in _SETTINGS.items():
+        with suppress(RuntimeError):  # the older interface has no answer once the newer was used
+            found[name] = setting.get()
+    return found
+
+
+def apply(settings: Settings) -> None:
+    for name, value in settings.items():
+        if current().get(name) != value:
+            _SETTINGS[name].set(value)
+
+
+def changed_since(settings: Settings) -> Settings:
+    return {name: now for name, now in current().items() if settings.get(name, now) != now}
+
+
+@contextmanager
+def temporarily(settings: Settings) -> Iterator[None]:
+    before = {name: value for name, value in current().items() if name in settings}
+    apply({name: settings[name] for name in before})
+    try:
+        yield
+    finally:
+        apply(before)
+
+
+def full_precision() -> AbstractContextManager[None]:
+    """Inside the block, float32 products and convolutions use neither TF32 nor bfloat16."""
+    older = {"float32_matmul_precision": "highest", "backends.cudnn.allow_tf32": False}
+    return temporarily(dict.fromkeys(_PRECISION, "ieee") | older)

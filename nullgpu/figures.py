@@ -1,0 +1,83 @@
+"""What a step of a Piper run asks of each GPU, in figures that need no real one."""
+
+import ctypes
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from nullgpu import library
+from piper.runtime.run import Run
+
+
+class Call(NamedTuple):
+    """One thing that the host asked of CUDA or NCCL."""
+
+    kind: str
+    """ "kernel", "copy", "nccl", "host wait", or for a communicator "connect" or "disconnect"."""
+    name: str
+    stream: int
+    """0 is the default stream."""
+    priority: int
+    sms: int
+    """The most that it may take, or 0 for all."""
+    communicator: int
+    bytes: int
+    """Those that it copies or sends. For "connect", those of the GPU's memory that torch holds."""
+
+
+@dataclass
+class Figures:
+    calls: list[Call] = field(default_factory=list, repr=False)
+    peak_bytes: int = 0
+    """The most that torch's allocator had handed out."""
+
+    def of_kind(self, *kinds: str) -> list[Call]:
+        return [call for call in self.calls if call.kind in kinds]
+
+    @property
+    def launches(self) -> int:
+        return len(self.of_kind("kernel", "copy", "nccl"))
+
+    @property
+    def host_waits(self) -> int:
+        return len(self.of_kind("host wait"))
+
+    @property
+    def bytes_sent(self) -> int:
+        """To other GPUs, as NCCL's rings would send them."""
+        return sum(call.bytes for call in self.of_kind("nccl"))
+
+
+def _start() -> None:
+    torch.cuda.reset_peak_memory_stats()
+    library.start_recording()
+
+
+def _stop() -> Figures:
+    count = ctypes.c_size_t()
+    recorded = library.stop_recording(count)[: count.value]
+    calls = [
+        Call(c.kind.decode(), c.name.decode(), c.stream, c.priority, c.sms, c.communicator, c.bytes)
+        for c in recorded
+    ]
+    return Figures(calls, torch.cuda.max_memory_allocated())
+
+
+def of_this_process(action: Callable[[], Any]) -> Figures:
+    """The figures of `action`, such as a step of plain PyTorch."""
+    _start()
+    action()
+    return _stop()
+
+
+@contextmanager
+def of_workers(run: Run) -> Iterator[dict[int, Figures]]:
+    """The figures of all that `run` does inside the block, by device. They are there when it ends."""
+    figures: dict[int, Figures] = {}
+    workers = run._workers
+    workers.visit(lambda worker: _start())
+    yield figures
+    figures |= sorted(workers.visit(lambda worker: _stop()).items())

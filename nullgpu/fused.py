@@ -1,0 +1,106 @@
+"""Plain versions, for the CPU, of the fused operators that torch has only for CUDA."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+
+
+def _widened(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.to(torch.promote_types(tensor.dtype, torch.float32)) for tensor in tensors]
+
+
+def _by_query_head(tensor: Tensor, query: Tensor) -> Tensor:
+    return tensor.repeat_interleave(query.shape[1] // tensor.shape[1], dim=1)
+
+
+class _Attention:
+    """Scaled dot-product attention on [batch, heads, tokens, width], with its scores in full."""
+
+    def __init__(
+        self,
+        operands: Sequence[Tensor],
+        bias: Tensor | None,
+        dropout: float,
+        causal: bool,
+        scale: float | None,
+    ) -> None:
+        if dropout:
+            raise NotImplementedError("The null GPU does not compute attention with dropout.")
+        self.query, key, value = _widened(*operands)
+        self.key, self.value = _by_query_head(key, self.query), _by_query_head(value, self.query)
+        self.key_heads, self.scale = key.shape[1], scale or key.shape[-1] ** -0.5
+        scores = self.query @ self.key.mT * self.scale + (0 if bias is None else bias)
+        if causal:
+            visible = torch.ones(scores.shape[-2:], dtype=torch.bool).tril()
+            scores = scores.masked_fill(~visible, -torch.inf)
+        self.weights = aten._safe_softmax(scores, -1)
+
+    def forward(self) -> tuple[Tensor]:
+        return (self.weights @ self.value,)
+
+    def backward(self, cotangent: Tensor) -> tuple[Tensor, ...]:
+        """The gradients of the query, the key, the value and the scores."""
+        [cotangent] = _widened(cotangent)
+        of_weights = cotangent @ self.value.mT
+        of_scores = self.weights * (of_weights - (of_weights * self.weights).sum(-1, keepdim=True))
+        of_key, of_value = (
+            each.unflatten(1, (self.key_heads, -1)).sum(2)
+            for each in (of_scores.mT @ self.query * self.scale, self.weights.mT @ cotangent)
+        )
+        return of_scores @ self.key * self.scale, of_key, of_value, of_scores
+
+
+def _by_name(operator: Any, function: Callable[[dict[str, Any]], Any]) -> Callable[..., Any]:
+    """Calls `function` with all of the operator's arguments by name, defaults included."""
+    declared = operator._schema.arguments
+    defaults = {each.name: each.default_value for each in declared}
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        return function(defaults | dict(zip(defaults, args, strict=False)) | kwargs)
+
+    return kernel
+
+
+def _attention(given: dict[str, Any]) -> tuple[Tensor, ...]:
+    operands = given["query"], given["key"], given["value"]
+    options = given.get("attn_bias"), given["dropout_p"], given["is_causal"], given["scale"]
+    attention = _Attention(operands, *options)
+    cotangent = given.get("grad_out", given.get("grad_out_"))
+    return attention.forward() if cotangent is None else attention.backward(cotangent)
+
+
+def _normalised_axes(given: dict[str, Any]) -> list[int]:
+    return list(range(-len(given["normalized_shape"]), 0))
+
+
+def _rms_norm(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    [x], weight = _widened(given["input"]), given["weight"]
+    epsilon = torch.finfo(x.dtype).eps if given["eps"] is None else given["eps"]
+    factor = (x.square().mean(_normalised_axes(given), keepdim=True) + epsilon).rsqrt()
+    return x * factor * (1 if weight is None else weight), factor
+
+
+def _rms_norm_backward(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    x, cotangent = _widened(given["input"], given["grad_out"])
+    weight, factor = given["weight"], given["rstd"]
+    unit, of_unit = x * factor, cotangent * (1 if weight is None else weight)
+    along_unit = (of_unit * unit).mean(_normalised_axes(given), keepdim=True)
+    of_weight = (cotangent * unit).reshape(-1, *given["normalized_shape"]).sum(0)
+    return (of_unit - unit * along_unit) * factor, of_weight
+
+
+HOST_KERNELS = {
+    operator.default: _by_name(operator.default, function)
+    for operator, function in (
+        (aten._scaled_dot_product_flash_attention, _attention),
+        (aten._scaled_dot_product_flash_attention_backward, _attention),
+        (aten._scaled_dot_product_efficient_attention, _attention),
+        (aten._scaled_dot_product_efficient_attention_backward, _attention),
+        (aten._fused_rms_norm, _rms_norm),
+        (aten._fused_rms_norm_backward, _rms_norm_backward),
+    )
+}

@@ -1,0 +1,100 @@
+"""Watches every operator of torch: which bytes it touches, on which stream, and whether that is a race.
+
+The addresses are those of torch's real caching allocator, so memory that is reused too early counts.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from nullgpu import library, values
+
+_COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+
+
+class RaceError(RuntimeError):
+    """Two streams use the same memory, one of them to write, and neither has waited for the other."""
+
+
+class Watcher(TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or torch.compile would run everything eagerly
+
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if types or not isinstance(operator, torch._ops.OpOverload):  # a trace, on fake tensors
+            return operator(*args, **kwargs)
+        if _is_composite(operator):  # which arrives whole under inference_mode
+            with self:
+                return operator._op_dk(_COMPOSITE, *args, **kwargs)
+
+        launched = library.launches()
+        library.set_in_operator(True)
+        try:
+            results = operator(*args, **kwargs)
+        finally:
+            library.set_in_operator(False)
+        if library.launches() > launched:
+            results = values.compute(operator, args, kwargs, results)
+            _report_on_stream(operator, args, kwargs, results)
+        elif not operator.is_view:
+            _report_on_host(operator, args, kwargs)
+        if race := library.take_race():
+            raise RaceError(f"A race between streams: {race.decode()}.")
+        return results
+
+
+@functools.cache
+def _is_composite(operator: Any) -> bool:
+    """Whether it only calls other operators."""
+    has_kernel = operator.has_kernel_for_dispatch_key
+    name = operator.name()
+    return (
+        operator.namespace == "aten"
+        and torch._C._dispatch_has_kernel(name)
+        and torch._C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
+        and not has_kernel(torch.DispatchKey.CUDA)
+    )
+
+
+def _operands(
+    operator: Any, args: Sequence[Any], kwargs: dict[str, Any]
+) -> Iterator[tuple[torch.Tensor, bool]]:
+    """Each tensor whose memory the operator uses, and whether it writes to it."""
+    name = operator._opname
+    if name.endswith("_like") or name.startswith("new_"):  # these take only a shape and a type
+        return
+    declared = operator._schema.arguments
+    given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
+    for argument in declared:
+        writes = bool(argument.alias_info and argument.alias_info.is_write)
+        yield from ((tensor, writes) for tensor in _tensors(given.get(argument.name)))
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _report_on_stream(operator: Any, args: Sequence[Any], kwargs: Any, results: Any) -> None:
+    stream, name = torch.cuda.current_stream().cuda_stream, str(operator).encode()
+    made = [(tensor, True) for tensor in _tensors(results)]
+    for tensor, writes in (*_operands(operator, args, kwargs), *made):
+        # CUDA is done with the host's ordinary memory when the call returns.
+        if tensor.is_cuda or library.is_pinned(tensor.data_ptr()):
+            library.access(stream, tensor.data_ptr(), values.extent(tensor), writes, name)
+
+
+def _report_on_host(operator: Any, args: Sequence[Any], kwargs: Any) -> None:
+    for tensor, writes in _operands(operator, args, kwargs):
+        if tensor.is_cpu and torch._C._has_storage(tensor) and library.is_pinned(tensor.data_ptr()):
+            name = str(operator).encode()
+            library.host_access(tensor.data_ptr(), values.extent(tensor), writes, name)

@@ -1,0 +1,69 @@
+"""Gives small operators their values, by running torch's CPU kernel on the same memory.
+
+So a tiny model trains as it would on a GPU. A large one takes neither time nor memory: its operators
+leave their results unwritten, and only those results that are small are set to zero.
+"""
+
+import ctypes
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from nullgpu.fused import HOST_KERNELS
+from nullgpu.library import COMPUTED_BYTES
+
+
+def extent(tensor: torch.Tensor) -> int:
+    """The bytes from its first element to the end of its last."""
+    if not tensor.numel():
+        return 0
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize
+
+
+def _on_host(argument: Any) -> Any:
+    """A CPU tensor on the memory of a CUDA one, which on the null GPU is the host's."""
+    if isinstance(argument, torch.device):
+        return torch.device("cpu")
+    if not isinstance(argument, torch.Tensor):
+        return argument
+    if not argument.numel():
+        return torch.empty(argument.shape, dtype=argument.dtype, device="cpu")
+    memory = (ctypes.c_char * extent(argument)).from_address(argument.data_ptr())
+    flat = torch.frombuffer(memory, dtype=argument.dtype)
+    return flat.as_strided(argument.shape, argument.stride())
+
+
+def _is_small(value: Any) -> bool:
+    return not isinstance(value, torch.Tensor) or value.nbytes <= COMPUTED_BYTES
+
+
+def compute(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Any) -> Any:
+    """Fills the `results` that the operator's CUDA kernels left unwritten, and returns them."""
+    with torch.no_grad():
+        if not all(map(_is_small, tree_leaves((args, kwargs, results)))):
+            for result in tree_leaves(results):
+                if isinstance(result, torch.Tensor) and _is_small(result):
+                    _on_host(result).zero_()
+            return results
+
+        kernel = HOST_KERNELS.get(operator, operator)
+        computed = kernel(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
+        if isinstance(results, tuple):
+            # What a host kernel leaves out is of use only to CUDA's backward kernel.
+            return (*map(_fill, results, computed), *results[len(computed) :])
+        if isinstance(results, list):
+            return list(map(_fill, results, computed))
+        return _fill(results, computed)
+
+
+def _fill(result: Any, value: Any) -> Any:
+    if not isinstance(result, torch.Tensor):  # a number, as that of item()
+        return None if result is None else value
+    if result.shape != value.shape:  # which depends on the data, as that of nonzero()
+        result = result.new_empty(value.shape)
+    if result.data_ptr() != value.data_ptr():  # or it was computed in place
+        _on_host(result).copy_(value)
+    return result

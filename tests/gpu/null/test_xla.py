@@ -1,0 +1,40 @@
+"""JAX's kernels compile for an H100."""
+
+import functools
+from dataclasses import replace
+
+import optax
+import pytest
+
+import piper
+from nullgpu import xla
+from piper.frontends.jax import transformer
+from support import fused_jax, models
+
+
+@pytest.mark.parametrize("compute_dtype", [None, "bfloat16"])
+def test_the_transformer(compute_dtype):
+    shape = replace(models.SHAPE, layers=1)
+    loss, model = functools.partial(transformer.loss, shape=shape), transformer.init(shape)
+    batch = {name: each.numpy() for name, each in models.text_batch().items()}
+    graph = piper.capture(loss, model, batch, optimizer=optax.sgd(0.1), compute_dtype=compute_dtype)
+    compiled = [kernel.compile() for kernel in xla.lowered_kernels(piper.compile(graph))]
+    assert len(compiled) == 3 * 4  # F, B, BI and BW of the embedding, the layer and the head
+    assert any(each.memory_analysis().alias_size_in_bytes for each in compiled), "sums are in place"
+
+
+def lowered(kernels):
+    loss, _ = fused_jax.LOSSES[kernels]
+    graph = piper.capture(loss, *fused_jax.model_and_batch(), optimizer=optax.sgd(0.1))
+    return list(xla.lowered_kernels(piper.compile(graph)))
+
+
+def test_triton():
+    texts = [kernel.compile().as_text() for kernel in lowered("Triton")]
+    assert any("triton" in text for text in texts)
+
+
+def test_cudnn_attention_reaches_xla():
+    """To compile it, XLA asks cuDNN for a plan, which takes a real GPU."""
+    text = "".join(kernel.as_text() for kernel in lowered("cuDNN attention"))
+    assert "__cudnn$fmhaSoftmax(" in text and "__cudnn$fmhaSoftmaxBackward(" in text

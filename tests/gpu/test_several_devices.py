@@ -1,0 +1,123 @@
+"""Values on up to four devices under NCCL, against the plain step. They may share one GPU."""
+
+import os
+import signal
+
+import pytest
+import torch
+
+import piper
+from piper import chain, recipe, schedules, shard, stream, where
+from piper.errors import WorkerError
+from piper.runtime.devices.base import Channel
+from support import exact, models
+from support.plain import adam, assert_equal
+from support.strategies import STRATEGIES, STREAMS
+from support.visits import disturb
+
+
+def layered(**options):
+    return recipe(over="LAYER", **options)
+
+
+DENSE = {
+    **{name: strategy for name, strategy in STRATEGIES.items() if name != "one device"},
+    **STREAMS,
+    **{
+        f"{name}, ZeRO-{at % 4}": layered(pp=2, dp=2, zero=at % 4, microbatches=4, schedule=name)
+        for at, name in enumerate(schedules.NAMES)
+    },
+    "HSDP": chain(
+        piper.place(where(), on=[0, 1, 2, 3]),
+        piper.replicate(where(), zero=3, shard_ways=2),
+        piper.split(2),
+    ),
+    "PP2xTP2": layered(pp=2, tp=2, microbatches=4),
+    "DP2xTP2, ZeRO-2": layered(dp=2, tp=2, zero=2, microbatches=2),
+    "recomputed": layered(pp=2, dp=2, zero=3, microbatches=2, recompute=True),
+    "forward passes on their own stream": chain(
+        layered(pp=2, microbatches=4), stream(where(PASS="F"), "forward")
+    ),
+    "backward passes on their own stream": chain(
+        layered(pp=2, dp=2, zero=3, microbatches=4), stream(where(PASS="B"), "backward")
+    ),
+    "transfers with a priority and SMs": chain(
+        STRATEGIES["ZeRO-3"], stream(where(KIND="transfer"), "wire", priority=-1, sms=4)
+    ),
+}
+DUALPIPE_V = layered(pp=2, dp=2, microbatches=4, schedule="dualpipe_v")
+WITH_EXPERTS = {
+    "EP2, DualPipeV": chain(DUALPIPE_V, shard(where("EP"))),
+    "EP2, DualPipeV, capped": chain(DUALPIPE_V, shard(where("EP"), capacity=4.0)),
+    "EP2, DualPipeV, ZeRO-3": layered(
+        pp=2, dp=2, ep=2, zero=3, microbatches=4, schedule="dualpipe_v"
+    ),
+    "EP4 on two streams": chain(
+        recipe(dp=4, ep=4, microbatches=2), stream(where(KIND="all_to_all", MB=1), "second")
+    ),
+}
+ALL = DENSE | WITH_EXPERTS
+
+
+@pytest.mark.parametrize("kind", ["transfer", "all_reduce"])
+def test_a_bare_message(four_workers, kind):
+    def exchange(worker, channel):
+        buffers = torch.full((2, 4), worker.device.index + 1.0, device=worker.device.where)
+        if worker.device.index in channel.devices:
+            worker.device.exchange({channel: buffers}, kind)
+        return buffers[0, 0].item()
+
+    workers, channel = four_workers["torch"].workers, Channel("bare", (0, 3), kind == "transfer")
+    workers.connect([channel])
+    arrived = {0: 1, 3: 1} if kind == "transfer" else {0: 5, 3: 5}
+    assert workers.visit(exchange, channel) == {1: 2, 2: 3} | arrived
+
+
+def free_bytes(worker):
+    return torch.cuda.mem_get_info()[0] if worker.device.where.type == "cuda" else None
+
+
+@pytest.mark.filterwarnings("ignore:The priority and SMs")
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+@pytest.mark.parametrize("strategy", ALL)
+def test_equals_the_plain_run(four_workers, framework, strategy, record_property):
+    case, pool = (
+        exact.case(framework, 4 if strategy in WITH_EXPERTS else 0),
+        four_workers[framework],
+    )
+    case.assert_trains_like_plain(disturb(pool.launch(piper.compile(case.graph, ALL[strategy]))))
+    if free := pool.workers.visit(free_bytes)[0]:
+        record_property("free on GPU 0", f"{free / 1e9:.1f} GB")
+
+
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_evaluate_save_load_calibrate_and_switch(four_workers, framework, tmp_path):
+    case = exact.case(framework)
+    first, second = case.batches
+    run = four_workers[framework].launch(piper.compile(case.graph, STRATEGIES["ZeRO-3"]))
+    assert run.evaluate(first).loss == pytest.approx(run.step(first).loss, rel=1e-9)
+    run.save(tmp_path)
+    run.step(first)
+    run.load(tmp_path)
+    costs = run.calibrate(1)
+    run.switch(piper.compile(case.graph, STRATEGIES["PP4"]))
+    actual = run.step(second, profile=True).timeline
+    assert_equal(case.named(run.parameters()), case.wanted.weights, 1e-9, "weights")
+    assert piper.compare(piper.simulate(run.plan, costs), actual).by_kind["transfer"].predicted > 0
+
+
+def test_a_llama_in_bfloat16(four_workers):
+    loss, model, make_batch, tags = models.llama()
+    batch, options = make_batch(), {"tags": tags, "compute_dtype": "bfloat16"}
+    graph = piper.capture(loss, model, batch, optimizer=adam(model), **options)
+    report = four_workers["torch"].check(piper.compile(graph, STRATEGIES["ZeRO-3"]), batch)
+    assert report.ok, report
+
+
+def test_a_killed_worker_is_an_error(four_workers):
+    case, pool = exact.case("torch"), four_workers["torch"]
+    run = pool.launch(piper.compile(case.graph, STRATEGIES["PP2xDP2"]))
+    run.step(case.batches[0])
+    os.kill(pool.workers.visit(lambda worker: os.getpid())[2], signal.SIGKILL)
+    with pytest.raises(WorkerError, match="device 2 was ended by SIGKILL"):
+        run.step(case.batches[0])

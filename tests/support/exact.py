@@ -1,0 +1,48 @@
+"""The built-in transformer in float64, dense or with experts, beside its plain run. For either framework."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import jax
+import optax
+import torch
+
+import piper
+from piper.frontends.jax import transformer as in_jax
+from piper.frontends.pytorch import transformer as in_torch
+from support import jax_models, models, plain
+
+CLIP = 0.1
+
+
+@dataclass(frozen=True)
+class Case:
+    graph: piper.Graph
+    batches: list
+    wanted: plain.Outcome
+    outcome: Callable
+    named: Callable
+    """Turns what `run.parameters()` returns into the form of `wanted.weights`."""
+
+    def assert_trains_like_plain(self, run):
+        self.outcome(run, self.batches).assert_equals(self.wanted, 1e-9)
+
+
+@functools.cache
+def case(framework, experts=0):
+    shape = replace(models.SHAPE, experts=experts)
+    torch.manual_seed(0)
+    batches = [models.text_batch() for _ in range(2)]
+    if framework == "torch":
+        loss, model = in_torch.loss, in_torch.Transformer(shape).double()
+        graph = piper.capture(loss, model, batches[0], optimizer=plain.adam(model), clip_norm=CLIP)
+        wanted = plain.plain_outcome(loss, model, batches, plain.adam, CLIP)
+        return Case(graph, batches, wanted, plain.piper_outcome, dict)
+    with jax.enable_x64(True):
+        batches = [{name: each.numpy() for name, each in batch.items()} for batch in batches]
+        loss, model = functools.partial(in_jax.loss, shape=shape), in_jax.init(shape)
+        optimizer = optax.chain(optax.clip_by_global_norm(CLIP), jax_models.ADAM)
+        graph = piper.capture(loss, model, batches[0], optimizer=optimizer)
+        wanted = jax_models.plain_outcome(loss, model, batches, optimizer)
+    return Case(graph, batches, wanted, jax_models.piper_outcome, jax_models.by_name)

@@ -1,0 +1,28 @@
+"""Workers that run one plan after another: starting them takes longer than most tests."""
+
+from piper.checking import check_run
+from piper.runtime.run import Run
+from piper.runtime.storage.origins import Origins
+from piper.runtime.workers import Options, Workers
+
+
+class Pool:
+    def __init__(self, count=4, kind="cpu"):
+        self._count, self._kind, self._workers = count, kind, None
+
+    @property
+    def workers(self):
+        if self._workers is None or not self._workers.alive:
+            options = Options(share_gpus=self._kind == "cuda")
+            self._workers = Workers(range(self._count), self._kind, timeout=120, options=options)
+        return self._workers
+
+    def launch(self, plan, weights=None):
+        return Run(plan, self.workers, False, Origins(plan.graph._model, weights))
+
+    def check(self, plan, batch):
+        return check_run(self.launch(plan), batch)
+
+    def close(self):
+        if self._workers:
+            self._workers.close()
