@@ -24,7 +24,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--bfloat16", action="store_true", help="compute in it, with float32 weights")
 parser.add_argument("--share-gpus", action="store_true", help="for a machine with fewer than four")
-parser.add_argument("--plain", action="store_true", help="then run a plain loop, and compare")
+parser.add_argument("--plain", action="store_true", help="then compare with a plain float32 loop")
 parser.add_argument("--checkpoint", type=Path, help="a folder to save to, and to resume from")
 parser.add_argument("--export", help="a folder for the trained model")
 arguments = parser.parse_args()
@@ -95,9 +95,7 @@ if arguments.plain and run.rank == 0:
     optimizer, scheduler = optimize(model)
     for step in range(arguments.steps):
         optimizer.zero_grad()
-        with torch.autocast("cpu", torch.bfloat16, enabled=arguments.bfloat16):
-            value = loss(model, batch_for(step))
-        value.backward()
+        (value := loss(model, batch_for(step))).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         scheduler.step()

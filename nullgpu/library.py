@@ -34,6 +34,7 @@ access = _function("access", None, c_void_p, c_void_p, c_size_t, c_bool, c_char_
 host_access = _function("host_access", None, c_void_p, c_size_t, c_bool, c_char_p)
 take_race = _function("take_race", c_char_p)
 is_pinned = _function("is_pinned", c_bool, c_void_p)
+keep_up = _function("keep_up", None, c_bool)
 launches = _function("launches", c_long)
 set_in_operator = _function("set_in_operator", None, c_bool)
 start_recording = _function("start_recording", None)

@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from nullgpu import library, values
 
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
+_FAKE = torch._C._TorchDispatchModeKey.FAKE
 
 
 class RaceError(RuntimeError):
@@ -31,7 +32,8 @@ class Watcher(TorchDispatchMode):
         self, operator: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         kwargs = kwargs or {}
-        if types or not isinstance(operator, torch._ops.OpOverload):  # a trace, on fake tensors
+        is_traced = types or torch._C._get_dispatch_mode(_FAKE)
+        if is_traced or not isinstance(operator, torch._ops.OpOverload):
             return operator(*args, **kwargs)
         if _is_composite(operator):  # which arrives whole under inference_mode
             with self:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
-from nullgpu.fused import HOST_KERNELS
+from nullgpu.host_kernels import HOST_KERNELS
 from nullgpu.library import COMPUTED_BYTES
 
 
@@ -50,7 +50,13 @@ def compute(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], results:
             return results
 
         kernel = HOST_KERNELS.get(operator, operator)
-        computed = kernel(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
+        try:
+            computed = kernel(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
+        except NotImplementedError as error:
+            raise NotImplementedError(
+                f"The null GPU cannot compute {operator}: {str(error).partition('. ')[0]}.\n"
+                "Add it to nullgpu/host_kernels.py, or go without values by --computes 0."
+            ) from None
         if isinstance(results, tuple):
             # What a host kernel leaves out is of use only to CUDA's backward kernel.
             return (*map(_fill, results, computed), *results[len(computed) :])

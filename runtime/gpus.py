@@ -59,7 +59,7 @@ def sharing(cards: Mapping[int, Card], allowed: bool) -> bool:
             "Start one rank for each GPU, or pass share_gpus=True to let them take turns on it."
         )
     if crowded:
-        warnings.warn(TIMES_MEAN_NOTHING, stacklevel=4)
+        warnings.warn(TIMES_MEAN_NOTHING, stacklevel=5)
     return bool(crowded)
 
 
@@ -83,5 +83,5 @@ def warn_if_taken(cards: Mapping[int, Card]) -> None:
                     "JAX_PLATFORMS=cpu or XLA_PYTHON_CLIENT_PREALLOCATE=false. "
                     "The workers use GPUs either way."
                 )
-            warnings.warn(message, stacklevel=4)
+            warnings.warn(message, stacklevel=5)
             return

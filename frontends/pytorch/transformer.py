@@ -80,7 +80,8 @@ class Block(nn.Module):
             for project in (self.query, self.key, self.value)
         )
         if shape.experts:
-            q, k = self.query_norm(q), self.key_norm(k)
+            # Under autocast q and k have 16 bits, and the fused norm wants its weight's type.
+            q, k = self.query_norm(q.to(x.dtype)), self.key_norm(k.to(x.dtype))
         h = functional.scaled_dot_product_attention(
             self.rotate(q),
             self.rotate(k),

@@ -2,7 +2,7 @@
 //
 // Two accesses race if their bytes overlap, one of them writes, and neither a stream nor the host has
 // waited for the first before the second is launched. So one run covers every order in which a real GPU
-// might run the streams.
+// might run the same launches.
 #include <algorithm>
 #include <utility>
 

@@ -20,6 +20,12 @@ struct CUgreenCtx_st {
 };
 
 namespace nullgpu {
+namespace {
+
+thread_local bool keeps_up = false;
+
+}  // namespace
+
 extern "C" {
 
 cudaError_t cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
@@ -85,8 +91,12 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   return cudaSuccess;
 }
 
+// While this is on, every event that this thread asks about has ended, and nothing else has.
+void null_keep_up(bool on) { keeps_up = on; }
+
 cudaError_t cudaEventQuery(cudaEvent_t event) {
   auto held = lock();
+  if (keeps_up) host_waits(event->clock);
   return has_ended(event->clock) ? cudaSuccess : cudaErrorNotReady;
 }
 

@@ -103,7 +103,7 @@ def test_bi_and_bw_do_no_more_arithmetic_than_b(wrap):
     assert footprint.effort("B") == effort(code._partition.body["B"])
     assert footprint.backward_weights.flops == 2 * 64 * (4 * 16 * 16 + 3 * 16 * 24)
     flops = {}
-    for name, kernel in code._exported.kernels.items():
+    for name, kernel in code.exported.kernels.items():
         exported = jax.export.deserialize(bytearray(kernel.function._data))
         flops[name] = (
             jax.jit(exported.call).lower(*exported.in_avals).compile().cost_analysis()["flops"]
@@ -310,7 +310,7 @@ def test_an_equinox_tag_follows_a_stack_into_a_scan_and_leaves_other_loops_whole
     model = {"stack": jax.vmap(linear)(keys), "head": linear(keys[0])}
     graph = capture(loss, model, tags={"LAYER": "stack"})
     assert graph.values("LAYER") == (0, 1, 2)
-    assert graph._trace.regions[-1].kernels._exported.kernels
+    assert graph._trace.regions[-1].kernels.exported.kernels
 
 
 def test_a_rebuilt_equinox_module_is_not_taken_for_another_of_its_class():

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import nullgpu
 import piper
 from piper import chain, recipe, stream, where
 from support import exact, jax_models, mixed_precision, models
@@ -88,6 +89,7 @@ def test_a_model_that_was_captured_on_the_gpu(one_worker, machine):
     assert report.ok, report
 
 
+@pytest.mark.skipif(nullgpu.is_active(), reason="the null GPU has no values for CUDA's LSTM cell")
 def test_a_recurrent_model(one_worker):
     model, batch = nn.LSTM(4, 4, batch_first=True), torch.randn(8, 3, 4)
     graph = piper.capture(lambda m, x: m(x)[0].square().mean(), model, batch, optimizer=adam(model))

@@ -1,4 +1,4 @@
-"""The built-in transformer in float64, dense or with experts, beside its plain run. For either framework."""
+"""The built-in transformer in float64, dense or with experts, and its plain run in either framework."""
 
 import functools
 from collections.abc import Callable
@@ -8,6 +8,7 @@ import jax
 import optax
 import torch
 
+import nullgpu
 import piper
 from piper.frontends.jax import transformer as in_jax
 from piper.frontends.pytorch import transformer as in_torch
@@ -27,6 +28,11 @@ class Case:
 
     def assert_trains_like_plain(self, run):
         self.outcome(run, self.batches).assert_equals(self.wanted, 1e-9)
+        if run.device == "cuda" and nullgpu.is_active():
+            from nullgpu.pace import keeping_up
+
+            with keeping_up(run):  # which reuses other memory, and so can show other races
+                run.step(self.batches[0])
 
 
 @functools.cache

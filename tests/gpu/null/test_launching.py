@@ -79,11 +79,11 @@ def test_the_command_line_shares_one_gpu_and_says_what_that_means():
 def test_a_shared_gpu_is_warned_of_wherever_times_are_taken(monkeypatch, capfd):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     budgeted = piper.chain(PIPELINE, piper.stream(piper.where(KIND="transfer"), "wire", sms=4))
-    with pytest.warns(UserWarning, match="times mean nothing") as warned:
-        with piper.launch(piper.compile(capture_stack(), budgeted), share_gpus=True) as run:
-            run.step(pairs())
-            run.step(pairs(), profile=True)
-            run.calibrate(1)
+    plan, warns = piper.compile(capture_stack(), budgeted), pytest.warns(match="times mean nothing")
+    with warns as warned, piper.launch(plan, share_gpus=True) as run:
+        run.step(pairs())
+        run.step(pairs(), profile=True)
+        run.calibrate(1)
     assert [each.filename for each in warned] == [__file__] * 3
     assert "_timeout" not in capfd.readouterr().err
 
@@ -99,9 +99,9 @@ def test_more_streams_than_a_gpu_has_are_warned_of():
     plan = piper.compile(
         capture_stack(batch=pairs(40)), piper.chain(recipe(microbatches=40), *streams)
     )
-    with warnings.catch_warnings(action="error"):
-        with pytest.raises(UserWarning, match=r"Device 0 needs 4\d CUDA streams"):
-            piper.launch(plan)
+    raises = pytest.raises(UserWarning, match=r"Device 0 needs 4\d CUDA streams")
+    with warnings.catch_warnings(action="error"), raises:  # which spares starting the worker
+        piper.launch(plan)
 
 
 def test_sharing_is_refused_where_it_would_do_nothing():
@@ -140,6 +140,6 @@ def test_slurm_gives_each_task_one_visible_gpu():
 
 def test_tasks_that_see_the_same_gpu_must_say_that_they_share_it():
     for printed in slurm_tasks([3, 3]):
-        assert "devices [0, 1] would run on the same GPU" in printed
+        assert "devices 0, 1 would run on the same GPU" in printed
     for printed in slurm_tasks([3, 3], share_gpus=True):
         assert "The plan equals the plain step" in printed and "times mean nothing" in printed

@@ -7,6 +7,7 @@ import torch
 
 import piper
 from nullgpu.operators import RaceError
+from nullgpu.pace import keeping_up
 from piper import recipe
 from piper.errors import WorkerError
 from piper.instructions import AllGather, Receive, Wait
@@ -74,9 +75,17 @@ def test_a_step_without_one_of_its_waits_fails(two_workers, strategy, kind, writ
         run.step(case.batches[0])
 
 
-def test_a_step_that_frees_what_it_still_sends_fails(two_workers):
+def test_a_step_that_receives_into_memory_that_is_still_read_fails(two_workers):
+    def forget_the_readers(worker):
+        torch.Tensor.record_stream = lambda tensor, stream: None
+
     case = exact.case("torch")
-    run = two_workers.launch(piper.compile(case.graph, PIPELINE))
-    two_workers.workers.visit(lambda worker: setattr(worker.device, "hold", lambda value: None))
-    with pytest.raises(WorkerError, match=r"writes on stream 0 without waiting for .* reads"):
+    run = two_workers.launch(piper.compile(case.graph, recipe(pp=2, microbatches=8, over="LAYER")))
+    two_workers.workers.visit(forget_the_readers)
+    with (
+        keeping_up(run),
+        pytest.raises(
+            WorkerError, match=r"ncclRecv writes on stream \d+ without waiting for .* reads"
+        ),
+    ):
         run.step(case.batches[0])

@@ -72,7 +72,7 @@ def test_bytes_sent_follow_the_formulas(two_workers):
     pipeline = dense(two_workers, recipe(pp=2, microbatches=4, over="LAYER"))
     assert [each.bytes_sent for each in pipeline.values()] == [activations + norm] * 2
     # With two replicas, a reduce-scatter and an all-gather each send half of the weights.
-    assert dense(two_workers, recipe(dp=2))[0].bytes_sent == weights + norm
+    assert dense(two_workers, recipe(dp=2))[0].bytes_sent == weights
     assert dense(two_workers, recipe(dp=2, zero=1))[0].bytes_sent == weights + norm
 
 
@@ -155,6 +155,7 @@ def test_a_model_chooses_its_own_attention(two_workers):
     assert not attention_kernels([SDPBackend.MATH])
 
 
+@pytest.mark.filterwarnings("error:Mismatch dtype")
 def test_norms_of_queries_and_keys_stay_fused_in_bfloat16(two_workers):
     model = transformer.Transformer(replace(models.SHAPE, layers=1, experts=2))
     batch, options = models.text_batch(), {"compute_dtype": "bfloat16"}

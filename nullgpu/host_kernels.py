@@ -1,4 +1,4 @@
-"""Plain versions, for the CPU, of the fused operators that torch has only for CUDA."""
+"""Versions for the CPU of the operators that torch has only for CUDA, or runs slowly on a CPU."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -93,7 +93,14 @@ def _rms_norm_backward(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
     return (of_unit - unit * along_unit) * factor, of_weight
 
 
+def _in_float32(product: Any) -> Callable[..., Tensor]:
+    """As on a GPU, 16-bit products are summed in float32. Most CPUs are also far faster that way."""
+    return lambda *operands, **factors: product(*_widened(*operands), **factors)
+
+
 HOST_KERNELS = {
+    product.default: _in_float32(product.default) for product in (aten.mm, aten.bmm, aten.addmm)
+} | {
     operator.default: _by_name(operator.default, function)
     for operator, function in (
         (aten._scaled_dot_product_flash_attention, _attention),
