@@ -24,7 +24,7 @@ parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.R
 parser.add_argument("--steps", type=int, default=20)
 parser.add_argument("--bfloat16", action="store_true", help="compute in it, with float32 weights")
 parser.add_argument("--share-gpus", action="store_true", help="for a machine with fewer than four")
-parser.add_argument("--plain", action="store_true", help="then compare with a plain float32 loop")
+parser.add_argument("--plain", action="store_true", help="then run a plain loop, and compare")
 parser.add_argument("--checkpoint", type=Path, help="a folder to save to, and to resume from")
 parser.add_argument("--export", help="a folder for the trained model")
 arguments = parser.parse_args()
@@ -91,11 +91,14 @@ with piper.launch(plan, weights=files, share_gpus=arguments.share_gpus) as run:
         run.export(arguments.export)
 
 if arguments.plain and run.rank == 0:
-    model = AutoModelForCausalLM.from_pretrained(files, dtype=torch.float32).train()
+    model = AutoModelForCausalLM.from_pretrained(files, dtype=torch.float32).to(run.device).train()
     optimizer, scheduler = optimize(model)
     for step in range(arguments.steps):
         optimizer.zero_grad()
-        (value := loss(model, batch_for(step))).backward()
+        batch = {name: each.to(run.device) for name, each in batch_for(step).items()}
+        with torch.autocast(run.device, torch.bfloat16, enabled=arguments.bfloat16):
+            value = loss(model, batch)
+        value.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         scheduler.step()

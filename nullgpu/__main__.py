@@ -20,7 +20,7 @@ def main() -> int:
         type=int,
         default=2**20,
         metavar="BYTES",
-        help="operators whose tensors are all at most this large are computed, on the CPU",
+        help="floating-point tensors up to this size hold real values",
     )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="as for python")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="a script and its arguments")

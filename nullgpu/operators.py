@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from nullgpu import library, values
 
@@ -79,16 +78,12 @@ def _operands(
     given = dict(zip((each.name for each in declared), args, strict=False)) | kwargs
     for argument in declared:
         writes = bool(argument.alias_info and argument.alias_info.is_write)
-        yield from ((tensor, writes) for tensor in _tensors(given.get(argument.name)))
-
-
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+        yield from ((tensor, writes) for tensor in values.tensors_in(given.get(argument.name)))
 
 
 def _report_on_stream(operator: Any, args: Sequence[Any], kwargs: Any, results: Any) -> None:
     stream, name = torch.cuda.current_stream().cuda_stream, str(operator).encode()
-    made = [(tensor, True) for tensor in _tensors(results)]
+    made = [(tensor, True) for tensor in values.tensors_in(results)]
     for tensor, writes in (*_operands(operator, args, kwargs), *made):
         # CUDA is done with the host's ordinary memory when the call returns.
         if tensor.is_cuda or library.is_pinned(tensor.data_ptr()):

@@ -1,7 +1,7 @@
 """Gives small operators their values, by running torch's CPU kernel on the same memory.
 
-So a tiny model trains as it would on a GPU. A large one takes neither time nor memory: its operators
-leave their results unwritten, and only those results that are small are set to zero.
+So a tiny model trains as it would on a GPU. A large one takes little time and memory, as its large
+floating-point results stay unwritten. Integers are always computed: indices and counts steer the host.
 """
 
 import ctypes
@@ -13,6 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from nullgpu.host_kernels import HOST_KERNELS
 from nullgpu.library import COMPUTED_BYTES
+
+_NOISE = torch.Generator().manual_seed(0)
 
 
 def extent(tensor: torch.Tensor) -> int:
@@ -36,17 +38,28 @@ def _on_host(argument: Any) -> Any:
     return flat.as_strided(argument.shape, argument.stride())
 
 
-def _is_small(value: Any) -> bool:
-    return not isinstance(value, torch.Tensor) or value.nbytes <= COMPUTED_BYTES
+def _holds_values(tensor: torch.Tensor) -> bool:
+    return tensor.nbytes <= COMPUTED_BYTES or not tensor.is_floating_point()
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+
+
+def _make_up(tensor: torch.Tensor) -> None:
+    """Noise keeps norms finite, and spreads tokens over the experts. Zero is always a valid index."""
+    if tensor.is_floating_point():
+        tensor.uniform_(generator=_NOISE)
+    else:
+        tensor.zero_()
 
 
 def compute(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], results: Any) -> Any:
     """Fills the `results` that the operator's CUDA kernels left unwritten, and returns them."""
     with torch.no_grad():
-        if not all(map(_is_small, tree_leaves((args, kwargs, results)))):
-            for result in tree_leaves(results):
-                if isinstance(result, torch.Tensor) and _is_small(result):
-                    _on_host(result).zero_()
+        if not all(map(_holds_values, tensors_in((args, kwargs, results)))):
+            for result in filter(_holds_values, tensors_in(results)):
+                _make_up(_on_host(result))
             return results
 
         kernel = HOST_KERNELS.get(operator, operator)
@@ -55,7 +68,7 @@ def compute(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], results:
         except NotImplementedError as error:
             raise NotImplementedError(
                 f"The null GPU cannot compute {operator}: {str(error).partition('. ')[0]}.\n"
-                "Add it to nullgpu/host_kernels.py, or go without values by --computes 0."
+                "Add it to nullgpu/host_kernels.py."
             ) from None
         if isinstance(results, tuple):
             # What a host kernel leaves out is of use only to CUDA's backward kernel.

@@ -1,7 +1,7 @@
 """Makes a kernel of fewer operators, which move fewer bytes. Only rounding changes.
 
 No rule asks more of a value than whether it has a second user, and that is the same in a fused
-backward pass as in its two halves. So schedules still agree bit for bit.
+backward pass as in its two halves. So on CPUs schedules still agree bit for bit.
 """
 
 from collections.abc import Callable

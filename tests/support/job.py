@@ -125,6 +125,7 @@ def hosts(after_the_cut=lambda run, batch: run.step(batch(0))):
         forward = [e for e in result.timeline.events if e.name == "F 0"]
         on = [[e for e in forward if e.device == device] for device in (0, 1)]
         assert max(e.end for e in on[0]) < min(e.start for e in on[1]) + 1e-3
+        assert "transfer between hosts" in repr(run.calibrate(steps=1))
         piper.viz.to_perfetto(result.timeline, FOLDER / f"rank {RANK}.pftrace")
         (FOLDER / f"trained {RANK}").write_text(str(time.perf_counter()))
         with pytest.raises(WorkerError, match=f"rank {1 - RANK} .* cannot be reached"):

@@ -1,3 +1,4 @@
+import json
 from dataclasses import replace
 
 import pytest
@@ -146,3 +147,42 @@ def test_later_recordings_have_the_memory_of_their_own_shape_and_state(pool):
     assert 0 < states[1] == states[2] == states[3]
     half = {name: each[: len(each) // 2] for name, each in batch.items()}
     assert held(half, "activations") < held(batch, "activations")
+
+
+def test_links_between_hosts_are_timed_and_priced_apart(pool, graph, tmp_path):
+    """The workers claim to be on two hosts. The network is then made a thousand times as slow."""
+    run = pool.launch(piper.compile(graph, STRATEGIES["PP2xDP2"]))
+    pool.workers.visit(lambda w: setattr(w, "host", lambda: f"host {w.device.index // 2}"))
+    try:
+        costs = run.calibrate(steps=1)
+    finally:
+        pool.workers.visit(lambda worker: delattr(worker, "host"))
+    assert costs._hosts == ((0, 1), (2, 3)) and costs._network.keys() == costs._links.keys()
+    assert piper.costs.Measured.load(costs.save(tmp_path / "costs.json")) == costs
+    slow = {kind: line._replace(latency=1e3 * line.latency) for kind, line in costs._links.items()}
+
+    def over_the_network(strategy):
+        timeline = piper.simulate(piper.compile(graph, strategy), replace(costs, _network=slow))
+        reductions = [e for e in timeline.events if e.tags["KIND"] == "all_reduce"]
+        return {e.duration > slow["all_reduce"].latency / 2 for e in reductions}
+
+    def replicas_on(*devices):
+        return piper.chain(piper.place(piper.where(), devices), piper.replicate(piper.where()))
+
+    assert over_the_network(replicas_on(2, 3)) == over_the_network(replicas_on(6, 7)) == {False}
+    assert over_the_network(replicas_on(1, 2)) == over_the_network(replicas_on(5, 6)) == {True}
+
+
+def test_costs_of_one_host_of_gpus_warn_of_a_plan_that_needs_several(pool, graph):
+    costs = pool.launch(piper.compile(graph, STRATEGIES["DP2"])).calibrate(steps=1)
+    costs = replace(costs, hardware={**costs.hardware, "gpus": 2})
+    with pytest.warns(UserWarning, match="one host with 2 GPUs.*priced as if they lay within one"):
+        piper.simulate(piper.compile(graph, STRATEGIES["PP2xDP2"]), costs)
+
+
+def test_costs_of_format_version_1_open_whole(pool, graph, tmp_path):
+    costs = pool.launch(piper.compile(graph, STRATEGIES["DP2"])).calibrate(steps=1)
+    contents = json.loads(costs.save(path := tmp_path / "costs.json").read_text())
+    del contents["network"], contents["hosts"]
+    path.write_text(json.dumps(contents | {"version": 1}))
+    assert piper.costs.Measured.load(path) == replace(costs, _hosts=())

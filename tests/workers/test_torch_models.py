@@ -10,6 +10,7 @@ from torch.nn import functional
 import piper
 from piper import annotate, recipe
 from piper.frontends.pytorch.optimizers import Blueprint
+from support import mixed_precision
 from support.custom_ops import reverse_gradient
 from support.models import Stack, capture_stack, pairs, squared_error
 from support.plain import assert_equal, assert_trains_like_plain, sgd
@@ -151,6 +152,18 @@ def test_autocast_keeps_its_precision(pool):
     loss(model, batch).backward()
     wanted = {name: each.grad for name, each in model.named_parameters()}
     assert_equal(pool.launch(plan).gradients(batch), wanted, 1e-6, "gradients")
+
+
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")  # of the plain step
+@pytest.mark.parametrize("middle", mixed_precision.MIDDLES)
+def test_the_casts_of_compute_dtype_are_those_of_autocast(pool, middle):
+    loss, model, x = mixed_precision.loss_with(middle), mixed_precision.Mixer(), torch.randn(8, 8)
+    graph = piper.capture(loss, model, x, optimizer=sgd(model), compute_dtype="bfloat16")
+    run, wanted = pool.launch(piper.compile(graph)), mixed_precision.plain_gradients(loss, model, x)
+    # The backward pass may round its sums in another order, which shows in bfloat16's last bit.
+    assert_equal(run.gradients(x), wanted, torch.finfo(torch.bfloat16).eps, "gradients")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert run.step(x).loss == pytest.approx(loss(model, x).item(), rel=1e-6)
 
 
 class Normalised(nn.Module):

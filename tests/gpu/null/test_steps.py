@@ -31,7 +31,7 @@ def dense(pool, strategy):
     return figures_of(pool, case.graph, strategy, case.batches[0])
 
 
-def test_launches_are_those_of_plain_pytorch_at_most(two_workers):
+def test_a_float32_step_has_no_more_launches_than_plain_pytorch(two_workers):
     model, batch = transformer.Transformer(models.SHAPE), models.text_batch()
     graph = piper.capture(transformer.loss, model, batch, optimizer=adam(model), clip_norm=1.0)
     ours = figures_of(two_workers, graph, recipe(microbatches=4), batch)[0]
