@@ -3,7 +3,7 @@
     python benchmarks/one_gpu 1    # one device: values, cuDNN, Triton, CUPTI, NVML, SMs, time and memory
     python benchmarks/one_gpu 2    # four devices on the card under NCCL: all strategies, both frameworks
 
-It runs from a clone, with no installation and no network, and needs pytest, flax and transformers
+It runs from a clone, with no installation and no network, and needs pytest and transformers
 beside torch and JAX. To rehearse it, add `--device cpu`, or start it by `python -m nullgpu --gpus 1`.
 """
 

@@ -7,4 +7,4 @@ from nullgpu.operators import Watcher
 # cuDNN's planner asks more of a GPU than the null one can answer.
 torch.backends.cudnn.enabled = False
 torch.backends.cuda.enable_cudnn_sdp(False)
-Watcher().__enter__()
+Watcher().__enter__()  # type: ignore[no-untyped-call]

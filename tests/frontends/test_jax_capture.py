@@ -23,18 +23,8 @@ from piper.frontends.jax import transformer
 from piper.frontends.jax.lending import adopt
 from piper.frontends.jax.partition import effort
 from support import models
-from support.jax_models import (
-    ADAM,
-    NNX_TRANSFORMS,
-    error,
-    layer,
-    layers,
-    looped,
-    nnx_stack,
-    pairs,
-    scanned,
-    stacked,
-)
+from support.jax_models import ADAM, error, layer, layers, looped, pairs, scanned, stacked
+from support.nnx_models import NNX_TRANSFORMS, nnx_stack
 from support.strategies import STRATEGIES
 
 

@@ -4,15 +4,16 @@ import jax
 import optax
 import pytest
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import nullgpu
 import piper
+from piper.frontends import settings
+from piper.runtime.kernels import KernelCache
 from support import fused_jax, jax_models, models
 from support.plain import adam, assert_equal
 
 
-def llama(padded, loss=models.hub_loss):
+def llama(padded):
     """With heads of 64, which is a size that every backend of attention takes."""
     from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -24,22 +25,33 @@ def llama(padded, loss=models.hub_loss):
         mask = torch.arange(64) < torch.tensor([[64], [40], [17], [64]])
         batch |= {"attention_mask": mask.long(), "labels": ids.masked_fill(~mask, -100)}
     options = {"tags": {"LAYER": "model.layers.*"}, "compute_dtype": "bfloat16"}
-    graph = piper.capture(loss, model, batch, optimizer=adam(model), **options)
+    graph = piper.capture(models.hub_loss, model, batch, optimizer=adam(model), **options)
     return piper.compile(graph, piper.recipe(microbatches=2)), batch
 
 
+@pytest.fixture
+def cudnn_only(one_worker, machine):
+    """A pool whose worker has no other backend of attention."""
+    pool = one_worker["torch"]
+
+    def use(worker, backends):
+        settings.apply(backends)
+        worker.kernels = KernelCache(
+            worker.device.where
+        )  # each has the backend that it was traced with
+
+    usual = {name: pool.workers.options.settings[name] for name in settings.ATTENTION}
+    pool.workers.visit(use, {name: "cudnn" in name for name in usual} if machine.is_real else usual)
+    yield pool
+    pool.workers.visit(use, usual)
+
+
 @pytest.mark.parametrize("padded", [False, True], ids=["causal", "padded"])
-def test_cudnn_attention(one_worker, machine, padded):
-    backends = [SDPBackend.CUDNN_ATTENTION] if machine.is_real else []
-
-    def loss(model, batch):
-        with sdpa_kernel([*backends, SDPBackend.MATH]):  # the latter for the CPU, at capture
-            return models.hub_loss(model, batch)
-
-    plan, batch = llama(padded, loss)
-    report = one_worker["torch"].check(plan, batch)
+def test_cudnn_attention(cudnn_only, machine, padded):
+    plan, batch = llama(padded)
+    report = cudnn_only.check(plan, batch)
     assert report.ok, report
-    timeline = one_worker["torch"].launch(plan).step(batch, profile="kernels").timeline
+    timeline = cudnn_only.launch(plan).step(batch, profile="kernels").timeline
     if machine.is_real:
         assert any("cudnn" in kernel.name for kernel in timeline.kernels)
 

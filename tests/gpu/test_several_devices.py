@@ -56,7 +56,7 @@ WITH_EXPERTS = {
         recipe(dp=4, ep=4, microbatches=2), stream(where(KIND="all_to_all", MB=1), "second")
     ),
 }
-ALL = DENSE | WITH_EXPERTS
+ALL = WITH_EXPERTS | DENSE
 
 
 @pytest.mark.parametrize("kind", ["transfer", "all_reduce"])
@@ -71,23 +71,6 @@ def test_a_bare_message(four_workers, kind):
     workers.connect([channel])
     arrived = {0: 1, 3: 1} if kind == "transfer" else {0: 5, 3: 5}
     assert workers.visit(exchange, channel) == {1: 2, 2: 3} | arrived
-
-
-def free_bytes(worker):
-    return torch.cuda.mem_get_info()[0] if worker.device.where.type == "cuda" else None
-
-
-@pytest.mark.filterwarnings("ignore:The priority and SMs")
-@pytest.mark.parametrize("framework", ["torch", "jax"])
-@pytest.mark.parametrize("strategy", ALL)
-def test_equals_the_plain_run(four_workers, framework, strategy, record_property):
-    case, pool = (
-        exact.case(framework, 4 if strategy in WITH_EXPERTS else 0),
-        four_workers[framework],
-    )
-    case.assert_trains_like_plain(disturb(pool.launch(piper.compile(case.graph, ALL[strategy]))))
-    if free := pool.workers.visit(free_bytes)[0]:
-        record_property("free on GPU 0", f"{free / 1e9:.1f} GB")
 
 
 @pytest.mark.parametrize("framework", ["torch", "jax"])
@@ -112,6 +95,23 @@ def test_a_llama_in_bfloat16(four_workers):
     graph = piper.capture(loss, model, batch, optimizer=adam(model), **options)
     report = four_workers["torch"].check(piper.compile(graph, STRATEGIES["ZeRO-3"]), batch)
     assert report.ok, report
+
+
+def free_bytes(worker):
+    return torch.cuda.mem_get_info()[0] if worker.device.where.type == "cuda" else None
+
+
+@pytest.mark.filterwarnings("ignore:The priority and SMs")
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+@pytest.mark.parametrize("strategy", ALL)
+def test_equals_the_plain_run(four_workers, framework, strategy, record_property):
+    case, pool = (
+        exact.case(framework, 4 if strategy in WITH_EXPERTS else 0),
+        four_workers[framework],
+    )
+    case.assert_trains_like_plain(disturb(pool.launch(piper.compile(case.graph, ALL[strategy]))))
+    if free := pool.workers.visit(free_bytes)[0]:
+        record_property("free on GPU 0", f"{free / 1e9:.1f} GB")
 
 
 def test_a_killed_worker_is_an_error(four_workers):

@@ -17,6 +17,7 @@ import piper
 from piper import recipe
 from piper.errors import BatchError
 from support import jax_models, models
+from support.nnx_models import Normed
 from support.plain import assert_equal, relative, sgd
 from support.strategies import STRATEGIES
 from support.twins import text
@@ -71,7 +72,7 @@ def test_dropout_and_statistics_as_in_eval_mode_with_training_unaffected(pool):
 def test_each_jax_library_is_put_in_its_own_mode(pool, library):
     batch, rngs = jax_models.pairs(), nnx.Rngs(0)
     if library == "nnx":
-        model = nnx.Sequential(jax_models.Normed(rngs), nnx.Dropout(0.5, rngs=rngs))
+        model = nnx.Sequential(Normed(rngs), nnx.Dropout(0.5, rngs=rngs))
     else:
         model = [eqx.nn.Linear(4, 4, key=jax.random.key(0)), eqx.nn.Dropout(0.5)]
 

@@ -19,12 +19,12 @@ from support.jax_models import (
     layer,
     layers,
     looped,
-    nnx_stack,
     normal,
     pairs,
     scanned,
     stacked,
 )
+from support.nnx_models import nnx_stack
 from support.plain import assert_equal
 from support.strategies import STRATEGIES
 
