@@ -12,6 +12,7 @@ from piper.graph import Graph
 from piper.hooks import Displayed
 from piper.instructions import Program
 from piper.limits import bulk
+from piper.lowering.launch_order import order_launches
 from piper.lowering.placement import check_placement
 from piper.lowering.projection import project
 from piper.lowering.sequence import total_order
@@ -78,10 +79,12 @@ def compile(
         return max(price(node, site).seconds for site in sites.of(node))
 
     shares: dict[Mesh, list[Node]] = defaultdict(list)
-    for node in total_order(graph._dag, seconds, nccl=not costs._host_computes):
+    for node in total_order(graph._dag, seconds):
         for mesh in node.meshes:
             shares[mesh].append(node)
     programs = tuple(project(graph._dag, shares[mesh], mesh) for mesh in sorted(shares))
+    if not costs._host_computes:  # gloo has no launch order
+        programs = order_launches(graph, programs, sites, costs, price)
     verify(programs)
     if memory_limit is not None:
         check_fit(graph, programs, costs._target, memory_limit)

@@ -1,10 +1,10 @@
 """List-schedules the whole DAG into one total order.
 
-Every device launches its communication in this order, which is NCCL's condition for progress.
+It settles the order of each device's kernels, and of the communication on each lane.
 """
 
 import heapq
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import count
 
@@ -23,14 +23,14 @@ Vertex = str | int
 _URGENCY = {"B": 0, "BI": 0, "F": 1, "BW": 2}
 
 
-def total_order(dag: Dag, seconds: Callable[[Node], float], nccl: bool) -> list[Node]:
+def total_order(dag: Dag, seconds: Callable[[Node], float]) -> list[Node]:
     """The nodes by the time they start, if each starts as soon as it can."""
-    return _Scheduler(dag, seconds, nccl).run()
+    return _Scheduler(dag, seconds).run()
 
 
 class _Scheduler:
-    def __init__(self, dag: Dag, seconds: Callable[[Node], float], nccl: bool) -> None:
-        self.dag, self.seconds, self.nccl = dag, seconds, nccl
+    def __init__(self, dag: Dag, seconds: Callable[[Node], float]) -> None:
+        self.dag, self.seconds = dag, seconds
         self.needs: dict[Vertex, list[Vertex]] = {
             id: list(action.needs) for id, action in dag.actions.items()
         }
@@ -45,8 +45,6 @@ class _Scheduler:
         self.missing = {vertex: len(needs) for vertex, needs in self.needs.items()}
         self.ready: dict[Mesh, list[tuple[object, int, Node]]] = defaultdict(list)
         self.busy: set[Mesh] = set()
-        self.reducing: dict[object, deque[Node]] = defaultdict(deque)
-        """By lane: the all-reduce of gradients that is under way, and those that wait for it."""
         self.running: list[tuple[float, int, Vertex]] = []
         self.order: list[Node] = []
         self.ticket = count()
@@ -74,22 +72,13 @@ class _Scheduler:
     def release(self, vertex: Vertex) -> None:
         if isinstance(vertex, int):
             self.finish(vertex)
-        elif self.queues(node := self.dag.actions[vertex].node):
-            queue = self.reducing[node.stream, node.meshes]
-            queue.append(node)
-            if len(queue) == 1:
-                self.start(node)
-        elif node.communicates:
+        elif (node := self.dag.actions[vertex].node).communicates:
             self.start(node)
         else:
             turn = self.dag.constraints.turns.get(vertex, (0.0, 0))
             urgency = _URGENCY.get(str(node.tags.get("PASS")), len(_URGENCY))
             rank = (turn, urgency, node.microbatch or 0)
             heapq.heappush(self.ready[node.meshes[0]], (rank, next(self.ticket), node))
-
-    def queues(self, node: Node) -> bool:
-        """An all-reduce that is launched before its lane is free holds up all that NCCL gets later."""
-        return self.nccl and bool(node.weights) and node.kind == "all_reduce"
 
     def start(self, node: Node) -> None:
         self.order.append(node)
@@ -99,11 +88,6 @@ class _Scheduler:
         node = self.dag.actions[vertex].node if isinstance(vertex, str) else None
         if node and not node.communicates:
             self.busy.remove(node.meshes[0])
-        elif node and self.queues(node):
-            queue = self.reducing[node.stream, node.meshes]
-            queue.popleft()
-            if queue:
-                self.start(queue[0])
         for follower in self.followers[vertex]:
             self.missing[follower] -= 1
             if not self.missing[follower]:

@@ -68,10 +68,11 @@ class Network:
         sites: Sites,
         host_computes: bool,
         stops_host: Callable[[Action], bool] | None = None,
+        launch_order: bool = True,
     ) -> None:
         """With `stops_host`, a host issues kernels ahead of its device, up to where it needs the
-        result of such an action."""
-        self._stops_host = stops_host
+        result of such an action. Without `launch_order`, no launch waits for an earlier one."""
+        self._stops_host, self._launch_order = stops_host, launch_order
         self.vertices: list[Vertex] = []
         self._sites, self._host_computes = sites, host_computes
         self._devices = [_Device() for _ in sites.classes]
@@ -137,8 +138,9 @@ class Network:
                     host = self._sites.hosts[at]
                     device.free[COMPUTE] = self._add(Vertex(issued, "launch", node, host))
                 else:
-                    device.launched = self._add(Vertex(device.launched + ready))
-                    needs += device.launched
+                    if self._launch_order:
+                        ready = device.launched = self._add(Vertex(device.launched + ready))
+                    needs += ready
                     if self._stops_host:
                         device.issued = self._add(Vertex(device.issued, "launch", node, site))
             done = self._add(Vertex(needs, "run", node, site))
