@@ -15,6 +15,8 @@ if TYPE_CHECKING:
     from piper.timeline import Timeline
 
 ELSEWHERE, OVERHEAD = "other devices", "overhead"
+HELD = "held behind "
+"""With a kind of communication after it: the cause of a wait for a launch that one of those held."""
 
 
 class Gap(NamedTuple):
@@ -24,6 +26,8 @@ class Gap(NamedTuple):
     cause: str
     start: float
     end: float
+    behind: str = ""
+    """If it is a wait for a launch that was held: the id of the node that held it."""
 
 
 class Findings(NamedTuple):
@@ -68,11 +72,16 @@ def _beside(row: Row, step_time: float) -> Iterator[Gap]:
 def _joined(gaps: Iterator[Gap]) -> list[Gap]:
     joined: list[Gap] = []
     for gap in gaps:
-        if joined and (last := joined[-1])[:2] == gap[:2] and last.end == gap.start:
-            joined[-1] = last._replace(end=gap.end)
+        if joined and _continues(joined[-1], gap):
+            joined[-1] = joined[-1]._replace(end=gap.end)
         else:
             joined.append(gap)
     return joined
+
+
+def _continues(first: Gap, second: Gap) -> bool:
+    is_alike = (first.cause, first.behind) == (second.cause, second.behind)
+    return is_alike and first.device == second.device and first.end == second.start
 
 
 def _shapes(graph: Graph) -> dict[str, str]:
@@ -99,13 +108,13 @@ class _Overlay:
         self._sites = sites = Sites(plan.graph, timeline._topology)
         self._network = Network(plan.graph, plan._programs, sites, timeline._origin.host_computes)
         self._rows = [timeline._row_of[devices[0]] for devices in sites.classes]
-        self._step_time = timeline.step_time
+        self._step_time, self._graph, self._hold = timeline.step_time, plan.graph, timeline._hold
         vertices = self._network.vertices
         times: dict[int, tuple[float, float]] = {}
         self._shown_on: dict[int, int] = {}
         for number, shown in enumerate(self._network.shown):
-            for node, _, _, last in shown:
-                start, end = self._rows[number].times[node.id]
+            for showing in shown:
+                last, (start, end) = showing.last, self._rows[number].times[showing.node.id]
                 if last not in times or end > times[last][1]:
                     times[last], self._shown_on[last] = (start, end), number
         self._times = times
@@ -142,13 +151,11 @@ class _Overlay:
             kernels = [each.last for each in shown if not each.node.communicates]
             gaps = [(self._blocker[at], *self._times[at]) for at in kernels]
             for awaited, until, end in (*gaps, (self._last, self._step_time, self._step_time)):
-                for part in reversed(list(self._blame(awaited, since, until))):
-                    yield Gap(row.devices[0], *part)
+                yield from reversed(list(self._blame(row.devices[0], awaited, since, until)))
                 since = max(since, end)
 
-    def _blame(
-        self, awaited: int | None, since: float, until: float
-    ) -> Iterator[tuple[str, float, float]]:
+    def _blame(self, device: int, awaited: int | None, since: float, until: float) -> Iterator[Gap]:
+        """The parts of one gap, from its end backwards."""
         for at in self._chain(awaited):
             if until <= since:
                 return
@@ -156,9 +163,15 @@ class _Overlay:
             node = self._network.vertices[at].node
             assert node
             if end < until:
-                yield OVERHEAD, end, until
+                yield Gap(device, OVERHEAD, end, until)
             if start < end:
-                yield node.kind if node.communicates else ELSEWHERE, start, end
+                yield Gap(device, node.kind if node.communicates else ELSEWHERE, start, end)
             until = start
+            if hold := self._hold(self._sites.classes[self._shown_on[at]][0], node.id):
+                ready = max(since, self._times[at][0] - hold.seconds)
+                if ready < until:
+                    cause = HELD + self._graph[hold.behind].kind
+                    yield Gap(device, cause, ready, until, hold.behind)
+                    until = ready
         if since < until:
-            yield OVERHEAD, since, until
+            yield Gap(device, OVERHEAD, since, until)

@@ -1,16 +1,19 @@
 """Predicts a step by reading the same instructions that the runtime does."""
 
+from collections.abc import Sequence
+
 from piper.costs.base import Costs, check_costs
+from piper.holds import Hold, Launch, find_holds
 from piper.limits import bulk
 from piper.memory import Memory
 from piper.plan import Plan, check_plan
 from piper.progress import announced
 from piper.rows import Span
 from piper.simulation.clock import schedule
-from piper.simulation.network import Network
+from piper.simulation.network import Network, Showing
 from piper.simulation.occupancy import occupancy
 from piper.sites import Sites
-from piper.timeline import Origin, Timeline
+from piper.timeline import Details, Origin, Timeline
 
 
 @bulk
@@ -26,7 +29,7 @@ def simulate(plan: Plan, costs: Costs) -> Timeline:
         (
             devices,
             [replicas[device] for device in devices],
-            [Span(node, lane, starts[first], ends[last]) for node, lane, first, last in shown],
+            [Span(each.node, each.lane, starts[each.first], ends[each.last]) for each in shown],
         )
         for devices, shown in zip(sites.classes, network.shown, strict=True)
     ]
@@ -40,4 +43,17 @@ def simulate(plan: Plan, costs: Costs) -> Timeline:
         return found
 
     origin = Origin(plan, costs._host_computes, costs._peak, costs._target)
-    return Timeline("predicted", rows, origin, memory)
+    holds = {} if costs._host_computes else _holds(network, sites, ends)
+    return Timeline("predicted", rows, origin, memory, Details({}, [], {}, {}, holds))
+
+
+def _holds(network: Network, sites: Sites, ends: Sequence[float]) -> dict[tuple[int, str], Hold]:
+    def launch(showing: Showing) -> Launch:
+        ready = max((ends[vertex] for vertex in showing.ready), default=0.0)
+        return Launch(showing.node.id, showing.first, ready)
+
+    launches = {
+        devices[0]: [launch(each) for each in shown if each.node.communicates]
+        for devices, shown in zip(sites.classes, network.shown, strict=True)
+    }
+    return find_holds(launches)

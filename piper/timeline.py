@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from piper import printing
 from piper.errors import PiperError
 from piper.explanation import Findings, explain, guess
+from piper.holds import Hold
 from piper.hooks import Displayed, above
 from piper.limits import bulk
 from piper.listings.regions import Target
@@ -63,12 +64,14 @@ class Counter(NamedTuple):
 
 
 class Details(NamedTuple):
-    """What only a recording has."""
+    """What a timeline has beside its spans. All but the holds come only from a recording."""
 
     waits: dict[tuple[int, str], float]
     kernels: list[Kernel]
     counters: dict[int, dict[str, Counter]]
     host: dict[tuple[int, str], float]
+    holds: Mapping[tuple[int, str], Hold] = {}
+    """By device and node. The first device of a row stands for the others."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,6 +88,11 @@ class Event:
     end: float
     waited: float = 0.0
     """For recorded communication: how long before its start it was issued, and waited for a peer."""
+    held: float = 0.0
+    """For communication on GPUs: how long before its start all its devices were ready for it, while
+    NCCL's launch order held it behind an earlier launch that was not."""
+    held_behind: str | None = None
+    """The id of that launch's node. It may be on another of the devices that take part."""
 
     @property
     def duration(self) -> float:
@@ -193,10 +201,12 @@ class Timeline(Displayed):
     @cached_property
     def idle(self) -> dict[str, float]:
         """The mean device's seconds without compute, by what it was waiting for: a kind of
-        communication, the compute of "other devices", or "overhead" that lies in no node."""
+        communication, the compute of "other devices", "overhead" that lies in no node, or a launch
+        that is "held behind transfer" or behind another kind."""
         causes: dict[str, float] = defaultdict(float)
-        for device, cause, start, end in self._findings.gaps:
-            causes[cause] += (end - start) * len(self._row_of[device].devices) / len(self._row_of)
+        for gap in self._findings.gaps:
+            devices = self._row_of[gap.device].devices
+            causes[gap.cause] += (gap.end - gap.start) * len(devices) / len(self._row_of)
         return dict(sorted(causes.items(), key=lambda cause: -cause[1]))
 
     @cached_property
@@ -218,7 +228,14 @@ class Timeline(Displayed):
     def _event(self, span: Span, device: int, replica: int) -> Event:
         node, lane, start, end = span
         waited = self._details.waits.get((device, node.id), 0.0)
-        return Event(span.name, node.id, node.tags, device, lane.label(replica), start, end, waited)
+        held, behind = self._hold(device, node.id) or (0.0, None)
+        stream = lane.label(replica)
+        return Event(
+            span.name, node.id, node.tags, device, stream, start, end, waited, held, behind
+        )
+
+    def _hold(self, device: int, node: str) -> Hold | None:
+        return self._details.holds.get((self._row_of[device].devices[0], node))
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes JSON, compressed if the name ends in .gz, with all but the plan and its model."""

@@ -1,12 +1,13 @@
 """Joins what each worker recorded into one timeline."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from piper.instructions import Lane
+from piper.holds import Hold, Launch, find_holds
+from piper.instructions import Communication, Lane
 from piper.memory import CATEGORIES, Memory
 from piper.plan import Plan
 from piper.rows import Span
@@ -48,7 +49,7 @@ def timeline_of(
     """`offsets` say how far each device's clock is ahead.
 
     Communication starts when its last participant has issued it and has finished what came before it
-    in the lane: until then it only waits.
+    in the lane. On GPUs, their earlier launches must be as far too. Until then it only waits.
     """
     graph = plan.graph
     replicas = {d: at for program in plan._programs for at, d in enumerate(program.devices)}
@@ -58,19 +59,30 @@ def timeline_of(
         groups = graph._dag.actions[id].groups
         return id, next((group[0] for group in groups if device in group), replicas[device])
 
-    starts: dict[tuple[str, int], float] = defaultdict(float)
-    for device, recording in recordings.items():
-        free: dict[Lane, float] = {}
-        for id, lane, issued, end in sorted(recording.stamps, key=lambda stamp: stamp.start):
-            key, ready = meeting(id, device), max(issued, free.get(lane, issued))
-            starts[key], free[lane] = max(starts[key], ready - first - offsets[device]), end
-    rows, memory, details = [], dict[int, Memory](), Details({}, [], {}, {})
+    starts: dict[Hashable, float] = defaultdict(float)
+    launches: dict[int, list[Launch]] = {}
+    for program in plan._programs:
+        launched = [each.node for each in program.instructions if isinstance(each, Communication)]
+        for device in recordings.keys() & program.devices:
+            ready = _ready(recordings[device].stamps, first + offsets[device])
+            launches[device] = [Launch(id, meeting(id, device), ready[id]) for id in launched]
+            for launch in launches[device]:
+                starts[launch.meeting] = max(starts[launch.meeting], launch.ready)
+    expected = {} if kind == "cpu" else find_holds(launches)
+
+    holds: dict[tuple[int, str], Hold] = {}
+    rows, memory, details = [], dict[int, Memory](), Details({}, [], {}, {}, holds)
     for device, recording in sorted(recordings.items()):
         zero, spans = first + offsets[device], {}
         for id, lane, issued, end in recording.stamps:
             node, start = graph[id], issued - zero
             if node.communicates:
                 start = min(starts[meeting(id, device)], end - zero)
+                hold = expected.get((device, id))
+                # What ended before the earlier launch was ready has evidently not waited for it.
+                if hold and start + hold.seconds <= end - zero:
+                    holds[device, id] = hold
+                    start += hold.seconds
                 details.waits[device, id] = max(0.0, start - (issued - zero))
             spans[id] = Span(node, lane, start, end - zero)
         rows.append(([device], [replicas[device]], spans.values()))
@@ -85,6 +97,16 @@ def timeline_of(
             details.counters.setdefault(device, {})[name] = Counter(times - zero, values)
     origin = Origin(plan, kind == "cpu", target="traced" if kind == "cpu" else "fused")
     return Timeline("actual", rows, origin, memory, details)
+
+
+def _ready(stamps: Sequence[Stamp], zero: float) -> dict[str, float]:
+    """By node: how long after `zero` it had been issued and its lane was free."""
+    ready: dict[str, float] = {}
+    free: dict[Lane, float] = {}
+    for id, lane, issued, end in sorted(stamps, key=lambda stamp: stamp.start):
+        ready[id] = max(issued, free.get(lane, issued)) - zero
+        free[lane] = end
+    return ready
 
 
 def _memory(counts: Sequence[Count], spans: Mapping[str, Span]) -> Memory:

@@ -37,9 +37,8 @@ def to_pandas(things: Any) -> Any:
     if isinstance(items, Mapping) or any(isinstance(each, Timeline | Comparison) for each in items):
         shown = numbered(flattened(items))
         frame = pandas.DataFrame([_figures(e.timeline) for e in shown], [e.label for e in shown])
-        times = [
-            name for name in frame if name.startswith(("waiting", "overhead", "exposed", "hidden"))
-        ]
+        prefixes = ("waiting", "held", "overhead", "exposed", "hidden")
+        times = [name for name in frame if name.startswith(prefixes)]
         return frame.fillna(dict.fromkeys(times, 0.0))
     return _frame(pandas, map(_record, items))
 
@@ -73,7 +72,8 @@ def _compared(comparison: Comparison) -> Iterator[Record]:
 
 def _record(item: Any, **more: Any) -> Record:
     if isinstance(item, Event):
-        names = ["name", "node", "device", "stream", "start", "end", "duration", "waited"]
+        names = ["name", "node", "device", "stream", "start", "end", "duration"]
+        names += ["waited", "held", "held_behind"]
     elif isinstance(item, Node):
         names = ["id", "name", "devices", "stream", "nbytes", "source"]
     elif dataclasses.is_dataclass(item):

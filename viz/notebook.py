@@ -108,7 +108,7 @@ def _budget(shown: Shown, longest: float) -> str:
         "computing": (timeline.step_time - sum(timeline.idle.values()), palette.ACTIVITIES["F"])
     }
     for cause, seconds in timeline.idle.items():
-        parts[waiting(cause)] = seconds, (palette.WAITS | palette.ACTIVITIES)[cause]
+        parts[waiting(cause)] = seconds, palette.of_wait(cause)
     bar = "".join(
         f'<div title="{name}: {printing.duration(seconds)}" style="width:{seconds / longest:.2%};'
         f"background:{colour};color:{palette.INK};overflow:hidden;white-space:nowrap;font-size:11px;"

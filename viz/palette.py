@@ -1,5 +1,7 @@
 """One colour for each activity, in every view. All carry dark text, on a light or a dark page."""
 
+from piper.explanation import HELD
+
 INK = "#1c1c1c"
 ACCENT = "#e0245e"
 
@@ -20,6 +22,7 @@ ACTIVITIES = {
 SECOND_STAGE = {"F": "#6fa6de", "B": "#6fbb72", "BI": "#58bfa3", "BW": "#bdd45f"}
 """For every other stage of a device that has several."""
 WAITS = {"other devices": "#b4b4b4", "overhead": "#dcdcdc"}
+HELD_LAUNCH = "#f2789f"
 MEMORY = {
     "weights": "#8da0cb",
     "gradients": "#66c2a5",
@@ -29,6 +32,11 @@ MEMORY = {
     "workspace": "#e5c494",
     "other": "#b4b4b4",
 }
+
+
+def of_wait(cause: str) -> str:
+    """The colour of one of the causes in `Timeline.idle`."""
+    return HELD_LAUNCH if cause.startswith(HELD) else (WAITS | ACTIVITIES)[cause]
 
 
 def spoken(activity: str) -> str:

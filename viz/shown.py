@@ -9,6 +9,7 @@ from typing import NamedTuple
 from piper import printing
 from piper.comparison import Comparison
 from piper.errors import PiperError
+from piper.explanation import HELD, OVERHEAD
 from piper.rows import Row
 from piper.timeline import Timeline
 from piper.viz.palette import spoken
@@ -86,7 +87,9 @@ def headline(timeline: Timeline) -> str:
 
 
 def waiting(cause: str) -> str:
-    return cause if cause == "overhead" else f"waiting for {spoken(cause)}"
+    if cause == OVERHEAD or cause.startswith(HELD):
+        return spoken(cause)
+    return f"waiting for {spoken(cause)}"
 
 
 def diagnosis(timeline: Timeline) -> str:

@@ -168,6 +168,8 @@ class _Source:
             details = place + self._describe(span)
             if waited := waits.get((device, node.id)):
                 details += packets.arguments([("waited", waited)])
+            if hold := self.timeline._hold(device, node.id):
+                details += packets.arguments([("held", hold.seconds), ("held_behind", hold.behind)])
             if span.lane.direction == "to":
                 flows = [self._flows[node.id, each] for each in self._receivers(node)[device]]
                 details += fragment(flow_ids=flows)
@@ -178,9 +180,11 @@ class _Source:
                 flow = fragment(terminating_flow_ids=[self._flows[node.id, device]])
                 packets.instant(track, end, packets.named("arrived", "arrival") + place + flow)
             packets.end(track, end)
-        for _, cause, since, until in self._gaps[row.devices[0]]:
-            details = packets.named(waiting(cause), "idle") + place
-            tracks[None].slice(self.time(since), self.time(until), details)
+        for gap in self._gaps[row.devices[0]]:
+            details = packets.named(waiting(gap.cause), "idle") + place
+            if gap.behind:
+                details += packets.arguments([("held_behind", gap.behind)])
+            tracks[None].slice(self.time(gap.start), self.time(gap.end), details)
 
     def _nest(
         self, track: int, kernels: Sequence[Kernel], since: int, end: int, place: bytes

@@ -11,7 +11,8 @@ import numpy as np
 
 from piper import formats
 from piper.errors import PiperError
-from piper.explanation import ELSEWHERE, OVERHEAD, Findings, Gap
+from piper.explanation import ELSEWHERE, HELD, OVERHEAD, Findings, Gap
+from piper.holds import Hold
 from piper.instructions import Lane
 from piper.limits import bulk
 from piper.memory import Memory
@@ -20,7 +21,7 @@ from piper.rows import Span
 from piper.tags import KINDS, PASSES, Tags
 from piper.timeline import Counter, Details, Kernel, Origin, Timeline
 
-FORMAT, VERSION = "piper timeline", 1
+FORMAT, VERSION = "piper timeline", 2
 _PLAIN = ("id", "stream", "source", "region", "microbatch", "nbytes", "keeps", "label")
 
 T = TypeVar("T", bound=Hashable)
@@ -63,6 +64,7 @@ def save(timeline: Timeline, path: str | os.PathLike[str]) -> Path:
         "memory": [[device, memories[each]] for device, each in timeline.memory.items()],
         "waits": [[*key, seconds] for key, seconds in details.waits.items()],
         "host": [[*key, seconds] for key, seconds in details.host.items()],
+        "holds": [[*key, *hold] for key, hold in details.holds.items()],
         "kernels": details.kernels,
         "counters": [
             [device, name, each.times.tolist(), each.values.tolist()]
@@ -93,11 +95,18 @@ def load(path: str | os.PathLike[str]) -> Timeline:
 def from_json(contents: object, path: str | os.PathLike[str]) -> Timeline:
     if isinstance(contents, dict) and "traceEvents" in contents:
         raise PiperError(f"{path} is a profiler's trace.\nRead it with Timeline.from_trace.")
-    own = formats.checked(contents, path, FORMAT, VERSION)
+    own = formats.checked(_migrated(contents), path, FORMAT, VERSION)
     try:
         return _timeline(own)
     except (LookupError, TypeError, ValueError, AttributeError, PiperError) as error:
         raise PiperError(f"{path} is damaged: {type(error).__name__}: {error}") from error
+
+
+def _migrated(contents: object) -> object:
+    """Version 1 has no holds, and so its gaps name no node that held a launch."""
+    if isinstance(contents, dict) and contents.get("version") == 1:
+        return contents | {"version": 2, "holds": []}
+    return contents
 
 
 def _timeline(own: dict[str, Any]) -> Timeline:
@@ -123,13 +132,16 @@ def _timeline(own: dict[str, Any]) -> Timeline:
             yield Span(nodes[node], lanes[lane], start, end)
 
     waits, host = ({(d, id): float(s) for d, id, s in own[name]} for name in ("waits", "host"))
-    details = Details(waits, [Kernel(*each) for each in own["kernels"]], {}, host)
+    holds = {(d, id): Hold(float(seconds), behind) for d, id, seconds, behind in own["holds"]}
+    if strangers := {hold.behind for hold in holds.values()} - {node.id for node in nodes}:
+        raise ValueError(f"a launch is held behind {strangers.pop()!r}, which is no node")
+    details = Details(waits, [Kernel(*each) for each in own["kernels"]], {}, host, holds)
     for device, name, *series in own["counters"]:
         details.counters.setdefault(device, {})[name] = Counter(*np.array(series, dtype=float))
     path = own["path"] and [(device, id) for device, id in own["path"]]
     gaps, mfu = [Gap(*each) for each in own["gaps"]], own["mfu"] and float(own["mfu"])
     findings = Findings(gaps, path, dict(own["shapes"]), dict(own["pairs"]), mfu)
-    kinds = {*(node.activity for node in nodes), *(gap.cause for gap in gaps)}
+    kinds = {*(node.activity for node in nodes), *(gap.cause.removeprefix(HELD) for gap in gaps)}
     if unknown := kinds - {*KINDS, *PASSES, "copy", "collective", ELSEWHERE, OVERHEAD}:
         raise ValueError(f"{unknown.pop()!r} is no kind of work")
     memories = [Memory(*each) for each in own["memories"]]

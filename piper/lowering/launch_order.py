@@ -50,9 +50,9 @@ def _starts(network: Network, price: Pricing) -> Starts:
     seconds, _ = schedule(network.vertices, price)
     starts: dict[str, tuple[float, int]] = {}
     for shown in network.shown:
-        for node, _, vertex, _ in shown:
-            start = seconds[vertex], vertex
-            starts[node.id] = max(start, starts.get(node.id, start))
+        for showing in shown:
+            id, start = showing.node.id, (seconds[showing.first], showing.first)
+            starts[id] = max(start, starts.get(id, start))
     return starts
 
 

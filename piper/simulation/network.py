@@ -42,6 +42,8 @@ class Showing(NamedTuple):
     lane: Lane
     first: int
     last: int
+    ready: Moment = ()
+    """For communication: when its data is made and its lane is free."""
 
 
 @dataclass
@@ -146,7 +148,7 @@ class Network:
             done = self._add(Vertex(needs, "run", node, site))
             for device, instruction in members:
                 lane, last = instruction.lane, done
-                device.free[lane] = done
+                ready, device.free[lane] = device.free[lane], done
                 if isinstance(instruction, Receive):
                     last = device.arrived[lane] = self._add(Vertex(done, "arrive", node, site))
-                device.shown.append(Showing(node, lane, done[0], last[0]))
+                device.shown.append(Showing(node, lane, done[0], last[0], ready))

@@ -44,7 +44,7 @@ def test_a_damaged_timeline_is_refused(tmp_path):
     text = (path := recorded(plan_of()).save(tmp_path / "step.json")).read_text()
     for damaged, message in [
         (text[:999], "cut short"),
-        (text.replace('"version":1', '"version":2'), "format version 2"),
+        (text.replace('"version":2', '"version":3'), "format version 3"),
         (text.replace('"start":[0.0', '"start":[NaN'), "damaged.*runs from nan"),
         (text.replace('"path":[', '"path":[[0,"absent"],'), "damaged"),
         (text.replace('"lanes":[0', '"lanes":[99'), "damaged"),
