@@ -112,6 +112,11 @@ class Bucket:
         """
         return _copies(self.meshes, self.tensor, self.slices, self.layout.ways)
 
+    @property
+    def contributors(self) -> tuple[Mesh, ...]:
+        """For each slice, the devices whose terms make up its gradient, however it is sharded."""
+        return _copies(self.meshes, self.tensor, self.slices, 1)
+
     @cached_property
     def seats(self) -> dict[int, Seat]:
         return {

@@ -11,7 +11,9 @@ from piper import printing
 from piper.actions import Buffer, Operand, Routing, Slot
 from piper.codecs import Codec
 from piper.nodes import COMPUTE_STREAM, Mesh
+from piper.ordering import Gate
 from piper.recomputation import Kept
+from piper.signatures import Signature, Total
 
 
 class Lane(NamedTuple):
@@ -105,6 +107,7 @@ class Compute:
     changes: tuple[str, ...]
     weights: tuple[str, ...]
     gradients: tuple[str, ...]
+    signature: Signature
 
     def __str__(self) -> str:
         call = f"{_assigned(self.writes)}{self.node}({_sums(self.reads)})"
@@ -121,6 +124,7 @@ class Update:
     reads: tuple[Operand, ...]
     writes: tuple[str, ...]
     borrows: tuple[str, ...]
+    totals: tuple[Total, ...]
 
     def __str__(self) -> str:
         return f"{_assigned(self.writes)}{self.node}({_sums(self.reads)}){_beside(self.borrows)}"
@@ -283,6 +287,8 @@ class Program:
 
     devices: Mesh
     instructions: tuple[Instruction, ...]
+    gates: tuple[Gate, ...] = ()
+    """What the user's orders ask of it."""
 
     def __repr__(self) -> str:
         length = printing.count(len(self.instructions), "instruction")

@@ -12,6 +12,7 @@ from piper.graph import Graph
 from piper.hooks import Displayed
 from piper.instructions import Program
 from piper.limits import bulk
+from piper.lowering.declarations import Declarations
 from piper.lowering.launch_order import order_launches
 from piper.lowering.placement import check_placement
 from piper.lowering.projection import project
@@ -72,17 +73,18 @@ def compile(
         check_number("memory_limit, the bytes that each device has,", memory_limit)
     graph = (chain() if strategy is None else chain(strategy))(graph)
     check_placement(graph._work)
-    price, sites = costs._pricing(graph), Sites(graph, costs._topology)
+    dag, price, sites = graph._dag, costs._pricing(graph), Sites(graph, costs._topology)
 
     def seconds(node: Node) -> float:
         """One order serves all replicas, so it is chosen for the slowest."""
         return max(price(node, site).seconds for site in sites.of(node))
 
     shares: dict[Mesh, list[Node]] = defaultdict(list)
-    for node in total_order(graph._dag, seconds):
+    for node in total_order(dag, seconds):
         for mesh in node.meshes:
             shares[mesh].append(node)
-    programs = tuple(project(graph._dag, shares[mesh], mesh) for mesh in sorted(shares))
+    declarations = Declarations(graph._trace, graph._work, dag.flow)
+    programs = tuple(project(dag, declarations, shares[mesh], mesh) for mesh in sorted(shares))
     if not costs._host_computes:  # gloo has no launch order
         programs = order_launches(graph, programs, sites, costs, price)
     verify(programs)

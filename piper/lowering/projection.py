@@ -33,6 +33,7 @@ from piper.instructions import (
     values_read,
     values_written,
 )
+from piper.lowering.declarations import Declarations
 from piper.lowering.launches import WINDOW, delay_gathers, post_receives_early
 from piper.nodes import Mesh, Node
 
@@ -56,21 +57,23 @@ class _Step:
         return lane_of(self.main)
 
 
-def project(dag: Dag, order: Sequence[Node], mesh: Mesh) -> Program:
+def project(dag: Dag, declarations: Declarations, order: Sequence[Node], mesh: Mesh) -> Program:
     """`order` holds the nodes in which `mesh` takes part."""
     order = post_receives_early(delay_gathers(dag, order), mesh)
-    return _Projection(dag, mesh, order).program()
+    return _Projection(dag, declarations, mesh, order).program()
 
 
-def _instruction(action: Action, mesh: Mesh) -> Instruction:
+def _instruction(action: Action, declarations: Declarations, mesh: Mesh) -> Instruction:
     node, lane = action.node, Lane(action.node.stream)
     if node.kind == "compute":
         assert node.region is not None and node.microbatch is not None
         work = (str(node.tags["PASS"]), node.region, node.microbatch, node.keeps)
         values = (action.reads, action.writes, action.borrows, action.changes)
-        return Compute(node.id, lane, *work, *values, node.weights, action.gradients)
+        weights = (node.weights, action.gradients)
+        return Compute(node.id, lane, *work, *values, *weights, declarations.signature(node))
     if node.kind == "update":
-        return Update(node.id, lane, action.reads, action.writes, action.borrows)
+        totals = declarations.totals(action)
+        return Update(node.id, lane, action.reads, action.writes, action.borrows, totals)
     if action.how:
         return Combine(node.id, lane, action.groups, (), action.reads, action.writes, action.how)
     if node.kind == "all_reduce":
@@ -90,8 +93,10 @@ def _instruction(action: Action, mesh: Mesh) -> Instruction:
 
 
 class _Projection:
-    def __init__(self, dag: Dag, mesh: Mesh, order: Sequence[Node]) -> None:
-        self.dag, self.mesh = dag, mesh
+    def __init__(
+        self, dag: Dag, declarations: Declarations, mesh: Mesh, order: Sequence[Node]
+    ) -> None:
+        self.dag, self.declarations, self.mesh = dag, declarations, mesh
         self.steps: list[_Step] = []
         computing = COMPUTE
         for event, main in self.mains(order):
@@ -113,15 +118,15 @@ class _Projection:
                 if value in flow.buffers and value not in allocated:
                     allocated.add(value)
                     yield value, Allocate(computing, value, flow.buffers[value])
-            yield node.id, _instruction(action, self.mesh)
+            yield node.id, _instruction(action, self.declarations, self.mesh)
 
     def program(self) -> Program:
         ordered: dict[str, list[_Step]] = defaultdict(list)
-        for gate in self.dag.constraints.gates:
-            if gate.mesh == self.mesh:
-                latest = _latest(self.by_id[id] for id in gate.before)
-                for id in gate.after:
-                    ordered[id] += latest
+        gates = tuple(gate for gate in self.dag.constraints.gates if gate.mesh == self.mesh)
+        for gate in gates:
+            latest = _latest(self.by_id[id] for id in gate.before)
+            for id in gate.after:
+                ordered[id] += latest
         finished_at = dict(
             [*self.finishing_sends(), *self.finishing_reductions(), *self.finishing_exchanges()]
         )
@@ -152,7 +157,7 @@ class _Projection:
             instructions += [*step.before, step.main, *step.stores]
             instructions += [Record(step.event, step.lane)] if step.recorded else []
             instructions += step.after
-        return Program(self.mesh, tuple(instructions))
+        return Program(self.mesh, tuple(instructions), gates)
 
     def needs(self, step: _Step, changed_by: dict[object, _Step]) -> list[_Step]:
         """Those that the graph gives, and whichever step last changed the memory that this uses."""

@@ -1,23 +1,15 @@
-"""Checks finished programs on their own evidence, without trusting the lowering that made them.
-
-gloo forgives plans that hang NCCL, and a CPU forgives races between streams, so this is what
-stands between a plan that ran on a laptop and a cluster.
-"""
+"""Follows one program with vector clocks, for races, broken orders, use after free and leaks."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NoReturn
 
 from piper import printing
-from piper.errors import PlanError
 from piper.instructions import (
     COMPUTE,
     AllGather,
-    Allocate,
     AllReduce,
     Clear,
-    Collective,
     Communication,
     Compute,
     Free,
@@ -33,24 +25,12 @@ from piper.instructions import (
     values_read,
     values_written,
 )
-from piper.rendezvous import walk
+from piper.verifier.refusal import refuse
 
 
-def verify(programs: Sequence[Program]) -> None:
-    """Raises `PlanError` if the programs could hang, mix up messages, race or leak."""
-    for meeting in walk(programs):
-        if len(meeting) > 1 and len({_payload(each) for _, each in meeting}) > 1:
-            ends = (f"{each} on {printing.devices(program.devices)}" for program, each in meeting)
-            raise PlanError(f"These would be matched, but carry different data: {'; '.join(ends)}.")
-    for program in programs:
-        _Checker(program).check()
-
-
-def _payload(instruction: Instruction) -> object:
-    assert isinstance(instruction, Communication)
-    if isinstance(instruction, Collective):
-        return instruction.node, instruction.changes, getattr(instruction, "gradients", ())
-    return instruction.node, instruction.like, tuple(map(id, instruction.codecs))
+def check_races(program: Program) -> None:
+    """Raises `PlanError` if the events leave open an order that matters, or memory is not freed."""
+    _Checker(program).check()
 
 
 @dataclass
@@ -71,11 +51,16 @@ class _Checker:
         self.events: dict[str, dict[Lane, int]] = {}
         self.values: dict[str, _Accesses] = {}
         self.gradients: dict[str, _Accesses] = {}
-        self.reduced: set[str] = set()
-        self.buffers: dict[str, str] = {}
-        """How far each buffer has got: see `use_buffers`."""
         self.updated = False
         self.launched: dict[Lane, int] = {}
+        self.positions: dict[str, int] = {}
+        """Of the nodes so far."""
+        self.gates: dict[str, list[int]] = defaultdict(list)
+        """By node: the numbers of the gates that it waits at."""
+        for number, gate in enumerate(program.gates):
+            for node in gate.after:
+                self.gates[node].append(number)
+        self.gate_clocks: dict[int, dict[Lane, int]] = {}
 
     def check(self) -> None:
         for position, instruction in enumerate(self.program.instructions):
@@ -84,7 +69,6 @@ class _Checker:
             self.synchronise(instruction, lane)
             self.use_values(instruction, lane)
             self.use_gradients(instruction, lane)
-            self.use_buffers(instruction)
         if self.values:
             self.fail(f"the step ends, and {printing.some(list(self.values))} is never freed")
         for lane, position in self.launched.items():
@@ -92,11 +76,7 @@ class _Checker:
                 self.fail(f"the step ends without waiting for the stream {lane.label()}")
 
     def fail(self, problem: str) -> NoReturn:
-        instruction = self.program.instructions[self.position]
-        raise PlanError(
-            f"The plan for {printing.devices(self.program.devices)} is unsafe at instruction "
-            f"{self.position} ({instruction}): {problem}."
-        )
+        refuse(self.program, self.program.instructions[self.position], problem)
 
     def synchronise(self, instruction: Instruction, lane: Lane) -> None:
         clock = self.clocks[lane]
@@ -108,7 +88,22 @@ class _Checker:
             for other, position in self.events[instruction.event].items():
                 clock[other] = max(clock.get(other, -1), position)
         elif isinstance(instruction, Communication | Compute | Update):
-            self.launched[lane] = self.position
+            self.launched[lane] = self.positions[instruction.node] = self.position
+            for number in self.gates.get(instruction.node, ()):
+                self.pass_gate(number, lane)
+
+    def pass_gate(self, number: int, lane: Lane) -> None:
+        """Checks that `lane` has waited for all that one of the user's orders puts first."""
+        gate, instructions = self.program.gates[number], self.program.instructions
+        if number not in self.gate_clocks:
+            if absent := [node for node in gate.before if node not in self.positions]:
+                self.fail(f"{gate.origin} puts it after {absent[0]}, which has not been issued")
+            positions = sorted(self.positions[node] for node in gate.before)
+            self.gate_clocks[number] = {lane_of(instructions[at]): at for at in positions}
+        for other, position in self.gate_clocks[number].items():
+            if self.clocks[lane].get(other, -1) < position:
+                earlier = instructions[position]
+                self.fail(f"{gate.origin} puts it after '{earlier}', but no event orders the two")
 
     def access(self, name: str, accesses: _Accesses, lane: Lane, changes: bool) -> None:
         for other, position in (accesses.used if changes else accesses.changed).items():
@@ -146,41 +141,12 @@ class _Checker:
                     if lent:
                         continue
                     self.fail(f"the gradient of {name} was never cleared")
-                if name in self.reduced or self.updated:
-                    self.fail(f"the gradient of {name} has already been reduced or applied")
+                if self.updated:
+                    self.fail(f"the gradient of {name} has already been applied")
                 self.access(f"the gradient of {name}", self.gradients[name], lane, changes=True)
-        if isinstance(instruction, AllReduce):
-            self.reduced.update(instruction.gradients)
+        if self.updated and isinstance(instruction, ReduceScatter):
+            self.fail(f"{instruction.changes[0]} has already been applied")
         if isinstance(instruction, Update):
             self.updated = True
             for name, accesses in self.gradients.items():
                 self.access(f"the gradient of {name}", accesses, lane, changes=True)
-
-    def use_buffers(self, instruction: Instruction) -> None:
-        """Weights are gathered before their use. Gradients are added up, reduced, and then freed."""
-
-        def expect(values: Sequence[str], state: str, problem: str, then: str = "") -> None:
-            for value in values:
-                if self.buffers.get(value, state) != state:
-                    self.fail(f"{value} {problem}")
-                if then and value in self.buffers:
-                    self.buffers[value] = then
-
-        match instruction:
-            case Allocate():
-                empty = instruction.buffer.role == "weights"
-                self.buffers[instruction.value] = "empty" if empty else "partial"
-            case AllGather():
-                expect(instruction.changes, "empty", "has been gathered already", then="final")
-            case Compute():
-                expect(instruction.borrows, "final", "has not been gathered")
-                expect(instruction.changes, "partial", "has already been reduced")
-            case ReduceScatter():
-                expect(values_read(instruction), "partial", "is reduced twice", then="final")
-                expect(instruction.changes, "partial", "has already been reduced or applied")
-            case AllReduce():
-                expect(instruction.changes, "partial", "is reduced twice, or late", then="final")
-            case Update():
-                self.buffers.update(dict.fromkeys(instruction.borrows, "final"))
-            case Free():
-                expect(instruction.values, "final", "is freed before it has served")

@@ -1,0 +1,38 @@
+"""Checks finished programs on their own evidence, without trusting the lowering that made them.
+
+gloo forgives plans that hang NCCL, and a CPU forgives races between streams, so this is what
+stands between a plan that ran on a laptop and a cluster.
+"""
+
+from collections.abc import Sequence
+
+from piper import printing
+from piper.errors import PlanError
+from piper.instructions import Collective, Communication, Instruction, Program, Record, Wait
+from piper.rendezvous import walk
+from piper.verifier.activations import check_activations
+from piper.verifier.gradients import check_gradients
+from piper.verifier.races import check_races
+
+
+def verify(programs: Sequence[Program]) -> None:
+    """Raises `PlanError` if the programs could hang, mix up messages, lack a transfer or a
+    collective, break an order, race or leak."""
+    meetings = []
+    for meeting in walk(programs):
+        if len(meeting) > 1 and len({_payload(each) for _, each in meeting}) > 1:
+            ends = (f"{each} on {printing.devices(program.devices)}" for program, each in meeting)
+            raise PlanError(f"These would be matched, but carry different data: {'; '.join(ends)}.")
+        if not isinstance(meeting[0][1], Record | Wait):
+            meetings.append(meeting)
+    check_activations(meetings)
+    check_gradients(meetings)
+    for program in programs:
+        check_races(program)
+
+
+def _payload(instruction: Instruction) -> object:
+    assert isinstance(instruction, Communication)
+    if isinstance(instruction, Collective):
+        return instruction.node, instruction.changes, getattr(instruction, "gradients", ())
+    return instruction.node, instruction.like, tuple(map(id, instruction.codecs))
