@@ -42,9 +42,7 @@ class Dag:
             with blame(amendment.origin):
                 for node in self._require(amendment.selector):
                     self.actions[node.id] = amendment.change(self.actions[node.id])
-        self.constraints = Constraints(
-            orders, lambda selector: self._require(bound(selector)), self.actions
-        )
+        self.constraints = Constraints(orders, lambda selector: self._require(bound(selector)))
         self.actions.update({signal.node.id: signal for signal in self.constraints.signals})
         self.nodes = tuple(action.node for action in self.actions.values())
 

@@ -1,9 +1,9 @@
 """Orders as they are written, and as they bind the nodes of a finished graph."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
 from piper.actions import Action
 from piper.errors import CycleError, SelectionError
@@ -28,7 +28,7 @@ def together(*members: Selector) -> Together:
     """One step of an `order` whose members take turns, region by region.
 
     A member with all-to-alls, or tensor parallelism's all-reduces, runs from one to the next,
-    so that another computes while it waits.
+    so that another computes while it waits. Those that `compile`'s costs make free do not count.
     """
     if not members:
         raise SelectionError("together() needs at least one selector.")
@@ -58,19 +58,13 @@ class Constraints:
     transfer that carries no value.
     """
 
-    def __init__(
-        self,
-        orders: Iterable[Order],
-        find: Callable[[Selector], Sequence[Node]],
-        actions: Mapping[str, Action],
-    ) -> None:
-        self._actions = actions
+    def __init__(self, orders: Iterable[Order], find: Callable[[Selector], Sequence[Node]]) -> None:
         self.gates: list[Gate] = []
         self.signals: list[Action] = []
-        self.turns: dict[str, tuple[float, int]] = {}
-        """For members of `together`: how far through its member a node is, and which member."""
+        self.interleaved: list[list[Sequence[Node]]] = []
+        """For each `together` of several members: the nodes of each."""
         self.pairs: dict[str, str] = {}
-        """For the same nodes: the first node of their `together`."""
+        """For those nodes: the first node of their `together`."""
         for number, order in enumerate(orders):
             with blame(order.origin):
                 steps = [self._step(step, find) for step in order.steps]
@@ -86,24 +80,10 @@ class Constraints:
     def _step(self, step: Together, find: Callable[[Selector], Sequence[Node]]) -> dict[str, Node]:
         members = [find(member) for member in step.members]
         if len(members) > 1:
-            for member, nodes in enumerate(members):
-                self._take_turns(member, nodes)
+            self.interleaved.append(members)
+            for nodes in members:
                 self.pairs.update(dict.fromkeys((node.id for node in nodes), members[0][0].id))
         return {node.id: node for nodes in members for node in nodes}
-
-    def _take_turns(self, member: int, nodes: Sequence[Node]) -> None:
-        """A turn is one region, or for a member that waits for collectives, all between two of them."""
-        actions = self._actions
-        resumes = [
-            any(actions[id].routing or actions[id].how for id in actions[node.id].needs)
-            for node in nodes
-        ]
-        if any(resumes):
-            # A backward pass starts with little compute, so it goes first and is hidden sooner.
-            member = -(nodes[0].tags.get("PASS") != "F")
-        turns = list(accumulate(resumes) if any(resumes) else range(len(nodes)))
-        for node, turn in zip(nodes, turns, strict=True):
-            self.turns[node.id] = (turn / (turns[-1] + 1), member)
 
     def _join(self, before: Iterable[Node], after: Iterable[Node], label: str, origin: str) -> None:
         waiting: dict[Mesh, list[str]] = defaultdict(list)

@@ -17,6 +17,7 @@ from piper.lowering.launch_order import order_launches
 from piper.lowering.placement import check_placement
 from piper.lowering.projection import project
 from piper.lowering.sequence import total_order
+from piper.lowering.turns import Turns
 from piper.nodes import Mesh, Node
 from piper.progress import announced
 from piper.simulation.fitting import check_fit
@@ -80,7 +81,7 @@ def compile(
         return max(price(node, site).seconds for site in sites.of(node))
 
     shares: dict[Mesh, list[Node]] = defaultdict(list)
-    for node in total_order(dag, seconds):
+    for node in total_order(dag, Turns(dag, graph._trace.uncut, seconds), seconds):
         for mesh in node.meshes:
             shares[mesh].append(node)
     declarations = Declarations(graph._trace, graph._work, dag.flow)

@@ -6,6 +6,7 @@ Nothing here says which framework a region came from.
 import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import TYPE_CHECKING, Protocol
 
 from piper.listings.base import Listing
@@ -143,6 +144,12 @@ class Trace:
     def wiring(self) -> object:
         """Equal for traces that one plan can run: they differ only in shapes and kernels."""
         return self.regions, self.feeds, self.reports
+
+    @property
+    def uncut(self) -> list[int]:
+        """For each region: the number of the one of which tensor parallelism made it a piece."""
+        runs = groupby(self.regions, lambda region: (region.part, region.tags, region.experts))
+        return [number for number, (_, pieces) in enumerate(runs) for _ in pieces]
 
 
 @dataclass(frozen=True, slots=True)

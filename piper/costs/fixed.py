@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from piper.costs.base import H100_SMS, Cost, Costs, Pricing
@@ -43,18 +44,27 @@ class Fixed(Costs):
             layers = [next(iter(region.tags.items()), None) for region in regions]
         if all(layer is None for layer in layers):
             layers = [0] * len(regions)
-        forward = Counter(layers)
-        backward = Counter(
-            x for x, region in zip(layers, regions, strict=True) if region.has_backward
-        )
+        uncut = graph._trace.uncut
+        forward = _divisors(layers, uncut, range(len(regions)))
+        backward = _divisors(layers, uncut, [i for i, r in enumerate(regions) if r.has_backward])
         seconds = {"F": self.F, "BI": self.BI, "BW": self.BW, "B": self.BI + self.BW}
 
         def price(node: Node, site: Site) -> Cost:
-            if node.region is None or (layer := layers[node.region]) is None:
+            if node.region is None or layers[node.region] is None:
                 return Cost(0.0, self.latency if node.kind == "transfer" else 0.0)
             pass_ = str(node.tags["PASS"])
             repeats = node.keeps == "inputs" and pass_ in ("B", "BI")
-            own = seconds[pass_] / (forward if pass_ == "F" else backward)[layer]
-            return Cost(own + repeats * self.F / forward[layer])
+            own = seconds[pass_] / (forward if pass_ == "F" else backward)[node.region]
+            return Cost(own + self.F / forward[node.region] if repeats else own)
 
         return price
+
+
+def _divisors(
+    layers: Sequence[object], uncut: Sequence[int], regions: Sequence[int]
+) -> dict[int, int]:
+    """For each of `regions`, what its layer's time is divided by. A layer's regions share it equally,
+    and so do the pieces that tensor parallelism makes of one."""
+    pieces = Counter(uncut[region] for region in regions)
+    wholes = Counter({uncut[region]: layers[region] for region in regions}.values())
+    return {region: wholes[layers[region]] * pieces[uncut[region]] for region in regions}

@@ -11,6 +11,7 @@ from itertools import count
 from piper import printing
 from piper.dag import Dag
 from piper.errors import CycleError
+from piper.lowering.turns import Turns
 from piper.nodes import Mesh, Node
 from piper.ordering import Gate
 from piper.origin import blame
@@ -23,14 +24,14 @@ Vertex = str | int
 _URGENCY = {"B": 0, "BI": 0, "F": 1, "BW": 2}
 
 
-def total_order(dag: Dag, seconds: Callable[[Node], float]) -> list[Node]:
+def total_order(dag: Dag, turns: Turns, seconds: Callable[[Node], float]) -> list[Node]:
     """The nodes by the time they start, if each starts as soon as it can."""
-    return _Scheduler(dag, seconds).run()
+    return _Scheduler(dag, turns, seconds).run()
 
 
 class _Scheduler:
-    def __init__(self, dag: Dag, seconds: Callable[[Node], float]) -> None:
-        self.dag, self.seconds = dag, seconds
+    def __init__(self, dag: Dag, turns: Turns, seconds: Callable[[Node], float]) -> None:
+        self.dag, self.turns, self.seconds = dag, turns, seconds
         self.needs: dict[Vertex, list[Vertex]] = {
             id: list(action.needs) for id, action in dag.actions.items()
         }
@@ -44,7 +45,11 @@ class _Scheduler:
                 self.followers[need].append(vertex)
         self.missing = {vertex: len(needs) for vertex, needs in self.needs.items()}
         self.ready: dict[Mesh, list[tuple[object, int, Node]]] = defaultdict(list)
+        self.chosen: set[str] = set()
+        """The kernels that have started. One leaves `ready` only when it comes to the top."""
         self.busy: set[Mesh] = set()
+        self.next_piece: dict[Mesh, str | None] = {}
+        """The rest of the region that each mesh has run last, if tensor parallelism cut it."""
         self.running: list[tuple[float, int, Vertex]] = []
         self.order: list[Node] = []
         self.ticket = count()
@@ -61,7 +66,7 @@ class _Scheduler:
             for mesh, ready in self.ready.items():
                 if ready and mesh not in self.busy:
                     self.busy.add(mesh)
-                    self.start(heapq.heappop(ready)[2])
+                    self.start(self.choose(mesh))
             if not self.running:
                 break
             self.now = self.running[0][0]
@@ -69,13 +74,26 @@ class _Scheduler:
             self.refuse()
         return self.order
 
+    def choose(self, mesh: Mesh) -> Node:
+        """Takes the most urgent kernel that is ready, unless the region under way can go on."""
+        ready, piece = self.ready[mesh], self.next_piece.get(mesh)
+        if piece and not self.missing[piece] and piece not in self.chosen:
+            node = self.dag.actions[piece].node
+        else:
+            node = ready[0][2]
+        self.chosen.add(node.id)
+        while ready and ready[0][2].id in self.chosen:
+            heapq.heappop(ready)
+        self.next_piece[mesh] = self.turns.next_piece.get(node.id)
+        return node
+
     def release(self, vertex: Vertex) -> None:
         if isinstance(vertex, int):
             self.finish(vertex)
         elif (node := self.dag.actions[vertex].node).communicates:
             self.start(node)
         else:
-            turn = self.dag.constraints.turns.get(vertex, (0.0, 0))
+            turn = self.turns.turn.get(vertex, (0.0, 0))
             urgency = _URGENCY.get(str(node.tags.get("PASS")), len(_URGENCY))
             rank = (turn, urgency, node.microbatch or 0)
             heapq.heappush(self.ready[node.meshes[0]], (rank, next(self.ticket), node))

@@ -1,0 +1,93 @@
+"""The graph of a mixture of experts with no model behind it, for tests that compile many plans.
+
+Every layer reads a table of positions that the embedding makes, as a Llama's do.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import piper
+from piper.cuts import Cut, Cuts
+from piper.tags import Tags
+from piper.trace import Array, Region, Trace, Weight
+
+SHARE, BATCH, POSITIONS = 0, 1, 2
+ROWS = Array((2048, 1024), "bfloat16", 2)
+SMALL = Array((64,), "float32", 4)
+MATRIX = Array((4096, 1024), "bfloat16", 2)
+KERNELS = piper.synthetic(1)._model.whole.regions[0].kernels
+
+
+def mixture(layers, tied=False):
+    """It takes `shard` and `shard_tensor`. With `tied`, the head uses the embedding's weight."""
+    return piper.Graph._of(_Model(layers, tied))
+
+
+class _Tape:
+    def __init__(self):
+        self.values, self.regions = [SMALL, SMALL, SMALL], []
+
+    def value(self, array=ROWS):
+        self.values.append(array)
+        return len(self.values) - 1
+
+    def region(self, tags, inputs, outputs, weights=(), **more):
+        def varying(values):
+            return tuple(value for value in values if self.values[value] is not SMALL)
+
+        wiring = (tuple(inputs), tuple(outputs), tuple(weights))
+        gradients = (varying(inputs), varying(outputs), tuple(weights))
+        self.regions.append(Region(Tags(tags), "", *wiring, *gradients, 0, KERNELS, **more))
+
+    def layer(self, number, x, is_cut):
+        tags, rows, counts = {"LAYER": number}, self.value(), self.value(SMALL)
+        attended, answers, result = self.value(), self.value(), self.value()
+        norm, attention, router = (f"{name}{number}" for name in ("norm", "attention", "router"))
+        if is_cut:
+            normed, heads = self.value(), self.value()
+            shared = {"shared": True, "combined": ((heads, "sum"),), "partial_gradients": (normed,)}
+            self.region(tags, [x], [normed], [norm])
+            self.region(tags, [normed, POSITIONS], [heads], [attention], **shared)
+            self.region(tags, [x, heads], [attended, rows, counts], [router])
+        else:
+            self.region(tags, [x, POSITIONS], [attended, rows, counts], [norm, attention, router])
+        self.region(
+            tags | {"EP": number}, [rows, counts], [answers], [f"experts{number}"], experts=4
+        )
+        self.region(tags, [attended, answers], [result])
+        return result
+
+
+@dataclass(frozen=True)
+class _Model:
+    layers: int
+    tied: bool
+    cuts: Cuts = Cuts()  # noqa: RUF009
+
+    @cached_property
+    def whole(self):
+        tape = _Tape()
+        tape.region({}, [BATCH], [x := tape.value(), POSITIONS], ["embedding"])
+        for number in range(self.layers):
+            x = tape.layer(number, x, is_cut=self.cuts.ways > 1)
+        loss = tape.value(Array((), "float32", 4))
+        tape.region({}, [x], [loss], ["embedding" if self.tied else "head"])
+        return Trace(tuple(tape.values), tuple(tape.regions), (SHARE, BATCH), (loss,))
+
+    @cached_property
+    def weights(self):
+        names = (name for region in self.whole.regions for name in region.weights)
+        return dict.fromkeys(names, Weight(MATRIX, trainable=True))
+
+    def cut(self, ways, among, columns, rows, origin):
+        cuts = {name: Cut(0, MATRIX.shape[:1]) for name in among if name.startswith("attention")}
+        return replace(self, cuts=Cuts(ways, cuts, origin))
+
+    def divided(self, pieces):
+        return self.whole
+
+    def upkeep(self, on_gpu):
+        return {}
+
+    def update_rounds(self, division):
+        return 1  # as for clipping by the global norm
