@@ -67,6 +67,11 @@ class Costs(ABC):
         return False
 
     @property
+    def _is_rough(self) -> bool:
+        """Whether they only guess at the hardware, so that a plan should leave room for error."""
+        return False
+
+    @property
     def _stops_host(self) -> Callable[[Action], bool] | None:
         """If a host issues work ahead of its device, and that takes time: whose results it waits for."""
         return None

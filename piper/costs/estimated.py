@@ -46,6 +46,10 @@ def kernels_run_by(graph: Graph, node: Node) -> Kernels:
 class Estimated(Costs):
     """What `compile` assumes when it is given no costs."""
 
+    @property
+    def _is_rough(self) -> bool:
+        return True
+
     def _unlimited(self, graph: Graph) -> Pricing:
         known: dict[object, Cost] = {}
 

@@ -29,7 +29,7 @@ from piper.instructions import (
     lane_of,
 )
 from piper.simulation.clock import schedule
-from piper.simulation.network import Network
+from piper.simulation.network import Network, Vertex
 from piper.sites import Sites
 
 Starts = Mapping[str, tuple[float, int]]
@@ -41,13 +41,41 @@ def order_launches(
 ) -> tuple[Program, ...]:
     """The same programs, with each launch after those that can start before it."""
     network = Network(graph, programs, sites, False, costs._stops_host, launch_order=False)
-    starts = _starts(network, price)
+    seconds, ends = schedule(network.vertices, price)
+    if costs._is_rough:
+        seconds = _spaced(network.vertices, seconds, ends)
+    starts = _by_node(network, seconds)
     return tuple(_rearranged(each, _launch_order(graph._dag, each, starts)) for each in programs)
 
 
-def _starts(network: Network, price: Pricing) -> Starts:
+def _spaced(
+    vertices: Sequence[Vertex], starts: Sequence[float], ends: Sequence[float]
+) -> list[float]:
+    """The starts, with each transfer that queues behind another put off by half the time it can spare.
+
+    Such a transfer, as the second of two rotary tables, is ready only when the peer has come to the
+    first. Launched at once, it would stall whichever of the two devices is ahead of its estimate.
+    """
+    due = [math.inf] * len(vertices)  # when each has to end, so as to delay no other node
+    for at, vertex in reversed(list(enumerate(vertices))):
+        begins = starts[at] if vertex.role == "run" else due[at] - (ends[at] - starts[at])
+        for need in vertex.needs:
+            due[need] = min(due[need], begins)
+
+    def is_transfer(at: int) -> bool:
+        _, role, node, _ = vertices[at]
+        return role == "run" and node is not None and node.kind == "transfer"
+
+    spaced = list(starts)
+    for at in filter(is_transfer, range(len(vertices))):
+        queues = any(is_transfer(need) and ends[need] == starts[at] for need in vertices[at].needs)
+        if queues and ends[at] < due[at] < math.inf:
+            spaced[at] += (due[at] - ends[at]) / 2
+    return spaced
+
+
+def _by_node(network: Network, seconds: Sequence[float]) -> Starts:
     """One order serves all replicas, so it is chosen for the slowest."""
-    seconds, _ = schedule(network.vertices, price)
     starts: dict[str, tuple[float, int]] = {}
     for shown in network.shown:
         for showing in shown:
