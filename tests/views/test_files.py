@@ -38,6 +38,15 @@ def test_version_1_opens():
     timeline = Timeline.load(Path(__file__).with_name("timeline_v1.json"))
     assert (timeline.step_time, timeline.devices, len(timeline.kernels)) == (9, (0, 1), 4)
     assert timeline.idle == {"other devices": 4, "transfer": 1} and timeline.critical_path
+    assert {(event.held, event.held_behind) for event in timeline.events} == {(0, None)}
+
+
+def test_version_1_is_saved_again_as_version_2_with_nothing_lost(tmp_path):
+    path = Path(__file__).with_name("timeline_v1.json")
+    old = json.loads(path.read_text())
+    new = json.loads(Timeline.load(path).save(tmp_path / "step.json").read_text())
+    assert (old["version"], new["version"]) == (1, 2)
+    assert new == old | {"version": 2, "holds": [], "gaps": [[*gap, ""] for gap in old["gaps"]]}
 
 
 def test_a_damaged_timeline_is_refused(tmp_path):
