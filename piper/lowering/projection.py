@@ -44,6 +44,7 @@ class _Step:
 
     event: str
     main: Instruction
+    lane: Lane
     position: int
     computing: Lane
     """The lane that computed last. It allocates and frees, so that no memory changes streams."""
@@ -51,10 +52,6 @@ class _Step:
     stores: list[Instruction] = field(default_factory=list)
     recorded: bool = False
     after: list[Instruction] = field(default_factory=list)
-
-    @property
-    def lane(self) -> Lane:
-        return lane_of(self.main)
 
 
 def project(dag: Dag, declarations: Declarations, order: Sequence[Node], mesh: Mesh) -> Program:
@@ -101,7 +98,7 @@ class _Projection:
         computing = COMPUTE
         for event, main in self.mains(order):
             computing = computing if isinstance(main, Communication) else lane_of(main)
-            self.steps.append(_Step(event, main, len(self.steps), computing))
+            self.steps.append(_Step(event, main, lane_of(main), len(self.steps), computing))
         self.by_id = {step.event: step for step in self.steps}
         self.waited: dict[tuple[Lane, Lane], int] = {}
 
