@@ -49,10 +49,10 @@ def large(model, rows):
     return piper.capture(loss, weights, {"tokens": text, "targets": text}, optimizer=optimizer)
 
 
-def simulate(model, pp, dp, *more, rows=None, **options):
+def simulate(model, pp, dp, *more, rows=None, costs=None, **options):
     """`options` go to `recipe`, and the directives `more` come after it."""
     options = {"microbatches": 2 * pp, "over": "LAYER", "layout": ("dp", "pp")} | options
-    graph, costs = large(model, rows or MICROBATCH * 2 * pp * dp), costs_for(pp)
+    graph, costs = large(model, rows or MICROBATCH * 2 * pp * dp), costs or costs_for(pp)
     strategy = piper.chain(piper.recipe(pp, dp, **options), *more)
     return piper.simulate(piper.compile(graph, strategy, costs), costs)
 
