@@ -42,7 +42,8 @@ def delay_gathers(dag: Dag, order: Sequence[Node]) -> list[Node]:
 def post_receives_early(order: Sequence[Node], mesh: Mesh) -> list[Node]:
     """Moves each receive up past the mesh's own work, so that its data can arrive meanwhile.
 
-    It never passes communication with another mesh, which would break the global order.
+    It never passes communication with another mesh, which would break the global order. For NCCL,
+    `order_launches` then puts it back behind any collective that it would hold up.
     """
     own: list[Node] = []
     launches: dict[int, list[Node]] = defaultdict(list)  # by how much own work comes before them
