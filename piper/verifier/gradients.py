@@ -39,6 +39,14 @@ Contents = Literal["zeros", "own term"] | _Reduced
 """What an accumulator holds on the devices of one mesh."""
 
 
+class _Terms(NamedTuple):
+    """Whose terms one device holds."""
+
+    devices: frozenset[int]
+    repeats: bool = False
+    """Whether one of them is counted more than once."""
+
+
 class _Need(NamedTuple):
     program: Program
     update: Update
@@ -142,7 +150,14 @@ class _Checker:
     def check_totals(self) -> None:
         """Only at the end is it known which meshes have added terms. Buckets that are laid out alike
         share the work, which alone grows with the number of devices."""
-        fault = cache(_fault)
+        known: dict[_Reduced, dict[int, _Terms]] = {}
+
+        @cache
+        def fault(
+            mesh: Mesh, contents: Contents, groups: tuple[Mesh, ...], adders: frozenset[Mesh]
+        ) -> str | None:
+            return _fault(_terms(mesh, contents, known), groups, adders)
+
         for program, update, total, contents in self.needs:
             adders = frozenset(self.adders[total.accumulator])
             if problem := fault(program.devices, contents, total.groups, adders):
@@ -154,10 +169,9 @@ def _named(accumulator: Accumulator) -> str:
 
 
 def _fault(
-    mesh: Mesh, contents: Contents, groups: tuple[Mesh, ...], adders: frozenset[Mesh]
+    held: dict[int, _Terms], groups: tuple[Mesh, ...], adders: frozenset[Mesh]
 ) -> str | None:
-    """How `contents` differ from the sum of the terms that `adders` have in each of `groups`."""
-    held = _terms(mesh, contents)
+    """How `held` differs from the sum of the terms that `adders` have in each of `groups`."""
     adding = {device for adder in adders for device in adder}
     for group in groups:
         wanted = adding.intersection(group)
@@ -177,20 +191,19 @@ def _fault(
     return None
 
 
-class _Terms(NamedTuple):
-    devices: frozenset[int]
-    repeats: bool = False
-    """Whether one of them is counted more than once."""
-
-
-def _terms(mesh: Mesh, contents: Contents) -> dict[int, _Terms]:
-    """By device of `mesh`: whose terms it holds."""
+def _terms(
+    mesh: Mesh, contents: Contents, known: dict[_Reduced, dict[int, _Terms]]
+) -> dict[int, _Terms]:
+    """By device of `mesh`. `known` keeps each reduction's result, which several meshes may share."""
     if not isinstance(contents, _Reduced):
         return {d: _Terms(frozenset([d] if contents == "own term" else [])) for d in mesh}
-    held = {d: terms for part in contents.parts for d, terms in _terms(*part).items()}
-    added = cache(_added)  # the groups of a bucket's shards all add up the same devices
-    for group in contents.groups:
-        held.update(dict.fromkeys(group, added(tuple(held[device] for device in group))))
+    if contents not in known:
+        held = {d: terms for part in contents.parts for d, terms in _terms(*part, known).items()}
+        added = cache(_added)  # the groups of a bucket's shards all add up the same devices
+        for group in contents.groups:
+            held.update(dict.fromkeys(group, added(tuple(held[device] for device in group))))
+        known[contents] = held
+    held = known[contents]
     return {device: held[device] for device in mesh}
 
 
