@@ -1,16 +1,17 @@
 """List-schedules the whole DAG into one total order.
 
-Every device launches its communication in this order, which is NCCL's condition for progress.
+It settles the order of each device's kernels, and of the communication on each lane.
 """
 
 import heapq
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
 from itertools import count
 
 from piper import printing
 from piper.dag import Dag
 from piper.errors import CycleError
+from piper.lowering.turns import Turns
 from piper.nodes import Mesh, Node
 from piper.ordering import Gate
 from piper.origin import blame
@@ -23,14 +24,14 @@ Vertex = str | int
 _URGENCY = {"B": 0, "BI": 0, "F": 1, "BW": 2}
 
 
-def total_order(dag: Dag, seconds: Callable[[Node], float], nccl: bool) -> list[Node]:
+def total_order(dag: Dag, turns: Turns, seconds: Callable[[Node], float]) -> list[Node]:
     """The nodes by the time they start, if each starts as soon as it can."""
-    return _Scheduler(dag, seconds, nccl).run()
+    return _Scheduler(dag, turns, seconds).run()
 
 
 class _Scheduler:
-    def __init__(self, dag: Dag, seconds: Callable[[Node], float], nccl: bool) -> None:
-        self.dag, self.seconds, self.nccl = dag, seconds, nccl
+    def __init__(self, dag: Dag, turns: Turns, seconds: Callable[[Node], float]) -> None:
+        self.dag, self.turns, self.seconds = dag, turns, seconds
         self.needs: dict[Vertex, list[Vertex]] = {
             id: list(action.needs) for id, action in dag.actions.items()
         }
@@ -44,9 +45,11 @@ class _Scheduler:
                 self.followers[need].append(vertex)
         self.missing = {vertex: len(needs) for vertex, needs in self.needs.items()}
         self.ready: dict[Mesh, list[tuple[object, int, Node]]] = defaultdict(list)
+        self.chosen: set[str] = set()
+        """The kernels that have started. One leaves `ready` only when it comes to the top."""
         self.busy: set[Mesh] = set()
-        self.reducing: dict[object, deque[Node]] = defaultdict(deque)
-        """By lane: the all-reduce of gradients that is under way, and those that wait for it."""
+        self.next_piece: dict[Mesh, str | None] = {}
+        """The rest of the region that each mesh has run last, if tensor parallelism cut it."""
         self.running: list[tuple[float, int, Vertex]] = []
         self.order: list[Node] = []
         self.ticket = count()
@@ -63,7 +66,7 @@ class _Scheduler:
             for mesh, ready in self.ready.items():
                 if ready and mesh not in self.busy:
                     self.busy.add(mesh)
-                    self.start(heapq.heappop(ready)[2])
+                    self.start(self.choose(mesh))
             if not self.running:
                 break
             self.now = self.running[0][0]
@@ -71,25 +74,29 @@ class _Scheduler:
             self.refuse()
         return self.order
 
+    def choose(self, mesh: Mesh) -> Node:
+        """Takes the most urgent kernel that is ready, unless the region under way can go on."""
+        ready, piece = self.ready[mesh], self.next_piece.get(mesh)
+        if piece and not self.missing[piece] and piece not in self.chosen:
+            node = self.dag.actions[piece].node
+        else:
+            node = ready[0][2]
+        self.chosen.add(node.id)
+        while ready and ready[0][2].id in self.chosen:
+            heapq.heappop(ready)
+        self.next_piece[mesh] = self.turns.next_piece.get(node.id)
+        return node
+
     def release(self, vertex: Vertex) -> None:
         if isinstance(vertex, int):
             self.finish(vertex)
-        elif self.queues(node := self.dag.actions[vertex].node):
-            queue = self.reducing[node.stream, node.meshes]
-            queue.append(node)
-            if len(queue) == 1:
-                self.start(node)
-        elif node.communicates:
+        elif (node := self.dag.actions[vertex].node).communicates:
             self.start(node)
         else:
-            turn = self.dag.constraints.turns.get(vertex, (0.0, 0))
+            turn = self.turns.turn.get(vertex, (0.0, 0))
             urgency = _URGENCY.get(str(node.tags.get("PASS")), len(_URGENCY))
             rank = (turn, urgency, node.microbatch or 0)
             heapq.heappush(self.ready[node.meshes[0]], (rank, next(self.ticket), node))
-
-    def queues(self, node: Node) -> bool:
-        """An all-reduce that is launched before its lane is free holds up all that NCCL gets later."""
-        return self.nccl and bool(node.weights) and node.kind == "all_reduce"
 
     def start(self, node: Node) -> None:
         self.order.append(node)
@@ -99,11 +106,6 @@ class _Scheduler:
         node = self.dag.actions[vertex].node if isinstance(vertex, str) else None
         if node and not node.communicates:
             self.busy.remove(node.meshes[0])
-        elif node and self.queues(node):
-            queue = self.reducing[node.stream, node.meshes]
-            queue.popleft()
-            if queue:
-                self.start(queue[0])
         for follower in self.followers[vertex]:
             self.missing[follower] -= 1
             if not self.missing[follower]:

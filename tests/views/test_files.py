@@ -38,13 +38,22 @@ def test_version_1_opens():
     timeline = Timeline.load(Path(__file__).with_name("timeline_v1.json"))
     assert (timeline.step_time, timeline.devices, len(timeline.kernels)) == (9, (0, 1), 4)
     assert timeline.idle == {"other devices": 4, "transfer": 1} and timeline.critical_path
+    assert {(event.held, event.held_behind) for event in timeline.events} == {(0, None)}
+
+
+def test_version_1_is_saved_again_as_version_2_with_nothing_lost(tmp_path):
+    path = Path(__file__).with_name("timeline_v1.json")
+    old = json.loads(path.read_text())
+    new = json.loads(Timeline.load(path).save(tmp_path / "step.json").read_text())
+    assert (old["version"], new["version"]) == (1, 2)
+    assert new == old | {"version": 2, "holds": [], "gaps": [[*gap, ""] for gap in old["gaps"]]}
 
 
 def test_a_damaged_timeline_is_refused(tmp_path):
     text = (path := recorded(plan_of()).save(tmp_path / "step.json")).read_text()
     for damaged, message in [
         (text[:999], "cut short"),
-        (text.replace('"version":1', '"version":2'), "format version 2"),
+        (text.replace('"version":2', '"version":3'), "format version 3"),
         (text.replace('"start":[0.0', '"start":[NaN'), "damaged.*runs from nan"),
         (text.replace('"path":[', '"path":[[0,"absent"],'), "damaged"),
         (text.replace('"lanes":[0', '"lanes":[99'), "damaged"),
