@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.utils.deterministic
 
+from piper.frontends.pytorch import internals
+
 Settings = Mapping[str, Any]
 """By their names under `torch`."""
 
@@ -45,6 +47,7 @@ _PRECISION = {
         torch.get_float32_matmul_precision, torch.set_float32_matmul_precision
     ),
     **_attributes(
+        "backends.cuda.matmul.allow_tf32",
         "backends.cudnn.allow_tf32",
         "backends.cuda.matmul.fp32_precision",
         "backends.cudnn.conv.fp32_precision",
@@ -54,7 +57,9 @@ _PRECISION = {
         "backends.mkldnn.rnn.fp32_precision",
     ),
 }
+PRIORITY = "nn.attention.sdpa_kernel(set_priority=True)"
 ATTENTION = {
+    PRIORITY: _Setting(internals.attention_priority, internals.set_attention_priority),
     "backends.cuda.enable_cudnn_sdp": _Setting(_cuda.cudnn_sdp_enabled, _cuda.enable_cudnn_sdp),
     "backends.cuda.enable_flash_sdp": _Setting(_cuda.flash_sdp_enabled, _cuda.enable_flash_sdp),
     "backends.cuda.enable_math_sdp": _Setting(_cuda.math_sdp_enabled, _cuda.enable_math_sdp),
@@ -100,6 +105,15 @@ def apply(settings: Settings) -> None:
             _SETTINGS[name].set(value)
 
 
+def apply_in_gpu_worker(settings: Settings) -> None:
+    """As `apply`, but torch still prefers the attention that suits the GPU, unless the user chose."""
+    chosen = dict(settings)
+    if chosen[PRIORITY] == internals.attention_priority():
+        del chosen[PRIORITY]
+    internals.choose_attention_once()
+    apply(chosen)
+
+
 def changed_since(settings: Settings) -> Settings:
     return {name: now for name, now in current().items() if settings.get(name, now) != now}
 
@@ -116,5 +130,9 @@ def temporarily(settings: Settings) -> Iterator[None]:
 
 def full_precision() -> AbstractContextManager[None]:
     """Inside the block, float32 products and convolutions use neither TF32 nor bfloat16."""
-    older = {"float32_matmul_precision": "highest", "backends.cudnn.allow_tf32": False}
+    older = {
+        "float32_matmul_precision": "highest",
+        "backends.cuda.matmul.allow_tf32": False,
+        "backends.cudnn.allow_tf32": False,
+    }
     return temporarily(dict.fromkeys(_PRECISION, "ieee") | older)

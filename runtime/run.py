@@ -211,6 +211,7 @@ class Run:
                 )
             new = old
             if len(devices) > len(old.devices):
+                old.ask(dict.fromkeys(old.devices, ("empty_cache", ())))
                 new = Workers(devices, old.kind, old.timeout, options=old.options)
             try:
                 residence = Residence(plan, new)
@@ -220,7 +221,10 @@ class Run:
                         warnings.warn(
                             "The plan's optimizer has other settings, which now hold.", stacklevel=2
                         )
-                    self._replace(residence, stock, progress)
+                    if new is old:
+                        self._replace(residence, stock, progress)
+                    else:
+                        self._hand_over(residence, stock, progress)
             finally:
                 if new is not old and self._workers is old:
                     new.close()
@@ -271,9 +275,11 @@ class Run:
             warnings.warn(gpus.TIMES_MEAN_NOTHING, stacklevel=3)
 
     def _pass(self, batch: Any, name: str, passes: Passes | None = None, **wanted: Any) -> Outcome:
-        if changed := settings.changed_since(self._workers.options.settings):
+        since_launch = settings.changed_since(self._workers.options.settings)
+        # torch itself reorders the backends of attention, when it first uses one on a GPU.
+        if changed := [name for name in since_launch if name != settings.PRIORITY]:
             warnings.warn(
-                f"torch.{next(iter(changed))} has changed since launch, which does not reach the workers. "
+                f"torch.{changed[0]} has changed since launch, which does not reach the workers. "
                 "Set it before launch.",
                 stacklevel=4 if name == "step" else 3,
             )
@@ -302,6 +308,17 @@ class Run:
             residence.wanted(stock)
 
         self._workers.together("the check of the state", check)
+
+    def _hand_over(self, residence: Residence, stock: Stock, progress: Progress) -> None:
+        """To other workers, which need the memory of the same GPUs. If they fail, the old ones go on."""
+        old = self._workers
+        old.ask(dict.fromkeys(old.devices, ("vacate", ())), START_UP_SECONDS)
+        try:
+            self._replace(residence, stock, progress)
+        except BaseException:
+            if old.alive:
+                self._replace(Residence(self.plan, old), stock, progress)
+            raise
 
     def _replace(self, residence: Residence, stock: Stock, progress: Progress) -> None:
         """If this is interrupted, workers are left with half of each state, and so must end."""

@@ -51,7 +51,8 @@ class Worker:
         self, kind: str, member: Membership, options: Options, variables: Mapping[str, str]
     ) -> None:
         os.environ.update(variables)
-        settings.apply(options.settings)
+        apply = settings.apply_in_gpu_worker if kind == "cuda" else settings.apply
+        apply(options.settings)
         self.device = open_device(kind, member)
         self.kernels = KernelCache(self.device.where, options.compile_kernels)
 
@@ -61,7 +62,10 @@ class Worker:
     def disconnect(self, channels: Sequence[Channel]) -> None:
         self.device.disconnect(channels)
 
-    def vacate(self, needed: Sequence[Channel]) -> None:
+    def empty_cache(self) -> None:
+        self.device.empty_cache()
+
+    def vacate(self, needed: Sequence[Channel] = ()) -> None:
         """Drops the state, to make room for a plan that needs these channels.
 
         What is on the shelf stays, in the host's memory.

@@ -14,7 +14,7 @@ import sys
 import time
 from pathlib import Path
 
-from items import Outcome, run_command, run_tests
+from items import run_command, run_tests
 from report import Report
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -33,7 +33,8 @@ DESCRIBE = """
 import platform, torch
 from importlib import metadata
 gpus = [torch.cuda.get_device_name(number) for number in range(torch.cuda.device_count())]
-versions = [f"{name} {metadata.version(name)}" for name in ("torch", "jax", "transformers")]
+found = {each.name: each.version for each in metadata.distributions()}
+versions = [f"{name} {found.get(name, 'missing')}" for name in ("torch", "jax", "transformers")]
 print(", ".join([*(gpus or ["no GPU"]), f"Python {platform.python_version()}", *versions]))
 """
 
@@ -54,6 +55,7 @@ def parse_arguments():
         "--minutes", type=float, default=7.5, help="after which the rest is left out"
     )
     parser.add_argument("--item-seconds", type=float, default=150, help="the limit for one item")
+    parser.add_argument("--resume", action="store_true", help="leave out what has passed")
     return parser, parser.parse_args()
 
 
@@ -71,21 +73,20 @@ def main():
     if arguments.device == "cuda" and machine.startswith("no GPU"):
         parser.error("torch finds no GPU. To rehearse on CPUs, add --device cpu.")
     is_rehearsal = arguments.device == "cpu" or machine.startswith("Null")
-    title = f"Part {arguments.part}" + (f", only {arguments.only}" if arguments.only else "")
-    report = Report(out / "report.md", title, machine, is_rehearsal)
+    caution = " This is a rehearsal: it shows nothing of a real GPU." if is_rehearsal else ""
+    report = Report(out, arguments.part, f"{machine}.{caution}")
+    done = report.passed() if arguments.resume else set()
 
     files = [f"tests/gpu/{name}" for name in TESTS[arguments.part]]
-    for outcome in run_tests(files, arguments.only, arguments.item_seconds, deadline):
+    for outcome in run_tests(files, arguments.only, arguments.item_seconds, deadline, done):
         report.add(outcome)
     for model, trainer in STEPS if arguments.part == 1 else ():
-        if arguments.only in (name := f"step of {model}: {trainer}"):
+        if arguments.only in (name := f"step of {model}: {trainer}") and name not in done:
             command = [sys.executable, "benchmarks/gpu_step.py", trainer, "--model", model]
             command += ["--device", arguments.device, *(["--small"] if is_rehearsal else [])]
             report.add(run_command(name, command, arguments.item_seconds, deadline))
-    if not report.outcomes:
-        parser.error(f"no item has {arguments.only!r} in its name")
     print(f"\n{report.summary()} The report is {report.path}")
-    return int(any(each.verdict not in Outcome.GOOD for each in report.outcomes))
+    return 0 if report.passed() and report.all_passed() else 1
 
 
 sys.exit(main())

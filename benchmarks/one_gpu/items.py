@@ -38,7 +38,7 @@ def run_command(name, command, limit, deadline):
             code = subprocess.call(command, stdout=log, stderr=log, timeout=seconds)
             verdict = "failed" if code else "passed"
         except subprocess.TimeoutExpired:
-            verdict = "timed out"
+            verdict = _verdict_when_stopped(deadline)
         log.seek(0)
         printed = log.read().strip()
     if verdict == "passed":
@@ -46,9 +46,13 @@ def run_command(name, command, limit, deadline):
     return Outcome(name, verdict, time.monotonic() - start, details=printed)
 
 
-def run_tests(files, only, limit, deadline):
+def _verdict_when_stopped(deadline):
+    return "not reached" if time.monotonic() >= deadline else "timed out"
+
+
+def run_tests(files, only, limit, deadline, done=()):
     """Yields each test's outcome as it ends. After a hang or a crash, a new pytest takes the rest."""
-    done = set()
+    done = set(done)
     while True:
         left = yield from _session(files, only, done, limit, deadline)
         if time.monotonic() >= deadline:
@@ -84,7 +88,9 @@ def _session(files, only, done, limit, deadline):
             name = waiting.pop(0) if waiting else "collecting the tests"
             done.add(name)
             log.seek(0)
-            verdict = "timed out" if isinstance(error, TimeoutError) else "crashed"
+            verdict = (
+                _verdict_when_stopped(deadline) if isinstance(error, TimeoutError) else "crashed"
+            )
             yield Outcome(name, verdict, time.monotonic() - since, details=log.read())
         finally:
             process.kill()  # Piper's workers end with it

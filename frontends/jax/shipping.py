@@ -20,11 +20,13 @@ _GPU_KERNELS = (
     ),
     "__cudnn$fmhaSoftmaxF8",
     "__cudnn$fmhaSoftmaxBackwardF8",
+    "__cudnn$blockScaledDot",
+    "__cudnn$fusion",
     "__gpu$xla.gpu.triton",
     "triton_kernel_call",
     "triton_kernel_call_ffi",
 )
-"""cuDNN's attention and Triton's kernels. `jax.export` refuses them because another version of JAX may
+"""The kernels of cuDNN and Triton. `jax.export` refuses them because another version of JAX may
 not load them, but a worker has the same version as its driver."""
 
 

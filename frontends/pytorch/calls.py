@@ -117,9 +117,11 @@ class Call:
                 changed = arguments[self.changes] = arguments[self.changes].clone()
                 op(**arguments)
                 return [changed]
-            if self.casts:
-                return self.casts.after(tensors_in(op(**nested(self.casts.before, arguments))))
-            return tensors_in(op(**arguments))
+            if not self.casts:
+                return tensors_in(op(**arguments))
+            with self.casts.context(device):
+                results = tensors_in(op(**nested(self.casts.operand, arguments)))
+            return [each.to(dtype) for each, dtype in zip(results, self.casts.results, strict=True)]
 
     def _with_backends(self, device: torch.device) -> AbstractContextManager[None]:
         """A CPU lacks most of them, and so makes its own choice."""

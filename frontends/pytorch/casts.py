@@ -1,10 +1,11 @@
 """The types that each operator computes in, decided once at capture.
 
-Autocast has other rules on CUDA than on the CPU. A worker therefore never runs under it: it makes the
-casts that autocast made on the device where the model was captured.
+Autocast has other rules on CUDA than on the CPU. So a worker does not follow its own device's: it makes
+the casts that autocast made on the device where the model was captured.
 """
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -16,17 +17,36 @@ _NORMS = {"group_norm", "layer_norm", "native_group_norm", "native_layer_norm", 
 """On a CPU these take 16-bit rows with float32 weights. CUDA's kernels want one type."""
 
 
-class Casts(NamedTuple):
-    operands: torch.dtype
-    """The type that every floating operand is given, except one in float64."""
+class CastOperands(NamedTuple):
+    """Every floating operand is given `dtype`, except one in float64."""
+
+    dtype: torch.dtype
     results: tuple[torch.dtype, ...]
 
-    def before(self, operand: Any) -> Any:
-        is_cast = isinstance(operand, torch.Tensor) and operand.dtype in _CAST_BY_AUTOCAST
-        return operand.to(self.operands) if is_cast else operand
+    def operand(self, given: Any) -> Any:
+        is_cast = isinstance(given, torch.Tensor) and given.dtype in _CAST_BY_AUTOCAST
+        return given.to(self.dtype) if is_cast else given
 
-    def after(self, results: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        return [each.to(dtype) for each, dtype in zip(results, self.results, strict=True)]
+    def context(self, device: torch.device) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+
+class CastInside(NamedTuple):
+    """For an operator that calls others, such as `einsum` or `gru`. Autocast narrows the products
+    inside it, which it does alike on every device."""
+
+    dtype: torch.dtype
+    results: tuple[torch.dtype, ...]
+
+    def operand(self, given: Any) -> Any:
+        return given
+
+    def context(self, device: torch.device) -> AbstractContextManager[Any]:
+        return torch.autocast(device.type, self.dtype)
+
+
+Casts = CastOperands | CastInside
+"""Either way, the results are then given the types that they had at capture."""
 
 
 def casts_of(
@@ -37,31 +57,35 @@ def casts_of(
     autocast: torch.dtype | None,
 ) -> Casts | None:
     """What makes a call on fake `arguments` give `results`, as it did under `autocast`, on any device."""
-    given = {operand.dtype for operand in operands} & _CAST_BY_AUTOCAST
+    given = [operand.dtype for operand in operands if operand.dtype in _CAST_BY_AUTOCAST]
     made = tuple(result.dtype for result in results)
-    if internals.name(op) in _NORMS and len(given) > 1:
-        return Casts(torch.float32, made)
-    # Whichever its rule for an operator, autocast gives the operands the type of the result.
-    inexact = (dtype.to_real() for dtype in made if dtype.is_floating_point or dtype.is_complex)
-    wanted = next(inexact, torch.float32)
-    if not autocast or wanted not in _CAST_BY_AUTOCAST or given <= {wanted}:
+    if internals.name(op) in _NORMS:
+        is_widened = len({*given, made[0]} & _CAST_BY_AUTOCAST) > 1
+        return CastOperands(torch.float32, made) if is_widened else None
+    if not autocast or not given:
         return None
     if internals.has_autocast_rule(op, operands[0].device):
-        return Casts(wanted, made)
-    if internals.is_composite(op) and _casts_inside(op, arguments, operands[0], autocast):
-        return Casts(wanted, made)
+        wanted = _observed(op, arguments, operands[0], autocast) or _of_results(made)
+        is_cast = wanted in _CAST_BY_AUTOCAST and set(given) != {wanted}
+        return CastOperands(wanted, made) if is_cast else None
+    if internals.is_composite(op) and len(given) > 1:  # a product takes two
+        return CastInside(autocast, made)
     return None
 
 
-def _casts_inside(op: Any, arguments: dict[str, Any], like: Any, autocast: torch.dtype) -> bool:
-    """Whether autocast acts on an operator that this one calls, as on the product inside `einsum`."""
+def _of_results(made: Sequence[torch.dtype]) -> torch.dtype:
+    """Each of torch's own rules gives the operands the type that the result then has."""
+    inexact = (dtype.to_real() for dtype in made if dtype.is_floating_point or dtype.is_complex)
+    return next(inexact, torch.float32)
 
-    def conversions(enabled: bool) -> int:
-        with like.fake_mode, torch.autocast(like.device.type, autocast, enabled, False):
-            called = internals.operators_called(lambda: op(**arguments))
-        return called.count(torch.ops.aten._to_copy.default)
 
-    try:
-        return conversions(enabled=True) != conversions(enabled=False)
-    except RuntimeError:  # without autocast, the types of its operands do not fit
-        return True
+def _observed(
+    op: Any, arguments: dict[str, Any], like: Any, autocast: torch.dtype
+) -> torch.dtype | None:
+    """The type that `register_autocast` gives the operands of a user's operator, whose result may have
+    any other."""
+    if not internals.is_foreign(op):
+        return None
+    with like.fake_mode, torch.autocast(like.device.type, autocast, cache_enabled=False):
+        operands = internals.operands_below_autocast(op, arguments)
+    return next((each.dtype for each in operands if each.dtype in _CAST_BY_AUTOCAST), None)

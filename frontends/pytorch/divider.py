@@ -39,7 +39,7 @@ class _Writer:
 
     def __call__(self, op: Any, *args: Any, casting: bool = False, **kwargs: Any) -> Any:
         casts = self._like.payload.casts
-        self._recorder.autocast = casts.operands if casting and casts else None
+        self._recorder.autocast = casts.dtype if casting and casts else None
         return self._recorder.call(op, internals.arguments(op, args, kwargs))
 
 

@@ -113,22 +113,38 @@ def is_composite(op: OpOverload) -> bool:
     return bool(torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key))
 
 
-def operators_called(function: Callable[[], object]) -> list[OpOverload]:
-    """Those that `function` reaches below autograd."""
+def operands_below_autocast(op: OpOverload, arguments: dict[str, Any]) -> list[torch.Tensor]:
+    """Calls `op`, and returns the tensors that its kernel was given."""
     from torch.utils._python_dispatch import TorchDispatchMode
 
-    called = []
+    given = []
 
-    class Listing(TorchDispatchMode):
+    class Noting(TorchDispatchMode):
         def __torch_dispatch__(
-            self, op: Any, types: Any, args: Any = (), kwargs: Any = None
+            self, called: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            called.append(op)
-            return op(*args, **(kwargs or {}))
+            if called is op:
+                given.extend(torch.utils._pytree.tree_leaves((args, kwargs)))
+            return called(*args, **(kwargs or {}))
 
-    with Listing():  # type: ignore[no-untyped-call]
-        function()
-    return called
+    with Noting():  # type: ignore[no-untyped-call]
+        op(**arguments)
+    return [each for each in given if isinstance(each, torch.Tensor)]
+
+
+def attention_priority() -> list[int]:
+    """The order in which the backends of attention are tried."""
+    return list(torch._C._get_sdp_priority_order())
+
+
+def set_attention_priority(order: list[int]) -> None:
+    torch._C._set_sdp_priority_order(order)
+
+
+def choose_attention_once() -> None:
+    """At its first choice on a GPU, torch may put cuDNN first, over any order that was set."""
+    query = torch.empty(1, 1, 8, 8, device="cuda")
+    torch.ops.aten._fused_sdp_choice(query, query, query)
 
 
 def written(op: OpOverload) -> list[str]:

@@ -101,6 +101,10 @@ class Device(ABC):
                 dist.destroy_process_group(group)
 
     @abstractmethod
+    def empty_cache(self) -> None:
+        """Gives back the memory that the allocator keeps for later, so that others can have it."""
+
+    @abstractmethod
     def make_room(self, needed: Collection[Channel]) -> None:
         """Between two plans: gives back what the last one held, if the next may need the room."""
 

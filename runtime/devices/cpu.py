@@ -207,6 +207,9 @@ class CpuDevice(Device):
 
         pending.append(finish)
 
+    def empty_cache(self) -> None:
+        """The system sees to that."""
+
     def make_room(self, needed: Collection[Channel]) -> None:
         """gloo's groups are small, and so are kept for later plans."""
 

@@ -62,7 +62,7 @@ class CudaDevice(Device):
 
     def connect(self, channels: Iterable[Channel]) -> None:
         if new := [channel for channel in channels if channel not in self._groups]:
-            cuda.empty_cache()  # NCCL allocates outside torch's cache, which holds a step's peak
+            self.empty_cache()  # NCCL allocates outside torch's cache, which holds a step's peak
             super().connect(new)
 
     def make_room(self, needed: Collection[Channel]) -> None:
@@ -71,6 +71,9 @@ class CudaDevice(Device):
         if set(needed) != set(self._groups):
             self.disconnect(list(self._groups))
             self._streams = {(COMPUTE, Budget()): self._default}
+        self.empty_cache()
+
+    def empty_cache(self) -> None:
         gc.collect()
         cuda.empty_cache()
 

@@ -41,6 +41,7 @@ def cudnn_only(one_worker, machine):
         )  # each has the backend that it was traced with
 
     usual = {name: pool.workers.options.settings[name] for name in settings.ATTENTION}
+    del usual[settings.PRIORITY]
     pool.workers.visit(use, {name: "cudnn" in name for name in usual} if machine.is_real else usual)
     yield pool
     pool.workers.visit(use, usual)

@@ -44,7 +44,7 @@ def test_every_item_gets_its_turn(items):
 @pytest.mark.slow
 def test_a_part_ends_in_time_and_says_what_it_left(items):
     outcomes = list(items.run_tests(["test_some.py"], "", 600, time.monotonic() + 8))
-    assert [each.verdict for each in outcomes] == ["failed", "timed out", *["not reached"] * 3]
+    assert [each.verdict for each in outcomes] == ["failed", *["not reached"] * 4]
 
 
 def test_tests_that_cannot_be_imported_are_reported(items):
@@ -61,6 +61,10 @@ def test_both_parts_write_one_report_without_perfetto_or_graphviz(tmp_path):
     for part, only in (("2", "bare_message[transfer]"), ("1", "cupti_finds_the_kernels")):
         command = [sys.executable, SCRIPT, part, "--device", "cpu", "--only", only]
         subprocess.run(command, cwd=tmp_path, env=variables, check=True)
+    resumed = subprocess.check_output(
+        [*command, "--resume"], cwd=tmp_path, env=variables, text=True
+    )
+    assert "test_" not in resumed
     report = (tmp_path / "one-gpu/report.md").read_text()
     assert report.count("| passed |") == 3 and report.count("This is a rehearsal") == 2
     assert report.index("# Part 1") < report.index("# Part 2")

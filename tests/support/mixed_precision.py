@@ -11,7 +11,18 @@ class Mixer(nn.Module):
         self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
         self.layer_norm, self.rms_norm = nn.LayerNorm(8), nn.RMSNorm(8)
         self.group_norm = nn.GroupNorm(2, 8)
+        self.cell = nn.LSTMCell(8, 8)
         self.table = nn.Parameter(torch.randn(8, 8))
+
+
+@torch.library.custom_op("piper_tests::residue", mutates_args=())
+def residue(x: torch.Tensor) -> torch.Tensor:
+    """What bfloat16 would lose of `x`, so it must be given float32."""
+    return ((x - x.bfloat16().float()) * 256).bfloat16()
+
+
+residue.register_fake(lambda x: torch.empty_like(x, dtype=torch.bfloat16))
+residue.register_autocast("cpu", torch.float32)
 
 
 def _rows(h):
@@ -38,15 +49,25 @@ MIDDLES = {
         h.sigmoid(), torch.ones_like(h), reduction="none"
     ),
     "einsum": lambda m, h: torch.einsum("ri,io->ro", h, m.table),
+    "a user's operator": lambda m, h: h @ residue(m.table.detach()),
     "layer_norm": lambda m, h: m.layer_norm(h),
     "group_norm": lambda m, h: m.group_norm(h),
     "rms_norm": lambda m, h: m.rms_norm(h),
 }
 
 
+RECURRENT = {"lstm_cell": lambda m, h: m.cell(h.float())[0]}
+"""Its result has float32, and its products bfloat16."""
+
+
 def loss_with(middle):
     def loss(model, x):
-        return model.second(MIDDLES[middle](model, model.first(x))).float().square().mean()
+        return (
+            model.second((MIDDLES | RECURRENT)[middle](model, model.first(x)))
+            .float()
+            .square()
+            .mean()
+        )
 
     return loss
 

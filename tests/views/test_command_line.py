@@ -56,7 +56,7 @@ def pooled(pool, monkeypatch):
     """Whether each launch was asked to compile its kernels."""
     asked = []
 
-    def launch(plan, device, compile_kernels):
+    def launch(plan, device, compile_kernels, share_gpus):
         asked.append(compile_kernels)
         return pool.launch(plan)
 

@@ -123,7 +123,10 @@ def test_refusals_come_before_any_process(plan, children, monkeypatch):
         piper.launch(plan)
     assert str(caught.value).startswith("launch(...) at test_launch.py:")
     assert "recipe(...) at test_launch.py:" in str(caught.value)
-    assert str(caught.value).endswith('has 1 GPU.\nPass device="cpu" to run it on CPU workers.')
+    assert str(caught.value).endswith(
+        "has 1 GPU.\nPass share_gpus=True to let devices take turns on a GPU, or "
+        'device="cpu" to run it on CPU workers.'
+    )
     monkeypatch.undo()
 
     with pytest.raises(LaunchError, match="'auto', 'cpu' or 'cuda'"):

@@ -42,7 +42,7 @@ def test_they_reach_the_workers_and_a_later_change_is_warned_of(restored):
         run = piper.launch(piper.compile(graph), "cpu")
     with run:
         assert run._workers.visit(seen_by) == {0: ("high", False, True, True, False, True, True)}
-        with pytest.warns(UserWarning, match="enable_cudnn_sdp has changed since launch") as warned:
+        with pytest.warns(UserWarning, match="_sdp has changed since launch") as warned:
             run.step(batch)
     assert warned[0].filename == __file__
 

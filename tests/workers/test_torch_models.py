@@ -155,7 +155,7 @@ def test_autocast_keeps_its_precision(pool):
 
 
 @pytest.mark.filterwarnings("ignore:Mismatch dtype")  # of the plain step
-@pytest.mark.parametrize("middle", mixed_precision.MIDDLES)
+@pytest.mark.parametrize("middle", [*mixed_precision.MIDDLES, *mixed_precision.RECURRENT])
 def test_the_casts_of_compute_dtype_are_those_of_autocast(pool, middle):
     loss, model, x = mixed_precision.loss_with(middle), mixed_precision.Mixer(), torch.randn(8, 8)
     graph = piper.capture(loss, model, x, optimizer=sgd(model), compute_dtype="bfloat16")

@@ -14,6 +14,7 @@ import piper
 from nullgpu import figures
 from piper import recipe
 from piper.errors import LaunchError
+from piper.runtime.residence import Residence
 from support import exact
 from support.models import capture_stack, pairs
 
@@ -40,6 +41,24 @@ def test_communicators_come_when_memory_is_free_and_go_when_they_are_done(two_wo
         made, ended = device.of_kind("connect"), device.of_kind("disconnect")
         assert len(made) == len(ended) > 6
         assert all(call.bytes < gigabyte for call in made)
+
+
+def test_a_switch_to_more_devices_frees_the_old_workers_first_and_survives_a_failure(monkeypatch):
+    graph, batch = capture_stack(), pairs()
+    fill, held = Residence.fill, []
+    with piper.launch(piper.compile(graph)) as run:
+        old, loss = run._workers, run.evaluate(batch).loss
+
+        def failing_in_new_workers(residence, stock):
+            if residence.workers is old:
+                return fill(residence, stock)
+            held.append(old.visit(lambda worker: len(worker.executors))[0])
+            raise LaunchError("out of memory")
+
+        monkeypatch.setattr(Residence, "fill", failing_in_new_workers)
+        with pytest.raises(LaunchError, match="out of memory"):
+            run.switch(piper.compile(graph, PIPELINE))
+        assert held == [0] and run.step(batch).loss == loss
 
 
 def test_loading_a_checkpoint_keeps_the_communicators(two_workers, tmp_path):

@@ -141,9 +141,9 @@ def test_the_predicted_peak_is_that_of_the_allocator(two_workers, zero):
 
 
 def test_a_model_chooses_its_own_attention(two_workers):
-    def attention_kernels(backends):
+    def attention_kernels(backends, **options):
         def loss(model, batch):
-            with sdpa_kernel(backends):
+            with sdpa_kernel(backends, **options):
                 return transformer.loss(model, batch)
 
         model, batch = transformer.Transformer(models.SHAPE), models.text_batch()
@@ -151,7 +151,8 @@ def test_a_model_chooses_its_own_attention(two_workers):
         step = figures_of(two_workers, graph, recipe(), batch)[0]
         return [call for call in step.of_kind("kernel") if "fmha" in call.name]
 
-    assert attention_kernels([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
+    both = [SDPBackend.MATH, SDPBackend.EFFICIENT_ATTENTION]
+    assert attention_kernels(both) and not attention_kernels(both, set_priority=True)
     assert not attention_kernels([SDPBackend.MATH])
 
 
