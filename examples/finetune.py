@@ -91,7 +91,7 @@ with piper.launch(plan, weights=files, share_gpus=arguments.share_gpus) as run:
         run.export(arguments.export)
 
 if arguments.plain and run.rank == 0:
-    model = AutoModelForCausalLM.from_pretrained(files, dtype=torch.float32).to(run.device).train()
+    model = AutoModelForCausalLM.from_pretrained(files, dtype=torch.float32).train().to(run.device)
     optimizer, scheduler = optimize(model)
     for step in range(arguments.steps):
         optimizer.zero_grad()
