@@ -64,7 +64,7 @@ def test_both_parts_write_one_report_without_perfetto_or_graphviz(tmp_path):
     resumed = subprocess.check_output(
         [*command, "--resume"], cwd=tmp_path, env=variables, text=True
     )
-    assert "test_" not in resumed
+    assert "::test_" not in resumed
     report = (tmp_path / "one-gpu/report.md").read_text()
     assert report.count("| passed |") == 3 and report.count("This is a rehearsal") == 2
     assert report.index("# Part 1") < report.index("# Part 2")
