@@ -45,6 +45,7 @@ def main() -> int:
             "NULL_GPU_COMPUTES": str(options.computes),
             "NULL_GPU_MAIL": mail,
             "TRITON_LIBCUDA_PATH": str(library.parent),
+            "TORCHINDUCTOR_COMPILE_THREADS": "1",  # its pool of processes can hold up the exit here
             "JAX_PLATFORMS": "cpu",  # XLA needs far more of the driver than there is here
         }
         return subprocess.call([sys.executable, *arguments], env=variables)
