@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -30,9 +31,15 @@ def as_tensor(array: Any) -> torch.Tensor:
 def wait_for(array: Any) -> None:
     """Makes torch's current stream wait for the work that computes `array`, of any framework.
 
-    DLPack has the array's framework see to that. On a GPU the host does not wait.
+    DLPack has the array's framework see to that, so on a GPU the host does not wait. The exception
+    is JAX's types that torch lacks, such as int4, which DLPack cannot bring.
     """
-    if not isinstance(array, torch.Tensor):
+    if isinstance(array, torch.Tensor):
+        return
+    dtype = getattr(array, "dtype", None)
+    if isinstance(dtype, np.dtype) and not can_hold(dtype):
+        array.block_until_ready()
+    else:
         torch.from_dlpack(array)
 
 
@@ -59,6 +66,7 @@ def on_host(array: Any) -> torch.Tensor:
     return tensor if tensor.is_meta else tensor.cpu()
 
 
+@cache
 def can_hold(dtype: np.dtype[Any]) -> bool:
     """Whether `on_host` takes NumPy arrays of this type."""
     is_known = issubclass(dtype.type, np.number | np.bool_) or dtype.name.startswith(_NARROW_FLOATS)

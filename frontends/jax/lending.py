@@ -22,21 +22,26 @@ def _lendable(array: Any) -> Any:
     return array.clone() if array.data_ptr() % 64 else array
 
 
+def _lend(array: Any) -> Any:
+    return jax.dlpack.from_dlpack(array) if isinstance(array, torch.Tensor) else array
+
+
 def adopt(array: Any) -> Any:
     """`array` as a JAX array, on the same memory where that can be."""
-    array = _lendable(array)
-    return jax.dlpack.from_dlpack(array) if isinstance(array, torch.Tensor) else array
+    return _lend(_lendable(array))
 
 
 def call(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls one compiled `function` on pytrees whose leaves are JAX arrays or torch tensors.
 
     The tensors are held until torch's current stream has waited for a result. To whatever is issued
-    afterwards it is as if the function had run on that stream.
+    afterwards it is as if the function had read them on that stream.
     """
     leaves, structure = jax.tree.flatten(arguments)
+    if not any(isinstance(leaf, torch.Tensor) for leaf in leaves):
+        return function(*arguments)  # with no wait, which on a CPU would stop the host
     held = [_lendable(leaf) for leaf in leaves]
-    results = function(*jax.tree.unflatten(structure, map(adopt, held)))
+    results = function(*jax.tree.unflatten(structure, map(_lend, held)))
     for result in jax.tree.leaves(results)[:1]:  # all are ready at once
         wait_for(result)
     return results

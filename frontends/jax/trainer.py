@@ -136,15 +136,17 @@ class JaxTrainer:
     def update(
         self, settings: Any, scale: torch.Tensor | None, pieces: Mapping[str, torch.Tensor]
     ) -> Generator[Any, Any, None]:
-        # Lending a bucket back to XLA makes it wait for the collective that wrote it.
-        packed, totals = self._packed, list[torch.Tensor]()
+        totals: list[torch.Tensor] = []
 
         def arguments(step: Step, in_order: bool) -> tuple[Any, ...]:
             lent = [name for name in step.names if name in pieces]
             weights = self.weights | {name: self._pieces[name].view(-1) for name in lent}
             gradients = {name: pieces[name].view(-1) for name in lent}
             state = ([self._state[at] for at in some] for some in (step.changed, step.read))
-            found = list(gradients.values()) if in_order else (self.gradients | gradients, packed)
+            found: Any = list(gradients.values())
+            if not in_order:
+                # Lending a bucket back to XLA makes it wait for the collective that wrote it.
+                found = self.gradients | gradients, self._packed
             return [weights[name] for name in step.names], *state, found, scale, totals
 
         for step, statistics in self._rounds:

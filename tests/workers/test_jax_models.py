@@ -347,3 +347,24 @@ def test_bfloat16_crosses_boundaries(pool):
     assert {node.nbytes for node in plan.graph.select(where(KIND="transfer"))} == {16}
     assert not any(node.weights for node in plan.graph.select(where(KIND="all_reduce")))
     assert pool.check(plan, batch).ok
+
+
+@pytest.mark.parametrize(
+    "dtype",
+    [
+        "int4",
+        pytest.param("float4_e2m1fn", marks=pytest.mark.slow),
+        pytest.param("float8_e3m4", marks=pytest.mark.slow),
+    ],
+)
+def test_a_region_may_return_a_type_that_torch_lacks(pool, dtype):
+    def quantised_layer(p, x):
+        with annotate("LAYER"):
+            rounded = jax.lax.stop_gradient(jnp.round(2 * x)).astype(jnp.float32).astype(dtype)
+        return layer(p, x + rounded.astype(x.dtype))
+
+    def loss(model, batch):
+        return looped(model, batch, quantised_layer)
+
+    run = assert_trains_like_plain(pool, loss, layers(), STRATEGIES["one device"])
+    assert run.step(pairs(), profile=True).timeline.step_time > 0
