@@ -4,7 +4,7 @@ A worker is a fresh interpreter, so it is given those that the user's process ha
 """
 
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -91,17 +91,18 @@ _SETTINGS = {
 }
 
 
-def current() -> Settings:
+def current(names: Iterable[str] = _SETTINGS) -> Settings:
+    """The values that the settings with these `names` have now."""
     found = {}
-    for name, setting in _SETTINGS.items():
+    for name in names:
         with suppress(RuntimeError):  # the older interface has no answer once the newer was used
-            found[name] = setting.get()
+            found[name] = _SETTINGS[name].get()
     return found
 
 
 def apply(settings: Settings) -> None:
     for name, value in settings.items():
-        if current().get(name) != value:
+        if current([name]).get(name) != value:
             _SETTINGS[name].set(value)
 
 
@@ -115,12 +116,12 @@ def apply_in_gpu_worker(settings: Settings) -> None:
 
 
 def changed_since(settings: Settings) -> Settings:
-    return {name: now for name, now in current().items() if settings.get(name, now) != now}
+    return {name: now for name, now in current(settings).items() if now != settings[name]}
 
 
 @contextmanager
 def temporarily(settings: Settings) -> Iterator[None]:
-    before = {name: value for name, value in current().items() if name in settings}
+    before = current(name for name in _SETTINGS if name in settings)  # in the order to set them
     apply({name: settings[name] for name in before})
     try:
         yield

@@ -220,7 +220,7 @@ class _Watching(TorchFunctionMode):
             )
         if changed.keys().isdisjoint(settings.ATTENTION):
             return None
-        return {name: setting.get() for name, setting in settings.ATTENTION.items()}
+        return settings.current(settings.ATTENTION)
 
 
 def _reached(model: nn.Module, results: Sequence[Any]) -> set[str]:
