@@ -38,14 +38,9 @@ class Peak:
         return self._most
 
 
-def in_workers(workers, function, *arguments):
-    """`function(worker, *arguments)` in each of Piper's workers, by device."""
-    return workers.visit(function, *arguments)
-
-
 def peak_of_step(run, batch):
     """The most bytes that each device has in use during one step."""
     on_gpu = run.device == "cuda"
-    in_workers(run._workers, lambda worker: setattr(worker, "peak", Peak(on_gpu)))
+    run._workers.visit(lambda worker: setattr(worker, "peak", Peak(on_gpu)))
     run.step(batch)
-    return in_workers(run._workers, lambda worker: worker.peak.stop())
+    return run._workers.visit(lambda worker: worker.peak.stop())

@@ -6,7 +6,6 @@ import tempfile
 import time
 
 import torch
-from allocator import in_workers
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import piper
@@ -57,7 +56,7 @@ def start():
         for what, weights in (("initialised", None), ("read", folder)):
             began = time.perf_counter()
             with piper.launch(plan, "cpu", weights=weights) as run:
-                seconds, workers = time.perf_counter() - began, in_workers(run._workers, peak)
+                seconds, workers = time.perf_counter() - began, run._workers.visit(peak)
                 print(
                     f"{what} in {seconds:.0f} s: at most {printing.size(max(workers.values()))} in a "
                     f"worker, and {printing.size(peak())} in the driver"

@@ -11,7 +11,7 @@ from contextlib import closing
 
 import torch
 import torch.distributed as dist
-from allocator import Peak, at_rest, in_workers, peak_of_step
+from allocator import Peak, at_rest, peak_of_step
 from rounds import Peers
 from torch.distributed import fsdp, pipelining
 from torch_peers import pipeline_step, stage_of
@@ -66,7 +66,7 @@ def piper_peaks(workers, workload, zero):
         return run
 
     launched("tiny")
-    empty = in_workers(workers, lambda worker: at_rest())
+    empty = workers.visit(lambda worker: at_rest())
     run = launched(workload)
 
     def peak(rows):

@@ -9,7 +9,7 @@ import gc
 import statistics
 
 import optax
-from allocator import at_rest, in_workers, peak_of_step
+from allocator import at_rest, peak_of_step
 from workloads import SHAPES, batch_of, model_of, optimizer_of
 
 import piper
@@ -59,9 +59,9 @@ def without_state(worker):
 def measured(workers, plan, batch):
     run = Run(plan, workers, owns_workers=False)
     run.step(batch)
-    in_workers(workers, lambda worker: at_rest())
+    workers.visit(lambda worker: at_rest())
     peaks = [peak_of_step(run, batch) for _ in range(3)]
-    empty = in_workers(workers, without_state)
+    empty = workers.visit(without_state)
     return {
         device: (statistics.median(each[device] for each in peaks) - rest, rest - bare)
         for device, (rest, bare) in empty.items()

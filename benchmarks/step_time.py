@@ -8,7 +8,7 @@ import statistics
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 
-from allocator import at_rest, in_workers, peak_of_step
+from allocator import at_rest, peak_of_step
 from rounds import DEVICE, Peers, main, race, ratio
 from torch_peers import SCHEDULES, build
 from workloads import MICROBATCHES, batch_of, model_of, optimizer_of
@@ -74,7 +74,7 @@ class Arena:
             with self.launch(contestant) as run:
                 run.step(self.batch), run.step(self.batch)
                 peaks = peak_of_step(run, self.batch)
-                rest = in_workers(run._workers, lambda w: (w.vacate(), at_rest(on_gpu))[1])
+                rest = run._workers.visit(lambda w: (w.vacate(), at_rest(on_gpu))[1])
             return max(peaks[device] - rest[device] for device in peaks)
         self.peers.ask("add", "it", contestant.trainer, contestant.compiled, contestant.options)
         self.peers.ask("step", "it"), self.peers.ask("step", "it")

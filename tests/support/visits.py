@@ -4,7 +4,6 @@ import random
 import time
 
 import torch
-from allocator import in_workers
 
 from piper.instructions import Allocate
 
@@ -32,5 +31,5 @@ def _disturb(worker, seed):
 def disturb(run, seed=0):
     """From now on, hosts and streams pause at random, and memory that was never gathered into is NaN."""
     devices = set(run.plan.devices)
-    in_workers(run._workers, lambda w: w.device.index in devices and _disturb(w, seed))
+    run._workers.visit(lambda w: w.device.index in devices and _disturb(w, seed))
     return run

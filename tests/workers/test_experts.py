@@ -10,7 +10,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import torch
-from allocator import in_workers
 from torch import nn
 
 import piper
@@ -89,8 +88,8 @@ def test_the_built_in_model(pool, framework, name):
 
 def test_a_device_holds_only_its_experts(pool):
     pool.launch(piper.compile(case("torch")[0], recipe(dp=4, ep=4)))
-    held = in_workers(
-        pool.workers, lambda worker: worker.executor.state.weight("blocks.0.experts.down").numel()
+    held = pool.workers.visit(
+        lambda worker: worker.executor.state.weight("blocks.0.experts.down").numel()
     )
     assert set(held.values()) == {SHAPE.hidden * SHAPE.width}
 

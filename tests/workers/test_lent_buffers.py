@@ -4,7 +4,6 @@ import functools
 from dataclasses import replace
 
 import pytest
-from allocator import in_workers
 
 import piper
 from piper import chain, recipe, stream, where
@@ -17,13 +16,13 @@ slow = pytest.mark.slow
 
 
 def faults_of(pool, graph, strategy, batch):
-    in_workers(pool.workers, lent_buffers.start)
+    pool.workers.visit(lent_buffers.start)
     try:
         run = pool.launch(piper.compile(graph, strategy))
         run.step(batch)
         run.evaluate(batch)
     finally:
-        reports = in_workers(pool.workers, lent_buffers.stop)
+        reports = pool.workers.visit(lent_buffers.stop)
     assert all(reports[device].reads for device in run.plan.devices)
     return [fault for report in reports.values() for fault in report.faults]
 
@@ -65,8 +64,8 @@ def test_the_stand_in_notices_a_missing_wait(pool):
     def replace_wait(worker, function):
         lending.wait_for = function
 
-    in_workers(pool.workers, replace_wait, lambda array: None)
+    pool.workers.visit(replace_wait, lambda array: None)
     try:
         assert faults_of(pool, layers(), STRATEGIES["one device"], jax_models.pairs())
     finally:
-        in_workers(pool.workers, replace_wait, wait_for)
+        pool.workers.visit(replace_wait, wait_for)

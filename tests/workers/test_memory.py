@@ -8,7 +8,7 @@ import numpy as np
 import optax
 import pytest
 import torch
-from allocator import at_rest, in_use, in_workers, peak_of_step
+from allocator import at_rest, in_use, peak_of_step
 
 import piper
 from piper import recipe
@@ -47,7 +47,7 @@ def layers(framework, count, width, rows):
 def warmed_up(pool, graph, strategy, batch):
     run = pool.launch(piper.compile(graph, strategy))
     run.step(batch)
-    return run, in_workers(pool.workers, lambda worker: at_rest())
+    return run, pool.workers.visit(lambda worker: at_rest())
 
 
 def drop_state(worker):
@@ -62,7 +62,7 @@ def test_model_state_follows_the_zero_formulas(pool, framework, zero, bytes_each
     """Rajbhandari et al., arXiv 1910.02054, in float32 on two replicas. The peak of a whole step."""
     graph, batch = layers(framework, 96, 512, 4)
     run, _ = warmed_up(pool, graph, recipe(dp=2, zero=zero, microbatches=2), batch)
-    peaks, empty = peak_of_step(run, batch), in_workers(pool.workers, drop_state)
+    peaks, empty = peak_of_step(run, batch), pool.workers.visit(drop_state)
     for device in (0, 1):
         measured = (peaks[device] - empty[device]) / (96 * 512**2)
         assert measured == pytest.approx(bytes_each, rel=0.1)
@@ -90,9 +90,9 @@ def activations(pool, framework, microbatches, **options):
     graph, batch = layers(framework, 16, WIDTH, ROWS * microbatches)
     strategy = recipe(pp=2, microbatches=microbatches, over="LAYER", **options)
     run, rest = warmed_up(pool, graph, strategy, batch)
-    in_workers(pool.workers, lambda worker: worker.device.index == 0 and watch_update(worker))
+    pool.workers.visit(lambda worker: worker.device.index == 0 and watch_update(worker))
     peak = peak_of_step(run, batch)[0]
-    left = in_workers(pool.workers, lambda worker: getattr(worker, "at_update", None))[0]
+    left = pool.workers.visit(lambda worker: getattr(worker, "at_update", None))[0]
     return [(each - rest[0]) / ACTIVATION for each in (peak, left)]
 
 

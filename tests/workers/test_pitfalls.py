@@ -8,7 +8,6 @@ import numpy as np
 import optax
 import pytest
 import torch
-from allocator import in_workers
 
 import piper
 from piper import annotate, chain, place, recipe, split, where
@@ -26,7 +25,7 @@ def held(run, name):
         state = worker.executor.state if worker.executors else None
         return as_tensor(state.weight(name)).clone() if state and name in state.names else None
 
-    return {d: each for d, each in in_workers(run._workers, look).items() if each is not None}
+    return {d: each for d, each in run._workers.visit(look).items() if each is not None}
 
 
 # The model is not a chain of float tensors
@@ -101,7 +100,7 @@ def test_a_stage_and_a_half_are_frozen(pool, twin):
         return optimized, {name for bucket in state._holdings.buckets for name in bucket}
 
     first = run.plan.graph.devices(where(PP=0))
-    for device, (optimized, gradients) in in_workers(pool.workers, memory).items():
+    for device, (optimized, gradients) in pool.workers.visit(memory).items():
         assert optimized == gradients == (set() if device in first else set(trained))
 
 

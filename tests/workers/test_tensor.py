@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import optax
 import pytest
 import torch
-from allocator import in_workers
 from torch import nn
 
 import piper
@@ -156,9 +155,7 @@ def test_ignored_and_smoothed_labels_padding_and_dropout(pool):
 
     run = pool.launch(plan)
     run.step(batch)
-    held = in_workers(
-        pool.workers, lambda w: w.device.index < 2 and w.executor.state.weight("2.weight")
-    )
+    held = pool.workers.visit(lambda w: w.device.index < 2 and w.executor.state.weight("2.weight"))
     assert torch.equal(held[0], held[1]), "both devices drew the same mask for the work they repeat"
 
 
