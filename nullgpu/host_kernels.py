@@ -93,14 +93,26 @@ def _rms_norm_backward(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
     return (of_unit - unit * along_unit) * factor, of_weight
 
 
-def _in_float32(product: Any) -> Callable[..., Tensor]:
-    """As on a GPU, 16-bit products are summed in float32. Most CPUs are also far faster that way."""
-    return lambda *operands, **factors: product(*_widened(*operands), **factors)
+def _in_float32(operator: Any) -> Callable[..., Any]:
+    """As on a GPU, 16-bit products and the statistics of norms are summed in float32."""
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        wide = (_widened(each)[0] if isinstance(each, Tensor) else each for each in args)
+        return operator(*wide, **kwargs)
+
+    return kernel
 
 
-HOST_KERNELS = {
-    product.default: _in_float32(product.default) for product in (aten.mm, aten.bmm, aten.addmm)
-} | {
+_SUMMED_IN_FLOAT32 = (
+    aten.mm,
+    aten.bmm,
+    aten.addmm,
+    aten.native_layer_norm,
+    aten.native_layer_norm_backward,
+    aten.native_group_norm,
+    aten.native_group_norm_backward,
+)
+HOST_KERNELS = {each.default: _in_float32(each.default) for each in _SUMMED_IN_FLOAT32} | {
     operator.default: _by_name(operator.default, function)
     for operator, function in (
         (aten._scaled_dot_product_flash_attention, _attention),

@@ -68,9 +68,21 @@ def casts_of(
         wanted = _observed(op, arguments, operands[0], autocast) or _of_results(made)
         is_cast = wanted in _CAST_BY_AUTOCAST and set(given) != {wanted}
         return CastOperands(wanted, made) if is_cast else None
-    if internals.is_composite(op) and len(given) > 1:  # a product takes two
+    if not internals.is_composite(op):
+        return None
+    if len(given) > 1:  # there may be a product of them inside
         return CastInside(autocast, made)
-    return None
+    return None if arguments.get("dtype") else _of_one_operand(given[0], made, autocast)
+
+
+def _of_one_operand(
+    given: torch.dtype, made: tuple[torch.dtype, ...], autocast: torch.dtype
+) -> Casts | None:
+    """For an operator that calls others. A result of another type shows what autocast did inside:
+    it narrows a product, as in `matrix_power`, and widens some others, as in `pad` by reflection."""
+    if given == torch.float32:
+        return CastInside(autocast, made) if autocast in made else None
+    return CastOperands(torch.float32, made) if torch.float32 in made else None
 
 
 def _of_results(made: Sequence[torch.dtype]) -> torch.dtype:

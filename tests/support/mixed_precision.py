@@ -49,8 +49,11 @@ MIDDLES = {
         h.sigmoid(), torch.ones_like(h), reduction="none"
     ),
     "einsum": lambda m, h: torch.einsum("ri,io->ro", h, m.table),
+    "matrix_power": lambda m, h: h @ torch.linalg.matrix_power(m.table / 3, 3),
+    "reflection": lambda m, h: functional.pad(h, (1, 1), "reflect")[:, :8],
     "a user's operator": lambda m, h: h @ residue(m.table.detach()),
     "layer_norm": lambda m, h: m.layer_norm(h),
+    "layer_norm without weights": lambda m, h: functional.layer_norm(h, [8]),
     "group_norm": lambda m, h: m.group_norm(h),
     "rms_norm": lambda m, h: m.rms_norm(h),
 }
