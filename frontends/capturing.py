@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Any, Literal, Protocol, runtime_checkable
 
 import torch
 
@@ -34,6 +34,7 @@ def capture(
     compute_dtype: Any = None,
     summed: Patterns = (),
     skip_nonfinite: bool = True,
+    across_rows: Literal["microbatch"] | None = None,
 ) -> Graph:
     """One whole training step as a graph. Changes neither the model nor the global RNG.
 
@@ -60,9 +61,13 @@ def capture(
         summed: Names or patterns of the arrays in `aux` that are added up over the microbatches,
             such as a count of tokens.
         skip_nonfinite: Whether a step whose gradients are not finite is skipped.
+        across_rows: "microbatch" says that work which mixes the batch's rows, such as a contrastive
+            loss, is meant to see one microbatch at a time. By default it is refused or warned of.
     """
     with blame(origin_of("capture")), working("capturing"):
-        options = _options(clip_norm, seed, loss_weight, unsplit, summed, skip_nonfinite)
+        options = _options(
+            clip_norm, seed, loss_weight, unsplit, summed, skip_nonfinite, across_rows
+        )
         whole = _Unopened(loss, model, optimizer, tags, trainable).open()
         return Graph._of(_captured([NamedPart("", whole)], batch, options, compute_dtype))
 
@@ -132,6 +137,7 @@ def compose(
     compute_dtype: Any = None,
     summed: Patterns = (),
     skip_nonfinite: bool = True,
+    across_rows: Literal["microbatch"] | None = None,
 ) -> Graph:
     """One training step through several named parts, each with its own framework and optimizer.
 
@@ -148,7 +154,9 @@ def compose(
         )
     """
     with blame(origin_of("compose")), working("capturing"):
-        options = _options(clip_norm, seed, loss_weight, unsplit, summed, skip_nonfinite)
+        options = _options(
+            clip_norm, seed, loss_weight, unsplit, summed, skip_nonfinite, across_rows
+        )
         given = parts.items() if isinstance(parts, Mapping) else ()
         if not given or not all(
             str(k).isidentifier() and isinstance(p, _Unopened) for k, p in given
@@ -199,7 +207,13 @@ def _shared(first: str, second: str, path: str, hint: str = "") -> CaptureError:
 
 
 def _options(
-    clip_norm: Any, seed: Any, loss_weight: Any, unsplit: Any, summed: Any, skip_nonfinite: Any
+    clip_norm: Any,
+    seed: Any,
+    loss_weight: Any,
+    unsplit: Any,
+    summed: Any,
+    skip_nonfinite: Any,
+    across_rows: Any,
 ) -> Options:
     if clip_norm is not None and not (
         isinstance(clip_norm, int | float) and 0 < clip_norm < math.inf
@@ -211,5 +225,7 @@ def _options(
         raise CaptureError(f"loss_weight is 'mean', 'sum' or a function, not {loss_weight!r}.")
     if not isinstance(skip_nonfinite, bool):
         raise CaptureError(f"skip_nonfinite is True or False, not {skip_nonfinite!r}.")
+    if across_rows not in (None, "microbatch"):
+        raise CaptureError(f"across_rows is 'microbatch' or None, not {across_rows!r}.")
     patterns = tuple(as_list(unsplit, "unsplit")), tuple(as_list(summed, "summed"))
-    return Options(clip_norm, seed, loss_weight, *patterns, skip_nonfinite)
+    return Options(clip_norm, seed, loss_weight, *patterns, skip_nonfinite, across_rows)

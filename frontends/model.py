@@ -5,7 +5,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
@@ -39,6 +39,7 @@ class Options:
     unsplit: tuple[str, ...]
     summed: tuple[str, ...]
     skip_nonfinite: bool
+    across_rows: Literal["microbatch"] | None
 
 
 class Captured:

@@ -2,11 +2,9 @@
 
 import copy
 import functools
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -21,7 +19,6 @@ from piper.frontends.jax.code import JaxCode
 from piper.frontends.jax.context import Microbatch, running
 from piper.frontends.jax.divider import JaxDivider
 from piper.frontends.jax.equations import (
-    LIBRARIES,
     Atom,
     Const,
     Equation,
@@ -36,6 +33,7 @@ from piper.frontends.jax.narrowing import narrowed
 from piper.frontends.jax.operations import record
 from piper.frontends.jax.optimizers import check_optimizer
 from piper.frontends.jax.plain import JaxPlain
+from piper.frontends.jax.refusals import explain
 from piper.frontends.jax.shipping import Update
 from piper.frontends.jax.stacks import Stacks, row_name
 from piper.frontends.jax.tagging import tagging
@@ -45,7 +43,6 @@ from piper.frontends.jax.upkeep import upkeep_of
 from piper.frontends.keeping import Holding
 from piper.frontends.patterns import Patterns
 from piper.frontends.protocol import MakeTrainer, Segment
-from piper.frontends.sources import model_line
 from piper.frontends.tape import KEY, Tape
 from piper.frontends.trees import Tree, Unpacked
 from piper.trace import Array, Division, Upkeep, Weight
@@ -141,7 +138,7 @@ class JaxPart:
         except PiperError:
             raise
         except Exception as error:
-            raise _explain(error) from error
+            raise explain(error) from error
         jaxpr = narrowed(jaxpr, self.compute_dtype)
         result: Tree = seen[0]
         changed: list[str] = seen[1]
@@ -270,20 +267,3 @@ class JaxPart:
 
     def plain(self) -> JaxPlain:
         return JaxPlain(self)
-
-
-def _explain(error: Exception) -> CaptureError:
-    frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-    at = model_line(((frame.f_code.co_filename, line) for frame, line in frames), LIBRARIES)
-    message = str(error).strip().split("\n")[0]
-    repair = "Check that jax.jit(loss)(model, batch) runs."
-    in_cudnn = any("cudnn" in Path(frame.f_code.co_filename).parts for frame, _ in frames)
-    if in_cudnn and jax.default_backend() == "cpu":
-        repair = (
-            "cuDNN's attention needs JAX's CUDA plug-in, and for Hopper's features it must see the GPU: "
-            "start the script with XLA_PYTHON_CLIENT_PREALLOCATE=false, and not JAX_PLATFORMS=cpu."
-        )
-    return CaptureError(
-        f"The model does not trace{f' at {at}' if at else ''}: {type(error).__name__}: {message}\n"
-        + repair
-    )

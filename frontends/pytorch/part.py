@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -21,13 +21,14 @@ from piper.frontends.pytorch.code import TorchCode
 from piper.frontends.pytorch.convert import convert
 from piper.frontends.pytorch.divider import TorchDivider
 from piper.frontends.pytorch.dropout import NoDropout
-from piper.frontends.pytorch.export import Step, export
+from piper.frontends.pytorch.export import export
 from piper.frontends.pytorch.keeper import TorchKeeper
 from piper.frontends.pytorch.optimizers import (
     Blueprint,
     check_optimizer,
     settings_of,
 )
+from piper.frontends.pytorch.plain import TorchPlain
 from piper.frontends.pytorch.separability import check_elementwise, check_separable
 from piper.frontends.pytorch.tensors import as_if_on_cpu
 from piper.frontends.pytorch.trainer import TorchTrainer
@@ -35,8 +36,6 @@ from piper.frontends.pytorch.upkeep import upkeep_of
 from piper.frontends.tape import Tape
 from piper.frontends.trees import Tree, Unpacked
 from piper.trace import Division, Upkeep, Weight
-
-Cotangents = Sequence[torch.Tensor | None]
 
 
 class TorchPart:
@@ -192,7 +191,7 @@ class TorchPart:
             part.modes = {module: module.training for module in self.modes}
         return part
 
-    def plain(self) -> "TorchPlain":
+    def plain(self) -> TorchPlain:
         return TorchPlain(self)
 
 
@@ -209,52 +208,3 @@ def _check_memory_is_apart(model: nn.Module) -> None:
                 f"The parameters {first} and {second} share memory, but would train as two.\n"
                 "To tie them, assign the same Parameter to both. Otherwise clone one."
             )
-
-
-class TorchPlain:
-    """The eager model and autograd, on copies of the weights."""
-
-    def __init__(self, part: TorchPart) -> None:
-        self.part = part
-        self.tensors = {
-            name: array.detach().clone().requires_grad_(part.weights[name].trainable)
-            for name, array in part.keeper.tensors().items()
-        }
-
-    def run(
-        self, batch: Tree, carried: Tree | None, key: torch.Tensor
-    ) -> tuple[Tree, Callable[[Cotangents], Cotangents]]:
-        part, device = self.part, self.part.device
-        given = [leaf.to(device, copy=True) for leaf in batch.leaves]
-        passed = [
-            leaf.detach().to(device).requires_grad_(leaf.is_floating_point())
-            for leaf in (carried.leaves if carried else ())
-        ]
-        step = Step(part.call, part.model, [batch, carried] if carried else [batch])
-        tensors = {f"model.{name}": tensor for name, tensor in self.tensors.items()}
-        with part.as_captured(), torch.enable_grad():
-            arguments = (*given, *(leaf.clone() for leaf in passed))
-            outputs = torch.func.functional_call(step, tensors, arguments)
-        self.tensors = {name: tensors[f"model.{name}"] for name in self.tensors}
-
-        def pull_back(cotangents: Cotangents) -> Cotangents:
-            pairs = zip(outputs, cotangents, strict=True)
-            seeds = [(o, c.to(o)) for o, c in pairs if c is not None and o.requires_grad]
-            torch.autograd.backward([output for output, _ in seeds], [seed for _, seed in seeds])
-            return [leaf.grad for leaf in passed]
-
-        return step.results[0].holding(output.detach() for output in outputs), pull_back
-
-    def gradients(self) -> dict[str, torch.Tensor]:
-        trained = (name for name, weight in self.part.weights.items() if weight.trainable)
-        return {name: g for name in trained if (g := self.tensors[name].grad) is not None}
-
-    def update(self, gradients: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        part = self.part
-        names = list(part.parameter_names.values())
-        optimizer = Blueprint.of(part.optimizer, part.parameter_names, names).build(self.tensors)
-        for name in names:
-            tensor = self.tensors[name]
-            tensor.grad = gradients[name].to(tensor, copy=True) if name in gradients else None
-        optimizer.step()
-        return self.tensors
