@@ -1,6 +1,7 @@
 """A batch, its pieces, and what the host feeds each of them."""
 
 import copy
+import functools
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -11,12 +12,16 @@ import torch
 from piper.errors import BatchError
 from piper.frontends.arrays import cast, dtype_of, on_host
 from piper.frontends.patterns import within
+from piper.frontends.rows.counts import FedCount
+from piper.frontends.rows.pooling import Share
 from piper.frontends.trees import Tree
 from piper.frontends.variant import Variant
 from piper.trace import Array
 
 LossWeight = Literal["mean", "sum"] | Callable[[Any], Any] | None
 Tensors = Mapping[str, torch.Tensor]
+Counts = tuple[tuple[torch.Tensor, ...], ...]
+"""For each count that a piece is fed: the piece's own values of its sources."""
 
 
 class Batch:
@@ -24,6 +29,8 @@ class Batch:
 
     def __init__(self, given: Tree, unsplit: Sequence[str]) -> None:
         self.given = given
+        self.counts_alone = False
+        """Its pieces are to count their tokens as a plain loop over them does."""
         self.tree = given.holding(map(_read, given.names, given.leaves))
         self.split = [
             leaf.ndim > 0 and not any(within(pattern, name) for pattern in unsplit)
@@ -85,7 +92,14 @@ def _number(weight: Any) -> float:
 
 
 def _read(name: str, leaf: Any) -> torch.Tensor:
+    if str(leaf.dtype).startswith("key<"):
+        raise BatchError(
+            f"The batch's {name or 'array'} is a random key, which every microbatch would share.\n"
+            "Leave it out, and call piper.rng() in the loss: that is new for each step and microbatch."
+        )
     try:
+        if not hasattr(leaf, "__array__") and not hasattr(leaf, "__dlpack__"):  # only a shape
+            return torch.empty(leaf.shape, dtype=getattr(torch, str(leaf.dtype)), device="meta")
         return on_host(leaf)
     except Exception as error:
         raise BatchError(
@@ -111,11 +125,23 @@ class Piece:
     variant: Variant
     data: Tree
     share: float
+    rows: int = 1
+    """Of the batch. If there are none for it, it has another piece's data."""
+    fraction: float = 1.0
+    """Of the batch's rows."""
     seed: int = 0
-    empty: bool = False
-    """Whether the batch has no rows for it."""
-    counts: tuple[float, ...] | None = None
+    counts: Counts | None = None
     """What `counts_of` gives, if another process has the data."""
+    counts_alone: bool = False
+    """It divides by its own counts, and not by its share of the whole batch's."""
+
+    @property
+    def empty(self) -> bool:
+        return not self.rows
+
+    @property
+    def shares(self) -> Share:
+        return Share(self.fraction, self.share)
 
     def key(self, part: int) -> torch.Tensor:
         return torch.tensor(divmod(mix(self.seed, part), 2**32), dtype=torch.uint32)
@@ -147,47 +173,62 @@ def feeds(
 ) -> dict[int, dict[int, torch.Tensor]]:
     """What the host gives the `wanted` pieces, by the trace's numbers. `weights` are on the host."""
     counts = [counts_of(piece, weights) for piece in pieces]
-    counted = (own for piece, own in zip(pieces, counts, strict=True) if piece.share)
-    totals = [sum(column) for column in zip(*counted, strict=True)]
-    added_up = all(piece.share in (0, 1) for piece in pieces)
+    counted = [at for at, piece in enumerate(pieces) if piece.share]
+    shares, first = [pieces[at].shares for at in counted], pieces[counted[0]]
+    totals = []
+    for number, count in enumerate(first.variant.counts.values()):
+        columns = zip(*(counts[at][number] for at in counted), strict=True)
+        pairs = zip(count.sources, columns, strict=True)
+        given = {value: reduction.of(column, shares) for (value, reduction), column in pairs}
+        known = functools.partial(first.known, weights=weights)
+        totals.append(first.variant.compute(count.value, given, known))
     fed = {}
     for index in wanted:
         piece = pieces[index]
         variant, trace = piece.variant, piece.variant.trace
-        numbers = {}
-        for value, count, total in zip(variant.counts, counts[index], totals, strict=True):
-            if added_up or (variant.has_loss and value in variant.pooling.bent_counts):
-                # A piece with no labels adds 0 to a batch that has some, and not 0 / 0.
-                numbers[value] = _divisor(piece, value, count or total, weights)
-            else:
-                # Its sum is divided by its share of the whole count, and weighted by that again.
-                numbers[value] = _divisor(piece, value, total, weights) * (piece.share or 1)
-        given = [_filled(trace.values[0], piece.share)] + [
-            _filled(variant.values[v], numbers[v]) if v in numbers else piece.known(v, weights)
-            for v in variant.fed
+        stand_ins = {
+            value: _fed_count(piece, count, own, total, weights).to(dtype_of(variant.values[value]))
+            for (value, count), own, total in zip(
+                variant.counts.items(), counts[index], totals, strict=True
+            )
+        }
+        arrays = [_filled(trace.values[0], piece.share)] + [
+            stand_ins[v] if v in stand_ins else piece.known(v, weights) for v in variant.fed
         ]
-        fed[index] = dict(zip(trace.feeds, given, strict=True))
+        fed[index] = dict(zip(trace.feeds, arrays, strict=True))
     return fed
 
 
-def _divisor(piece: Piece, stand_in: int, count: float, weights: Tensors) -> float:
-    if stand_in not in piece.variant.divisors:
-        return count
-    divisor, summed = piece.variant.divisors[stand_in]
-    return piece.variant.compute(divisor, {summed: count}, lambda v: piece.known(v, weights))
+def _fed_count(
+    piece: Piece,
+    count: FedCount,
+    own: Sequence[torch.Tensor],
+    total: torch.Tensor,
+    weights: Tensors,
+) -> torch.Tensor:
+    if count.growth is None or (piece.counts_alone and piece.share):
+        given = {value: each for (value, _), each in zip(count.sources, own, strict=True)}
+        alone = piece.variant.compute(count.value, given, lambda v: piece.known(v, weights))
+        # A piece with no labels adds 0 to a batch that has some, and not 0 / 0.
+        return total if count.growth is None and not alone.any() else alone
+    # Its sum is divided by its share of the whole count, and weighted by that share again.
+    share = piece.share if piece.variant.pooling.by_loss else piece.fraction
+    return total.double() * (share or 1) ** count.growth if count.growth else total
 
 
-def counts_of(piece: Piece, weights: Tensors) -> tuple[float, ...]:
+def counts_of(piece: Piece, weights: Tensors) -> Counts:
     if piece.counts is not None:
         return piece.counts
-    counts = []
-    for value, count in piece.variant.counts.items():
+    counts, known = [], functools.partial(piece.known, weights=weights)
+    for count in piece.variant.counts.values():
         try:
-            counts.append(count(lambda each: piece.known(each, weights))[0].item())
+            counts.append(
+                tuple(piece.variant.compute(value, {}, known) for value, _ in count.sources)
+            )
         except (IndexError, RuntimeError) as error:
             raise BatchError(
-                f"The labels of the cross-entropy{piece.variant.where_used(value)} cannot be "
-                f"counted: {error}\nEach must be the number of a class, or ignore_index."
+                f"The labels of the loss at {count.source_line} cannot be counted: {error}\n"
+                "Each must be the number of a class, or ignore_index."
             ) from error
     return tuple(counts)
 

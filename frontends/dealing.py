@@ -9,7 +9,7 @@ import torch
 
 from piper.errors import BatchError, CaptureError
 from piper.frontends.arrays import array_of, dtype_of
-from piper.frontends.batches import Batch, Piece, Tensors, counts_of, mix
+from piper.frontends.batches import Batch, Counts, Piece, Tensors, counts_of, mix
 from piper.frontends.model import Captured
 from piper.frontends.trees import Tree
 from piper.frontends.variant import Variant
@@ -21,8 +21,8 @@ class Outline(NamedTuple):
 
     arrays: tuple[Array, ...]
     weight: float
-    empty: bool
-    counts: tuple[float, ...]
+    rows: int
+    counts: Counts
 
 
 @dataclass(frozen=True)
@@ -50,16 +50,28 @@ class Dealer:
                 f"This batch holds the arrays {list(batch.tree.names)}, but the model was captured "
                 f"with {list(example.tree.names)}.\nGive batches of the same structure."
             )
+        named = zip(batch.tree.names, batch.tree.leaves, strict=True)
+        if abstract := [name or "The batch" for name, leaf in named if leaf.is_meta]:
+            raise BatchError(
+                f"{abstract[0]} has a shape but no values.\nGive a batch of real arrays."
+            )
         if self.replicas * self.microbatches == 1:
             return [Piece(self._variant(batch.tree, batch), batch.tree, 1.0)]
         cuts = batch.cuts(replicas, self.microbatches)
         weights, pieces = batch.weights(cuts, self.model.options.loss_weight), []
         for rows, weight in zip(cuts, weights, strict=True):
-            empty = rows.start == rows.stop
-            is_own = weight or (own_data and not empty)
+            count = rows.stop - rows.start
+            is_own = weight or (own_data and count)
             data = batch.piece(rows) if is_own else self._heaviest(batch, cuts, weights)
-            pieces.append(Piece(self._variant(data, batch), data, weight, empty=empty))
-        return pieces
+            pieces.append(Piece(self._variant(data, batch), data, weight, count))
+        return list(map(self._counting_alone, pieces)) if batch.counts_alone else pieces
+
+    def _counting_alone(self, piece: Piece) -> Piece:
+        """One that would divide by zero counts for nothing."""
+        counts = counts_of(piece, self.model.arrays())
+        if all(each.all() for own in counts for each in own):
+            return replace(piece, counts_alone=True)
+        return replace(piece, share=0.0)
 
     def _heaviest(self, batch: Batch, cuts: Sequence[slice], weights: list[float]) -> Tree:
         if not any(weights):
@@ -70,7 +82,7 @@ class Dealer:
 
     def outlines(self, drafts: Sequence[Piece], weights: Tensors) -> list[Outline]:
         return [
-            Outline(tuple(map(array_of, p.data.leaves)), p.share, p.empty, counts_of(p, weights))
+            Outline(tuple(map(array_of, p.data.leaves)), p.share, p.rows, counts_of(p, weights))
             for p in drafts
         ]
 
@@ -83,7 +95,7 @@ class Dealer:
             zeros = (torch.zeros((), dtype=dtype_of(a)).expand(a.shape) for a in outline.arrays)
             data = own[0].data.holding(zeros)
             variant = self._variant(data, self.model.example)
-            return Piece(variant, data, outline.weight, empty=outline.empty, counts=outline.counts)
+            return Piece(variant, data, outline.weight, outline.rows, counts=outline.counts)
 
         by_replica = (own if at == replica else map(piece, outlines[at]) for at in sorted(outlines))
         return [each for pieces in by_replica for each in pieces]
@@ -98,19 +110,23 @@ class Dealer:
                 "None may be negative, and one must be positive."
             )
         total = 1 if self.model.options.loss_weight == "sum" else sum(weights)
+        rows = sum(piece.rows for piece in drafts)
         return [
-            replace(piece, share=piece.share / total, seed=mix(seed, step, index))
-            for index, piece in enumerate(drafts)
+            replace(
+                each, share=each.share / total, fraction=each.rows / rows, seed=mix(seed, step, at)
+            )
+            for at, each in enumerate(drafts)
         ]
 
     def _variant(self, data: Tree, batch: Batch) -> Variant:
         try:
             variant = self.model.variant(data, batch.split, self.replicas * self.microbatches)
+            trace = variant.trace
         except CaptureError as error:
             raise BatchError(
                 f"The model cannot take a microbatch of {_describe(data)}.\n{error}"
             ) from error
-        if variant.trace is not self.like and variant.trace.wiring != self.like.wiring:
+        if trace is not self.like and trace.wiring != self.like.wiring:
             raise BatchError(
                 f"For a microbatch of {_describe(data)} the model takes another path than the "
                 "one that the plan was compiled for.\nCapture and compile with such a batch."

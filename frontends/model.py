@@ -12,14 +12,15 @@ import torch
 from piper import printing
 from piper.cuts import Cuts
 from piper.errors import BatchError, CaptureError, StrategyError
-from piper.frontends import ratios
+from piper.frontends.arrays import array_of
 from piper.frontends.batches import Batch, LossWeight, Piece, unmatched
-from piper.frontends.metrics import sources_of
 from piper.frontends.patterns import as_list, within
-from piper.frontends.pooling import check_is_mean, check_is_sum, check_no_injection
 from piper.frontends.portions import Portion
 from piper.frontends.protocol import Code, Part, Rounding, Segment
-from piper.frontends.results import Combination, Reports, results
+from piper.frontends.results import Reports, results
+from piper.frontends.rows.pooling import NO_POOLING, Pooling
+from piper.frontends.rows.verdict import Combination
+from piper.frontends.splitting import Splitting, warn_at_users_line
 from piper.frontends.tensor.axes import Divider
 from piper.frontends.tensor.trials import Request
 from piper.frontends.trees import Tree
@@ -64,14 +65,18 @@ class Captured:
             )
         self._variants: OrderedDict[Hashable, Variant] = OrderedDict()
         self._codes: dict[tuple[int, str], Code] = {}
-        self.combinations: dict[int, list[Combination]] = {}
-        """For a number of pieces: how each of the results is put together."""
-        self._ratios: dict[int, frozenset[ratios.Place]] = {}
+        self._captured_dtypes: Mapping[str, tuple[str, str]] = (
+            training._captured_dtypes if training else {}
+        )
         self.whole_variant = self._variant(self.example.tree, self.example.split)
+        self._captured_dtypes = {
+            **_dtypes(self.example.tree, self.whole_variant),
+            **self._captured_dtypes,
+        }
         self.all_weights: Mapping[str, Weight] = (
             training.all_weights if training else self.whole_variant.weights
         )
-        self._summed = self._find_summed(strict=not training)
+        self.splitting = Splitting(self, self._find_summed(strict=not training), not training)
         self.whole = self.whole_variant.trace
         self.state_names: tuple[str, ...] = self._purpose.state or tuple(self.whole_variant.changes)
         self.weights: Mapping[str, Weight] = {
@@ -92,50 +97,29 @@ class Captured:
     # For the compiler
 
     def divided(self, pieces: int) -> Trace:
-        example, weighting = self.example, self.options.loss_weight
+        example = self.example
         if pieces > 1 and example.rows < pieces:
             raise BatchError(
                 f"A batch of {printing.count(example.rows, 'row')} is too small to split into {pieces} "
                 f"pieces.\nCapture with at least {pieces} rows, or use fewer microbatches or replicas."
             )
         data = example.piece(example.cuts(1, pieces)[0]) if pieces > 1 else example.tree
-        if pieces > 1 and weighting is None and pieces not in self._ratios:
-            both = (self._uncut._variant(each, example.split) for each in (example.tree, data))
-            self._ratios[pieces] = ratios.over_the_batch(*both)
-        whole = self._uncut.variant(example.tree, example.split, pieces)
-        variant = self.variant(data, example.split, pieces)
-        if _outline(variant.trace) != _outline(self.whole):
-            raise BatchError(
-                f"The model has other regions for 1/{pieces} of the batch than for all of it.\n"
-                "Its tags, and the weights that each uses, must not depend on the size of the batch."
-            )
+        variant = self._uncut.variant_as_traced(data)
         if pieces > 1 and variant.reads_state:
             raise BatchError(
                 f"The forward pass both changes and uses {printing.some(self.state_names)}, so each "
                 f"of the batch's {pieces} pieces would have to wait for the one before.\n"
                 "Train without microbatches or replicas, or keep what is used from changing."
             )
-        if pieces > 1 and variant.has_loss and weighting in (None, "sum"):
-            (check_is_sum if weighting else check_is_mean)(whole.pooling, variant.pooling, pieces)
-        if pieces > 1:
-            check_no_injection(whole.pooling, variant.pooling, pieces)
-        self.combinations[pieces] = [
-            self._combination(whole, variant, at, pieces) for at in range(len(self._summed))
-        ]
-        return variant.trace
-
-    def _combination(self, whole: Variant, piece: Variant, at: int, pieces: int) -> Combination:
-        ours, theirs = piece.result_shapes[at], whole.result_shapes[at]
-        if ours[1:] != theirs[1:] or len(ours) != len(theirs):
+        variant = self.variant(data, example.split, pieces)
+        if _outline(variant.trace) != _outline(self.whole):
             raise BatchError(
-                f"The result {piece.label(at)} has the shape {list(theirs)} for the batch and "
-                f"{list(ours)} for a piece, so pieces can neither be joined nor averaged.\n"
-                "Put the batch's axis first, or reduce it."
+                f"The model has other regions for 1/{pieces} of the batch than for all of it.\n"
+                "Its tags, and the weights that each uses, must not depend on the size of the batch."
             )
-        if ours != theirs or self._summed[at]:
-            return "joined" if ours != theirs else "summed"
-        bends = at in whole.scalars and pieces > 1 and self.options.loss_weight != "sum"
-        return (bends and sources_of(whole, piece, at, pieces)) or "weighted"
+        for text in self.splitting.verdict(pieces).warnings:
+            warn_at_users_line(text)
+        return variant.trace
 
     def cut(
         self, ways: int, among: Collection[str], columns: object, rows: object, origin: str
@@ -147,10 +131,10 @@ class Captured:
         ]
         request = Request(set(names), *(named if any(named) else (None, None)))
         before = replace(self.cuts, ways=ways, origin=origin)
-        weights = self._uncut.whole_variant.choose_cuts(self._divider, before, request)
+        weights = self._uncut.whole_variant.choose_cuts(self.divider, before, request)
         return self._under(replace(before, weights=weights))
 
-    def _divider(self, part: int) -> Divider | None:
+    def divider(self, part: int) -> Divider | None:
         return getattr(self.parts[part].part, "divider", None)
 
     def _under(self, cuts: Cuts) -> "Captured":
@@ -190,7 +174,19 @@ class Captured:
 
     def variant(self, data: Tree, split: Sequence[bool], pieces: int) -> Variant:
         """For a microbatch like `data`, which is one of so many pieces."""
-        return self._variant(data, split, self._ratios.get(pieces, frozenset()))
+        pooling = self.splitting.verdict(pieces).pooling
+        if pieces > 1:
+            self.splitting.check_size(data, self._uncut._variant(data, split), pieces)
+        return self._variant(data, split, pooling)
+
+    def variant_as_traced(self, data: Tree) -> Variant:
+        """For some of the example's rows, with nothing pooled."""
+        return self._variant(data, self.example.split)
+
+    @property
+    def combinations(self) -> Mapping[int, Sequence[Combination]]:
+        """For each number of pieces that was compiled for: how each of the results is put together."""
+        return {pieces: each.combinations for pieces, each in self.splitting.verdicts.items()}
 
     def result(self, pieces: Sequence[Piece], reports: Sequence[Reports]) -> Any:
         """What the function would return for the whole batch."""
@@ -258,19 +254,17 @@ class Captured:
         model = Captured(parts, self.example.given.build(), self.options)
         return model._under(self.cuts) if self.cuts.weights else model
 
-    def _variant(
-        self, data: Tree, split: Sequence[bool], places: frozenset[ratios.Place] = frozenset()
-    ) -> Variant:
-        key = (data.structure, tuple((leaf.shape, leaf.dtype) for leaf in data.leaves), places)
+    def _variant(self, data: Tree, split: Sequence[bool], pooling: Pooling = NO_POOLING) -> Variant:
+        key = (data.structure, tuple((leaf.shape, leaf.dtype) for leaf in data.leaves), pooling)
         if key not in self._variants:
             if self.cuts.weights:
                 with blame(self.cuts.origin):
-                    uncut = self._uncut._variant(data, split, places)
-                    variant = uncut.under(self.cuts, self._divider)
-            elif places:
-                variant = self._variant(data, split).pooling_at(places)
+                    uncut = self._uncut._variant(data, split, pooling)
+                    variant = uncut.under(self.cuts, self.divider)
+            elif pooling != NO_POOLING:
+                variant = self._variant(data, split).pooled(pooling)
             else:
-                variant = Variant.of(self.parts, data, split, self._purpose)
+                variant = self._trace(data, split)
             self._variants[key] = variant
             if len(self._variants) > MOST_VARIANTS:
                 self._variants.popitem(last=False)
@@ -278,10 +272,38 @@ class Captured:
         self._variants.move_to_end(key)
         return self._variants[key]
 
+    def _trace(self, data: Tree, split: Sequence[bool]) -> Variant:
+        """Refuses an array of another type than at capture, unless the framework makes it the same."""
+        try:
+            variant = Variant.of(self.parts, data, split, self._purpose)
+        except CaptureError:
+            _check_dtypes(_dtypes(data, None), self._captured_dtypes)
+            raise
+        _check_dtypes(_dtypes(data, variant), self._captured_dtypes)
+        return variant
+
     def _code(self, part: int, segment: Segment) -> Code:
         """Identical layers share one code, and so one trace of their backward pass."""
         code = self.parts[part].part.code(segment)
         return self._codes.setdefault((part, code.key), code)
+
+
+def _dtypes(data: Tree, variant: Variant | None) -> dict[str, tuple[str, str]]:
+    """Each of the batch's arrays with its own type, and the one that it has in the trace."""
+    own = [array_of(leaf).dtype for leaf in data.leaves]
+    traced = {at: variant.values[v].dtype for v, at in variant.leaves.items()} if variant else {}
+    return {name: (own[at], traced.get(at, own[at])) for at, name in enumerate(data.names)}
+
+
+def _check_dtypes(
+    given: Mapping[str, tuple[str, str]], captured: Mapping[str, tuple[str, str]]
+) -> None:
+    for name, (own, traced) in given.items():
+        if name in captured and own != captured[name][0] and traced != captured[name][1]:
+            raise BatchError(
+                f"{f'The array {name!r}' if name else 'The batch'} is {own}, but was "
+                f"{captured[name][0]} at capture. Nothing was changed.\nConvert it to that type."
+            )
 
 
 def of_part(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:

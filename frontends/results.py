@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Literal
 
 import torch
 
 from piper.errors import BatchError
 from piper.frontends.batches import Piece, Tensors
-from piper.frontends.metrics import Sources
+from piper.frontends.rows.pooling import Reduction
+from piper.frontends.rows.verdict import Combination
 
 Reports = Mapping[int, torch.Tensor]
 """What the devices sent back for one piece, by the trace's numbers."""
-Combination = Literal["weighted", "joined", "summed"] | Sources
 
 
 def _reported(piece: Piece, reports: Reports) -> dict[int, torch.Tensor]:
@@ -54,27 +53,29 @@ def results(
 ) -> list[float | torch.Tensor]:
     """The leaves of the whole batch's result. Scalars are floats."""
     real = [(p, _reported(p, r)) for p, r in zip(pieces, reports, strict=True) if not p.empty]
-    first = real[0][0].variant
+    first, shares = real[0][0].variant, [piece.shares for piece, _ in real]
 
-    def combine(values: Sequence[int], how: Combination) -> float | torch.Tensor:
-        parts = [(p.share, known[value]) for (p, known), value in zip(real, values, strict=True)]
-        if how == "joined" or (len(parts) == 1 and parts[0][1].ndim):
-            return torch.cat([part for _, part in parts])
-        terms = [(1, part) if how == "summed" else (share, part) for share, part in parts]
-        if parts[0][1].ndim == 0:
-            return math.fsum(share * part.item() for share, part in terms if share)
-        return torch.stack([share * part for share, part in terms if share]).sum(0)
-
-    found: list[float | torch.Tensor] = []
-    for at, how in enumerate(combinations):
-        if isinstance(how, str):
-            found.append(combine([piece.variant.result.leaves[at] for piece, _ in real], how))
-            continue
-        own, scalars = first.scalars[at], [piece.variant.scalars[at] for piece, _ in real]
+    def combine(position: int, how: Combination) -> float | torch.Tensor:
+        parts = [known[piece.variant.result.leaves[position]] for piece, known in real]
+        if how == "weighted":
+            pairs = zip(shares, parts, strict=True)
+            return math.fsum(share.of_loss * part.item() for share, part in pairs if share.of_loss)
+        if len(parts) == 1:
+            return parts[0]
+        if how == "joined":
+            return torch.cat(parts)
+        if isinstance(how, Reduction):
+            whole = how.of(parts, shares)
+            return (
+                whole.to(parts[0].dtype) if whole.ndim and parts[0].is_floating_point() else whole
+            )
         given = {
-            own[i]: float(combine([each[i] for each in scalars], way)) for i, way in how.items()
+            value: reduction.of(
+                [known[p.variant.metrics[position][at][0]] for p, known in real], shares
+            )
+            for at, (value, reduction) in enumerate(first.metrics[position])
         }
-        found.append(first.compute(own[-1], given, real[0][1].__getitem__))
-    if first.has_loss and isinstance(found[0], torch.Tensor):
-        found[0] = float(found[0])
-    return found
+        return first.compute(first.result.leaves[position], given, real[0][1].__getitem__)
+
+    found = (combine(position, how) for position, how in enumerate(combinations))
+    return [x if isinstance(x, torch.Tensor) and x.ndim else float(x) for x in found]

@@ -13,7 +13,11 @@ KEY = Array((2,), "uint32", 4)
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """A pure function from values to values. Only its frontend reads `payload`."""
+    """A pure function from values to values. Only its frontend reads `payload`.
+
+    `gain`, `scales`, `averages`, `sums`, `joins`, `injects` and `rowwise` tell what it does with the
+    batch's rows, for a frontend that does not describe that itself.
+    """
 
     name: str
     inputs: tuple[int, ...]
@@ -43,6 +47,8 @@ class Operation:
     """The positions of those to which it gives one even for a cotangent of zero."""
     inside: tuple["Operation", ...] = ()
     """If it wraps a function: that function's steps, from the same inputs to the same outputs."""
+    rowwise: bool = False
+    """It treats each of the batch's rows on its own."""
 
     @property
     def read(self) -> list[int]:
@@ -87,9 +93,7 @@ class Tape:
         self._leaves: dict[int, int] = {}
         self._names: dict[int, str] = {}
         self._keys: dict[int, int] = {}
-        self._counts: dict[int, int] = {}
-        self._divisors: dict[int, int] = {}
-        self._late_counts: set[int] = set()
+        self._counts: set[int] = set()
         self._changes: dict[str, int] = {}
         self._known_early: set[int] = set()
         self._sharing = Sharing()
@@ -111,14 +115,9 @@ class Tape:
 
     def add(self, operation: Operation) -> None:
         self.operations.append(operation)
-        self._claim(operation)
-        if not operation.random and self._known_early.issuperset(operation.inputs):
-            self._known_early.update(operation.outputs)
-
-    def _claim(self, operation: Operation) -> None:
         self._part_of[operation] = self._part
-        for inner in operation.inside:
-            self._claim(inner)
+        if not operation.random and self._known_early.issuperset(operation.read):
+            self._known_early.update(operation.outputs)
 
     def batch(self, leaf: int, array: Array) -> int:
         """The batch's array number `leaf`. Piper casts it to `array`'s type, if no value changes."""
@@ -150,14 +149,10 @@ class Tape:
         """What to divide by in place of `count`, for a mean over the whole batch.
 
         Microbatches with padding count different numbers of tokens. If the count follows from the
-        batch alone, Piper works it out for all of them before the step.
+        batch alone, Piper works it out for all of them before the step, even under `loss_weight`.
         """
-        if count not in self._known_early:
-            self._late_counts.add(count)
-            return count
-        value = self.value(self.values[count])
-        self._counts[value] = count
-        return value
+        self._counts.add(count)
+        return count
 
 
 def at(operation: Operation | None) -> str:

@@ -3,26 +3,25 @@
 import copy
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count
 from typing import Any
 
-import numpy as np
 import torch
 
 from piper.cuts import Cut, Cuts
 from piper.errors import CaptureError
-from piper.frontends import ratios
 from piper.frontends.arrays import dtype_of, is_float
 from piper.frontends.cutting import cut, views_of
 from piper.frontends.host import HostFunction
-from piper.frontends.metrics import scalars_of
 from piper.frontends.protocol import Code, Part, Segment
-from piper.frontends.tape import Operation, Tape, ancestors, at, descendants, free_values
+from piper.frontends.rows.counts import with_counts_fed
+from piper.frontends.rows.pooling import NO_POOLING, Places, Pooling
+from piper.frontends.tape import Operation, Tape, ancestors, descendants, free_values
 from piper.frontends.tensor.axes import Dividers
 from piper.frontends.tensor.choosing import choose
 from piper.frontends.tensor.local import Local
 from piper.frontends.tensor.trials import Request
-from piper.frontends.terms import Terms
 from piper.frontends.trees import Tree
 from piper.tags import Tags
 from piper.trace import Trace
@@ -66,24 +65,30 @@ class Variant:
             tape._changes.clear()
         return Variant(tape, result, [v for v, at in tape._leaves.items() if split[at]], purpose)
 
-    def __init__(self, tape: Tape, result: Tree, split: Collection[int], purpose: Purpose) -> None:
+    def __init__(
+        self,
+        traced: Tape,
+        result: Tree,
+        split: Collection[int],
+        purpose: Purpose,
+        pooling: Pooling = NO_POOLING,
+    ) -> None:
         self.serial = next(_serial)
         self._purpose, self._code, self.has_loss = purpose, purpose.code, purpose.has_loss
+        self.traced, self.split, self.pooling = traced, split, pooling
+        tape, self.counts = with_counts_fed(traced, pooling)
         self._tape = tape
         self.result = result
         """The function's result, the loss first, with values of the tape for leaves."""
         self.result_shapes = [tape.values[value].shape for value in self.result.leaves]
         self.values, self.leaves, self.names = tape.values, tape._leaves, tape._names
         self.keys, self.weights = tape._keys, tape._weights
-        self.counts = {
-            pooled: self._on_host(ancestors(tape.operations, [count]), [count])
-            for pooled, count in tape._counts.items()
+        places = Places(traced)
+        self.metrics = {
+            position: [(places.value(place), reduction) for place, reduction in sources]
+            for position, sources in pooling.metrics
         }
-        """For each stand-in that `Tape.pooled` gave out, what computes this microbatch's count."""
-        self.divisors = {pooled: (v, tape._counts[pooled]) for pooled, v in tape._divisors.items()}
-        """For those that stand for a function of the count: its value, and the count's."""
-        metrics = dict(list(enumerate(result.leaves))[self.has_loss :])
-        self.scalars = scalars_of(tape, metrics, split)
+        """For each result that the host computes: the reported values that it follows from."""
         self._functions: dict[tuple[int, ...], HostFunction] = {}
         on_host = purpose.state or tape._changes
         self.state = {value: name for value, name in tape._names.items() if name in on_host}
@@ -92,34 +97,44 @@ class Variant:
         """Whether each microbatch would need the state that the one before it left."""
         observed = self._plan_folds(set() if self.reads_state else stateful)
 
-        pooled = (value for own in self.scalars.values() for value in own)
-        self.reported = list(dict.fromkeys([*self.result.leaves, *observed, *pooled]))
+        sources = (value for own in self.metrics.values() for value, _ in own)
+        self.reported = list(dict.fromkeys([*self.result.leaves, *observed, *sources]))
         """The tape's value behind each of the trace's reports."""
         reports = [self._produced(value) for value in self.reported]
         self._reports = reports
-        self.trace, self.fed = self._cut(tape, reports)
         self.indices: dict[int, torch.Tensor] = {}
         """Feeds that differ within a tensor-parallel group, with a row for each of its devices."""
         self.by_rank: set[int] = set()
         """The same, by the trace's numbers."""
         live = ancestors(tape.operations, reports)
         self.random = next((operation for operation in live if operation.random), None)
-        self.uses_key = any(key in self.fed for key in self.keys)
+        self.uses_key = not self.keys.keys().isdisjoint(free_values(live))
         self.float_types = {
             array.dtype
             for operation in live
             for array in (tape.values[value] for value in operation.outputs)
             if is_float(array)
         }
-        self.pooling = Terms(tape, self.result.leaves[0], split, self._measure)
+
+    @cached_property
+    def _regions(self) -> tuple[Trace, list[int]]:
+        return self._cut(self._tape, self._reports)
+
+    @property
+    def trace(self) -> Trace:
+        return self._regions[0]
+
+    @property
+    def fed(self) -> list[int]:
+        """The tape's value behind each of the trace's feeds but the first."""
+        return self._regions[1]
 
     def _cut(self, tape: Tape, reports: Sequence[int]) -> tuple[Trace, list[int]]:
         return cut(tape, reports, set(self.state), self._code, self._purpose.state is None)
 
-    def pooling_at(self, places: Collection[ratios.Place]) -> "Variant":
-        """With the ratios at `places` taken over the whole batch."""
-        split = self.pooling.split
-        return Variant(ratios.pooled(self._tape, split, places), self.result, split, self._purpose)
+    def pooled(self, pooling: Pooling) -> "Variant":
+        """With the whole batch's counts fed to it, and the sources of its metrics reported."""
+        return Variant(self.traced, self.result, self.split, self._purpose, pooling)
 
     def choose_cuts(self, dividers: Dividers, before: Cuts, request: Request) -> dict[str, Cut]:
         return choose(self._tape, self._reports, dividers, before, request)
@@ -128,54 +143,43 @@ class Variant:
         """With the regions that one device of a tensor-parallel group runs."""
         local, variant = Local(self._tape, self._reports, dividers, cuts), copy.copy(self)
         variant.serial, variant.indices = next(_serial), local.indices
-        variant.trace, variant.fed = self._cut(local.tape, local.reports)
+        variant._regions = self._cut(local.tape, local.reports)
         numbers = zip(variant.fed, variant.trace.feeds[1:], strict=True)
         variant.by_rank = {number for value, number in numbers if value in local.indices}
         return variant
 
     def compute(
-        self, value: int, given: Mapping[int, float], others: Callable[[int], torch.Tensor]
-    ) -> float:
-        """A scalar of the tape on the host, from some that are `given`, and `others` that are read."""
+        self, value: int, given: Mapping[int, torch.Tensor], others: Callable[[int], torch.Tensor]
+    ) -> torch.Tensor:
+        """A value of the tape on the host, from some that are `given`, and `others` that are read."""
         if (key := (value, *given)) not in self._functions:
-            self._functions[key] = self._on_host(
-                ancestors(self._tape.operations, [value], given), [value]
+            operations = self.traced.operations
+            templates = {each.inputs[at] for each in operations for at in each.templates}
+            at_hand = {*given, *(templates - self.traced._known_early)}
+            if value not in self.traced._known_early:
+                at_hand = set(given)
+            self._functions[key] = HostFunction(
+                self.traced, ancestors(operations, [value], at_hand), [value], self._code
             )
 
         def read(each: int) -> torch.Tensor:
-            if each not in given:
-                return others(each)
             array = self.values[each]
-            number = given[each] if is_float(array) else round(given[each])
-            return torch.full(array.shape, number, dtype=dtype_of(array))
+            if each in given:
+                exact = given[each] if is_float(array) else given[each].double().round()
+                return exact.to(dtype_of(array))
+            if each in self.traced._known_early:
+                return others(each)
+            return torch.zeros(array.shape, dtype=dtype_of(array))  # only its shape is used
 
-        return float(self._functions[key](read)[0])
-
-    def probe(self, value: int, given: Mapping[int, float]) -> float | None:
-        """As `compute`, with ones for all else. None if that would take large arrays."""
-        needed = free_values(ancestors(self._tape.operations, [value], given))
-        if any(self.values[each].size > 2**20 for each in needed):
-            return None
-        ones = {v: torch.ones(self.values[v].shape, dtype=dtype_of(self.values[v])) for v in needed}
-        return float(np.nan_to_num(self.compute(value, given, ones.__getitem__), nan=-1.0))
+        return self._functions[key](read)[0]
 
     def label(self, position: int) -> str:
         """Of one of the results, for a message."""
         name = self.result.names[position]
         return f"aux{name[1:]}" if self.has_loss else name or "of outputs="
 
-    def where_used(self, value: int) -> str:
-        return at(next((each for each in self._tape.operations if value in each.inputs), None))
-
     def _on_host(self, operations: Sequence[Operation], outputs: Sequence[int]) -> HostFunction:
         return HostFunction(self._tape, operations, outputs, self._code)
-
-    def _measure(self, operations: Sequence[Operation], value: int) -> float:
-        def template(value: int) -> torch.Tensor:
-            return torch.zeros(self.values[value].shape, dtype=dtype_of(self.values[value]))
-
-        [constant] = self._on_host(operations, [value])(template)
-        return constant.to(torch.complex128).abs().mean().item()
 
     def _plan_folds(self, stateful: set[int]) -> list[int]:
         """Splits the changes of state into the host's share, and the values that it needs."""

@@ -10,7 +10,7 @@ import torch
 from piper import printing
 from piper.errors import PiperError
 from piper.frontends.arrays import on_host
-from piper.frontends.batches import Batch, Piece
+from piper.frontends.batches import Piece
 from piper.frontends.dealing import Dealer
 from piper.frontends.model import Captured, of_part
 from piper.frontends.protocol import Plain
@@ -34,6 +34,7 @@ class Check:
     gradients: Mapping[str, float]
     weights: Mapping[str, float]
     tolerance: float
+    _reference: str = "the plain step"
 
     @property
     def ok(self) -> bool:
@@ -49,7 +50,9 @@ class Check:
             worst = max(errors, key=errors.__getitem__)
             rows.append([f"  {kind}", f"{errors[worst]:.1e}", f"at worst, in {worst}"])
         verdict = "equals" if self.ok else "DIFFERS from"
-        return f"The plan {verdict} the plain step, to {self.tolerance:g}:\n{printing.table(rows)}"
+        return (
+            f"The plan {verdict} {self._reference}, to {self.tolerance:g}:\n{printing.table(rows)}"
+        )
 
 
 def check(
@@ -63,10 +66,11 @@ def check(
 ) -> Check:
     """Runs one step of `plan`, and one of the plain model, both with dropout off, and compares them.
 
-    The plain step takes the whole batch at once, or the plan's microbatches in a loop if the model
-    keeps statistics or has experts, whose balance loss is one. Its optimizer is given the plan's
-    gradients, since Adam turns rounding noise in a gradient into a whole step. The model
-    and the optimizer stay as they are.
+    The plain step takes the whole batch at once. It is a loop over the plan's microbatches if the model
+    was captured with `across_rows="microbatch"`, or if all that depends on them is BatchNorm, changing
+    buffers or `piper.rng()`; in that loop each microbatch counts its own tokens, on both sides. The plain
+    optimizer is given the plan's gradients, since Adam turns rounding noise in a gradient into a whole
+    step. The model and the optimizer stay as they are.
 
     The default `tolerance` is 1e-9 for a model in float64, 1e-6 if it computes a part in float32,
     1e-5 for one in float32, and 5e-2 if it uses 16 bits. TF32 is off on both sides. `device`,
@@ -119,11 +123,14 @@ def check_run(run: Run, batch: Any, tolerance: float | None = None) -> Check:
     """For a run that has taken no step."""
     model = run._model
     data = model.read(batch)
+    data.counts_alone = in_pieces = _is_defined_by_pieces(model, run.plan.graph._work.pieces)
     result = run._train(data, gradients=True)
-    pieces = result.pieces
+    pieces = [piece for piece in result.pieces if piece.share]
+    if not in_pieces:
+        pieces = [replace(pieces[0], data=data.tree, share=1.0)]
 
     plains = [named.part.plain() for named in model.parts]
-    loss = sum(_plain_pass(plains, each) for each in _plain_pieces(data, pieces))
+    loss = sum(_plain_pass(plains, each) for each in pieces)
     scale = 1.0
     if (limit := model.options.clip_norm) is not None:
         norm = math.hypot(*(each.double().norm().item() for each in result.gradients.values()))
@@ -142,14 +149,15 @@ def check_run(run: Run, batch: Any, tolerance: float | None = None) -> Check:
         _errors(result.gradients, gradients, negligible=min(tolerance, 1e-6)),
         _errors(run._residence.weights(), weights, negligible=0),
         tolerance,
+        "a plain loop over its microbatches" if in_pieces else "the plain step",
     )
 
 
-def _plain_pieces(batch: Batch, pieces: Sequence[Piece]) -> list[Piece]:
-    variant = pieces[0].variant
-    if variant.changes or variant.uses_key or any(each.experts for each in variant.trace.regions):
-        return [piece for piece in pieces if piece.share]
-    return [replace(pieces[0], data=batch.tree, share=1.0)]
+def _is_defined_by_pieces(model: Captured, pieces: int) -> bool:
+    verdict, variant = model.splitting.verdict(pieces), model.whole_variant
+    follows_pieces = verdict.has_batch_norm or bool(variant.changes) or variant.uses_key
+    is_asked = model.options.across_rows == "microbatch"
+    return pieces > 1 and (is_asked or (follows_pieces and not verdict.departs))
 
 
 def _plain_pass(plains: Sequence[Plain], piece: Piece) -> float:

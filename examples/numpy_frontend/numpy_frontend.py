@@ -159,8 +159,8 @@ class Part:
         def record(name, operands, shape):
             value = tape.value(Array(shape, "float64", 8))
             inputs = tuple(operand.value for operand in operands)
-            averages = name == "squared_error"
-            tape.add(Operation(name, inputs, (value,), name, numbering.tags, averages=averages))
+            hints = {"averages": True} if name == "squared_error" else {"rowwise": True}
+            tape.add(Operation(name, inputs, (value,), name, numbering.tags, **hints))
             return Symbol(record, value, shape)
 
         def symbols(values):

@@ -13,6 +13,8 @@ from piper.frontends.jax.equations import Atom, Const, Equation, Inliner, Var, a
 from piper.frontends.jax.forward import Checkpoint
 from piper.frontends.jax.operations import record
 from piper.frontends.jax.rows import ELEMENTWISE
+from piper.frontends.jax.steps import describe
+from piper.frontends.rows.steps import Program
 from piper.frontends.tape import Operation, Tape
 from piper.frontends.tensor.axes import Axes, Labels, trailing
 from piper.trace import Array
@@ -39,6 +41,10 @@ def _opens(equation: Equation) -> bool:
 class JaxDivider:
     def __init__(self, x64: bool) -> None:
         self._x64 = x64
+
+    def describe(self, operation: Operation, program: Program) -> None:
+        with jax.enable_x64(self._x64):
+            describe(operation, program)
 
     def axes(self, operation: Operation, values: Sequence[Array]) -> Axes | None:
         equation = operation.payload
@@ -74,8 +80,9 @@ class JaxDivider:
         """`build(inliner, *variables)` collects the equations to add in the place of `like`."""
         inliner, equation = Inliner(), like.payload
         inliner.tags, inliner.checkpoint = like.tags, equation.checkpoint
+        is_wrapper = equation.name in (*internals.CHECKPOINTS, *internals.CUSTOM_RULES)
         variables = [Var(struct_of(tape.values[value])) for value in given]
-        with jax.enable_x64(self._x64), inliner.at(None if like.inside else equation.site):
+        with jax.enable_x64(self._x64), inliner.at(None if is_wrapper else equation.site):
             results = build(inliner, *variables)
             results = [r if isinstance(r, Var) else inliner.call(jnp.copy, r)[0] for r in results]
             numbers = dict(zip(variables, given, strict=True))

@@ -11,6 +11,7 @@ from piper.frontends.pytorch import internals
 from piper.frontends.pytorch.axes import RESHAPES, axes_of
 from piper.frontends.pytorch.calls import Input, nested
 from piper.frontends.pytorch.recorder import Recorder, Traced
+from piper.frontends.pytorch.steps import describe
 from piper.frontends.tape import Operation, Tape
 
 aten = torch.ops.aten
@@ -45,6 +46,7 @@ class _Writer:
 
 class TorchDivider:
     axes = staticmethod(axes_of)
+    describe = staticmethod(describe)
 
     def spell_out(self, operation: Operation, tape: Tape) -> Sequence[int]:
         call, name = _Writer(operation, tape), operation.name.strip("_")

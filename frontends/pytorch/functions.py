@@ -6,8 +6,7 @@ One operator then ties them together, and becomes an operation with that backwar
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from piper.frontends.pytorch.autograd_internals import (
     run_forward,
 )
 from piper.frontends.pytorch.recorder import Recorder, Traced
-from piper.frontends.tape import Operation, Tape, ancestors, at, descendants, free_values
+from piper.frontends.tape import Tape, ancestors, at, descendants, free_values
 
 
 @torch.library.custom_op("piper::cotangent", mutates_args=())
@@ -116,6 +115,8 @@ class OwnBackward:
     outputs: int
     steps: Sequence[tuple[Any, Sequence[int]]]
     gradients: Sequence[int]
+    on_tape: Sequence[int] = field(repr=False)
+    """The same gradients by the tape's numbers, where the backward's operations stand unused."""
 
     def run(self, operands: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
         own, fixed = self, [each.detach() for each in operands]
@@ -170,6 +171,7 @@ def record_function(
         len(outputs),
         [(each.payload, [number[value] for value in each.inputs]) for each in steps],
         [number[value] for value in gradients],
+        gradients,
     )
     values = recorder.emit(
         "autograd.Function",
@@ -177,22 +179,8 @@ def record_function(
         operands,
         result,
         fixed=tuple(range(len(inputs), len(operands))),
-        injects=tuple(
-            at for at, value in enumerate(gradients) if _is_made_up(value, tape, steps, later)
-        ),
     )
     return [recorder.root(value, fake) for value, fake in zip(values, result, strict=True)]
-
-
-def _is_made_up(gradient: int, tape: Tape, steps: Sequence[Operation], later: set[int]) -> bool:
-    """Whether it has a term that does not follow from the cotangents, as `later` do."""
-    if gradient not in later:
-        makers = (each for each in reversed(tape.operations) if gradient in each.outputs)
-        return not any("zeros" in each.name for each in islice(makers, 1))
-    return any(
-        each.name.rstrip("_") in ("add", "sub", "rsub") and sum(v in later for v in each.inputs) < 2
-        for each in ancestors(steps, [gradient])
-    )
 
 
 def check_no_cotangent_escapes(tape: Tape, results: Sequence[int]) -> None:

@@ -79,8 +79,8 @@ def _reduce(recorder: Recorder, op: Any, arguments: Arguments) -> Traced:
             weights = call(aten.take.default, arguments["weight"], classes)
             counted = call(aten.mul.Tensor, weights, counted)
         count = call(aten.sum.default, counted, dtype=wide)
-        pooled = recorder.root(recorder.tape.pooled(recorder.read(count)), count.fake)
-        total = call(aten.div.Tensor, total, pooled)
+        recorder.tape.pooled(recorder.read(count))
+        total = call(aten.div.Tensor, total, count)
     total = total if wide == dtype else call(aten.to.dtype, total, dtype)
     recorder.autocast = outside
     return total  # type: ignore[no-any-return]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from piper.cuts import Cut
+from piper.frontends.rows.steps import Program
 from piper.frontends.tape import Operation, Tape
 from piper.trace import Array
 
@@ -45,6 +46,9 @@ class Divider(Protocol):
 
     def axes(self, operation: Operation, values: Sequence[Array]) -> Axes | None:
         """None if no cut can pass through it."""
+
+    def describe(self, operation: Operation, program: Program) -> None:
+        """Adds the steps by which the batch's axis is followed through it."""
 
     def spell_out(self, operation: Operation, tape: Tape) -> Sequence[int]:
         """Adds simpler operations that compute the same, and returns their results."""

@@ -1,0 +1,107 @@
+"""What the host does so that pieces give the whole batch's counts and metrics.
+
+It is found for one trace, and names values by the model's lines, so that it holds for every shape.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+from piper.errors import BatchError
+from piper.frontends.tape import Operation, Tape
+
+
+class Place(NamedTuple):
+    """An input of an operation."""
+
+    name: str
+    source: str
+    later: int
+    """How many operations of that name the line has after it."""
+    position: int
+
+
+class Places:
+    def __init__(self, tape: Tape) -> None:
+        self._lines: dict[tuple[str, str], list[Operation]] = defaultdict(list)
+        for operation in reversed(tape.operations):
+            self._lines[operation.name, operation.source].append(operation)
+
+    def of(self, operation: Operation, position: int) -> Place:
+        line = operation.name, operation.source
+        return Place(*line, self._lines[line].index(operation), position)
+
+    def operation(self, place: Place) -> Operation:
+        operations = self._lines[place.name, place.source]
+        if place.later >= len(operations):
+            raise BatchError(
+                f"For this microbatch the model leaves out the {place.name} at {place.source}, which "
+                "it has for the captured batch.\nCapture and compile with such a batch."
+            )
+        return operations[place.later]
+
+    def value(self, place: Place) -> int:
+        return self.operation(place).inputs[place.position]
+
+
+class Share(NamedTuple):
+    """What one piece counts for."""
+
+    of_rows: float
+    of_loss: float
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """How the pieces' values of an array without rows give the whole batch's."""
+
+    how: Literal["sum", "max", "min"] = "sum"
+    growth: float = 0
+    """For a sum: 1 adds the values up, and 0 takes their mean."""
+    by_loss: bool = False
+    """Whether a mean weights the pieces as the loss does, and not by their rows."""
+
+    def of(self, parts: Sequence[torch.Tensor], shares: Sequence[Share]) -> torch.Tensor:
+        if self.how != "sum":
+            stacked = torch.stack(list(parts))
+            return stacked.amax(0) if self.how == "max" else stacked.amin(0)
+        if self.growth == 1:
+            return torch.stack([_widened(part) for part in parts]).sum(0)
+        fractions = (share.of_loss if self.by_loss else share.of_rows for share in shares)
+        wide = torch.promote_types(parts[0].dtype, torch.float64)
+        pairs = zip(parts, fractions, strict=True)
+        return torch.stack([x.to(wide) * f ** (1 - self.growth) for x, f in pairs if f]).sum(0)
+
+
+def _widened(tensor: torch.Tensor) -> torch.Tensor:
+    is_inexact = tensor.is_floating_point() or tensor.is_complex()
+    return tensor.to(
+        torch.promote_types(tensor.dtype, torch.float64 if is_inexact else torch.int64)
+    )
+
+
+Sources = tuple[tuple[Place, Reduction], ...]
+"""The sums, means and extremes over the batch from which a value follows."""
+
+
+class Count(NamedTuple):
+    """An input for which each piece is fed the whole batch's value, times `share ** growth`."""
+
+    place: Place
+    growth: float
+    sources: Sources
+
+
+@dataclass(frozen=True)
+class Pooling:
+    counts: tuple[Count, ...] = ()
+    metrics: tuple[tuple[int, Sources], ...] = ()
+    """The results that the host computes from their sources, by position."""
+    by_loss: bool = False
+    """Whether a piece's `share` is that of the loss, and not of the rows."""
+
+
+NO_POOLING = Pooling()
