@@ -274,12 +274,24 @@ class Captured:
 
     def _trace(self, data: Tree, split: Sequence[bool]) -> Variant:
         """Refuses an array of another type than at capture, unless the framework makes it the same."""
+        captured = self._captured_dtypes
+        others = {
+            name: own
+            for name, own in zip(data.names, map(_dtype, data.leaves), strict=True)
+            if name in captured and own not in captured[name]
+        }
+        for name, own in others.items():
+            if own.replace("64", "32") != captured[name][1]:  # which JAX may narrow
+                raise _other_dtype(name, own, captured[name][0])
         try:
             variant = Variant.of(self.parts, data, split, self._purpose)
-        except CaptureError:
-            _check_dtypes(_dtypes(data, None), self._captured_dtypes)
+        except CaptureError as error:
+            for name, own in others.items():
+                raise _other_dtype(name, own, captured[name][0]) from error
             raise
-        _check_dtypes(_dtypes(data, variant), self._captured_dtypes)
+        for name, (own, traced) in _dtypes(data, variant).items():
+            if name in others and traced != captured[name][1]:
+                raise _other_dtype(name, own, captured[name][0])
         return variant
 
     def _code(self, part: int, segment: Segment) -> Code:
@@ -288,22 +300,23 @@ class Captured:
         return self._codes.setdefault((part, code.key), code)
 
 
-def _dtypes(data: Tree, variant: Variant | None) -> dict[str, tuple[str, str]]:
+def _dtype(leaf: torch.Tensor) -> str:
+    return array_of(leaf).dtype
+
+
+def _dtypes(data: Tree, variant: Variant) -> dict[str, tuple[str, str]]:
     """Each of the batch's arrays with its own type, and the one that it has in the trace."""
-    own = [array_of(leaf).dtype for leaf in data.leaves]
-    traced = {at: variant.values[v].dtype for v, at in variant.leaves.items()} if variant else {}
-    return {name: (own[at], traced.get(at, own[at])) for at, name in enumerate(data.names)}
+    return {
+        data.names[at]: (_dtype(data.leaves[at]), variant.values[value].dtype)
+        for value, at in reversed(variant.leaves.items())
+    }
 
 
-def _check_dtypes(
-    given: Mapping[str, tuple[str, str]], captured: Mapping[str, tuple[str, str]]
-) -> None:
-    for name, (own, traced) in given.items():
-        if name in captured and own != captured[name][0] and traced != captured[name][1]:
-            raise BatchError(
-                f"{f'The array {name!r}' if name else 'The batch'} is {own}, but was "
-                f"{captured[name][0]} at capture. Nothing was changed.\nConvert it to that type."
-            )
+def _other_dtype(name: str, own: str, captured: str) -> BatchError:
+    return BatchError(
+        f"{f'The array {name!r}' if name else 'The batch'} is {own}, but was {captured} at capture. "
+        "Nothing was changed.\nConvert it to that type."
+    )
 
 
 def of_part(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def describe(
     results = [program.shapes[value] for value in outputs]
     if name == "tile":
         program.repeat(inputs[0], outputs[0], interleaved=False)
-    elif name == "optimization_barrier":
+    elif name == "optimization_barrier" or _changes_nothing(equation):
         for value, output in zip(inputs, outputs, strict=True):
             program.copy(value, output)
     elif name in ELEMENTWISE or name in _MORE_ELEMENTWISE:
@@ -71,6 +71,11 @@ def describe(
         found = next(filter(None, (each(name, params, shapes, results) for each in finders)), None)
         settings = [params.get(key) for key in ("start_indices", "strides", "padding_config")]
         program.add(found or Opaque(), inputs, outputs, repr(settings))
+
+
+def _changes_nothing(equation: Equation) -> bool:
+    is_cast = equation.name == "convert_element_type"
+    return is_cast and equation.inputs[0].aval.dtype == equation.outputs[0].aval.dtype
 
 
 def _traits(equation: Equation) -> dict[str, Any]:

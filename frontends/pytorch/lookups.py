@@ -89,7 +89,7 @@ def _advanced(call: Operands) -> bool:
     """For `x[i, :, j]`, read or written."""
     program, labels = call.program, call.labels
     listed = enumerate(call.given["indices"])
-    given = {axis: call.tensors[each.position] for axis, each in listed if isinstance(each, Input)}
+    given = {axis: call.tensor(each) for axis, each in listed if isinstance(each, Input)}
     if any(program.tape.values[value].dtype in ("bool", "uint8") for value in given.values()):
         return _masked(call, given)
     picked = tuple(

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from piper.frontends.pytorch import internals
 from piper.frontends.pytorch.calls import Input, nested
 from piper.frontends.rows.steps import Labels, Map, Program, Rule, Shape, last
 from piper.frontends.tape import Operation
@@ -19,13 +20,23 @@ class Operands:
 
     def __init__(self, operation: Operation, program: Program) -> None:
         self.program, self.outputs = program, list(operation.outputs)
-        self.given: dict[str, Any] = dict(operation.payload.arguments)
-        self.op: Any = functools.reduce(getattr, operation.payload.target.split("."), torch.ops)
+        call, self._inputs = operation.payload, operation.inputs
+        self.op: Any = functools.reduce(getattr, call.target.split("."), torch.ops)
         self.name = operation.name.strip("_")
-        self.tensors = list(operation.inputs)
+        order = internals.arguments(self.op, range(99), {})
+        self.given: dict[str, Any] = dict(
+            sorted(call.arguments.items(), key=lambda each: order[each[0]])
+        )
+        found: list[Any] = []
+        nested(found.append, self.given)
+        self.tensors = [self.tensor(each) for each in found if isinstance(each, Input)]
+        """In the order of the schema."""
         if self.tensors and "self" not in self.given:
-            self.given["self"] = Input(0)
+            self.given["self"] = next(each for each in found if isinstance(each, Input))
         self.result: Shape = program.shapes[self.outputs[0]] if self.outputs else ()
+
+    def tensor(self, argument: Input) -> int:
+        return self._inputs[argument.position]
 
     def has(self, key: str) -> bool:
         """Whether that argument is a tensor."""
@@ -35,7 +46,7 @@ class Operands:
         """Of a tensor, or of a number that takes a tensor's place."""
         argument = self.given[key]
         if isinstance(argument, Input):
-            return self.tensors[argument.position]
+            return self.tensor(argument)
         return self.program.literal(argument)
 
     def shape(self, key: str = "self") -> Shape:

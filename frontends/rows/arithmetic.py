@@ -133,7 +133,8 @@ def _on_pooled(visit: Visit, rule: Map) -> Pooled:
     if rule.powers:
         growth = sum(power * each for power, each in zip(rule.powers, growths, strict=True))
     text = "applies {} to a number pooled over the batch"
-    if any(rule.powers and rule.powers[at] < 0 < growths[at] for at in pooled):
+    late = (at for at in pooled if rule.powers and visit.trails[at].late)
+    if any(rule.powers[at] < 0 < growths[at] for at in late):
         text += " (a count must follow from the batch alone, not from weights or random numbers)"
     bend = visit.finding(
         Cause.POOLS, text, layers=Trail.of(visit.trails).layers if result.wide else 0

@@ -17,6 +17,7 @@ from piper.frontends.rows.kinds import (
     Shared,
     Trail,
     Use,
+    is_zero,
 )
 from piper.frontends.rows.nesting import Fact
 from piper.frontends.rows.steps import (
@@ -180,7 +181,8 @@ class Follower:
             return visit.give_up(
                 Cause.SAME_NOISE, "makes the rows' keys from a key of its own, with {}"
             )
-        numbers = [each and each[0] for each in self._numbers.of_inputs(visit.step)]
+        pairs = zip(visit.kinds, self._numbers.of_inputs(visit.step), strict=True)
+        numbers = [0 if is_zero(kind) else pair and pair[0] for kind, pair in pairs]
         return indexing.follow_arithmetic(visit, rule, numbers)
 
     def _feed_counts(self, visit: Visit, rule: Map) -> None:
@@ -242,6 +244,8 @@ def _form(visit: Visit, given: Sequence[Kind], output: int, kind: Kind) -> Hasha
             return hash((before, rule.outputs[output][:axis], rule.outputs[output][axis + 1 :]))
         if isinstance(rule, Strided):
             return hash((before, replace(rule, offset=rule.offset % rule.strides[axis])))
+    if isinstance(rule, Reshape) and visit.shapes == visit.output_shapes:
+        return visit.forms[0]
     varying = kind.axis if isinstance(kind, Fragment) else None
     shape = tuple(size for at, size in enumerate(visit.output_shapes[output]) if at != varying)
     described = None if isinstance(rule, Slice) else rule

@@ -1,5 +1,7 @@
 """What the user is told of work that mixes the batch's rows."""
 
+from dataclasses import replace
+
 from piper.frontends.rows.kinds import Cause, Finding
 from piper.frontends.rows.steps import Step
 
@@ -61,6 +63,9 @@ def not_a_sum(step: Step, pieces: int) -> str:
 
 
 def loss_warning(finding: Finding) -> str:
+    if finding.cause is Cause.POOLS:
+        text = f"has a term on an inner layer's statistics{finding.step.at}, such as a balance loss"
+        finding = replace(finding, text=text)
     if finding.cause is Cause.UNKNOWN:
         return (
             f"The loss {finding.text}. If that mixes rows, it is taken per microbatch, and differs from "
