@@ -18,7 +18,7 @@ from support.pool import Pool
 def parse():
     parser = argparse.ArgumentParser("python -m support.fuzz", description=__doc__)
     parser.add_argument("first", type=int, help="the first seed")
-    parser.add_argument("count", type=int, help="how many seeds; each gives about five cases")
+    parser.add_argument("count", type=int, help="how many seeds; each gives about six cases")
     parser.add_argument("--show", action="store_true", help="print the source, and good cases too")
     parser.add_argument("--case", type=int, help="run only the case of this number")
     parser.add_argument("--framework", choices=["torch", "jax"], help="skip the other's seeds")

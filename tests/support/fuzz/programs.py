@@ -6,7 +6,7 @@ from random import Random
 from support.fuzz import jax_blocks, losses, torch_blocks, torch_layers
 from support.fuzz.snippets import table
 
-JAX_SHARE = 0.12
+JAX_SHARE = 0.1
 
 TORCH_SOURCE = """\
 from support.fuzz.in_torch import *
@@ -112,7 +112,7 @@ def generate(seed):
     mixed = random.choices([None, "model", "loss", "aux"], [55, 23, 18, 4])[0]
     library = jax_blocks if framework == "jax" else torch_blocks
     plain_torch = framework == "torch" and not mixed
-    divisible = plain_torch and random.random() < 0.25
+    divisible = plain_torch and random.random() < 0.15
     one_piece = plain_torch and not divisible and random.random() < 0.08
 
     make = torch_layers.divisible if divisible else library.separate

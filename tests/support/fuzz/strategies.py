@@ -31,7 +31,7 @@ def choose(random, program):
         counts = [1, 1]
     else:
         usual, other = random.choice([2, 2, 3, 4, 4]), random.choice([1, 1, 2, 3, 4])
-        repeats = 2 if program.framework == "jax" or program.mixing else 7
+        repeats = 2 if program.framework == "jax" or program.mixing else 11
         counts = [usual] * repeats + [other]
     return list(dict.fromkeys(_strategy(random, program, pieces) for pieces in counts))
 
