@@ -1,10 +1,12 @@
 """Gives the tensors of a model on `meta` their first values, one at a time."""
 
 import copy
+import functools
 import inspect
 import math
+import warnings
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
@@ -14,7 +16,7 @@ from torch import nn
 from piper.errors import LaunchError
 from piper.frontends.batches import mix
 from piper.frontends.pytorch.attributes import restoring
-from piper.frontends.pytorch.tensors import like, set_tensor, tensor_at
+from piper.frontends.pytorch.tensors import first_names, like, set_tensor, tensor_at
 
 
 class Initialiser:
@@ -25,16 +27,12 @@ class Initialiser:
         tensors = chain(model.parameters(), model.buffers())
         twins = {id(each): like(each, each.detach().to("meta")) for each in tensors}
         self._model, self._function, self._seed = copy.deepcopy(model, twins), function, seed
+        self._first_names, self._makers = first_names(self._model), dict[str, str]()
 
     def __call__(self, name: str) -> torch.Tensor:
-        dtype = tensor_at(self._model, name).dtype
-        if dtype.is_floating_point or dtype.is_complex:
-            value = self._starting_from(name, math.nan)
-            untouched = value.is_meta or bool(value.isnan().any())
-        else:
-            value, again = (self._starting_from(name, fill) for fill in (0, 1))
-            untouched = value.is_meta or not torch.equal(value, again)
-        if untouched:
+        if name not in self._makers:
+            self._makers[name] = self._maker(name)
+        if (value := self._value(self._makers[name])) is None:
             owner = type(self._model.get_submodule(name.rpartition(".")[0])).__name__
             raise LaunchError(
                 f"{name} is on the meta device, and nothing gives all of it a value.\n"
@@ -43,13 +41,57 @@ class Initialiser:
             )
         return value
 
-    def _starting_from(self, name: str, fill: float) -> torch.Tensor:
+    def _maker(self, name: str) -> str:
+        """Which of a tied tensor's names is that of the module whose initialisation it gets.
+
+        Plainly it is the module that made the tensor, and `a.weight = b.weight` leaves no trace of that.
+        """
+        borrowed, holders = _declared_as_tied(self._model), dict[tuple[int, str], str]()
+        for alias, first in self._first_names.items():
+            if first == name and alias not in borrowed:
+                path, _, attribute = alias.rpartition(".")
+                holders.setdefault((id(self._model.get_submodule(path)), attribute), alias)
+        if len(holders) < 2:
+            return next(iter(holders.values()), name)
+        digests = {}
+        for alias in holders.values():
+            if (value := self._value(alias, reseeding=True)) is not None:
+                digests[alias] = zlib.crc32(
+                    value.contiguous().view(-1).view(torch.uint8).numpy().data
+                )
+        maker = next(reversed(digests), name)
+        if len(set(digests.values())) > 1:
+            warnings.warn(
+                f"{' and '.join(digests)} are one weight on the meta device, and their modules "
+                f"initialise it differently. It starts as {maker} would, as nothing shows which module "
+                "made it. To choose, initialise it in launch(..., weights=function).",
+                stacklevel=2,
+            )
+        return maker
+
+    def _value(self, name: str, reseeding: bool = False) -> torch.Tensor | None:
+        """None if an element is left untouched."""
+        dtype = tensor_at(self._model, name).dtype
+        if dtype.is_floating_point or dtype.is_complex:
+            value = self._starting_from(name, math.nan, reseeding)
+            untouched = value.is_meta or bool(value.isnan().any())
+        else:
+            value, again = (self._starting_from(name, fill, reseeding) for fill in (0, 1))
+            untouched = value.is_meta or not torch.equal(value, again)
+        return None if untouched else value
+
+    def _starting_from(self, name: str, fill: float, reseeding: bool) -> torch.Tensor:
+        """With `reseeding`, a step that sets the whole tensor hides what the earlier ones drew."""
         model, old = self._model, tensor_at(self._model, name)
+        seed = mix(self._seed, zlib.crc32(self._first_names[name].encode()))
         with restoring(model), torch.random.fork_rng(devices=[]), torch.no_grad():
             set_tensor(model, old, torch.full(old.shape, fill, dtype=old.dtype, device="cpu"))
-            torch.default_generator.manual_seed(mix(self._seed, zlib.crc32(name.encode())))
+            torch.default_generator.manual_seed(seed)
             try:
-                self._initialise(name)
+                for step in self._steps(name):
+                    step()
+                    if reseeding:
+                        torch.default_generator.manual_seed(seed)
             except Exception as error:
                 raise LaunchError(
                     f"Initialising {name} failed: {type(error).__name__}: {error}\nEach tensor is "
@@ -60,20 +102,29 @@ class Initialiser:
             raise LaunchError(f"Initialising {name} gave it the shape {list(value.shape)}.")
         return value.to(old.dtype)
 
-    def _initialise(self, name: str) -> None:
+    def _steps(self, name: str) -> Iterator[Callable[[], Any]]:
         """From the tensor's own module outwards, as constructors and `Module.apply` go."""
         elements = name.split(".")
         ends = reversed(range(len(elements)))
         modules = [self._model.get_submodule(".".join(elements[:end])) for end in ends]
         for module in modules:
             if reset := _method(module, "reset_parameters") or _method(module, "_reset_parameters"):
-                reset()
+                yield reset
         for at, module in enumerate(modules):
             above = (_method(each, "_init_weights", module) for each in modules[at:])
             if initialise := next(filter(None, above), None):
-                initialise(module)
+                yield functools.partial(initialise, module)
         if self._function:
-            self._function(self._model)
+            yield functools.partial(self._function, self._model)
+
+
+def _declared_as_tied(model: nn.Module) -> set[str]:
+    """The names to which a model of transformers gives another's tensor, once it has initialised all."""
+    return {
+        f"{path}.{name}".lstrip(".")
+        for path, module in model.named_modules()
+        for name in getattr(module, "all_tied_weights_keys", None) or ()
+    }
 
 
 def _method(module: nn.Module, name: str, *arguments: Any) -> Any:

@@ -40,7 +40,8 @@ class Origins:
         keeper, function, found = named.part.keeper, None, dict[str, Value]()
         arrays = keeper.arrays()
         if isinstance(given, str | os.PathLike):
-            found |= weight_files.find(given, keeper, prefixes, named.prefix)
+            in_files = weight_files.find(given, keeper, prefixes, named.prefix)
+            found |= in_files.weights
             if not found:
                 raise LaunchError(
                     f"{given} has none of the model's weights, such as {named.prefix}{next(iter(arrays))}."
@@ -56,6 +57,8 @@ class Origins:
                 message = (
                     f"{given} lacks {printing.some(absent)}, so the model's own values are used."
                 )
+                warnings.warn(message, stacklevel=7)
+            for message in in_files.warnings:
                 warnings.warn(message, stacklevel=7)
         elif callable(given):
             function = given
