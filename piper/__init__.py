@@ -4,6 +4,7 @@ Names load when they are first used, so `import piper` imports neither torch nor
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -101,6 +102,12 @@ __all__ = [
     "split", "stages", "stream", "synthetic", "together", "training", "update_state", "viz",
     "where",
 ]  # fmt: skip
+
+if os.path.isfile(os.path.join(os.path.dirname(__file__), "runtime")):
+    raise ImportError(
+        "Piper is imported from a checkout without symbolic links, in which piper/runtime is a file.\n"
+        "Install it with `pip install .`, not as editable, or clone it with core.symlinks=true."
+    )
 
 
 def __dir__() -> list[str]:

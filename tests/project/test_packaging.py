@@ -58,6 +58,19 @@ def test_the_wheel_and_a_git_url_hold_the_same_files_and_run_the_demo(checkout, 
         assert (tmp_path / path).stat().st_size > 1000
 
 
+def test_a_checkout_without_links_builds_every_module_and_says_why_it_cannot_be_imported(
+    checkout, tmp_path
+):
+    run("git", "clone", "-c", "core.symlinks=false", checkout, clone := tmp_path / "clone")
+    folders = ("frontends", "runtime", "profiling", "viz")
+    modules = {path.relative_to(clone) for path in (clone / "piper").rglob("*.py")}
+    modules |= {"piper" / path.relative_to(clone) for f in folders for path in (clone / f).rglob("*.py")}
+    assert install(clone, tmp_path / "installed") == modules, "pyproject.toml lists the packages"
+    command = [sys.executable, "-c", "import piper"]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=clone)
+    assert "a checkout without symbolic links" in done.stderr
+
+
 def test_the_demo_refuses_bad_text(tmp_path):
     (tmp_path / "short.txt").write_text("too short")
     for name, message in [("short.txt", "has 9 bytes"), ("missing.txt", "No such file")]:
