@@ -7,12 +7,13 @@ from typing import Any
 
 from piper.budgets import Budget
 from piper.errors import StrategyError
-from piper.limits import check_devices
+from piper.limits import LARGEST_AMOUNT, check_devices, check_printable, listed
 from piper.nodes import COMPUTE_STREAM, Mesh, interned
 from piper.work import Replication, Sharding
 
 
 def positive(number: Any, what: str, least: int = 1) -> int:
+    check_printable(number)
     if isinstance(number, bool) or not hasattr(number, "__index__") or number < least:
         raise StrategyError(f"{what} must be a whole number of at least {least}, not {number!r}.")
     return operator.index(number)
@@ -21,10 +22,14 @@ def positive(number: Any, what: str, least: int = 1) -> int:
 def mesh(on: Any) -> Mesh:
     try:
         check_devices(len(on) if isinstance(on, Sized) else 1)
-        devices = tuple(map(operator.index, on if isinstance(on, Iterable) else [on]))
-    except TypeError:
+        devices = tuple(map(operator.index, listed(on) if isinstance(on, Iterable) else [on]))
+    except (TypeError, OverflowError):
         devices = ()
-    if not devices or min(devices) < 0 or len(set(devices)) < len(devices):
+    if (
+        not devices
+        or len(set(devices)) < len(devices)
+        or not 0 <= min(devices) <= max(devices) < 2**63
+    ):
         raise StrategyError(
             f"on={on!r} is no list of devices. Give distinct numbers from 0, as in on=[0, 1]."
         )
@@ -55,7 +60,7 @@ def replication(
     if isinstance(zero, bool | float) or zero not in (0, 1, 2, 3):
         raise StrategyError(f"zero={zero!r} is no ZeRO level.\nChoose 0, 1, 2 or 3.")
     if bucket_mb is not None and not (
-        isinstance(bucket_mb, int | float) and 0 < bucket_mb < math.inf
+        isinstance(bucket_mb, int | float) and 0 < bucket_mb < LARGEST_AMOUNT
     ):
         raise StrategyError(f"bucket_mb is a positive size in MiB, not {bucket_mb!r}.")
     if keep_weights not in (False, True, "pass"):
@@ -90,7 +95,9 @@ def replication(
 def sharding(
     origin: str, ways: Any = None, stream: Any = None, capacity: Any = None, drop: Any = False
 ) -> Sharding:
-    if capacity is not None and not (isinstance(capacity, int | float) and 0 < capacity < math.inf):
+    if capacity is not None and not (
+        isinstance(capacity, int | float) and 0 < capacity < LARGEST_AMOUNT
+    ):
         raise StrategyError(
             f"capacity is a multiple of an even share, such as 1.5, not {capacity!r}."
         )

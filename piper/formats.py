@@ -1,6 +1,7 @@
 """What stored files have in common: a name and a version, and how they are written and read."""
 
 import gzip
+import io
 import json
 import os
 import zlib
@@ -10,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from piper.errors import PiperError
+
+_MOST_COMPRESSION = 200
 
 
 def checked(
@@ -28,7 +31,9 @@ def checked(
 def path_of(path: object) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise PiperError(f"Expected the path of a file, not {type(path).__name__}.")
-    return Path(path).expanduser()
+    if "\0" in str(path):
+        raise PiperError(f"{path!r} is no path: it has a null character.")
+    return Path(os.path.expanduser(path))
 
 
 def with_format(path: object, known: Sequence[str]) -> tuple[Path, str]:
@@ -64,9 +69,21 @@ def read(path: str | os.PathLike[str]) -> bytes:
     except OSError as error:
         raise PiperError(f"{path} cannot be read: {error.strerror}.") from error
     try:
-        return gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
+        return _decompressed(data, path) if data.startswith(b"\x1f\x8b") else data
     except (OSError, EOFError, zlib.error) as error:
         raise PiperError(f"{path} cannot be read: it is cut short or damaged ({error}).") from error
+
+
+def _decompressed(data: bytes, path: object) -> bytes:
+    most, plain = max(2**28, _MOST_COMPRESSION * len(data)), io.BytesIO()
+    with gzip.open(io.BytesIO(data)) as file:
+        while block := file.read(2**22):
+            if plain.tell() + plain.write(block) > most:
+                raise PiperError(
+                    f"{path} cannot be read: it unpacks to over {_MOST_COMPRESSION} times its size."
+                    "\nIf it is sound, unpack it first."
+                )
+    return plain.getvalue()
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:

@@ -83,6 +83,8 @@ class Graph(Displayed):
 
     def values(self, tag: str, selector: Selector = _EVERYTHING) -> tuple[TagValue, ...]:
         """The values that `tag` takes among the selected nodes, in ascending order."""
+        if not isinstance(tag, str):
+            raise SelectionError(f"A tag is a string such as 'LAYER', not {printing.brief(tag)}.")
         if tag in RESERVED:
             return TagIndex([node.tags for node in self.select(selector)]).values(tag)
         tasks = self._work.tasks

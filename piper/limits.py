@@ -2,10 +2,11 @@
 
 import functools
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from itertools import islice
 from typing import ParamSpec, TypeVar
 
-from piper.errors import StrategyError
+from piper.errors import PiperError, StrategyError
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -13,6 +14,37 @@ T = TypeVar("T")
 MOST_TASKS = 2**18
 """Regions times microbatches."""
 MOST_DEVICES = 2**17
+MOST_ITEMS = 2**20
+"""Of any one list, range or iterator that has to be gone through."""
+DEEPEST = 100
+"""Levels of nesting. Python's own limit is then still far."""
+LARGEST_AMOUNT = 1e100
+"""Of seconds, bytes or anything else. The product of a few is still a finite float."""
+
+
+def listed(items: Iterable[T], error: type[PiperError] = StrategyError) -> list[T]:
+    """`list(items)`, but for an iterable that is endless or nearly so."""
+    if len(found := list(islice(items, MOST_ITEMS + 1))) > MOST_ITEMS:
+        raise error(f"An argument has more than {MOST_ITEMS:,} items.\nGive only those you mean.")
+    return found
+
+
+def check_printable(value: object, error: type[PiperError] = StrategyError) -> None:
+    """Refuses an argument that is too deep or too large even to be shown in a message."""
+    level = [value]
+    for _ in range(DEEPEST):
+        if any(isinstance(each, int) and abs(each) >= LARGEST_AMOUNT for each in level):
+            raise error("An argument has a number of more than 100 digits.\nGive a smaller one.")
+        inner = (item for each in level for item in _items(each))
+        if not (level := listed(inner, error)):
+            return
+    raise error(f"An argument is nested more than {DEEPEST} deep.\nGive a flat list.")
+
+
+def _items(value: object) -> Iterable[object]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list | tuple) else ()
 
 
 def check_tasks(regions: int, microbatches: int) -> None:

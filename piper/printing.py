@@ -1,5 +1,6 @@
 """Deterministic text for graphs, plans and measurements."""
 
+import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -29,6 +30,14 @@ def some(names: Sequence[object], most: int = 4) -> str:
     """The first few of `names`."""
     shown = ", ".join(map(str, names[:most]))
     return shown + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def brief(value: object) -> str:
+    """A `repr` that is short however deep or long the value is."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits
+        return "a huge number"
 
 
 def devices(mesh: Sequence[int]) -> str:

@@ -6,11 +6,16 @@ import operator
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 from piper.errors import SelectionError
+from piper.limits import DEEPEST, check_printable, listed
+from piper.printing import brief
 from piper.tags import KINDS, PASSES, TagValue
+
+MOST_TERMS = 2**14
+"""Of `where` in one selector."""
 
 
 class TagIndex:
@@ -29,6 +34,8 @@ class TagIndex:
 
     def having(self, tag: str, values: Iterable[TagValue] | None) -> Set[int]:
         by_value = self.positions.get(tag, {})
+        if isinstance(values, range) and values[len(by_value) :]:  # longer, and perhaps vast
+            values = [value for value in by_value if isinstance(value, int) and value in values]
         wanted = list(by_value if values is None else values)
         if tag == "PASS" and "B" in wanted:
             wanted += ["BI", "BW"]
@@ -67,6 +74,11 @@ Condition = tuple[str, Sequence[TagValue] | None]
 class Selector(ABC):
     """A condition on tags. Make one with `where`, and combine them with `&`, `|`, `-` and `~`."""
 
+    _depth: int
+    """How deeply other selectors are nested in it."""
+    _terms: int
+    """How many calls of `where` it joins."""
+
     @abstractmethod
     def _find(self, index: TagIndex) -> Set[int]: ...
 
@@ -81,16 +93,16 @@ class Selector(ABC):
         return any(name == tag for name, _ in self._conditions())
 
     def __and__(self, other: "Selector") -> "Selector":
-        return _Both("&", self, check_selector(other))
+        return _combined(self, "&", check_selector(other))
 
     def __or__(self, other: "Selector") -> "Selector":
-        return _Both("|", self, check_selector(other))
+        return _combined(self, "|", check_selector(other))
 
     def __sub__(self, other: "Selector") -> "Selector":
-        return _Both("-", self, check_selector(other))
+        return _combined(self, "-", check_selector(other))
 
     def __invert__(self) -> "Selector":
-        return _Not(self)
+        return _checked(_Not(self, self._depth + 1, self._terms))
 
     def __bool__(self) -> NoReturn:
         raise SelectionError("Combine selectors with & | - ~, not with and, or, not.")
@@ -99,6 +111,7 @@ class Selector(ABC):
 @dataclass(frozen=True, repr=False)
 class _Where(Selector):
     conditions: tuple[Condition, ...]
+    _depth, _terms = 0, 1
 
     def _find(self, index: TagIndex) -> Set[int]:
         found = sorted((index.having(*condition) for condition in self.conditions), key=len)
@@ -130,30 +143,67 @@ _OPERATORS = {"&": operator.and_, "|": operator.or_, "-": operator.sub}
 
 
 @dataclass(frozen=True, repr=False)
-class _Both(Selector):
-    symbol: str
-    left: Selector
-    right: Selector
+class _Combined(Selector):
+    """`first`, and then each step from left to right. One that is built in a loop stays flat."""
+
+    first: Selector
+    steps: tuple[tuple[str, Selector], ...]
+    """Each is an operator's symbol and its right operand."""
+    _depth: int = field(compare=False)
+    _terms: int = field(compare=False)
 
     def _find(self, index: TagIndex) -> Set[int]:
-        found: Set[int] = _OPERATORS[self.symbol](self.left._find(index), self.right._find(index))
+        found = self.first._find(index)
+        for symbol, operand in self.steps:
+            found = _OPERATORS[symbol](found, operand._find(index))
         return found
 
     def _conditions(self) -> Iterator[Condition]:
-        yield from self.left._conditions()
-        yield from self.right._conditions()
+        yield from self.first._conditions()
+        for _, operand in self.steps:
+            yield from operand._conditions()
 
     def _only_compute(self) -> bool:
-        left, right = self.left._only_compute(), self.right._only_compute()
-        return {"&": left or right, "|": left and right, "-": left}[self.symbol]
+        left = self.first._only_compute()
+        for symbol, operand in self.steps:
+            right = operand._only_compute()
+            left = {"&": left or right, "|": left and right, "-": left}[symbol]
+        return left
 
     def __repr__(self) -> str:
-        return f"{_operand(self.left)} {self.symbol} {_operand(self.right)}"
+        text, previous = _operand(self.first), self.steps[0][0]
+        for symbol, operand in self.steps:
+            left = text if symbol == previous else f"({text})"
+            text, previous = f"{left} {symbol} {_operand(operand)}", symbol
+        return text
+
+
+def _combined(left: Selector, symbol: str, right: Selector) -> Selector:
+    first, steps, depth = left, tuple[tuple[str, Selector], ...](), left._depth + 1
+    if isinstance(left, _Combined):
+        first, steps, depth = left.first, left.steps, left._depth
+    associative = symbol != "-"
+    if associative and isinstance(right, _Combined) and {s for s, _ in right.steps} == {symbol}:
+        steps, depth = (*steps, (symbol, right.first), *right.steps), max(depth, right._depth)
+    else:
+        steps, depth = (*steps, (symbol, right)), max(depth, right._depth + 1)
+    return _checked(_Combined(first, steps, depth, left._terms + right._terms))
+
+
+def _checked(selector: Selector) -> Selector:
+    if selector._depth > DEEPEST or selector._terms > MOST_TERMS:
+        raise SelectionError(
+            f"A selector joins at most {MOST_TERMS:,} others, nested at most {DEEPEST} deep.\n"
+            "Give several values at once, as in where(LAYER=[0, 2, 5])."
+        )
+    return selector
 
 
 @dataclass(frozen=True, repr=False)
 class _Not(Selector):
     inner: Selector
+    _depth: int = field(compare=False)
+    _terms: int = field(compare=False)
 
     def _find(self, index: TagIndex) -> Set[int]:
         if self not in index.remembered:
@@ -171,7 +221,7 @@ class _Not(Selector):
 
 
 def _operand(selector: Selector) -> str:
-    return f"({selector!r})" if isinstance(selector, _Both) else repr(selector)
+    return f"({selector!r})" if isinstance(selector, _Combined) else repr(selector)
 
 
 def where(*present: str, **values: TagValue | Iterable[TagValue]) -> Selector:
@@ -187,6 +237,7 @@ def where(*present: str, **values: TagValue | Iterable[TagValue]) -> Selector:
     """
     for tag in present:
         if not isinstance(tag, str):
+            check_printable(tag, SelectionError)
             raise SelectionError(f"where({tag!r}): name a tag, as in where('EP') or where(PP=0).")
     conditions = [(tag, _allowed(tag, value)) for tag, value in values.items()]
     return _Where((*((tag, None) for tag in present), *conditions))
@@ -196,11 +247,10 @@ def _allowed(tag: str, given: Any) -> Sequence[TagValue]:
     if isinstance(given, range):
         return given
     several = isinstance(given, Iterable) and not isinstance(given, str)
+    values = listed(given, SelectionError) if several else [given]
+    check_printable(values, SelectionError)
     try:
-        allowed = tuple(
-            value if isinstance(value, str) else operator.index(value)
-            for value in (given if several else [given])
-        )
+        allowed = tuple(each if isinstance(each, str) else operator.index(each) for each in values)
     except TypeError:
         raise SelectionError(
             f"where({tag}={given!r}): a tag's value is an integer, a string, or a list of them."
@@ -213,7 +263,7 @@ def _allowed(tag: str, given: Any) -> Sequence[TagValue]:
 
 def check_selector(selector: object) -> Selector:
     if not isinstance(selector, Selector):
-        raise SelectionError(f"Expected a selector such as where(PP=0), not {selector!r}.")
+        raise SelectionError(f"Expected a selector such as where(PP=0), not {brief(selector)}.")
     return selector
 
 

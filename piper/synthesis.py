@@ -9,6 +9,7 @@ from piper.errors import StrategyError
 from piper.graph import Graph
 from piper.limits import check_tasks
 from piper.origin import blame, origin_of
+from piper.printing import brief
 from piper.tags import Tags
 from piper.trace import Array, Division, Effort, Footprint, Region, Trace, Upkeep, Weight
 
@@ -63,7 +64,7 @@ def synthetic(
         check_tasks(layers, 1)
         for size in (saved_bytes, saved_for_bw_bytes, boundary_bytes, weight_bytes):
             if not isinstance(size, int | float) or not 0 <= size < 2**63:
-                raise StrategyError(f"A size is a number of bytes, not {size!r}.")
+                raise StrategyError(f"A size is a number of bytes, not {brief(size)}.")
 
     def block(nbytes: int) -> Array:
         return Array((int(nbytes),), "uint8", 1)

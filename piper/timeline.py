@@ -2,7 +2,7 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -289,10 +289,9 @@ class Timeline(Displayed):
 
     def events_on(self, device: int) -> tuple[Event, ...]:
         """One device's, by start. Unlike `events`, this takes no longer with more replicas."""
-        if (row := self._row_of.get(device)) is None:
-            raise PiperError(
-                f"There is no device {device!r}, only {printing.devices(self.devices)}."
-            )
+        if not isinstance(device, Hashable) or (row := self._row_of.get(device)) is None:
+            known = printing.devices(self.devices)
+            raise PiperError(f"There is no device {printing.brief(device)}, only {known}.")
         replica = row.replica(device)
         return tuple(self._event(span, device, replica) for span in row.spans)
 

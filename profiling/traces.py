@@ -6,12 +6,12 @@ from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from piper import formats, printing
 from piper.errors import PiperError
 from piper.instructions import Lane
-from piper.limits import bulk
+from piper.limits import bulk, listed
 from piper.nodes import Node
 from piper.rows import Span
 from piper.tags import Tags
@@ -143,14 +143,16 @@ def _rows(
 
 
 def _files(paths: File | Iterable[File]) -> list[Path]:
-    given = list(paths) if isinstance(paths, Iterable) and not isinstance(paths, str) else [paths]
+    several = isinstance(paths, Iterable) and not isinstance(paths, str)
+    given = listed(cast(Iterable[File], paths), PiperError) if several else [paths]
     files: list[Path] = []
     for each in given:
         if not isinstance(each, str | os.PathLike):
             raise PiperError(f"from_trace takes paths, not {type(each).__name__}.")
-        path = Path(each).expanduser()
-        inside = sorted([*path.glob("*.json"), *path.glob("*.json.gz")])
-        if path.is_dir() and not inside:
+        path = formats.path_of(each)
+        is_folder = os.path.isdir(path)
+        inside = sorted([*path.glob("*.json"), *path.glob("*.json.gz")]) if is_folder else []
+        if is_folder and not inside:
             raise PiperError(f"The folder {path} has no .json or .json.gz file.")
         files += inside or [path]
     if not files:
@@ -197,8 +199,10 @@ def _rank(path: Path) -> _Rank:
             each["cat"] = _OLDER_CATEGORIES.get(each.get("cat"), each.get("cat"))
         rank = trace.get("distributedInfo", {}).get("rank")
         base = int(trace.get("baseTimeNanoseconds", 0))
+        if not 0 <= base < 2**63 or not 0 <= int(rank or 0) < 2**63:
+            raise ValueError("its rank or its baseTimeNanoseconds is out of range")
         found = _Rank(path, None if rank is None else int(rank), base, list(_work(spans)))
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise PiperError(f"{path} is damaged: {type(error).__name__}: {error}") from error
     if not found.work:
         raise PiperError(
@@ -232,6 +236,10 @@ def _work(spans: Sequence[TraceEvent]) -> Iterator[_Work]:
         )
         if (kind, pass_) not in known:
             known[kind, pass_] = Tags({"PASS": pass_} if kind == "compute" else {}, KIND=kind)
+        nbytes = int(arguments.get("bytes", 0))
+        gpu = None if on_cpu else arguments.get("device", event.get("pid"))
+        if not 0 <= nbytes < 2**63 or isinstance(gpu, list | dict):
+            raise ValueError(f"{event['name']} has impossible arguments")
         marked = _STEP.match(steps.innermost(launched) or "")
         yield _Work(
             str(event["name"]),
@@ -241,9 +249,9 @@ def _work(spans: Sequence[TraceEvent]) -> Iterator[_Work]:
             else f"stream {arguments.get('stream', event['tid'])}",
             start,
             duration,
-            int(arguments.get("bytes", 0)),
+            nbytes,
             int(marked[1]) if marked else None,
-            None if on_cpu else arguments.get("device", event.get("pid")),
+            gpu,
         )
 
 

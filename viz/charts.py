@@ -13,7 +13,7 @@ import numpy as np
 from piper import formats, printing
 from piper.errors import PiperError
 from piper.hooks import Displayed
-from piper.limits import bulk
+from piper.limits import bulk, listed
 from piper.rows import Row
 from piper.timeline import Timeline
 from piper.viz import cells, palette
@@ -77,14 +77,18 @@ def chart(
         width: Of a drawing, in points. Text has a size of 11, so a narrow chart scales up to large text.
     """
     if isinstance(width, bool) or not isinstance(width, int) or not 300 <= width <= 20_000:
-        raise PiperError(f"width is a number of points from 300 to 20,000, not {width!r}.")
+        raise PiperError(
+            f"width is a number of points from 300 to 20,000, not {printing.brief(width)}."
+        )
     shown = numbered(flattened(timelines))
-    wanted = (
-        None if devices is None else list(devices) if isinstance(devices, Iterable) else [devices]
-    )
+    wanted = None
+    if devices is not None:
+        wanted = listed(devices, PiperError) if isinstance(devices, Iterable) else [devices]
     known = sorted({device for each in shown for device in each.timeline.devices})
     if missing := [device for device in wanted or () if device not in known]:
-        raise PiperError(f"There is no device {missing[0]!r}, only {printing.devices(known)}.")
+        raise PiperError(
+            f"There is no device {printing.brief(missing[0])}, only {printing.devices(known)}."
+        )
     for each in shown:  # refusals come now, and not when a notebook shows it
         if not cells.chosen_rows(each.timeline, wanted):
             own = printing.devices(each.timeline.devices)

@@ -7,7 +7,9 @@ from typing import Any
 
 from piper.comparison import Comparison
 from piper.errors import PiperError
+from piper.limits import listed
 from piper.nodes import Node
+from piper.printing import brief
 from piper.timeline import Event, Timeline
 from piper.viz.shown import flattened, numbered, waiting
 
@@ -32,8 +34,13 @@ def to_pandas(things: Any) -> Any:
     if isinstance(things, Comparison):
         return _frame(pandas, _compared(things))
     if isinstance(things, str) or not isinstance(things, Iterable):
-        raise PiperError(f"to_pandas takes a timeline, a comparison or a sequence, not {things!r}.")
-    items = things if isinstance(things, Mapping) else list(things)
+        raise PiperError(
+            f"to_pandas takes a timeline, a comparison or a sequence, not {brief(things)}."
+        )
+    items: Any = things
+    if not isinstance(things, Mapping):
+        is_lazy = isinstance(things, Iterator | range)
+        items = listed(things, PiperError) if is_lazy else list(things)
     if isinstance(items, Mapping) or any(isinstance(each, Timeline | Comparison) for each in items):
         shown = numbered(flattened(items))
         frame = pandas.DataFrame([_figures(e.timeline) for e in shown], [e.label for e in shown])

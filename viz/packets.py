@@ -18,6 +18,8 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import (
     TrackEvent,
 )
 
+from piper.errors import PiperError
+
 Value = int | float | str
 
 _SEQUENCE = {"trusted_packet_sequence_id": 1}
@@ -27,7 +29,9 @@ _TIMESTAMP = TracePacket.TIMESTAMP_FIELD_NUMBER << 3
 
 
 def nanoseconds(seconds: float) -> int:
-    return round(seconds * 1e9)
+    if not 0 <= (time := round(seconds * 1e9)) < 2**63:
+        raise PiperError(f"A trace holds times from 0 to 292 years, not {seconds:.4g} seconds.")
+    return time
 
 
 def fragment(**fields: Any) -> bytes:
@@ -99,7 +103,9 @@ class Packets:
     def counter(self, name: str, parent: int, in_bytes: bool, scale: str) -> int:
         """Counters of one name for `scale` are drawn to the same height."""
         unit = CounterDescriptor.UNIT_SIZE_BYTES if in_bytes else None
-        return self.track(name, parent, CounterDescriptor(unit=unit, y_axis_share_key=scale))
+        return self.track(
+            name, parent, CounterDescriptor(unit=unit, y_axis_share_key=_encodable(scale))
+        )
 
     def _add(self, track: int, type_: int, time: int, details: bytes) -> None:
         if (mark := self._marks.get((track, type_))) is None:

@@ -15,7 +15,7 @@ from piper import formats, printing
 from piper.errors import PiperError
 from piper.graph import Graph
 from piper.hooks import Displayed
-from piper.limits import bulk
+from piper.limits import bulk, check_printable, listed
 from piper.nodes import Node
 from piper.progress import announced
 from piper.selectors import Selector, check_selector, no_match
@@ -85,9 +85,11 @@ def dag(
             raise PiperError(f"Expected a graph, such as plan.graph, not {type(each).__name__}.")
     if before is not None and highlight is not None:
         raise PiperError("With before=, the marks show what changed.\nLeave out highlight=.")
+    check_printable([device, fold], PiperError)
     nodes = {title: _chosen(each, only, device, each is graph) for title, each in graphs.items()}
-    is_several = isinstance(fold, Iterable) and not isinstance(fold, str)
-    tags: list[Any] | None = None if fold is None else [*fold] if is_several else [fold]
+    tags: list[Any] | None = None if fold is None else [fold]
+    if isinstance(fold, Iterable) and not isinstance(fold, str):
+        tags = listed(fold, PiperError)
     if reserved := [tag for tag in tags or () if tag in RESERVED]:
         raise PiperError(f"A box has one {reserved[0]}, so that cannot be folded.")
     if unknown := [tag for tag in tags or () if not graph.values(tag)]:

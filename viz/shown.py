@@ -10,6 +10,7 @@ from piper import printing
 from piper.comparison import Comparison
 from piper.errors import PiperError
 from piper.explanation import HELD, OVERHEAD
+from piper.limits import check_printable
 from piper.rows import Row
 from piper.timeline import Timeline
 from piper.viz.palette import spoken
@@ -28,8 +29,13 @@ class Shown(NamedTuple):
         return self.offset + self.timeline.step_time
 
 
-def flattened(given: object, name: str = "") -> list[Shown]:
+def flattened(given: object) -> list[Shown]:
     """The values of a mapping lie side by side, and the items of a list one after another."""
+    check_printable(given, PiperError)
+    return _flattened(given, "")
+
+
+def _flattened(given: object, name: str) -> list[Shown]:
     if isinstance(given, Timeline):
         return [Shown(name or given._label, given)]
     if isinstance(given, Comparison):
@@ -37,11 +43,11 @@ def flattened(given: object, name: str = "") -> list[Shown]:
         return [Shown(f"{name} {label}".strip(), each, 0.0, given) for label, each in both.items()]
     if isinstance(given, Mapping) and given:
         named = ((f"{name} {key}".strip(), value) for key, value in given.items())
-        return [each for label, value in named for each in flattened(value, label)]
+        return [each for label, value in named for each in _flattened(value, label)]
     if isinstance(given, list | tuple) and given:
         found, start = list[Shown](), 0.0
         for step in given:
-            own = [each._replace(offset=each.offset + start) for each in flattened(step, name)]
+            own = [each._replace(offset=each.offset + start) for each in _flattened(step, name)]
             found, start = found + own, max(each.end for each in own)
         return found
     what = "an empty " * isinstance(given, Mapping | list | tuple) + type(given).__name__

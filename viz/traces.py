@@ -191,7 +191,8 @@ class _Source:
     ) -> None:
         """Their clock is another, and NCCL's also wait for their peers, so they are cut to their node."""
         for kernel in kernels:
-            first, last = max(since, self.time(kernel.start)), min(end, self.time(kernel.end))
+            first = max(since, self.time(max(kernel.start, 0)))
+            last = min(end, self.time(max(kernel.end, 0)))
             if first < last:
                 self._packets.begin(
                     track, first, self._packets.named(kernel.name, "kernel") + place
@@ -204,7 +205,7 @@ class _Source:
             routes = self._routes[node.meshes] = defaultdict(list)
             for sender, receiver in zip(*node.meshes, strict=True):
                 if self._first_of.get(receiver) == receiver:
-                    routes[self._first_of[sender]].append(receiver)
+                    routes[self._first_of.get(sender, sender)].append(receiver)
         return self._routes[node.meshes]
 
     def _describe(self, span: Span) -> bytes:

@@ -18,6 +18,7 @@ from piper.cli.models import Subject
 from piper.cli.setting import STRATEGY, Report, Setting, command
 from piper.errors import PiperError
 from piper.files import timelines
+from piper.limits import check_devices
 from piper.progress import is_first_rank
 
 _TRACES, _TIMELINES = (".pftrace", ".pftrace.gz"), (".json", ".json.gz")
@@ -102,6 +103,7 @@ def search(
 ) -> Report:
     """Find the fastest strategy that fits."""
     _check_outputs(out, (".py", ".svg", ".pdf", ".png"))
+    check_devices(devices)
     chosen, graph = _costs(costs), setting.subject(False, 4 * devices).graph
     found = piper.search(
         graph, devices, chosen, setting.limit, seconds=seconds, over=setting.over or "LAYER"
@@ -233,7 +235,7 @@ def _batches(subject: Subject) -> Iterator[Any]:
 def _costs(named: str) -> "piper.costs.Costs":
     if named.lower() in ("a100", "h100"):
         return piper.costs.Roofline(getattr(piper.costs.Cluster, named.lower())())
-    if Path(named).is_file():
+    if os.path.isfile(named):
         return piper.costs.Measured.load(named)
     try:
         forward, inputs, weights = map(float, named.split(","))

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import itertools
+import os
 import runpy
 import sys
 from collections.abc import Iterable
@@ -14,12 +15,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import piper
 from piper import printing
 from piper.errors import PiperError
+from piper.limits import check_tasks
 
 if TYPE_CHECKING:
     from piper.frontends.shapes import Shape
 
 NAMES = ("synthetic", "tiny", "small", "dense", "moe", "moe-1b", "moe-9b")
 LEARNING_RATE = 3e-3
+MOST_TOKENS = 2**30
 
 
 class Subject(NamedTuple):
@@ -37,6 +40,12 @@ def built_in(name: str, framework: str, layers: int | None, rows: int, trains: b
     from piper.frontends.shapes import BUILT_IN
 
     shape = replace(BUILT_IN[name], layers=layers or BUILT_IN[name].layers)
+    check_tasks(shape.layers, 1)
+    if rows * shape.sequence > MOST_TOKENS:
+        raise PiperError(
+            f"{rows:,} rows of {shape.sequence} tokens are more than the {MOST_TOKENS:,} tokens that "
+            "a built-in model's batch may have.\nUse fewer rows, replicas or microbatches."
+        )
     # Rows that count upwards from a random start, so that there is something to learn.
     random, counting = np.random.default_rng(0), np.arange(shape.sequence + 1)
 
@@ -80,7 +89,7 @@ def transformer(
 def from_file(reference: str) -> Subject:
     """`reference` is file.py:function."""
     file, _, name = reference.rpartition(":")
-    if not Path(file).is_file():
+    if not os.path.isfile(file):
         raise PiperError(f"There is no file {file}.")
     sys.path.insert(0, str(Path(file).resolve().parent))  # as for a script
     sys.argv = [file]

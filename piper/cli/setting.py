@@ -18,6 +18,7 @@ import typer
 import piper
 from piper.cli import models
 from piper.costs.estimated import Estimated
+from piper.limits import check_printable
 from piper.progress import is_first_rank
 
 Report = dict[str, Any]
@@ -68,6 +69,7 @@ class Setting:
                 raise typer.BadParameter(why, param_hint=f"--{name}")
 
     def __post_init__(self) -> None:
+        check_printable(vars(self))
         if ":" in self.model:
             self._refuse(("framework", "layers", "rows"), "it is for the built-in models.")
         elif self.model not in models.NAMES:

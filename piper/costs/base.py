@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from piper.actions import Action
 from piper.budgets import Budget
 from piper.errors import PiperError, SelectionError
 from piper.graph import Graph
+from piper.limits import check_printable
 from piper.listings.regions import Target
 from piper.nodes import Node
 from piper.selectors import Selector, check_selector, no_match
@@ -54,12 +56,16 @@ class Costs(ABC):
 
         costs.faster(where(KIND="all_to_all"), 2)
         """
+        check_printable(times, PiperError)
         if isinstance(times, bool) or not isinstance(times, int | float) or not times > 0:
             raise PiperError(
                 f"faster(..., {times!r}) is no speed.\n"
                 "Give a number above 0: 2 for twice as fast, 0.5 for half as fast."
             )
-        return _Faster(self, check_selector(selector), times)
+        change = check_selector(selector), times
+        if isinstance(self, _Faster):
+            return _Faster(self._base, (*self._changes, change))
+        return _Faster(self, (change,))
 
     @property
     def _host_computes(self) -> bool:
@@ -128,6 +134,7 @@ def check_costs(costs: object) -> Costs:
 
 
 def check_number(what: str, value: object, may_be_zero: bool = False) -> None:
+    check_printable(value, PiperError)
     if isinstance(value, int | float) and not isinstance(value, bool):
         if 0 < value < math.inf or (may_be_zero and value == 0):
             return
@@ -138,8 +145,7 @@ def check_number(what: str, value: object, may_be_zero: bool = False) -> None:
 @dataclass(frozen=True, repr=False)
 class _Faster(Costs):
     _base: Costs
-    _selector: Selector
-    _times: float
+    _changes: tuple[tuple[Selector, float], ...]
 
     @property
     def _host_computes(self) -> bool:
@@ -166,18 +172,21 @@ class _Faster(Costs):
         return self._base._peak
 
     def _unlimited(self, graph: Graph) -> Pricing:
-        price, dag, times = self._base._pricing(graph), graph._dag, self._times
-        chosen = {dag.nodes[at].id for at in self._selector._find(dag.index)}
-        if not chosen:
-            raise SelectionError(f"faster(...): {no_match(self._selector, dag.index)}")
+        price, dag, speeds = self._base._pricing(graph), graph._dag, dict[str, float]()
+        for selector, times in self._changes:
+            if not (chosen := selector._find(dag.index)):
+                raise SelectionError(f"faster(...): {no_match(selector, dag.index)}")
+            for id in (dag.nodes[at].id for at in chosen):
+                speeds[id] = max(speeds.get(id, 1.0) * times, sys.float_info.min)
 
         def scaled(node: Node, site: Site) -> Cost:
             cost = price(node, site)
-            if node.id not in chosen:
+            if (times := speeds.get(node.id)) is None:
                 return cost
             return Cost(cost.busy / times, cost.latency / times, cost.launch / times, *cost[3:])
 
         return scaled
 
     def __repr__(self) -> str:
-        return f"{self._base!r}.faster({self._selector!r}, {self._times!r})"
+        calls = (f".faster({selector!r}, {times!r})" for selector, times in self._changes)
+        return repr(self._base) + "".join(calls)

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from piper import printing
 from piper.costs.base import check_number
 from piper.errors import PiperError
+from piper.limits import check_devices, check_printable
 from piper.nodes import Mesh
 from piper.sites import Topology
 
@@ -113,12 +114,14 @@ class Cluster:
         return replace(self, **changes)
 
     def __post_init__(self) -> None:
+        check_printable(vars(self), PiperError)
         for name, kind in (("device", Device), ("within", Connection), ("between", Connection)):
             if not isinstance(value := getattr(self, name), kind):
                 raise PiperError(f"A cluster's {name} is a costs.{kind.__name__}, not {value!r}.")
         for name in ("devices_per_node", "devices_per_link"):
             if type(value := getattr(self, name)) is not int or value < 1:
                 raise PiperError(f"{name} is a whole number of at least 1, not {value!r}.")
+        check_devices(self.devices_per_link)
         if self.devices_per_node % self.devices_per_link:
             raise PiperError(
                 f"devices_per_link={self.devices_per_link} does not divide the "

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from piper.costs.base import H100_SMS, Cost, Costs, Pricing
 from piper.errors import PiperError
 from piper.graph import Graph
+from piper.limits import check_printable
 from piper.nodes import Node
 from piper.sites import Site
 
@@ -33,7 +34,7 @@ class Fixed(Costs):
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value = getattr(self, field.name)
+            check_printable(value := getattr(self, field.name), PiperError)
             if not isinstance(value, int | float) or not 0 <= value < math.inf:
                 raise PiperError(f"Fixed({field.name}={value!r}): a cost is 0 or more seconds.")
 

@@ -1,19 +1,17 @@
 """Costs that a run has measured."""
 
 import hashlib
-import json
 import math
-import operator
 import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
-from piper import formats, printing
+from piper import printing
 from piper.costs.base import Cost, Costs, Pricing
 from piper.costs.estimated import estimate, kernels_run_by, weight_bytes
 from piper.costs.hosts import Hosts
@@ -23,8 +21,6 @@ from piper.listings.regions import Target
 from piper.nodes import Node
 from piper.sites import Site
 from piper.trace import Kernels
-
-FORMAT, VERSION = "piper costs", 2
 
 
 class Line(NamedTuple):
@@ -131,38 +127,16 @@ class Measured(Costs):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes them as JSON."""
-        own = {each.name.lstrip("_"): getattr(self, each.name) for each in fields(self)}
-        for name in ("families", "links", "network"):
-            own[name] = {key: each._asdict() for key, each in own[name].items()}
-        own["handovers"] = [each._asdict() for each in self._handovers]
-        text = json.dumps({"format": FORMAT, "version": VERSION, **own}, indent=1)
-        return formats.write(path, text.encode())
+        from piper.files import costs
+
+        return costs.save(self, path)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Measured":
         """Reads what `save` wrote. It needs neither the hardware nor a run."""
-        own = formats.checked(_migrated(formats.read_json(path)), path, FORMAT, VERSION)
-        try:
-            last, earlier = map(_amount, own["update_seconds_per_byte"])
-            hardware = own["hardware"]
-            hardware |= {name: hardware[name] for name in ("device", "name", "sms")}
-            hardware |= {name: max(1, _amount(hardware[name])) for name in ("cores", "threads")}
-            return Measured(
-                hardware,
-                own["model"],
-                {key: _amount(seconds) for key, seconds in own["kernels"].items()},
-                {key: _numbers(Timing, each) for key, each in own["families"].items()},
-                (last, earlier),
-                _amount(own["dispatch"]),
-                _amount(own["unevenness"]),
-                {kind: _numbers(Line, each) for kind, each in own["links"].items()},
-                tuple(_numbers(Handover, each) for each in own["handovers"]),
-                _amount(own["jitter"]),
-                {kind: _numbers(Line, each) for kind, each in own["network"].items()},
-                tuple(tuple(map(operator.index, devices)) for devices in own["hosts"]),
-            )
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise PiperError(f"{path} is damaged: {type(error).__name__}: {error}") from error
+        from piper.files import costs
+
+        return costs.load(path)
 
     @property
     def _host_computes(self) -> bool:
@@ -195,7 +169,7 @@ class Measured(Costs):
             raise PiperError(
                 "These costs were measured on a model with other tags.\nCalibrate a run of this one."
             )
-        return like.seconds / like.estimate * rough(pass_)
+        return like.seconds / like.estimate * rough(pass_) if like.estimate else like.seconds
 
     def _unlimited(self, graph: Graph) -> Pricing:
         if model_of(graph) != self._model:
@@ -208,7 +182,7 @@ class Measured(Costs):
         share = self.hardware["threads"] / self.hardware["cores"] if self._host_computes else 0.0
         crowding = share * sum(map(len, work.meshes))
         pace, hosts = self._pace(graph), self._topology
-        if not hosts and sum(map(len, work.meshes)) > self.hardware.get("gpus", math.inf) > 1:
+        if not hosts and sum(map(len, work.meshes)) > (self.hardware.get("gpus") or math.inf) > 1:
             warnings.warn(
                 f"These costs were measured on one host with {self.hardware['gpus']} GPUs, and the "
                 "plan needs more. Its links between hosts are priced as if they lay within one. "
@@ -278,23 +252,6 @@ class Measured(Costs):
         return f"<Measured costs: {'; '.join(parts)}>"
 
 
-def _migrated(contents: Any) -> Any:
-    """Version 1 knew of one host only."""
-    if isinstance(contents, dict) and contents.get("version") == 1:
-        return contents | {"version": 2, "network": {}, "hosts": []}
-    return contents
-
-
 def _most(draws: int) -> float:
     """Blom's estimate of the largest of so many standard normal draws."""
     return NormalDist().inv_cdf((draws - 0.375) / (draws + 0.25))
-
-
-def _amount(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 <= value < math.inf:
-        raise ValueError(f"{value!r} is no amount")
-    return value
-
-
-def _numbers(kind: Any, named: Mapping[str, object]) -> Any:
-    return kind(**{name: _amount(value) for name, value in named.items()})

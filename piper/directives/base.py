@@ -2,17 +2,21 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec
 
 from piper.errors import StrategyError
 from piper.graph import Graph
 from piper.hooks import Displayed
-from piper.limits import bulk
+from piper.limits import MOST_ITEMS, bulk, check_printable, listed
 from piper.origin import blame, origin_of
+from piper.printing import brief
 
 Directive = Callable[[Graph], Graph]
 P = ParamSpec("P")
+
+_DEEPEST_CHAIN = 8
+"""Chains within chains print as written up to this depth. Deeper ones come from loops."""
 
 
 class _Configured(Displayed):
@@ -60,10 +64,12 @@ def directive(rewrite: Callable[Concatenate[Graph, P], Graph]) -> Callable[P, Di
     @functools.wraps(rewrite)
     def configure(*args: Any, **kwargs: Any) -> Directive:
         origin = origin_of(name)
-        # A directive can be applied many times, and an iterator read only once.
-        args = tuple(map(_reusable, args))
-        kwargs = {key: _reusable(value) for key, value in kwargs.items()}
         with blame(origin):
+            # A directive can be applied many times, and an iterator read only once.
+            args = tuple(map(_reusable, args))
+            kwargs = {key: _reusable(value) for key, value in kwargs.items()}
+            if rewrite.__module__.startswith("piper."):  # the user's own may take anything
+                check_printable((args, kwargs))
             if args and isinstance(args[0], Graph):
                 raise StrategyError(f"{name} makes a directive. Call it first: {name}(...)(graph).")
             try:
@@ -78,11 +84,18 @@ def directive(rewrite: Callable[Concatenate[Graph, P], Graph]) -> Callable[P, Di
 
 
 def _reusable(argument: Any) -> Any:
-    return list(argument) if isinstance(argument, Iterator | list) else argument
+    return listed(argument) if isinstance(argument, Iterator | list) else argument
 
 
 class _Chain(Displayed):
     def __init__(self, directives: Sequence[Directive]) -> None:
+        inner = [each for each in directives if isinstance(each, _Chain)]
+        self._depth: int = 1 + max((each._depth for each in inner), default=0)
+        self._length: int = len(directives) + sum(each._length - 1 for each in inner)
+        if self._length > MOST_ITEMS:
+            raise StrategyError(f"A chain holds at most {MOST_ITEMS:,} directives.")
+        if self._depth > _DEEPEST_CHAIN:
+            directives, self._depth = list(flattened(directives)), 1
         self._directives = tuple(directives)
 
     @bulk
@@ -107,10 +120,19 @@ def chain(*directives: Directive) -> Directive:
             if not callable(each):
                 several = isinstance(each, list | tuple | Iterator)
                 raise StrategyError(
-                    f"A directive is a function from Graph to Graph, not {each!r}."
+                    f"A directive is a function from Graph to Graph, not {brief(each)}."
                     + ("\nUnpack it: chain(*directives)." if several else "")
                 )
-    return _Chain(directives)
+        return _Chain(directives)
+
+
+def flattened(directives: Iterable[Directive]) -> Iterator[Directive]:
+    """With each chain's own directives in its place."""
+    for each in directives:
+        if isinstance(each, _Chain):
+            yield from flattened(each._directives)
+        else:
+            yield each
 
 
 def _written(each: Directive) -> str:

@@ -7,6 +7,7 @@ from piper.arguments import positive
 from piper.directives.base import directive
 from piper.errors import StrategyError
 from piper.graph import Graph
+from piper.limits import listed
 from piper.ordering import Together
 from piper.selectors import Selector, where
 
@@ -207,7 +208,7 @@ def stages(graph: Graph, count_or_sizes: int | Sequence[int], over: str = "LAYER
             f"over=, or tag them with annotate({over!r}) or capture(..., tags=...)."
         )
     if isinstance(count_or_sizes, Sequence) and not isinstance(count_or_sizes, str):
-        sizes = [positive(size, "A stage's size") for size in count_or_sizes]
+        sizes = [positive(size, "A stage's size") for size in listed(count_or_sizes)]
         if sum(sizes) != len(layers):
             raise StrategyError(
                 f"The sizes {sizes} add up to {sum(sizes)}, but {over} takes {len(layers)} values."

@@ -1,7 +1,7 @@
 """The usual chain of directives, in one call."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import piper
@@ -19,7 +19,7 @@ from piper import (
 )
 from piper.arguments import positive
 from piper.errors import StrategyError
-from piper.limits import check_devices, check_tasks
+from piper.limits import check_devices, check_printable, check_tasks, listed
 from piper.origin import blame, origin_of
 
 _IN_A_V = ("zero_bubble_v", "dualpipe_v")
@@ -61,6 +61,7 @@ def recipe(
         bucket_mb: As for `replicate`.
     """
     with blame(origin_of("recipe")):
+        check_printable([schedule, layout, stage_sizes])
         pp, dp = positive(pp, "pp"), positive(dp, "dp")
         check_devices(pp * dp * positive(tp, "tp"))
         if dp % positive(ep, "ep"):
@@ -79,7 +80,7 @@ def recipe(
 
         staged = len(homes) > 1 or over is not None
         if stage_sizes is not None and (
-            not isinstance(stage_sizes, Sequence) or len(stage_sizes) != len(homes)
+            not isinstance(stage_sizes, Sequence) or len(listed(stage_sizes)) != len(homes)
         ):
             raise StrategyError(
                 f"stage_sizes={stage_sizes!r} must have {len(homes)} sizes, one a stage."
@@ -122,8 +123,10 @@ def _homes(schedule: str, pp: int, chunks: int | None) -> list[int]:
 
 
 def _device_lists(sizes: dict[str, int], layout: Sequence[str]) -> list[list[int]]:
-    axes = [*layout, *(["tp"] if sizes["tp"] == 1 and "tp" not in layout else [])]
-    if sorted(axes) != sorted(sizes):
+    axes = listed(layout) if isinstance(layout, Iterable) else []
+    if sizes["tp"] == 1 and "tp" not in axes:
+        axes.append("tp")
+    if sorted(axes, key=str) != sorted(sizes):
         raise StrategyError(f"layout={layout!r} must name 'pp', 'dp' and 'tp' once each.")
     strides = {axis: math.prod(sizes[x] for x in axes[at + 1 :]) for at, axis in enumerate(axes)}
     pp, dp, tp = (range(0, sizes[axis] * strides[axis], strides[axis]) for axis in sizes)

@@ -13,6 +13,7 @@ from piper.directives.basic import order, place, replicate, shard, split
 from piper.errors import PiperError, StrategyError
 from piper.files import values
 from piper.graph import Graph
+from piper.limits import check_printable
 from piper.origin import blame
 from piper.selectors import Selector, where
 from piper.tags import check_tag
@@ -95,6 +96,7 @@ def _parse(path: Path) -> list[Any]:
         ) from None
     except (ValueError, RecursionError) as error:
         raise StrategyError(f"This JSON cannot be read: {error}.") from None
+    check_printable(entries)
     if not isinstance(entries, list) or not entries:
         raise StrategyError(
             f"A strategy is an array of one or more entries, not {values.shown(entries)}.\n"

@@ -1,7 +1,6 @@
 """Timelines as JSON, in columns. A file has all that a timeline can tell, and nothing of the model."""
 
 import json
-import math
 import os
 from collections.abc import Hashable, Iterable
 from pathlib import Path
@@ -12,9 +11,11 @@ import numpy as np
 from piper import formats
 from piper.errors import PiperError
 from piper.explanation import ELSEWHERE, HELD, OVERHEAD, Findings, Gap
+from piper.files import forms
+from piper.files.forms import AMOUNT, FLAG, INDEX, NUMBER, TEXT, Maybe, Rule, Values
 from piper.holds import Hold
 from piper.instructions import Lane
-from piper.limits import bulk
+from piper.limits import LARGEST_AMOUNT, bulk
 from piper.memory import Memory
 from piper.nodes import Node, interned
 from piper.rows import Span
@@ -23,6 +24,44 @@ from piper.timeline import Counter, Details, Kernel, Origin, Timeline
 
 FORMAT, VERSION = "piper timeline", 2
 _PLAIN = ("id", "stream", "source", "region", "microbatch", "nbytes", "keeps", "label")
+
+_TAG = Rule("a tag's value", lambda value: type(value) in (int, str))
+_ANY_FLOAT = Rule("a number", lambda value: type(value) is float or NUMBER.holds(value))
+_BYTES = Rule("a number of bytes", lambda value: type(value) is int and abs(value) < 2**63)
+_FORM = {
+    "label": TEXT,
+    "mfu": Maybe(NUMBER),
+    "origin": {"host_computes": FLAG, "target": TEXT, "foreign": FLAG},
+    "nodes": [
+        {
+            **dict.fromkeys(("id", "stream", "source", "label"), TEXT),
+            **dict.fromkeys(("region", "microbatch"), Maybe(INDEX)),
+            "nbytes": AMOUNT,
+            "keeps": Maybe(TEXT),
+            "tags": Values(_TAG),
+            "weights": [TEXT],
+            "meshes": [INDEX],
+        }
+    ],
+    "rows": [
+        {
+            **{name: [INDEX] for name in ("devices", "replicas", "nodes", "lanes")},
+            **{name: [_ANY_FLOAT] for name in ("start", "end")},
+        }
+    ],
+    "lanes": [(TEXT, forms.one_of("", "to", "from"), INDEX)],
+    "meshes": [[INDEX]],
+    "memory": [(INDEX, INDEX)],
+    "memories": [([NUMBER], Values([_BYTES]))],
+    "waits": [(INDEX, TEXT, NUMBER)],
+    "host": [(INDEX, TEXT, NUMBER)],
+    "holds": [(INDEX, TEXT, NUMBER, TEXT)],
+    "kernels": [(TEXT, TEXT, INDEX, NUMBER, NUMBER)],
+    "counters": [(INDEX, TEXT, [NUMBER], [_ANY_FLOAT])],
+    "path": Maybe([(INDEX, TEXT)]),
+    "shapes": Values(TEXT),
+    "pairs": Values(TEXT),
+}
 
 T = TypeVar("T", bound=Hashable)
 
@@ -97,6 +136,7 @@ def from_json(contents: object, path: str | os.PathLike[str]) -> Timeline:
         raise PiperError(f"{path} is a profiler's trace.\nRead it with Timeline.from_trace.")
     own = formats.checked(_migrated(contents), path, FORMAT, VERSION)
     try:
+        forms.check(own, _FORM)
         return _timeline(own)
     except (LookupError, TypeError, ValueError, AttributeError, PiperError) as error:
         raise PiperError(f"{path} is damaged: {type(error).__name__}: {error}") from error
@@ -125,10 +165,12 @@ def _timeline(own: dict[str, Any]) -> Timeline:
     def spans(row: dict[str, Any]) -> Iterable[Span]:
         if not row["nodes"] or not row["devices"] or len(row["devices"]) != len(row["replicas"]):
             raise ValueError("a row lacks events or devices")
+        last_replica = max(row["replicas"])
         columns = (row[name] for name in ("nodes", "lanes", "start", "end"))
         for node, lane, start, end in zip(*columns, strict=True):
-            if not 0 <= start <= end < math.inf:
+            if not 0 <= start <= end < LARGEST_AMOUNT:
                 raise ValueError(f"{nodes[node].id} runs from {start} to {end}")
+            _check_lane(nodes[node], lanes[lane], last_replica)
             yield Span(nodes[node], lanes[lane], start, end)
 
     waits, host = ({(d, id): float(s) for d, id, s in own[name]} for name in ("waits", "host"))
@@ -137,9 +179,12 @@ def _timeline(own: dict[str, Any]) -> Timeline:
         raise ValueError(f"a launch is held behind {strangers.pop()!r}, which is no node")
     details = Details(waits, [Kernel(*each) for each in own["kernels"]], {}, host, holds)
     for device, name, *series in own["counters"]:
+        if not series[0]:
+            raise ValueError(f"the counter {name} has no readings")
         details.counters.setdefault(device, {})[name] = Counter(*np.array(series, dtype=float))
     path = own["path"] and [(device, id) for device, id in own["path"]]
     gaps, mfu = [Gap(*each) for each in own["gaps"]], own["mfu"] and float(own["mfu"])
+    forms.check(list(map(list, gaps)), [(INDEX, TEXT, NUMBER, NUMBER, TEXT)], ("gaps",))
     findings = Findings(gaps, path, dict(own["shapes"]), dict(own["pairs"]), mfu)
     kinds = {*(node.activity for node in nodes), *(gap.cause.removeprefix(HELD) for gap in gaps)}
     if unknown := kinds - {*KINDS, *PASSES, "copy", "collective", ELSEWHERE, OVERHEAD}:
@@ -152,6 +197,16 @@ def _timeline(own: dict[str, Any]) -> Timeline:
         {device: memories[at] for device, at in own["memory"]},
         details,
     )
+    if len(timeline.devices) > len(set(timeline.devices)):
+        raise ValueError("a device is in two rows")
     # What refers to a device or a node that is not there fails now, and not in some later view.
     _ = timeline.step_time, timeline.idle, path and timeline.critical_path
     return timeline
+
+
+def _check_lane(node: Node, lane: Lane, last_replica: int) -> None:
+    """A lane with a peer carries transfers, between two meshes in which the row has its places."""
+    if lane.peer or lane.direction:
+        sizes = {len(mesh) for mesh in (*node.meshes, lane.peer)}
+        if len(node.meshes) != 2 or len(sizes) != 1 or last_replica >= len(lane.peer):
+            raise ValueError(f"{node.id} is no transfer of the devices that it is listed for")

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -20,8 +21,8 @@ class Object(dict[str, Any]):
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
-        keys = [key for key, _ in pairs]
-        self.repeated = next((key for key in self if keys.count(key) > 1), None)
+        counts = Counter(key for key, _ in pairs)
+        self.repeated = next((key for key in self if counts[key] > 1), None)
 
 
 def shown(value: Any) -> str:

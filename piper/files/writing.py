@@ -8,13 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from piper import arguments, formats
-from piper.directives.base import Directive, _Chain, _Configured, chain
+from piper.directives.base import Directive, _Configured, chain, flattened
 from piper.errors import StrategyError
 from piper.files.values import Object, as_filter
 from piper.graph import Graph
+from piper.limits import MOST_TASKS, listed
 from piper.ordering import Together, together
 from piper.origin import blame, origin_of
-from piper.selectors import Selector, _Both, _Not, _Where, check_selector, where
+from piper.selectors import Selector, _Combined, _Not, _Where, check_selector, where
 
 Entry = dict[str, Any]
 Filter = dict[str, int | str]
@@ -31,7 +32,7 @@ def save_strategy(
     """
     with blame(origin_of("save_strategy")):
         entries: list[Entry] = []
-        for each in _flattened(chain(strategy)):
+        for each in flattened([chain(strategy)]):
             before, basic = graph, isinstance(each, _Configured) and each._module in _BASIC
             with blame(each._origin if isinstance(each, _Configured) else None):
                 if isinstance(each, _Configured) and basic:
@@ -45,14 +46,6 @@ def save_strategy(
         ]
         lines = (f"  {json.dumps(entry, ensure_ascii=False)}" for entry in entries)
         return formats.write(path, ("[\n" + ",\n".join(lines) + "\n]\n").encode())
-
-
-def _flattened(strategy: Directive) -> Iterator[Directive]:
-    if isinstance(strategy, _Chain):
-        for each in strategy._directives:
-            yield from _flattened(each)
-    else:
-        yield strategy
 
 
 def _unsayable(what: str, repair: str = "Keep this strategy as Python.") -> StrategyError:
@@ -76,10 +69,12 @@ def _entries(name: str, given: dict[str, Any]) -> list[Entry]:
     options = {
         k: v for k, v in options.items() if v is not None and v is not False and k != "options"
     }
-    filters = _filters(options.pop("sel"))
+    filters = _filters(check_selector(options.pop("sel", None)))
     on = options.pop("on", None)
     zero = options.pop("zero", 0)
-    fields: Entry = {"devices": None if on is None else list(arguments.mesh(on))}
+    fields: Entry = {
+        "devices": None if on is None and name != "place" else list(arguments.mesh(on))
+    }
     if name.startswith("replicate"):
         arguments.replication(zero, **options)
     for key in ("stream", "reduce_stream", "gather_stream", "bucket_mb"):
@@ -155,22 +150,27 @@ def _filters(selector: Selector) -> list[Filter]:
     match check_selector(selector):
         case _Where(conditions):
             found: list[Filter] = [{}]
-            for tag, values in conditions:
+            for tag, given in conditions:
+                values = None if given is None else listed(given)
                 named = [v for v in values or () if isinstance(v, str) and tag != "PASS"]
                 if tag == "KIND" or named:
                     raise _unsayable(f"{selector!r}: a filter has only indices and PASS")
                 found = _all(found, [{tag: v} for v in (["*"] if values is None else values)])
             return found
-        case _Both("|", left, right):
-            return _filters(left) + _filters(right)
-        case _Both(symbol, left, right):
-            return _all(_filters(left), _filters(right if symbol == "&" else ~right))
+        case _Combined(first, steps):
+            found = _filters(first)
+            for symbol, operand in steps:
+                others = _filters(~operand if symbol == "-" else operand)
+                found = found + others if symbol == "|" else _all(found, others)
+            return found
         case _Not(_Where([(tag, None)])):
             return [{tag: "-"}]
     raise _unsayable(f"{selector!r}: a filter can exclude only a whole tag")
 
 
 def _all(left: Sequence[Filter], right: Sequence[Filter]) -> list[Filter]:
+    if len(left) * len(right) > MOST_TASKS:
+        raise _unsayable(f"a selector in fewer than {MOST_TASKS:,} entries")
     return [both for pair in product(left, right) if (both := _both(*pair)) is not None]
 
 

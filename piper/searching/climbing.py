@@ -11,6 +11,7 @@ from piper import Directive, Graph, printing
 from piper.arguments import positive
 from piper.costs.base import Costs, check_costs, check_number
 from piper.errors import PiperError, StrategyError
+from piper.limits import check_devices
 from piper.origin import blame, origin_of
 from piper.progress import working
 from piper.searching.results import Candidate, Candidates
@@ -59,7 +60,7 @@ def search(
         if devices is None and not strategies:
             raise StrategyError("There is nothing to try.\nGive devices=, strategies= or both.")
         if devices is not None:
-            positive(devices, "devices, the number of them,")
+            check_devices(positive(devices, "devices, the number of them,"))
             if graph.values("MB") or graph.devices() != (0,):
                 raise StrategyError("This graph is already placed or split.\nGive it as captured.")
             if isinstance(costs, piper.costs.Fixed) or is_synthetic(graph):

@@ -5,6 +5,8 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 
 from piper.costs.base import Cost, Pricing
+from piper.errors import PiperError
+from piper.limits import LARGEST_AMOUNT
 from piper.simulation.network import Vertex
 
 LEAST_COMPUTE = 0.1
@@ -34,6 +36,11 @@ def _costs(vertices: Sequence[Vertex], price: Pricing) -> Iterator[Cost]:
             continue
         if priced[0] is not node or priced[1] is not site:
             priced = node, site, price(node, site)
+            if not (seconds := priced[2].seconds + priced[2].launch) < LARGEST_AMOUNT:
+                raise PiperError(
+                    f"By these costs, {node.id} takes {seconds:.3g} seconds.\n"
+                    "Check their speeds and times."
+                )
         cost = priced[2]
         yield cost if role == "run" else Cost(cost.latency if role == "arrive" else cost.launch)
 

@@ -12,7 +12,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
+from piper import printing
 from piper.actions import Operand
+from piper.errors import PiperError
 from piper.graph import Graph
 from piper.instructions import (
     COMPUTE,
@@ -107,6 +109,11 @@ class _Follower:
             else:
                 self.move(instruction)
             self.note(instruction)
+        if (most := max(map(sum, self.log))) >= 2**63:
+            raise PiperError(
+                f"On {printing.devices(self.program.devices)} the plan would hold {printing.size(most)}, "
+                "which is more than 64 bits can count.\nUse smaller sizes."
+            )
         return Occupancy(np.array(self.log, dtype=np.int64), self.moments, self.during)
 
     def note(self, instruction: Instruction) -> None:

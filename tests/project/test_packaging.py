@@ -64,7 +64,9 @@ def test_a_checkout_without_links_builds_every_module_and_says_why_it_cannot_be_
     run("git", "clone", "-c", "core.symlinks=false", checkout, clone := tmp_path / "clone")
     folders = ("frontends", "runtime", "profiling", "viz")
     modules = {path.relative_to(clone) for path in (clone / "piper").rglob("*.py")}
-    modules |= {"piper" / path.relative_to(clone) for f in folders for path in (clone / f).rglob("*.py")}
+    modules |= {
+        "piper" / path.relative_to(clone) for f in folders for path in (clone / f).rglob("*.py")
+    }
     assert install(clone, tmp_path / "installed") == modules, "pyproject.toml lists the packages"
     command = [sys.executable, "-c", "import piper"]
     done = subprocess.run(command, capture_output=True, text=True, cwd=clone)
