@@ -238,7 +238,7 @@ def _work(spans: Sequence[TraceEvent]) -> Iterator[_Work]:
             known[kind, pass_] = Tags({"PASS": pass_} if kind == "compute" else {}, KIND=kind)
         nbytes = int(arguments.get("bytes", 0))
         gpu = None if on_cpu else arguments.get("device", event.get("pid"))
-        if not 0 <= nbytes < 2**63 or isinstance(gpu, list | dict):
+        if not 0 <= nbytes < 2**63 or not isinstance(gpu, int | str | None):
             raise ValueError(f"{event['name']} has impossible arguments")
         marked = _STEP.match(steps.innermost(launched) or "")
         yield _Work(

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 NAMES = ("synthetic", "tiny", "small", "dense", "moe", "moe-1b", "moe-9b")
 LEARNING_RATE = 3e-3
-MOST_TOKENS = 2**30
+MOST_TOKENS = 2**28
 
 
 class Subject(NamedTuple):
@@ -91,6 +91,10 @@ def from_file(reference: str) -> Subject:
     file, _, name = reference.rpartition(":")
     if not os.path.isfile(file):
         raise PiperError(f"There is no file {file}.")
+    try:
+        compile(Path(file).read_bytes(), file, "exec")
+    except (OSError, SyntaxError, ValueError, RecursionError, MemoryError) as error:
+        raise PiperError(f"{file} cannot be read as Python: {error}") from None
     sys.path.insert(0, str(Path(file).resolve().parent))  # as for a script
     sys.argv = [file]
     defined = runpy.run_path(file, run_name="__piper_model__")

@@ -1,7 +1,6 @@
 """What the compiler and the simulator ask of any cost model."""
 
 import math
-import reprlib
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
@@ -15,6 +14,7 @@ from piper.graph import Graph
 from piper.limits import check_printable
 from piper.listings.regions import Target
 from piper.nodes import Node
+from piper.printing import brief
 from piper.selectors import Selector, check_selector, no_match
 from piper.sites import Site, Topology
 
@@ -128,7 +128,7 @@ def check_costs(costs: object) -> Costs:
     if not isinstance(costs, Costs):
         raise PiperError(
             "Expected costs such as costs.Fixed(F=1, BI=1, BW=1), costs.Roofline(cluster) or "
-            f"run.calibrate(), not {reprlib.repr(costs)}."
+            f"run.calibrate(), not {brief(costs)}."
         )
     return costs
 

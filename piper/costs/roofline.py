@@ -7,6 +7,7 @@ from typing import Literal
 
 from piper.actions import Action
 from piper.budgets import LINK_SMS
+from piper import printing
 from piper.costs.base import Cost, Costs, Pricing, check_number
 from piper.costs.cluster import Cluster, Device, Traffic, Wiring
 from piper.errors import PiperError
@@ -50,7 +51,7 @@ class Roofline(Costs):
     def __post_init__(self) -> None:
         if not isinstance(self.cluster, Cluster):
             raise PiperError(
-                f"Roofline takes a cluster, not {self.cluster!r}.\n"
+                f"Roofline takes a cluster, not {printing.brief(self.cluster)}.\n"
                 "Give one such as costs.Cluster.h100()."
             )
         if self.attention not in ("fused", "unfused"):
@@ -141,7 +142,7 @@ class Roofline(Costs):
         def communication(kind: str, nbytes: int, site: Site) -> Cost:
             latency, slowest, per_byte = links(kind, site)
             delay = latency if kind == "transfer" else 0.0
-            busy = nbytes * slowest + self.kernel_overhead + latency - delay
+            busy = nbytes * slowest + self.kernel_overhead + (latency - delay)
             loads = tuple((link, nbytes * each / busy) for link, each in per_byte.items() if nbytes)
             return Cost(busy, delay, self.dispatch, loads, share)
 

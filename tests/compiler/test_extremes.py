@@ -11,6 +11,7 @@ import pytest
 
 import piper
 from piper import PiperError, chain, place, recipe, where
+from piper.cli import models
 from piper.costs import Cluster, Fixed, Measured, Roofline
 from piper.costs.measured import Line, Timing
 from support.timelines import plan_of, recorded
@@ -96,6 +97,12 @@ def test_a_file_that_unpacks_without_end_is_refused(tmp_path):
     (path := tmp_path / "step.json.gz").write_bytes(gzip.compress(b" " * 2**22) * 100)
     with pytest.raises(PiperError, match="unpacks to over"):
         piper.Timeline.load(path)
+
+
+def test_a_model_file_that_is_not_python_is_refused(tmp_path):
+    (path := tmp_path / "model.py").write_text("def graph(:")
+    with pytest.raises(PiperError, match=r"model.py cannot be read as Python.*line 1"):
+        models.from_file(f"{path}:graph")
 
 
 def damaged(contents, values):
