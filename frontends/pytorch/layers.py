@@ -10,6 +10,7 @@ from piper.frontends.rows.steps import Labels, Map, last
 _SPATIAL = re.compile(r"(pool|pad|conv|conv_transpose|upsample_\w+?)(\d)d")
 _LAST_AXES = {
     **dict.fromkeys(("tril", "triu", "matrix_power", "matrix_exp", "inverse", "cholesky"), 2),
+    **dict.fromkeys(("cholesky_inverse", "cholesky_solve", "det", "logdet", "slogdet"), 2),
     **dict.fromkeys(("pixel_shuffle", "pixel_unshuffle"), 3),
     "view_as_complex": 1,
 }
@@ -144,7 +145,6 @@ def _layer(call: Operands) -> bool:
         spatial
         or name in _LAST_AXES
         or name.startswith("linalg_")
-        or name in ("det", "logdet", "slogdet")
     ):
         _on_last_axes(call, int(spatial[2]) if spatial else _LAST_AXES.get(name, 2))
     else:

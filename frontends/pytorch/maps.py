@@ -179,6 +179,8 @@ def _reduces_with_places(call: Operands, result: Labels, reduces: Reduction) -> 
 def _along(call: Operands) -> bool:
     fixed = {"msort": [0], "flipud": [0], "fliplr": [1], "multinomial": [len(call.labels) - 1]}
     axes = fixed.get(call.name) or call.axes("dim", "dims")
+    if "cross" in call.name and call.given.get("dim") is None:
+        axes = [call.shape().index(3)]
     if call.name.startswith("fft_") and call.given.get("dim") is None and call.given.get("s"):
         axes = axes[-len(call.given["s"]) :]
     if not call.tensors or len(call.result) != len(call.labels):

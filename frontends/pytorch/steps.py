@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -84,6 +85,8 @@ def _moves(call: Operands) -> bool:
         if call.given["dim"] is None:
             program.add(Reshape(), [source], [source := program.value([math.prod(call.shape())])])
         program.repeat(source, outputs[0], interleaved=True)
+    elif name in ("broadcast_tensors", "meshgrid"):
+        _broadcasts(call)
     elif name == "arange":
         _arange(call)
     elif name in ("sort", "argsort") and len(call.shape()) == 1:
@@ -130,6 +133,17 @@ def _joins(call: Operands) -> bool:
         return False
     program.add(Join(min(axis or 0, rank - 1)), joined, call.outputs)
     return True
+
+
+def _broadcasts(call: Operands) -> None:
+    program, axes = call.program, list(range(len(call.result)))
+    if call.given.get("indexing") == "xy":
+        axes[:2] = axes[1::-1]
+    for position, (value, output) in enumerate(zip(call.tensors, call.outputs, strict=True)):
+        rule = program.elementwise([value], [output], added=(0,))
+        if call.name == "meshgrid":
+            rule = replace(rule, inputs=((axes[position],) * len(program.shapes[value]),))
+        program.add(rule, [value], [output])
 
 
 def _arange(call: Operands) -> None:
