@@ -5,9 +5,9 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from typing import Literal
 
+from piper import printing
 from piper.actions import Action
 from piper.budgets import LINK_SMS
-from piper import printing
 from piper.costs.base import Cost, Costs, Pricing, check_number
 from piper.costs.cluster import Cluster, Device, Traffic, Wiring
 from piper.errors import PiperError
