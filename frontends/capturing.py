@@ -9,9 +9,11 @@ import torch
 
 from piper.errors import CaptureError
 from piper.frontends.batches import LossWeight
+from piper.frontends.frozen_draws import Draws
 from piper.frontends.model import Captured, Options
 from piper.frontends.patterns import Patterns, as_list
 from piper.frontends.protocol import Part
+from piper.frontends.pytorch.recordings import Recording, keeping_recordings
 from piper.frontends.registry import frontend_for
 from piper.frontends.variant import NamedPart
 from piper.graph import Graph
@@ -68,8 +70,34 @@ def capture(
         options = _options(
             clip_norm, seed, loss_weight, unsplit, summed, skip_nonfinite, across_rows
         )
-        whole = _Unopened(loss, model, optimizer, tags, trainable).open()
-        return Graph._of(_captured([NamedPart("", whole)], batch, options, compute_dtype))
+        whole = _Unopened(loss, model, optimizer, tags, trainable)
+        return Graph._of(_faithful({"": whole}, batch, options, compute_dtype))
+
+
+def _faithful(
+    parts: Mapping[str, "_Unopened"], batch: Any, options: Options, dtype: Any
+) -> Captured:
+    """The model, if its trace does what its own code does. `parts` go by their prefixes."""
+    named = [NamedPart(prefix, each.open()) for prefix, each in parts.items()]
+
+    def trace() -> tuple[Captured, list[Recording]]:
+        with keeping_recordings() as recordings:
+            return _captured(named, batch, options, dtype), recordings
+
+    def outline(traced: tuple[Captured, list[Recording]]) -> tuple[str, ...]:
+        return tuple(region.kernels.key for region in traced[0].whole.regions)
+
+    draws = Draws(*((each.function, each.model) for each in parts.values()))
+    try:
+        model, recordings = draws.checked(trace, outline)
+        if recordings:
+            from piper.frontends.pytorch.comparison import compare
+
+            example = model.example
+            compare(recordings, example, lambda rows: model.variant(rows, example.split, 1))
+    finally:
+        draws.restore()
+    return model
 
 
 def _captured(parts: Sequence[NamedPart], batch: Any, options: Options, dtype: Any) -> Captured:
@@ -106,9 +134,16 @@ class _Unopened:
                 f"tags maps tags to patterns, as in {{'LAYER': 'blocks.*'}}, not {self.tags!r}."
             )
         frontend = frontend_for(self.model, self.optimizer)
-        return frontend.open(
-            self.function, self.model, self.optimizer, self.tags or {}, self.trainable
-        )
+        try:
+            return frontend.open(
+                self.function, self.model, self.optimizer, self.tags or {}, self.trainable
+            )
+        except RecursionError:
+            raise CaptureError(
+                "The model contains itself, or is nested hundreds of levels deep.\n"
+                "Keep a reference to a parent out of the model's children, as with weakref.ref, and "
+                "put layers side by side in a list."
+            ) from None
 
     def __repr__(self) -> str:
         return f"<part: {type(self.model).__name__}>"
@@ -166,9 +201,9 @@ def compose(
                 "in {'encoder': piper.part(...), 'decoder': piper.part(...)}."
             )
         _check_apart(parts)
-        named = [NamedPart(f"{name}.", each.open()) for name, each in parts.items()]
-        captured = _captured(named, batch, options, compute_dtype)
-        _check_arrays_apart(named)  # only a trace tells which arrays change
+        prefixed = {f"{name}.": each for name, each in parts.items()}
+        captured = _faithful(prefixed, batch, options, compute_dtype)
+        _check_arrays_apart(captured.parts)  # only a trace tells which arrays change
         return Graph._of(captured)
 
 

@@ -12,14 +12,16 @@ Patterns = str | Sequence[str]
 
 
 def matches(pattern: str, path: str) -> bool:
-    def walk(wanted: list[str], given: list[str]) -> bool:
-        if not wanted:
-            return not given
-        if wanted[0] == "**":
-            return any(walk(wanted[1:], given[skip:]) for skip in range(len(given) + 1))
-        return bool(given) and fnmatchcase(given[0], wanted[0]) and walk(wanted[1:], given[1:])
-
-    return walk(pattern.split("."), path.split("."))
+    given = path.split(".")
+    ends = [0]  # how many elements of the path the pattern so far can stand for, in rising order
+    for wanted in pattern.split("."):
+        if wanted == "**":
+            ends = list(range(ends[0], len(given) + 1))
+        else:
+            ends = [end + 1 for end in ends if end < len(given) and fnmatchcase(given[end], wanted)]
+        if not ends:
+            return False
+    return ends[-1] == len(given)
 
 
 def as_list(patterns: object, what: str) -> list[str]:

@@ -2,9 +2,15 @@
 
 import copy
 import dataclasses
+import itertools
 import pickle
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
+
+from piper.errors import BatchError
+
+_DEEPEST = 100
+_MOST_ENTRIES = 100_000
 
 Unpacked = tuple[dict[Any, Any], Callable[[list[Any]], Any]]
 """A container's children by key, and a function that makes a like container of new children."""
@@ -54,8 +60,17 @@ def _fingerprint(leaf: Any) -> Hashable:
         return repr(leaf)
     try:
         return pickle.dumps(leaf)
-    except (pickle.PicklingError, TypeError, AttributeError):
+    except RecursionError:
+        raise _too_deep(type(leaf).__name__) from None
+    except Exception:  # an object may refuse in any way
         return id(leaf), repr(leaf)
+
+
+def _too_deep(where: str) -> BatchError:
+    return BatchError(
+        f"A batch or a result contains itself, or is nested over {_DEEPEST} levels deep, in {where}.\n"
+        "Give only its arrays, in a dict."
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,8 +89,16 @@ class Tree:
         """`unpack` opens containers other than mappings, sequences and dataclasses."""
         found: list[tuple[str, Any]] = []
         others: list[tuple[str, Hashable]] = []
+        entries = itertools.count()
 
         def visit(node: Any, path: tuple[str, ...]) -> _Build:
+            if len(path) > _DEEPEST:
+                raise _too_deep(".".join(path[:4]))
+            if next(entries) > _MOST_ENTRIES:
+                raise BatchError(
+                    f"A batch or a result has over {_MOST_ENTRIES:,} entries, such as "
+                    f"{'.'.join(path[:4])}.\nPut its numbers into arrays, and leave out the rest."
+                )
             if _is_array(node):
                 found.append((".".join(path), node))
                 return next

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import optax
 
 from piper.errors import CaptureError
+from piper.frontends.jax import masks
 from piper.frontends.jax.equations import array_of, plain, struct, typed
 from piper.frontends.jax.leaves import Leaves, dotted
 from piper.frontends.jax.sharing import Sharing
@@ -45,6 +46,7 @@ class Optimizer:
             for name, like in trained.items()
         }
         self._sharing: tuple[Mapping[str, int], Sharing] | None = None
+        is_linen = isinstance(leaves.model, Mapping) and "params" in leaves.model
         try:
             state = jax.eval_shape(
                 lambda arrays: transformation.init(leaves.only(arrays)), self.trained
@@ -58,7 +60,10 @@ class Optimizer:
             raise CaptureError(
                 f"The optimizer fails on this model: {type(error).__name__}: {error}\nIt is given the "
                 "model's structure with None for what is not trained, and no extra arguments."
+                + (f" {masks.REPAIR}" if is_linen else "")
             ) from error
+        if is_linen:
+            masks.warn_of_unused_labels(transformation, leaves.only(self.trained))
 
     def step(self, *arrays: Any) -> list[Any]:
         """(weights, gradients, state) -> (weights, state), on whole leaves."""

@@ -17,6 +17,7 @@ import torch
 from piper.frontends import settings
 from piper.frontends.pytorch import internals
 from piper.frontends.pytorch.casts import Casts
+from piper.frontends.pytorch.default_dtype import default_dtype
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ class Call:
     definition: Definition | None = None
     backends: settings.Settings | None = None
     """Those of attention, if the model chose them with `sdpa_kernel`."""
+    default_dtype: torch.dtype = torch.float32
+    """torch's, when the model made the call."""
 
     def run(self, inputs: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
         def bind(argument: Any) -> Any:
@@ -112,7 +115,11 @@ class Call:
             self.definition.load()
         op: Any = functools.reduce(getattr, self.target.split("."), torch.ops)
         arguments = nested(bind, self.arguments)
-        with torch.set_grad_enabled(self.grad), self._with_backends(device):
+        with (
+            torch.set_grad_enabled(self.grad),
+            default_dtype(self.default_dtype),
+            self._with_backends(device),
+        ):
             if self.changes:
                 changed = arguments[self.changes] = arguments[self.changes].clone()
                 op(**arguments)

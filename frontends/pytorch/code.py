@@ -15,7 +15,8 @@ from piper.errors import CaptureError
 from piper.frontends.arrays import dtype_of
 from piper.frontends.protocol import Segment
 from piper.frontends.pytorch import internals
-from piper.frontends.pytorch.calls import Constant
+from piper.frontends.pytorch.calls import Call, Constant
+from piper.frontends.pytorch.default_dtype import default_dtype, spell_out_dtypes
 from piper.frontends.pytorch.kernels import Kernel, TorchKernels, compiled, eager
 from piper.frontends.pytorch.partition import Partition
 from piper.trace import Footprint
@@ -57,6 +58,9 @@ class TorchCode:
         # A user's operator, whose name has its library's, may draw numbers without saying so.
         self.random = any(op.random or "::" in op.name for op in calls)
         self.keeps_matmuls = False
+        defaults = [op.payload.default_dtype for op in calls if isinstance(op.payload, Call)]
+        self.default_dtype = defaults[0] if defaults else torch.float32
+        self._mixes_defaults = len(set(defaults)) > 1
         self.key = hashlib.sha1(repr(vars(self)).encode()).hexdigest()
         self.source = next((op.source for op in calls if op.source), "an unknown line")
 
@@ -89,7 +93,7 @@ class TorchCode:
     def _load(self, device: torch.device, make: Callable[[fx.GraphModule], Kernel]) -> TorchKernels:
         constants = [constant.tensor.to(device) for constant in self.constants]
         random_on = device if self.random else None
-        return TorchKernels(self._partition(device), constants, random_on, make)
+        return TorchKernels(self._partition(device), constants, random_on, make, self.default_dtype)
 
     def _partition(self, device: torch.device) -> Partition:
         given = (self.inputs, len(self.given) - self.inputs)
@@ -134,4 +138,6 @@ class TorchCode:
                     )
                     for at, a in enumerate(arrays)
                 ]
-            return internals.trace(joint, fakes)
+            with default_dtype(self.default_dtype):
+                amend = spell_out_dtypes if self._mixes_defaults else None
+                return internals.trace(joint, fakes, amend)

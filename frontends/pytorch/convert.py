@@ -11,14 +11,17 @@ from torch.export.graph_signature import InputKind
 
 from piper.errors import CaptureError
 from piper.frontends.arrays import dtype_of
-from piper.frontends.experts import Routed
 from piper.frontends.pytorch import internals
-from piper.frontends.pytorch.calls import Constant, nested
+from piper.frontends.pytorch.calls import Constant, nested, tensors_in
+from piper.frontends.pytorch.default_dtype import default_dtype
 from piper.frontends.pytorch.export import Exported, export
 from piper.frontends.pytorch.functions import check_no_cotangent_escapes, record_function
 from piper.frontends.pytorch.recorder import Recorder, Traced
+from piper.frontends.pytorch.recordings import Recording, RoutedExperts, keep
 from piper.frontends.pytorch.refusals import valueless
 from piper.frontends.pytorch.rewrites import record
+from piper.frontends.pytorch.seeds import is_draw, record_seeded
+from piper.frontends.pytorch.views import VIEWS, record_view
 from piper.frontends.tape import Tape
 from piper.frontends.trees import Tree
 from piper.tags import Tags
@@ -33,7 +36,8 @@ def convert(
     declared: Mapping[str, Weight],
 ) -> list[int]:
     """Returns the results' values. `names` gives the first name of each parameter and buffer."""
-    program, recorder = exported.program, Recorder(tape, exported.experts)
+    program, recorder = exported.program, Recorder(tape, exported.experts, exported.seeded)
+    start = len(tape.operations)
     reached = {names[name] for name in exported.reached}
     weights: dict[str, Traced] = {}
     given = iter(inputs)
@@ -53,12 +57,24 @@ def convert(
         else:
             arguments.append(_LateConstant(path, program.constants.get(spec.target), fake))
 
+    held = {name: weight.value for name, weight in weights.items()}
     results = _walk(program.graph_module, arguments, recorder)
     values = [recorder.read(result) for result in results]
-    for name, weight in weights.items():
-        if weight.family.version or weight.family.stale:
-            tape.change(name, recorder.read(weight))
+    changes = {
+        name: recorder.read(weight)
+        for name, weight in weights.items()
+        if weight.family.version or weight.family.stale
+    }
+    for name, value in changes.items():
+        tape.change(name, value)
     check_no_cotangent_escapes(tape, [*values, *tape._changes.values()])
+    trained = [name for name in weights if declared[name].trainable]
+    operations, is_seeded = tape.operations[start:], bool(exported.seeded)
+    keep(
+        Recording(
+            exported.step, tape, operations, inputs, held, trained, values, changes, is_seeded
+        )
+    )
     return values
 
 
@@ -109,22 +125,36 @@ def _walk(module: fx.GraphModule, arguments: Sequence[Any], recorder: Recorder) 
             recorder.source = internals.annotation(node, "source") or ""
             recorder.backends = internals.annotation(node, "backends")
             named = internals.arguments(node.target, node.args, node.kwargs)
-            own = {
-                torch.ops.piper.experts.default: _route,
-                torch.ops.piper.function.default: record_function,
-            }
-            write: Any = own.get(node.target, record)
-            found[node] = write(recorder, node.target, nested(look_up, named), node.meta.get("val"))
+            recorder.default_dtype = internals.annotation(node, "dtype") or recorder.default_dtype
+            found[node] = _record(recorder, node, nested(look_up, named))
 
 
-def _route(recorder: Recorder, op: Any, arguments: dict[str, Any], result: torch.Tensor) -> Traced:
+def _record(recorder: Recorder, node: fx.Node, arguments: dict[str, Any]) -> Any:
+    op, result = node.target, node.meta.get("val")
+    if recorder.seeded and is_draw(op, arguments):
+        streams = internals.annotation(node, "streams") or {}
+        if stream := recorder.seeded.get(streams.get(tensors_in(result)[0].device.type, -1)):
+            return record_seeded(recorder, stream, op, arguments, result)
+    if op is torch.ops.piper.experts.default:
+        return _route(recorder, arguments, result)
+    if op is torch.ops.piper.function.default:
+        return record_function(recorder, op, arguments, result)
+    if op in VIEWS:
+        return record_view(recorder, op, arguments, result)
+    return record(recorder, op, arguments, result)
+
+
+def _route(recorder: Recorder, arguments: dict[str, Any], result: Any) -> Traced:
     expert = recorder.experts[arguments["expert"]]
     device = result.device
     casting = recorder.autocast
-    source = recorder.source
+    source, default = recorder.source, recorder.default_dtype
 
     def function(_: Any, given: Sequence[torch.Tensor]) -> Any:
-        with torch.autocast(device.type, casting) if casting else nullcontext():
+        with (
+            torch.autocast(device.type, casting) if casting else nullcontext(),
+            default_dtype(default),
+        ):
             return expert(*given)
 
     def trace(tape: Tape, values: Sequence[int]) -> int:
@@ -142,9 +172,8 @@ def _route(recorder: Recorder, op: Any, arguments: dict[str, Any], result: torch
 
     operands = [arguments["rows"], arguments["counts"], *arguments["weights"]]
     inputs = list(map(recorder.read, operands))
-    [value] = recorder.emit(
-        "experts", Routed(trace), inputs, [result], differentiable=recorder.grad
-    )
+    payload = RoutedExperts(trace, lambda *given: function(None, given))
+    [value] = recorder.emit("experts", payload, inputs, [result], differentiable=recorder.grad)
     return recorder.root(value, result)
 
 

@@ -6,6 +6,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from piper.frontends.pytorch import internals
+from piper.frontends.pytorch.dropped_arguments import complete
 
 _RATES = {
     "scaled_dot_product_attention": ("dropout_p", 4),
@@ -15,7 +16,7 @@ _RATES = {
 
 class NoDropout(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), dict(kwargs or {})
+        name, kwargs = getattr(func, "__name__", ""), complete(func, args, kwargs)
         if internals.is_foreign(getattr(func, "default", func)):
             return func(*args, **kwargs)
         rate = ("p", 1) if "dropout" in name else _RATES.get(name)

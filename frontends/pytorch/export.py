@@ -3,9 +3,10 @@
 import inspect
 import traceback
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -17,6 +18,9 @@ from piper.frontends import settings
 from piper.frontends.patterns import never_called
 from piper.frontends.pytorch import autograd_internals, internals
 from piper.frontends.pytorch.attributes import check_no_state, differing, kept_tensors, restoring
+from piper.frontends.pytorch.calls import Layout
+from piper.frontends.pytorch.default_dtype import default_dtype
+from piper.frontends.pytorch.dropped_arguments import complete
 from piper.frontends.pytorch.experts import Expert, marking_experts
 from piper.frontends.pytorch.functions import keeping_backwards
 from piper.frontends.pytorch.refusals import (
@@ -27,6 +31,7 @@ from piper.frontends.pytorch.refusals import (
     refuse_function,
     valueless,
 )
+from piper.frontends.pytorch.seeds import Seeds
 from piper.frontends.trees import Tree
 from piper.tags import Numbering, annotate, recording
 
@@ -59,6 +64,10 @@ class Exported:
     reached: set[str]
     """The parameters to which autograd would give a gradient, under all of their names."""
     experts: Sequence[Expert]
+    seeded: Mapping[int, torch.Generator]
+    """The streams of random numbers that are the same at every step, by their numbers."""
+    step: Step
+    """What was exported, with nothing of Piper's around the function."""
 
 
 def export(
@@ -87,17 +96,46 @@ def export(
         found["reached"] = _reached(model, found["result"].leaves)
         return returned
 
-    with marking_experts(model) as experts:
+    def attempt() -> torch.export.ExportedProgram:
+        with suppress(_InputReshaped), _tagging(model, tagged, all_tags):
+            return _export(_OnInputs(watched, model, trees), trees, seeds)
         with _tagging(model, tagged, all_tags):
-            program = _export(Step(watched, model, trees), trees)
+            return _export(_OnViews(watched, model, trees), trees, seeds)
+
+    devices = (leaf.device for tree in trees for leaf in tree.leaves)
+    seeds = Seeds(next(devices, torch.device("cpu")))
+    with marking_experts(model) as experts, seeds.following():
+        program = attempt()
+        if streams := len(seeds.streams):  # only a second call tells which of them start again
+            program = attempt()
+        seeded = seeds.repeated(streams)
         if assigned:
             with suppress(_Finished):
-                _export(_Twice(function, model, trees), trees)
-    return Exported(program, experts=experts, **found)
+                _export(_Twice(function, model, trees), trees, seeds)
+    step = Step(function, model, trees)
+    return Exported(program, experts=experts, seeded=seeded, step=step, **found)
 
 
 class _Finished(PiperError):
     """Ends an export whose program is not wanted."""
+
+
+class _InputReshaped(PiperError):
+    """Export cannot take `unsqueeze_` and the like on an input, but can on a view of it."""
+
+
+class _OnInputs(Step):
+    def forward(self, *leaves: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        layouts = list(map(Layout.of, leaves))
+        results = super().forward(*leaves)
+        if layouts != list(map(Layout.of, leaves)):
+            raise _InputReshaped
+        return results
+
+
+class _OnViews(Step):
+    def forward(self, *leaves: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return super().forward(*(leaf.view(leaf.shape) for leaf in leaves))
 
 
 class _Twice(Step):
@@ -107,7 +145,7 @@ class _Twice(Step):
         raise _Finished
 
 
-def _export(step: Step, trees: Sequence[Tree]) -> torch.export.ExportedProgram:
+def _export(step: Step, trees: Sequence[Tree], seeds: Seeds) -> torch.export.ExportedProgram:
     numbering = Numbering()
 
     @contextmanager
@@ -119,9 +157,23 @@ def _export(step: Step, trees: Sequence[Tree]) -> torch.export.ExportedProgram:
         finally:
             numbering.leave()
 
+    def explained(error: Exception) -> CaptureError:
+        empty = [path for path, each in kept_tensors(step.model).items() if each.is_meta]
+        return valueless(empty[0]) if empty and "meta" in str(error) else explain(error)
+
+    def explaining(*arguments: Any) -> Any:
+        """Export prints its graph so far if one of torch's own errors passes through it."""
+        try:
+            return function(*arguments)
+        except RuntimeError as error:
+            raise explained(error) from error
+
+    function, step.function[0] = step.function[0], explaining
+    seeds.unseed()
     try:
         with (
-            torch.random.fork_rng(devices=[]),
+            default_dtype(torch.get_default_dtype()),
+            internals.quiet_export(),
             torch.inference_mode(False),
             torch.enable_grad(),
             internals.keeping_annotations(),
@@ -137,13 +189,12 @@ def _export(step: Step, trees: Sequence[Tree]) -> torch.export.ExportedProgram:
                 for tree in trees
                 for leaf in tree.leaves
             )
-            with _Watching(step.outer_settings):
+            with _Watching(step.outer_settings, seeds):
                 return torch.export.export(step, leaves, strict=False)
     except PiperError:
         raise
     except Exception as error:
-        empty = [path for path, each in kept_tensors(step.model).items() if each.is_meta]
-        raise (valueless(empty[0]) if empty and "meta" in str(error) else explain(error)) from error
+        raise explained(error) from error
 
 
 def _assign_in_place(model: nn.Module, before: Mapping[str, torch.Tensor]) -> None:
@@ -172,9 +223,10 @@ def _tagging(
     for path, tags in tagged.items():
         by_module.setdefault(model.get_submodule(path), {}).update(dict.fromkeys(tags))
 
-    def enter(module: nn.Module, args: Any) -> None:
+    # A hook may be handed export's stand-in for a module, in place of the module itself.
+    def enter(tags: Iterable[str], module: nn.Module, args: Any) -> None:
         scopes.append(ExitStack())
-        for tag in by_module[module]:
+        for tag in tags:
             called.add(tag)
             scopes[-1].enter_context(annotate(tag))
 
@@ -182,8 +234,8 @@ def _tagging(
         scopes.pop().close()
 
     with ExitStack() as hooks:
-        for module in by_module:
-            hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+        for module, own in by_module.items():
+            hooks.enter_context(module.register_forward_pre_hook(partial(enter, own), prepend=True))
             hooks.enter_context(module.register_forward_hook(leave, always_call=True))
         yield
     for tag in {tag for tags in tagged.values() for tag in tags if all_tags} - called:
@@ -197,18 +249,25 @@ def _current_line() -> str:
 class _Watching(TorchFunctionMode):
     """Notes each call's line. Export's own stack traces keep only functions named `forward`.
 
-    Export also drops the model's own changes to torch's settings, so this notes those too.
+    Export also drops the model's own changes to torch's settings, its default dtype and its seeds, so
+    this notes those too.
     """
 
-    def __init__(self, outer_settings: settings.Settings) -> None:
+    def __init__(self, outer_settings: settings.Settings, seeds: Seeds) -> None:
         super().__init__()
-        self._outer_settings = outer_settings
+        self._outer_settings, self._seeds = outer_settings, seeds
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         source = _current_line()
         check_call(func, source)
-        with internals.annotated(source=source, backends=self._attention_backends()):
-            return func(*args, **(kwargs or {}))
+        kwargs = complete(func, args, kwargs)
+        with internals.annotated(
+            source=source,
+            backends=self._attention_backends(),
+            dtype=torch.get_default_dtype(),
+            streams=self._seeds.streams_of(kwargs.pop("generator", None)),
+        ):
+            return func(*args, **kwargs)
 
     def _attention_backends(self) -> settings.Settings | None:
         changed = settings.changed_since(self._outer_settings)

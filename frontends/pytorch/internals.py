@@ -1,5 +1,6 @@
 """Every private or experimental API of torch that Piper uses, each behind one small function."""
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
@@ -10,6 +11,12 @@ from torch import fx
 from piper.frontends.trees import Unpacked
 
 OpOverload = torch._ops.OpOverload
+TO_COPY = torch.ops.aten._to_copy.default
+_LOUD = (
+    "_subclasses.fake_tensor",
+    "fx.experimental.recording",
+    "fx.experimental.symbolic_shapes",
+)
 
 
 def keeping_annotations() -> AbstractContextManager[Any]:
@@ -41,11 +48,21 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     return module._parameters, module._buffers
 
 
-def trace(function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> fx.GraphModule:
-    """The operators that `function` reaches below autograd, with none in place."""
+def trace(
+    function: Callable[..., Any],
+    fakes: Sequence[torch.Tensor],
+    amend: Callable[[fx.Graph], None] | None = None,
+) -> fx.GraphModule:
+    """The operators that `function` reaches below autograd, with none in place.
+
+    `amend` changes them as they were first traced, before anything runs them again.
+    """
     from torch.fx.experimental.proxy_tensor import make_fx
 
     traced = make_fx(function, tracing_mode="fake")(*fakes)
+    if amend:
+        amend(traced.graph)
+        traced.recompile()
     if any(isinstance(n.target, OpOverload) and written(n.target) for n in traced.graph.nodes):
         plain = [fake.detach() for fake in fakes]
         traced = make_fx(torch.func.functionalize(traced), tracing_mode="fake")(*plain)
@@ -115,21 +132,58 @@ def is_composite(op: OpOverload) -> bool:
 
 def operands_below_autocast(op: OpOverload, arguments: dict[str, Any]) -> list[torch.Tensor]:
     """Calls `op`, and returns the tensors that its kernel was given."""
-    from torch.utils._python_dispatch import TorchDispatchMode
-
     given = []
 
-    class Noting(TorchDispatchMode):
+    def note(called: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if called is op:
+            given.extend(torch.utils._pytree.tree_leaves((args, kwargs)))
+        return called(*args, **kwargs)
+
+    with intercepting_operators(note):
+        op(**arguments)
+    return [each for each in given if isinstance(each, torch.Tensor)]
+
+
+def intercepting_operators(
+    run: Callable[[Any, Sequence[Any], dict[str, Any]], Any],
+) -> AbstractContextManager[Any]:
+    """`run(op, args, kwargs)` takes the place of every operator below autograd."""
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Intercepting(TorchDispatchMode):
         def __torch_dispatch__(
             self, called: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
-            if called is op:
-                given.extend(torch.utils._pytree.tree_leaves((args, kwargs)))
-            return called(*args, **(kwargs or {}))
+            return run(called, args, kwargs or {})
 
-    with Noting():  # type: ignore[no-untyped-call]
-        op(**arguments)
-    return [each for each in given if isinstance(each, torch.Tensor)]
+    return Intercepting()  # type: ignore[no-untyped-call]
+
+
+def latest_backward_node() -> int:
+    """The number of the node that autograd made last, which it does before an operator runs."""
+    return int(torch._C._autograd._get_sequence_nr()) - 1
+
+
+def running_backward_node() -> int | None:
+    node = torch._C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+@contextmanager
+def quiet_export() -> Iterator[None]:
+    """Fake tensors log a traceback for each error that they then raise."""
+
+    def drop(record: logging.LogRecord) -> bool:
+        return record.levelno < logging.WARNING
+
+    loggers = [logging.getLogger(f"torch.{name}") for name in _LOUD]
+    for logger in loggers:
+        logger.addFilter(drop)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(drop)
 
 
 def attention_priority() -> list[int]:

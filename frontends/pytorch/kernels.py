@@ -10,7 +10,9 @@ from torch import fx
 from piper.frontends.arrays import as_tensor
 from piper.frontends.protocol import Arrays
 from piper.frontends.pytorch import internals
+from piper.frontends.pytorch.default_dtype import default_dtype
 from piper.frontends.pytorch.partition import Partition
+from piper.frontends.pytorch.strides import Conforming
 from piper.frontends.pytorch.tidying import tidy
 
 Kernel = Callable[..., Any]
@@ -26,10 +28,10 @@ _METHODS = {
 
 def eager(module: fx.GraphModule) -> Kernel:
     tidy(module.graph)
-    return _with_methods(module)
+    return Conforming(_with_methods(module))
 
 
-def _with_methods(module: fx.GraphModule) -> Kernel:
+def _with_methods(module: fx.GraphModule) -> fx.GraphModule:
     """A method takes a third of the time to call that `torch.ops` does."""
     for node in module.graph.nodes:
         if not isinstance(node.target, internals.OpOverload) or node.target.namespace != "aten":
@@ -44,7 +46,7 @@ def _with_methods(module: fx.GraphModule) -> Kernel:
             if name not in ("sum", "mean") or node.args[1]:
                 node.op, node.target = "call_method", name
     module.recompile()
-    return module.forward
+    return module
 
 
 def compiled(module: fx.GraphModule) -> Kernel:
@@ -75,7 +77,7 @@ def compiled(module: fx.GraphModule) -> Kernel:
     for node in reversed(copies):
         graph.erase_node(node)
     module.recompile()
-    add, compute = _with_methods(fx.GraphModule(module, adding)), None
+    add, compute = _with_methods(fx.GraphModule(module, adding)).forward, None
 
     def kernel(*arguments: Any) -> Any:
         nonlocal compute
@@ -89,6 +91,11 @@ def compiled(module: fx.GraphModule) -> Kernel:
     return kernel
 
 
+def _contiguous(array: Any) -> torch.Tensor:
+    """As kernels were traced, whatever the batch or another framework's array is like."""
+    return as_tensor(array).contiguous()
+
+
 class TorchKernels:
     """Each is made at its first call: a plan needs either the fused backward pass or its halves."""
 
@@ -98,8 +105,9 @@ class TorchKernels:
         constants: list[torch.Tensor],
         random_on: torch.device | None,
         make: Callable[[fx.GraphModule], Kernel],
+        default: torch.dtype,
     ) -> None:
-        self._constants = constants
+        self._constants, self._default_dtype = constants, default
         self._generator = random_on and (
             torch.cuda.default_generators[random_on.index]
             if random_on.type == "cuda"
@@ -110,24 +118,27 @@ class TorchKernels:
     def forward(self, inputs: Arrays, weights: Arrays, seed: int) -> tuple[Arrays, Any]:
         if self._generator:
             self._generator.manual_seed(seed)
-        return self._run("F", *map(as_tensor, inputs), *weights, *self._constants)
+        return self._run("F", *map(_contiguous, inputs), *weights, *self._constants)
 
     def backward(
         self, saved: Any, cotangents: Arrays, weights: Arrays, gradients: Arrays
     ) -> tuple[Arrays, Arrays]:
-        given = (*saved, *map(as_tensor, cotangents), *weights, *self._constants)
+        given = (*saved, *map(_contiguous, cotangents), *weights, *self._constants)
         return self._run("B", *given, *gradients)[0], gradients
 
     def backward_inputs(
         self, saved: Any, cotangents: Arrays, weights: Arrays
     ) -> tuple[Arrays, Any]:
-        return self._run("BI", *saved, *map(as_tensor, cotangents), *weights, *self._constants)
+        return self._run("BI", *saved, *map(_contiguous, cotangents), *weights, *self._constants)
 
     def backward_weights(self, rest: Any, gradients: Arrays) -> Arrays:
         self._run("BW", *rest, *gradients)
         return gradients
 
     def _run(self, name: str, *arguments: Any) -> tuple[Arrays, Any]:
+        if torch.get_default_dtype() is not self._default_dtype:
+            with default_dtype(self._default_dtype):
+                return self._run(name, *arguments)
         kernel = self._kernel(name)
         with torch.inference_mode():
             results, kept = kernel(*arguments)

@@ -51,7 +51,9 @@ class TorchPlain:
 
     def gradients(self) -> dict[str, torch.Tensor]:
         trained = (name for name, weight in self.part.weights.items() if weight.trainable)
-        return {name: g for name in trained if (g := self.tensors[name].grad) is not None}
+        return {
+            name: g.to_dense() for name in trained if (g := self.tensors[name].grad) is not None
+        }
 
     def update(self, gradients: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         part = self.part

@@ -5,7 +5,7 @@ form a family. A change to one member makes a new version of the family's base, 
 that is read afterwards is taken from that.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -56,13 +56,16 @@ class Traced:
 
 
 class Recorder:
-    def __init__(self, tape: Tape, experts: Sequence[Any]) -> None:
-        self.tape, self.experts = tape, experts
+    def __init__(
+        self, tape: Tape, experts: Sequence[Any], seeded: Mapping[int, torch.Generator]
+    ) -> None:
+        self.tape, self.experts, self.seeded = tape, experts, seeded
         self.tags, self.source = Tags(), ""
         self.grad = True
         self.autocast: torch.dtype | None = None
         self.backends: Settings | None = None
         """Those that the model has chosen for attention."""
+        self.default_dtype = torch.get_default_dtype()
 
     def refuse(self, problem: str, repair: str) -> NoReturn:
         raise CaptureError(f"{problem}{f' (at {self.source})' if self.source else ''}.\n{repair}")
@@ -122,6 +125,10 @@ class Recorder:
         name, changed = internals.name(op) or op.name(), self.changed(op, arguments)
         on_fakes = nested(lambda each: each.fake if isinstance(each, Traced) else each, arguments)
         given = [operand.fake for operand in operands]
+        if any(operand.fake.layout != torch.strided for operand in operands):
+            self.refuse(f"{name} is given a sparse tensor", "Make it dense first, with to_dense().")
+        if name in ("embedding", "embedding_bag") and arguments.get("sparse"):
+            template["sparse"] = False  # the same gradient, as workers keep it
         if changed:
             result = arguments[changed].fake
         elif result is None:
@@ -139,7 +146,10 @@ class Recorder:
 
         casts = None if changed else casts_of(op, on_fakes, given, fakes, self.autocast)
         backends = self.backends if name == "scaled_dot_product_attention" else None
-        call = Call(str(op), template, self.grad, casts, changed, self.definition_of(op), backends)
+        definition = self.definition_of(op)
+        call = Call(
+            str(op), template, self.grad, casts, changed, definition, backends, self.default_dtype
+        )
         values = self.emit(
             name,
             call,

@@ -1,0 +1,55 @@
+"""Guesses what a recorded call would be for a batch of fewer rows, which saves an export.
+
+A wrong guess fails or gives other numbers than the user's code, and is then set aside.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from piper.frontends.pytorch.calls import Call
+
+Shape = Sequence[int]
+
+
+@dataclass(frozen=True)
+class Resizing:
+    recorded_rows: int
+    rows: int
+
+    def payload(self, payload: Any, recorded: Shape, actual: Shape, result: Shape) -> Any:
+        """`recorded` and `actual` are the first operand's shapes, and `result` the recorded one's."""
+        if not isinstance(payload, Call):
+            return payload
+        name = payload.target.split(".")[1]
+        if name == "arange" and payload.arguments["end"] == self.recorded_rows:
+            return replace(payload, arguments=payload.arguments | {"end": self.rows})
+        key = next((key for key in ("shape", "size") if key in payload.arguments), None)
+        if key is None or not isinstance(payload.arguments[key], list) or not result:
+            return payload
+        if name in ("reshape", "view", "_unsafe_view"):
+            shape = self._reshaped(recorded, actual, result)
+        else:
+            shape = self._made(recorded, actual, result) if name == "expand" else self._new(result)
+        return replace(payload, arguments=payload.arguments | {key: shape})
+
+    def _reshaped(self, recorded: Shape, actual: Shape, result: Shape) -> list[int]:
+        """The rows lie in the first axis of the result that reaches past the axes before theirs."""
+        shape = list(result)
+        shrunk = [axis for axis, size in enumerate(recorded) if actual[axis] != size]
+        if shrunk:
+            before = math.prod(recorded[: shrunk[0]])
+            axis = next(at for at in range(len(shape)) if math.prod(shape[: at + 1]) > before)
+            shape[axis] = shape[axis] * self.rows // self.recorded_rows
+        return shape
+
+    def _made(self, recorded: Shape, actual: Shape, result: Shape) -> list[int]:
+        shape = self._new(result)
+        for axis in range(-len(recorded), 0):
+            if recorded[axis] != 1:
+                shape[axis] = actual[axis]
+        return shape
+
+    def _new(self, result: Shape) -> list[int]:
+        return [self.rows if result[0] == self.recorded_rows else result[0], *result[1:]]

@@ -1,0 +1,108 @@
+"""A refusal at capture is quick, gives the cause and the model's line, and prints nothing else."""
+
+import functools
+import logging
+import warnings
+
+import flax.linen
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+import torch
+from flax import traverse_util
+from torch import nn
+
+import piper
+from piper.errors import CaptureError, PiperError
+from piper.frontends.patterns import matches
+from support.models import Stack, capture_stack, pairs
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda m, b: m(b["x"]).mean() if b["x"].sum() > 0 else 0,
+        lambda m, b: m(b["x"]) @ b["y"],
+    ],
+)
+def test_a_refusal_prints_nothing(loss, capfd):
+    records, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = records.append
+    logger = logging.getLogger("torch._subclasses.fake_tensor")
+    logger.addHandler(handler)
+    with pytest.raises(CaptureError, match=r"at test_capture_messages\.py"):
+        capture_stack(loss)
+    logger.removeHandler(handler)
+    assert capfd.readouterr() == ("", "") and not records
+
+
+def test_tags_take_a_model_in_which_a_module_has_two_names():
+    def loss(model, batch):
+        hidden = model.again(batch["x"])
+        for layer in model.layers[1:3]:
+            hidden = layer(hidden)
+        return hidden.mean()
+
+    model = Stack()
+    model.again = model.layers[0]
+    regions = capture_stack(loss, model, tags={"LAYER": "layers.*"})._trace.regions
+    assert [region.tags.get("LAYER") for region in regions] == [0, 1, 2, None]
+
+
+def nest(wrap, depth, core):
+    return functools.reduce(lambda inner, _: wrap(inner), range(depth), core)
+
+
+def circular(container):
+    container["again"] = container
+    return container
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: circular(pairs()),
+        lambda: nest(lambda inner: [inner], 5000, pairs()),
+        lambda: nest(lambda inner: [inner, inner], 60, []),
+    ],
+)
+def test_an_endless_batch_is_refused(make):
+    with pytest.raises(PiperError, match=r"contains itself|entries"):
+        capture_stack(batch=make())
+
+
+def test_an_endless_model_is_refused():
+    inner = nn.Linear(4, 4)
+    optimizer = torch.optim.SGD(inner.parameters())
+    for model in (nest(nn.Sequential, 2000, inner), circular(nn.ModuleDict({"inner": inner}))):
+        with pytest.raises(CaptureError, match="contains itself"):
+            piper.capture(lambda m, x: m(x).mean(), model, torch.ones(2, 4), optimizer=optimizer)
+    for model in (nest(lambda inner: [inner], 5000, jnp.ones(1)), circular({"w": jnp.ones(1)})):
+        with pytest.raises(CaptureError, match="contains itself"):
+            piper.capture(lambda w, x: x.mean(), model, jnp.ones(2), optimizer=optax.sgd(0.1))
+
+
+def test_a_long_pattern_is_matched_at_once():
+    path = ".".join("a" * 2000)
+    assert matches(".".join(["**"] * 50 + ["a"]), path) and matches(path, path)
+    assert not matches(".".join(["**"] * 50 + ["b"]), path)
+
+
+def test_labels_that_were_written_for_linens_params_are_warned_of():
+    module, x = flax.linen.Sequential([flax.linen.Dense(2), flax.linen.Dense(2)]), jnp.ones((2, 2))
+    variables = module.init(jax.random.key(0), x)
+
+    def labels(params):
+        return traverse_util.path_aware_map(lambda path, _: path[0] == "layers_0", params)
+
+    def capture(mask):
+        optimizer = optax.chain(optax.masked(optax.set_to_zero(), mask), optax.sgd(0.1))
+        piper.capture(lambda v, x: module.apply(v, x).mean(), variables, x, optimizer=optimizer)
+
+    with pytest.warns(UserWarning, match="give True to no weight"):
+        capture(labels)
+    with pytest.raises(CaptureError, match="each path starts with 'params'"):
+        capture(labels(variables["params"]))
+    with warnings.catch_warnings(action="error"):
+        capture(lambda v: {**v, "params": labels(v["params"])})
