@@ -7,7 +7,7 @@ import pickle
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
 
-from piper.errors import BatchError
+from piper.errors import PiperError
 
 _DEEPEST = 100
 _MOST_ENTRIES = 100_000
@@ -66,10 +66,10 @@ def _fingerprint(leaf: Any) -> Hashable:
         return id(leaf), repr(leaf)
 
 
-def _too_deep(where: str) -> BatchError:
-    return BatchError(
-        f"A batch or a result contains itself, or is nested over {_DEEPEST} levels deep, in {where}.\n"
-        "Give only its arrays, in a dict."
+def _too_deep(where: str) -> PiperError:
+    return PiperError(
+        f"A batch, a model or a result contains itself, or is over {_DEEPEST} levels deep, in {where}.\n"
+        "Put its arrays side by side, in a dict or a list."
     )
 
 
@@ -95,8 +95,8 @@ class Tree:
             if len(path) > _DEEPEST:
                 raise _too_deep(".".join(path[:4]))
             if next(entries) > _MOST_ENTRIES:
-                raise BatchError(
-                    f"A batch or a result has over {_MOST_ENTRIES:,} entries, such as "
+                raise PiperError(
+                    f"A batch, a model or a result has over {_MOST_ENTRIES:,} entries, such as "
                     f"{'.'.join(path[:4])}.\nPut its numbers into arrays, and leave out the rest."
                 )
             if _is_array(node):

@@ -9,12 +9,29 @@ from piper.errors import CaptureError
 from piper.frontends.jax.equations import LIBRARIES
 from piper.frontends.sources import model_line
 
+_REPAIRS = {
+    jax.errors.TracerBoolConversionError: (
+        "Python code cannot branch on an array's values here: use jnp.where or jax.lax.cond."
+    ),
+    jax.errors.ConcretizationTypeError: (
+        "A traced array has no value: keep it an array. To see it, return it in aux."
+    ),
+    jax.errors.TracerArrayConversionError: (
+        "NumPy cannot be traced: use jax.numpy, also for a table that the batch indexes."
+    ),
+    jax.errors.NonConcreteBooleanIndexError: (
+        "Shapes cannot depend on the data: multiply with a mask, or use where=."
+    ),
+    RecursionError: "It calls itself without end, or its modules are nested too deep.",
+}
+
 
 def explain(error: Exception) -> CaptureError:
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
     at = model_line(((frame.f_code.co_filename, line) for frame, line in frames), LIBRARIES)
     message = str(error).strip().split("\n")[0]
-    repair = "Check that jax.jit(loss)(model, batch) runs."
+    repairs = (repair for kind, repair in _REPAIRS.items() if isinstance(error, kind))
+    repair = next(repairs, "Check that jax.jit(loss)(model, batch) runs.")
     in_cudnn = any("cudnn" in Path(frame.f_code.co_filename).parts for frame, _ in frames)
     if in_cudnn and jax.default_backend() == "cpu":
         repair = (

@@ -1,6 +1,8 @@
 """Refuses a trace that gives other results or gradients than the user's own code."""
 
 import math
+import re
+import traceback
 import warnings
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -12,6 +14,7 @@ from piper.frontends.arrays import dtype_of, is_float
 from piper.frontends.batches import Batch
 from piper.frontends.pytorch.divergence import first_difference
 from piper.frontends.pytorch.recordings import Recording, keeping_recordings
+from piper.frontends.pytorch.refusals import line_of
 from piper.frontends.pytorch.resizing import Resizing
 from piper.frontends.pytorch.tensors import tensor_at
 from piper.frontends.pytorch.trials import Outcome, Trial
@@ -29,6 +32,11 @@ _PRODUCTS = {
     "addmm", "baddbmm", "bmm", "einsum", "experts", "gru", "linear", "lstm", "matmul", "mm",
     "scaled_dot_product_attention",
 }  # fmt: skip
+
+_REPAIR = (
+    "Write that step another way. It must not depend on whether it is traced, on the strides of the "
+    "batch, or on having been called before."
+)
 
 
 class _Difference(NamedTuple):
@@ -86,8 +94,12 @@ def _compare(
 
 
 def _judge(trial: Trial) -> None:
-    """Code that fails as it is, as on labels that are only placeholders, says nothing of the trace."""
-    if (wanted := _attempt(trial.of_code)) is None or (got := _attempt(trial.of_recording)) is None:
+    try:
+        got = trial.of_recording()
+    except Exception as error:
+        _report_failure(trial, error)
+        return
+    if (wanted := _attempt(trial.of_code)) is None:
         return
     tolerance = _tolerance(trial.recording)
     if (difference := _difference(got, wanted, tolerance)) is None:
@@ -107,9 +119,26 @@ def _judge(trial: Trial) -> None:
     raise CaptureError(
         f"The trace is not the program: {difference.label} differs from that of the function itself "
         f"by {difference.relative:.2g} of its size. {first_difference(trial, difference.label, tolerance)}"
-        "\nWrite that step another way. It must not depend on whether it is traced, on the strides of "
-        "the batch, or on having been called before."
+        f"\n{_REPAIR}"
     )
+
+
+def _report_failure(trial: Trial, of_recording: Exception) -> None:
+    """Tracing does not check every type. Other failures may be due to an example's placeholders."""
+    try:
+        trial.of_code()
+    except Exception as error:
+        if re.search("dtype|scalar type", message := str(error).strip().split("\n")[0]):
+            at = line_of(list(traceback.walk_tb(error.__traceback__))[::-1])
+            raise CaptureError(
+                f"The loss fails on this batch at {at or 'an unknown line'}, also without Piper: "
+                f"{message}\nConvert the batch or the model, so that loss(model, batch) runs."
+            ) from error
+    else:
+        raise CaptureError(
+            "The trace is not the program: the function runs on this batch, but its trace fails with "
+            f"{type(of_recording).__name__}: {of_recording}\n{_REPAIR}"
+        ) from of_recording
 
 
 def _rounding(tolerance: float) -> float:

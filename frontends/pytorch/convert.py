@@ -18,7 +18,7 @@ from piper.frontends.pytorch.export import Exported, export
 from piper.frontends.pytorch.functions import check_no_cotangent_escapes, record_function
 from piper.frontends.pytorch.recorder import Recorder, Traced
 from piper.frontends.pytorch.recordings import Recording, RoutedExperts, keep
-from piper.frontends.pytorch.refusals import valueless
+from piper.frontends.pytorch.refusals import check_dense, valueless
 from piper.frontends.pytorch.rewrites import record
 from piper.frontends.pytorch.seeds import is_draw, record_seeded
 from piper.frontends.pytorch.views import VIEWS, record_view
@@ -36,7 +36,8 @@ def convert(
     declared: Mapping[str, Weight],
 ) -> list[int]:
     """Returns the results' values. `names` gives the first name of each parameter and buffer."""
-    program, recorder = exported.program, Recorder(tape, exported.experts, exported.seeded)
+    program, recorder = exported.program, Recorder(tape, exported.experts)
+    recorder.seeded = exported.seeded
     start = len(tape.operations)
     reached = {names[name] for name in exported.reached}
     weights: dict[str, Traced] = {}
@@ -91,6 +92,9 @@ class _LateConstant:
                 f"The loss uses a tensor of shape {list(tensor.shape)} that requires a gradient but "
                 "is no parameter of the model.\nRegister it on the model, or detach it."
             )
+        check_dense(
+            f"The tensor {path}" if "lifted" not in path else "A constant of the loss", tensor
+        )
         if tensor.is_meta:
             raise valueless(path)
         self.path, self.fake = path, fake

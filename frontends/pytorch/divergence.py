@@ -1,8 +1,6 @@
 """Finds the first operation at which a function and its recording part ways."""
 
-import inspect
 import math
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,8 +9,8 @@ import torch
 
 from piper.frontends.pytorch import internals
 from piper.frontends.pytorch.calls import nested
-from piper.frontends.pytorch.refusals import line_of
 from piper.frontends.pytorch.trials import Outcome, Trial
+from piper.frontends.pytorch.watching import current_line
 from piper.frontends.tape import Operation
 
 
@@ -66,7 +64,7 @@ class _Log:
             name, source = self._recorded.name, self._recorded.source
         else:
             name = internals.name(op) or op.name()
-            source = line_of(traceback.walk_stack(inspect.currentframe()))
+            source = current_line()
         described = f"{name} at {source}" if source else name
         self._by_node.setdefault(internals.latest_backward_node(), described)
         return described

@@ -1,8 +1,5 @@
 """Exports the loss with its tags, and refuses what export would silently drop."""
 
-import inspect
-import traceback
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -11,7 +8,6 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
-from torch.overrides import TorchFunctionMode
 
 from piper.errors import CaptureError, PiperError
 from piper.frontends import settings
@@ -20,19 +16,19 @@ from piper.frontends.pytorch import autograd_internals, internals
 from piper.frontends.pytorch.attributes import check_no_state, differing, kept_tensors, restoring
 from piper.frontends.pytorch.calls import Layout
 from piper.frontends.pytorch.default_dtype import default_dtype
-from piper.frontends.pytorch.dropped_arguments import complete
 from piper.frontends.pytorch.experts import Expert, marking_experts
 from piper.frontends.pytorch.functions import keeping_backwards
 from piper.frontends.pytorch.refusals import (
-    check_call,
+    check_dense,
     check_no_autocast,
+    check_result,
     explain,
-    line_of,
     refuse_function,
     valueless,
 )
 from piper.frontends.pytorch.seeds import Seeds
-from piper.frontends.trees import Tree
+from piper.frontends.pytorch.watching import Watching, current_line
+from piper.frontends.trees import Tree, Unpacked
 from piper.tags import Numbering, annotate, recording
 
 
@@ -82,6 +78,12 @@ def export(
     With `all_tags`, the function must call a module of every tag.
     """
     check_no_autocast()
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise CaptureError(
+                f"{path or 'The model'} is a TorchScript module, which torch.export does not take.\n"
+                "Give the module as it was before torch.jit.script or torch.jit.trace."
+            )
     found: dict[str, Any] = {}
     assigned: list[str] = []
 
@@ -92,7 +94,7 @@ def export(
                 returned = function(model, *arguments)
             _assign_in_place(model, buffers)
             assigned.extend(differing(kept, kept_tensors(model)))
-        found["result"] = Tree.of(returned, internals.unpack)
+        found["result"] = Tree.of(returned, _unpack_result)
         found["reached"] = _reached(model, found["result"].leaves)
         return returned
 
@@ -114,6 +116,11 @@ def export(
                 _export(_Twice(function, model, trees), trees, seeds)
     step = Step(function, model, trees)
     return Exported(program, experts=experts, seeded=seeded, step=step, **found)
+
+
+def _unpack_result(node: Any) -> Unpacked | None:
+    check_result(node)
+    return internals.unpack(node)
 
 
 class _Finished(PiperError):
@@ -141,7 +148,7 @@ class _OnViews(Step):
 class _Twice(Step):
     def forward(self, *leaves: torch.Tensor) -> NoReturn:
         with restoring(self.model):
-            check_no_state(self.model, super().forward, leaves, _current_line)
+            check_no_state(self.model, super().forward, leaves, current_line)
         raise _Finished
 
 
@@ -159,7 +166,11 @@ def _export(step: Step, trees: Sequence[Tree], seeds: Seeds) -> torch.export.Exp
 
     def explained(error: Exception) -> CaptureError:
         empty = [path for path, each in kept_tensors(step.model).items() if each.is_meta]
-        return valueless(empty[0]) if empty and "meta" in str(error) else explain(error)
+        return (
+            valueless(empty[0])
+            if empty and "meta" in str(error)
+            else explain(error, watching.data_at)
+        )
 
     def explaining(*arguments: Any) -> Any:
         """Export prints its graph so far if one of torch's own errors passes through it."""
@@ -169,6 +180,10 @@ def _export(step: Step, trees: Sequence[Tree], seeds: Seeds) -> torch.export.Exp
             raise explained(error) from error
 
     function, step.function[0] = step.function[0], explaining
+    watching = Watching(step.outer_settings, seeds)
+    for tree in trees:
+        for name, leaf in zip(tree.names, tree.leaves, strict=True):
+            check_dense(f"The batch's {name or 'array'}", leaf)
     seeds.unseed()
     try:
         with (
@@ -189,7 +204,7 @@ def _export(step: Step, trees: Sequence[Tree], seeds: Seeds) -> torch.export.Exp
                 for tree in trees
                 for leaf in tree.leaves
             )
-            with _Watching(step.outer_settings, seeds):
+            with watching:
                 return torch.export.export(step, leaves, strict=False)
     except PiperError:
         raise
@@ -240,46 +255,6 @@ def _tagging(
         yield
     for tag in {tag for tags in tagged.values() for tag in tags if all_tags} - called:
         raise never_called(tag, tagged)
-
-
-def _current_line() -> str:
-    return line_of(traceback.walk_stack(inspect.currentframe()))
-
-
-class _Watching(TorchFunctionMode):
-    """Notes each call's line. Export's own stack traces keep only functions named `forward`.
-
-    Export also drops the model's own changes to torch's settings, its default dtype and its seeds, so
-    this notes those too.
-    """
-
-    def __init__(self, outer_settings: settings.Settings, seeds: Seeds) -> None:
-        super().__init__()
-        self._outer_settings, self._seeds = outer_settings, seeds
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        source = _current_line()
-        check_call(func, source)
-        kwargs = complete(func, args, kwargs)
-        with internals.annotated(
-            source=source,
-            backends=self._attention_backends(),
-            dtype=torch.get_default_dtype(),
-            streams=self._seeds.streams_of(kwargs.pop("generator", None)),
-        ):
-            return func(*args, **kwargs)
-
-    def _attention_backends(self) -> settings.Settings | None:
-        changed = settings.changed_since(self._outer_settings)
-        if lost := [name for name in changed if name not in settings.ATTENTION]:
-            warnings.warn(
-                f"The model changes torch.{lost[0]} as it runs, which has no effect in the workers. "
-                "They keep the value that it has at launch.",
-                stacklevel=1,
-            )
-        if changed.keys().isdisjoint(settings.ATTENTION):
-            return None
-        return settings.current(settings.ATTENTION)
 
 
 def _reached(model: nn.Module, results: Sequence[Any]) -> set[str]:

@@ -56,10 +56,10 @@ class Traced:
 
 
 class Recorder:
-    def __init__(
-        self, tape: Tape, experts: Sequence[Any], seeded: Mapping[int, torch.Generator]
-    ) -> None:
-        self.tape, self.experts, self.seeded = tape, experts, seeded
+    def __init__(self, tape: Tape, experts: Sequence[Any]) -> None:
+        self.tape, self.experts = tape, experts
+        self.seeded: Mapping[int, torch.Generator] = {}
+        """As `Exported.seeded`."""
         self.tags, self.source = Tags(), ""
         self.grad = True
         self.autocast: torch.dtype | None = None
@@ -125,10 +125,14 @@ class Recorder:
         name, changed = internals.name(op) or op.name(), self.changed(op, arguments)
         on_fakes = nested(lambda each: each.fake if isinstance(each, Traced) else each, arguments)
         given = [operand.fake for operand in operands]
-        if any(operand.fake.layout != torch.strided for operand in operands):
-            self.refuse(f"{name} is given a sparse tensor", "Make it dense first, with to_dense().")
-        if name in ("embedding", "embedding_bag") and arguments.get("sparse"):
-            template["sparse"] = False  # the same gradient, as workers keep it
+        for switch in ("sparse", "sparse_grad"):
+            if op.namespace == "aten" and template.get(switch):
+                template[switch] = False  # the same gradient, in the form that workers keep
+        if name == "embedding_renorm_":
+            self.refuse(
+                "An embedding with max_norm changes its own weight in the forward pass",
+                "Leave max_norm out, and limit the norm of the rows that it returns.",
+            )
         if changed:
             result = arguments[changed].fake
         elif result is None:
@@ -142,6 +146,11 @@ class Recorder:
             self.refuse(
                 f"The result of {name}, or its shape, depends on the data",
                 "Keep values in tensors of fixed shape: use torch.where or a mask.",
+            )
+        if any(fake.layout != torch.strided for fake in (*given, *fakes)):
+            self.refuse(
+                f"{name} takes or makes a sparse tensor, which workers cannot hold",
+                "Use dense tensors, or index_add on the indices.",
             )
 
         casts = None if changed else casts_of(op, on_fakes, given, fakes, self.autocast)

@@ -7,6 +7,7 @@ import warnings
 import flax.linen
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 import torch
@@ -35,6 +36,39 @@ def test_a_refusal_prints_nothing(loss, capfd):
         capture_stack(loss)
     logger.removeHandler(handler)
     assert capfd.readouterr() == ("", "") and not records
+
+
+SPARSE = torch.eye(8, dtype=torch.float64).to_sparse()
+MISTAKES = {
+    "Return the tensor itself": lambda m, b: (m(b["x"]).mean(), m(b["x"]).sum().item()),
+    "num_classes": lambda m, b: (m(b["x"]) * nn.functional.one_hot(b["y"].argmax(1))).mean(),
+    "NumPy cannot be traced": lambda m, b: m(torch.tensor(b["x"].numpy())).mean(),
+    "layerdrop=0": lambda m, b, layerdrop=0.1: 0 if torch.rand([]) < layerdrop else 1,
+    r"at test_capture_messages.*\n.*Tensor.data": lambda m, b: m(b["x"].data).mean(),
+    "called as loss.model, batch.": lambda m: 0,
+    "sparse tensor, which": lambda m, b: torch.sparse.mm(SPARSE, m(b["x"])).mean(),
+    "makes a sparse tensor": lambda m, b: m(b["x"]).to_sparse().to_dense().mean(),
+    "fails on this batch at models.py.*same dtype": lambda m, b: m(b["x"].float()).mean(),
+}
+
+
+@pytest.mark.parametrize("named", MISTAKES)
+def test_an_ordinary_mistake_is_named(named):
+    with pytest.raises(CaptureError, match=named):
+        capture_stack(MISTAKES[named])
+
+
+@pytest.mark.parametrize(
+    ("named", "loss"),
+    [
+        ("jnp.where", lambda w, x: w.sum() if x.sum() > 0 else 0.0),
+        ("jax.numpy", lambda w, x: np.asarray(w).sum()),
+        ("with a mask", lambda w, x: w[x > 0].sum()),
+    ],
+)
+def test_an_ordinary_mistake_in_jax_is_named(named, loss):
+    with pytest.raises(CaptureError, match=f"at test_capture_messages.*\\n.*{named}"):
+        piper.capture(loss, jnp.ones(2), jnp.ones(2), optimizer=optax.sgd(0.1))
 
 
 def test_tags_take_a_model_in_which_a_module_has_two_names():
@@ -79,7 +113,7 @@ def test_an_endless_model_is_refused():
         with pytest.raises(CaptureError, match="contains itself"):
             piper.capture(lambda m, x: m(x).mean(), model, torch.ones(2, 4), optimizer=optimizer)
     for model in (nest(lambda inner: [inner], 5000, jnp.ones(1)), circular({"w": jnp.ones(1)})):
-        with pytest.raises(CaptureError, match="contains itself"):
+        with pytest.raises(PiperError, match="contains itself"):
             piper.capture(lambda w, x: x.mean(), model, jnp.ones(2), optimizer=optax.sgd(0.1))
 
 

@@ -73,6 +73,11 @@ def strided_after_crossing(model, x):
         return own.as_strided((4, 5, 3), (36, 6, 2))
 
 
+def sparsely(table):
+    rows = functional.embedding(torch.tensor([0, 2, 2, 5, 1, 0]), table, sparse=True)
+    return rows + table  # so that the plain gradient is dense
+
+
 def images(x):
     return x[None].contiguous(memory_format=torch.channels_last)
 
@@ -110,6 +115,7 @@ def with_own_default_dtype(model, x):
 
 MIDDLES = {
     "weighted L1": lambda m, x: functional.l1_loss(x, x.detach().cos(), weight=x.detach().abs()),
+    "sparse gradients": lambda m, x: x * sparsely(m.turned),
     "unsqueeze_": changed(lambda x: x.unsqueeze_(0)),
     "unsqueeze_ and squeeze_": changed(lambda x: x.unsqueeze_(1).add_(1), lambda x: x.squeeze_()),
     "transpose_": changed(
