@@ -5,6 +5,7 @@ import re
 import traceback
 import warnings
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -17,7 +18,7 @@ from piper.frontends.pytorch.recordings import Recording, keeping_recordings
 from piper.frontends.pytorch.refusals import line_of
 from piper.frontends.pytorch.resizing import Resizing
 from piper.frontends.pytorch.tensors import tensor_at
-from piper.frontends.pytorch.trials import Outcome, Trial
+from piper.frontends.pytorch.trials import GRADIENT, Outcome, Trial
 from piper.frontends.trees import Tree
 
 # Seconds on one core, as `_seconds` estimates them. Tracing takes some 7 ms for each operation.
@@ -74,12 +75,14 @@ def _compare(
         sizes = (1, 2, 4) if _seconds(recording, 2 / rows) > unnoticed else (2, 4)
         for few in (n for n in sizes if n < rows and _seconds(recording, n / rows) <= most):
             piece = batch.piece(slice(few))
-            guess = _trial(recording, piece, Resizing(rows, few))
-            if guess is None or (wanted := _attempt(guess.of_code)) is None:
+            resizing = Resizing(rows, few)
+            small = _trial(recording, piece, resizing)
+            if small is None or (wanted := _attempt(small.of_code)) is None:
                 continue  # the loss needs more rows
-            got = _attempt(guess.of_recording)
-            if got is not None and _difference(got, wanted, _tolerance(recording)) is None:
-                return
+            for guess in resizing.guesses(recording.needed):
+                got = _attempt(replace(small, resizing=guess).of_recording)
+                if got is not None and _difference(got, wanted, _tolerance(recording)) is None:
+                    return
             if _seconds(recording, 1) <= _MOST_PER_OPERATION * count:  # less than an export takes
                 break
             try:
@@ -96,6 +99,8 @@ def _compare(
 def _judge(trial: Trial) -> None:
     try:
         got = trial.of_recording()
+    except (MemoryError, torch.OutOfMemoryError):
+        return
     except Exception as error:
         _report_failure(trial, error)
         return
@@ -113,7 +118,8 @@ def _judge(trial: Trial) -> None:
         )
         return
     # Some functions magnify rounding, as a choice among nearly equal scores does.
-    nudged = _attempt(trial.nudged(min(tolerance / 100, 1e-6) + _rounding(tolerance)).of_code) or {}
+    rounding = 2**-7 if tolerance == _NARROW_TOLERANCE else tolerance / 100
+    nudged = _attempt(trial.nudged(rounding).of_code)
     if (difference := _difference(got, wanted, tolerance, nudged)) is None:
         return
     raise CaptureError(
@@ -141,10 +147,6 @@ def _report_failure(trial: Trial, of_recording: Exception) -> None:
         ) from of_recording
 
 
-def _rounding(tolerance: float) -> float:
-    return 2**-7 if tolerance == _NARROW_TOLERANCE else 0.0
-
-
 def _attempt(run: Callable[[], Outcome]) -> Outcome | None:
     try:
         outcome = run()
@@ -159,16 +161,16 @@ def _difference(
 ) -> _Difference | None:
     """The first array that differs by more than rounding explains."""
     norms = {label: _norm(each) for label, each in wanted.items()}
-    gradients = [n for label, n in norms.items() if "gradient" in label and math.isfinite(n)]
+    gradients = [n for label, n in norms.items() if label.startswith(GRADIENT) and math.isfinite(n)]
     for label in (label for label in wanted if label in got and math.isfinite(norms[label])):
-        # A gradient that is 0 in theory, as that of a bias before a norm, is all rounding.
-        floor = max(gradients) / 100 if "gradient" in label else 0.0
+        # What is 0 in theory, as the gradient of a bias before a norm, is all rounding.
+        floor = max(*gradients, 0.01) / 100 if label.startswith(GRADIENT) else 0.01
         scale, error = max(norms[label], floor), _distance(got[label], wanted[label])
         allowed = tolerance * scale
         if nudged and label in nudged:
             allowed += 4 * _distance(nudged[label], wanted[label])
         if error > allowed:
-            return _Difference(label, error / scale if scale else math.inf)
+            return _Difference(label, error / (norms[label] or scale))
     return None
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import cached_property
 from typing import TYPE_CHECKING
 
 import torch
@@ -32,6 +33,16 @@ class Recording:
     """What the buffers that change hold afterwards."""
     is_seeded: bool
     """Whether some random numbers became constants, as the function sets their seed."""
+
+    @cached_property
+    def needed(self) -> list[Operation]:
+        """The operations that the results and the buffers take. A pooled count is this batch's own."""
+        wanted, found = {*self.results, *self.changes.values()}, []
+        for operation in reversed(self.operations):
+            if not wanted.isdisjoint(operation.outputs):
+                found.append(operation)
+                wanted.update(self.tape._counts.get(value, value) for value in operation.inputs)
+        return found[::-1]
 
 
 @dataclass(frozen=True)

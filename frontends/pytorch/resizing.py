@@ -4,11 +4,12 @@ A wrong guess fails or gives other numbers than the user's code, and is then set
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from piper.frontends.pytorch.calls import Call
+from piper.frontends.tape import Operation
 
 Shape = Sequence[int]
 
@@ -17,13 +18,25 @@ Shape = Sequence[int]
 class Resizing:
     recorded_rows: int
     rows: int
+    ranges: Collection[Operation] = ()
+    """The calls of `arange` that count the rows."""
 
-    def payload(self, payload: Any, recorded: Shape, actual: Shape, result: Shape) -> Any:
+    def guesses(self, operations: Sequence[Operation]) -> list["Resizing"]:
+        """A range as long as the batch may also count positions, if there are as many of those."""
+        ranges = [
+            each
+            for each in operations
+            if each.name == "arange" and each.payload.arguments["end"] == self.recorded_rows
+        ]
+        choices = dict.fromkeys([tuple(ranges), (), *((each,) for each in ranges[:4])])
+        return [replace(self, ranges=choice) for choice in choices]
+
+    def payload(self, operation: Operation, recorded: Shape, actual: Shape, result: Shape) -> Any:
         """`recorded` and `actual` are the first operand's shapes, and `result` the recorded one's."""
-        if not isinstance(payload, Call):
+        if not isinstance(payload := operation.payload, Call):
             return payload
         name = payload.target.split(".")[1]
-        if name == "arange" and payload.arguments["end"] == self.recorded_rows:
+        if operation in self.ranges:
             return replace(payload, arguments=payload.arguments | {"end": self.rows})
         key = next((key for key in ("shape", "size") if key in payload.arguments), None)
         if key is None or not isinstance(payload.arguments[key], list) or not result:
@@ -31,7 +44,9 @@ class Resizing:
         if name in ("reshape", "view", "_unsafe_view"):
             shape = self._reshaped(recorded, actual, result)
         else:
-            shape = self._made(recorded, actual, result) if name == "expand" else self._new(result)
+            shape = (
+                self._expanded(recorded, actual, result) if name == "expand" else self._new(result)
+            )
         return replace(payload, arguments=payload.arguments | {key: shape})
 
     def _reshaped(self, recorded: Shape, actual: Shape, result: Shape) -> list[int]:
@@ -44,7 +59,7 @@ class Resizing:
             shape[axis] = shape[axis] * self.rows // self.recorded_rows
         return shape
 
-    def _made(self, recorded: Shape, actual: Shape, result: Shape) -> list[int]:
+    def _expanded(self, recorded: Shape, actual: Shape, result: Shape) -> list[int]:
         shape = self._new(result)
         for axis in range(-len(recorded), 0):
             if recorded[axis] != 1:

@@ -4,8 +4,10 @@ Export sees neither. A draw that follows a fixed seed is the same at every step,
 and becomes a constant. One from a generator that runs on takes its numbers from Piper's seed.
 """
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ aten = torch.ops.aten
 UNSEEDED = 0x5049_5045_5200_0000
 """A seed that nobody chooses. A generator that has been looked at gets this plus its stream's number."""
 _MOST_STREAMS = 2**20
+_NATIVE = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType)
 _SWITCHES = ("train", "training", "dropout", "dropout_p")
 _DROPOUTS = ("dropout", "dropout_", "feature_dropout", "feature_dropout_")
 _FILLS = (
@@ -72,6 +75,14 @@ class Seeds:
             for number, stream in enumerate(self.streams)
             if number >= first and any(torch.equal(stream.get_state(), each) for each in earlier)
         }
+
+
+def could_draw(function: Any) -> bool:
+    """Of torch's native functions and methods, most are known not to."""
+    return not isinstance(function, _NATIVE) or _may_draw(function.__name__)
+
+
+_may_draw = functools.cache(internals.may_draw)
 
 
 def is_draw(op: Any, arguments: dict[str, Any]) -> bool:

@@ -18,6 +18,7 @@ from piper.frontends.pytorch.resizing import Resizing
 from piper.frontends.pytorch.seeds import UNSEEDED, default_generator
 from piper.frontends.tape import Operation
 
+GRADIENT = "the gradient of"
 Outcome = dict[str, torch.Tensor]
 """The results, the buffers that change and the gradients, each by what a message calls it."""
 
@@ -55,7 +56,7 @@ class Trial:
             return known[counts.get(value, value)]
 
         with self._apart():
-            for operation in _needed(recording):
+            for operation in recording.needed:
                 if notify:
                     notify(operation)
                 made = self._run(operation, list(map(read, operation.inputs)))
@@ -87,7 +88,7 @@ class Trial:
         if self.resizing:
             recorded = values[operation.inputs[0]].shape if operands else ()
             actual, result = operands[0].shape if operands else (), values[operation.outputs[0]]
-            payload = self.resizing.payload(payload, recorded, actual, result.shape)
+            payload = self.resizing.payload(operation, recorded, actual, result.shape)
         made: list[torch.Tensor] = payload.run(operands, self.device)
         return made
 
@@ -111,9 +112,9 @@ class Trial:
         inputs: Sequence[torch.Tensor],
         weights: Mapping[str, torch.Tensor],
     ) -> Outcome:
-        varied = {f"the gradient of {name}": weights[name] for name in self.recording.trained}
+        varied = {f"{GRADIENT} {name}": weights[name] for name in self.recording.trained}
         varied |= {
-            f"the gradient of input {position}": each
+            f"{GRADIENT} input {position}": each
             for position, each in enumerate(inputs)
             if each.requires_grad
         }
@@ -173,16 +174,6 @@ class Trial:
             return args[0].copy_(drawn) if internals.written(op) == ["self"] else drawn
         finally:
             own.set_state(before)
-
-
-def _needed(recording: Recording) -> list[Operation]:
-    counts = recording.tape._counts
-    wanted, found = {*recording.results, *recording.changes.values()}, []
-    for operation in reversed(recording.operations):
-        if not wanted.isdisjoint(operation.outputs):
-            found.append(operation)
-            wanted.update(counts.get(value, value) for value in operation.inputs)
-    return found[::-1]
 
 
 def _cotangent(output: torch.Tensor) -> torch.Tensor:

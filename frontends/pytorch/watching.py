@@ -15,7 +15,7 @@ from piper.frontends.pytorch.refusals import (
     check_call,
     line_of,
 )
-from piper.frontends.pytorch.seeds import Seeds
+from piper.frontends.pytorch.seeds import Seeds, could_draw
 
 
 def current_line() -> str:
@@ -40,11 +40,12 @@ class Watching(TorchFunctionMode):
         if getattr(func, "__self__", None) is torch.Tensor.data:
             self.data_at = self.data_at or source
         kwargs = complete(func, args, kwargs)
+        generator = kwargs.pop("generator", None)
         with internals.annotated(
             source=source,
             backends=self._attention_backends(),
             dtype=torch.get_default_dtype(),
-            streams=self._seeds.streams_of(kwargs.pop("generator", None)),
+            streams=self._seeds.streams_of(generator) if could_draw(func) else None,
         ):
             return func(*args, **kwargs)
 

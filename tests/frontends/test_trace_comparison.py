@@ -12,7 +12,8 @@ from torch.nn import functional
 
 import piper
 from piper.errors import CaptureError
-from piper.frontends.pytorch import comparison, export, internals
+from piper.frontends.pytorch import comparison, internals, watching
+from piper.frontends.pytorch.kernels import eager
 from piper.frontends.pytorch.trials import Trial
 from support import models
 from support.models import Stack, capture_stack, pairs, squared_error
@@ -71,7 +72,7 @@ def test_an_argument_that_export_drops_would_be_found():
     def loss(model, batch):
         return functional.l1_loss(model(batch["x"]), batch["y"], weight=batch["y"].abs())
 
-    as_export_has_it = mock.patch.object(export, "complete", lambda _, __, kwargs: kwargs or {})
+    as_export_has_it = mock.patch.object(watching, "complete", lambda _, __, kwargs: kwargs or {})
     with as_export_has_it, pytest.raises(CaptureError, match=line_after(loss, 1)):
         capture_stack(loss)
 
@@ -122,6 +123,9 @@ RIGHT = {
     "dropout on a transpose": lambda m, b: functional.dropout(m(b["x"]).t()).square().mean(),
     "noise": lambda m, b: functional.gumbel_softmax(m(b["x"]) + torch.randn(4))[:, 0].mean(),
     "a gradient that cancels": lambda m, b: m.layers[0](b["x"]).std(0).mean(),
+    "a loss of 0": lambda m, b: functional.kl_div(
+        m(b["x"]).log_softmax(1), m(b["x"]).softmax(1), reduction="sum"
+    ),
     "pairs of rows": paired,
     "a fixed size": lambda m, b: m(b["x"].view(20_000, 4)).mean(),
     "divided by the rows": lambda m, b: m(b["x"]).sum() / len(b["x"]),
@@ -136,13 +140,30 @@ def test_a_right_loss_is_compared_and_taken(name, runs):
 
 
 @pytest.mark.parametrize("compute_dtype", [None, "bfloat16"])
-@pytest.mark.parametrize("make", [models.built_in, models.llama, lambda: models.gpt2(0.1)])
+@pytest.mark.parametrize(
+    "make",
+    [
+        models.built_in,
+        pytest.param(models.llama, marks=pytest.mark.slow),
+        pytest.param(lambda: models.gpt2(0.1), marks=pytest.mark.slow),
+    ],
+)
 def test_a_large_batch_is_compared_on_a_few_rows_with_no_further_export(make, compute_dtype, runs):
     loss, model, make_batch, _ = make()
     batch = {name: each.repeat(300, 1) for name, each in make_batch().items()}
     with mock.patch.object(torch.export, "export", wraps=torch.export.export) as exports:
         piper.capture(loss, model, batch, optimizer=adam(model), compute_dtype=compute_dtype)
     assert runs == [2] and exports.call_count == 1
+
+
+@pytest.mark.slow
+def test_as_many_rows_as_positions_take_no_further_export(runs):
+    loss, model, _, _ = models.llama()
+    ids = models.tokens(128, 128)
+    batch = {"input_ids": ids, "labels": ids, "attention_mask": (ids > 3).long()}
+    with mock.patch.object(torch.export, "export", wraps=torch.export.export) as exports:
+        piper.capture(loss, model, batch, optimizer=adam(model))
+    assert runs and exports.call_count == 1
 
 
 def test_a_model_with_no_values_or_too_many_is_not_run(runs):
@@ -178,8 +199,6 @@ def test_a_seeded_draw_that_depends_on_the_data_is_refused():
 
 
 def test_a_kernel_copies_only_what_has_other_strides_than_were_traced():
-    from piper.frontends.pytorch.kernels import eager
-
     with internals.fake_mode():
         fake = torch.empty(3, 4)
     for given, copies in ((torch.randn(3, 4), 0), (torch.randn(4, 3).t(), 1)):
