@@ -5,7 +5,7 @@ form a family. A change to one member makes a new version of the family's base, 
 that is read afterwards is taken from that.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -58,11 +58,14 @@ class Traced:
 class Recorder:
     def __init__(self, tape: Tape, experts: Sequence[Any]) -> None:
         self.tape, self.experts = tape, experts
+        self.seeded: Mapping[int, torch.Generator] = {}
+        """As `Exported.seeded`."""
         self.tags, self.source = Tags(), ""
         self.grad = True
         self.autocast: torch.dtype | None = None
         self.backends: Settings | None = None
         """Those that the model has chosen for attention."""
+        self.default_dtype = torch.get_default_dtype()
 
     def refuse(self, problem: str, repair: str) -> NoReturn:
         raise CaptureError(f"{problem}{f' (at {self.source})' if self.source else ''}.\n{repair}")
@@ -122,6 +125,14 @@ class Recorder:
         name, changed = internals.name(op) or op.name(), self.changed(op, arguments)
         on_fakes = nested(lambda each: each.fake if isinstance(each, Traced) else each, arguments)
         given = [operand.fake for operand in operands]
+        for switch in ("sparse", "sparse_grad"):
+            if op.namespace == "aten" and template.get(switch):
+                template[switch] = False  # the same gradient, in the form that workers keep
+        if name == "embedding_renorm_":
+            self.refuse(
+                "An embedding with max_norm changes its own weight in the forward pass",
+                "Leave max_norm out, and limit the norm of the rows that it returns.",
+            )
         if changed:
             result = arguments[changed].fake
         elif result is None:
@@ -136,10 +147,18 @@ class Recorder:
                 f"The result of {name}, or its shape, depends on the data",
                 "Keep values in tensors of fixed shape: use torch.where or a mask.",
             )
+        if any(fake.layout != torch.strided for fake in (*given, *fakes)):
+            self.refuse(
+                f"{name} takes or makes a sparse tensor, which workers cannot hold",
+                "Use dense tensors, or index_add on the indices.",
+            )
 
         casts = None if changed else casts_of(op, on_fakes, given, fakes, self.autocast)
         backends = self.backends if name == "scaled_dot_product_attention" else None
-        call = Call(str(op), template, self.grad, casts, changed, self.definition_of(op), backends)
+        definition = self.definition_of(op)
+        call = Call(
+            str(op), template, self.grad, casts, changed, definition, backends, self.default_dtype
+        )
         values = self.emit(
             name,
             call,
