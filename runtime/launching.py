@@ -1,5 +1,6 @@
 """`launch`."""
 
+from contextlib import ExitStack
 from typing import Any, cast
 
 from piper.errors import LaunchError
@@ -10,6 +11,7 @@ from piper.progress import working
 from piper.runtime import agreement, gpus, joining, readiness
 from piper.runtime.ranks import Ranks
 from piper.runtime.run import Run
+from piper.runtime.storage import generations
 from piper.runtime.storage.origins import Origins
 from piper.runtime.workers import START_UP_SECONDS, Options, Workers
 
@@ -42,7 +44,7 @@ def launch(
         share_gpus: If the plan has more devices than there are GPUs, puts device d on GPU d modulo
             their number. So one GPU can try any plan under NCCL. Times then mean nothing.
     """
-    with blame(origin_of("launch")), working("starting the workers"):
+    with blame(origin_of("launch")), working("starting the workers"), ExitStack() as held:
         if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
             raise LaunchError(f"timeout is a number of seconds between 0 and 1e6, not {timeout!r}.")
         if device not in ("auto", "cpu", "cuda"):
@@ -65,6 +67,7 @@ def launch(
 
         try:
             ranks.watch_links(timeout)
+            held.enter_context(generations.reading_weights(weights, ranks))
             summaries = ranks.together("launch", prepare, seconds)
             agreement.check_plans(plan, ranks)
             if len(set(summaries)) > 1:

@@ -3,7 +3,7 @@
 import functools
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,9 @@ from piper.frontends.model import Captured
 from piper.frontends.portions import OPTIMIZER, Portion, joined
 from piper.plan import Plan
 from piper.runtime.assignments import allotments, assignment, channels
-from piper.runtime.storage import manifest, weight_files
+from piper.runtime.storage import generations, locks, manifest, weight_files
 from piper.runtime.storage.loading import Progress
-from piper.runtime.storage.saving import Draft, Encoder, distinct, storable
+from piper.runtime.storage.saving import Draft, Encoder, distinct, drafting, storable
 from piper.runtime.storage.stock import Stock, Value, at_hand, portion_of
 from piper.runtime.storage.tensors import Stored, writing
 from piper.runtime.workers import START_UP_SECONDS, Request, Workers
@@ -133,7 +133,13 @@ class Residence:
 
             workers.from_first("export", attempt)
 
-        with self.stock("export", optimizer=False, everywhere=False) as stock:
+        def reserve() -> None:
+            """Files are replaced one by one, so other exports and launches from here must wait."""
+            folder.mkdir(parents=True, exist_ok=True)
+            held.enter_context(locks.holding(folder, exclusive=True))
+
+        with self.stock("export", optimizer=False, everywhere=False) as stock, ExitStack() as held:
+            on_first(reserve)
             keys = [each.prefix + key for each in parts for key in each.part.keeper.file_names()]
             total = sum(stock.arrays[key].nbytes for key in keys)
             groups = list(stock.groups(keys, weight_files.file_bytes(total)))
@@ -157,37 +163,40 @@ class Residence:
             return extra
 
         extras = workers.together("save", checked)
-        draft = workers.from_first("save", lambda: Draft.begin(folder, progress.step_count))
         try:
-            with self.stock("save", optimizer=True) as stock:
-                names = {device: draft.file(f"device-{device}") for device in self.witnesses}
-                requests = {d: ("write", (draft.root / name,)) for d, name in names.items()}
-                written = workers.ask(requests, START_UP_SECONDS)
-
-            def commit() -> None:
-                encode, own = Encoder(), draft.file("driver")
-                parts = {
-                    prefix: {"description": storable(each), "notes": stock.notes[prefix]}
-                    for prefix, each in progress.descriptions.items()
-                }
-                fields = {
-                    "step_count": progress.step_count,
-                    "seed": progress.seed,
-                    "extra": [encode(each, "extra") for each in distinct(extras)],
-                    "optimizers": encode(parts, "The optimizer's state"),
-                }
-                with writing(folder):
-                    contents = self._state_on_host() | encode.tensors
-                    files = {own: manifest.write_portions(draft.root / own, contents)}
-                draft.commit(files | {names[d]: each for d, each in written.items()}, fields)
-
-            workers.from_first("save", commit)
-        except BaseException as error:
-            if workers.ranks.rank == 0:
-                draft.discard()
-            if isinstance(error, CheckpointError):
-                error.args = (f"{error}\nThe run goes on, and any earlier checkpoint is whole.",)
+            with ExitStack() as held:
+                draft = workers.from_first(
+                    "save", lambda: held.enter_context(drafting(folder, progress.step_count))
+                )
+                self._write(draft, progress, extras)
+        except CheckpointError as error:
+            error.args = (f"{error}\nThe run goes on, and any earlier checkpoint is whole.",)
             raise
+
+    def _write(self, draft: Draft, progress: Progress, extras: Sequence[Any]) -> None:
+        with self.stock("save", optimizer=True) as stock:
+            names = {device: draft.file(f"device-{device}") for device in self.witnesses}
+            requests = {d: ("write", (draft.root / name,)) for d, name in names.items()}
+            written = self.workers.ask(requests, START_UP_SECONDS)
+
+        def commit() -> None:
+            encode, own = Encoder(), draft.file(generations.DRIVER)
+            parts = {
+                prefix: {"description": storable(each), "notes": stock.notes[prefix]}
+                for prefix, each in progress.descriptions.items()
+            }
+            fields = {
+                "step_count": progress.step_count,
+                "seed": progress.seed,
+                "extra": [encode(each, "extra") for each in distinct(extras)],
+                "optimizers": encode(parts, "The optimizer's state"),
+            }
+            with writing(draft.target):
+                contents = self._state_on_host() | encode.tensors
+                files = {own: manifest.write_portions(draft.root / own, contents)}
+            draft.commit(files | {names[d]: each for d, each in written.items()}, fields)
+
+        self.workers.from_first("save", commit)
 
 
 def _taken(stock: Stock, keys: Sequence[str]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 
 from piper import printing
 from piper.costs import Measured
-from piper.errors import CheckpointError, LaunchError
+from piper.errors import LaunchError
 from piper.frontends import settings
 from piper.origin import blame, origin_of
 from piper.plan import Plan
@@ -20,7 +20,7 @@ from piper.runtime.calibrating import calibrate
 from piper.runtime.evaluations import Evaluations
 from piper.runtime.passes import Outcome, Passes, Turn
 from piper.runtime.residence import Residence
-from piper.runtime.storage import loading, manifest
+from piper.runtime.storage import generations, loading
 from piper.runtime.storage.loading import Progress
 from piper.runtime.storage.origins import Origins
 from piper.runtime.storage.stock import Stock
@@ -174,20 +174,16 @@ class Run:
 
     def load(self, folder: Folder) -> Any:
         """Goes on from a checkpoint, and returns its `extra`. If it is refused, nothing changes."""
-        ranks, kept = self._workers.ranks, list[Any]()
-        native = self._model.parts[-1].part.keeper.native
-
-        def prepare() -> int:
-            saved = manifest.read(Path(folder).expanduser())
-            saved.verify(saved.files[ranks.rank :: ranks.size])
-            kept.append(saved)
-            return int(saved.contents["step_count"])
-
-        with blame(origin_of("run.load")), working("loading"):
-            if len(set(self._workers.together("load", prepare, START_UP_SECONDS))) > 1:
-                raise CheckpointError(f"The ranks find different checkpoints in {folder}.")
-            stock, progress = loading.contents(kept[0], native)
-            extra = loading.extra_of(kept[0], native, ranks.rank, ranks.size)
+        ranks, native = self._workers.ranks, self._model.parts[-1].part.keeper.native
+        with (
+            blame(origin_of("run.load")),
+            working("loading"),
+            generations.reading_together(Path(folder).expanduser(), ranks, "load") as saved,
+        ):
+            own_files = saved.files[ranks.rank :: ranks.size]
+            self._workers.together("load", lambda: saved.verify(own_files), START_UP_SECONDS)
+            stock, progress = loading.contents(saved, native)
+            extra = loading.extra_of(saved, native, ranks.rank, ranks.size)
             residence = Residence(self.plan, self._workers)
             self._check_fit(residence, stock, progress, f"The checkpoint in {folder}")
             for named in self._model.parts:
@@ -298,13 +294,7 @@ class Run:
 
     def _check_fit(self, residence: Residence, stock: Stock, progress: Progress, what: str) -> None:
         def check() -> None:
-            parts = residence.model.parts
-            found = (loading.misfit(stock, progress, p.prefix, p.part.keeper, True) for p in parts)
-            problem = next(filter(None, found), "has more parts" * (len(stock.notes) > len(parts)))
-            if problem:
-                raise CheckpointError(
-                    f"{what} does not fit the plan's model: it {problem}.\nNothing was changed."
-                )
+            loading.check_fit(residence.model, stock, progress, what)
             residence.wanted(stock)
 
         self._workers.together("the check of the state", check)

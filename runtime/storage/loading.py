@@ -12,10 +12,10 @@ import torch
 from piper import printing
 from piper.errors import CheckpointError
 from piper.frontends.keeping import Keeper, differing
-from piper.frontends.model import of_part
+from piper.frontends.model import Captured, of_part
 from piper.frontends.registry import frontend_for
 from piper.origin import blame, origin_of
-from piper.runtime.storage import manifest
+from piper.runtime.storage import generations, manifest
 from piper.runtime.storage.manifest import Manifest
 from piper.runtime.storage.stock import Stock
 
@@ -34,8 +34,10 @@ def contents(saved: Manifest, native: Callable[[torch.Tensor], Any]) -> tuple[St
     fields = saved.contents
     parts = saved.decode(fields["optimizers"], native)
     arrays = {k: a for k, a in saved.arrays.items() if not k.startswith(manifest.VALUE)}
-    stock = Stock(arrays, lambda keys: saved.stored, {p: own["notes"] for p, own in parts.items()})
-    descriptions = {prefix: own["description"] for prefix, own in parts.items()}
+    with manifest.interpreting(saved.folder):
+        notes = {prefix: dict(own["notes"]) for prefix, own in parts.items()}
+        descriptions = {prefix: own["description"] for prefix, own in parts.items()}
+    stock = Stock(arrays, lambda keys: saved.stored, notes)
     return stock, Progress(fields["step_count"], fields["seed"], descriptions)
 
 
@@ -46,7 +48,8 @@ def extra_of(saved: Manifest, native: Callable[[torch.Tensor], Any], rank: int, 
             f"Each of {len(extras)} ranks saved an extra of its own. All get that of rank 0.",
             stacklevel=3,
         )
-    return saved.decode(extras[rank if len(extras) == ranks else 0], native)
+    with manifest.interpreting(saved.folder):
+        return saved.decode(extras[rank if len(extras) == ranks else 0], native)
 
 
 def misfit(
@@ -60,8 +63,23 @@ def misfit(
     theirs = {prefix + key: array for key, array in of_part(prefix, stock.weights).items()}
     if (problem := differing(theirs, ours)) or not optimizer:
         return problem
-    problem = keeper.difference(progress.descriptions[prefix], stock.optimizer(prefix))
+    try:
+        problem = keeper.difference(progress.descriptions[prefix], stock.optimizer(prefix))
+    except (AttributeError, KeyError, TypeError):
+        problem = "is damaged"
     return problem and f"has an optimizer state that {problem}"
+
+
+def check_fit(model: Captured, stock: Stock, progress: Progress, what: str) -> None:
+    """Refuses a stock that is not of `model` and its optimizers. `what` names it."""
+    problems = (misfit(stock, progress, p.prefix, p.part.keeper, True) for p in model.parts)
+    problem = next(filter(None, problems), None)
+    if not problem and len(stock.notes) > len(model.parts):
+        problem = "has more parts"
+    if problem:
+        raise CheckpointError(
+            f"{what} does not fit the plan's model: it {problem}.\nNothing was changed."
+        )
 
 
 @dataclass(frozen=True, repr=False)
@@ -86,12 +104,12 @@ def load_checkpoint(
     PyTorch models and optimizers and NNX modules change in place. For any other JAX model, and for
     optax's state, use the result's. `part` names one part of a checkpoint of `compose`.
     """
-    with blame(origin_of("load_checkpoint")):
+    with blame(origin_of("load_checkpoint")), generations.reading(Path(folder).expanduser()) as saved:
         keeper = frontend_for(model, optimizer).keep(model, optimizer)
-        prefix = f"{part}." * bool(part)
-        saved = manifest.read(Path(folder).expanduser())
+        prefix = f"{part}." if part else ""
         saved.verify(saved.files)
         stock, progress = contents(saved, keeper.native)
+        extra = extra_of(saved, keeper.native, 0, 1)
         if problem := misfit(stock, progress, prefix, keeper, optimizer is not None):
             raise CheckpointError(f"The checkpoint in {folder} {problem}.\nNothing was loaded.")
         model = keeper.write_back(lambda key: stock.whole(prefix + key))
@@ -99,4 +117,4 @@ def load_checkpoint(
             optimizer = keeper.restore_optimizer(
                 progress.descriptions[prefix], stock.optimizer(prefix)
             )
-        return Loaded(model, optimizer, progress.step_count, extra_of(saved, keeper.native, 0, 1))
+        return Loaded(model, optimizer, progress.step_count, extra)

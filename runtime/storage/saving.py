@@ -1,10 +1,9 @@
 """Writes a checkpoint so that, whenever it is interrupted, the folder holds the old one or the new."""
 
 import os
-import re
-import secrets
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,34 +12,28 @@ import torch
 from piper.errors import CheckpointError
 from piper.frontends.arrays import array_of
 from piper.frontends.portions import Portion
-from piper.runtime.storage import manifest, tensors, values
+from piper.runtime.storage import generations, locks, manifest, tensors, values
 from piper.runtime.storage.manifest import Written
 from piper.runtime.storage.tensors import writing
 
-_GENERATION = re.compile(r"step-\d+-[0-9a-f]{12}")
+_ATTEMPTS = 3
+"""Another save can sweep a draft away in the moment before it is locked."""
 
 
 class Draft(NamedTuple):
-    """Each save has a subfolder of its own. A folder that is new gets its name only at the end, so
+    """One save, in a subfolder of its own. A folder that is new gets its name only at the end, so
     that a script may take its existence for a checkpoint."""
 
     target: Path
     root: Path
     generation: str
 
-    @staticmethod
-    def begin(target: Path, step: int) -> "Draft":
-        target = target.expanduser().absolute()
-        root = target if target.exists() else target.with_name(f".{target.name}.unfinished")
-        draft = Draft(target, root, f"step-{step}-{secrets.token_hex(6)}")
-        with writing(target):
-            if root != target:
-                shutil.rmtree(root, ignore_errors=True)
-            (root / draft.generation).mkdir(parents=True)
-        return draft
-
     def file(self, name: str) -> str:
         return f"{self.generation}/{name}.safetensors"
+
+    @property
+    def manifest(self) -> Path:
+        return self.root / self.generation / manifest.NAME
 
     def commit(self, files: Mapping[str, Written], fields: Mapping[str, Any]) -> None:
         with writing(self.target):
@@ -49,32 +42,55 @@ class Draft(NamedTuple):
                     raise CheckpointError(
                         f"Rank 0 does not see {path}.\nSave where all hosts share files."
                     )
-            fresh = self.root / self.generation / manifest.NAME
-            fresh.write_text(manifest.text_of(files, **fields))
-            for path in (fresh, fresh.parent, self.root):
+            # This never creates the file: once a sweep has taken it, the save must fail.
+            with self.manifest.open("r+") as file:
+                file.write(manifest.text_of(files, **fields))
+            for path in (self.manifest, self.manifest.parent, self.root):
                 tensors.flush(path)
-            os.replace(fresh, self.root / manifest.NAME)
+            os.replace(self.manifest, self.root / manifest.NAME)
             tensors.flush(self.root)
             if self.root != self.target:
-                os.rename(self.root, self.target)
-                tensors.flush(self.target.parent)
-            for old in self.target.iterdir():
-                if _GENERATION.fullmatch(old.name) and old.name != self.generation:
-                    shutil.rmtree(old, ignore_errors=True)
+                self._take_name()
+
+    def _take_name(self) -> None:
+        try:
+            os.rename(self.root, self.target)
+        except OSError:
+            if not self.target.is_dir():
+                raise
+            # Another save has made the folder meanwhile, so this one replaces its checkpoint.
+            os.replace(self.root / manifest.NAME, self.manifest)
+            os.rename(self.root / self.generation, self.target / self.generation)
+            tensors.flush(self.target)
+            os.replace(self._replace(root=self.target).manifest, self.target / manifest.NAME)
+            tensors.flush(self.target)
+        tensors.flush(self.target.parent)
 
     def discard(self) -> None:
-        """After a failure, which may have come after the commit."""
+        """Removes all of it that has not been committed."""
         if self.root != self.target:
             shutil.rmtree(self.root, ignore_errors=True)
-            return
-        try:
-            counts = self.generation in (self.root / manifest.NAME).read_text()
-        except FileNotFoundError:
-            counts = False
-        except (OSError, ValueError):
-            return
-        if not counts:
-            shutil.rmtree(self.root / self.generation, ignore_errors=True)
+        with suppress(OSError):
+            generations.remove(self.target / self.generation)
+
+
+@contextmanager
+def drafting(target: Path, step: int) -> Iterator[Draft]:
+    """A draft that other saves leave alone. If the block does not commit it, it is removed."""
+    target = target.expanduser().absolute()
+    with ExitStack() as held:
+        for _ in range(_ATTEMPTS):
+            root = target if os.path.exists(target) else generations.unfinished(target)
+            draft = Draft(target, root, generations.new_name(step))
+            held.callback(draft.discard)
+            with writing(target), suppress(FileNotFoundError):
+                draft.manifest.parent.mkdir(parents=True)
+                draft.manifest.touch()
+            held.enter_context(locks.holding(draft.manifest))
+            if draft.manifest.exists():
+                break
+        yield draft
+    generations.sweep(target)
 
 
 class Encoder:

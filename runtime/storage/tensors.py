@@ -1,8 +1,9 @@
 """Arrays in safetensors files, of which a reader touches only what it needs."""
 
+import math
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -58,6 +59,19 @@ class Stored:
         for entry in near:
             entry.portion.put(whole, entry.read())
         return portion.of(whole).clone()  # type: ignore[no-any-return]
+
+
+def absent(path: Path, entries: Iterable[Entry]) -> list[str]:
+    """The names of those `entries` that the file lacks, or holds in another size."""
+    with safe_open(path, "pt") as file:
+        sizes = {name: math.prod(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
+
+    def fits(entry: Entry) -> bool:
+        size, array = math.prod(entry.portion.shape), entry.portion.whole
+        as_bytes = dtype_of(array) in _FOREIGN
+        return sizes.get(entry.name) == (size * array.itemsize if as_bytes else size)
+
+    return [entry.name for entry in entries if not fits(entry)]
 
 
 @contextmanager

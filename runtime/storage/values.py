@@ -12,13 +12,18 @@ import torch
 from piper.errors import CheckpointError
 from piper.frontends.arrays import on_host
 
+DEEPEST = 100
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"dict": dict, "Counter": Counter, "OrderedDict": OrderedDict}
 
 
-def encode(value: Any, where: str, keep: Callable[[torch.Tensor], str]) -> Any:
+def encode(value: Any, where: str, keep: Callable[[torch.Tensor], str], depth: int = 0) -> Any:
     """Anything but a plain JSON value or a list becomes `{type: contents}`. `keep` names a tensor."""
     kind = type(value).__name__
+    if depth > DEEPEST:
+        raise CheckpointError(
+            f"{where[:40]}... holds itself, or is nested more than {DEEPEST} deep.\nFlatten it."
+        )
     if value is None or type(value) in (bool, int, str):
         return value
     if type(value) is float:
@@ -26,11 +31,11 @@ def encode(value: Any, where: str, keep: Callable[[torch.Tensor], str]) -> Any:
     if type(value) is bytes:
         return {"bytes": base64.b64encode(value).decode()}
     if type(value) is list or type(value) is _SEQUENCES.get(kind):
-        items = [encode(each, f"{where}[{at}]", keep) for at, each in enumerate(value)]
+        items = [encode(each, f"{where}[{at}]", keep, depth + 1) for at, each in enumerate(value)]
         return items if kind == "list" else {kind: items}
     if type(value) is _MAPPINGS.get(kind):
         pairs = value.items()
-        return {kind: [[encode(x, f"{where}[{k!r}]", keep) for x in (k, v)] for k, v in pairs]}
+        return {kind: [[encode(x, f"{where}[{k!r}]", keep, depth + 1) for x in (k, v)] for k, v in pairs]}
     if isinstance(value, torch.Tensor) and value.shape == (0,) and value.dtype == torch.float32:
         return {"torch": None}
     if isinstance(value, np.generic) or hasattr(value, "__dlpack__"):
