@@ -1,6 +1,6 @@
 """How one part's weights and optimizer state are named, first made, and taken back."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from piper import printing
-from piper.errors import LaunchError
+from piper.errors import LaunchError, PiperError
 from piper.frontends.arrays import array_of, on_host
 from piper.frontends.portions import Piece, Portion
+from piper.frontends.watching.slots import Slots
+from piper.frontends.watching.walk import Rules, Walk
 from piper.trace import Array, Division
 
 Reader = Callable[[str], torch.Tensor]
@@ -77,6 +79,43 @@ class Keeper:
         """The user's model with these weights. It is changed in place if it can be."""
         self.model.update({key: self.native(read(key)) for key in self.model})
         return self.model
+
+    def named(self, values: Any) -> Iterable[tuple[str, Any]]:
+        """What `run.set_parameters` is given, by key."""
+        if not isinstance(values, Mapping):
+            raise PiperError(
+                f"The values are a dict by the weights' names, not {type(values).__name__}."
+            )
+        return values.items()
+
+    # What the user changes while workers train
+
+    def originals(self) -> Mapping[str, Any]:
+        """The user's own arrays by key, as far as they are to be watched."""
+        is_plain = type(self).arrays is Keeper.arrays
+        return dict(self.model.items()) if is_plain else {}
+
+    def slots(self) -> Slots:
+        """The places where another array could be put for one of those."""
+        return Walk(Rules(), data_only=True).over(self.model).slots
+
+    def has_values(self, array: Any) -> bool:
+        return True
+
+    def on_host(self, name: str, array: Any) -> torch.Tensor:
+        """One of `originals`, as `arrays` gives it."""
+        return on_host(array)
+
+    def statistics(self, written: Mapping[str, bool]) -> Collection[str]:
+        """Those of these arrays that a plain forward pass has written to, and not the user.
+
+        `written` tells for each whether it was replaced, or torch has a record of the write.
+        """
+        return ()
+
+    def watch_optimizer(self) -> Callable[[], str | None]:
+        """A function that names what has been written to in the optimizer since its last call."""
+        return lambda: None
 
     # The optimizer
 

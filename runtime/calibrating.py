@@ -6,6 +6,7 @@ from typing import Any
 
 from piper.costs import Measured
 from piper.costs.measured import Line
+from piper.frontends.batches import Batch
 from piper.plan import Plan
 from piper.profiling.calibration import Links, fit_line, measured_costs
 from piper.progress import announced, working
@@ -15,13 +16,17 @@ from piper.timeline import Timeline
 
 
 @announced("calibrating")
-def calibrate(plan: Plan, workers: Workers, step: Callable[[], Timeline], steps: int) -> Measured:
+def calibrate(
+    plan: Plan, workers: Workers, example: Batch, step: Callable[[Batch], Timeline], steps: int
+) -> Measured:
+    if workers.ranks.size > 1:
+        example = example.holding(workers.from_first("calibrate", lambda: example.tree.leaves))
     workers.ask(dict.fromkeys(plan.devices, ("snapshot", ())), START_UP_SECONDS)
     timelines = []
     try:
         for number in range(1, steps + 3):
             with working(f"step {number} of {steps + 2}"):
-                timelines.append(step())
+                timelines.append(step(example))
     finally:
         if workers.alive:
             workers.tell(dict.fromkeys(plan.devices, ("restore", ())), START_UP_SECONDS)

@@ -14,6 +14,7 @@ from piper.errors import BatchError
 from piper.evaluation import beside
 from piper.frontends.arrays import on_host
 from piper.frontends.batches import Batch
+from piper.frontends.watching import staleness
 from piper.plan import Plan, compile
 from piper.runtime import agreement
 from piper.runtime.assignments import assignment, channels
@@ -38,7 +39,7 @@ class Evaluations:
             batch = self._training.model.read(given)
             key = _identity(outputs), batch.tree.names
             kept[:] = key, batch
-            return key in self._passes
+            return key in self._passes and not staleness.is_stale(self._passes[key].model)
 
         known = all(workers.together("evaluate", prepare))
         key, batch = kept
@@ -59,6 +60,7 @@ class Evaluations:
         workers, number = self._workers, next(self._numbers)
         agreement.check_plans(plan, workers.ranks)
         workers.connect(channels(plan))
+        self._passes.pop(key, None)
         while len(self._passes) >= MOST_EVALUATIONS:
             self._passes.popitem(last=False)
         alive = {each.number for each in self._passes.values()}

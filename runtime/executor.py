@@ -12,7 +12,7 @@ import torch
 from piper import printing
 from piper.actions import Operand
 from piper.frontends.arrays import as_tensor, wait_for
-from piper.frontends.protocol import Kernels
+from piper.frontends.protocol import Code, Kernels
 from piper.instructions import (
     COMPUTE,
     Allocate,
@@ -62,7 +62,13 @@ class Executor:
             self._bindings[serial] = binding
             self._kernels[serial] = {k: self._cache.load(c) for k, c in binding.codes.items()}
         for serial in dropped:
-            del self._bindings[serial], self._kernels[serial]
+            codes = self._bindings.pop(serial).codes.values()
+            del self._kernels[serial]
+            self._cache.forget(codes, but=self.codes())
+            self._profiler.forget()
+
+    def codes(self) -> list[Code]:
+        return [code for binding in self._bindings.values() for code in binding.codes.values()]
 
     def step(self, given: StepInput) -> StepOutput:
         self._given, self._output = given, StepOutput()

@@ -1,6 +1,7 @@
 """The kernels that a worker has made, kept for later shapes and plans that need the same ones."""
 
 from collections import OrderedDict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
@@ -12,6 +13,7 @@ from piper.routing import PerExpert
 from piper.runtime.tiles import Tiled
 
 MOST_KERNELS = 256
+AnyCode = Code | Repeated | PerExpert
 
 
 class KernelCache:
@@ -19,7 +21,7 @@ class KernelCache:
         self._device, self._compiles = device, compiles
         self._kernels: OrderedDict[tuple[type, str], Kernels] = OrderedDict()
 
-    def load(self, code: Code | Repeated | PerExpert) -> Kernels:
+    def load(self, code: AnyCode) -> Kernels:
         if isinstance(code, PerExpert):
             return Tiled(code, {size: self.load(cast(Code, t)) for size, t in code.tiles.items()})
         if isinstance(code, Repeated):
@@ -32,6 +34,21 @@ class KernelCache:
                 self._kernels.popitem(last=False)
         self._kernels.move_to_end(key)
         return self._kernels[key]
+
+    def forget(self, codes: Iterable[AnyCode], but: Iterable[AnyCode]) -> None:
+        """Drops the kernels of a shape that has gone, `but` for those that other shapes share."""
+        for key in set(_keys(codes)).difference(_keys(but)):
+            self._kernels.pop(key, None)
+
+
+def _keys(codes: Iterable[AnyCode]) -> Iterator[tuple[type, str]]:
+    for code in codes:
+        if isinstance(code, PerExpert):
+            yield from _keys(cast(Code, tile) for tile in code.tiles.values())
+        elif isinstance(code, Repeated):
+            yield from _keys([cast(Code, code.inner)])
+        else:
+            yield type(code), code.key
 
 
 @dataclass(frozen=True)

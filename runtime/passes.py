@@ -15,6 +15,7 @@ from piper.frontends.batches import Batch, Piece, Tensors
 from piper.frontends.dealing import Dealer
 from piper.frontends.model import MOST_VARIANTS, Captured
 from piper.frontends.portions import joined
+from piper.frontends.watching import staleness
 from piper.instructions import Load
 from piper.plan import Plan
 from piper.profiling.recording import timeline_of
@@ -111,6 +112,8 @@ class Passes:
         local = turn.local and several
 
         def prepare() -> agreement.Offer | None:
+            if self.number is None:
+                staleness.refuse_changes(self.model)
             batch = given if isinstance(given, Batch) else self.model.read(given)
             drafts = dealer.drafts(batch, 1 if local else dealer.replicas, own_data)
             settings = (

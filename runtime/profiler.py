@@ -21,6 +21,10 @@ class Profiler:
         self._observed = Observations()
         self._census: Census | None = None
 
+    def forget(self) -> None:
+        """Drops what it has observed of the shapes so far."""
+        self._observed = Observations()
+
     @contextmanager
     def step(self, values: Mapping[str, Any], shapes: Hashable, kernels: bool) -> Iterator[None]:
         device = self._device

@@ -9,7 +9,7 @@ import socket
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from piper import printing
@@ -202,6 +202,14 @@ class Ranks:
                 silent.append([f"  rank {peer}", "is not in this call, or cannot be reached"])
         rows = [[f"  device {d}", text] for each in found for d, text in sorted(each.items())]
         return printing.table(rows + silent)
+
+    def interrupt(self) -> None:
+        """Makes another thread's wait fail. That thread then closes what it was waiting on."""
+        for link in list(self._links.values()):
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)
+        for child in self.processes.children.values():
+            child.process.kill()
 
     def close(self, error: BaseException | None = None) -> None:
         """The others are told first, so that they hear of the cause before they see its effects."""

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -10,16 +10,20 @@ from typing import Any
 import torch
 
 from piper.errors import CheckpointError
+from piper.frontends.keeping import Reader
 from piper.frontends.model import Captured
 from piper.frontends.portions import OPTIMIZER, Portion, joined
 from piper.plan import Plan
 from piper.runtime.assignments import allotments, assignment, channels
-from piper.runtime.storage import generations, locks, manifest, weight_files
+from piper.runtime.storage import generations, loading, locks, manifest, weight_files
 from piper.runtime.storage.loading import Progress
 from piper.runtime.storage.saving import Draft, Encoder, distinct, drafting, storable
 from piper.runtime.storage.stock import Stock, Value, at_hand, portion_of
 from piper.runtime.storage.tensors import Stored, writing
 from piper.runtime.workers import START_UP_SECONDS, Request, Workers
+
+Wanted = dict[str, list[tuple[int, Portion]]]
+"""By key: each device that needs some of the array, and what."""
 
 
 class Residence:
@@ -33,20 +37,35 @@ class Residence:
         """Devices that own every weight once between them."""
         self.host: dict[str, torch.Tensor] = {}
         """The weights that this process computes with."""
+        self._on_host = defaultdict(list)
+        for name in model.on_host:
+            self._on_host[model.portions[name].key].append(name)
 
-    def wanted(self, stock: Stock) -> dict[str, list[tuple[int, Portion]]]:
-        """By key: each device that needs some of the array, and what."""
-        found = defaultdict(list)
+    def _wanted_weights(self) -> Wanted:
+        found: Wanted = defaultdict(list)
+        for device, allotment in self._allotments.items():
+            _want(found, device, allotment.bare.portions.values())
+        return found
+
+    def wanted(self, stock: Stock) -> Wanted:
+        found = self._wanted_weights()
         states = [stock.optimizer(named.prefix) for named in self.model.parts]
         for device, allotment in self._allotments.items():
-            portions, by_part = list(allotment.bare.portions.values()), allotment.by_part
-            for named, holding, state in zip(self.model.parts, by_part, states, strict=True):
+            for named, holding, state in zip(
+                self.model.parts, allotment.by_part, states, strict=True
+            ):
                 own = named.part.keeper.state_portions(holding, state)
-                portions += (each.under(OPTIMIZER + named.prefix) for each in own)
-            for portion in portions:
-                if not portion.piece or portion.piece.elements:
-                    found[portion.key].append((device, portion))
+                _want(found, device, (each.under(OPTIMIZER + named.prefix) for each in own))
         return found
+
+    def check_fit(self, stock: Stock, progress: Progress, what: str) -> None:
+        """Refuses a stock that it cannot be filled from. `what` names that."""
+
+        def check() -> None:
+            loading.check_fit(self.model, stock, progress, what)
+            self.wanted(stock)
+
+        self.workers.together("the check of the state", check)
 
     def fill(self, stock: Stock) -> None:
         """Replaces whatever the workers hold. A few arrays at a time pass through this process."""
@@ -61,21 +80,39 @@ class Residence:
                 given = (self._allotments[device].holdings, stock.notes, assignment(plan, program))
                 requests[device] = ("settle", given)
         workers.tell(requests, START_UP_SECONDS)
-        on_host = defaultdict(list)
-        for name in self.model.on_host:
-            on_host[self.model.portions[name].key].append(name)
         for keys in stock.groups(key for key in stock.arrays if key not in stock.zeros):
-            values, parcels = stock.take(keys), defaultdict(list)
-            for key in keys:
-                value = values[key]
-                value = value if isinstance(value, Stored) else functools.cache(value)
-                for device, portion in wanted.get(key, ()):
-                    sent = value if isinstance(value, Stored) else portion_of(value, portion)
-                    parcels[device].append((portion, sent))
-                for name in on_host[key]:
-                    self.host[name] = portion_of(value, self.model.portions[name]).clone()
-            workers.tell({d: ("put", (own,)) for d, own in parcels.items()}, START_UP_SECONDS)
+            self._send(keys, stock.take(keys), wanted)
         workers.together("the start of the run", lambda: None, START_UP_SECONDS)
+
+    def put(self, keys: Sequence[str], read: Reader, rank: int, call: str) -> None:
+        """Replaces these weights and nothing else, with what `read` gives on that rank."""
+        workers, wanted = self.workers, self._wanted_weights()
+
+        def take(keys: Sequence[str]) -> Mapping[str, Value]:
+            def own() -> dict[str, torch.Tensor]:
+                return {key: read(key) for key in keys} if workers.ranks.rank == rank else {}
+
+            return at_hand(workers.together(call, own, START_UP_SECONDS)[rank])
+
+        stock = Stock({each.key: each.whole for each in self.model.portions.values()}, take, {})
+        try:
+            for group in stock.groups(keys):
+                self._send(group, take(group), wanted)
+        except BaseException as error:  # replicas may be left with different weights
+            workers.close(error)
+            raise
+
+    def _send(self, keys: Sequence[str], values: Mapping[str, Value], wanted: Wanted) -> None:
+        parcels = defaultdict(list)
+        for key in keys:
+            value = values[key]
+            value = value if isinstance(value, Stored) else functools.cache(value)
+            for device, portion in wanted.get(key, ()):
+                sent = value if isinstance(value, Stored) else portion_of(value, portion)
+                parcels[device].append((portion, sent))
+            for name in self._on_host[key]:
+                self.host[name] = portion_of(value, self.model.portions[name]).clone()
+        self.workers.tell({d: ("put", (own,)) for d, own in parcels.items()}, START_UP_SECONDS)
 
     def descriptions(self) -> dict[str, Any]:
         return {named.prefix: named.part.keeper.describe() for named in self.model.parts}
@@ -116,6 +153,17 @@ class Residence:
             return {
                 k: each for keys in stock.groups(stock.arrays) for k, each in _taken(stock, keys)
             }
+
+    def some_weights(self, keys: Sequence[str], call: str) -> Iterator[tuple[str, torch.Tensor]]:
+        if keys:
+            with self.stock(call, optimizer=False) as stock:
+                for group in stock.groups(keys):
+                    yield from _taken(stock, group)
+
+    def buffers(self) -> dict[str, Any]:
+        model = self.model
+        parts = {name: model.parts[model.all_weights[name].part].part for name in model.state_names}
+        return {name: part.keeper.native(self.host[name].clone()) for name, part in parts.items()}
 
     def write_back(self) -> Any:
         with self.stock("write_back", optimizer=False) as stock:
@@ -197,6 +245,12 @@ class Residence:
             draft.commit(files | {names[d]: each for d, each in written.items()}, fields)
 
         self.workers.from_first("save", commit)
+
+
+def _want(wanted: Wanted, device: int, portions: Iterable[Portion]) -> None:
+    for portion in portions:
+        if not portion.piece or portion.piece.elements:
+            wanted[portion.key].append((device, portion))
 
 
 def _taken(stock: Stock, keys: Sequence[str]) -> Iterator[tuple[str, torch.Tensor]]:

@@ -1,9 +1,8 @@
 """`Run`: a plan on live workers, from the user's process."""
 
 import os
-import warnings
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self
@@ -11,63 +10,42 @@ from typing import Any, Literal, Self
 from piper import printing
 from piper.costs import Measured
 from piper.errors import LaunchError
-from piper.frontends import settings
+from piper.frontends.batches import Batch
+from piper.frontends.watching.snapshots import TRACING
+from piper.frontends.watching.warning import warn
 from piper.origin import blame, origin_of
 from piper.plan import Plan
 from piper.progress import working
-from piper.runtime import agreement, gpus, readiness
+from piper.runtime import gpus, replacements, switching
+from piper.runtime.access import Access
 from piper.runtime.calibrating import calibrate
+from piper.runtime.edits import Edits
 from piper.runtime.evaluations import Evaluations
 from piper.runtime.passes import Outcome, Passes, Turn
 from piper.runtime.residence import Residence
+from piper.runtime.results import Evaluation, StepResult, loss_and_aux
 from piper.runtime.storage import generations, loading
 from piper.runtime.storage.loading import Progress
 from piper.runtime.storage.origins import Origins
 from piper.runtime.storage.stock import Stock
 from piper.runtime.workers import START_UP_SECONDS, Workers
-from piper.timeline import Timeline
+
+__all__ = ["Evaluation", "Run", "StepResult", "loss_and_aux"]
 
 Folder = str | os.PathLike[str]
-
-
-@dataclass(frozen=True)
-class StepResult:
-    loss: float
-    grad_norm: float
-    """The global norm of the gradients, before clipping."""
-    aux: Any = None
-    """What the loss function returned beside the loss, for the whole batch."""
-    timeline: Timeline | None = None
-    """Present if the step was profiled."""
-    dropped: int = 0
-    """How many times a token went without one of its experts, under `shard(..., drop=True)`."""
-    skipped: bool = False
-    """Whether the gradients were not finite, so that no weight, buffer or optimizer state changed."""
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """Either the loss and `aux`, or what `outputs=` returned."""
-
-    loss: float | None = None
-    aux: Any = None
-    outputs: Any = None
-
-
-def loss_and_aux(returned: Any) -> Sequence[Any]:
-    return (returned, None) if isinstance(returned, float) else returned
 
 
 class Run:
     """A plan on live workers. `launch` makes one; close it, or use it in a `with` block.
 
-    Under `torchrun`, all ranks call each method together.
+    Under `torchrun`, all ranks call each method together. Threads take turns.
     """
 
     def __init__(
         self, plan: Plan, workers: Workers, owns_workers: bool, origins: Origins | None = None
     ) -> None:
         self._workers, self._owns_workers = workers, owns_workers
+        self._access = Access()
         try:
             residence = Residence(plan, workers)
             self._step_count, self._seed = 0, residence.model.options.seed
@@ -81,6 +59,7 @@ class Run:
         self._residence, self._workers = residence, residence.workers
         self._model, self._passes = residence.model, Passes(residence.plan, residence.workers)
         self._evaluations = Evaluations(self._passes, residence.workers)
+        self._edits = Edits(residence.model)
 
     @property
     def plan(self) -> Plan:
@@ -122,7 +101,8 @@ class Run:
             raise LaunchError(f"profile is False, True or 'kernels', not {profile!r}.")
         if profile:
             self._warn_if_sharing()
-        done = self._train(batch, profile=profile, local=local)
+        with self._turn("step"):
+            done = self._train(batch, profile=profile, local=local)
         loss, aux = loss_and_aux(done.returned)
         return StepResult(loss, done.grad_norm, aux, done.timeline, done.dropped, not done.updated)
 
@@ -133,35 +113,55 @@ class Run:
 
         `outputs(model, batch)` takes the place of the loss function, and may return any arrays.
         """
-        passes = self._evaluations.passes(batch, outputs)
-        returned = self._pass(batch, "evaluate", passes, local=local).returned
+        with self._turn("evaluate"):
+            passes = self._evaluations.passes(batch, outputs)
+            returned = self._pass(batch, "evaluate", passes, local=local).returned
         return Evaluation(outputs=returned) if outputs else Evaluation(*loss_and_aux(returned))
 
     def gradients(self, batch: Any, local: bool = False) -> Any:
         """The whole gradients of the loss on `batch`, before clipping. Nothing changes."""
-        outcome = self._pass(batch, "gradients", local=local, gradients=True)
-        return self._model.present("gradients", outcome.gradients)
+        with self._turn("gradients"):
+            outcome = self._pass(batch, "gradients", local=local, gradients=True)
+            return self._model.present("gradients", outcome.gradients)
 
     def parameters(self) -> Any:
         """Copies of the whole weights, as `named_parameters` names them."""
-        return self._model.present("parameters", self._residence.weights())
+        with self._turn("parameters"):
+            self._edits.note_parameters()
+            return self._model.present("parameters", self._residence.weights())
+
+    def set_parameters(self, values: Any) -> None:
+        """Gives new values to any of the weights and buffers, frozen ones included.
+
+        `values` is all or some of what `parameters()` or `buffers()` returns. The optimizer's state
+        and your model stay as they are. If a name or a shape is refused, nothing changes.
+        """
+        with blame(origin_of("run.set_parameters")), self._access.turn("set_parameters"):
+            tensors = replacements.checked(self._model, values, self._workers)
+            self._edits.apply(self._residence, "set_parameters", but=tensors)
+            self._residence.put(sorted(tensors), tensors.__getitem__, 0, "set_parameters")
+            self._edits.note_set(tensors)
 
     def buffers(self) -> dict[str, Any]:
         """Copies, by name, of the state that the forward pass changes, such as batch statistics."""
-        model, host = self._model, self._residence.host
-        parts = {name: model.parts[model.all_weights[name].part].part for name in model.state_names}
-        return {name: part.keeper.native(host[name].clone()) for name, part in parts.items()}
+        with self._access.turn("buffers"):
+            if self._workers.alive and self._workers.ranks.size == 1:  # one rank may ask alone
+                self._edits.apply(self._residence, "buffers")
+            return self._residence.buffers()
 
     def write_back(self) -> Any:
         """Puts the trained weights and buffers into the captured model, and returns it.
 
         A JAX model that cannot change, as none but NNX's can, is returned as a new one.
         """
-        return self._residence.write_back()
+        with self._turn("write_back"), TRACING:
+            returned = self._residence.write_back()
+            self._edits.note_write_back(returned)
+            return returned
 
     def export(self, folder: Folder) -> None:
         """Writes the weights as the Hugging Face hub keeps them, one file at a time."""
-        with blame(origin_of("run.export")), working("exporting"):
+        with blame(origin_of("run.export")), self._turn("export"), working("exporting"):
             self._residence.export(Path(folder).expanduser())
 
     def save(self, folder: Folder, extra: Any = None) -> None:
@@ -169,26 +169,23 @@ class Run:
 
         `extra` is yours: numbers, text and arrays in any nesting, such as a scheduler's `state_dict()`.
         """
-        with blame(origin_of("run.save")), working("saving"):
+        with blame(origin_of("run.save")), self._turn("save"), working("saving"):
             self._residence.save(Path(folder), self._progress(), extra)
 
     def load(self, folder: Folder) -> Any:
         """Goes on from a checkpoint, and returns its `extra`. If it is refused, nothing changes."""
-        ranks, native = self._workers.ranks, self._model.parts[-1].part.keeper.native
-        with (
-            blame(origin_of("run.load")),
-            working("loading"),
-            generations.reading_together(Path(folder).expanduser(), ranks, "load") as saved,
-        ):
-            own_files = saved.files[ranks.rank :: ranks.size]
-            self._workers.together("load", lambda: saved.verify(own_files), START_UP_SECONDS)
-            stock, progress = loading.contents(saved, native)
-            extra = loading.extra_of(saved, native, ranks.rank, ranks.size)
-            residence = Residence(self.plan, self._workers)
-            self._check_fit(residence, stock, progress, f"The checkpoint in {folder}")
-            for named in self._model.parts:
-                named.part.keeper.resume(progress.descriptions[named.prefix])
-            self._replace(residence, stock, progress)
+        with blame(origin_of("run.load")), self._access.turn("load"), working("loading"):
+            ranks, native = self._workers.ranks, self._model.parts[-1].part.keeper.native
+            with generations.reading_together(Path(folder).expanduser(), ranks, "load") as saved:
+                own_files = saved.files[ranks.rank :: ranks.size]
+                self._workers.together("load", lambda: saved.verify(own_files), START_UP_SECONDS)
+                stock, progress = loading.contents(saved, native)
+                extra = loading.extra_of(saved, native, ranks.rank, ranks.size)
+                residence = Residence(self.plan, self._workers)
+                residence.check_fit(stock, progress, f"The checkpoint in {folder}")
+                for named in self._model.parts:
+                    named.part.keeper.resume(progress.descriptions[named.prefix])
+                self._replace(residence, stock, progress)
         return extra
 
     def switch(self, plan: Plan) -> None:
@@ -196,27 +193,15 @@ class Run:
 
         The workers stay, unless the plan needs a device that has none.
         """
-        with blame(origin_of("run.switch")), working("switching"):
+        with blame(origin_of("run.switch")), self._turn("switch"), working("switching"):
             old, progress = self._workers, self._progress()
-            old.together("switch", lambda: readiness.check(plan, old.kind, old.ranks, old.options))
-            agreement.check_plans(plan, old.ranks)
-            devices = sorted({*plan.devices, *old.devices})
-            if old.ranks.size > 1 and plan.devices != old.devices:
-                raise LaunchError(
-                    f"Under torchrun the plan must use {printing.devices(old.devices)}."
-                )
-            new = old
-            if len(devices) > len(old.devices):
-                old.ask(dict.fromkeys(old.devices, ("empty_cache", ())))
-                new = Workers(devices, old.kind, old.timeout, options=old.options)
+            new = switching.workers_for(plan, old)
             try:
                 residence = Residence(plan, new)
                 with self._residence.stock("switch", optimizer=True) as stock:
-                    self._check_fit(residence, stock, progress, "The run")
+                    residence.check_fit(stock, progress, "The run")
                     if repr(residence.descriptions()) != repr(progress.descriptions):
-                        warnings.warn(
-                            "The plan's optimizer has other settings, which now hold.", stacklevel=2
-                        )
+                        warn("The plan's optimizer has other settings, which now hold.")
                     if new is old:
                         self._replace(residence, stock, progress)
                     else:
@@ -238,16 +223,12 @@ class Run:
         if not isinstance(steps, int) or steps < 1:
             raise LaunchError(f"Calibration needs at least one step, not {steps!r}.")
         self._warn_if_sharing()
-        example, shared = self._model.example, self._workers.ranks.size > 1
-        if shared:
-            example = example.holding(
-                self._workers.from_first("calibrate", lambda: example.tree.leaves)
-            )
 
-        def timeline() -> Any:
+        def timeline(example: Batch) -> Any:
             return self._pass(example, "calibrate", update=True, profile=True).timeline
 
-        return calibrate(self.plan, self._workers, timeline, steps)
+        with self._turn("calibrate"):
+            return calibrate(self.plan, self._workers, self._model.example, timeline, steps)
 
     def close(self) -> None:
         """Ends the workers, and with them the trained weights. Closing twice is harmless."""
@@ -260,25 +241,27 @@ class Run:
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if self._owns_workers:
-            self._workers.close(error)
+            self._access.close(
+                lambda: self._workers.close(error), lambda: self._workers.ranks.interrupt()
+            )
 
     def __repr__(self) -> str:
         status = f"at step {self._step_count}" if self._workers.alive else "closed"
         return f"<Run on {self.device}, {printing.devices(self.plan.devices)}, {status}>"
 
+    @contextmanager
+    def _turn(self, call: str) -> Iterator[None]:
+        """This thread has the run to itself, with what the user has written to the model meanwhile."""
+        with self._access.turn(call):
+            self._edits.apply(self._residence, call)
+            yield
+
     def _warn_if_sharing(self) -> None:
         if self._workers.shares_gpus:
-            warnings.warn(gpus.TIMES_MEAN_NOTHING, stacklevel=3)
+            warn(gpus.TIMES_MEAN_NOTHING)
 
     def _pass(self, batch: Any, name: str, passes: Passes | None = None, **wanted: Any) -> Outcome:
-        since_launch = settings.changed_since(self._workers.options.settings)
-        # torch itself reorders the backends of attention, when it first uses one on a GPU.
-        if changed := [name for name in since_launch if name != settings.PRIORITY]:
-            warnings.warn(
-                f"torch.{changed[0]} has changed since launch, which does not reach the workers. "
-                "Set it before launch.",
-                stacklevel=4 if name == "step" else 3,
-            )
+        self._workers.options.warn_of_changes()
         turn = Turn(name, self._seed, self._step_count, **wanted)
         return (passes or self._passes).run(batch, turn, self._residence.host, self.data_rank)
 
@@ -287,17 +270,11 @@ class Run:
         if outcome.updated:
             self._residence.host.update(outcome.state)
         self._step_count += 1
+        self._edits.note_step()
         return outcome
 
     def _progress(self) -> Progress:
         return Progress(self._step_count, self._seed, self._residence.descriptions())
-
-    def _check_fit(self, residence: Residence, stock: Stock, progress: Progress, what: str) -> None:
-        def check() -> None:
-            loading.check_fit(residence.model, stock, progress, what)
-            residence.wanted(stock)
-
-        self._workers.together("the check of the state", check)
 
     def _hand_over(self, residence: Residence, stock: Stock, progress: Progress) -> None:
         """To other workers, which need the memory of the same GPUs. If they fail, the old ones go on."""
@@ -318,3 +295,4 @@ class Run:
             residence.workers.close(error)
             raise
         self._step_count, self._seed = progress.step_count, progress.seed
+        self._edits.note_step()

@@ -86,13 +86,25 @@ class Worker:
             )
 
     def add_evaluation(self, number: int, assignment: Assignment, alive: Collection[int]) -> None:
-        self.executors = {n: each for n, each in self.executors.items() if n is None or n in alive}
+        for old in [n for n in self.executors if n is not None and n not in alive]:
+            codes = self.executors.pop(old).codes()
+            self.kernels.forget(codes, but=(c for e in self.executors.values() for c in e.codes()))
+            self._release()
         self.executors[number] = Executor(
             self.device, assignment, self.executor.state, self.kernels
         )
 
     def bind(self, new: Mapping[int, Binding], dropped: Sequence[int], number: int | None) -> None:
         self.executors[number].bind(new, dropped)
+        if dropped:
+            self._release()
+
+    def _release(self) -> None:
+        """Frees what the frameworks keep of kernels that have been dropped."""
+        for trainer in self.executor.state.trainers:
+            if clear_caches := getattr(trainer, "clear_caches", None):
+                clear_caches()
+        gc.collect()  # a graph is full of cycles
 
     def step(self, given: StepInput, number: int | None) -> StepOutput:
         return self.executors[number].step(given)

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from piper.errors import CheckpointError, LaunchError, WorkerError
-from piper.frontends.settings import Settings, current
+from piper.frontends.settings import PRIORITY, Settings, changed_since, current
+from piper.frontends.watching.warning import warn
 from piper.runtime import channel, gpus
 from piper.runtime.devices.base import Channel, Membership
 from piper.runtime.processes import environment
@@ -27,6 +28,14 @@ class Options:
     compile_kernels: bool = False
     share_gpus: bool = False
     settings: Settings = field(default_factory=current)
+
+    def warn_of_changes(self) -> None:
+        # torch itself reorders the backends of attention, when it first uses one on a GPU.
+        if changed := [name for name in changed_since(self.settings) if name != PRIORITY]:
+            warn(
+                f"torch.{changed[0]} has changed since launch, which does not reach the workers. "
+                "Set it before launch."
+            )
 
 
 class Workers:

@@ -1,6 +1,7 @@
 """The state of a JAX model and its optimizer, by the dotted paths of their leaves."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import torch
 from piper import printing
 from piper.errors import CaptureError, LaunchError
 from piper.frontends import arrays as host
+from piper.frontends.jax import watching
 from piper.frontends.jax.equations import array_of, is_key, typed
 from piper.frontends.jax.lazy import Lazy
 from piper.frontends.jax.leaves import leaves_of
@@ -19,6 +21,8 @@ from piper.frontends.jax.optimizers import Optimizer
 from piper.frontends.jax.stacks import row_name
 from piper.frontends.keeping import Holding, Keeper, OptimizerState, Reader, differing
 from piper.frontends.portions import Portion
+from piper.frontends.watching.slots import Slots
+from piper.frontends.watching.walk import Walk
 
 
 class JaxKeeper(Keeper):
@@ -90,6 +94,27 @@ class JaxKeeper(Keeper):
 
     def write_back(self, read: Reader) -> Any:
         return self.leaves.update({name: self.native(read(name)) for name in self.likes})
+
+    def named(self, values: Any) -> Iterable[tuple[str, Any]]:
+        return self.leaves.given(values).items()
+
+    def originals(self) -> Mapping[str, Any]:
+        return self.leaves.present()
+
+    def slots(self) -> Slots:
+        return Walk(watching.rules(), data_only=True).over(self.model).slots
+
+    def has_values(self, array: Any) -> bool:
+        return not isinstance(array, jax.ShapeDtypeStruct)
+
+    def statistics(self, written: Mapping[str, bool]) -> Collection[str]:
+        """NNX's norms replace their mean and variance together. A reset fills each with one number."""
+        names, arrays = self.leaves.batch_statistics() & written.keys(), self.originals()
+        by_module = defaultdict(list)
+        for name in names:
+            by_module[name.rpartition(".")[0]].append(name)
+        pairs = (own for own in by_module.values() if len(own) > 1)
+        return [n for own in pairs if any(np.ptp(np.asarray(arrays[n])) for n in own) for n in own]
 
     def optimizer_state(self, weights: Reader) -> OptimizerState:
         if not (optimizer := self.optimizer):

@@ -12,6 +12,9 @@ from jax import tree_util
 from piper.errors import CaptureError
 from piper.frontends.jax.equations import is_key
 
+NNX_MODES = ("deterministic", "use_running_average")
+"""The attributes that `train()` and `eval()` set."""
+
 
 def dotted(path: Sequence[Any]) -> str:
     return str(tree_util.keystr(tuple(path), simple=True, separator="."))
@@ -73,9 +76,43 @@ class Leaves:
         """The leaves of a tree that has the model's structure, or a part of it from the root."""
         return {self._name(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
 
+    def present(self) -> dict[str, Any]:
+        """Those of its weights that the model still has."""
+        now = self.named(self._tree())
+        return {name: now[name] for name in self.names if name in now}
+
     def arrays(self) -> dict[str, Any]:
-        now = dict(zip(self._all, jax.tree.leaves(self._tree()), strict=True))
-        return {name: now[name] for name in self.names}
+        found = self.present()
+        if missing := [name for name in self.names if name not in found]:
+            raise CaptureError(f"The model has lost {missing[0]} since capture.\nCapture again.")
+        return found
+
+    def given(self, tree: Any) -> dict[str, Any]:
+        """The leaves of `tree`, which is like the model or some of it, without the model's constants."""
+
+        def is_constant(name: str, leaf: Any) -> bool:
+            if name in self.names or name not in self.paths:
+                return False
+            return hasattr(leaf, "dtype") or bool(leaf == self.constants.get(name))
+
+        return {n: leaf for n, leaf in self.named(tree).items() if not is_constant(n, leaf)}
+
+    def as_it_is_now(self) -> "Leaves":
+        """With the same weights, and the model's present structure and constants."""
+        now = type(self)(self._in_captured_mode())
+        now.model, now.names = self.model, self.names
+        if missing := [name for name in self.names if name not in now._all]:
+            raise CaptureError(f"The model has lost {missing[0]} since capture.\nCapture again.")
+        weights = set(self.names)
+        now.constants = {name: leaf for name, leaf in now._all.items() if name not in weights}
+        return now
+
+    def _in_captured_mode(self) -> Any:
+        return self.model
+
+    def batch_statistics(self) -> set[str]:
+        """The leaves that a call of the model itself changes."""
+        return set()
 
     def declares_parameters(self) -> bool:
         """Whether the library tells parameters from state, so that one cannot become the other."""
@@ -144,6 +181,18 @@ class NnxLeaves(Leaves):
             path and isinstance(path[-1], tree_util.GetAttrKey) and path[-1].name == "value"
         )
         return dotted(path[:-1] if in_variable else path)
+
+    def _in_captured_mode(self) -> Any:
+        now = self._nnx.clone(self.model)
+        captured = dict(self._nnx.iter_graph(self.build({})))
+        for path, node in self._nnx.iter_graph(now):
+            for name in NNX_MODES if isinstance(node, self._nnx.Module) else ():
+                if hasattr(captured.get(path), name):
+                    setattr(node, name, getattr(captured[path], name))
+        return now
+
+    def batch_statistics(self) -> set[str]:
+        return self.filtered(self._nnx.BatchStat)
 
     def filtered(self, choice: Any) -> set[str]:
         return set(self.named(self._nnx.state(self.model, choice)))

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
@@ -14,7 +14,7 @@ import torch
 
 from piper.errors import CaptureError, PiperError
 from piper.frontends import arrays as host
-from piper.frontends.jax import internals, state
+from piper.frontends.jax import caches, internals, state, watching
 from piper.frontends.jax.code import JaxCode
 from piper.frontends.jax.context import Microbatch, running
 from piper.frontends.jax.divider import JaxDivider
@@ -45,7 +45,11 @@ from piper.frontends.patterns import Patterns
 from piper.frontends.protocol import MakeTrainer, Segment
 from piper.frontends.tape import KEY, Tape
 from piper.frontends.trees import Tree, Unpacked
+from piper.frontends.watching.snapshots import Watch
+from piper.frontends.watching.walk import Walk
 from piper.trace import Array, Division, Upkeep, Weight
+
+SHAPES_BETWEEN_CLEARINGS = 32
 
 
 def _as_captured(method: Any) -> Any:
@@ -85,6 +89,15 @@ class JaxPart:
         self.trained = trained_names(self.leaves, trainable)
         self._must_train = trainable is not None or self.leaves.declares_parameters()
         self._changed: set[str] = set()
+        self.watch, self._traces = Watch(), 0
+
+    def walk(self, model: Any, ignored: Collection[str]) -> Walk:
+        return Walk(watching.rules(model), ignored).over(model, self.function)
+
+    def as_it_is_now(self) -> "JaxPart":
+        part = copy.copy(self)
+        part.watch, part.leaves = Watch(), self.leaves.as_it_is_now()
+        return part
 
     def call(
         self, arrays: Mapping[str, Any], words: Any, trees: Sequence[Tree], tagged: bool = False
@@ -94,7 +107,11 @@ class JaxPart:
         model, updates = self.leaves.for_loss(arrays, jax.random.fold_in(key, 1)), state.Updates()
         model = model if self.trains else self.leaves.in_evaluation(model)
         scopes = tagging(model, self.tags, self.trains) if tagged else nullcontext()
-        with running(Microbatch(key, updates.add, self.trains)), scopes:
+        with (
+            running(Microbatch(key, updates.add, self.trains)),
+            self.watch.calling(self, model),
+            scopes,
+        ):
             result = Tree.of(self.function(model, *(tree.build() for tree in trees)), self.unpack)
         before, changes = {**self.leaves.constants, **arrays}, {}
         for name, new in self.leaves.changes(model, updates.trees).items():
@@ -132,8 +149,11 @@ class JaxPart:
             outputs = [plain(jnp.asarray(leaf)) for leaf in result.leaves]
             return outputs + [jnp.asarray(new) for new in changes.values()]
 
+        self._traces += 1
+        if self._traces % SHAPES_BETWEEN_CLEARINGS == 0:
+            caches.clear()
         try:
-            with internals.fresh_traces():
+            with self.watch.tracing(self, self.keeper.model), internals.fresh_traces():
                 jaxpr = jax.make_jaxpr(flat)(list(self.likes.values()), _canonical(KEY), given)
         except PiperError:
             raise
@@ -251,17 +271,17 @@ class JaxPart:
     def in_full_precision(self) -> "JaxPart":
         if self.compute_dtype or self.precision in ("highest", "float32"):
             return self
-        part = copy.copy(self)
+        part = self.as_it_is_now()
         part.precision = "highest"
         return part
 
     def narrowed(self, dtype: str) -> "JaxPart":
-        part = copy.copy(self)
+        part = self.as_it_is_now()
         part.compute_dtype = dtype
         return part
 
     def evaluating(self, function: Callable[..., Any] | None) -> "JaxPart":
-        part = copy.copy(self)
+        part = self.as_it_is_now()
         part.function, part.trains = function or self.function, False
         return part
 

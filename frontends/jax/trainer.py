@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import torch
 
 from piper.frontends.arrays import as_tensor, dtype_of
-from piper.frontends.jax import internals, lending
+from piper.frontends.jax import caches, internals, lending
 from piper.frontends.jax.equations import struct_of
 from piper.frontends.jax.shipping import Shipped, Step, Update
 from piper.frontends.norms import squared_norm
@@ -75,6 +75,7 @@ class JaxTrainer:
         ]
 
     adopt = staticmethod(lending.adopt)
+    clear_caches = staticmethod(caches.clear)
 
     def _only_pieces(self, step: Step) -> bool:
         return all(name in self._pieces for name in step.names)

@@ -1,7 +1,7 @@
 """The state of a PyTorch model and its optimizer, by the names of `named_parameters`."""
 
 import copy
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,11 @@ from piper.frontends.pytorch.optimizers import (
     take_notes,
 )
 from piper.frontends.pytorch.tensors import first_names, like, named_tensors, tensor_at
+from piper.frontends.pytorch.watching import RULES, OptimizerWatch
 from piper.frontends.trees import Tree
+from piper.frontends.watching.slots import Slots
+
+_COUNT = "num_batches_tracked"
 
 
 class TorchKeeper(Keeper):
@@ -39,7 +43,7 @@ class TorchKeeper(Keeper):
         return tensor
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        found = {name: each for name, each in named_tensors(self.model) if name in self.likes}
+        found = dict(self.originals())
         for name, array in self.likes.items():
             if name not in found or array_of(found[name]) != array:
                 raise PiperError(
@@ -88,6 +92,37 @@ class TorchKeeper(Keeper):
                 else:
                     tensor.copy_(read(name))
         return self.model
+
+    def named(self, values: Any) -> Iterable[tuple[str, Any]]:
+        return [(self.names.get(name, name), value) for name, value in super().named(values)]
+
+    def originals(self) -> Mapping[str, Any]:
+        return {name: each for name, each in named_tensors(self.model) if name in self.likes}
+
+    def slots(self) -> Slots:
+        slots = Slots()
+        for module in self.model.modules():
+            for name in RULES.tables:
+                slots.add_entries(vars(module)[name])
+        return slots
+
+    def has_values(self, array: Any) -> bool:
+        return not array.is_meta
+
+    def statistics(self, written: Mapping[str, bool]) -> Collection[str]:
+        """A norm's kernel leaves no record of its writes, and its module counts the batch."""
+        found = []
+        for name in written:
+            if name.endswith(_COUNT):
+                own = [name.removesuffix(_COUNT) + each for each in ("running_mean", "running_var")]
+                if not any(written.get(each) for each in own) and any(
+                    map(written.__contains__, own)
+                ):
+                    found += [name, *own]
+        return found
+
+    def watch_optimizer(self) -> Callable[[], str | None]:
+        return OptimizerWatch(self.optimizer, self._parameter_names())
 
     def _parameter_names(self) -> dict[int, str]:
         return {id(each): name for name, each in self.model.named_parameters()}

@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -16,7 +16,7 @@ from piper.frontends.arrays import array_of, dtype_of, is_float
 from piper.frontends.keeping import Holding
 from piper.frontends.patterns import Patterns, match_tags, match_weights
 from piper.frontends.protocol import MakeTrainer, Segment
-from piper.frontends.pytorch import internals
+from piper.frontends.pytorch import caches, internals
 from piper.frontends.pytorch.code import TorchCode
 from piper.frontends.pytorch.convert import convert
 from piper.frontends.pytorch.divider import TorchDivider
@@ -33,9 +33,14 @@ from piper.frontends.pytorch.separability import check_elementwise, check_separa
 from piper.frontends.pytorch.tensors import as_if_on_cpu
 from piper.frontends.pytorch.trainer import TorchTrainer
 from piper.frontends.pytorch.upkeep import upkeep_of
+from piper.frontends.pytorch.watching import RULES
 from piper.frontends.tape import Tape
 from piper.frontends.trees import Tree, Unpacked
+from piper.frontends.watching.snapshots import TRACING, Watch
+from piper.frontends.watching.walk import Walk
 from piper.trace import Division, Upkeep, Weight
+
+SHAPES_BETWEEN_CLEARINGS = 16
 
 
 class TorchPart:
@@ -73,7 +78,8 @@ class TorchPart:
         if trainable is not None:
             named = dict(model.named_parameters(remove_duplicate=False))
             optimized &= {id(named[name]) for name in match_weights(trainable, list(named))}
-        self.keeper = TorchKeeper(model, optimizer)
+        self.keeper, self.watch = TorchKeeper(model, optimizer), Watch()
+        self._traces, self._generated_before = 0, caches.generated_functions()
         self.weights = {
             name: Weight(array_of(each), each.requires_grad and id(each) in optimized)
             for name, each in self.keeper.tensors().items()
@@ -85,10 +91,19 @@ class TorchPart:
         return torch.device("cpu") if device.type == "meta" else device
 
     def call(self, *arguments: Any) -> Any:
-        if not self.compute_dtype:
-            return self.function(*arguments)
-        with torch.autocast(self.device.type, self.compute_dtype):
-            return self.function(*arguments)
+        with self.watch.calling(self, self.model):
+            if not self.compute_dtype:
+                return self.function(*arguments)
+            with torch.autocast(self.device.type, self.compute_dtype):
+                return self.function(*arguments)
+
+    def walk(self, model: Any, ignored: Collection[str]) -> Walk:
+        return Walk(RULES, ignored).over(model, self.function)
+
+    def as_it_is_now(self) -> "TorchPart":
+        part = copy.copy(self)
+        part.watch = Watch()
+        return part
 
     @contextmanager
     def as_captured(self) -> Iterator[None]:
@@ -125,7 +140,10 @@ class TorchPart:
                     for a in arrays
                 )
             )
-        with self.as_captured(), as_if_on_cpu(self.model):
+        self._traces += 1
+        if self._traces % SHAPES_BETWEEN_CLEARINGS == 0:
+            caches.clear(since=self._generated_before)
+        with self.watch.tracing(self, self.model), self.as_captured(), as_if_on_cpu(self.model):
             exported = export(self.call, self.model, trees, self.tagged, all_tags=self.trains)
         values = convert(exported, tape, inputs, self.keeper.names, self.weights)
         return exported.result.holding(values)
@@ -174,19 +192,19 @@ class TorchPart:
             with NoDropout():
                 return self.function(*args)
 
-        part = copy.copy(self)
+        part = self.as_it_is_now()
         part.function = function
         return part
 
     def narrowed(self, dtype: str) -> "TorchPart":
-        part = copy.copy(self)
+        part = self.as_it_is_now()
         part.compute_dtype = getattr(torch, dtype)
         return part
 
     def evaluating(self, function: Callable[..., Any] | None) -> "TorchPart":
-        part = copy.copy(self)
+        part = self.as_it_is_now()
         part.function, part.trains = function or self.function, False
-        with self.as_captured():
+        with TRACING, self.as_captured():
             self.model.eval()
             part.modes = {module: module.training for module in self.modes}
         return part

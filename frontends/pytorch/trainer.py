@@ -11,6 +11,7 @@ import torch
 from piper.frontends.arrays import array_of, dtype_of
 from piper.frontends.norms import squared_norm
 from piper.frontends.portions import Portion
+from piper.frontends.pytorch import caches
 from piper.frontends.pytorch.optimizers import (
     Blueprint,
     Settings,
@@ -59,6 +60,8 @@ class TorchTrainer:
             for name in group
         }
         self._portions, self._blueprint, self._settings = portions, blueprint, blueprint.settings
+
+    clear_caches = staticmethod(caches.clear)
 
     def clear(self) -> None:
         for flat in self._buckets.values():

@@ -104,7 +104,10 @@ def load_checkpoint(
     PyTorch models and optimizers and NNX modules change in place. For any other JAX model, and for
     optax's state, use the result's. `part` names one part of a checkpoint of `compose`.
     """
-    with blame(origin_of("load_checkpoint")), generations.reading(Path(folder).expanduser()) as saved:
+    with (
+        blame(origin_of("load_checkpoint")),
+        generations.reading(Path(folder).expanduser()) as saved,
+    ):
         keeper = frontend_for(model, optimizer).keep(model, optimizer)
         prefix = f"{part}." if part else ""
         saved.verify(saved.files)

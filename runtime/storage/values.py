@@ -35,7 +35,11 @@ def encode(value: Any, where: str, keep: Callable[[torch.Tensor], str], depth: i
         return items if kind == "list" else {kind: items}
     if type(value) is _MAPPINGS.get(kind):
         pairs = value.items()
-        return {kind: [[encode(x, f"{where}[{k!r}]", keep, depth + 1) for x in (k, v)] for k, v in pairs]}
+        return {
+            kind: [
+                [encode(x, f"{where}[{k!r}]", keep, depth + 1) for x in (k, v)] for k, v in pairs
+            ]
+        }
     if isinstance(value, torch.Tensor) and value.shape == (0,) and value.dtype == torch.float32:
         return {"torch": None}
     if isinstance(value, np.generic) or hasattr(value, "__dlpack__"):

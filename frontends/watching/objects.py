@@ -1,0 +1,37 @@
+"""Reads an object's attributes without running any of its code."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import suppress
+from types import MemberDescriptorType
+from typing import Any
+
+from piper.frontends.watching.slots import Getter
+
+
+def is_array(value: object) -> bool:
+    return hasattr(type(value), "__dlpack__")
+
+
+def namespace(node: Any) -> dict[str, Any] | None:
+    try:
+        found = object.__getattribute__(node, "__dict__")
+    except (AttributeError, TypeError):
+        return None
+    return found if isinstance(found, dict) else None
+
+
+@functools.lru_cache(1024)
+def _members(kind: type) -> list[Any]:
+    """The descriptors of its `__slots__`."""
+    own = (vars(each) for each in kind.__mro__ if "__slots__" in vars(each))
+    return [x for each in own for x in each.values() if isinstance(x, MemberDescriptorType)]
+
+
+def attributes(node: Any) -> Iterator[tuple[Getter, Any, str, Any]]:
+    own = namespace(node) or {}
+    for name, value in list(own.items()):
+        yield dict.get, own, name, value
+    for member in _members(type(node)):
+        with suppress(AttributeError):  # it is unset
+            yield object.__getattribute__, node, member.__name__, member.__get__(node)

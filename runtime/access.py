@@ -1,0 +1,91 @@
+"""Lets the threads that share a run take turns."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from piper.errors import LaunchError, WorkerError
+
+Ticket = tuple[int, str]
+"""A call's thread and name."""
+GRACE_SECONDS = 3.0
+"""How long `close` waits for another thread's step, before it ends the workers under it."""
+_AWAITED = ("save", "export")
+"""The calls that `close` lets finish, as they keep what it would lose."""
+
+
+class Access:
+    """Calls are served in the order of their arrival. With a plain lock, a training loop would take
+    it again before a waiting thread woke up."""
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._queue: deque[Ticket] = deque()
+        """The first is under way."""
+        self._close: Callable[[], None] | None = None
+        """Set once `close` has had to interrupt a call."""
+
+    @contextmanager
+    def turn(self, call: str) -> Iterator[None]:
+        ticket = threading.get_ident(), call
+        if outer := self._own_call():
+            raise LaunchError(
+                f"run.{call} was called from within run.{outer}, as by a signal handler or the loss.\n"
+                f"Set a flag there, and call run.{call} when run.{outer} has returned."
+            )
+        try:
+            with self._changed:
+                self._queue.append(ticket)
+                self._changed.wait_for(lambda: self._queue[0] == ticket)
+            yield
+        except (WorkerError, OSError) as error:
+            if self._close:
+                raise LaunchError(f"The run was closed during run.{call}.") from error
+            raise
+        finally:
+            try:
+                if self._close and self._queue and self._queue[0] == ticket:
+                    self._close()
+            finally:
+                self._leave(ticket)
+
+    def close(self, close: Callable[[], None], interrupt: Callable[[], None]) -> None:
+        """Calls `close` in its turn. If that does not come soon, `interrupt` makes the call under way
+        fail, and `close` is left to that."""
+        if self._own_call():
+            self._close = close
+            interrupt()
+            return
+        ticket = threading.get_ident(), "close"
+        try:
+            with self._changed:
+                self._queue.append(ticket)
+                while not self._await(ticket) and self._is_saving(ticket):
+                    pass
+                if self._queue[0] != ticket:
+                    self._close = close
+                    interrupt()
+                    if not self._await(ticket):
+                        return
+            close()
+        finally:
+            self._leave(ticket)
+
+    def _await(self, ticket: Ticket) -> bool:
+        return self._changed.wait_for(lambda: self._queue[0] == ticket, GRACE_SECONDS)
+
+    def _is_saving(self, ticket: Ticket) -> bool:
+        before = itertools.islice(self._queue, self._queue.index(ticket))
+        return any(call in _AWAITED for _, call in before)
+
+    def _leave(self, ticket: Ticket) -> None:
+        with self._changed:
+            if ticket in self._queue:
+                self._queue.remove(ticket)
+            self._changed.notify_all()
+
+    def _own_call(self) -> str | None:
+        with self._changed:
+            return next((call for own, call in self._queue if own == threading.get_ident()), None)
