@@ -1,6 +1,5 @@
 """Reads an object's attributes without running any of its code."""
 
-import functools
 from collections.abc import Iterator
 from contextlib import suppress
 from types import MemberDescriptorType
@@ -21,7 +20,6 @@ def namespace(node: Any) -> dict[str, Any] | None:
     return found if isinstance(found, dict) else None
 
 
-@functools.lru_cache(1024)
 def _members(kind: type) -> list[Any]:
     """The descriptors of its `__slots__`."""
     own = (vars(each) for each in kind.__mro__ if "__slots__" in vars(each))

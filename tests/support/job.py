@@ -61,6 +61,10 @@ def training(twin):
         wanted = twin.plain(twin.tied, batches, clip_norm=0.5)
         assert losses == pytest.approx(wanted.losses, rel=1e-9)
         assert_equal(twin.named(run.parameters()), wanted.weights, 1e-9, "weights")
+        with pytest.raises(piper.PiperError, match="Only some ranks set head"):
+            run.set_parameters({"head": arrays()["head"]} if RANK else {})
+        run.set_parameters(arrays(seed=RANK))
+        assert_equal(twin.named(run.parameters()), arrays(seed=0), 0, "weights")
         with pytest.raises(WorkerError, match="Rank 0 is in save, but rank 1 is in step"):
             run.step(batches[0]) if RANK else run.save(FOLDER / "saved")
 
