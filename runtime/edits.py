@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from piper import printing
@@ -37,10 +38,10 @@ class _Originals:
         old = self.arrays[key]
         if not is_mutable_array(old):
             return _equal(self.keeper.on_host(key, old), value)
-        is_tensor = isinstance(old, torch.Tensor)
-        return self.probes.could_be(
-            key, value if is_tensor else self.keeper.native(value).__array__()
-        )
+        if isinstance(old, torch.Tensor):
+            return self.probes.could_be(key, value)
+        native = np.asarray(self.keeper.native(value))
+        return native.dtype != old.dtype or self.probes.could_be(key, native)
 
 
 class _Edit(NamedTuple):
@@ -66,6 +67,7 @@ class Edits:
         self._has_seen_weights = True
         """Whether the user has had the present trained weights from the run."""
         self._warned: set[object] = set()
+        self._removed: list[str] = []
         self._look()
         self._optimizers = [named.part.keeper.watch_optimizer() for named in model.parts]
 
@@ -104,6 +106,10 @@ class Edits:
         by_rank = residence.workers.together(call, find, START_UP_SECONDS)
         if any(by_rank):
             self._settle(residence, call, edits, by_rank)
+        self._warn_once(
+            self._removed,
+            "Your model no longer has {}, which the workers go on using.\nCapture again and launch.",
+        )
         for name in filter(None, (written() for written in self._optimizers)):
             self._warn_once(
                 [name],
@@ -119,6 +125,7 @@ class Edits:
                     continue
                 keeper = originals.keeper
                 now = self._originals[prefix] = _Originals(keeper)
+                self._removed += (prefix + k for k in originals.arrays if k not in now.arrays)
                 incidental: Collection[str] = ()
                 if self._trained.isdisjoint(prefix + key for key in written):
                     incidental = [

@@ -182,6 +182,13 @@ class NnxLeaves(Leaves):
         )
         return dotted(path[:-1] if in_variable else path)
 
+    def as_it_is_now(self) -> Leaves:
+        now = super().as_it_is_now()
+        assert isinstance(now, NnxLeaves)
+        if now.named(now._streams).keys() == self.named(self._streams).keys():
+            now._streams = self._streams  # a call of the model itself moves its own on
+        return now
+
     def _in_captured_mode(self) -> Any:
         now = self._nnx.clone(self.model)
         captured = dict(self._nnx.iter_graph(self.build({})))

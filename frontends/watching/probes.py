@@ -45,19 +45,26 @@ class _Probe:
         strides, size = (array.strides, array.size) if is_numpy else (array.stride(), array.numel())
         self.order = sorted(range(array.ndim), key=lambda axis: -strides[axis])
         self.stride = 1 if whole else (size // SAMPLES) | 1  # odd, so as not to keep to a column
+        self.elements: Any
+        if is_numpy:
+            self.elements = _Flat(array.transpose(self.order), self.stride)
+            return
         self.elements = _elements(array, self.order, self.stride)
-        """A view, or for an array with gaps a copy that never changes."""
-        if is_numpy and not array.transpose(self.order).flags.c_contiguous:
-            self.elements = _Gapped(array.transpose(self.order), self.stride)
-        elif not is_numpy and array.is_cpu:
+        if not array.data.permute(self.order).is_contiguous():  # it has gaps, so this is a copy
+            self.elements = self.elements.clone()
+        if array.is_cpu:
             self.elements = np.from_dlpack(self.elements)  # `numpy()` would forbid `resize_`
 
 
-class _Gapped:
+class _Flat:
+    """Every `stride`th element of a NumPy array in any layout."""
+
     def __init__(self, array: np.ndarray, stride: int) -> None:
-        self._array, self._stride = array, stride
+        self._array, self._stride = np.asarray(array), stride
 
     def tobytes(self) -> bytes:
+        if self._stride == 1:
+            return self._array.tobytes()
         return self._array.flat[:: self._stride].tobytes()
 
 
@@ -111,7 +118,9 @@ class Probes:
 
     def could_be(self, name: str, value: Any) -> bool:
         """Whether the array was like `value` in the elements that are compared."""
-        if (probe := self._probes.get(name)) is None or value.ndim != len(probe.order):
+        if (probe := self._probes.get(name)) is None:
+            return True
+        if value.ndim != len(probe.order):
             return False
         elements = _elements(value, probe.order, probe.stride)
         host = elements.cpu().numpy() if isinstance(elements, torch.Tensor) else elements

@@ -58,6 +58,9 @@ class Averaged(nnx.Module):
         return self.beta * (error**2).mean()
 
 
+MODELS = [Distilling, pytest.param(Averaged, marks=pytest.mark.slow)]
+
+
 def call(model, x):
     return model(x)
 
@@ -195,6 +198,15 @@ def test_an_attribute_of_the_model(kind, path):
     refused(graph._model, f"model.{path}")
 
 
+def test_a_call_of_an_nnx_model_with_dropout_changes_nothing_that_matters():
+    model = Averaged()
+    model.drop.rate, model.epoch = 0.5, 0
+    graph = captured(model)
+    model(X)
+    model.epoch = 1
+    staleness.refuse_changes(graph._model)
+
+
 def test_logs_counters_and_neighbours_cost_no_trace_at_each_step(twin, monkeypatch):
     log, state = [], {"beta": 1.0, "step": 0, "calls": 0}
 
@@ -258,7 +270,7 @@ def test_a_write_through_data_shows_in_a_tensor_of_any_size_and_layout(dtype):
 
 
 @pytest.mark.usefixtures("x64")
-@pytest.mark.parametrize("kind", [Distilling, Averaged])
+@pytest.mark.parametrize("kind", MODELS)
 def test_steps_refuse_a_new_value_until_a_switch_and_evaluation_takes_it(pool, kind):
     model, x = kind(), torch.tensor(X)
     run = pool.launch(piper.compile(captured(model)))
@@ -345,6 +357,9 @@ def test_a_write_to_what_is_out_of_date_is_warned_of(pool, tmp_path):
     model.teacher.bias.mul_(2)
     model.shift.add_(1)
     with pytest.warns(UserWarning, match="over teacher.bias from your model, where it had other"):
+        run.step(x)
+    model.teacher.bias = None
+    with pytest.warns(UserWarning, match="no longer has teacher.bias"):
         run.step(x)
 
 

@@ -207,6 +207,7 @@ def test_a_signal_handler_cannot_call_into_a_call(pool, tmp_path, monkeypatch):
     signal.signal(signal.SIGUSR1, before)
 
 
+@pytest.mark.slow
 def test_close_ends_a_step_of_another_thread(monkeypatch):
     monkeypatch.setattr(access, "GRACE_SECONDS", 0.2)
     plan = plan_of(lambda m, b: obey(m(b[0]), b[1]).mean(), (X, torch.tensor(0.0)))

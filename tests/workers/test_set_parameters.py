@@ -24,7 +24,7 @@ CASES = {
     "ZeRO-2": recipe(dp=2, zero=2),
     "both ways": STRATEGIES["both ways"],
 }
-QUICK = [("torch", "TP2 with ZeRO-1"), ("jax", "ZeRO-3")]
+QUICK = [("torch", "TP2 with ZeRO-1")]
 
 
 @pytest.mark.usefixtures("x64")
@@ -57,31 +57,34 @@ def test_some_weights_are_set_and_the_optimizer_goes_on(pool, tmp_path, name, st
     assert_equal(moments(tmp_path / "after"), moments(tmp_path / "before"), 0, "state")
 
 
-def test_experts_and_refusals(pool):
-    shape = replace(models.SHAPE, layers=1, experts=4)
-    model, other = (models.transformer.Transformer(shape).double() for _ in range(2))
-    batch = models.text_batch()
-    graph = piper.capture(
-        lambda m, b: m(b["tokens"]).square().mean(), model, batch, optimizer=sgd(model)
-    )
-    run = pool.launch(piper.compile(graph, recipe(dp=2, ep=2)))
-    before, values = run.parameters(), other.state_dict()
-    name = next(reversed(before))
+def test_nothing_changes_if_one_value_is_refused(pool):
+    model = torch.nn.Linear(2, 2)
+    graph = piper.capture(lambda m, x: m(x).mean(), model, torch.ones(2, 2), optimizer=sgd(model))
+    run, good = pool.launch(piper.compile(graph)), {"bias": torch.zeros(2)}
     for bad, message in [
-        (values | {"absent": torch.ones(1)}, "no weight or buffer 'absent'"),
-        (values | {name: torch.ones(7)}, rf"{name} has the shape .*, not \[7\]"),
-        (values | {name: values[name].to("meta")}, "has no values"),
-        (values | {name: values[name] * 1j}, "cannot hold"),
-        (values | {name: "zeros"}, "is given str"),
-        (other, "a dict by the weights' names"),
+        (good | {"absent": torch.ones(1)}, "no weight or buffer 'absent'"),
+        (good | {"weight": torch.ones(4)}, r"weight has the shape \[2, 2\], not \[4\]"),
+        (good | {"weight": model.weight.to("meta")}, "has no values"),
+        (good | {"weight": model.weight * 1j}, "cannot hold"),
+        (good | {"weight": "zeros"}, "is given str"),
+        (model, "a dict by the weights' names"),
     ]:
         with pytest.raises(piper.PiperError, match=message):
             run.set_parameters(bad)
-    assert_equal(run.parameters(), before, 0, "weights")
-    run.set_parameters(values)
-    assert run.step(batch).loss == pytest.approx(
-        other(batch["tokens"]).square().mean().item(), 1e-9
-    )
+    assert_equal(run.parameters(), model.state_dict(), 0, "weights")
+
+
+@pytest.mark.slow
+def test_experts(pool):
+    def loss(model, batch):
+        return model(batch["tokens"]).square().mean()
+
+    shape, batch = replace(models.SHAPE, layers=1, experts=4), models.text_batch()
+    model, other = (models.transformer.Transformer(shape).double() for _ in range(2))
+    graph = piper.capture(loss, model, batch, optimizer=sgd(model))
+    run = pool.launch(piper.compile(graph, recipe(dp=2, ep=2)))
+    run.set_parameters(other.state_dict())
+    assert run.step(batch).loss == pytest.approx(loss(other, batch).item(), rel=1e-9)
 
 
 @pytest.mark.usefixtures("x64")
