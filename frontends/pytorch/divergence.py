@@ -10,7 +10,7 @@ import torch
 from piper.frontends.pytorch import internals
 from piper.frontends.pytorch.calls import nested
 from piper.frontends.pytorch.trials import Outcome, Trial
-from piper.frontends.pytorch.watching import current_line
+from piper.frontends.pytorch.annotating import current_line
 from piper.frontends.tape import Operation
 
 

@@ -27,7 +27,7 @@ from piper.frontends.pytorch.refusals import (
     valueless,
 )
 from piper.frontends.pytorch.seeds import Seeds
-from piper.frontends.pytorch.watching import Watching, current_line
+from piper.frontends.pytorch.annotating import Annotating, current_line
 from piper.frontends.trees import Tree, Unpacked
 from piper.tags import Numbering, annotate, recording
 
@@ -169,7 +169,7 @@ def _export(step: Step, trees: Sequence[Tree], seeds: Seeds) -> torch.export.Exp
         return (
             valueless(empty[0])
             if empty and "meta" in str(error)
-            else explain(error, watching.data_at)
+            else explain(error, annotating.data_at)
         )
 
     def explaining(*arguments: Any) -> Any:
@@ -180,7 +180,7 @@ def _export(step: Step, trees: Sequence[Tree], seeds: Seeds) -> torch.export.Exp
             raise explained(error) from error
 
     function, step.function[0] = step.function[0], explaining
-    watching = Watching(step.outer_settings, seeds)
+    annotating = Annotating(step.outer_settings, seeds)
     for tree in trees:
         for name, leaf in zip(tree.names, tree.leaves, strict=True):
             check_dense(f"The batch's {name or 'array'}", leaf)
@@ -204,7 +204,7 @@ def _export(step: Step, trees: Sequence[Tree], seeds: Seeds) -> torch.export.Exp
                 for tree in trees
                 for leaf in tree.leaves
             )
-            with watching:
+            with annotating:
                 return torch.export.export(step, leaves, strict=False)
     except PiperError:
         raise

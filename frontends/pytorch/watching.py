@@ -1,62 +1,102 @@
-"""Notes, for each call that is exported, what export itself would lose."""
+"""Where to look for what the user changes in a PyTorch model and its optimizer."""
 
-import inspect
-import traceback
-import warnings
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch import nn
+from torch.optim import Optimizer
 
-from piper.frontends import settings
 from piper.frontends.pytorch import internals
-from piper.frontends.pytorch.dropped_arguments import complete
-from piper.frontends.pytorch.refusals import (
-    check_call,
-    line_of,
-)
-from piper.frontends.pytorch.seeds import Seeds, could_draw
+from piper.frontends.pytorch.optimizers import own_attributes
+from piper.frontends.watching.snapshots import Snapshot
+from piper.frontends.watching.walk import Rules, Walk
 
 
-def current_line() -> str:
-    return line_of(traceback.walk_stack(inspect.currentframe()))
+def _rules() -> Rules:
+    """The names of a module's tables are private, so they are read off an empty one."""
+    module = nn.Module()
+    module.add_module("child", None)
+    module.register_forward_hook(print)
+    module.register_forward_pre_hook(print)
+    own, tables = vars(module), internals.tensor_tables(module)
+    tensors = {name for name, each in own.items() if any(each is table for table in tables)}
+    filled = {name: each for name, each in own.items() if isinstance(each, dict) and each}
+    return Rules(
+        modules=nn.Module,
+        hidden=own.keys() - {"training", *tensors, *filled},
+        tables={*tensors, *(name for name, each in filled.items() if "child" in each)},
+        settled={"training", *tensors},
+    )
 
 
-class Watching(TorchFunctionMode):
-    """Notes each call's line. Export's own stack traces keep only functions named `forward`.
+RULES = _rules()
 
-    Export also drops the model's own changes to torch's settings, its default dtype and its seeds, so
-    this notes those too.
-    """
 
-    def __init__(self, outer_settings: settings.Settings, seeds: Seeds) -> None:
-        super().__init__()
-        self._outer_settings, self._seeds = outer_settings, seeds
-        self.data_at = ""
+class _State(defaultdict[Any, Any]):
+    """An optimizer's `state` that counts writes. The user's is empty while workers train, so to
+    clear it, as a loop does to reset the moments, would leave no other sign."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        source = current_line()
-        check_call(func, source)
-        if getattr(func, "__self__", None) is torch.Tensor.data:
-            self.data_at = self.data_at or source
-        kwargs = complete(func, args, kwargs)
-        generator = kwargs.pop("generator", None)
-        with internals.annotated(
-            source=source,
-            backends=self._attention_backends(),
-            dtype=torch.get_default_dtype(),
-            streams=self._seeds.streams_of(generator) if could_draw(func) else None,
-        ):
-            return func(*args, **kwargs)
+    writes = 0
 
-    def _attention_backends(self) -> settings.Settings | None:
-        changed = settings.changed_since(self._outer_settings)
-        if lost := [name for name in changed if name not in settings.ATTENTION]:
-            warnings.warn(
-                f"The model changes torch.{lost[0]} as it runs, which has no effect in the workers. "
-                "They keep the value that it has at launch.",
-                stacklevel=1,
-            )
-        if changed.keys().isdisjoint(settings.ATTENTION):
-            return None
-        return settings.current(settings.ATTENTION)
+    def __missing__(self, key: Any) -> Any:
+        super().__setitem__(key, {})
+        return self[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.writes += 1
+        super().__setitem__(key, value)
+
+    def pop(self, *arguments: Any) -> Any:
+        self.writes += 1
+        return super().pop(*arguments)
+
+    def clear(self) -> None:
+        self.writes += 1
+        super().clear()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return defaultdict, (dict,), None, None, iter(self.items())
+
+
+class OptimizerWatch:
+    """What an optimizer keeps outside its `param_groups`, which are sent with every step."""
+
+    def __init__(self, optimizer: Optimizer, names: Mapping[int, str]) -> None:
+        """`names` are those of the model's parameters, by id."""
+        self._optimizer, self._names = optimizer, names
+        self._look()
+
+    def _look(self) -> None:
+        optimizer = self._optimizer
+        if type(optimizer.state) is defaultdict:
+            optimizer.state = _State(dict, optimizer.state)
+        self._state, self._writes = optimizer.state, getattr(optimizer.state, "writes", 0)
+        self._length = len(optimizer.state)
+        states = {self._names.get(id(p), ""): own for p, own in optimizer.state.items()}
+        self._filled = {name for name, own in states.items() if own}
+        self._attributes = {
+            name: value
+            for name, value in own_attributes(optimizer).items()
+            if isinstance(value, int | float | str | torch.Tensor) and not name.startswith("_")
+        }
+        self._snapshot = Snapshot(Walk(Rules(), data_only=True).over(states))
+
+    def __call__(self) -> str | None:
+        """What has been written to since the last call."""
+        optimizer, state = self._optimizer, self._optimizer.state
+        for name, value in self._attributes.items():
+            if vars(optimizer).get(name) is not value:
+                self._look()
+                if repr(vars(optimizer).get(name)) != repr(value):
+                    return f"optimizer.{name}"
+        is_written = state is not self._state or getattr(state, "writes", 0) != self._writes
+        if is_written or not self._snapshot.is_current():
+            self._look()
+            return "optimizer.state"
+        if len(state) != self._length:  # to read a parameter's state makes an empty one
+            before = self._filled
+            self._look()
+            return "optimizer.state" if self._filled != before else None
+        return None

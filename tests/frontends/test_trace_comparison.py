@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import piper
 from piper.errors import CaptureError
-from piper.frontends.pytorch import comparison, internals, watching
+from piper.frontends.pytorch import comparison, internals, annotating
 from piper.frontends.pytorch.kernels import eager
 from piper.frontends.pytorch.trials import Trial
 from support import models
@@ -72,7 +72,7 @@ def test_an_argument_that_export_drops_would_be_found():
     def loss(model, batch):
         return functional.l1_loss(model(batch["x"]), batch["y"], weight=batch["y"].abs())
 
-    as_export_has_it = mock.patch.object(watching, "complete", lambda _, __, kwargs: kwargs or {})
+    as_export_has_it = mock.patch.object(annotating, "complete", lambda _, __, kwargs: kwargs or {})
     with as_export_has_it, pytest.raises(CaptureError, match=line_after(loss, 1)):
         capture_stack(loss)
 
