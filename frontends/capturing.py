@@ -84,12 +84,9 @@ def _faithful(
         with keeping_recordings() as recordings:
             return _captured(named, batch, options, dtype), recordings
 
-    def outline(traced: tuple[Captured, list[Recording]]) -> tuple[str, ...]:
-        return tuple(region.kernels.key for region in traced[0].whole.regions)
-
     draws = Draws(*((each.function, each.model) for each in parts.values()))
     try:
-        model, recordings = draws.checked(trace, outline)
+        model, recordings = draws.checked(trace, lambda traced: traced[0].whole_variant.outline())
         if recordings:
             from piper.frontends.pytorch.comparison import compare
 

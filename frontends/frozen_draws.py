@@ -13,7 +13,7 @@ from piper import printing
 from piper.errors import CaptureError, PiperError
 from piper.frontends.generators import Generator, reachable
 from piper.frontends.sources import is_model_file
-from piper.origin import line
+from piper.origin import line, warn
 
 T = TypeVar("T")
 
@@ -67,10 +67,9 @@ class Draws:
                     f"\n{_REPAIR}"
                 )
         if not is_certain:
-            warnings.warn(
+            warn(
                 f"{self._describe(trace, used)}. A few draws gave the same trace, but if another "
-                f"would not, it is never used. {_REPAIR}",
-                stacklevel=4,
+                f"would not, it is never used. {_REPAIR}"
             )
         return traced
 

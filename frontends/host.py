@@ -54,6 +54,11 @@ class HostFunction:
             segment = Segment(tape.values, run, free_values(run), (), made)
             self._stages.append(_Stage(code(tape._part_of[run[0]], segment), segment.inputs, made))
 
+    @property
+    def key(self) -> tuple[str | None, ...]:
+        """Equal for functions that compute the same."""
+        return tuple(stage.code.key if stage.code else None for stage in self._stages)
+
     def __call__(self, value_of: Callable[[int], torch.Tensor]) -> list[torch.Tensor]:
         known: dict[int, torch.Tensor] = {}
 

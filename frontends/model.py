@@ -20,12 +20,12 @@ from piper.frontends.protocol import Code, Part, Rounding, Segment
 from piper.frontends.results import Reports, results
 from piper.frontends.rows.pooling import NO_POOLING, Pooling
 from piper.frontends.rows.verdict import Combination
-from piper.frontends.splitting import Splitting, warn_at_users_line
+from piper.frontends.splitting import Splitting
 from piper.frontends.tensor.axes import Divider
 from piper.frontends.tensor.trials import Request
 from piper.frontends.trees import Tree
 from piper.frontends.variant import NamedPart, Purpose, Variant
-from piper.origin import blame
+from piper.origin import blame, warn
 from piper.trace import Division, Trace, Upkeep, Weight
 
 MOST_VARIANTS = 32
@@ -118,7 +118,7 @@ class Captured:
                 "Its tags, and the weights that each uses, must not depend on the size of the batch."
             )
         for text in self.splitting.verdict(pieces).warnings:
-            warn_at_users_line(text)
+            warn(text)
         return variant.trace
 
     def cut(

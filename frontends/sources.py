@@ -14,6 +14,7 @@ _FRAMEWORKS = tuple(
         "transformers/utils",
     )
 )  # fmt: skip
+_TRACER = os.path.join(origin.PACKAGE, "frontends", "variant.py")
 _WRAPPERS = (os.path.join("transformers", "modeling_layers.py"), "typing_extensions.py")
 
 
@@ -30,8 +31,13 @@ def is_model_file(filename: str) -> bool:
 
 
 def model_line(frames: Iterable[tuple[str, int | None]], libraries: tuple[str, ...]) -> str:
-    """The first of `frames`, given innermost first, that is in none of the `libraries`' folders."""
+    """The first of `frames`, given innermost first, that is in none of the `libraries`' folders.
+
+    The frames from which the trace was asked for do not count: they differ from one trace to the next.
+    """
     for filename, number in frames:
+        if filename == _TRACER:
+            break
         if is_model_file(filename) and not filename.startswith(libraries):
             return origin.line(filename, number)
     return ""

@@ -1,15 +1,10 @@
 """Asks, once for each number of pieces, whether a model's batch may be cut into them."""
 
 import functools
-import inspect
-import itertools
-import traceback
-import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from piper import origin
 from piper.errors import BatchError
 from piper.frontends.rows.describing import program_of
 from piper.frontends.rows.pooling import NO_POOLING, Reduction
@@ -18,6 +13,7 @@ from piper.frontends.rows.twins import Twins
 from piper.frontends.rows.verdict import Combination, Question, Verdict, Weighting, judge
 from piper.frontends.trees import Tree
 from piper.frontends.variant import Variant
+from piper.origin import warn
 
 if TYPE_CHECKING:
     from piper.frontends.model import Captured
@@ -61,7 +57,7 @@ class Splitting:
             known = self.verdict(pieces).warnings
             for text in self._judge(piece, rows, pieces).warnings:
                 if text not in known:
-                    warn_at_users_line(text)
+                    warn(text)
 
     @functools.cached_property
     def _whole(self) -> Program:
@@ -109,11 +105,3 @@ def _fitting(
             "Put the batch's axis first, or reduce it."
         )
     return how if whole == piece else "joined"
-
-
-def warn_at_users_line(text: str) -> None:
-    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    inside = itertools.takewhile(
-        lambda name: name.startswith((origin.PACKAGE, functools.__file__)), files
-    )
-    warnings.warn(text, stacklevel=1 + sum(1 for _ in inside))

@@ -1,7 +1,7 @@
 """A model traced for one shape of microbatch, with what the host computes before and after it."""
 
 import copy
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
@@ -172,6 +172,18 @@ class Variant:
             return torch.zeros(array.shape, dtype=dtype_of(array))  # only its shape is used
 
         return self._functions[key](read)[0]
+
+    def outline(self) -> Hashable:
+        """Equal for variants that compute the same, on the devices and on the host."""
+        regions = tuple(
+            (each.tags, each.inputs, each.outputs, each.weights, each.kernels.key)
+            for each in self.trace.regions
+        )
+        counted = [count.value for count in self.counts.values()]
+        counting = ancestors(self.traced.operations, counted)
+        on_host = [HostFunction(self.traced, counting, counted, self._code)]
+        on_host += (function for function, _ in self.folds)
+        return regions, tuple(function.key for function in on_host), self.result.structure
 
     def label(self, position: int) -> str:
         """Of one of the results, for a message."""

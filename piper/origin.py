@@ -1,7 +1,10 @@
 """Which line of the user's program an edit or an error belongs to."""
 
+import contextlib
+import functools
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,6 +14,7 @@ from piper.errors import PiperError
 
 PACKAGE = os.path.dirname(__file__) + os.sep
 _COMMANDS = f"{PACKAGE}cli{os.sep}"
+_PASSED_THROUGH = (PACKAGE, contextlib.__file__, functools.__file__)
 
 _applying: ContextVar[str | None] = ContextVar("piper directive", default=None)
 
@@ -38,6 +42,15 @@ def origin_of(name: str) -> str:
     if frame is None:
         return f"{name}(...)"
     return f"{name}(...) at {line(frame.f_code.co_filename, frame.f_lineno)}"
+
+
+def warn(message: str) -> None:
+    """Issues a warning that points at the user's line, from any depth."""
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_code.co_filename.startswith(_PASSED_THROUGH):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from piper.frontends.keeping import Keeper
 from piper.frontends.model import Captured
 from piper.frontends.watching.probes import Probes, is_mutable_array
 from piper.frontends.watching.snapshots import TRACING
-from piper.frontends.watching.warning import warn
+from piper.origin import warn
 from piper.runtime.residence import Residence
 from piper.runtime.workers import START_UP_SECONDS
 

@@ -12,8 +12,7 @@ from piper.costs import Measured
 from piper.errors import LaunchError
 from piper.frontends.batches import Batch
 from piper.frontends.watching.snapshots import TRACING
-from piper.frontends.watching.warning import warn
-from piper.origin import blame, origin_of
+from piper.origin import blame, origin_of, warn
 from piper.plan import Plan
 from piper.progress import working
 from piper.runtime import gpus, replacements, switching

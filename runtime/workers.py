@@ -10,7 +10,7 @@ from typing import Any
 
 from piper.errors import CheckpointError, LaunchError, WorkerError
 from piper.frontends.settings import PRIORITY, Settings, changed_since, current
-from piper.frontends.watching.warning import warn
+from piper.origin import warn
 from piper.runtime import channel, gpus
 from piper.runtime.devices.base import Channel, Membership
 from piper.runtime.processes import environment

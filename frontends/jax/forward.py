@@ -67,7 +67,9 @@ class Forward(Inliner):
         wanted = scopes or not self._stateful.isdisjoint(operands)
         if wanted and name == "scan":
             return self._unroll(traced, operands)
-        if wanted and name in internals.CHECKPOINTS:
+        # A scalar may be a mean over tokens, whose count is fed from outside the checkpoint.
+        has_scalar = any(not result.aval.shape for result in traced.outvars)
+        if (wanted or has_scalar) and name in internals.CHECKPOINTS:
             outside = self.checkpoint
             self.checkpoint = outside or Checkpoint(traced.params.get("policy"))
             results = self.jaxpr(internals.body(traced), operands)

@@ -3,7 +3,6 @@
 import math
 import re
 import traceback
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -20,6 +19,7 @@ from piper.frontends.pytorch.resizing import Resizing
 from piper.frontends.pytorch.tensors import tensor_at
 from piper.frontends.pytorch.trials import GRADIENT, Outcome, Trial
 from piper.frontends.trees import Tree
+from piper.origin import warn
 
 # Seconds on one core, as `_seconds` estimates them. Tracing takes some 7 ms for each operation.
 _UNNOTICED = 0.02
@@ -110,11 +110,10 @@ def _judge(trial: Trial) -> None:
     if (difference := _difference(got, wanted, tolerance)) is None:
         return
     if _difference(_attempt(trial.of_code) or {}, wanted, tolerance):
-        warnings.warn(
+        warn(
             f"The loss function gives another value for {difference.label} at each call, for a reason "
             "that the trace does not hold, such as a counter or a clock. Every step will use the "
-            "value that was traced. Pass what changes in the batch, as a 0-d array.",
-            stacklevel=7,
+            "value that was traced. Pass what changes in the batch, as a 0-d array."
         )
         return
     # Some functions magnify rounding, as a choice among nearly equal scores does.

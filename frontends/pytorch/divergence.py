@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from piper.frontends.pytorch import internals
+from piper.frontends.pytorch.annotating import current_line
 from piper.frontends.pytorch.calls import nested
 from piper.frontends.pytorch.trials import Outcome, Trial
-from piper.frontends.pytorch.annotating import current_line
 from piper.frontends.tape import Operation
 
 

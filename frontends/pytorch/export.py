@@ -13,6 +13,7 @@ from piper.errors import CaptureError, PiperError
 from piper.frontends import settings
 from piper.frontends.patterns import never_called
 from piper.frontends.pytorch import autograd_internals, internals
+from piper.frontends.pytorch.annotating import Annotating, current_line
 from piper.frontends.pytorch.attributes import check_no_state, differing, kept_tensors, restoring
 from piper.frontends.pytorch.calls import Layout
 from piper.frontends.pytorch.default_dtype import default_dtype
@@ -27,7 +28,6 @@ from piper.frontends.pytorch.refusals import (
     valueless,
 )
 from piper.frontends.pytorch.seeds import Seeds
-from piper.frontends.pytorch.annotating import Annotating, current_line
 from piper.frontends.trees import Tree, Unpacked
 from piper.tags import Numbering, annotate, recording
 

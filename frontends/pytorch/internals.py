@@ -217,6 +217,10 @@ def arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> di
     return defaults | dict(zip((a.name for a in declared), args, strict=False)) | kwargs
 
 
+def argument_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
 def defining_module(op: OpOverload) -> str | None:
     """The module whose import registers a custom operator: that of its function, or of its fake."""
     if definition := torch._library.custom_ops.OPDEFS.get(op._schema.name):

@@ -141,11 +141,7 @@ def _layer(call: Operands) -> bool:
         call.map(out=())
     elif name in _BY_EXAMPLE or (spatial and "conv" in name):
         _by_example(call)
-    elif (
-        spatial
-        or name in _LAST_AXES
-        or name.startswith("linalg_")
-    ):
+    elif spatial or name in _LAST_AXES or name.startswith("linalg_"):
         _on_last_axes(call, int(spatial[2]) if spatial else _LAST_AXES.get(name, 2))
     else:
         return False

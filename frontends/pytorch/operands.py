@@ -1,6 +1,6 @@
 """One call of a PyTorch operator, with the means to write it down as steps."""
 
-import functools
+import operator
 from collections.abc import Hashable, Iterable
 from typing import Any
 
@@ -21,12 +21,10 @@ class Operands:
     def __init__(self, operation: Operation, program: Program) -> None:
         self.program, self.outputs = program, list(operation.outputs)
         call, self._inputs = operation.payload, operation.inputs
-        self.op: Any = functools.reduce(getattr, call.target.split("."), torch.ops)
+        self.op: Any = operator.attrgetter(call.target)(torch.ops)
         self.name = operation.name.strip("_")
-        order = internals.arguments(self.op, range(99), {})
-        self.given: dict[str, Any] = dict(
-            sorted(call.arguments.items(), key=lambda each: order[each[0]])
-        )
+        names = internals.argument_names(self.op)
+        self.given: dict[str, Any] = {n: call.arguments[n] for n in names if n in call.arguments}
         found: list[Any] = []
         nested(found.append, self.given)
         self.tensors = [self.tensor(each) for each in found if isinstance(each, Input)]

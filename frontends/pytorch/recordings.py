@@ -36,12 +36,12 @@ class Recording:
 
     @cached_property
     def needed(self) -> list[Operation]:
-        """The operations that the results and the buffers take. A pooled count is this batch's own."""
+        """The operations that the results and the buffers take."""
         wanted, found = {*self.results, *self.changes.values()}, []
         for operation in reversed(self.operations):
             if not wanted.isdisjoint(operation.outputs):
                 found.append(operation)
-                wanted.update(self.tape._counts.get(value, value) for value in operation.inputs)
+                wanted.update(operation.inputs)
         return found[::-1]
 
 

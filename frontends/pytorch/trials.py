@@ -47,22 +47,19 @@ class Trial:
 
     def of_recording(self, notify: Callable[[Operation], None] | None = None) -> Outcome:
         """The recorded operations, one by one. `notify` is told of each before it runs."""
-        recording, counts = self.recording, self.recording.tape._counts
+        recording = self.recording
         inputs, weights = self._copies(torch.contiguous_format)
         known = dict(zip(recording.inputs, inputs, strict=True))
         known |= {value: weights[name] for name, value in recording.weights.items()}
-
-        def read(value: int) -> torch.Tensor:
-            return known[counts.get(value, value)]
-
         with self._apart():
             for operation in recording.needed:
                 if notify:
                     notify(operation)
-                made = self._run(operation, list(map(read, operation.inputs)))
+                made = self._run(operation, [known[value] for value in operation.inputs])
                 known.update(zip(operation.outputs, made, strict=True))
-            changed = {name: read(value) for name, value in recording.changes.items()}
-            return self._outcome(list(map(read, recording.results)), changed, inputs, weights)
+            changed = {name: known[value] for name, value in recording.changes.items()}
+            results = [known[value] for value in recording.results]
+            return self._outcome(results, changed, inputs, weights)
 
     def nudged(self, by: float) -> "Trial":
         """With every floating-point number off by up to this fraction, as if rounded otherwise."""

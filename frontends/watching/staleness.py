@@ -11,7 +11,7 @@ from piper.errors import CaptureError, PiperError
 from piper.frontends.variant import Variant
 from piper.frontends.watching.snapshots import TRACING, Change, Watch, Watched
 from piper.frontends.watching.walk import ATOMS
-from piper.frontends.watching.warning import warn
+from piper.origin import warn
 
 if TYPE_CHECKING:
     from piper.frontends.model import Captured
@@ -59,7 +59,7 @@ def _traces_alike(model: "Captured") -> bool:
         again = Variant.of(parts, model.example.tree, model.example.split, model._purpose)
     except PiperError:
         return False
-    return _computation(again) == _computation(model._uncut.whole_variant)
+    return again.outline() == model._uncut.whole_variant.outline()
 
 
 def _warn_of_counters(model: "Captured") -> None:
@@ -96,17 +96,6 @@ def _are_harmless(model: "Captured", changes: Changes) -> bool:
                 "steps go on as they were captured.\nIf it is meant to matter, pass it in the batch."
             )
     return True
-
-
-def _computation(variant: Variant) -> object:
-    """Equal for variants that compute the same."""
-    regions = [
-        (each.tags, each.inputs, each.outputs, each.weights, each.kernels.key)
-        for each in variant.trace.regions
-    ]
-    on_host = (*variant.counts.values(), *(function for function, _ in variant.folds))
-    stages = [stage.code and stage.code.key for each in on_host for stage in each._stages]
-    return regions, stages, variant.result.structure
 
 
 def _refusal(changes: list[Change]) -> str:

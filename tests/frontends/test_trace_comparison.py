@@ -12,7 +12,7 @@ from torch.nn import functional
 
 import piper
 from piper.errors import CaptureError
-from piper.frontends.pytorch import comparison, internals, annotating
+from piper.frontends.pytorch import annotating, comparison, internals
 from piper.frontends.pytorch.kernels import eager
 from piper.frontends.pytorch.trials import Trial
 from support import models

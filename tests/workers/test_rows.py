@@ -149,7 +149,7 @@ def test_check_fails_a_balance_loss_per_microbatch_unless_that_is_meant(pool):
 
 def test_a_balance_loss_is_not_added_up_over_microbatches():
     graph, _ = mixtral(balance=True, loss_weight="sum")
-    with pytest.raises(BatchError, match="not a sum(.|\n)*leave out num_items_in_batch"):
+    with pytest.raises(BatchError, match=r"not a sum(.|\n)*leave out num_items_in_batch"):
         piper.compile(graph, piper.split(4))
 
 
