@@ -62,6 +62,13 @@ def not_a_sum(step: Step, pieces: int) -> str:
     )
 
 
+def added_means(step: Step, pieces: int) -> str:
+    return (
+        f'The loss is a mean over the batch{step.at}, and loss_weight="sum" adds up that of each '
+        f"microbatch, which gives about {pieces} times the whole batch's.\nLeave loss_weight out. {_MEANT}"
+    )
+
+
 def loss_warning(finding: Finding) -> str:
     if finding.cause is Cause.POOLS:
         text = f"has a term on an inner layer's statistics{finding.step.at}, such as a balance loss"

@@ -70,6 +70,8 @@ class Reduction:
             return stacked.amax(0) if self.how == "max" else stacked.amin(0)
         if self.growth == 1:
             return torch.stack([_widened(part) for part in parts]).sum(0)
+        if not self.growth and all(torch.equal(part, parts[0]) for part in parts):
+            return parts[0]  # which keeps a shared array exact, and in its type
         fractions = (share.of_loss if self.by_loss else share.of_rows for share in shares)
         wide = torch.promote_types(parts[0].dtype, torch.float64)
         pairs = zip(parts, fractions, strict=True)

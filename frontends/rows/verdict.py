@@ -19,7 +19,7 @@ from piper.frontends.rows.kinds import (
     Use,
 )
 from piper.frontends.rows.nesting import Fact
-from piper.frontends.rows.pooling import Count, Place, Places, Pooling, Reduction, Sources
+from piper.frontends.rows.pooling import NO_POOLING, Count, Place, Places, Pooling, Reduction, Sources
 from piper.frontends.rows.steps import Step, behind, flattened
 from piper.frontends.rows.twins import Twins
 from piper.frontends.rows.visit import Visit
@@ -196,7 +196,12 @@ class _Judge:
             raise BatchError(messages.not_a_mean(wrong[0], question.pieces))
         if question.weighting == "sum":
             if wrong := [step for growth, step in self._terms(loss) if growth != 1]:
-                raise BatchError(messages.not_a_sum(wrong[0], question.pieces))
+                if any(growth for growth, _ in self._terms(loss)):
+                    raise BatchError(messages.not_a_sum(wrong[0], question.pieces))
+                # All is a mean, as in a loop that accumulates `loss / microbatches`.
+                warning = messages.added_means(wrong[0], question.pieces)
+                said = [] if question.per_microbatch else [warning]
+                return Verdict(NO_POOLING, ["weighted"], said, departs=True)
 
         uses = sorted(loss.trail.uses, key=lambda use: (self._order[use.step], use.value))
         counts = (count for use in uses for count in self._count(use, self._follower.facts) or ())

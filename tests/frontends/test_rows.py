@@ -207,6 +207,8 @@ def test_under_sum_every_term_is_a_sum(framework):
             divide(lambda z, b, w, xp, term=term: z.sum() + term(z, w))
     with pytest.raises(BatchError, match="not a sum"):
         divide(lambda z, b, w, xp: (z @ w).sum() + (z.mean(0) ** 2).sum())
+    [warning] = divide(lambda z, b, w, xp: z.mean() / 2)
+    assert "about 2 times the whole batch's" in warning
 
 
 @pytest.mark.parametrize("framework", [InTorch, InJax])
@@ -225,11 +227,11 @@ def test_a_backward_may_not_make_up_or_bend_a_gradient_of_weights(framework):
 
 
 def test_noise_for_the_rows_must_come_from_pipers_key_or_their_own():
-    def divide(noise):
+    def divide(noise, **options):
         def loss(z, b, w, xp):
             return ((z + noise(z, b)) ** 2).mean()
 
-        return told(InJax(loss, across_rows="microbatch").graph, 2)
+        return told(InJax(loss, **options).graph, 2)
 
     def each(keys):
         return jax.vmap(lambda key: jax.random.normal(key, (3,)))(keys)
@@ -244,7 +246,7 @@ def test_noise_for_the_rows_must_come_from_pipers_key_or_their_own():
         lambda z, b: folded(own, jnp.arange(len(z))),
     ):
         with pytest.raises(BatchError, match=r"same noise.\nTake the key from piper.rng\(\)"):
-            divide(noise)
+            divide(noise, across_rows="microbatch")
     for noise in (
         lambda z, b: jax.random.normal(piper.rng(), z.shape),
         lambda z, b: each(jax.random.split(piper.rng(), len(z))),
@@ -252,7 +254,7 @@ def test_noise_for_the_rows_must_come_from_pipers_key_or_their_own():
         lambda z, b: folded(own, b["i"]),
         lambda z, b: jax.random.normal(own, (3,)),
     ):
-        assert told(InJax(lambda z, b, w, xp, noise=noise: (z * noise(z, b)).mean()).graph, 2) == []
+        assert divide(noise) == []
 
 
 @pytest.mark.parametrize("framework", [InTorch, InJax])

@@ -30,6 +30,7 @@ def assert_equals_the_whole_batch(pool, case, strategy, sizes):
                 for each in (result.aux, aux)
             )
             assert_equal(got, wanted, 1e-9, "aux")
+            assert got["shared"].dtype == wanted["shared"].dtype
 
 
 @pytest.mark.parametrize(
@@ -61,6 +62,7 @@ def metrics(z, b, xp):
         "masked": masked(z, b).sum() / b["m"].sum(),
         "frequencies": (z > 0).sum(0) * b["n"] / (z > -9).sum(),
         "rows": z[:, 0],
+        "shared": xp.arange(3),
     }
 
 
