@@ -144,8 +144,8 @@ class _Judge:
         return None
 
     def _findings(self, fact: Fact, with_bends: bool = True) -> list[Finding]:
-        """What is wrong with a result, in the order of the trace. Uses of the length come last, as
-        they are often only the means of a slice or a lookup."""
+        """What is wrong with a result, in the order of the trace. What often only follows from another
+        fault comes last: a division by a count that cannot be fed, and uses of the length."""
         kind, found = fact.kind, set(fact.trail.findings)
         if isinstance(kind, Pooled) and with_bends:
             found |= kind.bends
@@ -155,7 +155,11 @@ class _Judge:
             found.update(visit.findings)
         if any(each.cause is Cause.PAIRS for each in found):  # its labels are positions
             found = {each for each in found if each.cause is not Cause.LENGTH}
-        return sorted(found, key=lambda f: (f.cause is Cause.LENGTH, self._order[f.step], f.text))
+        unfed = {step for step, _ in self._own_counts}
+        return sorted(
+            found,
+            key=lambda f: (f.cause is Cause.LENGTH, f.step in unfed, self._order[f.step], f.text),
+        )
 
     def verdict(self) -> Verdict:
         question, facts = self._question, self._follower.facts

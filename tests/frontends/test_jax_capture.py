@@ -474,7 +474,7 @@ def test_bad_arguments():
             "0.b is to be trained, but the loss gives it a new value",
         ),
         ({"model": {"w": np.zeros(2, jnp.int4)}}, "w is int4, which cannot be sent"),
-        ({"batch": pairs() | {"key": jax.random.key(0)}}, "key .* cannot be sent"),
+        ({"batch": pairs() | {"key": jax.random.key(0)}}, "key is a random key"),
     ]:
         with pytest.raises(piper.PiperError, match=message):
             capture(**options)

@@ -323,7 +323,7 @@ def test_a_batch_too_small_to_split():
         (lambda m, b: squared_error(m, b).sqrt(), "applies sqrt"),
         (lambda m, b: (m(b["x"]) * b["y"]).sum() / (m(b["y"]) > 0).sum(), "applies div"),
         (lambda m, b: (m(b["x"]) * (b["y"] > 0)).sum() / (b["y"] > 0).sum(), None),
-        (lambda m, b: (m(b["x"]) * (b["y"] > 0)).mean() / (b["y"] > 0).sum(), "applies div"),
+        (lambda m, b: (m(b["x"]) * (b["y"] > 0)).mean() / (b["y"] > 0).sum(), "not a mean"),
         (lambda m, b: (m(b["x"]).sum() / (b["y"] > 0).sum()).exp(), "applies exp"),
         (
             lambda m, b: (
