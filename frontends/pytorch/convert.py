@@ -201,6 +201,8 @@ def _block(node: fx.Node, args: list[Any], recorder: Recorder) -> Any:
             recorder.autocast = (dtype or torch.get_autocast_dtype(device)) if enabled else None
     else:
         recorder.source = internals.annotation(node, "source") or recorder.source
+        if "functorch" in getattr(node.target, "__module__", ""):
+            name = "torch.vmap or another transform of torch.func"
         recorder.refuse(
             f"The model uses {name or node.target}, which Piper cannot cut into regions",
             "Write it with ordinary tensor operations, such as torch.where.",

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from piper.frontends.pytorch.calls import Input
 from piper.frontends.pytorch.operands import Operands
-from piper.frontends.rows.steps import Labels, Lookup, Map, Reshape, last
+from piper.frontends.rows.steps import Labels, Lookup, Map, Opaque, Reshape, last
 
 _Writes = Literal["set", "add"] | None
 
@@ -16,12 +16,12 @@ def describe(call: Operands) -> bool:
     result = tuple(range(len(call.result)))
     if name in ("index", "index_put", "unsafe_index"):
         return _advanced(call)
-    if name == "embedding":
-        if given["scale_grad_by_freq"]:  # it counts the batch's tokens in its backward pass
-            call.map(out=(), traits={"verb": "counts along"})
-        else:
-            operands = {"weight": (None, result[-1]), "indices": result[:-1]}
-            _add(call, operands, result, [(0, 1)])
+    if given.get("scale_grad_by_freq"):  # it counts the batch's tokens in its backward pass
+        call.map(out=(), traits={"verb": "counts along"})
+    elif name == "embedding":
+        _add(call, {"weight": (None, result[-1]), "indices": result[:-1]}, result, [(0, 1)])
+    elif name == "embedding_bag":
+        return _equal_bags(call)
     elif name == "take":
         call.map(index=result, out=result, traits={"verb": "selects among"})
     elif name == "index_select":
@@ -41,6 +41,25 @@ def describe(call: Operands) -> bool:
         _add(call, {"self": table} | own, table, [(axis, 1)], _writes(call))
     else:
         return False
+    return True
+
+
+def _equal_bags(call: Operands) -> bool:
+    """For a matrix of indices, which PyTorch flattens, with the offsets of its rows from `arange`."""
+    program, offsets, (bags, _) = call.program, call.value("offsets"), call.result
+    maker = next((each for each in program.tape.operations if offsets in each.outputs), None)
+    if maker is None or maker.name != "arange":
+        return False
+    start, size = (maker.payload.arguments.get(key) for key in ("start", "step"))
+    if start != 0 or not size or call.shape("indices") != (bags * size,):
+        return False
+    inputs = [call.value("weight")]
+    for key in filter(call.has, ("indices", "per_sample_weights")):
+        program.add(Reshape(), [call.value(key)], [by_bag := program.value((bags, size))])
+        inputs.append(by_bag)
+    labels = ((None, None), *[("bags", None)] * (len(inputs) - 1))
+    program.add(Map(labels, (("bags", None),), verb="selects among"), inputs, call.outputs[:1])
+    program.add(Opaque(), [], call.outputs[1:])  # which only its backward pass reads
     return True
 
 

@@ -179,8 +179,10 @@ def _reduces_with_places(call: Operands, result: Labels, reduces: Reduction) -> 
 def _along(call: Operands) -> bool:
     fixed = {"msort": [0], "flipud": [0], "fliplr": [1], "multinomial": [len(call.labels) - 1]}
     axes = fixed.get(call.name) or call.axes("dim", "dims")
+    if call.name == "renorm":  # its `dim` is the one that it keeps apart
+        axes = [axis for axis in range(len(call.labels)) if axis not in axes]
     if "cross" in call.name and call.given.get("dim") is None:
-        axes = [call.shape().index(3)]
+        axes = call.given["dim"] = [call.shape().index(3)]  # a setting, which 3 rows change
     if call.name.startswith("fft_") and call.given.get("dim") is None and call.given.get("s"):
         axes = axes[-len(call.given["s"]) :]
     if not call.tensors or len(call.result) != len(call.labels):

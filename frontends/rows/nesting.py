@@ -53,7 +53,8 @@ def _either(visit: Visit, facts: Sequence[Fact], shape: Shape, adds: bool = Fals
 def follow_branches(visit: Visit, rule: Branches, run: Run) -> list[Fact]:
     choice, *given = _facts(visit)
     if choice.kind not in (Shared(), Shared(zero=True)):
-        visit.note(Cause.MIXES, "branches on the batch as a whole, with {}")
+        cause = Cause.POOLS if isinstance(choice.kind, Pooled) else Cause.MIXES
+        visit.note(cause, "branches on the batch as a whole, with {}")
     results = zip(*(run(body, given) for body in rule.bodies), strict=True)
     found = map(_either, [visit] * len(visit.output_shapes), results, visit.output_shapes)
     return [fact._replace(trail=Trail.of([fact.trail, choice.trail])) for fact in found]

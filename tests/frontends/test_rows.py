@@ -108,6 +108,7 @@ MIXING = cases(
         "top k": (lambda z, b, w, xp: z.flatten().topk(2)[0].mean(), "selects"),
         "variance": (lambda z, b, w, xp: z.var(0).mean(), "var .* over the batch"),
         "own labels": (lambda z, b, w, xp: functional.cross_entropy(z, z.argmax(1)), "batch alone"),
+        "renorm": (lambda z, b, w, xp: z.renorm(2, 1, 0.5).mean(), "mixes"),
         "rows as time": (lambda z, b, w, xp: functional.avg_pool1d(z.T, 3, 1, 1).mean(), "mixes"),
     },
     {
@@ -180,6 +181,24 @@ def test_what_is_taken_per_microbatch_is_warned_of_unless_it_is_meant(framework,
 
 def test_a_contrastive_loss_is_warned_of_for_microbatches_of_one_row():
     assert all(told(framework(contrastive).graph, 6) for framework in (InTorch, InJax))
+
+
+@pytest.mark.filterwarnings("ignore:Using torch.cross")
+def test_a_cross_product_may_not_take_three_rows_for_its_vectors():
+    graph = InTorch(lambda z, b, w, xp: torch.cross(z, b["x"]).mean()).graph
+    assert not told(graph, 3)
+    with pytest.raises(BatchError, match="length as a value, in cross"):
+        told(graph, 2)
+
+
+def test_a_branch_on_a_count_is_taken_with_the_loss_weight_that_its_refusal_names():
+    def loss(z, b, w, xp):
+        count = b["m"].sum()
+        return jax.lax.cond(count > 0, lambda: (z * b["m"]).sum() / count, lambda: 0.0)
+
+    with pytest.raises(BatchError, match="loss_weight=lambda"):
+        told(InJax(loss).graph, 2)
+    assert not told(InJax(loss, loss_weight=lambda b: b["m"].sum()).graph, 2)
 
 
 def test_batch_norm_needs_no_warning():

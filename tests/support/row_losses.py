@@ -185,6 +185,10 @@ SEPARATE = cases(
         "cross-entropy": lambda z, b, w, xp: functional.cross_entropy(z, b["y"]) * b["n"],
         "gather": lambda z, b, w, xp: z.gather(1, b["i"][:, None]).square().mean(),
         "norms": lambda z, b, w, xp: z.norm(dim=1).mean() + z.max(-1).values.mean(),
+        "renorm": lambda z, b, w, xp: (z.renorm(2, 0, 0.5) * b["x"]).mean(),
+        "bags": lambda z, b, w, xp: (
+            functional.embedding_bag(b["m"].long(), w, per_sample_weights=z, mode="sum") ** 2
+        ).mean(),
         "length in a tensor": lambda z, b, w, xp: z.sum() / torch.tensor(len(z)),
         "written row by row": written_row_by_row,
         "changed through views": changed_through_views,
@@ -217,6 +221,7 @@ OVER_A_COUNT = cases(
         "all but padding": lambda z, b, w, xp: (
             masked(z, b).sum() / (3 * len(z) - (1 - b["m"]).sum())
         ),
+        "and one for each row": lambda z, b, w, xp: masked(z, b).sum() / (b["m"].sum() + len(z)),
         "product": lambda z, b, w, xp: (
             (z**2).reshape(-1) @ b["m"].reshape(-1) / b["m"].sum(1).sum()
         ),

@@ -246,8 +246,8 @@ def test_unmodified_transformers_models_with_their_balance_loss(pool, family):
         )
 
     wanted = plain.plain_outcome(looped, model, batches, plain.sgd)
-    tags = {"LAYER": "model.layers.*"}
-    graph = piper.capture(models.hub_loss, model, batches[0], optimizer=plain.sgd(model), tags=tags)
+    options = {"tags": {"LAYER": "model.layers.*"}, "across_rows": "microbatch"}
+    graph = piper.capture(models.hub_loss, model, batches[0], optimizer=plain.sgd(model), **options)
     assert graph.values("EP") == (0, 1)
     plan = piper.compile(graph, recipe(2, 2, 2, microbatches=2, over="LAYER"))
     plain.piper_outcome(pool.launch(plan), batches).assert_equals(wanted, 1e-6)

@@ -328,18 +328,18 @@ def test_results_that_cannot_be_joined_are_refused_before_the_step(pool, twin):
         return twin.loss(w, batch), batch["tokens"].sum(1).squeeze()
 
     run = pool.launch(twin.plan(recipe(microbatches=2), loss))
-    with pytest.raises(BatchError, match=r"aux has the shape \[\] and \[2\]"):
+    with pytest.raises(BatchError, match=r"aux has the shape \[8\] for the batch and \[\] for"):
         run.step(twin.batch(text(rows=3)))
     assert_equal(twin.named(run.parameters()), arrays(), 0, "weights")
 
 
-@pytest.mark.parametrize("case", range(3))
+@pytest.mark.parametrize("case", range(2))
 def test_a_ratio_that_is_not_of_two_sums_over_the_batch_is_refused(twin, case):
     def loss(w, batch):
         total, used = twin.embed(w["table"], batch["tokens"]).sum(), batch["labels"] > 0
         if case == 0:
             return total / (twin.xp.amax(batch["labels"], 0) > 0).sum()
-        return total / (used.sum() + len(used)) if case == 1 else (total + 1) / (used.sum() + 1)
+        return (total + 1) / (used.sum() + 1)
 
-    with pytest.raises(BatchError, match=r"applies (div|gt)"):
+    with pytest.raises(BatchError, match="not a mean"):
         twin.plan(recipe(microbatches=2), loss)

@@ -87,7 +87,7 @@ def test_costs_save_and_load_with_their_hardware(pool, graph, tmp_path):
     for damaged, message in [
         (text[:50], "cannot be read"),
         (text.replace('"version": 2', '"version": 3'), "format version 3"),
-        (text.replace('"dispatch": ', '"dispatch": -'), "damaged.*no amount"),
+        (text.replace('"dispatch": ', '"dispatch": -'), "damaged.*dispatch is -"),
         (text.replace('"latency"', '"delay"'), "damaged"),
     ]:
         path.write_text(damaged)
