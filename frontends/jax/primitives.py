@@ -45,9 +45,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     "reduce_sum": "sum", "reduce_max": "max", "reduce_or": "max", "reduce_min": "min", "reduce_and": "min",
     "reduce_prod": "other", "reduce_xor": "other", "argmax": "other", "argmin": "other", "reduce": "other",
 }  # fmt: skip
-_MATRICES = {
-    "cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "qr", "svd", "triangular_solve",
-}  # fmt: skip
+_MATRICES = {"cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "qr", "svd"}
 
 
 def describe(
@@ -160,6 +158,10 @@ def _computes(name: str, params: Any, shapes: list[Shape], results: list[Shape])
         return _on_last_axes(min(len(shapes[0]), len(results[0])), shapes, results)
     if name == "fft":
         return _on_last_axes(len(shapes[0]) - len(params["fft_lengths"]), shapes, results)
+    if name == "triangular_solve":  # for each right-hand side separately
+        rank = len(shapes[0])
+        sides = _numbered(shapes[1], [rank - 2 if params["left_side"] else rank - 1])
+        return Map((_numbered(shapes[0], [rank - 2, rank - 1]), sides), (sides,))
     if name in _MATRICES:
         return _on_last_axes(len(shapes[0]) - 2, shapes, results)
     if name == "lu_pivots_to_permutation":

@@ -30,6 +30,11 @@ _PRODUCTS = {
     "bmm": ("self", "mat2"), "mv": ("self", "vec"), "dot": ("self", "tensor"), "vdot": ("self", "other"),
     "addmm": ("mat1", "mat2"), "baddbmm": ("batch1", "batch2"), "addmv": ("mat", "vec"),
 }  # fmt: skip
+_SOLVES = {
+    "linalg_solve": ("A", "B"), "linalg_solve_triangular": ("self", "B"),
+    "cholesky_solve": ("input2", "self"),
+}  # fmt: skip
+"""Each with its matrix, and the right-hand sides that it solves for one by one."""
 _BILINEAR = {"reduces": "sum", "powers": (1, 1)}
 
 
@@ -75,6 +80,10 @@ def _product(call: Operands) -> bool:
         out = axes if given.get("keepdim") else tuple(axis for axis in axes if axis != gone)
         traits = _BILINEAR if name == "linalg_vecdot" else None
         call.map(out=out, traits=traits, **dict.fromkeys(keys, axes))
+    elif name in _SOLVES and len(call.shape(_SOLVES[name][0])) <= len(result):
+        matrix, sides = _SOLVES[name]
+        out = (*result[:-2], *((None, "side") if given.get("left", True) else ("side", None)))
+        call.map(out=out, traits=None, **{matrix: (*result[:-2], None, None), sides: out})
     elif name == "cdist":
         call.map(x1=(*result[:-1], "k"), x2=(*result[:-2], result[-1], "k"), out=result)
     elif name == "bilinear":
@@ -118,8 +127,8 @@ def _layer(call: Operands) -> bool:
     name, given, labels = call.name, call.given, call.labels
     if name == "scaled_dot_product_attention":
         batch = tuple(range(len(call.result) - 2))
-        queries, keys = (*batch, "queries", None), (*batch, "keys", None)
-        mask = (*batch, "queries", "keys")
+        asks, answers = (None, None) if given["is_causal"] else ("queries", "keys")
+        queries, keys, mask = (*batch, asks, None), (*batch, answers, None), (*batch, asks, answers)
         call.map(query=queries, key=keys, value=keys, attn_mask=mask, out=queries)
     elif name in ("layer_norm", "rms_norm"):
         over = labels[len(labels) - len(given["normalized_shape"]) :]

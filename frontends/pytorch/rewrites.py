@@ -32,7 +32,7 @@ def record(recorder: Recorder, op: Any, arguments: Arguments, result: Any) -> An
     if op.namespace == "aten" and arguments.get("reduction") in (_MEAN, _SUM):
         ignores = "ignore_index" in arguments and not arguments["target"].fake.is_floating_point()
         if isinstance(result, torch.Tensor) and (ignores or arguments["reduction"] == _SUM):
-            return _reduce(recorder, op, arguments)
+            return _reduce(recorder, op, arguments, result.dtype)
     return recorder.call(op, arguments, result)
 
 
@@ -59,11 +59,10 @@ def _normalise(recorder: Recorder, op: Any, arguments: Arguments, result: Any) -
     return output  # type: ignore[no-any-return]
 
 
-def _reduce(recorder: Recorder, op: Any, arguments: Arguments) -> Traced:
+def _reduce(recorder: Recorder, op: Any, arguments: Arguments, dtype: torch.dtype) -> Traced:
     """Spells out a loss's reduction. A mean that skips labels divides by the whole batch's count."""
     call = _caller(recorder)
     outside, recorder.autocast = recorder.autocast, None
-    dtype = arguments["self"].fake.dtype
     if outside:  # autocast computes losses in float32
         dtype = torch.promote_types(dtype, torch.float32)
         floats = [

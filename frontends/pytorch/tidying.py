@@ -4,6 +4,7 @@ No rule asks more of a value than whether it has a second user, and that is the 
 backward pass as in its two halves. So on CPUs schedules still agree bit for bit.
 """
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -127,7 +128,11 @@ def _unscaled(node: fx.Node) -> tuple[fx.Node, float]:
         factor = -1.0
     elif node.target is aten.expand.default:
         factor = 1.0
-    elif not isinstance(number, int | float) or source.meta["val"].dtype != node.meta["val"].dtype:
+    elif (
+        node.target is operator.getitem
+        or not isinstance(number, int | float)
+        or source.meta["val"].dtype != node.meta["val"].dtype
+    ):
         return node, 1.0
     elif node.target is aten.pow.Tensor_Scalar and number == 1:
         factor = 1.0

@@ -113,8 +113,9 @@ class Follower:
         if isinstance(step.rule, Map):
             self._feed_counts(visit, step.rule)
         given = list(visit.kinds)
-        kinds = self._numbers.fold(step) or self._apply(visit)
         is_rowwise = any(isinstance(kind, Rows) for kind in given)
+        folded = self._numbers.fold(step)
+        kinds = folded if folded and not is_rowwise else self._apply(visit)
         if self._twins.has_other_settings(step) and not _cuts_rows(step, given):
             kinds = visit.uses_length()
         kinds = [sizes.resized(visit, self._twins, at, kind) for at, kind in enumerate(kinds)]

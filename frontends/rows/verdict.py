@@ -19,7 +19,15 @@ from piper.frontends.rows.kinds import (
     Use,
 )
 from piper.frontends.rows.nesting import Fact
-from piper.frontends.rows.pooling import NO_POOLING, Count, Place, Places, Pooling, Reduction, Sources
+from piper.frontends.rows.pooling import (
+    NO_POOLING,
+    Count,
+    Place,
+    Places,
+    Pooling,
+    Reduction,
+    Sources,
+)
 from piper.frontends.rows.steps import Step, behind, flattened
 from piper.frontends.rows.twins import Twins
 from piper.frontends.rows.visit import Visit

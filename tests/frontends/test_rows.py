@@ -109,6 +109,12 @@ MIXING = cases(
         "variance": (lambda z, b, w, xp: z.var(0).mean(), "var .* over the batch"),
         "own labels": (lambda z, b, w, xp: functional.cross_entropy(z, z.argmax(1)), "batch alone"),
         "renorm": (lambda z, b, w, xp: z.renorm(2, 1, 0.5).mean(), "mixes"),
+        "causal queries": (
+            lambda z, b, w, xp: functional.scaled_dot_product_attention(
+                z, w, w, is_causal=True
+            ).mean(),
+            "mixes",
+        ),
         "rows as time": (lambda z, b, w, xp: functional.avg_pool1d(z.T, 3, 1, 1).mean(), "mixes"),
     },
     {

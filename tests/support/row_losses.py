@@ -168,6 +168,9 @@ SEPARATE = cases(
         "length first": lambda z, b, w, xp: (z**2 / len(z)).sum(),
         "products": lambda z, b, w, xp: (z.T @ z).mean() / len(z) + z.mean(0) @ w[0],
         "counted ones": lambda z, b, w, xp: (z**2).sum() / xp.ones_like(z).sum(),
+        "ones of another type": lambda z, b, w, xp: (
+            z * xp.asarray(xp.ones_like(b["i"]).reshape(-1, 1), dtype=z.dtype)
+        ).mean(),
         "added rows": lambda z, b, w, xp: sum(of_rows(z)) / len(z),
         "stacked rows": lambda z, b, w, xp: xp.stack(of_rows(z)).mean(),
         "chunks": in_chunks,
@@ -189,6 +192,18 @@ SEPARATE = cases(
         "bags": lambda z, b, w, xp: (
             functional.embedding_bag(b["m"].long(), w, per_sample_weights=z, mode="sum") ** 2
         ).mean(),
+        "solved": lambda z, b, w, xp: (torch.linalg.solve(w, z.T) * b["x"].T).mean(),
+        "Gaussian": lambda z, b, w, xp: (
+            torch.distributions.MultivariateNormal(
+                z, scale_tril=w.exp().tril(), validate_args=False
+            )
+            .log_prob(b["x"])
+            .mean()
+        ),
+        "summed by its operator": lambda z, b, w, xp: (
+            functional.poisson_nll_loss(z, b["m"], reduction="sum") / len(z)
+        ),
+        "one label": lambda z, b, w, xp: functional.multilabel_soft_margin_loss(z[:, 0], z[:, 1]),
         "length in a tensor": lambda z, b, w, xp: z.sum() / torch.tensor(len(z)),
         "written row by row": written_row_by_row,
         "changed through views": changed_through_views,
@@ -202,6 +217,7 @@ SEPARATE = cases(
         "summed by scan": summed_by_scan,
         "scan over time": over_time,
         "cond": lambda z, b, w, xp: lax.cond(b["n"] > 0, jnp.tanh, jnp.zeros_like, z).mean(),
+        "solved": lambda z, b, w, xp: (jax.scipy.linalg.solve_triangular(w, z.T) * b["x"].T).mean(),
         "at least one": lambda z, b, w, xp: z.sum() / jnp.maximum(len(z), 1),
     },
 )
