@@ -56,7 +56,7 @@ _REDUCTIONS: dict[str, Reduction] = {
     "amax": "max", "max": "max", "any": "max", "amin": "min", "min": "min", "all": "min",
     **dict.fromkeys(
         ("aminmax", "argmax", "argmin", "frobenius_norm", "kthvalue", "linalg_matrix_norm", "linalg_norm",
-         "linalg_vector_norm", "logsumexp", "median", "mode", "nanmean", "nanmedian", "norm", "prod", "std",
+         "linalg_vector_norm", "logsumexp", "median", "mode", "nanmedian", "norm", "prod", "std",
          "std_mean", "var", "var_mean", "special_logsumexp", "quantile", "nanquantile"),
         "other",
     ),

@@ -29,6 +29,8 @@ def record(recorder: Recorder, op: Any, arguments: Arguments, result: Any) -> An
     if name in ("batch_norm", "instance_norm") and arguments["running_mean"] is not None:
         if arguments.get("training") or arguments.get("use_input_stats"):
             return _normalise(recorder, op, arguments, result)
+    if op is aten.nanmean.default:
+        return _mean_of_numbers(recorder, arguments)
     if op.namespace == "aten" and arguments.get("reduction") in (_MEAN, _SUM):
         ignores = "ignore_index" in arguments and not arguments["target"].fake.is_floating_point()
         if isinstance(result, torch.Tensor) and (ignores or arguments["reduction"] == _SUM):
@@ -57,6 +59,14 @@ def _normalise(recorder: Recorder, op: Any, arguments: Arguments, result: Any) -
         call(aten.lerp_.Scalar, arguments[name], observed, arguments["momentum"])
     recorder.grad, recorder.autocast = outside
     return output  # type: ignore[no-any-return]
+
+
+def _mean_of_numbers(recorder: Recorder, arguments: Arguments) -> Any:
+    """`nanmean` as a sum over a count, each of which can be put together from pieces."""
+    call, x = _caller(recorder), arguments["self"]
+    is_number = call(aten.logical_not.default, call(aten.isnan.default, x))
+    count = call(aten.sum.dim_IntList, is_number, arguments["dim"], arguments["keepdim"])
+    return call(aten.div.Tensor, recorder.call(aten.nansum.default, arguments), count)
 
 
 def _reduce(recorder: Recorder, op: Any, arguments: Arguments, dtype: torch.dtype) -> Traced:

@@ -102,6 +102,7 @@ MIXING = cases(
         ),
         "root": (lambda z, b, w, xp: xp.sqrt((z**2).mean()), "applies sqrt"),
         "centred": (lambda z, b, w, xp: ((z - z.mean(0)) ** 2).mean(), "applies sub"),
+        "nanmean": (lambda z, b, w, xp: xp.nanmean(xp.where(b["m"] > 0, z, xp.nan)), "batch alone"),
         "learned count": (lambda z, b, w, xp: z.sum() / (z > 0).sum(), "from the batch alone"),
     },
     {

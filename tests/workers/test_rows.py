@@ -60,6 +60,7 @@ def metrics(z, b, xp):
         "mean": z.mean(),
         "sum and mean": z.sum() + z.mean(),
         "masked": masked(z, b).sum() / b["m"].sum(),
+        "of the positive": xp.nanmean(xp.where(z > 0, z, xp.nan)),
         "frequencies": (z > 0).sum(0) * b["n"] / (z > -9).sum(),
         "rows": z[:, 0],
         "shared": xp.arange(3),

@@ -119,13 +119,11 @@ QUOTIENTS = _tables(
     ({total}).div({count}.clamp(min=1))
     {total} * {count}.reciprocal()
     {total} / torch.maximum({count}, torch.tensor(1))
-    torch.where(m, l, torch.nan).nanmean()
     """,
     jax="""
     {total} / xp.maximum({count}, 1)
     l.mean(where=m)
     xp.average(l, weights=m)
-    xp.nanmean(xp.where(m, l, xp.nan))
     """,
 )
 
@@ -166,6 +164,7 @@ MIXING = _tables(
     (l * m).sum() / m[0].sum()
     (l * m).sum() / (m.sum() + len(m) ** 2)
     ((l * m).sum(0) / m.sum(0)).mean()
+    xp.nanmean(xp.where(m, l, xp.nan))
     xp.sqrt(l.mean())
     l.mean() * l.mean()
     l.mean() / stop_gradient(l.mean())
