@@ -130,6 +130,10 @@ class JaxSubject(Subject):
 
     def plain_step(self, model, batch):
         (value, aux), gradients = jax.device_get(self._differentiated(model, batch))
+        if any(np.isnan(each).any() for each in jax.tree.leaves(gradients)):
+            # Under jit, a minimum's backward may round its operand anew, and match no element.
+            with jax.disable_jit():
+                (value, aux), gradients = jax.device_get(self._differentiated(model, batch))
         rate = RATE
         if self.clip_norm:
             norm = np.sqrt(sum((each**2).sum() for each in jax.tree.leaves(gradients)))
