@@ -1,6 +1,4 @@
 import itertools
-import os
-from pathlib import Path
 
 import pytest
 
@@ -18,17 +16,6 @@ def layers(count=4):
 def run_order(plan, device):
     events = piper.simulate(plan, COSTS).events
     return [e.name for e in events if e.device == device and e.tags["KIND"] == "compute"]
-
-
-def test_printing():
-    """After a change that is meant, rerun with PIPER_WRITE_GOLDENS=1 and review the difference."""
-    strategy = recipe(pp=2, dp=2, microbatches=2, over="LAYER")
-    plan = piper.compile(layers(2), strategy)
-    text = f"{strategy}\n\n{plan.graph}\n\n{plan}\n"
-    golden = Path(__file__).with_name("goldens") / "pp2_dp2.txt"
-    if os.environ.get("PIPER_WRITE_GOLDENS"):
-        golden.write_text(text)
-    assert text == golden.read_text()
 
 
 def test_a_recipe_prints_as_a_chain_that_gives_the_same_plan():

@@ -63,6 +63,11 @@ class _Model:
     layers: int
     tied: bool
     cuts: Cuts = Cuts()  # noqa: RUF009
+    trains: bool = True
+
+    def without_backward(self):
+        """The model as `run.evaluate` traces it."""
+        return replace(self, trains=False)
 
     @cached_property
     def whole(self):
@@ -72,7 +77,11 @@ class _Model:
             x = tape.layer(number, x, is_cut=self.cuts.ways > 1)
         loss = tape.value(Array((), "float32", 4))
         tape.region({}, [x], [loss], ["embedding" if self.tied else "head"])
-        return Trace(tuple(tape.values), tuple(tape.regions), (SHARE, BATCH), (loss,))
+        regions = tape.regions
+        if not self.trains:
+            none = {"gradient_inputs": (), "gradient_outputs": (), "gradient_weights": ()}
+            regions = [replace(region, **none) for region in regions]
+        return Trace(tuple(tape.values), tuple(regions), (SHARE, BATCH), (loss,))
 
     @cached_property
     def weights(self):
