@@ -14,12 +14,13 @@ import optax
 from workloads import SHAPES, batch_of, model_of, optimizer_of
 
 import piper
-from piper import printing, recipe
+from piper import recipe
 from piper.frontends.jax import transformer as in_jax
 from piper.frontends.pytorch.transformer import loss
 from piper.profiling.calibration import measured_costs
-from piper.runtime.run import Run
-from piper.runtime.workers import Workers
+from piper.runtime.control.pool import Workers
+from piper.runtime.driver.run import Run
+from piper.util import printing
 
 STAGES = {"pp": 2, "microbatches": 8, "over": "LAYER"}
 REFERENCE = piper.chain(

@@ -9,7 +9,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import piper
-from piper import printing
+from piper.util import printing
 
 
 def peak(worker=None):

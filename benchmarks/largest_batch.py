@@ -18,10 +18,10 @@ from torch_peers import pipeline_step, stage_of
 from workloads import batch_of, model_of, optimizer_of
 
 import piper
-from piper import printing
 from piper.frontends.pytorch.transformer import loss
-from piper.runtime.run import Run
-from piper.runtime.workers import Workers
+from piper.runtime.control.pool import Workers
+from piper.runtime.driver.run import Run
+from piper.util import printing
 
 MICROBATCHES, REPLICAS = 4, 2
 PIECES = MICROBATCHES * REPLICAS

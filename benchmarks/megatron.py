@@ -9,8 +9,8 @@ from torch.nn import functional
 from torch.optim.adam import adam
 
 import piper
-from piper.tags import Tags
-from piper.trace import Array
+from piper.ir.regions import Array
+from piper.ir.tags import Tags
 
 VOCABULARY = 51_200
 """50,257, padded so that it divides among the devices."""

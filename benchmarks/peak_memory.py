@@ -16,8 +16,8 @@ import piper
 from piper import recipe
 from piper.frontends.jax import transformer as in_jax
 from piper.frontends.pytorch.transformer import loss
-from piper.runtime.run import Run
-from piper.runtime.workers import Workers
+from piper.runtime.control.pool import Workers
+from piper.runtime.driver.run import Run
 
 STAGES = {"pp": 2, "microbatches": 4, "over": "LAYER"}
 CASES = {

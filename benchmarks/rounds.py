@@ -12,8 +12,8 @@ from unittest import mock
 
 from workloads import SHAPES
 
-from piper import printing
-from piper.runtime.processes import environment
+from piper.runtime.control.processes import environment
+from piper.util import printing
 
 
 def serve(build, rank, folder, workload, connection):

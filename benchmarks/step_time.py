@@ -14,8 +14,9 @@ from torch_peers import SCHEDULES, build
 from workloads import MICROBATCHES, batch_of, model_of, optimizer_of
 
 import piper
-from piper import chain, printing, recipe, replicate, where
+from piper import chain, recipe, replicate, where
 from piper.frontends.pytorch.transformer import loss
+from piper.util import printing
 
 EACH = MICROBATCHES // 2
 DP = recipe(dp=2, microbatches=EACH)

@@ -6,8 +6,9 @@ import time
 from pathlib import Path
 
 import piper
-from piper import printing, recipe
+from piper import recipe
 from piper.costs import Cluster, Fixed, Roofline
+from piper.util import printing
 
 SIZES = {"saved_bytes": 2**20, "boundary_bytes": 2**20, "weight_bytes": 2**20}
 

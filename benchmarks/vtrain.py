@@ -20,10 +20,10 @@ from scipy.optimize import least_squares
 import piper
 from piper import chain, recipe, replicate, where
 from piper.costs import Cluster, Roofline
-from piper.limits import bulk
-from piper.simulation.clock import schedule
-from piper.simulation.network import Network
-from piper.sites import Sites
+from piper.costs.symmetry import Sites
+from piper.simulation.event_graph import Network
+from piper.simulation.event_loop import schedule
+from piper.util.limits import bulk
 
 FILES = {"one node": "single_node.csv", "many nodes": "multi_node.csv"}
 COLUMNS = (

@@ -9,12 +9,12 @@ import torch
 from torch import nn
 
 from piper.errors import CaptureError
-from piper.frontends.arrays import as_tensor, dtype_of
 from piper.frontends.protocol import Code, Segment
 from piper.frontends.tape import Operation, Tape, ancestors, at
-from piper.frontends.trees import Tree, Unpacked
-from piper.routing import PerExpert
-from piper.trace import Array
+from piper.frontends.util.arrays import as_tensor, dtype_of
+from piper.frontends.util.trees import Tree, Unpacked
+from piper.ir.expert_kernels import PerExpert
+from piper.ir.regions import Array
 
 LEAST_TILE = 16
 _TRIAL_ROWS = 64

@@ -12,12 +12,12 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
-from piper.frontends.keeping import Holding, Keeper
-from piper.frontends.patterns import Patterns
-from piper.frontends.portions import Portion
+from piper.frontends.state.shard_spec import Portion
+from piper.frontends.state.state_dict import Holding, Keeper
 from piper.frontends.tape import Operation, Tape
-from piper.frontends.trees import Tree, Unpacked
-from piper.trace import Array, Division, Footprint
+from piper.frontends.util.patterns import Patterns
+from piper.frontends.util.trees import Tree, Unpacked
+from piper.ir.regions import Array, Division, Footprint
 
 Arrays = Sequence[Any]
 

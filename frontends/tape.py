@@ -5,8 +5,8 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from piper.tags import Tags
-from piper.trace import Array, Weight
+from piper.ir.regions import Array, Weight
+from piper.ir.tags import Tags
 
 KEY = Array((2,), "uint32", 4)
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nullgpu import library
-from piper.runtime.run import Run
+from piper.runtime.driver.run import Run
 
 
 class Call(NamedTuple):

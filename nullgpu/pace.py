@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nullgpu import library
-from piper.runtime.run import Run
+from piper.runtime.driver.run import Run
 
 
 @contextmanager

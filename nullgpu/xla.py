@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
-from piper.frontends.jax.code import JaxCode
+from piper.frontends.jax.kernels.code import JaxCode
 from piper.plan import Plan
 
 _H100 = """

@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from piper import costs, errors, frontends, schedules, viz
-    from piper.checking import Check, check
-    from piper.codecs import Codec
-    from piper.comparison import Comparison, compare
+    from piper.autotune.local_search import search
+    from piper.autotune.results import Candidate, Candidates
     from piper.directives.base import Directive, chain, directive
     from piper.directives.basic import (
         order,
@@ -24,37 +23,38 @@ if TYPE_CHECKING:
         stages,
         stream,
     )
-    from piper.directives.recipes import recipe
+    from piper.directives.json.reading import load_strategy
+    from piper.directives.json.writing import save_strategy
     from piper.errors import PiperError
-    from piper.files.reading import load_strategy
-    from piper.files.writing import save_strategy
-    from piper.frontends.capturing import capture, compose, part
+    from piper.frontends.api import capture, compose, part
     from piper.frontends.experts import experts
     from piper.frontends.jax.context import rng, training, update_state
     from piper.graph import Graph
-    from piper.memory import Memory
-    from piper.nodes import Edge, Node, Selection
-    from piper.ordering import together
+    from piper.ir.codecs import Codec
+    from piper.ir.nodes import Edge, Node, Selection
+    from piper.ir.regions import Array
+    from piper.ir.selectors import Selector, where
+    from piper.ir.tags import annotate
+    from piper.passes.ordering import together
     from piper.plan import Plan, compile
-    from piper.runtime.launching import launch
-    from piper.runtime.run import Evaluation, Run, StepResult
-    from piper.runtime.storage.loading import Loaded, load_checkpoint
-    from piper.searching.climbing import search
-    from piper.searching.results import Candidate, Candidates
-    from piper.selectors import Selector, where
-    from piper.simulator import simulate
-    from piper.synthesis import synthetic
-    from piper.tags import annotate
-    from piper.timeline import Event, Timeline
-    from piper.trace import Array
+    from piper.recipes import recipe
+    from piper.runtime.checkpoint.loading import Loaded, load_checkpoint
+    from piper.runtime.driver.launch import launch
+    from piper.runtime.driver.run import Evaluation, Run, StepResult
+    from piper.simulation.memory import Memory
+    from piper.synthetic_model import synthetic
+    from piper.testing import Check, check
+    from piper.timelines.comparison import Comparison, compare
+    from piper.timelines.simulator import simulate
+    from piper.timelines.timeline import Event, Timeline
 
 __version__ = "0.1.0"
 
 _SUBMODULES = ("costs", "errors", "frontends", "schedules", "viz")
 _HOMES = {
-    "checking": ("Check", "check"),
-    "codecs": ("Codec",),
-    "comparison": ("Comparison", "compare"),
+    "testing": ("Check", "check"),
+    "ir.codecs": ("Codec",),
+    "timelines.comparison": ("Comparison", "compare"),
     "directives.base": ("Directive", "chain", "directive"),
     "directives.basic": (
         "order",
@@ -67,29 +67,29 @@ _HOMES = {
         "stages",
         "stream",
     ),
-    "directives.recipes": ("recipe",),
+    "recipes": ("recipe",),
     "errors": ("PiperError",),
-    "files.reading": ("load_strategy",),
-    "files.writing": ("save_strategy",),
-    "frontends.capturing": ("capture", "compose", "part"),
+    "directives.json.reading": ("load_strategy",),
+    "directives.json.writing": ("save_strategy",),
+    "frontends.api": ("capture", "compose", "part"),
     "frontends.experts": ("experts",),
     "frontends.jax.context": ("rng", "training", "update_state"),
     "graph": ("Graph",),
-    "memory": ("Memory",),
-    "nodes": ("Edge", "Node", "Selection"),
-    "ordering": ("together",),
+    "simulation.memory": ("Memory",),
+    "ir.nodes": ("Edge", "Node", "Selection"),
+    "passes.ordering": ("together",),
     "plan": ("Plan", "compile"),
-    "runtime.launching": ("launch",),
-    "runtime.run": ("Evaluation", "Run", "StepResult"),
-    "runtime.storage.loading": ("Loaded", "load_checkpoint"),
-    "searching.climbing": ("search",),
-    "searching.results": ("Candidate", "Candidates"),
-    "selectors": ("Selector", "where"),
-    "simulator": ("simulate",),
-    "synthesis": ("synthetic",),
-    "tags": ("annotate",),
-    "timeline": ("Event", "Timeline"),
-    "trace": ("Array",),
+    "runtime.driver.launch": ("launch",),
+    "runtime.driver.run": ("Evaluation", "Run", "StepResult"),
+    "runtime.checkpoint.loading": ("Loaded", "load_checkpoint"),
+    "autotune.local_search": ("search",),
+    "autotune.results": ("Candidate", "Candidates"),
+    "ir.selectors": ("Selector", "where"),
+    "timelines.simulator": ("simulate",),
+    "synthetic_model": ("synthetic",),
+    "ir.tags": ("annotate",),
+    "timelines.timeline": ("Event", "Timeline"),
+    "ir.regions": ("Array",),
 }
 
 __all__ = [

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from piper import printing
 from piper.errors import StrategyError
 from piper.graph import Graph
-from piper.tags import Tags
-from piper.trace import Model, Region
-from piper.work import Task, Work
+from piper.ir.regions import Model, Region
+from piper.ir.strategy import Task, Work
+from piper.ir.tags import Tags
+from piper.util import printing
 
 
 def beside(training: Graph, model: Model) -> Graph:

@@ -5,21 +5,22 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from piper import arguments, limits, printing
-from piper.actions import Action
-from piper.budgets import Budget
-from piper.codecs import Codec, forms
-from piper.dag import Amendment, Dag, bound
-from piper.dataflow import Dataflow
 from piper.errors import SelectionError, StrategyError
-from piper.hooks import Displayed
-from piper.nodes import COMPUTE_STREAM, Edge, Node, Selection
-from piper.ordering import Order, Together, together
-from piper.origin import blame, origin_of
-from piper.selectors import Selector, TagIndex, check_selector, no_match, where
-from piper.tags import RESERVED, Tags, TagValue, check_tag
-from piper.trace import Model, Trace, Upkeep
-from piper.work import DEFAULT_PLACEMENT, Placement, Task, Work
+from piper.ir import arguments
+from piper.ir.codecs import Codec, forms
+from piper.ir.nodes import COMPUTE_STREAM, Edge, Node, Selection
+from piper.ir.ops import Action
+from piper.ir.regions import Model, Trace, Upkeep
+from piper.ir.selectors import Selector, TagIndex, check_selector, no_match, where
+from piper.ir.strategy import DEFAULT_PLACEMENT, Placement, Task, Work
+from piper.ir.streams import Budget
+from piper.ir.tags import RESERVED, Tags, TagValue, check_tag
+from piper.passes.dag import Amendment, Dag, bound
+from piper.passes.insert_comms import Dataflow
+from piper.passes.ordering import Order, Together, together
+from piper.util import limits, printing
+from piper.util.display import Displayed
+from piper.util.source_info import blame, origin_of
 
 _EVERYTHING = where()
 

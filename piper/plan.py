@@ -3,25 +3,25 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from piper import printing
 from piper.costs.base import Costs, check_costs, check_number
 from piper.costs.estimated import Estimated
+from piper.costs.symmetry import Sites
 from piper.directives.base import Directive, chain
 from piper.errors import PiperError
 from piper.graph import Graph
-from piper.hooks import Displayed
-from piper.instructions import Program
-from piper.limits import bulk
+from piper.ir.instructions import Program
+from piper.ir.nodes import Mesh, Node
+from piper.lowering.codegen import project
 from piper.lowering.declarations import Declarations
+from piper.lowering.interleaving import Turns
 from piper.lowering.launch_order import order_launches
-from piper.lowering.placement import check_placement
-from piper.lowering.projection import project
-from piper.lowering.sequence import total_order
-from piper.lowering.turns import Turns
-from piper.nodes import Mesh, Node
-from piper.progress import announced
-from piper.simulation.fitting import check_fit
-from piper.sites import Sites
+from piper.lowering.list_scheduler import total_order
+from piper.lowering.validate import check_placement
+from piper.simulation.memory_limit import check_fit
+from piper.util import printing
+from piper.util.display import Displayed
+from piper.util.limits import bulk
+from piper.util.progress import announced
 from piper.verifier import verify
 
 

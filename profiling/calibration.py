@@ -12,7 +12,7 @@ from piper.costs.base import slowdown
 from piper.costs.estimated import estimate, kernels_run_by, weight_bytes
 from piper.costs.measured import Handover, Line, Measured, Timing, family_of, handing_over, model_of
 from piper.plan import Plan
-from piper.timeline import Event, Timeline
+from piper.timelines.timeline import Event, Timeline
 
 _LARGE = 2**20  # float32 elements
 

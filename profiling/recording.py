@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from piper.holds import Hold, Launch, find_holds
-from piper.instructions import Communication, Lane
-from piper.memory import CATEGORIES, Memory
+from piper.ir.instructions import Communication, Lane
 from piper.plan import Plan
-from piper.rows import Span
-from piper.timeline import Counter, Details, Kernel, Origin, Timeline
+from piper.simulation.memory import CATEGORIES, Memory
+from piper.timelines.launch_holds import Hold, Launch, find_holds
+from piper.timelines.timeline import Counter, Details, Kernel, Origin, Timeline
+from piper.timelines.tracks import Span
 
 if TYPE_CHECKING:
     from piper.profiling.kineto import Record

@@ -8,14 +8,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 
-from piper import formats, printing
 from piper.errors import PiperError
-from piper.instructions import Lane
-from piper.limits import bulk, listed
-from piper.nodes import Node
-from piper.rows import Span
-from piper.tags import Tags
-from piper.timeline import Origin, Timeline
+from piper.ir.instructions import Lane
+from piper.ir.nodes import Node
+from piper.ir.tags import Tags
+from piper.timelines.timeline import Origin, Timeline
+from piper.timelines.tracks import Span
+from piper.util import io, printing
+from piper.util.limits import bulk, listed
 
 ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
 _LAUNCHES = ("cuda_runtime", "cuda_driver")
@@ -149,7 +149,7 @@ def _files(paths: File | Iterable[File]) -> list[Path]:
     for each in given:
         if not isinstance(each, str | os.PathLike):
             raise PiperError(f"from_trace takes paths, not {type(each).__name__}.")
-        path = formats.path_of(each)
+        path = io.path_of(each)
         is_folder = os.path.isdir(path)
         inside = sorted([*path.glob("*.json"), *path.glob("*.json.gz")]) if is_folder else []
         if is_folder and not inside:
@@ -188,7 +188,7 @@ def _repeats(ranks: Sequence[_Rank]) -> bool:
 
 
 def _rank(path: Path) -> _Rank:
-    trace = formats.read_json(path)
+    trace = io.read_json(path)
     if isinstance(trace, dict) and trace.get("format") == "piper timeline":
         raise PiperError(f"{path} is a timeline of Piper's.\nRead it with Timeline.load.")
     if not isinstance(trace, dict) or not isinstance(trace.get("traceEvents"), list):

@@ -6,15 +6,15 @@ from typing import Any
 
 import torch
 
-from piper.actions import Slot
-from piper.budgets import Budget
-from piper.frontends.portions import Portion
 from piper.frontends.protocol import Code
-from piper.instructions import Program
+from piper.frontends.state.shard_spec import Portion
+from piper.ir.instructions import Program
+from piper.ir.ops import Slot
+from piper.ir.recomputation import Kept
+from piper.ir.regions import Array, Region
+from piper.ir.streams import Budget
 from piper.profiling.recording import Recording
-from piper.recomputation import Kept
-from piper.runtime.routes import Faults
-from piper.trace import Array, Region
+from piper.runtime.worker.moe.token_dispatcher import Faults
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,10 @@
 """Traces for Perfetto, pictures of graphs, schedule charts, and frames for pandas."""
 
-from piper.viz.charts import Chart, chart
+from piper.viz.charts.schedule_chart import Chart, chart
 from piper.viz.frames import to_pandas
-from piper.viz.pictures import Picture, dag, to_graphviz
+from piper.viz.graphviz.pictures import Picture, dag, to_graphviz
+from piper.viz.perfetto.traces import to_perfetto
 from piper.viz.plots import Plot, plot
-from piper.viz.traces import to_perfetto
 
 __all__ = [
     "Chart",

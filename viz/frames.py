@@ -5,13 +5,13 @@ import numbers
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from piper.comparison import Comparison
 from piper.errors import PiperError
-from piper.limits import listed
-from piper.nodes import Node
-from piper.printing import brief
-from piper.timeline import Event, Timeline
-from piper.viz.shown import flattened, numbered, waiting
+from piper.ir.nodes import Node
+from piper.timelines.comparison import Comparison
+from piper.timelines.timeline import Event, Timeline
+from piper.util.limits import listed
+from piper.util.printing import brief
+from piper.viz.labelled import flattened, numbered, waiting
 
 Record = dict[str, Any]
 

@@ -10,21 +10,23 @@ from functools import singledispatch
 from html import escape
 from itertools import islice
 
-from piper import printing
-from piper.comparison import Comparison
+from piper.autotune.results import Candidate, Candidates
 from piper.errors import PiperError
 from piper.graph import Graph
-from piper.nodes import Selection
+from piper.ir.nodes import Selection
 from piper.plan import Plan
-from piper.searching.results import Candidate, Candidates
-from piper.simulator import simulate
-from piper.timeline import Timeline
-from piper.viz import dot, handover, palette, pictures
-from piper.viz.charts import Chart, chart
-from piper.viz.pictures import Picture, dag
+from piper.timelines.comparison import Comparison
+from piper.timelines.simulator import simulate
+from piper.timelines.timeline import Timeline
+from piper.util import printing
+from piper.viz import palette
+from piper.viz.charts.schedule_chart import Chart, chart
+from piper.viz.graphviz import dot, pictures
+from piper.viz.graphviz.pictures import Picture, dag
+from piper.viz.labelled import Shown, diagnosis, flattened, group_name, waiting
+from piper.viz.perfetto import handover
+from piper.viz.perfetto.traces import encoded
 from piper.viz.plots import Plot, plot
-from piper.viz.shown import Shown, diagnosis, flattened, group_name, waiting
-from piper.viz.traces import encoded
 
 MOST_LINES = 200
 MOST_SLICES = 50_000

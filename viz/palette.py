@@ -1,6 +1,6 @@
 """One colour for each activity, in every view. All carry dark text, on a light or a dark page."""
 
-from piper.explanation import HELD
+from piper.timelines.critical_path import HELD
 
 INK = "#1c1c1c"
 ACCENT = "#e0245e"

@@ -6,10 +6,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from piper import formats, printing
+from piper.autotune.results import Candidate, Candidates
 from piper.errors import PiperError
-from piper.hooks import Displayed
-from piper.searching.results import Candidate, Candidates
+from piper.util import io, printing
+from piper.util.display import Displayed
 from piper.viz import palette
 from piper.viz.drawing import PAGE_INK, Box, Drawing, Line, Text, ticks
 
@@ -26,8 +26,8 @@ class Plot(Displayed):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """The suffix chooses svg, pdf or png."""
-        path, format_ = formats.with_format(path, FORMATS)
-        return formats.write(path, self._drawing.file(format_))
+        path, format_ = io.with_format(path, FORMATS)
+        return io.write(path, self._drawing.file(format_))
 
     def __repr__(self) -> str:
         return "<Plot of time against memory>"

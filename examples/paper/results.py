@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 import piper
-from piper import printing
+from piper.util import printing
 
 COLOURS = {"published": "#8c8c8c", "simulated": "#3b75af", "measured": "#e08a1e"}
 

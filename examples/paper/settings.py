@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 
 import piper
-from piper import printing
 from piper.costs import Cluster, Connection, Roofline
 from piper.frontends.pytorch.transformer import Transformer, loss
 from piper.frontends.shapes import MOE_1B, MOE_9B
+from piper.util import printing
 
 sys.path.append(str(Path(__file__).resolve().parents[2] / "benchmarks"))
 from rounds import race

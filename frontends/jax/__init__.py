@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from piper.errors import CaptureError
-from piper.frontends.keeping import Keeper
-from piper.frontends.patterns import Patterns
 from piper.frontends.protocol import Part
-from piper.frontends.trees import Tree
+from piper.frontends.state.state_dict import Keeper
+from piper.frontends.util.patterns import Patterns
+from piper.frontends.util.trees import Tree
 
 _LIBRARIES = ("jax", "jaxlib", "optax", "flax", "equinox")
 
@@ -37,13 +37,13 @@ def open(
     trainable: Any,
 ) -> Part:
     require_extra()
-    from piper.frontends.jax.part import JaxPart
+    from piper.frontends.jax.adapter import JaxPart
 
     return JaxPart(function, model, optimizer, tags, trainable)
 
 
 def keep(model: Any, optimizer: Any) -> Keeper:
     require_extra()
-    from piper.frontends.jax.keeper import JaxKeeper
+    from piper.frontends.jax.state.state_dict import JaxKeeper
 
     return JaxKeeper(model, optimizer)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from piper.errors import CaptureError
 from piper.frontends.experts import check_answer, not_given
 from piper.frontends.jax import internals
-from piper.frontends.trees import Tree
-from piper.tags import annotate, is_recording
+from piper.frontends.util.trees import Tree
+from piper.ir.tags import annotate, is_recording
 
 
 def answers(function: Callable[[Any, Any], Any], weights: Tree, x: Any, chosen: Any) -> Any:

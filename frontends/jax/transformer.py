@@ -9,7 +9,7 @@ import numpy as np
 
 from piper.frontends.experts import experts
 from piper.frontends.shapes import Shape
-from piper.tags import annotate
+from piper.ir.tags import annotate
 
 
 def init(shape: Shape, seed: int = 0) -> dict[str, Any]:

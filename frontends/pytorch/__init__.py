@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
-from piper.frontends.keeping import Keeper
-from piper.frontends.patterns import Patterns
 from piper.frontends.protocol import Part
+from piper.frontends.state.state_dict import Keeper
+from piper.frontends.util.patterns import Patterns
 
 
 def accepts(model: Any, optimizer: Any) -> bool:
@@ -21,12 +21,12 @@ def open(
     tags: Mapping[str, Patterns],
     trainable: Any,
 ) -> Part:
-    from piper.frontends.pytorch.part import TorchPart
+    from piper.frontends.pytorch.adapter import TorchPart
 
     return TorchPart(function, model, optimizer, tags, trainable)
 
 
 def keep(model: Any, optimizer: Any) -> Keeper:
-    from piper.frontends.pytorch.keeper import TorchKeeper
+    from piper.frontends.pytorch.state.state_dict import TorchKeeper
 
     return TorchKeeper(model, optimizer)

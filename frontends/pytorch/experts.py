@@ -10,8 +10,8 @@ import torch
 from torch import nn
 
 from piper.frontends.experts import check_answer, experts, not_given
-from piper.frontends.trees import Tree
-from piper.tags import annotate
+from piper.frontends.util.trees import Tree
+from piper.ir.tags import annotate
 
 Expert = Callable[..., torch.Tensor]
 """Takes rows, and then one expert's weights."""

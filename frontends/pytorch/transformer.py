@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from piper.frontends.experts import experts
 from piper.frontends.shapes import Shape
-from piper.tags import annotate
+from piper.ir.tags import annotate
 
 
 class Experts(nn.Module):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from piper.frontends.pytorch import internals
+from piper.frontends.util import torch_internals
 
 WHOLE_BYTES = 2**18
 """The smallest arrays are compared in full, up to so many bytes between them."""
@@ -92,7 +92,9 @@ class Probes:
 
     def _read_marks(self) -> tuple[list[int], list[int]]:
         tensors = self._tensors.values()
-        return list(map(internals.version, tensors)), list(map(torch.Tensor.data_ptr, tensors))
+        return list(map(torch_internals.version, tensors)), list(
+            map(torch.Tensor.data_ptr, tensors)
+        )
 
     def _read_samples(self, but: Mapping[str, bool] | None = None) -> dict[str, bytes]:
         but = but or {}

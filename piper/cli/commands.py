@@ -13,13 +13,13 @@ from typing import Annotated, Any
 import typer
 
 import piper
-from piper import formats, printing
 from piper.cli.models import Subject
 from piper.cli.setting import STRATEGY, Report, Setting, command
 from piper.errors import PiperError
-from piper.files import timelines
-from piper.limits import check_devices
-from piper.progress import is_first_rank
+from piper.timelines import serialize
+from piper.util import io, printing
+from piper.util.limits import check_devices
+from piper.util.progress import is_first_rank
 
 _TRACES, _TIMELINES = (".pftrace", ".pftrace.gz"), (".json", ".json.gz")
 _CHARTS, _PICTURES = (".svg", ".pdf", ".png", ".txt"), (".svg", ".pdf", ".png", ".dot")
@@ -110,7 +110,7 @@ def search(
     )
     setting.say(f"{found}\n\n{found[0]}")
     written = [
-        formats.write(path, f"{found[0]}\n".encode())
+        io.write(path, f"{found[0]}\n".encode())
         if path.suffix.lower() == ".py"
         else piper.viz.plot(found).save(path)
         for path in out or ()
@@ -201,16 +201,17 @@ def open_trace(
     ] = 9001,
 ) -> None:
     """Show a file in Perfetto. Serves only that file, on loopback, until it has been fetched."""
-    from piper.viz import handover, shown, traces
+    from piper.viz import labelled
+    from piper.viz.perfetto import handover, traces
 
     try:
         data, name = file.read_bytes(), file.name
     except OSError as error:
         raise PiperError(f"{file} cannot be read: {error.strerror}.") from error
     if name.lower().endswith(_TIMELINES):
-        contents = formats.read_json(file)
+        contents = io.read_json(file)
         if isinstance(contents, dict) and "format" in contents:
-            data = traces.encoded(shown.flattened(timelines.from_json(contents, file)))
+            data = traces.encoded(labelled.flattened(serialize.from_json(contents, file)))
             name += ".pftrace"
     elif not data.startswith((b"\n", b"\x1f\x8b")):  # a packet's tag, or gzip's
         raise PiperError(f"{file} is no trace.\nGive a .pftrace, .json or .json.gz file.")
@@ -254,7 +255,7 @@ def _check_outputs(paths: Sequence[Path] | None, suffixes: tuple[str, ...]) -> N
 
 
 def _show(setting: Setting, shown: Any, timeline: "piper.Timeline") -> None:
-    from piper.viz.shown import diagnosis
+    from piper.viz.labelled import diagnosis
 
     if not setting.json:
         setting.say(f"{piper.viz.chart(shown)}\n\n{diagnosis(timeline)}")

@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
 import piper
-from piper import printing
 from piper.cli.models import transformer
 from piper.errors import PiperError
 from piper.frontends.shapes import Shape
-from piper.viz.pictures import can_render
+from piper.util import printing
+from piper.viz.graphviz.pictures import can_render
 
 SHAPE = Shape()
 ROWS = 16

@@ -13,9 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import piper
-from piper import printing
 from piper.errors import PiperError
-from piper.limits import check_tasks
+from piper.util import printing
+from piper.util.limits import check_tasks
 
 if TYPE_CHECKING:
     from piper.frontends.shapes import Shape

@@ -18,8 +18,8 @@ import typer
 import piper
 from piper.cli import models
 from piper.costs.estimated import Estimated
-from piper.limits import check_printable
-from piper.progress import is_first_rank
+from piper.util.limits import check_printable
+from piper.util.progress import is_first_rank
 
 Report = dict[str, Any]
 

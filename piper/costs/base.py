@@ -7,16 +7,16 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
-from piper.actions import Action
-from piper.budgets import Budget
+from piper.costs.symmetry import Site, Topology
 from piper.errors import PiperError, SelectionError
 from piper.graph import Graph
-from piper.limits import check_printable
-from piper.listings.regions import Target
-from piper.nodes import Node
-from piper.printing import brief
-from piper.selectors import Selector, check_selector, no_match
-from piper.sites import Site, Topology
+from piper.ir.nodes import Node
+from piper.ir.ops import Action
+from piper.ir.selectors import Selector, check_selector, no_match
+from piper.ir.streams import Budget
+from piper.kernel_model.regions import Target
+from piper.util.limits import check_printable
+from piper.util.printing import brief
 
 if TYPE_CHECKING:
     from piper.costs.cluster import Device

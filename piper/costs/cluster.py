@@ -6,12 +6,12 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
-from piper import printing
 from piper.costs.base import check_number
+from piper.costs.symmetry import Topology
 from piper.errors import PiperError
-from piper.limits import check_devices, check_printable
-from piper.nodes import Mesh
-from piper.sites import Topology
+from piper.ir.nodes import Mesh
+from piper.util import printing
+from piper.util.limits import check_devices, check_printable
 
 
 @dataclass(frozen=True)

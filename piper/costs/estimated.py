@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from piper.costs.base import Cost, Costs, Pricing
+from piper.costs.symmetry import Site
 from piper.graph import Graph
-from piper.nodes import Node
-from piper.recomputation import kernels_of
-from piper.sites import Site
-from piper.trace import Effort, Kernels
+from piper.ir.nodes import Node
+from piper.ir.recomputation import kernels_of
+from piper.ir.regions import Effort, Kernels
 
 
 @dataclass(frozen=True)

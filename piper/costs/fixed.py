@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
 from piper.costs.base import H100_SMS, Cost, Costs, Pricing
+from piper.costs.symmetry import Site
 from piper.errors import PiperError
 from piper.graph import Graph
-from piper.limits import check_printable
-from piper.nodes import Node
-from piper.sites import Site
+from piper.ir.nodes import Node
+from piper.util.limits import check_printable
 
 
 @dataclass(frozen=True)

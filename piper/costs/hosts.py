@@ -2,8 +2,8 @@
 
 from collections.abc import Hashable, Sequence
 
-from piper.nodes import Mesh
-from piper.sites import Topology
+from piper.costs.symmetry import Topology
+from piper.ir.nodes import Mesh
 
 
 class Hosts(Topology):

@@ -11,16 +11,16 @@ from pathlib import Path
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
-from piper import printing
 from piper.costs.base import Cost, Costs, Pricing
 from piper.costs.estimated import estimate, kernels_run_by, weight_bytes
 from piper.costs.hosts import Hosts
+from piper.costs.symmetry import Site
 from piper.errors import PiperError
 from piper.graph import Graph
-from piper.listings.regions import Target
-from piper.nodes import Node
-from piper.sites import Site
-from piper.trace import Kernels
+from piper.ir.nodes import Node
+from piper.ir.regions import Kernels
+from piper.kernel_model.regions import Target
+from piper.util import printing
 
 
 class Line(NamedTuple):
@@ -127,16 +127,16 @@ class Measured(Costs):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes them as JSON."""
-        from piper.files import costs
+        from piper.costs import serialize
 
-        return costs.save(self, path)
+        return serialize.save(self, path)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Measured":
         """Reads what `save` wrote. It needs neither the hardware nor a run."""
-        from piper.files import costs
+        from piper.costs import serialize
 
-        return costs.load(path)
+        return serialize.load(path)
 
     @property
     def _host_computes(self) -> bool:

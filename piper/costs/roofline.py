@@ -5,17 +5,17 @@ from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from typing import Literal
 
-from piper import printing
-from piper.actions import Action
-from piper.budgets import LINK_SMS
 from piper.costs.base import Cost, Costs, Pricing, check_number
 from piper.costs.cluster import Cluster, Device, Traffic, Wiring
+from piper.costs.symmetry import Site
 from piper.errors import PiperError
 from piper.graph import Graph
-from piper.listings.base import Listing, Operator
-from piper.listings.regions import Listings, Target
-from piper.nodes import Node
-from piper.sites import Site
+from piper.ir.nodes import Node
+from piper.ir.op_lists import Listing, Operator
+from piper.ir.ops import Action
+from piper.ir.streams import LINK_SMS
+from piper.kernel_model.regions import Listings, Target
+from piper.util import printing
 
 TILE = 128
 """The rows and columns of a matmul's result that one SM makes at a time."""

@@ -7,10 +7,10 @@ from typing import Any, Concatenate, ParamSpec
 
 from piper.errors import StrategyError
 from piper.graph import Graph
-from piper.hooks import Displayed
-from piper.limits import MOST_ITEMS, bulk, check_printable, listed
-from piper.origin import blame, origin_of
-from piper.printing import brief
+from piper.util.display import Displayed
+from piper.util.limits import MOST_ITEMS, bulk, check_printable, listed
+from piper.util.printing import brief
+from piper.util.source_info import blame, origin_of
 
 Directive = Callable[[Graph], Graph]
 P = ParamSpec("P")

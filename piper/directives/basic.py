@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from typing import Literal
 
-from piper.arguments import positive
 from piper.directives.base import directive
 from piper.errors import StrategyError
 from piper.graph import Graph
-from piper.limits import listed
-from piper.ordering import Together
-from piper.selectors import Selector, where
+from piper.ir.arguments import positive
+from piper.ir.selectors import Selector, where
+from piper.passes.ordering import Together
+from piper.util.limits import listed
 
 
 @directive

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from piper import printing
-from piper.actions import Action
-from piper.dataflow import Dataflow
-from piper.nodes import Mesh, Node
-from piper.signatures import Accumulator, Partial, Signature, Total, Type, activation
-from piper.trace import Trace
-from piper.work import Work, neighbours
+from piper.ir.nodes import Mesh, Node
+from piper.ir.ops import Action
+from piper.ir.regions import Trace
+from piper.ir.signatures import Accumulator, Partial, Signature, Total, Type, activation
+from piper.ir.strategy import Work, neighbours
+from piper.passes.insert_comms import Dataflow
+from piper.util import printing
 
 
 class Declarations:

@@ -14,9 +14,9 @@ from dataclasses import replace
 from itertools import pairwise
 
 from piper.costs.base import Costs, Pricing
-from piper.dag import Dag
+from piper.costs.symmetry import Sites
 from piper.graph import Graph
-from piper.instructions import (
+from piper.ir.instructions import (
     Communication,
     Compute,
     Instruction,
@@ -28,9 +28,9 @@ from piper.instructions import (
     Wait,
     lane_of,
 )
-from piper.simulation.clock import schedule
-from piper.simulation.network import Network, Vertex
-from piper.sites import Sites
+from piper.passes.dag import Dag
+from piper.simulation.event_graph import Network, Vertex
+from piper.simulation.event_loop import schedule
 
 Starts = Mapping[str, tuple[float, int]]
 """By node: when it starts, and a number that breaks ties in the order of the programs."""

@@ -3,7 +3,7 @@
 Each is written on the public interface alone, as a schedule of your own would be.
 """
 
-from piper.schedules.automatic import auto
+from piper.schedules.auto_schedule.search import auto
 from piper.schedules.classic import gpipe, interleaved, layer_major, one_f_one_b
 from piper.schedules.dual import dualpipe, dualpipe_v
 from piper.schedules.zero_bubbles import zero_bubble, zero_bubble_h2, zero_bubble_v

@@ -6,11 +6,11 @@ stands between a plan that ran on a laptop and a cluster.
 
 from collections.abc import Sequence
 
-from piper import printing
 from piper.errors import PlanError
-from piper.instructions import Collective, Communication, Instruction, Program, Record, Wait
-from piper.rendezvous import walk
+from piper.ir.instructions import Collective, Communication, Instruction, Program, Record, Wait
+from piper.util import printing
 from piper.verifier.activations import check_activations
+from piper.verifier.deadlock import walk
 from piper.verifier.gradients import check_gradients
 from piper.verifier.races import check_races
 

@@ -8,9 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from piper import printing
-from piper.actions import Operand, Slot
-from piper.instructions import (
+from piper.ir.instructions import (
     AllToAll,
     Combine,
     Compute,
@@ -21,9 +19,11 @@ from piper.instructions import (
     Send,
     Store,
 )
-from piper.nodes import Mesh
-from piper.rendezvous import Meeting
-from piper.signatures import Partial, Type, activation
+from piper.ir.nodes import Mesh
+from piper.ir.ops import Operand, Slot
+from piper.ir.signatures import Partial, Type, activation
+from piper.util import printing
+from piper.verifier.deadlock import Meeting
 from piper.verifier.refusal import refuse
 
 

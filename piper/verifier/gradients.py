@@ -9,8 +9,7 @@ from collections.abc import Iterable
 from functools import cache
 from typing import Literal, NamedTuple
 
-from piper import printing
-from piper.instructions import (
+from piper.ir.instructions import (
     AllGather,
     Allocate,
     AllReduce,
@@ -22,9 +21,10 @@ from piper.instructions import (
     Update,
     values_read,
 )
-from piper.nodes import Mesh
-from piper.rendezvous import Meeting
-from piper.signatures import Accumulator, Total
+from piper.ir.nodes import Mesh
+from piper.ir.signatures import Accumulator, Total
+from piper.util import printing
+from piper.verifier.deadlock import Meeting
 from piper.verifier.refusal import refuse
 
 

@@ -4,8 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NoReturn
 
-from piper import printing
-from piper.instructions import (
+from piper.ir.instructions import (
     COMPUTE,
     AllGather,
     AllReduce,
@@ -25,6 +24,7 @@ from piper.instructions import (
     values_read,
     values_written,
 )
+from piper.util import printing
 from piper.verifier.refusal import refuse
 
 

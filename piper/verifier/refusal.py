@@ -2,9 +2,9 @@
 
 from typing import NoReturn
 
-from piper import printing
 from piper.errors import PlanError
-from piper.instructions import Instruction, Program
+from piper.ir.instructions import Instruction, Program
+from piper.util import printing
 
 
 def refuse(program: Program, instruction: Instruction, problem: str) -> NoReturn:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from piper.budgets import Budget
-from piper.instructions import COMPUTE, Lane
+from piper.ir.instructions import COMPUTE, Lane
+from piper.ir.streams import Budget
 from piper.profiling import kineto
 from piper.profiling.recording import Stamp
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from piper.budgets import Budget
-from piper.instructions import COMPUTE, Lane
+from piper.ir.instructions import COMPUTE, Lane
+from piper.ir.streams import Budget
 from piper.profiling import heap
 from piper.profiling.recording import Stamp
 from piper.runtime.devices.base import OPERATIONS, Arrived, Channel, Device, Membership

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 from torch import cuda
 
-from piper.budgets import Budget
 from piper.errors import LaunchError
-from piper.frontends.arrays import keeping_imports
-from piper.instructions import COMPUTE, Lane
+from piper.frontends.util.arrays import keeping_imports
+from piper.ir.instructions import COMPUTE, Lane
+from piper.ir.streams import Budget
 from piper.profiling.recording import Stamp
 from piper.runtime.devices.base import OPERATIONS, Arrived, Channel, Device, Membership
 

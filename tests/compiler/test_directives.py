@@ -4,7 +4,7 @@ import pytest
 
 import piper
 from piper import chain, order, place, recipe, replicate, split, stages, together, where
-from piper.instructions import Compute
+from piper.ir.instructions import Compute
 
 COSTS = piper.costs.Fixed(1, 1, 1)
 

@@ -9,8 +9,8 @@ import pytest
 import piper
 from piper import recipe, where
 from piper.costs import Cluster, Fixed, Replay, Roofline
-from piper.rows import Span
-from piper.timeline import Timeline
+from piper.timelines.timeline import Timeline
+from piper.timelines.tracks import Span
 
 COSTS = Fixed(1, 1, 1, latency=0.25)
 

@@ -13,7 +13,7 @@ from piper.costs import Cluster, Connection, Fixed, Roofline
 from piper.costs.estimated import Estimated
 from piper.frontends.pytorch.transformer import Transformer, loss
 from piper.frontends.shapes import Shape
-from piper.instructions import Collective, Compute, Receive
+from piper.ir.instructions import Collective, Compute, Receive
 from support.mixture import mixture
 from support.random_graphs import random_costs, random_dag, random_strategy
 

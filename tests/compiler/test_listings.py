@@ -13,10 +13,10 @@ from torch.nn import functional
 
 import piper
 from piper.costs import Cluster, Roofline
-from piper.frontends.pytorch.part import TorchPart
-from piper.frontends.pytorch.upkeep import _Meter
-from piper.listings.holding import holding_of
-from piper.listings.regions import Listings
+from piper.frontends.pytorch.adapter import TorchPart
+from piper.frontends.pytorch.optim.optimizer_cost import _Meter
+from piper.kernel_model.liveness import holding_of
+from piper.kernel_model.regions import Listings
 
 ROWS, HEADS, LENGTH, SIZE = 2, 2, 512, 8
 WIDTH, SCORES = HEADS * SIZE, ROWS * HEADS * LENGTH**2

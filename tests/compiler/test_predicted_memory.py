@@ -6,7 +6,7 @@ import pytest
 import piper
 from piper import Memory, recipe
 from piper.costs import Fixed
-from piper.timeline import Timeline
+from piper.timelines.timeline import Timeline
 
 COSTS = Fixed(1, 1, 1)
 
@@ -78,7 +78,13 @@ def test_the_limit_is_the_predicted_peak():
 def test_a_measured_series_stands_beside_the_predicted():
     predicted = predict(piper.synthetic(1, saved_bytes=902))
     [row] = predicted._rows
-    rows = [([0], [0], list(map(piper.timeline.Span, row.nodes, row.lanes, row.start, row.end)))]
+    rows = [
+        (
+            [0],
+            [0],
+            list(map(piper.timelines.timeline.Span, row.nodes, row.lanes, row.start, row.end)),
+        )
+    ]
     assert Timeline("actual", rows).peak_memory == {}
     memory = Memory([0, 1, 2], {"weights": [10, 10, 10], "other": [0, 990, 5]})
     assert (memory.peak_time, memory.at_peak) == (1, {"weights": 10, "other": 990})

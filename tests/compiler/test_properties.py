@@ -10,7 +10,7 @@ import pytest
 
 import piper
 from piper.errors import PlanError, StrategyError
-from piper.instructions import (
+from piper.ir.instructions import (
     AllGather,
     Allocate,
     AllReduce,
@@ -67,7 +67,9 @@ def test_every_order_holds_as_it_was_written():
         for written in plan.graph._orders:
             spans = []
             for step in written.steps:
-                nodes = [n for s in step.members for n in plan.graph.select(piper.dag.bound(s))]
+                nodes = [
+                    n for s in step.members for n in plan.graph.select(piper.passes.dag.bound(s))
+                ]
                 ids = {node.id for node in nodes if node.name != "signal"}
                 spans.append([event for event in events if event.node in ids])
             assert max(e.end for e in spans[0]) <= min(e.start for e in spans[1]) + 1e-9, seed
@@ -213,7 +215,7 @@ def test_buffers_in_flight_do_not_grow_with_the_number_of_microbatches():
         for program in piper.compile(piper.synthetic(4), strategy)._programs:
             live = most = 0
             for each in program.instructions:
-                live += len(piper.instructions.values_written(each)) - len(
+                live += len(piper.ir.instructions.values_written(each)) - len(
                     getattr(each, "values", ())
                 )
                 most = max(most, live)

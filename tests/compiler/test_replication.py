@@ -6,8 +6,8 @@ import pytest
 
 import piper
 from piper import chain, place, recipe, recompute, replicate, schedules, split, stream, where
-from piper.buckets import Layout
 from piper.costs import Fixed
+from piper.passes.buckets import Layout
 
 MIB = 2**20
 LAYERS = piper.synthetic(4, weight_bytes=MIB, boundary_bytes=64)

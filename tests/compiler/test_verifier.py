@@ -8,11 +8,10 @@ import torch
 
 import piper
 from piper import chain, order, recipe, replicate, where
-from piper.dataflow import Dataflow
 from piper.errors import PlanError
 from piper.frontends.pytorch.transformer import Transformer, loss
 from piper.frontends.shapes import Shape
-from piper.instructions import (
+from piper.ir.instructions import (
     AllGather,
     AllReduce,
     AllToAll,
@@ -25,7 +24,8 @@ from piper.instructions import (
     Send,
     Wait,
 )
-from piper.replication import Collectives
+from piper.passes.data_parallel import Collectives
+from piper.passes.insert_comms import Dataflow
 from piper.verifier import verify
 from support.mixture import mixture
 

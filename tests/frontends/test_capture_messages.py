@@ -16,7 +16,7 @@ from torch import nn
 
 import piper
 from piper.errors import CaptureError, PiperError
-from piper.frontends.patterns import matches
+from piper.frontends.util.patterns import matches
 from support.models import Stack, capture_stack, pairs
 
 

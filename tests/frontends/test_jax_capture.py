@@ -16,12 +16,13 @@ from flax import nnx
 import piper
 from piper import annotate, split, where
 from piper.errors import BatchError, CaptureError
-from piper.frontends import as_tensor, batches
-from piper.frontends.arrays import on_host
-from piper.frontends.dealing import Dealer
+from piper.frontends import as_tensor
+from piper.frontends.captured import batches
+from piper.frontends.captured.microbatching import Dealer
 from piper.frontends.jax import transformer
-from piper.frontends.jax.lending import adopt
-from piper.frontends.jax.partition import effort
+from piper.frontends.jax.jaxpr.dlpack import adopt
+from piper.frontends.jax.kernels.partition import effort
+from piper.frontends.util.arrays import on_host
 from support import models
 from support.jax_models import ADAM, error, layer, layers, looped, pairs, scanned, stacked
 from support.nnx_models import NNX_TRANSFORMS, nnx_stack

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
-from piper.instructions import COMPUTE
+from piper.ir.instructions import COMPUTE
 from piper.profiling import kineto, nvml
 from piper.profiling.calibration import Exchange, _alone, fit_line
 from piper.profiling.recording import Stamp
-from piper.runtime.profiler import _tightened
+from piper.runtime.worker.profiler import _tightened
 
 
 def span(cat, name, ts, dur, tid=1, **args):

@@ -5,7 +5,8 @@ from collections import deque
 
 import torch
 
-from piper.frontends.pytorch import autograd_internals, internals
+from piper.frontends.pytorch.capture import autograd_internals
+from piper.frontends.util import torch_internals
 from support.custom_ops import reverse_gradient
 
 aten = torch.ops.aten
@@ -14,27 +15,33 @@ aten = torch.ops.aten
 def test_annotations_reach_the_export():
     class Tagged(torch.nn.Module):
         def forward(self, x):
-            with internals.annotated(note=1):
+            with torch_internals.annotated(note=1):
                 x = x.sin()
             return x.cos()
 
-    with internals.keeping_annotations():
+    with torch_internals.keeping_annotations():
         graph = torch.export.export(Tagged(), (torch.ones(2),), strict=False).graph
-    assert [internals.annotation(n, "note") for n in graph.nodes if n.op == "call_function"] == [
+    assert [
+        torch_internals.annotation(n, "note") for n in graph.nodes if n.op == "call_function"
+    ] == [
         1,
         None,
     ]
 
 
 def test_a_trace_has_no_operator_in_place():
-    with internals.fake_mode():
+    with torch_internals.fake_mode():
         fake = torch.empty(2)
-    graph = internals.trace(lambda x: x.sin().add_(1), [fake]).graph
+    graph = torch_internals.trace(lambda x: x.sin().add_(1), [fake]).graph
     assert [n.target for n in graph.nodes if n.op == "call_function"] == [
         aten.sin.default,
         aten.add.Tensor,
     ]
-    assert internals.storage(fake) == internals.storage(fake[1:]) != internals.storage(fake + 1)
+    assert (
+        torch_internals.storage(fake)
+        == torch_internals.storage(fake[1:])
+        != torch_internals.storage(fake + 1)
+    )
 
 
 def test_inductor_takes_a_graph_without_dynamo():
@@ -45,10 +52,10 @@ def test_inductor_takes_a_graph_without_dynamo():
 
 
 def test_schemas():
-    assert internals.name(aten.add_.Tensor) == "add_"
-    assert internals.written(aten.add_.Tensor) == ["self"]
-    assert internals.result_count(aten.var_mean.correction) == 2
-    assert internals.arguments(aten.add.Tensor, [1], {"other": 2}) == {
+    assert torch_internals.name(aten.add_.Tensor) == "add_"
+    assert torch_internals.written(aten.add_.Tensor) == ["self"]
+    assert torch_internals.result_count(aten.var_mean.correction) == 2
+    assert torch_internals.arguments(aten.add.Tensor, [1], {"other": 2}) == {
         "self": 1,
         "other": 2,
         "alpha": 1,
@@ -62,7 +69,9 @@ def test_custom_operators_are_told_from_custom_functions():
     x = torch.ones(1, requires_grad=True)
     assert autograd_internals.custom_function(Custom.apply(x).grad_fn) is Custom
     assert autograd_internals.custom_function(reverse_gradient(x).grad_fn) is None
-    assert internals.defining_module(torch.ops.piper_tests.obey.default) == "support.custom_ops"
+    assert (
+        torch_internals.defining_module(torch.ops.piper_tests.obey.default) == "support.custom_ops"
+    )
 
 
 def test_functions_are_intercepted_even_under_an_earlier_name():
@@ -81,24 +90,26 @@ def test_functions_are_intercepted_even_under_an_earlier_name():
 def test_the_module_of_a_low_level_operator_is_that_of_its_fake():
     torch.library.define("piper_tests::low", "(Tensor x) -> Tensor")
     torch.library.register_fake("piper_tests::low")(lambda x: x)
-    assert internals.defining_module(torch.ops.piper_tests.low.default) == __name__
+    assert torch_internals.defining_module(torch.ops.piper_tests.low.default) == __name__
 
 
 def test_hooks_are_seen():
     x = torch.ones(1, requires_grad=True)
     optimizer = torch.optim.SGD([x])
-    assert not internals.has_gradient_hooks(x) and not internals.has_step_hooks(optimizer)
+    assert not torch_internals.has_gradient_hooks(x) and not torch_internals.has_step_hooks(
+        optimizer
+    )
     x.register_hook(print)
     optimizer.register_step_pre_hook(print)
-    assert internals.has_gradient_hooks(x) and internals.has_step_hooks(optimizer)
+    assert torch_internals.has_gradient_hooks(x) and torch_internals.has_step_hooks(optimizer)
 
 
 def test_what_finds_state_in_attributes():
-    assert internals.version(torch.ones(1).add_(1)) == 1
-    assert internals.may_draw("randn") and not internals.may_draw("arange")
+    assert torch_internals.version(torch.ones(1).add_(1)) == 1
+    assert torch_internals.may_draw("randn") and not torch_internals.may_draw("arange")
 
 
 def test_registered_containers_open():
-    children, rebuild = internals.unpack(deque([1, 2]))
+    children, rebuild = torch_internals.unpack(deque([1, 2]))
     assert children == {0: 1, 1: 2}
     assert rebuild([3, 4]) == deque([3, 4])

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 import piper
-from piper.frontends.pytorch import internals
-from piper.frontends.pytorch.kernels import eager
+from piper.frontends.pytorch.kernels.execution import eager
+from piper.frontends.util import torch_internals
 
 STEPS = [
     lambda a, b: a + b,
@@ -33,9 +33,9 @@ STEPS = [
 
 
 def kernel_of(function, *tensors):
-    with internals.fake_mode():
+    with torch_internals.fake_mode():
         fakes = [torch.empty(each.shape, dtype=each.dtype) for each in tensors]
-    module = internals.trace(function, fakes)
+    module = torch_internals.trace(function, fakes)
     return eager(module), [node.target for node in module.graph.nodes if "call" in node.op]
 
 

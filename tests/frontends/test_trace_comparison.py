@@ -12,9 +12,11 @@ from torch.nn import functional
 
 import piper
 from piper.errors import CaptureError
-from piper.frontends.pytorch import annotating, comparison, internals
-from piper.frontends.pytorch.kernels import eager
-from piper.frontends.pytorch.trials import Trial
+from piper.frontends.pytorch.capture import annotating
+from piper.frontends.pytorch.kernels.execution import eager
+from piper.frontends.pytorch.trace_check import comparison
+from piper.frontends.pytorch.trace_check.trials import Trial
+from piper.frontends.util import torch_internals
 from support import models
 from support.models import Stack, capture_stack, pairs, squared_error
 from support.plain import adam, assert_equal
@@ -199,10 +201,10 @@ def test_a_seeded_draw_that_depends_on_the_data_is_refused():
 
 
 def test_a_kernel_copies_only_what_has_other_strides_than_were_traced():
-    with internals.fake_mode():
+    with torch_internals.fake_mode():
         fake = torch.empty(3, 4)
     for given, copies in ((torch.randn(3, 4), 0), (torch.randn(4, 3).t(), 1)):
-        module = internals.trace(lambda x: x.sin().reshape(-1), [fake])
+        module = torch_internals.trace(lambda x: x.sin().reshape(-1), [fake])
         kernel = eager(module)
         for _ in range(2):
             assert torch.equal(kernel(given), given.sin().reshape(-1))

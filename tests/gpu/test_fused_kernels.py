@@ -7,8 +7,8 @@ import torch
 
 import nullgpu
 import piper
-from piper.frontends import settings
-from piper.runtime.kernels import KernelCache
+from piper.frontends.util import torch_settings
+from piper.runtime.worker.kernels import KernelCache
 from support import fused_jax, jax_models, models
 from support.plain import adam, assert_equal
 
@@ -35,13 +35,13 @@ def cudnn_only(one_worker, machine):
     pool = one_worker["torch"]
 
     def use(worker, backends):
-        settings.apply(backends)
+        torch_settings.apply(backends)
         worker.kernels = KernelCache(
             worker.device.where
         )  # each has the backend that it was traced with
 
-    usual = {name: pool.workers.options.settings[name] for name in settings.ATTENTION}
-    del usual[settings.PRIORITY]
+    usual = {name: pool.workers.options.settings[name] for name in torch_settings.ATTENTION}
+    del usual[torch_settings.PRIORITY]
     pool.workers.visit(use, {name: "cudnn" in name for name in usual} if machine.is_real else usual)
     yield pool
     pool.workers.visit(use, usual)

@@ -9,7 +9,7 @@ import piper
 
 ROOT = Path(__file__).parents[2]
 FOLDERS = ("frontends", "runtime", "profiling", "viz")
-ON_TOP = ("__init__.py", "__main__.py", "checking.py")
+ON_TOP = ("__init__.py", "__main__.py", "testing.py")
 
 
 def imports(path):
@@ -49,10 +49,10 @@ def test_the_other_folders_import_only_what_lies_below_them():
 
 
 def test_directives_and_schedules_use_no_private_name():
-    written = [ROOT / "piper/directives/basic.py", ROOT / "piper/directives/recipes.py"]
+    written = [ROOT / "piper/directives/basic.py", ROOT / "piper/recipes.py"]
     examples = [ROOT / "examples/v_half.py", ROOT / "examples/bf16_wire.py"]
     assert all(len(path.read_text().splitlines()) <= 55 for path in examples)
-    for path in (*written, *examples, *sources("piper/schedules"), *sources("piper/searching")):
+    for path in (*written, *examples, *sources("piper/schedules"), *sources("piper/autotune")):
         used = [
             n.attr
             for n in ast.walk(ast.parse(path.read_text()))
@@ -62,7 +62,7 @@ def test_directives_and_schedules_use_no_private_name():
         assert private <= {"_replace"}  # a named tuple's, and public
     for name in (n for path in (*examples, *sources("piper/schedules")) for n in imports(path)):
         if name.startswith("piper."):
-            assert name.split(".")[1] in (*piper.__all__, "printing")
+            assert name.split(".")[1] in (*piper.__all__, "util")
 
 
 def test_studying_a_schedule_loads_no_framework():

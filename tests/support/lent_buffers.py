@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from piper.runtime.kernels import KernelCache
+from piper.runtime.worker.kernels import KernelCache
 
 
 class GpuClient:

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import piper
-from piper.cuts import Cut, Cuts
-from piper.tags import Tags
-from piper.trace import Array, Region, Trace, Weight
+from piper.ir.regions import Array, Region, Trace, Weight
+from piper.ir.sharding import Cut, Cuts
+from piper.ir.tags import Tags
 
 SHARE, BATCH, POSITIONS = 0, 1, 2
 ROWS = Array((2048, 1024), "bfloat16", 2)

@@ -4,7 +4,7 @@ Nothing is buffered, and a device does one thing at a time. A meeting of two dif
 counts as a failure.
 """
 
-from piper.instructions import Collective, Receive, Send
+from piper.ir.instructions import Collective, Receive, Send
 
 
 def posted(program, device, instruction):

@@ -1,9 +1,9 @@
 """Workers that run one plan after another: starting them takes longer than most tests."""
 
-from piper.checking import check_run
-from piper.runtime.run import Run
-from piper.runtime.storage.origins import Origins
-from piper.runtime.workers import Options, Workers
+from piper.runtime.checkpoint.initial_weights import Origins
+from piper.runtime.control.pool import Options, Workers
+from piper.runtime.driver.run import Run
+from piper.testing import check_run
 
 
 class Pool:

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import piper
 from piper import chain, order, place, recompute, replicate, split, stream, together, where
-from piper.tags import Tags
-from piper.trace import Array, Region, Trace, Weight
+from piper.ir.regions import Array, Region, Trace, Weight
+from piper.ir.tags import Tags
 
 
 def random_dag(rng):

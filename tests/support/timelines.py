@@ -4,8 +4,8 @@ import numpy as np
 
 import piper
 from piper.costs import Fixed
-from piper.rows import Span
-from piper.timeline import Counter, Details, Kernel, Timeline
+from piper.timelines.timeline import Counter, Details, Kernel, Timeline
+from piper.timelines.tracks import Span
 
 ODD = '</title><script>alert("x")</script> \'a\\N&lt; $x$ 层 é\\'
 SIZES = {"saved_bytes": 2**20, "boundary_bytes": 2048, "weight_bytes": 4096}

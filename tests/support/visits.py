@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from piper.instructions import Allocate
+from piper.ir.instructions import Allocate
 
 
 def _disturb(worker, seed):

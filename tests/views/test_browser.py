@@ -7,7 +7,8 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import piper
-from piper.viz import handover, to_perfetto
+from piper.viz import to_perfetto
+from piper.viz.perfetto import handover
 from support.timelines import ODD, odd_plan, recorded
 
 CHROMIUM = next(

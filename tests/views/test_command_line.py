@@ -10,7 +10,7 @@ import pytest
 
 import piper
 from piper import cli
-from piper.viz import handover
+from piper.viz.perfetto import handover
 from support.perfetto import read
 from support.timelines import plan_of, recorded
 

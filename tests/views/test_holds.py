@@ -9,7 +9,7 @@ import pytest
 import piper
 from piper import Timeline
 from piper.costs import Fixed
-from piper.instructions import Receive
+from piper.ir.instructions import Receive
 from piper.profiling.recording import Recording, Stamp, timeline_of
 from piper.viz import to_pandas, to_perfetto
 from support.perfetto import read

@@ -41,9 +41,7 @@ def test_it_runs_and_shows_what_it_stores(name, monkeypatch, tmp_path):
 
 def test_long_work_shows_a_line_that_then_goes(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    source = (
-        "import time; from piper.progress import working\nwith working('waiting'): time.sleep(2)"
-    )
+    source = "import time; from piper.util.progress import working\nwith working('waiting'): time.sleep(2)"
     notebook, shown = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(source)]), []
 
     class Watching(nbclient.NotebookClient):

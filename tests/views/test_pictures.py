@@ -10,9 +10,12 @@ from types import SimpleNamespace
 import pytest
 
 import piper
-from piper import progress, where
+from piper import where
 from piper.costs import Fixed
-from piper.viz import cells, chart, dag, pictures, to_graphviz, to_pandas
+from piper.util import progress
+from piper.viz import chart, dag, to_graphviz, to_pandas
+from piper.viz.charts import cells
+from piper.viz.graphviz import pictures
 from support.timelines import ODD, odd_plan, plan_of, recorded
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -76,7 +79,7 @@ def test_a_chart_has_a_numbered_cell_for_each_pass_where_it_runs(tmp_path):
     shown = Counter(texts(tmp_path / "chart.svg"))
     assert (
         shown["3"] == 4
-        and shown["activations"] == shown[piper.printing.size(TIMELINE.peak_memory[0])] == 1
+        and shown["activations"] == shown[piper.util.printing.size(TIMELINE.peak_memory[0])] == 1
     )
 
 

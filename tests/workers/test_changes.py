@@ -18,7 +18,8 @@ from torch import nn
 import piper
 from piper import recipe
 from piper.errors import CaptureError
-from piper.frontends.watching import probes, staleness
+from piper.frontends.captured import staleness
+from piper.frontends.watching import probes
 from support.plain import assert_equal
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

@@ -16,7 +16,7 @@ import torch
 import piper
 from piper import recipe
 from piper.errors import CheckpointError, LaunchError
-from piper.runtime.storage import saving
+from piper.runtime.checkpoint import saving
 from support import jax_models, models, twins
 from support.plain import assert_equal
 from support.strategies import STRATEGIES

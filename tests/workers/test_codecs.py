@@ -9,7 +9,7 @@ import torch
 
 import piper
 from piper import chain, recipe, where
-from piper.runtime import wire
+from piper.runtime.worker import wire
 from support import jax_models, models
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "bf16_wire.py"))

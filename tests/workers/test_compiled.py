@@ -11,8 +11,8 @@ from torch import nn
 import piper
 from piper import recipe
 from piper.frontends.pytorch import transformer
-from piper.runtime.run import Run
-from piper.runtime.workers import Options, Workers
+from piper.runtime.control.pool import Options, Workers
+from piper.runtime.driver.run import Run
 from support import models
 from support.plain import adam, piper_outcome, plain_outcome
 

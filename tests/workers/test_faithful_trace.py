@@ -7,7 +7,7 @@ from torch.nn import functional
 
 import piper
 from piper import annotate
-from piper.frontends.pytorch.default_dtype import default_dtype
+from piper.frontends.pytorch.ops.default_dtype import default_dtype
 from support.plain import assert_trains_like_plain, piper_outcome, plain_outcome, sgd
 
 

@@ -19,7 +19,7 @@ from jupyter_client.manager import start_new_kernel
 
 import piper
 from piper.errors import CheckpointError, LaunchError, WorkerError
-from piper.runtime.workers import Workers
+from piper.runtime.control.pool import Workers
 from support.custom_ops import obey
 from support.models import Stack, capture_stack, pairs
 

@@ -7,8 +7,9 @@ import pytest
 
 import piper
 from piper import chain, recipe, stream, where
-from piper.frontends.arrays import wait_for
-from piper.frontends.jax import lending, transformer
+from piper.frontends.jax import transformer
+from piper.frontends.jax.jaxpr import dlpack
+from piper.frontends.util.arrays import wait_for
 from support import jax_models, lent_buffers, models
 from support.strategies import STRATEGIES
 
@@ -62,7 +63,7 @@ def test_so_do_the_rows_of_experts(pool):
 
 def test_the_stand_in_notices_a_missing_wait(pool):
     def replace_wait(worker, function):
-        lending.wait_for = function
+        dlpack.wait_for = function
 
     pool.workers.visit(replace_wait, lambda array: None)
     try:

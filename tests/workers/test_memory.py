@@ -12,7 +12,7 @@ from allocator import at_rest, in_use, peak_of_step
 
 import piper
 from piper import recipe
-from piper.instructions import Compute, Update
+from piper.ir.instructions import Compute, Update
 
 pytestmark = [
     pytest.mark.skipif(not hasattr(ctypes.CDLL(None), "mallinfo2"), reason="needs glibc 2.33"),

@@ -16,10 +16,10 @@ import torch
 
 import piper
 from piper.errors import CheckpointError, LaunchError
-from piper.runtime import access
-from piper.runtime.residence import Residence
-from piper.runtime.storage import locks, saving
-from piper.runtime.storage.manifest import Manifest
+from piper.runtime.checkpoint import locks, saving
+from piper.runtime.checkpoint.manifest import Manifest
+from piper.runtime.driver import locking
+from piper.runtime.driver.state_transfer import Residence
 from support.custom_ops import obey
 from support.plain import assert_equal
 from support.pool import Pool
@@ -209,7 +209,7 @@ def test_a_signal_handler_cannot_call_into_a_call(pool, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_close_ends_a_step_of_another_thread(monkeypatch):
-    monkeypatch.setattr(access, "GRACE_SECONDS", 0.2)
+    monkeypatch.setattr(locking, "GRACE_SECONDS", 0.2)
     plan = plan_of(lambda m, b: obey(m(b[0]), b[1]).mean(), (X, torch.tensor(0.0)))
     started = threading.Event()
     with ThreadPoolExecutor(1) as threads, piper.launch(plan, "cpu") as run:

@@ -12,7 +12,7 @@ import torch
 import piper
 from piper import annotate, chain, place, recipe, split, where
 from piper.errors import BatchError, CaptureError
-from piper.frontends.arrays import as_tensor
+from piper.frontends.util.arrays import as_tensor
 from support.plain import assert_equal, relative
 from support.strategies import STRATEGIES
 from support.twins import IGNORED, arrays, text

@@ -9,7 +9,7 @@ from torch import nn
 
 import piper
 from piper.errors import CaptureError
-from piper.frontends.pytorch.dropout import NoDropout
+from piper.frontends.pytorch.capture.dropout import NoDropout
 from support import custom_ops, models
 from support.plain import Outcome, assert_equal, assert_trains_like_plain, piper_outcome, sgd
 from support.strategies import STRATEGIES

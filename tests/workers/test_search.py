@@ -8,8 +8,8 @@ import torch
 
 import piper
 from piper import chain, place, recipe, split, where
+from piper.autotune.space import _balanced
 from piper.costs import Cluster, Fixed, Roofline
-from piper.searching.space import _balanced
 
 COSTS = Roofline(Cluster.a100())
 

@@ -8,15 +8,15 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import piper
-from piper.checking import in_full_precision
-from piper.frontends import settings
+from piper.frontends.util import torch_settings
+from piper.testing import in_full_precision
 from support import jax_models
 from support.models import capture_stack, pairs, squared_error
 
 
 @pytest.fixture
 def restored():
-    with settings.temporarily(settings.current()):
+    with torch_settings.temporarily(torch_settings.current()):
         yield
 
 
@@ -48,13 +48,13 @@ def test_they_reach_the_workers_and_a_later_change_is_warned_of(restored):
 
 
 def test_the_newer_interface_for_tf32_is_carried_too(restored):
-    defaults = settings.current()
+    defaults = torch_settings.current()
     torch.backends.cuda.matmul.fp32_precision = "tf32"
     torch.backends.cudnn.conv.fp32_precision = "ieee"
-    chosen = settings.current()
-    settings.apply(defaults)
-    assert settings.current() == defaults
-    settings.apply(chosen)
+    chosen = torch_settings.current()
+    torch_settings.apply(defaults)
+    assert torch_settings.current() == defaults
+    torch_settings.apply(chosen)
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
     assert torch.backends.cudnn.conv.fp32_precision == "ieee"
 
@@ -73,12 +73,12 @@ def test_a_setting_that_the_model_changes_as_it_runs_is_warned_of(restored):
 @pytest.mark.slow
 def test_check_runs_without_tf32_and_leaves_the_settings_as_they_were(restored, monkeypatch):
     torch.set_float32_matmul_precision("high")
-    before, seen = settings.current(), {}
+    before, seen = torch_settings.current(), {}
     monkeypatch.setattr(
-        "piper.checking.check_run", lambda run, *_: seen.update(run._workers.visit(seen_by))
+        "piper.testing.check_run", lambda run, *_: seen.update(run._workers.visit(seen_by))
     )
     piper.check(piper.compile(capture_stack()), pairs(), device="cpu")
-    assert seen[0][:2] == ("highest", False) and settings.current() == before
+    assert seen[0][:2] == ("highest", False) and torch_settings.current() == before
 
 
 def precisions(model, pieces):

@@ -13,9 +13,9 @@ from torch import nn
 
 import piper
 from piper import chain, place, recipe, replicate, shard_tensor, split, where
-from piper.checking import without_dropout
 from piper.frontends.jax import transformer as jax_transformer
 from piper.frontends.pytorch import transformer
+from piper.testing import without_dropout
 from support import jax_models, models, plain
 from support.visits import disturb
 

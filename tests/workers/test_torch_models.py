@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import piper
 from piper import annotate, recipe
-from piper.frontends.pytorch.optimizers import Blueprint
+from piper.frontends.pytorch.optim.optimizers import Blueprint
 from support import mixed_precision
 from support.custom_ops import reverse_gradient
 from support.models import Stack, capture_stack, pairs, squared_error

@@ -10,8 +10,8 @@ from torch.nn import functional
 
 import piper
 from piper import recipe
-from piper.checking import without_dropout
 from piper.errors import BatchError
+from piper.testing import without_dropout
 from support import models
 from support.models import Stack, capture_stack, pairs, squared_error
 from support.plain import adam, assert_equal, assert_trains_like_plain, plain_outcome, sgd

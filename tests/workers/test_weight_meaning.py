@@ -14,8 +14,8 @@ from torch import nn
 
 import piper
 from piper.errors import CheckpointError
-from piper.frontends.pytorch.initialising import Initialiser
-from piper.runtime.storage.origins import Origins
+from piper.frontends.pytorch.state.initialising import Initialiser
+from piper.runtime.checkpoint.initial_weights import Origins
 from support import models
 from support.plain import assert_equal, sgd
 

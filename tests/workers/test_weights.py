@@ -15,7 +15,7 @@ from torch import nn
 import piper
 from piper import recipe
 from piper.errors import CaptureError, CheckpointError, LaunchError
-from piper.runtime.storage import weight_files
+from piper.runtime.checkpoint import weight_files
 from support import jax_models, models, twins
 from support.jax_models import by_name
 from support.plain import adam, assert_equal, piper_outcome, plain_outcome, sgd

@@ -14,7 +14,7 @@ import piper
 from nullgpu import figures
 from piper import recipe
 from piper.errors import LaunchError
-from piper.runtime.residence import Residence
+from piper.runtime.driver.state_transfer import Residence
 from support import exact
 from support.models import capture_stack, pairs
 

@@ -10,7 +10,7 @@ from nullgpu.operators import RaceError
 from nullgpu.pace import keeping_up
 from piper import recipe
 from piper.errors import WorkerError
-from piper.instructions import AllGather, Receive, Wait
+from piper.ir.instructions import AllGather, Receive, Wait
 from support import exact
 
 PIPELINE = recipe(pp=2, microbatches=4, over="LAYER", schedule="gpipe")

@@ -10,9 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import piper
 from nullgpu import figures
 from piper import chain, order, recipe, shard, stream, together, where
-from piper.frontends.norms import squared_norm
 from piper.frontends.pytorch import transformer
 from piper.frontends.shapes import Shape
+from piper.frontends.util.norms import squared_norm
 from support import exact, models
 from support.plain import adam, sgd
 

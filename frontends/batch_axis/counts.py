@@ -1,0 +1,51 @@
+"""The counts that the host works out for the whole batch before a step, and feeds to its pieces.
+
+Each piece would otherwise divide by its own, as in `(losses * mask).sum() / mask.sum()`.
+"""
+
+from dataclasses import dataclass, replace
+
+from piper.frontends.batch_axis.reductions import Places, Pooling, Reduction
+from piper.frontends.tape import Operation, Tape
+from piper.frontends.util.arrays import is_float
+
+
+@dataclass(frozen=True)
+class FedCount:
+    """A feed that stands for `value` in one operation."""
+
+    value: int
+    sources: tuple[tuple[int, Reduction], ...]
+    growth: float | None
+    """None if it is the piece's own, which is replaced only where that is 0."""
+    source_line: str
+
+
+def with_counts_fed(traced: Tape, pooling: Pooling) -> tuple[Tape, dict[int, FedCount]]:
+    """A copy of the tape in which feeds take the counts' places, and what each of those stands for."""
+    tape, places = traced.scratch(), Places(traced)
+    wanted: dict[Operation, dict[int, FedCount]] = {}
+    marked = traced._counts & traced._known_early
+    for operation in traced.operations if marked else ():
+        for position, value in enumerate(operation.inputs):
+            if value in marked:
+                own = FedCount(value, ((value, Reduction(growth=1)),), None, operation.source)
+                wanted.setdefault(operation, {})[position] = own
+    for place, growth, sources in pooling.counts:
+        values = tuple((places.value(source), reduction) for source, reduction in sources)
+        whole = FedCount(places.value(place), values, growth, place.source)
+        wanted.setdefault(places.operation(place), {})[place.position] = whole
+
+    fed = {}
+    for at, operation in enumerate(traced.operations):
+        if operation in wanted:
+            inputs = list(operation.inputs)
+            for position, count in wanted[operation].items():
+                array, result = tape.values[count.value], tape.values[operation.outputs[0]]
+                if count.growth and not is_float(array):  # its share is no whole number
+                    array = replace(result, shape=array.shape)
+                inputs[position] = tape.value(array)
+                fed[inputs[position]] = count
+            tape.operations[at] = replace(operation, inputs=tuple(inputs))
+            tape._part_of[tape.operations[at]] = tape._part_of[operation]
+    return tape, fed

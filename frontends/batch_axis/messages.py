@@ -1,0 +1,92 @@
+"""What the user is told of work that mixes the batch's rows."""
+
+from dataclasses import replace
+
+from piper.frontends.batch_axis.kinds import Cause, Finding
+from piper.frontends.batch_axis.steps import Step
+
+_MEANT = (
+    'If each microbatch is meant to see only its own rows, give capture across_rows="microbatch".'
+)
+_WEIGHTS = (
+    "Tell capture how the microbatches combine: loss_weight=lambda batch: <what the loss divides "
+    'by>, loss_weight="sum" to add them up, or loss_weight="mean" to average them as they are.'
+)
+_REPAIRS = {
+    Cause.MIXES: (
+        "Keep what belongs together in one row, such as a pair in two arrays of the batch, or train "
+        f"without microbatches and replicas. {_MEANT}"
+    ),
+    Cause.LENGTH: (
+        "Divide by the length itself, as a mean does; pass other numbers that depend on it in the batch; "
+        f"or train without microbatches and replicas. {_MEANT}"
+    ),
+    Cause.POOLS: _WEIGHTS,
+    Cause.REUSES: _WEIGHTS,
+}
+
+
+def refusal(finding: Finding, pieces: int) -> str:
+    if finding.cause is Cause.SAME_NOISE:
+        return (
+            f"The loss {finding.text}, so each of its {pieces} pieces would get the same noise.\n"
+            "Take the key from piper.rng(), which is new for every step and microbatch, or give each "
+            "row a seed of its own in the batch."
+        )
+    if finding.cause is Cause.MADE_UP_GRADIENT:
+        return (
+            f"The custom backward{finding.step.at} gives a gradient that does not follow from the loss, "
+            f"and that would count once for each of {pieces} pieces.\nAdd that term to the loss instead."
+        )
+    return (
+        f"The loss {finding.text}, so the mean of its {pieces} pieces would not be the loss of the "
+        f"whole.\n{_REPAIRS[finding.cause]}"
+    )
+
+
+def not_a_mean(step: Step, pieces: int) -> str:
+    return (
+        f"The loss has a term that is not a mean over the batch{step.at}, such as a sum, so the mean of "
+        f"its {pieces} pieces would not be the loss of the whole.\nDivide every sum by the batch's "
+        f"length or by a count of its tokens. Or: {_WEIGHTS}"
+    )
+
+
+def not_a_sum(step: Step, pieces: int) -> str:
+    return (
+        f"The loss has a term{step.at} that is not a sum over the batch, such as a mean, a constant or a "
+        f'penalty on the weights, and loss_weight="sum" would count it once for each of {pieces} pieces.'
+        "\nMake every term a mean and leave loss_weight out (with transformers, leave out "
+        "num_items_in_batch too), or scale this one by the rows that the loss is given, as in "
+        "term * len(x) / batch_size."
+    )
+
+
+def added_means(step: Step, pieces: int) -> str:
+    return (
+        f'The loss is a mean over the batch{step.at}, and loss_weight="sum" adds up that of each '
+        f"microbatch, which gives about {pieces} times the whole batch's.\nLeave loss_weight out. {_MEANT}"
+    )
+
+
+def loss_warning(finding: Finding) -> str:
+    if finding.cause is Cause.POOLS:
+        text = f"has a term on an inner layer's statistics{finding.step.at}, such as a balance loss"
+        finding = replace(finding, text=text)
+    if finding.cause is Cause.UNKNOWN:
+        return (
+            f"The loss {finding.text}. If that mixes rows, it is taken per microbatch, and differs from "
+            'the whole batch\'s.\npiper.check tells which; capture(..., across_rows="microbatch") ends '
+            "this warning."
+        )
+    return (
+        f"The loss {finding.text}. That is taken per microbatch, so it differs from the whole batch's."
+        f"\n{_MEANT}"
+    )
+
+
+def result_warning(label: str, finding: Finding) -> str:
+    return (
+        f"The result {label} {finding.text}. That is taken per microbatch, so it may differ from the whole "
+        f"batch's.\nReturn the rows' own values, and reduce them yourself. {_MEANT}"
+    )

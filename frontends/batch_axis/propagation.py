@@ -1,0 +1,253 @@
+"""Walks the whole batch's steps, and works out each value's kind."""
+
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
+
+from piper.frontends.batch_axis.kinds import (
+    Cause,
+    Filling,
+    Fragment,
+    Index,
+    Kind,
+    Pooled,
+    Rows,
+    Shared,
+    Trail,
+    Use,
+    is_zero,
+)
+from piper.frontends.batch_axis.rules import indexing, moving, nesting, sizes
+from piper.frontends.batch_axis.rules.arithmetic import follow_map
+from piper.frontends.batch_axis.rules.nesting import Fact
+from piper.frontends.batch_axis.rules.visit import Visit
+from piper.frontends.batch_axis.steps import (
+    Arange,
+    Body,
+    Branches,
+    Cotangent,
+    CustomBackward,
+    Grouped,
+    Join,
+    Lookup,
+    Loop,
+    Map,
+    Opaque,
+    Reshape,
+    Slice,
+    Sort,
+    Step,
+    Strided,
+    behind,
+)
+from piper.frontends.batch_axis.twins import Twins
+
+MayFeed = Callable[[Use, Mapping[int, Fact]], bool]
+"""Whether the host may feed the whole batch's count there, given the facts so far."""
+
+
+class Follower:
+    """Has the `facts` of all values. `split` are the batch's arrays that are cut into pieces."""
+
+    def __init__(
+        self, twins: Twins, split: Collection[int], may_feed: MayFeed, trains: bool
+    ) -> None:
+        self._trains = trains
+        self._twins, self._program, self._may_feed = twins, twins.whole, may_feed
+        tape = twins.whole.tape
+        self._in_state = behind(self._program.steps, tape._changes.values())
+        self._numbers = sizes.Numbers(twins)
+        self.facts: dict[int, Fact] = {}
+        self.pools: dict[Step, int] = {}
+        """The reductions over rows, each with the layers behind it."""
+        for value in tape._leaves:
+            self.facts[value] = Fact(Rows(0, (1,)) if value in split else Shared(), Trail(), value)
+        for value in tape._keys:
+            self.facts[value] = Fact(Shared(), Trail(late=True, fresh=True), value)
+        for bit, (value, name) in enumerate(tape._names.items()):
+            array, trains = tape.values[value], tape._weights[name].trainable
+            # A temperature or fixed weights of classes make no layer.
+            is_layer = len(array.shape) > 1 or (trains and array.size > 1)
+            trail = Trail(layers=1 << bit if is_layer else 0, late=value not in tape._known_early)
+            self.facts[value] = Fact(Shared(), trail, value)
+        self._follow(self._program.steps)
+
+    def _follow(self, steps: Sequence[Step]) -> None:
+        for step in steps:
+            self.facts.update(zip(step.outputs, self._results(step), strict=True))
+
+    def _run(self, body: Body, given: Sequence[Fact]) -> list[Fact]:
+        self.facts.update(zip(body.inputs, given, strict=True))
+        self._follow(body.steps)
+        return [self.facts[value] for value in body.outputs]
+
+    def _visit(self, step: Step) -> Visit:
+        program = self._program
+        visit = Visit(
+            step,
+            self._twins.rows,
+            [],
+            [],
+            [],
+            [program.shapes[value] for value in step.inputs],
+            [program.shapes[value] for value in step.outputs],
+            step in self._in_state,
+        )
+        for position, value in enumerate(step.inputs):
+            if (literal := program.literals.get(value)) is None:
+                kind, trail, form = self.facts[value]
+            else:
+                kind, trail = sizes.of_literal(visit, self._twins, position), Trail()
+                form = literal.tobytes() if literal.size <= 2**10 else value
+            visit.kinds.append(kind)
+            visit.trails.append(trail)
+            visit.forms.append(form)
+        return visit
+
+    def _results(self, step: Step) -> list[Fact]:
+        visit = self._visit(step)
+        if isinstance(step.rule, Loop | Branches):
+            return self._nested(visit, step.rule)
+        if isinstance(step.rule, CustomBackward) and not self._trains:
+            return [self.facts[value] for value in step.inputs[2 * step.rule.inputs :]]
+        if isinstance(step.rule, Map):
+            self._feed_counts(visit, step.rule)
+        given = list(visit.kinds)
+        is_rowwise = any(isinstance(kind, Rows) for kind in given)
+        folded = self._numbers.fold(step)
+        kinds = folded if folded and not is_rowwise else self._apply(visit)
+        if self._twins.has_other_settings(step) and not _cuts_rows(step, given):
+            kinds = visit.uses_length()
+        kinds = [sizes.resized(visit, self._twins, at, kind) for at, kind in enumerate(kinds)]
+
+        trail = Trail.of([*visit.trails, Trail(frozenset(visit.findings))])
+        if step.operation is not None and step.operation.random:
+            trail = trail._replace(late=True)
+        if is_rowwise and any(isinstance(kind, Pooled) for kind in kinds):
+            self.pools[step] = trail.layers
+        if isinstance(kinds[0] if kinds else None, Rows) and _applies_weights(given, visit.trails):
+            trail = _within_a_layer(trail)
+        return [Fact(kind, trail, _form(visit, given, at, kind)) for at, kind in enumerate(kinds)]
+
+    def _nested(self, visit: Visit, rule: Loop | Branches) -> list[Fact]:
+        if isinstance(rule, Loop):
+            facts = nesting.follow_loop(visit, rule, self._run)
+        else:
+            facts = nesting.follow_branches(visit, rule, self._run)
+        over_rows = any(isinstance(k, Rows) and k.axis == 0 for k in _sliced(visit, rule))
+        if self._twins.has_other_settings(visit.step) and not over_rows:
+            visit.uses_length()
+        own, form = Trail(frozenset(visit.findings)), hash((visit.step.source, *visit.forms))
+        return [Fact(f.kind, Trail.of([f.trail, own]), (form, at)) for at, f in enumerate(facts)]
+
+    def _apply(self, visit: Visit) -> list[Kind]:
+        match rule := visit.step.rule:
+            case Map():
+                return self._on_indices(visit, rule) or follow_map(visit, rule)
+            case Reshape():
+                return sizes.blank_reshape(visit, self._twins) or moving.follow_reshape(visit)
+            case Slice():
+                return moving.follow_slice(visit, rule)
+            case Join():
+                return moving.follow_join(visit, rule)
+            case Strided():
+                return moving.follow_strided(visit, rule)
+            case Arange():
+                return [Shared()]
+            case Lookup():
+                return indexing.follow_lookup(visit, rule)
+            case Sort():
+                return indexing.follow_sort(visit, rule)
+            case Grouped():
+                return indexing.follow_grouped(visit)
+            case Cotangent():
+                return [nesting.cotangent_of(visit.kinds[0], visit.step)]
+            case CustomBackward():
+                return nesting.follow_custom_backward(visit, rule)
+            case Opaque():
+                return sizes.follow_opaque(visit, self._twins, rule)
+        raise AssertionError(rule)
+
+    def _on_indices(self, visit: Visit, rule: Map) -> list[Kind] | None:
+        if not any(isinstance(kind, Index) for kind in visit.kinds):
+            return None
+        if rule.draws and any(trail.fresh for trail in visit.trails):
+            # Positions that are folded into Piper's key only make the rows' keys differ.
+            visit.kinds = [
+                Rows(k.axis, (k.size // visit.rows,), blank=True) if isinstance(k, Index) else k
+                for k in visit.kinds
+            ]
+            return None
+        if rule.draws:
+            return visit.give_up(
+                Cause.SAME_NOISE, "makes the rows' keys from a key of its own, with {}"
+            )
+        pairs = zip(visit.kinds, self._numbers.of_inputs(visit.step), strict=True)
+        numbers = [0 if is_zero(kind) else pair and pair[0] for kind, pair in pairs]
+        return indexing.follow_arithmetic(visit, rule, numbers)
+
+    def _feed_counts(self, visit: Visit, rule: Map) -> None:
+        """Takes each count that the host can work out for the whole batch for a shared value."""
+        kinds = list(visit.kinds)
+        early = [
+            at
+            for at, kind in enumerate(kinds)
+            if isinstance(kind, Pooled) and not visit.trails[at].late and not kind.has_length
+        ]
+        others = [k for at, k in enumerate(kinds) if at not in early and not isinstance(k, Shared)]
+        has_rows = any(isinstance(kind, Rows | Fragment) for kind in others)
+        for at in early if others else ():
+            count, value = kinds[at], visit.step.inputs[at]
+            assert isinstance(count, Pooled)
+            is_guard = rule.added and at not in rule.added
+            if count.tracked or not (rule.powers or is_guard or not (has_rows or count.combine)):
+                continue
+            if has_rows and math.prod(visit.shapes[at]) > 1 and not count.growth:
+                continue  # a statistic of each feature, as BatchNorm takes
+            use = Use(visit.step, value, count.growth if rule.powers else 0)
+            if self._may_feed(use, self.facts):
+                visit.kinds[at] = Shared(use.growth)
+                visit.trails[at] = visit.trails[at]._replace(uses=frozenset([use]), late=True)
+
+
+def _sliced(visit: Visit, rule: Loop | Branches) -> Sequence[Kind]:
+    return visit.kinds[rule.constants + rule.carried :] if isinstance(rule, Loop) else ()
+
+
+def _cuts_rows(step: Step, given: Sequence[Kind]) -> bool:
+    """Whether it is a slice along the batch's axis, whose bounds are judged by their effect."""
+    kind = given[0] if given else None
+    if not isinstance(step.rule, Slice) or not isinstance(kind, Rows | Fragment | Filling):
+        return False
+    axis = kind.rows.axis if isinstance(kind, Filling) else kind.axis
+    spans = [] if axis is None else [each[axis] for each in step.rule.outputs]
+    return any(not isinstance(span, range) or span.start for span in spans)
+
+
+def _applies_weights(given: Sequence[Kind], trails: Sequence[Trail]) -> bool:
+    return any(isinstance(k, Shared) and t.layers for k, t in zip(given, trails, strict=True))
+
+
+def _within_a_layer(trail: Trail) -> Trail:
+    """Statistics that a layer goes on to use are part of the model, and not of the loss."""
+    reused = {each for each in trail.findings if each.cause is Cause.REUSES}
+    within = {replace(each, cause=Cause.STATISTIC) for each in reused}
+    return trail._replace(findings=trail.findings - reused | within) if reused else trail
+
+
+def _form(visit: Visit, given: Sequence[Kind], output: int, kind: Kind) -> Hashable:
+    """A digest of how an output is computed, which leaves out which rows a fragment has."""
+    step, rule, source = visit.step, visit.step.rule, given[0] if given else None
+    if isinstance(kind, Fragment) and isinstance(source, Rows | Filling):
+        axis = source.axis if isinstance(source, Rows) else source.rows.axis
+        before = visit.forms[0] if isinstance(source, Rows) else source.form
+        if isinstance(rule, Slice):
+            return hash((before, rule.outputs[output][:axis], rule.outputs[output][axis + 1 :]))
+        if isinstance(rule, Strided):
+            return hash((before, replace(rule, offset=rule.offset % rule.strides[axis])))
+    if isinstance(rule, Reshape) and visit.shapes == visit.output_shapes:
+        return visit.forms[0]
+    varying = kind.axis if isinstance(kind, Fragment) else None
+    shape = tuple(size for at, size in enumerate(visit.output_shapes[output]) if at != varying)
+    described = None if isinstance(rule, Slice) else rule
+    return hash((step.name, described, step.settings, shape, output, *visit.forms))

@@ -1,0 +1,1 @@
+"""For each kind of step, what becomes of the batch's axis."""

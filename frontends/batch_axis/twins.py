@@ -1,0 +1,147 @@
+"""Pairs the whole batch's steps with a piece's, which shows what depends on the batch's length."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from piper.frontends.batch_axis.steps import (
+    Join,
+    Map,
+    Program,
+    Reshape,
+    Shape,
+    Slice,
+    Step,
+    flattened,
+)
+
+
+def _by_line(program: Program) -> dict[tuple[str, str], list[Step]]:
+    found = defaultdict(list)
+    for step in flattened(program.steps):
+        found[step.name, step.source].append(step)
+    return found
+
+
+def _only_moves(step: Step) -> bool:
+    """Whether a framework may leave it out for a single row."""
+    is_copy = isinstance(step.rule, Map) and step.rule.added == (0,) and len(step.inputs) == 1
+    return is_copy or isinstance(step.rule, Reshape | Slice | Join)
+
+
+class Twins:
+    """Steps are paired in order within each line of the model.
+
+    A line has other numbers of steps in the two traces if it loops over the rows, or if the piece has one
+    row. A step is then paired with one that looks like it, or with none.
+    """
+
+    def __init__(self, whole: Program, piece: Program, rows: int, piece_rows: int) -> None:
+        self.whole, self.piece, self.rows, self.piece_rows = whole, piece, rows, piece_rows
+        self._ours, self._theirs = _by_line(whole), _by_line(piece)
+        self.sure: set[Step] = set()
+        self._twins: dict[Step, Step | None] = {}
+        for line, steps in self._ours.items():
+            others = self._theirs.get(line, [])
+            if len(steps) == len(others):
+                self._twins.update(zip(steps, others, strict=True))
+                self.sure.update(steps)
+            else:
+                self._twins.update(zip(steps, self._alike(steps, others), strict=True))
+
+    def _alike(self, steps: Sequence[Step], others: Sequence[Step]) -> Iterator[Step | None]:
+        position = 0
+        for step in steps:
+            if position < len(others) and self._agrees(step, others[position]):
+                yield others[position]
+                position += 1
+                continue
+            fitting = (each for each in reversed(others) if self._fits(step, each))
+            agreeing = (each for each in others if self._agrees(step, each))
+            yield next(agreeing, None) or next(fitting, None)
+
+    def _fits(self, step: Step, other: Step) -> bool:
+        ours, theirs = (*step.inputs, *step.outputs), (*other.inputs, *other.outputs)
+        return len(ours) == len(theirs) and all(
+            self._may_be(self.whole.shapes[value], self.piece.shapes[twin])
+            for value, twin in zip(ours, theirs, strict=True)
+        )
+
+    def _may_be(self, ours: Shape, theirs: Shape) -> bool:
+        sizes = zip(ours, theirs, strict=True)
+        return len(ours) == len(theirs) and all(a == b or self.scales(a, b) for a, b in sizes)
+
+    def _agrees(self, step: Step, other: Step) -> bool:
+        if step.settings != other.settings or not self._fits(step, other):
+            return False
+        return all(
+            is_same(self.whole.literals[value], self.piece.literals.get(twin))
+            for value, twin in zip(step.inputs, other.inputs, strict=True)
+            if value in self.whole.literals
+        )
+
+    def scales(self, ours: int, theirs: int) -> bool:
+        """Whether two sizes are in proportion to the numbers of rows."""
+        return ours % self.rows == 0 and ours * self.piece_rows == theirs * self.rows
+
+    def shape(self, step: Step, output: int) -> Shape | None:
+        """Of one of the step's outputs in the piece, if that has as many axes."""
+        twin = self._twins[step]
+        if twin is None or len(twin.outputs) != len(step.outputs):
+            return None
+        shape = self.piece.shapes[twin.outputs[output]]
+        return shape if len(shape) == len(self.whole.shapes[step.outputs[output]]) else None
+
+    def literal(self, step: Step, position: int) -> np.ndarray[Any, Any]:
+        """What the piece has in the place of one of the step's literals."""
+        own, twin = self.whole.literals[step.inputs[position]], self._twins[step]
+        if twin is None or len(twin.inputs) != len(step.inputs):
+            return own
+        return self.piece.literals.get(twin.inputs[position], own)
+
+    def has_other_settings(self, step: Step) -> bool:
+        twin = self._twins[step]
+        return step in self.sure and twin is not None and twin.settings != step.settings
+
+    def growth(self, ours: np.ndarray[Any, Any], theirs: np.ndarray[Any, Any]) -> float | None:
+        """The power of the batch's length that a literal is in proportion to, if there is one."""
+        if ours.shape != theirs.shape or ours.dtype.kind not in "iufV":
+            return None
+        rounding = _rounding(ours)
+        ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+        for power in (1, -1, 2, -2, 0.5, -0.5):
+            factor = (self.rows / self.piece_rows) ** power
+            if np.allclose(ours, theirs * factor, rtol=rounding, atol=0):
+                return power
+        return None
+
+    def unpaired(self, wanted: set[Step]) -> Step | None:
+        """A step that computes something in only one of the traces: the piece's, or one of `wanted`."""
+
+        def key(step: Step) -> object:
+            # For a single row, a framework may use other primitives.
+            return step.source if self.piece_rows == 1 else (step.name, step.source)
+
+        ours, theirs = (
+            {key(steps[0]): steps[0] for steps in lines.values() if not _only_moves(steps[0])}
+            for lines in (self._ours, self._theirs)
+        )
+        missing = (step for line, step in ours.items() if line not in theirs and step in wanted)
+        extra = (step for line, step in theirs.items() if line not in ours)
+        return next(missing, None) or next(extra, None)
+
+
+def is_same(ours: np.ndarray[Any, Any], theirs: np.ndarray[Any, Any] | None) -> bool:
+    if theirs is None or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
+        return False
+    return ours is theirs or ours.tobytes() == theirs.tobytes()
+
+
+def _rounding(array: np.ndarray[Any, Any]) -> float:
+    """The relative error with which two numbers were written into their traces."""
+    if array.dtype.kind in "iu":
+        return 4 * math.ulp(1.0)
+    return {8: 4 * math.ulp(1.0), 4: 2.0**-22}.get(array.itemsize, 2.0**-7)

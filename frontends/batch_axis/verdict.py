@@ -1,0 +1,264 @@
+"""Whether a batch may be cut into pieces, and how their results are then put together."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from piper.errors import BatchError
+from piper.frontends.batch_axis import messages
+from piper.frontends.batch_axis.kinds import (
+    Cause,
+    Finding,
+    Fragment,
+    Mixed,
+    Pooled,
+    Rows,
+    Shared,
+    Terms,
+    Use,
+)
+from piper.frontends.batch_axis.propagation import Follower
+from piper.frontends.batch_axis.reductions import (
+    NO_POOLING,
+    Count,
+    Place,
+    Places,
+    Pooling,
+    Reduction,
+    Sources,
+)
+from piper.frontends.batch_axis.rules.nesting import Fact
+from piper.frontends.batch_axis.rules.visit import Visit
+from piper.frontends.batch_axis.steps import Step, behind, flattened
+from piper.frontends.batch_axis.twins import Twins
+from piper.frontends.tape import Operation, ancestors
+
+Weighting = Literal["mean", "sum", "function"] | None
+"""What `loss_weight` is."""
+
+Combination = Literal["weighted", "joined", "computed"] | Reduction
+"""How one of the results is put together: as the loss is, along its rows, by the host from its sources in
+`Pooling.metrics`, or by a reduction."""
+
+_WARNED = (Cause.PAIRS, Cause.STATISTIC, Cause.UNKNOWN)
+_NEVER_MEANT = (Cause.SAME_NOISE, Cause.MADE_UP_GRADIENT)
+
+
+@dataclass(frozen=True)
+class Question:
+    split: Collection[int]
+    results: Sequence[int]
+    labels: Sequence[str]
+    """Of the results, for messages."""
+    summed: Sequence[bool]
+    has_loss: bool
+    trains: bool
+    weighting: Weighting
+    per_microbatch: bool
+    """The user has said that work across rows is meant to see one microbatch."""
+    pieces: int
+
+
+@dataclass(frozen=True)
+class Verdict:
+    pooling: Pooling
+    combinations: Sequence[Combination]
+    warnings: Sequence[str] = ()
+    departs: bool = False
+    """The loss is known to differ from the whole batch's, other than by BatchNorm."""
+    has_batch_norm: bool = False
+
+
+def judge(twins: Twins, question: Question) -> Verdict:
+    """Raises `BatchError` if the pieces would give another loss, unless that is accepted or warned of."""
+    return _Judge(twins, question).verdict()
+
+
+class _Judge:
+    def __init__(self, twins: Twins, question: Question) -> None:
+        self._twins, self._question, self._tape = twins, question, twins.whole.tape
+        self._places, self._order = Places(self._tape), dict[Step, int]()
+        self._order.update((step, at) for at, step in enumerate(flattened(twins.whole.steps)))
+        self._makers = {value: each for each in self._tape.operations for value in each.outputs}
+        loss = question.results[:1] if question.has_loss else ()
+        self._in_loss = set(ancestors(self._tape.operations, loss))
+        self._own_counts: set[tuple[Step, int]] = set()
+        self._follower = self._follow()
+
+    def _follow(self) -> Follower:
+        """A count is the whole batch's only where nothing after it is taken per microbatch."""
+        question = self._question
+        while True:
+            follower = Follower(self._twins, question.split, self._may_feed, question.trains)
+            loss = self._findings(follower.facts[question.results[0]]) if question.has_loss else ()
+            spoiled = {(use.step, use.value) for each in loss for use in each.spoils}
+            if spoiled <= self._own_counts:
+                return follower
+            self._own_counts |= spoiled
+
+    def _may_feed(self, use: Use, facts: Mapping[int, Fact]) -> bool:
+        operation = use.step.operation
+        if operation not in self._in_loss or (use.step, use.value) in self._own_counts:
+            return False
+        if self._question.weighting in ("mean", "function") and use.value not in self._tape._counts:
+            return False
+        is_at_hand = use.value in operation.inputs and use.value in self._tape._known_early
+        return is_at_hand and self._count(use, facts) is not None
+
+    def _count(self, use: Use, facts: Mapping[int, Fact]) -> list[Count] | None:
+        operation, found = use.step.operation, []
+        assert operation is not None
+        for position in (at for at, value in enumerate(operation.inputs) if value == use.value):
+            if (sources := self._sources(operation, [position], facts, on_host=True)) is None:
+                return None
+            found.append(Count(self._places.of(operation, position), use.growth, sources))
+        return found
+
+    def _sources(
+        self,
+        operation: Operation,
+        positions: Sequence[int],
+        facts: Mapping[int, Fact],
+        on_host: bool,
+    ) -> Sources | None:
+        """Of some of an operation's inputs. With `on_host`, the host has all that is shared."""
+        found: dict[Place, Reduction] = {}
+        pending, seen = [(operation, position) for position in positions], set[Operation]()
+        while pending:
+            reader, position = pending.pop()
+            fact, maker = facts[reader.inputs[position]], self._makers.get(reader.inputs[position])
+            if on_host and isinstance(fact.kind, Shared) and not fact.kind.growth:
+                continue
+            if reduction := self._reduction(fact):
+                found[self._places.of(reader, position)] = reduction
+            elif (
+                not isinstance(fact.kind, Pooled)
+                or fact.kind.has_length
+                or maker is None
+                or maker.random
+            ):
+                return None
+            elif maker not in seen:
+                seen.add(maker)
+                pending += [(maker, at) for at in range(len(maker.inputs))]
+        return tuple(found.items())
+
+    def _reduction(self, fact: Fact) -> Reduction | None:
+        by_loss = self._question.weighting == "function" and bool(fact.trail.uses)
+        if isinstance(fact.kind, Shared):
+            return Reduction("sum", fact.kind.growth, by_loss)
+        if isinstance(fact.kind, Pooled) and fact.kind.combine:
+            return Reduction(fact.kind.combine, fact.kind.growth, by_loss)
+        return None
+
+    def _findings(self, fact: Fact, with_bends: bool = True) -> list[Finding]:
+        """What is wrong with a result, in the order of the trace. What often only follows from another
+        fault comes last: a division by a count that cannot be fed, and uses of the length."""
+        kind, found = fact.kind, set(fact.trail.findings)
+        if isinstance(kind, Pooled) and with_bends:
+            found |= kind.bends
+        elif not isinstance(kind, Shared | Rows | Pooled | Mixed):
+            visit = Visit(self._twins.whole.steps[-1], 0, [kind], [fact.trail], [], [], [()], False)
+            visit.absorb() if isinstance(kind, Fragment) else visit.as_value(kind)
+            found.update(visit.findings)
+        if any(each.cause is Cause.PAIRS for each in found):  # its labels are positions
+            found = {each for each in found if each.cause is not Cause.LENGTH}
+        unfed = {step for step, _ in self._own_counts}
+        return sorted(
+            found,
+            key=lambda f: (f.cause is Cause.LENGTH, f.step in unfed, self._order[f.step], f.text),
+        )
+
+    def verdict(self) -> Verdict:
+        question, facts = self._question, self._follower.facts
+        verdict, known = Verdict(Pooling(), ()), list[Finding]()
+        if question.has_loss:
+            known = self._findings(facts[question.results[0]])
+            verdict = self._of_loss(facts[question.results[0]], known)
+        combinations, metrics, warnings = list(verdict.combinations), [], list(verdict.warnings)
+        for position in range(len(combinations), len(question.results)):
+            combination, sources, findings = self._of_result(position)
+            combinations.append(combination)
+            metrics += [(position, sources)] if sources else []
+            new = [f for f in findings if f not in known and f.cause is not Cause.BATCH_NORM]
+            if new and not question.per_microbatch and not question.summed[position]:
+                warnings.append(messages.result_warning(question.labels[position], new[0]))
+        pooling = replace(verdict.pooling, metrics=tuple(metrics))
+        return replace(verdict, pooling=pooling, combinations=combinations, warnings=warnings)
+
+    def _of_loss(self, loss: Fact, findings: list[Finding]) -> Verdict:
+        question, warned = self._question, []
+        steps = behind(self._twins.whole.steps, question.results[:1])
+        if step := self._twins.unpaired(steps):
+            text = f"runs {step.name}{step.at} for only some sizes of batch"
+            findings.append(Finding(Cause.UNKNOWN, step, text))
+        for finding in findings:
+            if finding.cause in _NEVER_MEANT:
+                raise BatchError(messages.refusal(finding, question.pieces))
+            if question.per_microbatch or finding.cause is Cause.BATCH_NORM:
+                continue
+            is_declared = question.weighting in ("mean", "function")
+            if finding.cause in _WARNED or self._is_balance(finding, steps):
+                warned.append(finding)
+            elif not (is_declared and finding.cause in (Cause.POOLS, Cause.REUSES)):
+                raise BatchError(messages.refusal(finding, question.pieces))
+        bends = {each.step for each in findings if each.cause is Cause.POOLS}
+        growths = [(growth, step) for growth, step in self._terms(loss) if step not in bends]
+        if question.weighting is None and (wrong := [step for g, step in growths if g != 0]):
+            raise BatchError(messages.not_a_mean(wrong[0], question.pieces))
+        if question.weighting == "sum":
+            if wrong := [step for growth, step in self._terms(loss) if growth != 1]:
+                if any(growth for growth, _ in self._terms(loss)):
+                    raise BatchError(messages.not_a_sum(wrong[0], question.pieces))
+                # All is a mean, as in a loop that accumulates `loss / microbatches`.
+                warning = messages.added_means(wrong[0], question.pieces)
+                said = [] if question.per_microbatch else [warning]
+                return Verdict(NO_POOLING, ["weighted"], said, departs=True)
+
+        uses = sorted(loss.trail.uses, key=lambda use: (self._order[use.step], use.value))
+        counts = (count for use in uses for count in self._count(use, self._follower.facts) or ())
+        return Verdict(
+            Pooling(tuple(counts), by_loss=question.weighting == "function"),
+            ["weighted"],
+            [messages.loss_warning(each) for each in warned[:1]],
+            departs=bool(warned) or (question.weighting == "mean" and any(g for g, _ in growths)),
+            has_batch_norm=any(each.cause is Cause.BATCH_NORM for each in findings),
+        )
+
+    def _terms(self, loss: Fact) -> Terms:
+        if isinstance(loss.kind, Shared):
+            return ((loss.kind.growth, self._twins.whole.steps[-1]),)
+        return loss.kind.terms if isinstance(loss.kind, Pooled | Mixed) else ()
+
+    def _is_balance(self, finding: Finding, steps: Collection[Step]) -> bool:
+        """Whether it works on an inner layer's statistics: another term has all its layers, and more."""
+        own, pools = finding.layers, self._follower.pools
+        others = (layers for step, layers in pools.items() if step in steps)
+        return bool(own) and any(own != layers and own & layers == own for layers in others)
+
+    def _of_result(self, position: int) -> tuple[Combination, Sources | None, list[Finding]]:
+        value = self._question.results[position]
+        fact, maker = self._follower.facts[value], self._makers.get(value)
+        kind = fact.kind
+        if isinstance(kind, Rows):
+            findings = self._findings(fact)
+            if len(kind.blocks) > 1 or kind.order or kind.growth:
+                step = next(s for s in self._order if value in s.outputs)
+                text = f"has rows that {step.name}{step.at} has regrouped or scaled by their number"
+                findings.append(Finding(Cause.MIXES, step, text))
+            return "joined", None, findings
+        if self._question.summed[position]:
+            return Reduction(growth=1), None, []
+        if reduction := self._reduction(fact):
+            return reduction, None, self._findings(fact, with_bends=False)
+        if isinstance(kind, Pooled) and not kind.has_length and maker and not maker.random:
+            inputs = range(len(maker.inputs))
+            if sources := self._sources(maker, inputs, self._follower.facts, on_host=False):
+                return "computed", sources, self._findings(fact, with_bends=False)
+        findings = self._findings(fact)
+        if isinstance(kind, Pooled) and not findings:
+            step = kind.terms[0][1]
+            findings = [
+                Finding(Cause.POOLS, step, f"adds a sum and a mean, as from {step.name}{step.at}")
+            ]
+        return Reduction(), None, findings

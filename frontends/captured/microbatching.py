@@ -1,0 +1,139 @@
+"""Deals a batch out in pieces, one for each replica and microbatch."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+
+from piper.errors import BatchError, CaptureError
+from piper.frontends.captured.batches import Batch, Counts, Piece, Tensors, counts_of, mix
+from piper.frontends.captured.model import Captured
+from piper.frontends.captured.specialization import Variant
+from piper.frontends.util.arrays import array_of, dtype_of
+from piper.frontends.util.trees import Tree
+from piper.ir.regions import Array, Trace
+
+
+class Outline(NamedTuple):
+    """All that a process needs to know of a piece that another one feeds."""
+
+    arrays: tuple[Array, ...]
+    weight: float
+    rows: int
+    counts: Counts
+
+
+@dataclass(frozen=True)
+class Dealer:
+    """For a plan that was compiled for the trace `like`.
+
+    A piece that counts for nothing, because it has no rows or no weight, is given the data of another.
+    Its own loss may well be 0 / 0, which a share of 0 would not cancel.
+    """
+
+    model: Captured
+    like: Trace
+    replicas: int
+    microbatches: int
+
+    def pieces(self, batch: Batch, seed: int = 0, step: int = 0) -> list[Piece]:
+        """Of the whole batch, replica by replica."""
+        return self.settled(self.drafts(batch, self.replicas), seed, step)
+
+    def drafts(self, batch: Batch, replicas: int, own_data: bool = False) -> list[Piece]:
+        """Of a batch for so many of the replicas. In place of a share, each has its weight."""
+        example = self.model.example
+        if batch.tree.names != example.tree.names:
+            raise BatchError(
+                f"This batch holds the arrays {list(batch.tree.names)}, but the model was captured "
+                f"with {list(example.tree.names)}.\nGive batches of the same structure."
+            )
+        named = zip(batch.tree.names, batch.tree.leaves, strict=True)
+        if abstract := [name or "The batch" for name, leaf in named if leaf.is_meta]:
+            raise BatchError(
+                f"{abstract[0]} has a shape but no values.\nGive a batch of real arrays."
+            )
+        if self.replicas * self.microbatches == 1:
+            return [Piece(self._variant(batch.tree, batch), batch.tree, 1.0)]
+        cuts = batch.cuts(replicas, self.microbatches)
+        weights, pieces = batch.weights(cuts, self.model.options.loss_weight), []
+        for rows, weight in zip(cuts, weights, strict=True):
+            count = rows.stop - rows.start
+            is_own = weight or (own_data and count)
+            data = batch.piece(rows) if is_own else self._heaviest(batch, cuts, weights)
+            pieces.append(Piece(self._variant(data, batch), data, weight, count))
+        return list(map(self._counting_alone, pieces)) if batch.counts_alone else pieces
+
+    def _counting_alone(self, piece: Piece) -> Piece:
+        """One that would divide by zero counts for nothing."""
+        counts = counts_of(piece, self.model.arrays())
+        if all(each.all() for own in counts for each in own):
+            return replace(piece, counts_alone=True)
+        return replace(piece, share=0.0)
+
+    def _heaviest(self, batch: Batch, cuts: Sequence[slice], weights: list[float]) -> Tree:
+        if not any(weights):
+            batch = self.model.example
+            cuts = batch.cuts(self.replicas, self.microbatches)
+            weights = batch.weights(cuts, self.model.options.loss_weight)
+        return batch.piece(cuts[weights.index(max(weights))])
+
+    def outlines(self, drafts: Sequence[Piece], weights: Tensors) -> list[Outline]:
+        return [
+            Outline(tuple(map(array_of, p.data.leaves)), p.share, p.rows, counts_of(p, weights))
+            for p in drafts
+        ]
+
+    def with_others(
+        self, own: Sequence[Piece], replica: int, outlines: Mapping[int, Sequence[Outline]]
+    ) -> list[Piece]:
+        """All drafts, given one replica's, and the outlines of each."""
+
+        def piece(outline: Outline) -> Piece:
+            zeros = (torch.zeros((), dtype=dtype_of(a)).expand(a.shape) for a in outline.arrays)
+            data = own[0].data.holding(zeros)
+            variant = self._variant(data, self.model.example)
+            return Piece(variant, data, outline.weight, outline.rows, counts=outline.counts)
+
+        by_replica = (own if at == replica else map(piece, outlines[at]) for at in sorted(outlines))
+        return [each for pieces in by_replica for each in pieces]
+
+    def settled(self, drafts: Sequence[Piece], seed: int, step: int) -> list[Piece]:
+        weights = [piece.share for piece in drafts]
+        if all(piece.empty for piece in drafts):
+            raise BatchError("This batch has no rows.")
+        if not (min(weights) >= 0 and 0 < sum(weights) < math.inf):
+            raise BatchError(
+                f"loss_weight gave {weights} for the pieces of this batch.\n"
+                "None may be negative, and one must be positive."
+            )
+        total = 1 if self.model.options.loss_weight == "sum" else sum(weights)
+        rows = sum(piece.rows for piece in drafts)
+        return [
+            replace(
+                each, share=each.share / total, fraction=each.rows / rows, seed=mix(seed, step, at)
+            )
+            for at, each in enumerate(drafts)
+        ]
+
+    def _variant(self, data: Tree, batch: Batch) -> Variant:
+        try:
+            variant = self.model.variant(data, batch.split, self.replicas * self.microbatches)
+            trace = variant.trace
+        except CaptureError as error:
+            raise BatchError(
+                f"The model cannot take a microbatch of {_describe(data)}.\n{error}"
+            ) from error
+        if trace is not self.like and trace.wiring != self.like.wiring:
+            raise BatchError(
+                f"For a microbatch of {_describe(data)} the model takes another path than the "
+                "one that the plan was compiled for.\nCapture and compile with such a batch."
+            )
+        return variant
+
+
+def _describe(data: Tree) -> str:
+    named = zip(data.names, data.leaves, strict=True)
+    return ", ".join(f"{name} {array_of(leaf)}".strip() for name, leaf in named)

@@ -1,0 +1,341 @@
+"""A captured model: what stands behind a graph that can be launched."""
+
+import copy
+from collections import OrderedDict
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+
+from piper.errors import BatchError, CaptureError, StrategyError
+from piper.frontends.batch_axis.reductions import NO_POOLING, Pooling
+from piper.frontends.batch_axis.verdict import Combination
+from piper.frontends.captured.batches import Batch, LossWeight, Piece, unmatched
+from piper.frontends.captured.results import Reports, results
+from piper.frontends.captured.specialization import NamedPart, Purpose, Variant
+from piper.frontends.captured.splitting import Splitting
+from piper.frontends.protocol import Code, Part, Rounding, Segment
+from piper.frontends.state.shard_spec import Portion
+from piper.frontends.tensor_parallel.axes import Divider
+from piper.frontends.tensor_parallel.search import Request
+from piper.frontends.util.arrays import array_of
+from piper.frontends.util.patterns import as_list, within
+from piper.frontends.util.trees import Tree
+from piper.ir.regions import Division, Trace, Upkeep, Weight
+from piper.ir.sharding import Cuts
+from piper.util import printing
+from piper.util.source_info import blame, warn
+
+MOST_VARIANTS = 32
+"""How many shapes of microbatch stay traced, in the driver and in each worker."""
+
+
+@dataclass(frozen=True)
+class Options:
+    clip_norm: float | None
+    seed: int
+    loss_weight: LossWeight
+    unsplit: tuple[str, ...]
+    summed: tuple[str, ...]
+    skip_nonfinite: bool
+    across_rows: Literal["microbatch"] | None
+
+
+class Captured:
+    def __init__(
+        self,
+        parts: Sequence[NamedPart],
+        batch: Any,
+        options: Options,
+        training: "Captured | None" = None,
+        has_loss: bool = True,
+    ) -> None:
+        """With `training`, this is an evaluation on that model's weights."""
+        self._purpose = Purpose(self._code, has_loss, training.state_names if training else None)
+        self.parts, self.options = tuple(parts), options
+        self.clip_epsilon = max(named.part.clip_epsilon for named in parts)
+        self.cuts, self._uncut = Cuts(), self
+        self.example = self.read(batch)
+        if not training and (missing := unmatched(options.unsplit, self.example.tree.names)):
+            raise CaptureError(
+                f"unsplit={missing[0]!r} names nothing in the batch.\n"
+                f"Its arrays are {printing.some(self.example.tree.names, 8)}."
+            )
+        self._variants: OrderedDict[Hashable, Variant] = OrderedDict()
+        self._codes: dict[tuple[int, str], Code] = {}
+        self._captured_dtypes: Mapping[str, tuple[str, str]] = (
+            training._captured_dtypes if training else {}
+        )
+        self.whole_variant = self._variant(self.example.tree, self.example.split)
+        self._captured_dtypes = {
+            **_dtypes(self.example.tree, self.whole_variant),
+            **self._captured_dtypes,
+        }
+        self.all_weights: Mapping[str, Weight] = (
+            training.all_weights if training else self.whole_variant.weights
+        )
+        self.splitting = Splitting(self, self._find_summed(strict=not training), not training)
+        self.whole = self.whole_variant.trace
+        self.state_names: tuple[str, ...] = self._purpose.state or tuple(self.whole_variant.changes)
+        self.weights: Mapping[str, Weight] = {
+            name: weight
+            for name, weight in self.all_weights.items()
+            if name not in self.state_names
+        }
+
+    def _find_summed(self, strict: bool) -> list[bool]:
+        has_loss, patterns = self._purpose.has_loss, self.options.summed
+        names = [name[2:] if has_loss else name for name in self.whole_variant.result.names]
+        if strict and (missing := unmatched(patterns, names[1:])):
+            has = f"Its arrays are {printing.some(names[1:], 8)}" if names[1:] else "It has none"
+            raise CaptureError(f"summed={missing[0]!r} names nothing in aux.\n{has}.")
+        chosen = [any(within(pattern, name) for pattern in patterns) for name in names]
+        return [each and at >= has_loss for at, each in enumerate(chosen)]
+
+    # For the compiler
+
+    def divided(self, pieces: int) -> Trace:
+        example = self.example
+        if pieces > 1 and example.rows < pieces:
+            raise BatchError(
+                f"A batch of {printing.count(example.rows, 'row')} is too small to split into {pieces} "
+                f"pieces.\nCapture with at least {pieces} rows, or use fewer microbatches or replicas."
+            )
+        data = example.piece(example.cuts(1, pieces)[0]) if pieces > 1 else example.tree
+        variant = self._uncut.variant_as_traced(data)
+        if pieces > 1 and variant.reads_state:
+            raise BatchError(
+                f"The forward pass both changes and uses {printing.some(self.state_names)}, so each "
+                f"of the batch's {pieces} pieces would have to wait for the one before.\n"
+                "Train without microbatches or replicas, or keep what is used from changing."
+            )
+        variant = self.variant(data, example.split, pieces)
+        if _outline(variant.trace) != _outline(self.whole):
+            raise BatchError(
+                f"The model has other regions for 1/{pieces} of the batch than for all of it.\n"
+                "Its tags, and the weights that each uses, must not depend on the size of the batch."
+            )
+        for text in self.splitting.verdict(pieces).warnings:
+            warn(text)
+        return variant.trace
+
+    def cut(
+        self, ways: int, among: Collection[str], columns: object, rows: object, origin: str
+    ) -> "Captured":
+        names = [name for name in self.weights if name in among]
+        named = [
+            _matching(patterns, names, what)
+            for what, patterns in (("columns", columns), ("rows", rows))
+        ]
+        request = Request(set(names), *(named if any(named) else (None, None)))
+        before = replace(self.cuts, ways=ways, origin=origin)
+        weights = self._uncut.whole_variant.choose_cuts(self.divider, before, request)
+        return self._under(replace(before, weights=weights))
+
+    def divider(self, part: int) -> Divider | None:
+        return getattr(self.parts[part].part, "divider", None)
+
+    def _under(self, cuts: Cuts) -> "Captured":
+        model = copy.copy(self._uncut)
+        model.cuts, model._variants = cuts, OrderedDict()
+        model.whole_variant = model._variant(self.example.tree, self.example.split)
+        model.whole = model.whole_variant.trace
+        return model
+
+    def update_rounds(self, division: Division) -> int:
+        parts = enumerate(self.parts)
+        own = (named.part.update_rounds(self.division_of(at, division)) for at, named in parts)
+        return (self.options.clip_norm is not None or self.options.skip_nonfinite) + sum(own)
+
+    def upkeep(self, on_gpu: bool) -> dict[str, Upkeep]:
+        return {
+            named.prefix + name: each
+            for named in self.parts
+            if hasattr(named.part, "upkeep")
+            for name, each in named.part.upkeep(on_gpu).items()
+        }
+
+    def division_of(self, part: int, division: Division) -> Division:
+        """As one part's optimizer sees it."""
+        trained = {
+            name: ways for name, ways in division.ways.items() if self.weights[name].trainable
+        }
+        return Division(division.spread, of_part(self.parts[part].prefix, trained))
+
+    # For the runtime
+
+    def read(self, batch: Any) -> Batch:
+        def unpack(node: Any) -> Any:
+            return next(filter(None, (named.part.unpack(node) for named in self.parts)), None)
+
+        return Batch(Tree.of(batch, unpack), self.options.unsplit)
+
+    def variant(self, data: Tree, split: Sequence[bool], pieces: int) -> Variant:
+        """For a microbatch like `data`, which is one of so many pieces."""
+        pooling = self.splitting.verdict(pieces).pooling
+        if pieces > 1:
+            self.splitting.check_size(data, self._uncut._variant(data, split), pieces)
+        return self._variant(data, split, pooling)
+
+    def variant_as_traced(self, data: Tree) -> Variant:
+        """For some of the example's rows, with nothing pooled."""
+        return self._variant(data, self.example.split)
+
+    @property
+    def combinations(self) -> Mapping[int, Sequence[Combination]]:
+        """For each number of pieces that was compiled for: how each of the results is put together."""
+        return {pieces: each.combinations for pieces, each in self.splitting.verdicts.items()}
+
+    def result(self, pieces: Sequence[Piece], reports: Sequence[Reports]) -> Any:
+        """What the function would return for the whole batch."""
+        native, combinations = self.parts[-1].part.keeper.native, self.combinations[len(pieces)]
+        combined = results(pieces, reports, combinations)
+        return pieces[0].variant.result.build(
+            native(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in combined
+        )
+
+    @cached_property
+    def portions(self) -> dict[str, Portion]:
+        """Where each weight lies in the arrays that go by the model's own names."""
+        return {
+            named.prefix + name: portion.under(named.prefix)
+            for named in self.parts
+            for name, portion in named.part.keeper.portions().items()
+        }
+
+    @cached_property
+    def on_host(self) -> list[str]:
+        """The weights that the host computes with: changing state, and small constants."""
+        small = (n for n, w in self.weights.items() if len(w.array.shape) <= 1 and not w.trainable)
+        return [*self.state_names, *small]
+
+    def arrays(self) -> dict[str, torch.Tensor]:
+        """The present values of the user's model."""
+        return {
+            named.prefix + key: array
+            for named in self.parts
+            for key, array in named.part.keeper.arrays().items()
+        }
+
+    def by_part(self, function: Callable[[NamedPart], Any]) -> Any:
+        """The one part's answer, or those of several by their names."""
+        answers = {named.prefix.rstrip("."): function(named) for named in self.parts}
+        return answers.get("", answers)
+
+    def present(self, form: str, arrays: Mapping[str, torch.Tensor]) -> Any:
+        """`arrays` as `Part.parameters` or `Part.gradients` gives them; by part, if there are several."""
+        return self.by_part(lambda each: getattr(each.part, form)(of_part(each.prefix, arrays)))
+
+    def evaluation(self, batch: Batch, outputs: Callable[..., Any] | None) -> "Captured":
+        """The same parts in their mode for evaluation. `outputs` takes the last one's place."""
+        parts = [
+            NamedPart(
+                each.prefix, each.part.evaluating(outputs if each is self.parts[-1] else None)
+            )
+            for each in self.parts
+        ]
+        options = replace(self.options, loss_weight=None) if outputs else self.options
+        model = Captured(parts, batch.tree.build(), options, self, has_loss=not outputs)
+        return model._under(self.cuts) if self.cuts.weights else model
+
+    def without_dropout(self) -> "Captured":
+        return self._with_parts(lambda part: part.without_dropout())
+
+    def in_full_precision(self) -> "Captured":
+        """The same model with no TF32 in its kernels, as far as that is fixed at capture."""
+        return self._with_parts(lambda p: p.in_full_precision() if isinstance(p, Rounding) else p)
+
+    def _with_parts(self, change: Callable[[Part], Part]) -> "Captured":
+        parts = [NamedPart(named.prefix, change(named.part)) for named in self.parts]
+        if all(new.part is old.part for new, old in zip(parts, self.parts, strict=True)):
+            return self
+        model = Captured(parts, self.example.given.build(), self.options)
+        return model._under(self.cuts) if self.cuts.weights else model
+
+    def _variant(self, data: Tree, split: Sequence[bool], pooling: Pooling = NO_POOLING) -> Variant:
+        key = (data.structure, tuple((leaf.shape, leaf.dtype) for leaf in data.leaves), pooling)
+        if key not in self._variants:
+            if self.cuts.weights:
+                with blame(self.cuts.origin):
+                    uncut = self._uncut._variant(data, split, pooling)
+                    variant = uncut.under(self.cuts, self.divider)
+            elif pooling != NO_POOLING:
+                variant = self._variant(data, split).pooled(pooling)
+            else:
+                variant = self._trace(data, split)
+            self._variants[key] = variant
+            if len(self._variants) > MOST_VARIANTS:
+                self._variants.popitem(last=False)
+                self._codes.clear()
+        self._variants.move_to_end(key)
+        return self._variants[key]
+
+    def _trace(self, data: Tree, split: Sequence[bool]) -> Variant:
+        """Refuses an array of another type than at capture, unless the framework makes it the same."""
+        captured = self._captured_dtypes
+        others = {
+            name: own
+            for name, own in zip(data.names, map(_dtype, data.leaves), strict=True)
+            if name in captured and own not in captured[name]
+        }
+        for name, own in others.items():
+            if own.replace("64", "32") != captured[name][1]:  # which JAX may narrow
+                raise _other_dtype(name, own, captured[name][0])
+        try:
+            variant = Variant.of(self.parts, data, split, self._purpose)
+        except CaptureError as error:
+            for name, own in others.items():
+                raise _other_dtype(name, own, captured[name][0]) from error
+            raise
+        for name, (own, traced) in _dtypes(data, variant).items():
+            if name in others and traced != captured[name][1]:
+                raise _other_dtype(name, own, captured[name][0])
+        return variant
+
+    def _code(self, part: int, segment: Segment) -> Code:
+        """Identical layers share one code, and so one trace of their backward pass."""
+        code = self.parts[part].part.code(segment)
+        return self._codes.setdefault((part, code.key), code)
+
+
+def _dtype(leaf: torch.Tensor) -> str:
+    return array_of(leaf).dtype
+
+
+def _dtypes(data: Tree, variant: Variant) -> dict[str, tuple[str, str]]:
+    """Each of the batch's arrays with its own type, and the one that it has in the trace."""
+    return {
+        data.names[at]: (_dtype(data.leaves[at]), variant.values[value].dtype)
+        for value, at in reversed(variant.leaves.items())
+    }
+
+
+def _other_dtype(name: str, own: str, captured: str) -> BatchError:
+    return BatchError(
+        f"{f'The array {name!r}' if name else 'The batch'} is {own}, but was {captured} at capture. "
+        "Nothing was changed.\nConvert it to that type."
+    )
+
+
+def of_part(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
+    """The entries of one part, by the part's own names."""
+    return {name[len(prefix) :]: each for name, each in named.items() if name.startswith(prefix)}
+
+
+def _matching(patterns: object, names: Sequence[str], what: str) -> set[str]:
+    """A pattern may name a module. The rows of a stacked weight go by the stack's name."""
+    found: set[str] = set()
+    for pattern in () if patterns is None else as_list(patterns, what):
+        if not (own := {name for name in names if within(pattern, name.partition("[")[0])}):
+            raise StrategyError(
+                f"{what}={pattern!r} matches no weight of the selected work.\n"
+                f"It has, for example, {printing.some(names)}."
+            )
+        found |= own
+    return found
+
+
+def _outline(trace: Trace) -> object:
+    return [(region.tags, set(region.weights), region.has_backward) for region in trace.regions]

@@ -1,0 +1,289 @@
+"""A model traced for one shape of microbatch, with what the host computes before and after it."""
+
+import copy
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import torch
+
+from piper.errors import CaptureError
+from piper.frontends.batch_axis.counts import with_counts_fed
+from piper.frontends.batch_axis.reductions import NO_POOLING, Places, Pooling
+from piper.frontends.captured.host import HostFunction
+from piper.frontends.partition.regions import cut, views_of
+from piper.frontends.protocol import Code, Part, Segment
+from piper.frontends.tape import Operation, Tape, ancestors, descendants, free_values
+from piper.frontends.tensor_parallel.auto_plan import choose
+from piper.frontends.tensor_parallel.axes import Dividers
+from piper.frontends.tensor_parallel.search import Request
+from piper.frontends.tensor_parallel.spmd_partition import Local
+from piper.frontends.util.arrays import dtype_of, is_float
+from piper.frontends.util.trees import Tree
+from piper.ir.regions import Trace
+from piper.ir.sharding import Cut, Cuts
+from piper.ir.tags import Tags
+
+_serial = count()
+
+
+@dataclass(frozen=True)
+class NamedPart:
+    """`prefix` goes before the names of its weights; it is empty unless the model is composed."""
+
+    prefix: str
+    part: Part
+
+
+@dataclass(frozen=True)
+class Purpose:
+    """What a model is traced for."""
+
+    code: Callable[[int, Segment], Code]
+    has_loss: bool = True
+    state: tuple[str, ...] | None = None
+    """For evaluation: the weights that training changes, which therefore come from the host."""
+
+
+class Variant:
+    """State that the forward pass changes, such as batch statistics, stays on the host. Devices
+    report what they observed, and the host folds that in piece by piece, as a plain loop would."""
+
+    @staticmethod
+    def of(
+        parts: Sequence[NamedPart], batch: Tree, split: Sequence[bool], purpose: Purpose
+    ) -> "Variant":
+        tape = Tape()
+        result = _trace(tape, parts, batch)
+        if purpose.has_loss:
+            _check_loss(tape, result)
+        elif not result.leaves:
+            raise CaptureError("outputs= returned no array.")
+        if purpose.state is not None:
+            tape._changes.clear()
+        return Variant(tape, result, [v for v, at in tape._leaves.items() if split[at]], purpose)
+
+    def __init__(
+        self,
+        traced: Tape,
+        result: Tree,
+        split: Collection[int],
+        purpose: Purpose,
+        pooling: Pooling = NO_POOLING,
+    ) -> None:
+        self.serial = next(_serial)
+        self._purpose, self._code, self.has_loss = purpose, purpose.code, purpose.has_loss
+        self.traced, self.split, self.pooling = traced, split, pooling
+        tape, self.counts = with_counts_fed(traced, pooling)
+        self._tape = tape
+        self.result = result
+        """The function's result, the loss first, with values of the tape for leaves."""
+        self.result_shapes = [tape.values[value].shape for value in self.result.leaves]
+        self.values, self.leaves, self.names = tape.values, tape._leaves, tape._names
+        self.keys, self.weights = tape._keys, tape._weights
+        places = Places(traced)
+        self.metrics = {
+            position: [(places.value(place), reduction) for place, reduction in sources]
+            for position, sources in pooling.metrics
+        }
+        """For each result that the host computes: the reported values that it follows from."""
+        self._functions: dict[tuple[int, ...], HostFunction] = {}
+        on_host = purpose.state or tape._changes
+        self.state = {value: name for value, name in tape._names.items() if name in on_host}
+        stateful = descendants(tape.operations, self.state)
+        self.reads_state = bool(tape._changes) and not stateful.isdisjoint(self.result.leaves)
+        """Whether each microbatch would need the state that the one before it left."""
+        observed = self._plan_folds(set() if self.reads_state else stateful)
+
+        sources = (value for own in self.metrics.values() for value, _ in own)
+        self.reported = list(dict.fromkeys([*self.result.leaves, *observed, *sources]))
+        """The tape's value behind each of the trace's reports."""
+        reports = [self._produced(value) for value in self.reported]
+        self._reports = reports
+        self.indices: dict[int, torch.Tensor] = {}
+        """Feeds that differ within a tensor-parallel group, with a row for each of its devices."""
+        self.by_rank: set[int] = set()
+        """The same, by the trace's numbers."""
+        live = ancestors(tape.operations, reports)
+        self.random = next((operation for operation in live if operation.random), None)
+        self.uses_key = not self.keys.keys().isdisjoint(free_values(live))
+        self.float_types = {
+            array.dtype
+            for operation in live
+            for array in (tape.values[value] for value in operation.outputs)
+            if is_float(array)
+        }
+
+    @cached_property
+    def _regions(self) -> tuple[Trace, list[int]]:
+        return self._cut(self._tape, self._reports)
+
+    @property
+    def trace(self) -> Trace:
+        return self._regions[0]
+
+    @property
+    def fed(self) -> list[int]:
+        """The tape's value behind each of the trace's feeds but the first."""
+        return self._regions[1]
+
+    def _cut(self, tape: Tape, reports: Sequence[int]) -> tuple[Trace, list[int]]:
+        return cut(tape, reports, set(self.state), self._code, self._purpose.state is None)
+
+    def pooled(self, pooling: Pooling) -> "Variant":
+        """With the whole batch's counts fed to it, and the sources of its metrics reported."""
+        return Variant(self.traced, self.result, self.split, self._purpose, pooling)
+
+    def choose_cuts(self, dividers: Dividers, before: Cuts, request: Request) -> dict[str, Cut]:
+        return choose(self._tape, self._reports, dividers, before, request)
+
+    def under(self, cuts: Cuts, dividers: Dividers) -> "Variant":
+        """With the regions that one device of a tensor-parallel group runs."""
+        local, variant = Local(self._tape, self._reports, dividers, cuts), copy.copy(self)
+        variant.serial, variant.indices = next(_serial), local.indices
+        variant._regions = self._cut(local.tape, local.reports)
+        numbers = zip(variant.fed, variant.trace.feeds[1:], strict=True)
+        variant.by_rank = {number for value, number in numbers if value in local.indices}
+        return variant
+
+    def compute(
+        self, value: int, given: Mapping[int, torch.Tensor], others: Callable[[int], torch.Tensor]
+    ) -> torch.Tensor:
+        """A value of the tape on the host, from some that are `given`, and `others` that are read."""
+        if (key := (value, *given)) not in self._functions:
+            operations = self.traced.operations
+            templates = {each.inputs[at] for each in operations for at in each.templates}
+            at_hand = {*given, *(templates - self.traced._known_early)}
+            if value not in self.traced._known_early:
+                at_hand = set(given)
+            self._functions[key] = HostFunction(
+                self.traced, ancestors(operations, [value], at_hand), [value], self._code
+            )
+
+        def read(each: int) -> torch.Tensor:
+            array = self.values[each]
+            if each in given:
+                exact = given[each] if is_float(array) else given[each].double().round()
+                return exact.to(dtype_of(array))
+            if each in self.traced._known_early:
+                return others(each)
+            return torch.zeros(array.shape, dtype=dtype_of(array))  # only its shape is used
+
+        return self._functions[key](read)[0]
+
+    def outline(self) -> Hashable:
+        """Equal for variants that compute the same, on the devices and on the host."""
+        regions = tuple(
+            (each.tags, each.inputs, each.outputs, each.weights, each.kernels.key)
+            for each in self.trace.regions
+        )
+        counted = [count.value for count in self.counts.values()]
+        counting = ancestors(self.traced.operations, counted)
+        on_host = [HostFunction(self.traced, counting, counted, self._code)]
+        on_host += (function for function, _ in self.folds)
+        return regions, tuple(function.key for function in on_host), self.result.structure
+
+    def label(self, position: int) -> str:
+        """Of one of the results, for a message."""
+        name = self.result.names[position]
+        return f"aux{name[1:]}" if self.has_loss else name or "of outputs="
+
+    def _on_host(self, operations: Sequence[Operation], outputs: Sequence[int]) -> HostFunction:
+        return HostFunction(self._tape, operations, outputs, self._code)
+
+    def _plan_folds(self, stateful: set[int]) -> list[int]:
+        """Splits the changes of state into the host's share, and the values that it needs."""
+        tape = self._tape
+        self.changes = dict(tape._changes)
+        self.folds: list[tuple[HostFunction, list[int]]] = []
+        needed = ancestors(tape.operations, self.changes.values())
+        folding = [operation for operation in needed if not stateful.isdisjoint(operation.inputs)]
+        for part in sorted({tape._part_of[operation] for operation in folding}):
+            operations = [operation for operation in folding if tape._part_of[operation] == part]
+            made = {value for operation in operations for value in operation.outputs}
+            outputs = [value for value in self.changes.values() if value in made]
+            self.folds.append((self._on_host(operations, outputs), outputs))
+        folded = {value for _, outputs in self.folds for value in outputs} | set(self.state)
+        wanted = [*free_values(folding), *self.changes.values()]
+        return [value for value in wanted if value not in folded]
+
+    def _produced(self, value: int) -> int:
+        """`value`, or a copy at the end of the tape if no operation makes it."""
+        tape = self._tape
+        if any(value in operation.outputs for operation in reversed(tape.operations)):
+            return value
+        return _copy(tape, value, tape.operations)
+
+
+def _copy(tape: Tape, value: int, after: Sequence[Operation]) -> int:
+    twin = tape.value(tape.values[value])
+    tape.add(Operation.copy(value, twin, after[-1].tags if after else Tags()))
+    return twin
+
+
+def _trace(tape: Tape, parts: Sequence[NamedPart], batch: Tree) -> Tree:
+    result: Tree | None = None
+    for index, named in enumerate(parts):
+        tape._part, tape._prefix, start = index, named.prefix, len(tape.operations)
+        result = named.part.trace(tape, batch, result)
+        if index + 1 < len(parts):
+            _check_crossing(tape, result, named, parts[index + 1])
+            result = _without_weights(tape, result, tape.operations[start:])
+        if named.prefix:
+            _tag_part(tape, start, index)
+    assert result is not None
+    return result
+
+
+def _check_crossing(tape: Tape, result: Tree, sender: NamedPart, receiver: NamedPart) -> None:
+    if type(sender.part) is type(receiver.part):
+        return
+    learned = descendants(tape.operations, tape._trained)
+    for name, value in zip(result.names, result.leaves, strict=True):
+        if value in learned and tape.values[value].dtype.startswith("complex"):
+            raise CaptureError(
+                f"The part {sender.prefix[:-1]} passes {name or 'its result'} on to "
+                f"{receiver.prefix[:-1]} as {tape.values[value].dtype}, and frameworks disagree on "
+                "whether a complex gradient is conjugated.\n"
+                "Pass its real and imaginary parts as two arrays."
+            )
+
+
+def _without_weights(tape: Tape, result: Tree, operations: Sequence[Operation]) -> Tree:
+    """Copies the results that are weights or views of them, which only their own part can hold."""
+    weights = (value for value, name in tape._names.items() if name not in tape._changes)
+    held = views_of(operations, weights)
+    return result.holding(_copy(tape, v, operations) if v in held else v for v in result.leaves)
+
+
+def _tag_part(tape: Tape, start: int, index: int) -> None:
+    """Adds PART, and lets every other tag count on from where the parts before left it."""
+    counts: dict[str, int] = {}
+    for operation in tape.operations[:start]:
+        for tag, value in operation.tags.items():
+            counts[tag] = max(counts.get(tag, 0), int(value) + 1)
+    for position, operation in enumerate(tape.operations[start:], start):
+        tags = {tag: int(value) + counts.get(tag, 0) for tag, value in operation.tags.items()}
+        tape.operations[position] = replace(operation, tags=Tags({"PART": index, **tags}))
+        tape._part_of[tape.operations[position]] = index
+
+
+class _Placeholder(int):
+    """Stands for an array where only the structure around it matters."""
+
+
+def _check_loss(tape: Tape, result: Tree) -> None:
+    returned: Any = result.build(map(_Placeholder, result.leaves))
+    loss = returned[0] if isinstance(returned, tuple | list) and len(returned) == 2 else returned
+    if not isinstance(loss, _Placeholder):
+        raise CaptureError(
+            f"The loss function returned {type(loss).__name__}.\n"
+            "Return a scalar array, or (scalar, aux)."
+        )
+    array = tape.values[loss]
+    if array.size != 1 or not is_float(array):
+        raise CaptureError(
+            f"The loss is {array}, not a floating-point scalar.\nReduce it, for example to its mean."
+        )

@@ -1,0 +1,286 @@
+"""A JAX model, as Piper sees it from the user's process."""
+
+import copy
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from piper.errors import CaptureError, PiperError
+from piper.frontends.jax import caches, internals
+from piper.frontends.jax.capture import mutation
+from piper.frontends.jax.capture.flat import flatten
+from piper.frontends.jax.capture.operations import record
+from piper.frontends.jax.capture.tagging import tagging
+from piper.frontends.jax.capture.trainable import trained_names
+from piper.frontends.jax.capture.unsupported import explain
+from piper.frontends.jax.context import Microbatch, running
+from piper.frontends.jax.jaxpr.autocast import narrowed
+from piper.frontends.jax.jaxpr.equations import Atom, Const, Equation, Var, array_of, needed, plain
+from piper.frontends.jax.jaxpr.export import Update
+from piper.frontends.jax.jaxpr.stacks import Stacks, row_name
+from piper.frontends.jax.kernels.code import JaxCode
+from piper.frontends.jax.optim.optimizer_cost import upkeep_of
+from piper.frontends.jax.optim.optimizers import check_optimizer
+from piper.frontends.jax.optim.trainer import JaxTrainer
+from piper.frontends.jax.reference import JaxPlain
+from piper.frontends.jax.sharding.tensor_parallel import JaxDivider
+from piper.frontends.jax.state import watching
+from piper.frontends.jax.state.state_dict import JaxKeeper
+from piper.frontends.protocol import MakeTrainer, Segment
+from piper.frontends.state.state_dict import Holding
+from piper.frontends.tape import KEY, Tape
+from piper.frontends.util import arrays as host
+from piper.frontends.util.patterns import Patterns
+from piper.frontends.util.trees import Tree, Unpacked
+from piper.frontends.watching.snapshots import Watch
+from piper.frontends.watching.walk import Walk
+from piper.ir.regions import Array, Division, Upkeep, Weight
+
+SHAPES_BETWEEN_CLEARINGS = 32
+
+
+def _as_captured(method: Any) -> Any:
+    """Runs a method with 64-bit types and the precision of products as they were at capture."""
+
+    @functools.wraps(method)
+    def wrapped(self: "JaxPart", *args: Any, **kwargs: Any) -> Any:
+        with jax.enable_x64(self.x64), jax.default_matmul_precision(self.precision):
+            return method(self, *args, **kwargs)
+
+    return wrapped
+
+
+def _canonical(array: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, jax.dtypes.canonicalize_dtype(jnp.dtype(array.dtype)))
+
+
+class JaxPart:
+    clip_epsilon = 0.0
+    has_own_stream = True
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        model: Any,
+        optimizer: Any,
+        tags: Mapping[str, Patterns],
+        trainable: Any,
+    ) -> None:
+        check_optimizer(optimizer)
+        self.function, self.transformation, self.tags = function, optimizer, tags
+        self.keeper = keeper = JaxKeeper(model, optimizer)
+        self.leaves, self.likes, self.x64 = keeper.leaves, keeper.likes, keeper.x64
+        self.divider = JaxDivider(self.x64)
+        self.trains, self.precision = True, internals.matmul_precision()
+        self.compute_dtype: str | None = None
+        self.trained = trained_names(self.leaves, trainable)
+        self._must_train = trainable is not None or self.leaves.declares_parameters()
+        self._changed: set[str] = set()
+        self.watch, self._traces = Watch(), 0
+
+    def walk(self, model: Any, ignored: Collection[str]) -> Walk:
+        return Walk(watching.rules(model), ignored).over(model, self.function)
+
+    def as_it_is_now(self) -> "JaxPart":
+        part = copy.copy(self)
+        part.watch, part.leaves = Watch(), self.leaves.as_it_is_now()
+        return part
+
+    def call(
+        self, arrays: Mapping[str, Any], words: Any, trees: Sequence[Tree], tagged: bool = False
+    ) -> tuple[Tree, dict[str, Any]]:
+        """The user's function: its result, and the leaves of the model that it changed."""
+        key = jax.random.wrap_key_data(words, impl="threefry2x32")
+        model, updates = (
+            self.leaves.for_loss(arrays, jax.random.fold_in(key, 1)),
+            mutation.Updates(),
+        )
+        model = model if self.trains else self.leaves.in_evaluation(model)
+        scopes = tagging(model, self.tags, self.trains) if tagged else nullcontext()
+        with (
+            running(Microbatch(key, updates.add, self.trains)),
+            self.watch.calling(self, model),
+            scopes,
+        ):
+            result = Tree.of(self.function(model, *(tree.build() for tree in trees)), self.unpack)
+        before, changes = {**self.leaves.constants, **arrays}, {}
+        for name, new in self.leaves.changes(model, updates.trees).items():
+            if new is before[name] or not self.trains:  # evaluation changes nothing
+                continue
+            if name in arrays or isinstance(new, jax.core.Tracer):
+                changes[name] = new
+            else:
+                with jax.ensure_compile_time_eval():
+                    mutation.check_constant(name, before[name], new)
+        return result, changes
+
+    @_as_captured
+    def trace(self, tape: Tape, batch: Tree, carried: Tree | None) -> Tree:
+        given = [_canonical(host.array_of(leaf)) for leaf in batch.leaves]
+        values = [tape.batch(position, array_of(like)) for position, like in enumerate(given)]
+        for name, value in zip(carried.names, carried.leaves, strict=True) if carried else ():
+            given.append(like := _canonical(tape.values[value]))
+            values.append(value)
+            if array_of(like) != tape.values[value]:
+                raise CaptureError(
+                    f"The part before passes on {name or 'its result'} as {tape.values[value].dtype}, "
+                    f"which JAX would narrow to {like.dtype}.\nConvert it there, or set jax_enable_x64."
+                )
+        trees = [batch, carried] if carried else [batch]
+        seen: list[Any] = []
+
+        def flat(weights: Sequence[Any], words: Any, leaves: Sequence[Any]) -> Any:
+            remaining = iter(leaves)
+            filled = [tree.holding([next(remaining) for _ in tree.leaves]) for tree in trees]
+            result, changes = self.call(
+                dict(zip(self.likes, weights, strict=True)), words, filled, True
+            )
+            seen[:] = result, list(changes)
+            outputs = [plain(jnp.asarray(leaf)) for leaf in result.leaves]
+            return outputs + [jnp.asarray(new) for new in changes.values()]
+
+        self._traces += 1
+        if self._traces % SHAPES_BETWEEN_CLEARINGS == 0:
+            caches.clear()
+        try:
+            with self.watch.tracing(self, self.keeper.model), internals.fresh_traces():
+                jaxpr = jax.make_jaxpr(flat)(list(self.likes.values()), _canonical(KEY), given)
+        except PiperError:
+            raise
+        except Exception as error:
+            raise explain(error) from error
+        jaxpr = narrowed(jaxpr, self.compute_dtype)
+        result: Tree = seen[0]
+        changed: list[str] = seen[1]
+
+        inputs = [Var(aval) for aval in jaxpr.in_avals]
+        weights = dict(zip(self.likes, inputs, strict=False))
+        forward = flatten(jaxpr, inputs, weights, changed, self._check_change)
+        if missing := [tag for tag in self.tags if tag not in forward.tags and self.trains]:
+            raise CaptureError(
+                f"The tag {missing[0]} matches only modules that the loss never calls.\n"
+                "Name others, or put piper.annotate(tag) around each layer."
+            )
+        changes, outputs = forward.changes, forward.outputs
+        stacks = Stacks(forward.equations, outputs)
+        numbers = dict(zip(inputs[len(weights) :], [tape.key(), *values], strict=True))
+        numbers |= self._declare(tape, weights, changes, stacks)
+        record(tape, needed(stacks.equations, outputs), numbers)
+        for name, var in changes.items():
+            tape.change(name, numbers[var])
+        return result.holding(numbers[var] for var in forward.results)
+
+    def _check_change(self, name: str, atom: Atom, equations: Sequence[Equation]) -> None:
+        if name in self.leaves.constants:
+            new = atom.value if isinstance(atom, Const) else atom
+            at = mutation.made_at(atom, equations)
+            mutation.check_constant(name, self.leaves.constants[name], new, at)
+        elif name in self.trained and (self._must_train or self.keeper.stacks is not None):
+            raise mutation.changed_and_trained(name, mutation.made_at(atom, equations))
+        elif (turned := array_of(atom.aval)) != (old := array_of(self.likes[name])):
+            raise CaptureError(
+                f"The loss turns {name} from {old} into {turned}.\nKeep its shape and type."
+            )
+
+    def _declare(
+        self, tape: Tape, weights: Mapping[str, Var], changes: Mapping[str, Var], stacks: Stacks
+    ) -> dict[Var, int]:
+        self._changed.update(changes)
+        if self.keeper.stacks is None:
+            self.trained = [name for name in self.trained if name not in changes]
+            split = [n for n, var in weights.items() if n not in changes and stacks.is_stack(var)]
+            self.keeper.settle(self.trained, split)
+        numbers = {}
+        for name, var in weights.items():
+            rows = stacks.split(var) if name in (self.keeper.stacks or ()) else None
+            named = (
+                {row_name(name, at): row for at, row in enumerate(rows)} if rows else {name: var}
+            )
+            for own, row in named.items():
+                numbers[row] = tape.weight(own, Weight(array_of(row.aval), name in self.trained))
+        return numbers
+
+    def unpack(self, node: Any) -> Unpacked | None:
+        children, structure = jax.tree.flatten(node, is_leaf=lambda each: each is not node)
+        if node is None or jax.tree_util.treedef_is_leaf(structure):
+            return None
+        return dict(enumerate(children)), functools.partial(jax.tree.unflatten, structure)
+
+    @_as_captured
+    def code(self, segment: Segment) -> JaxCode:
+        return JaxCode(segment, self.x64)
+
+    def whole(self, arrays: Mapping[str, torch.Tensor], names: Sequence[str]) -> dict[str, Any]:
+        """The leaves with these names. One that `arrays` lacks is zero."""
+        return {
+            name: self.keeper.native(arrays[name]) if name in arrays else self._zeros(name)
+            for name in names
+        }
+
+    @_as_captured
+    def _zeros(self, name: str) -> Any:
+        return jnp.zeros(self.likes[name].shape, self.likes[name].dtype)
+
+    def originals(self) -> list[tuple[str, Any, bool]]:
+        return [
+            (name, leaf, name in self.trained or name in self._changed)
+            for name, leaf in self.leaves.arrays().items()
+            if isinstance(leaf, jax.Array | np.ndarray)
+        ]
+
+    @_as_captured
+    def update_rounds(self, division: Division) -> int:
+        optimizer = self.keeper.optimizer
+        return (
+            optimizer.sharing(division.ways).rounds if optimizer and division != Division() else 0
+        )
+
+    @_as_captured
+    def upkeep(self, on_gpu: bool) -> dict[str, Upkeep]:
+        return upkeep_of(self.keeper.optimizer) if self.keeper.optimizer else {}
+
+    @_as_captured
+    def trainer(self, holding: Holding) -> MakeTrainer:
+        optimizer, portions = self.keeper.optimizer, self.keeper.portions()
+        whole = {n: replace(portions[n].whole, shape=portions[n].shape) for n in holding.whole}
+        update = optimizer.update(holding) if optimizer else Update((), (), ())
+        return functools.partial(JaxTrainer, whole, update, internals.settings())
+
+    def settings(self) -> Any:
+        return None
+
+    def parameters(self, arrays: Mapping[str, torch.Tensor]) -> Any:
+        return self.leaves.build(self.whole(arrays, list(self.likes)))
+
+    def gradients(self, arrays: Mapping[str, torch.Tensor]) -> Any:
+        return self.leaves.only(self.whole(arrays, self.trained))
+
+    def without_dropout(self) -> "JaxPart":
+        return self  # the plain run is given the same keys
+
+    def in_full_precision(self) -> "JaxPart":
+        if self.compute_dtype or self.precision in ("highest", "float32"):
+            return self
+        part = self.as_it_is_now()
+        part.precision = "highest"
+        return part
+
+    def narrowed(self, dtype: str) -> "JaxPart":
+        part = self.as_it_is_now()
+        part.compute_dtype = dtype
+        return part
+
+    def evaluating(self, function: Callable[..., Any] | None) -> "JaxPart":
+        part = self.as_it_is_now()
+        part.function, part.trains = function or self.function, False
+        return part
+
+    def plain(self) -> JaxPlain:
+        return JaxPlain(self)

@@ -1,0 +1,1 @@
+"""From a loss function, through its jaxpr, to a tape."""

@@ -1,0 +1,194 @@
+"""Flattens the loss's jaxpr, opening whatever holds tags, and refuses what cannot be cut."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import jax
+import jax.numpy as jnp
+
+from piper.errors import CaptureError
+from piper.frontends.jax import internals
+from piper.frontends.jax.capture import markers
+from piper.frontends.jax.jaxpr.equations import (
+    Atom,
+    Equation,
+    Inliner,
+    Var,
+    line_of,
+    needed,
+    nested_equations,
+)
+from piper.frontends.jax.jaxpr.forwarding import forwarded
+from piper.ir.tags import Numbering, Tags
+
+
+@dataclass(eq=False)
+class Checkpoint:
+    policy: Any
+
+
+def _refuse(traced: Any, problem: str, repair: str) -> NoReturn:
+    raise CaptureError(f"{problem} at {line_of(traced) or 'an unknown line'}.\n{repair}")
+
+
+class Forward(Inliner):
+    def __init__(self, weights: Mapping[str, Var], state: Iterable[Var] = ()) -> None:
+        """Scans and checkpoints that take `state`, or what follows from it, are opened as well."""
+        super().__init__()
+        self.entered: set[str] = set()
+        self._numbering = Numbering()
+        self._transposed: dict[Atom, tuple[Atom, Sequence[int]]] = {}
+        self._counted: list[bool] = []
+        self._floating: set[Equation] = set()
+        self._origins: dict[Atom, markers.Origin] = {var: name for name, var in weights.items()}
+        self._stateful: set[Atom] = set(state)
+
+    def equation(self, traced: Any, operands: list[Atom]) -> Sequence[Atom]:
+        if traced.primitive is internals.MARKER:
+            self._mark(traced, operands)
+            return []
+        _check(traced)
+        if traced.primitive.name == "device_put":
+            return operands
+        if traced.primitive.name == "transpose":
+            return [self._transpose(traced, *operands)]
+        if traced.primitive.name in internals.CALLS:
+            return super().equation(traced, operands)
+        results = zip(self._open_or_keep(traced, operands), forwarded(traced), strict=True)
+        return [result if at is None else operands[at] for result, at in results]
+
+    def _open_or_keep(self, traced: Any, operands: list[Atom]) -> Sequence[Atom]:
+        name = traced.primitive.name
+        for inner in nested_equations(traced):
+            _check(inner)
+        scopes = list(markers.opened_within(traced, self._origins_of(operands)))
+        wanted = scopes or not self._stateful.isdisjoint(operands)
+        if wanted and name == "scan":
+            return self._unroll(traced, operands)
+        # A scalar may be a mean over tokens, whose count is fed from outside the checkpoint.
+        has_scalar = any(not result.aval.shape for result in traced.outvars)
+        if (wanted or has_scalar) and name in internals.CHECKPOINTS:
+            outside = self.checkpoint
+            self.checkpoint = outside or Checkpoint(traced.params.get("policy"))
+            results = self.jaxpr(internals.body(traced), operands)
+            self.checkpoint = outside
+            return results
+        if not scopes:
+            return self._keep(traced, operands)
+        tag = scopes[-1].params["tag"]
+        if name in internals.CUSTOM_RULES and len(scopes) == 1:
+            # Its rule is for the whole function, so the whole of it takes the tag.
+            self._enter(tag)
+            results = self._keep(traced, operands)
+            self._numbering.leave()
+            return results
+        inside = {"while": "while_loop"}.get(name, name.removesuffix("_call"))
+        _refuse(
+            scopes[-1],
+            f"A {inside} cannot be cut into regions, but it holds the tag {tag}",
+            f"Put annotate around the whole {inside}; for layers, use scan or a Python loop.",
+        )
+
+    def _keep(self, traced: Any, operands: list[Atom]) -> list[Atom]:
+        self.tags = self._numbering.tags
+        results = list(super().equation(traced, operands))
+        origin = markers.origin_of_results(self._origins_of(operands))
+        self._origins.update(dict.fromkeys(results, origin))
+        if not self._stateful.isdisjoint(operands):
+            self._stateful.update(results)
+        return results
+
+    def _origins_of(self, atoms: Sequence[Atom]) -> list[markers.Origin]:
+        return [self._origins.get(atom) for atom in atoms]
+
+    def _mark(self, marker: Any, operands: list[Atom]) -> None:
+        if tag := marker.params["tag"]:
+            origins = self._origins_of(operands)
+            self._counted.append(markers.opens(marker, origins, self._numbering.tags))
+            if self._counted[-1]:
+                self._enter(tag)
+        elif self._counted.pop():
+            self._numbering.leave()
+
+    def _enter(self, tag: str) -> None:
+        self._numbering.enter(tag)
+        self.entered.add(tag)
+
+    def _transpose(self, traced: Any, operand: Atom) -> Atom:
+        """NNX moves a scanned axis to the front, and back again whether or not anything changed."""
+        axes = traced.params["permutation"]
+        source, before = self._transposed.get(operand, (None, ()))
+        if source and [before[axis] for axis in axes] == sorted(axes):
+            return source
+        [result] = self._keep(traced, [operand])
+        self._transposed[result] = operand, axes
+        return result
+
+    def _unroll(self, traced: Any, operands: list[Atom]) -> list[Atom]:
+        scan = internals.scan(traced)
+        first_sliced = scan.constants + scan.carried
+        constants, carried = operands[: scan.constants], operands[scan.constants : first_sliced]
+        rows: dict[int, list[Atom]] = {}
+        for index in sorted(range(scan.length), reverse=scan.reverse):
+            start = len(self.equations)
+            slices = self.call(functools.partial(_rows, index), *operands[first_sliced:])
+            self._floating.update(self.equations[start:])
+            results = self.jaxpr(internals.body(traced), [*constants, *carried, *slices])
+            carried, rows[index] = results[: scan.carried], results[scan.carried :]
+        columns = zip(*(rows[index] for index in range(scan.length)), strict=True)
+        return [*carried, *(self.call(lambda *all_: jnp.stack(all_), *c)[0] for c in columns)]
+
+    def finish(self, results: Sequence[Atom]) -> list[Equation]:
+        """The equations that `results` need, with each tag counting only the scopes among them.
+
+        Libraries trace some functions twice, and leave the first trace's scopes behind, empty.
+        """
+        live: list[Equation] = []
+        waiting: dict[Atom, Equation] = {}
+
+        def emit(equation: Equation) -> None:
+            for atom in equation.inputs:
+                if maker := waiting.pop(atom, None):  # a scan's slice goes with its first user
+                    maker.tags, maker.checkpoint = equation.tags, equation.checkpoint
+                    emit(maker)
+            live.append(equation)
+
+        for equation in needed(self.equations, results):
+            if equation in self._floating and set(results).isdisjoint(equation.outputs):
+                waiting[equation.outputs[0]] = equation
+            else:
+                emit(equation)
+        numbers: dict[str, dict[Any, int]] = defaultdict(dict)
+        for equation in live:
+            own = equation.tags.items()
+            equation.tags = Tags({t: numbers[t].setdefault(v, len(numbers[t])) for t, v in own})
+        return live
+
+    def variable(self, atom: Atom) -> Var:
+        """`atom`, or for a constant a variable that holds it."""
+        copy = atom if isinstance(atom, Var) else self.call(jnp.copy, atom)[0]
+        assert isinstance(copy, Var)
+        return copy
+
+
+def _rows(index: int, *stacks: Any) -> list[Any]:
+    return [jax.lax.index_in_dim(stack, index, keepdims=False) for stack in stacks]
+
+
+def _check(traced: Any) -> None:
+    name = traced.primitive.name
+    if name in internals.SHARDING or internals.has_shardings(traced):
+        _refuse(
+            traced,
+            f"The model has a sharding of its own, from {name}",
+            "Remove it: the strategy says where values live.",
+        )
+    if "callback" in name or name == "debug_print":
+        _refuse(
+            traced,
+            f"Workers cannot call back into this process, as the host callback {name} does",
+            "Remove it. To see a value, return it in aux.",
+        )

@@ -1,0 +1,217 @@
+"""Jaxprs as one flat list of equations, which can be sliced, hashed and evaluated again."""
+
+import hashlib
+import os
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import jax
+import numpy as np
+
+from piper.frontends.jax import internals
+from piper.frontends.util.source_lines import model_line
+from piper.ir.regions import Array
+from piper.ir.tags import Tags
+
+_JAX = os.path.join(os.path.dirname(jax.__file__), "")
+_SITE = os.path.dirname(os.path.dirname(jax.__file__))
+LIBRARIES = tuple(os.path.join(_SITE, name, "") for name in ("jax", "flax", "equinox", "optax"))
+
+
+def is_key(like: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key))
+
+
+def plain(value: Any) -> Any:
+    """Random keys leave a kernel as their bits."""
+    return jax.random.key_data(value) if is_key(jax.typeof(value)) else value
+
+
+def typed(value: Any, like: Any) -> Any:
+    bits = is_key(like) and not is_key(jax.typeof(value))
+    return internals.wrap_key(value, like.dtype) if bits else value
+
+
+def struct(like: Any) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(like.shape, like.dtype)
+
+
+def struct_of(array: Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(array.shape, jax.numpy.dtype(array.dtype))
+
+
+def plain_struct(like: Any) -> jax.ShapeDtypeStruct:
+    return struct(jax.eval_shape(plain, struct(like)) if is_key(like) else like)
+
+
+def array_of(like: Any) -> Array:
+    like = plain_struct(like)
+    return Array(tuple(like.shape), like.dtype.name, like.dtype.itemsize)
+
+
+@dataclass(eq=False)
+class Var:
+    aval: Any
+
+
+@dataclass(eq=False)
+class Const:
+    aval: Any
+    value: Any
+
+    @cached_property
+    def digest(self) -> str:
+        return _digest(self.value)
+
+
+Atom = Var | Const
+
+
+@dataclass(eq=False)
+class Equation:
+    traced: Any
+    """The jaxpr's own equation, for its primitive and parameters."""
+    inputs: list[Atom]
+    outputs: list[Var]
+    tags: Tags
+    site: Any
+    """The jaxpr equation whose traceback says where the user's code asked for it."""
+    checkpoint: Any = None
+    """The opened `jax.checkpoint` that it was in: one object for each call, with a `policy`."""
+
+    @property
+    def name(self) -> str:
+        return str(self.traced.primitive.name)
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.traced.params  # type: ignore[no-any-return]
+
+    @property
+    def variables(self) -> list[Var]:
+        return [atom for atom in self.inputs if isinstance(atom, Var)]
+
+
+def line_of(traced: Any) -> str:
+    return model_line(((file, line) for file, line, _ in internals.frames(traced)), LIBRARIES)
+
+
+def nested_equations(traced: Any) -> Iterator[Any]:
+    for jaxpr in internals.inner_jaxprs(traced):
+        for inner in jaxpr.eqns:
+            yield inner
+            yield from nested_equations(inner)
+
+
+class Inliner:
+    """Collects equations, and opens the calls of the primitives in `opened`."""
+
+    def __init__(self, opened: Container[str] = internals.CALLS) -> None:
+        self.equations: list[Equation] = []
+        self.tags = Tags()
+        self.checkpoint: Any = None
+        self.site: Any = None
+        self._opened = opened
+        self._constants: dict[int, Const] = {}
+
+    def call(self, function: Callable[..., Any], *arguments: Atom) -> list[Atom]:
+        """Traces `function`, and returns the leaves of its result."""
+        return self.jaxpr(jax.make_jaxpr(function)(*(struct(a.aval) for a in arguments)), arguments)
+
+    def jaxpr(self, jaxpr: Any, arguments: Sequence[Atom]) -> list[Atom]:
+        consts = jaxpr.consts if isinstance(jaxpr, internals.ClosedJaxpr) else ()
+        jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
+        found: dict[Any, Atom] = dict(zip(jaxpr.invars, arguments, strict=True))
+        for var, value in zip(jaxpr.constvars, consts, strict=True):
+            found[var] = self._constants.setdefault(id(value), Const(var.aval, value))
+
+        def read(atom: Any) -> Atom:
+            return (
+                Const(atom.aval, atom.val) if isinstance(atom, internals.Literal) else found[atom]
+            )
+
+        for traced in jaxpr.eqns:
+            results = self.equation(traced, [read(atom) for atom in traced.invars])
+            found.update(zip(traced.outvars, results, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def equation(self, traced: Any, operands: list[Atom]) -> Sequence[Atom]:
+        if traced.primitive is internals.MARKER:
+            return []
+        if traced.primitive.name in self._opened:
+            # A function of jax.numpy is traced once, and so remembers only its first caller.
+            with self.at(traced if internals.defined_in(traced).startswith(_JAX) else None):
+                return self.jaxpr(internals.body(traced), operands)
+        outputs = [Var(var.aval) for var in traced.outvars]
+        site = self.site or traced
+        self.equations.append(Equation(traced, operands, outputs, self.tags, site, self.checkpoint))
+        return outputs
+
+    @contextmanager
+    def at(self, traced: Any) -> Iterator[None]:
+        """Attributes the equations that are collected inside the block to `traced`."""
+        outside, self.site = self.site, self.site or traced
+        yield
+        self.site = outside
+
+
+def needed(
+    equations: Sequence[Equation], atoms: Iterable[Atom], given: Container[Atom] = ()
+) -> list[Equation]:
+    """The equations that computing `atoms` takes, in order, if those in `given` are at hand."""
+    wanted = {atom for atom in atoms if atom not in given}
+    found = []
+    for equation in reversed(equations):
+        if not wanted.isdisjoint(equation.outputs):
+            found.append(equation)
+            wanted.update(atom for atom in equation.inputs if atom not in given)
+    return found[::-1]
+
+
+def value_of(atom: Atom, values: dict[Var, Any]) -> Any:
+    return atom.value if isinstance(atom, Const) else typed(values[atom], atom.aval)
+
+
+def evaluate(equations: Iterable[Equation], values: dict[Var, Any]) -> None:
+    """Adds the equations' results to `values`."""
+    for equation in equations:
+        operands = [value_of(atom, values) for atom in equation.inputs]
+        values.update(zip(equation.outputs, internals.bind(equation.traced, operands), strict=True))
+
+
+def fingerprint(
+    equations: Sequence[Equation], inputs: Sequence[Var], outputs: Sequence[Atom]
+) -> str:
+    """Equal for lists that compute the same. They must not be differentiated again: rules for that
+    are Python functions, which are left out."""
+    numbers: dict[Var, int] = {}
+
+    def name(atom: Atom) -> str:
+        own = atom.digest if isinstance(atom, Const) else numbers.setdefault(atom, len(numbers))
+        return f"{own}:{atom.aval.dtype}{atom.aval.shape}"
+
+    def parameter(value: Any) -> str:
+        if isinstance(value, internals.Jaxpr | internals.ClosedJaxpr):
+            inner, given = Inliner(), [Var(v.aval) for v in getattr(value, "jaxpr", value).invars]
+            results = inner.jaxpr(value, given)
+            return fingerprint(inner.equations, given, results)
+        if isinstance(value, tuple | list):
+            return f"({','.join(map(parameter, value))})"
+        if isinstance(value, np.ndarray | jax.Array):
+            return _digest(value)
+        return (
+            "" if " at 0x" in repr(value) or "WrappedFun" in type(value).__name__ else repr(value)
+        )
+
+    parts = list(map(name, inputs))
+    for equation in equations:
+        parts += [equation.name, *(f"{key}={parameter(v)}" for key, v in equation.params.items())]
+        parts += map(name, (*equation.inputs, *equation.outputs))
+    return hashlib.sha1(" ".join([*parts, *map(name, outputs)]).encode()).hexdigest()
+
+
+def _digest(value: Any) -> str:
+    return hashlib.sha1(np.asarray(plain(value)).tobytes()).hexdigest()

@@ -1,0 +1,214 @@
+"""A region's kernels: differentiated and exported in the driver, compiled by XLA in the worker."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import Any
+
+import jax
+import torch
+
+from piper.errors import CaptureError
+from piper.frontends.jax import internals
+from piper.frontends.jax.jaxpr import dlpack
+from piper.frontends.jax.jaxpr.equations import (
+    Equation,
+    Inliner,
+    Var,
+    evaluate,
+    fingerprint,
+    needed,
+    plain,
+    struct_of,
+)
+from piper.frontends.jax.kernels.partition import Kernel, Partition
+from piper.frontends.protocol import Arrays, Segment
+from piper.ir.regions import Array, Footprint
+
+_OPENED = (*internals.CALLS, *internals.CHECKPOINTS, *internals.CUSTOM_RULES)
+
+
+def _var(array: Array) -> Var:
+    return Var(struct_of(array))
+
+
+def _rewired(segment: Segment, variables: dict[int, Var]) -> list[Equation]:
+    """The segment's equations on `variables`, which gains their results."""
+    equations = []
+    for operation in segment.operations:
+        equation, inputs = operation.payload, iter(operation.inputs)
+        operands = []
+        for atom in equation.inputs:
+            if isinstance(atom, Var):
+                variable = variables[next(inputs)]
+                variable.aval, atom = atom.aval, variable  # the tape knows a key only by its bits
+            operands.append(atom)
+        outputs = [Var(var.aval) for var in equation.outputs]
+        variables.update(zip(operation.outputs, outputs, strict=True))
+        equations.append(replace(equation, inputs=operands, outputs=outputs))
+    return equations
+
+
+def _evaluate_checkpointed(equations: Sequence[Equation], values: dict[Var, Any]) -> None:
+    """Closes again the checkpoints that were opened to find tags, so that they still save memory."""
+    for checkpoint, group in groupby(equations, lambda equation: equation.checkpoint):
+        run = list(group)
+        if checkpoint is None:
+            evaluate(run, values)
+            continue
+        outputs = [var for equation in run for var in equation.outputs]
+        inputs = list(
+            dict.fromkeys(v for equation in run for v in equation.variables if v in values)
+        )
+
+        def inside(
+            *arrays: Any, run: Any = run, inputs: Any = inputs, outputs: Any = outputs
+        ) -> Any:
+            own = dict(zip(inputs, arrays, strict=True))
+            evaluate(run, own)
+            return [own[var] for var in outputs]
+
+        results = jax.checkpoint(inside, policy=checkpoint.policy)(*(values[v] for v in inputs))
+        values.update(zip(outputs, results, strict=True))
+
+
+def _partition(segment: Segment) -> Partition:
+    given = [*segment.inputs, *segment.weights]
+    arguments = [_var(segment.values[value]) for value in given]
+    cotangents = [_var(segment.values[value]) for value in segment.gradient_outputs]
+    variables = {value: _var(segment.values[value]) for value in given}
+    equations = _rewired(segment, variables)
+    varied = [*segment.gradient_inputs, *segment.gradient_weights]
+
+    def joint(*arrays: Any) -> Any:
+        fixed = dict(zip(given, arrays, strict=False))
+
+        def forward(*varying: Any) -> Any:
+            known = fixed | dict(zip(varied, varying, strict=True))
+            values = {variables[value]: array for value, array in known.items()}
+            _evaluate_checkpointed(equations, values)
+            outputs = [plain(values[variables[value]]) for value in segment.outputs]
+            return [values[variables[value]] for value in segment.gradient_outputs], outputs
+
+        _, pull_back, outputs = jax.vjp(forward, *(fixed[value] for value in varied), has_aux=True)
+        return outputs, pull_back(list(arrays[len(given) :]))
+
+    inliner = Inliner(_OPENED)
+    results = inliner.call(joint, *arguments, *cotangents)
+    outputs, gradients = results[: len(segment.outputs)], results[len(segment.outputs) :]
+    inputs, varied_inputs = len(segment.inputs), len(segment.gradient_inputs)
+    return Partition(
+        needed(inliner.equations, results),
+        arguments[:inputs],
+        arguments[inputs:],
+        cotangents,
+        outputs,
+        gradients[:varied_inputs],
+        gradients[varied_inputs:],
+    )
+
+
+class JaxCode:
+    def __init__(self, segment: Segment, x64: bool) -> None:
+        self._x64 = x64
+        try:
+            self._partition = split = _partition(segment)
+        except Exception as error:
+            source = next((op.source for op in segment.operations if op.source), "an unknown line")
+            raise CaptureError(
+                f"The backward pass of the region that starts at {source} cannot be traced: "
+                f"{type(error).__name__}: {error}\nCheck that jax.grad takes the loss."
+            ) from error
+        groups: tuple[Sequence[Any], ...] = (
+            split.inputs,
+            split.weights,
+            split.outputs,
+            split.input_gradients,
+        )
+        self.key = f"{list(map(len, groups))}" + fingerprint(
+            split.equations,
+            [*split.inputs, *split.weights, *split.cotangents],
+            [*split.outputs, *split.input_gradients, *split.weight_gradients],
+        )
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        return self._partition.footprint()
+
+    def keeping_matmuls(self) -> "JaxCode":
+        return self._keeping_matmuls
+
+    @cached_property
+    def _keeping_matmuls(self) -> "JaxCode":
+        code = JaxCode.__new__(JaxCode)
+        code._x64, code.key = self._x64, f"{self.key} keeping matmuls"
+        code._partition = replace(self._partition, keeps_matmuls=True)
+        return code
+
+    @cached_property
+    def exported(self) -> "ExportedCode":
+        with jax.enable_x64(self._x64):
+            passes = ("F", "B", "BI", "BW") if self._partition.cotangents else ("F",)
+            kernels = {name: self._partition.kernel(name) for name in passes}
+        return ExportedCode(self.key, self.footprint, kernels)
+
+    def load(self, device: torch.device) -> "JaxKernels":
+        """For the few operations that run in the driver."""
+        return _HostKernels(self.exported.kernels)
+
+    load_compiled = load
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ExportedCode, (self.key, self.footprint, self.exported.kernels)
+
+
+@dataclass(frozen=True)
+class ExportedCode:
+    """What a worker gets of a `JaxCode`."""
+
+    key: str
+    footprint: Footprint
+    kernels: dict[str, Kernel]
+
+    def load(self, device: torch.device) -> "JaxKernels":
+        return JaxKernels(self.kernels)
+
+    load_compiled = load
+
+
+class JaxKernels:
+    """XLA compiles each kernel at its first call."""
+
+    def __init__(self, kernels: dict[str, Kernel]) -> None:
+        self._kernels = kernels
+        self._compiled = {name: kernel.jitted() for name, kernel in kernels.items()}
+
+    def forward(self, inputs: Arrays, weights: Arrays, seed: int) -> tuple[Arrays, Any]:
+        return self._run("F", [*inputs, *weights], ())[:2]
+
+    def backward(
+        self, saved: Any, cotangents: Arrays, weights: Arrays, gradients: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        results, _, totals = self._run("B", [*saved, *cotangents, *weights], gradients)
+        return results, totals
+
+    def backward_inputs(
+        self, saved: Any, cotangents: Arrays, weights: Arrays
+    ) -> tuple[Arrays, Any]:
+        return self._run("BI", [*saved, *cotangents, *weights], ())[:2]
+
+    def backward_weights(self, rest: Any, gradients: Arrays) -> Arrays:
+        return self._run("BW", rest, gradients)[2]
+
+    def _run(self, name: str, given: Arrays, gradients: Arrays) -> tuple[Arrays, Arrays, Arrays]:
+        kernel = self._kernels[name]
+        arrays = [*given, *dlpack.call(self._compiled[name], *given, *gradients)]
+        results, kept = ([arrays[at] for at in picks] for picks in (kernel.results, kernel.kept))
+        return results, kept, arrays[len(arrays) - kernel.accumulators :]
+
+
+class _HostKernels(JaxKernels):
+    def forward(self, inputs: Arrays, weights: Arrays, seed: int) -> tuple[Arrays, Any]:
+        with jax.enable_x64(True):  # as in a worker
+            return super().forward(inputs, weights, seed)

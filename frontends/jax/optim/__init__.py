@@ -1,0 +1,1 @@
+"""optax optimizers on a worker's share of the weights."""

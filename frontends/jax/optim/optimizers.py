@@ -1,0 +1,135 @@
+"""An optax optimizer as a flat function of named arrays, and each stage's share of it."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from piper.errors import CaptureError
+from piper.frontends.jax.jaxpr.equations import array_of, plain, struct, typed
+from piper.frontends.jax.jaxpr.export import Shipped, Step, Update
+from piper.frontends.jax.jaxpr.leaves import Leaves, dotted
+from piper.frontends.jax.jaxpr.stacks import row_name
+from piper.frontends.jax.optim import masks
+from piper.frontends.jax.optim.partition import Sharing
+from piper.frontends.jax.optim.stages import Stage
+from piper.frontends.state.shard_spec import Portion
+from piper.frontends.state.state_dict import Holding
+from piper.ir.regions import Division
+
+
+def check_optimizer(optimizer: Any) -> None:
+    if not all(callable(getattr(optimizer, method, None)) for method in ("init", "update")):
+        kind = type(optimizer).__name__
+        raise CaptureError(
+            f"A JAX model needs an optax optimizer, such as optax.adamw(1e-3), not {kind}."
+            + (
+                "\nGive the transformation itself: optimizer.tx."
+                if hasattr(optimizer, "tx")
+                else ""
+            )
+        )
+
+
+class Optimizer:
+    def __init__(
+        self, transformation: Any, leaves: Leaves, trained: Mapping[str, Any], stacks: Sequence[str]
+    ) -> None:
+        """`trained` has the shape and type of each whole leaf, and `stacks` those that are split."""
+        self.transformation, self.leaves, self.trained = transformation, leaves, dict(trained)
+        self.rows = {
+            name: [row_name(name, row) for row in range(like.shape[0])]
+            if name in stacks
+            else [name]
+            for name, like in trained.items()
+        }
+        self._sharing: tuple[Mapping[str, int], Sharing] | None = None
+        is_linen = isinstance(leaves.model, Mapping) and "params" in leaves.model
+        try:
+            state = jax.eval_shape(
+                lambda arrays: transformation.init(leaves.only(arrays)), self.trained
+            )
+            self.state, self.structure = jax.tree.flatten(state)
+            paths = [dotted(path) for path, _ in jax.tree.leaves_with_path(state)]
+            self.arrays = dict(zip(paths, map(array_of, self.state), strict=True))
+            self.arguments = [*map(struct, [*trained.values(), *trained.values(), *self.state])]
+            self.jaxpr = jax.make_jaxpr(self.step)(*self.arguments)
+        except Exception as error:
+            raise CaptureError(
+                f"The optimizer fails on this model: {type(error).__name__}: {error}\nIt is given the "
+                "model's structure with None for what is not trained, and no extra arguments."
+                + (f" {masks.REPAIR}" if is_linen else "")
+            ) from error
+        if is_linen:
+            masks.warn_of_unused_labels(transformation, leaves.only(self.trained))
+
+    def step(self, *arrays: Any) -> list[Any]:
+        """(weights, gradients, state) -> (weights, state), on whole leaves."""
+        count, names = len(self.trained), list(self.trained)
+        weights, gradients = (
+            self.leaves.only(dict(zip(names, arrays[start : start + count], strict=True)))
+            for start in (0, count)
+        )
+        state = jax.tree.unflatten(self.structure, arrays[2 * count :])
+        updates, state = self.transformation.update(gradients, state, weights)
+        results = jax.tree.leaves((optax.apply_updates(weights, updates), state))
+        likes = [*self.trained.values(), *self.state]
+        for result, like in zip(results, likes, strict=True):
+            if result.shape != like.shape or jnp.result_type(result) != like.dtype:
+                raise TypeError(f"it turns {struct(like)} into {jax.typeof(result)}")
+        return results
+
+    def initial_state(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
+        leaves = jax.tree.leaves(self.transformation.init(self.leaves.only(arrays)))
+        return dict(zip(self.arrays, leaves, strict=True))
+
+    def sharing(self, ways: Mapping[str, int]) -> Sharing:
+        if self._sharing is None or self._sharing[0] != ways:
+            self._sharing = ways, Sharing(self.jaxpr, list(self.rows.values()), ways)
+        return self._sharing[1]
+
+    def held(self, holding: Holding) -> list[tuple[Portion, str | None]]:
+        """A worker's state, each array with the weight that it belongs to."""
+        wholes = [Portion(*each) for each in self.arrays.items()]
+        if holding.division == Division():
+            return [(portion, None) for portion in wholes]
+        return Stage(self.sharing(holding.division.ways), holding).portions(wholes)
+
+    def update(self, holding: Holding) -> Update:
+        state = tuple(self.held(holding))
+        if holding.division == Division():
+            return Update(state, (), (self._on_all(),))
+        return Update(state, *Stage(self.sharing(holding.division.ways), holding).steps())
+
+    def _on_all(self) -> Step:
+        """For a worker that holds every weight, and so can run any optimizer as it is."""
+        names = [row for rows in self.rows.values() for row in rows]
+
+        def function(*given: Any) -> list[Any]:
+            remaining = iter(given)
+            leaves = [_join([next(remaining) for _ in rows]) for rows in [*self.rows.values()] * 2]
+            state = [typed(next(remaining), like) for like in self.state]
+            results = self.step(*leaves, *state)
+            parted = zip(results, self.rows.values(), strict=False)
+            weights = [row for leaf, rows in parted for row in _part(leaf, len(rows))]
+            return [*weights, *map(plain, results[len(self.rows) :])]
+
+        likes = [
+            row
+            for name, rows in self.rows.items()
+            for row in jax.eval_shape(
+                lambda leaf, rows=rows: _part(leaf, len(rows)), self.trained[name]
+            )
+        ]
+        shipped = Shipped(function, [*likes, *likes, *self.state])
+        return Step(shipped, tuple(names), tuple(range(len(self.state))), ())
+
+
+def _join(rows: Sequence[Any]) -> Any:
+    return rows[0] if len(rows) == 1 else jnp.concatenate(rows)
+
+
+def _part(leaf: Any, rows: int) -> list[Any]:
+    return [leaf] if rows == 1 else list(jnp.split(leaf, rows))

@@ -1,0 +1,150 @@
+"""One worker's share of a divided optimizer, as functions to export."""
+
+from collections.abc import Container, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from piper.frontends.jax.jaxpr.equations import (
+    Atom,
+    Var,
+    array_of,
+    evaluate,
+    needed,
+    plain,
+    value_of,
+)
+from piper.frontends.jax.jaxpr.export import Shipped, Step
+from piper.frontends.jax.optim.flat_shards import evaluate_piece
+from piper.frontends.jax.optim.partition import Sharing, StateChange, WeightChange
+from piper.frontends.state.shard_spec import Piece, Portion
+from piper.frontends.state.state_dict import Holding
+
+MOST_STEPS = 16
+LEAST_STEP_BYTES = 2**20
+
+
+class Stage:
+    def __init__(self, sharing: Sharing, holding: Holding) -> None:
+        self._sharing, self._pieces, self._owned = sharing, holding.pieces, set(holding.owned)
+        self._whole = [name for name in holding.whole if name in sharing.weights]
+        held = {None, *self._whole, *self._pieces}
+        self._state = [each for each in sharing.state if sharing.owner(each.before) in held]
+
+    def portions(self, wholes: Sequence[Portion]) -> list[tuple[Portion, str | None]]:
+        """`wholes` are the leaves of the optimizer's state."""
+        return [
+            (wholes[leaf]._replace(row=row, piece=self._piece(before)), self._sharing.owner(before))
+            for (leaf, row), before, _ in self._state
+        ]
+
+    def steps(self) -> tuple[tuple[Step, ...], tuple[Step, ...]]:
+        """The rounds of statistics, and then the changes."""
+        with jax.enable_x64(True):  # statistics travel in float64, which holds any scalar exactly
+            rounds = tuple(map(self._round, range(self._sharing.rounds)))
+            steps = [self._step(names, set(names)) for names in self._groups()]
+            # The last also changes the state that belongs to no weight, which the others read.
+            steps.append(self._step(self._whole, {None, *self._whole}))
+        return rounds, tuple(steps)
+
+    def _groups(self) -> list[list[str]]:
+        """XLA cannot write to lent memory. A few pieces at a time keep its copies of them small."""
+        sizes = {
+            name: len(piece.elements) * array_of(self._sharing.weights[name].before.aval).itemsize
+            for name, piece in self._pieces.items()
+            if piece.elements
+        }
+        limit, held = max(LEAST_STEP_BYTES, sum(sizes.values()) // MOST_STEPS), 0
+        groups: list[list[str]] = []
+        for name, nbytes in sizes.items():
+            if not groups or held >= limit:
+                groups.append([])
+                held = 0
+            groups[-1].append(name)
+            held += nbytes
+        return groups
+
+    def _piece(self, atom: Atom) -> Piece | None:
+        return self._pieces.get(self._sharing.owner(atom) or "")
+
+    def _positions(self, owners: Container[str | None]) -> tuple[int, ...]:
+        owner = self._sharing.owner
+        return tuple(at for at, each in enumerate(self._state) if owner(each.before) in owners)
+
+    def _export(
+        self, function: Any, names: Sequence[str], state: Sequence[int], rounds: int
+    ) -> Shipped:
+        """`function` gets the values of the weights, gradients and state, and of the totals."""
+        sharing = self._sharing
+        variables = [
+            *(sharing.weights[name].before for name in names),
+            *(sharing.weights[name].gradient for name in names),
+            *(self._state[at].before for at in state),
+        ]
+        likes = [
+            jax.ShapeDtypeStruct((len(piece.elements),), var.aval.dtype)
+            if (piece := self._piece(var))
+            else var.aval
+            for var in variables
+        ]
+        for published in sharing.published[:rounds]:
+            slots = sum(statistic.slots for statistic in published)
+            likes.append(jax.ShapeDtypeStruct((slots,), jnp.float64))
+
+        def flat(*arrays: Any) -> Any:
+            values = dict(zip(variables, arrays, strict=False))
+            for published, totals in zip(sharing.published, arrays[len(variables) :], strict=False):
+                start = 0
+                for _, reduction, slots, total in published:
+                    value = reduction(totals[start : start + slots])
+                    values[total] = value.astype(total.aval.dtype).reshape(total.aval.shape)
+                    start += slots
+            return function(values)
+
+        return Shipped(flat, likes)
+
+    def _compute(self, atoms: Sequence[Atom], values: dict[Var, Any]) -> list[Any]:
+        for equation in needed(self._sharing.equations, atoms):
+            if piece := self._piece(equation.outputs[0]):
+                cut = [atom for atom in equation.inputs if self._piece(atom)]
+                evaluate_piece(equation, values, cut, piece)
+            else:
+                evaluate([equation], values)
+        return [jnp.asarray(plain(value_of(atom, values))) for atom in atoms]
+
+    def _round(self, number: int) -> Step:
+        published = self._sharing.published[number]
+        ours = [each.atom for each in published if self._sharing.owner(each.atom) in self._owned]
+
+        def statistics(values: dict[Var, Any]) -> list[Any]:
+            found: Mapping[Atom, Any] = dict(zip(ours, self._compute(ours, values), strict=True))
+            numbers = []
+            for atom, reduction, slots, _ in published:
+                own = [jnp.zeros((), jnp.float64)] * slots
+                if atom in found:
+                    own[piece.shard if (piece := self._piece(atom)) else 0] = reduction(found[atom])
+                numbers += own
+            return [jnp.stack(numbers)]
+
+        names, state = (*self._whole, *self._pieces), tuple(range(len(self._state)))
+        return Step(self._export(statistics, names, state, number), names, (), state)
+
+    def _step(self, names: Sequence[str], owners: set[str | None]) -> Step:
+        changed, read = self._positions(owners), self._positions({None} - owners)
+        changes: list[WeightChange | StateChange] = [
+            *(self._sharing.weights[name] for name in names),
+            *(self._state[at] for at in changed),
+        ]
+
+        def results(values: dict[Var, Any]) -> list[Any]:
+            found = self._compute([each.after for each in changes], values)
+            return [
+                piece.of(value)
+                if (piece := self._piece(each.before)) and not self._piece(each.after)
+                else value
+                for each, value in zip(changes, found, strict=True)
+            ]
+
+        function = self._export(results, names, (*changed, *read), self._sharing.rounds)
+        return Step(function, tuple(names), changed, read)

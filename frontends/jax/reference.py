@@ -1,0 +1,96 @@
+"""The user's JAX function under `jax.vjp`, and optax on whole leaves, for `check`."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import optax
+import torch
+
+from piper.frontends.jax import internals
+from piper.frontends.jax.jaxpr.equations import plain
+from piper.frontends.util.trees import Tree
+
+if TYPE_CHECKING:
+    from piper.frontends.jax.adapter import JaxPart
+
+Cotangents = Sequence[torch.Tensor | None]
+
+
+def _is_float(array: Any) -> bool:
+    return bool(jnp.issubdtype(array.dtype, jnp.inexact))
+
+
+class JaxPlain:
+    def __init__(self, part: "JaxPart") -> None:
+        self.part = part
+        with jax.enable_x64(part.x64):
+            self.arrays = {name: jnp.asarray(leaf) for name, leaf in part.leaves.arrays().items()}
+            self.totals = {name: jnp.zeros_like(self.arrays[name]) for name in part.trained}
+
+    @contextmanager
+    def _exactly(self) -> Iterator[None]:
+        """With the model's own types, and on a GPU without TF32."""
+        with jax.enable_x64(self.part.x64), jax.default_matmul_precision("highest"):
+            yield
+
+    def run(
+        self, batch: Tree, carried: Tree | None, key: torch.Tensor
+    ) -> tuple[Tree, Callable[[Cotangents], Cotangents]]:
+        part, seen = self.part, list[Tree]()
+
+        def native(tensor: torch.Tensor) -> Any:
+            array = part.keeper.native(tensor)
+            return jnp.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype))
+
+        def function(trained: Any, passed: Any, arrays: Any) -> Any:
+            trees = [batch.holding(given), *([carried.holding(passed)] if carried else [])]
+            with internals.fresh_traces():  # the user's jitted functions may have seen another key
+                result, changes = part.call(arrays | trained, words, trees)
+            changes = {name: new for name, new in changes.items() if name in arrays}
+            seen.append(result)
+            outputs = [plain(jnp.asarray(leaf)) for leaf in result.leaves]
+            return [each for each in outputs if _is_float(each)], (outputs, changes)
+
+        with self._exactly():
+            given, words = list(map(native, batch.leaves)), native(key)
+            passed = list(map(native, carried.leaves)) if carried else []
+            trained = {name: self.arrays[name] for name in part.trained}
+            jitted = jax.jit(function)
+            _, vjp, (outputs, changes) = jax.vjp(
+                lambda *varied: jitted(*varied, self.arrays), trained, passed, has_aux=True
+            )
+        self.arrays = self.arrays | changes
+
+        def pull_back(cotangents: Cotangents) -> Cotangents:
+            with self._exactly():
+                pairs = [
+                    pair for pair in zip(outputs, cotangents, strict=True) if _is_float(pair[0])
+                ]
+                seeds = [
+                    jnp.zeros_like(o) if c is None else native(c).astype(o.dtype) for o, c in pairs
+                ]
+                gradients, passed_back = vjp(seeds)
+                self.totals = jax.tree.map(jnp.add, self.totals, gradients)
+            return [g if _is_float(p) else None for g, p in zip(passed_back, passed, strict=True)]
+
+        return seen[0].holding(outputs), pull_back
+
+    def gradients(self) -> Mapping[str, Any]:
+        return self.totals
+
+    def update(self, gradients: Mapping[str, torch.Tensor]) -> Mapping[str, Any]:
+        part, optimizer = self.part, self.part.transformation
+
+        @jax.jit
+        def step(weights: Any, gradients: Any) -> Any:
+            weights, gradients = part.leaves.only(weights), part.leaves.only(gradients)
+            updates, _ = optimizer.update(gradients, optimizer.init(weights), weights)
+            return jax.tree.leaves(optax.apply_updates(weights, updates))
+
+        with self._exactly():
+            trained = {name: self.arrays[name] for name in part.trained}
+            updated = step(trained, part.whole(gradients, part.trained)) if trained else []
+        return self.arrays | dict(zip(part.trained, updated, strict=True))

@@ -1,0 +1,150 @@
+"""The state of a JAX model and its optimizer, by the dotted paths of their leaves."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import torch
+
+from piper.errors import CaptureError, LaunchError
+from piper.frontends.jax.jaxpr.dlpack import adopt
+from piper.frontends.jax.jaxpr.equations import array_of, is_key, typed
+from piper.frontends.jax.jaxpr.leaves import leaves_of
+from piper.frontends.jax.jaxpr.stacks import row_name
+from piper.frontends.jax.optim.optimizers import Optimizer
+from piper.frontends.jax.state import watching
+from piper.frontends.jax.state.lazy import Lazy
+from piper.frontends.state.shard_spec import Portion
+from piper.frontends.state.state_dict import Holding, Keeper, OptimizerState, Reader, differing
+from piper.frontends.util import arrays as host
+from piper.frontends.watching.slots import Slots
+from piper.frontends.watching.walk import Walk
+from piper.util import printing
+
+
+class JaxKeeper(Keeper):
+    def __init__(self, model: Any, transformation: Any) -> None:
+        super().__init__(model)
+        self.transformation, self.leaves = transformation, leaves_of(model)
+        self.x64 = jnp.result_type(float) == jnp.float64
+        self.likes = {
+            name: jax.ShapeDtypeStruct(np.shape(leaf), jnp.result_type(leaf))
+            for name, leaf in self.leaves.arrays().items()
+        }
+        for name, like in self.likes.items():
+            if not is_key(like) and not host.can_hold(like.dtype):
+                raise CaptureError(
+                    f"{name} is {like.dtype}, which cannot be sent to a worker.\n"
+                    "Store it in a wider type, and cast it in the loss."
+                )
+        self.stacks: list[str] | None = None
+        """The leaves that are split into rows. The first trace settles this, and what trains."""
+        self.optimizer: Optimizer | None = None
+
+    def settle(self, trained: Sequence[str], stacks: list[str]) -> None:
+        self.stacks, likes = stacks, {name: self.likes[name] for name in trained}
+        self.optimizer = (
+            Optimizer(self.transformation, self.leaves, likes, stacks) if likes else None
+        )
+
+    def native(self, tensor: torch.Tensor) -> Any:
+        with jax.enable_x64(self.x64 or tensor.dtype == torch.float64):
+            return jnp.asarray(np.asarray(adopt(tensor)).copy())
+
+    def on_host(self, name: str, array: Any) -> torch.Tensor:
+        like = array_of(self.likes[name])
+        if isinstance(array, jax.ShapeDtypeStruct):
+            return torch.empty(like.shape, dtype=host.dtype_of(like), device="meta")
+        tensor = host.on_host(array if isinstance(array, jax.Array) else np.asarray(array))
+        return (
+            tensor.to(host.dtype_of(like)) if host.is_float(like) else host.cast(name, tensor, like)
+        )
+
+    def arrays(self) -> Mapping[str, torch.Tensor]:
+        return {name: self.on_host(name, leaf) for name, leaf in self.leaves.arrays().items()}
+
+    def portions(self) -> Mapping[str, Portion]:
+        found: dict[str, Portion] = {}
+        for name, like in self.likes.items():
+            whole = Portion(name, array_of(like))
+            rows = range(like.shape[0]) if name in (self.stacks or ()) else ()
+            found |= {row_name(name, at): whole._replace(row=at) for at in rows} or {name: whole}
+        return found
+
+    def initialiser(
+        self, keys: Sequence[str], function: Callable[..., Any] | None, seed: int
+    ) -> Reader:
+        repair = "Give launch(..., weights=) the function that you gave jax.eval_shape, or files."
+        if function is None:
+            raise LaunchError(f"{printing.some(keys)}: only a shape, with no values.\n{repair}")
+        try:
+            made = Lazy(lambda _: leaves_of(function()).arrays(), {}, self.x64)
+        except Exception as error:
+            raise LaunchError(
+                f"weights= fails when it is traced with no arguments: {type(error).__name__}: {error}"
+                f"\n{repair}"
+            ) from error
+        ours = {name: array_of(like) for name, like in self.likes.items()}
+        if problem := differing(made.arrays, ours):
+            raise LaunchError(f"The model that weights= makes {problem}.\n{repair}")
+        return lambda key: made.value(key, dict[str, Any]().__getitem__)
+
+    def write_back(self, read: Reader) -> Any:
+        return self.leaves.update({name: self.native(read(name)) for name in self.likes})
+
+    def named(self, values: Any) -> Iterable[tuple[str, Any]]:
+        return self.leaves.given(values).items()
+
+    def originals(self) -> Mapping[str, Any]:
+        return self.leaves.present()
+
+    def slots(self) -> Slots:
+        return Walk(watching.rules(), data_only=True).over(self.model).slots
+
+    def has_values(self, array: Any) -> bool:
+        return not isinstance(array, jax.ShapeDtypeStruct)
+
+    def statistics(self, written: Mapping[str, bool]) -> Collection[str]:
+        """NNX's norms replace their mean and variance together. A reset fills each with one number."""
+        names, arrays = self.leaves.batch_statistics() & written.keys(), self.originals()
+        by_module = defaultdict(list)
+        for name in names:
+            by_module[name.rpartition(".")[0]].append(name)
+        pairs = (own for own in by_module.values() if len(own) > 1)
+        return [n for own in pairs if any(np.ptp(np.asarray(arrays[n])) for n in own) for n in own]
+
+    def optimizer_state(self, weights: Reader) -> OptimizerState:
+        if not (optimizer := self.optimizer):
+            return OptimizerState()
+        made = Lazy(optimizer.initial_state, optimizer.trained, self.x64)
+        return OptimizerState(
+            made.arrays,
+            lambda key: made.value(key, lambda name: self.native(weights(name))),
+            zeros=frozenset(filter(made.is_zero, made.arrays)),
+        )
+
+    def state_portions(self, holding: Holding, state: OptimizerState) -> Iterable[Portion]:
+        with jax.enable_x64(self.x64):
+            return [each for each, _ in self.optimizer.held(holding)] if self.optimizer else ()
+
+    def describe(self) -> Any:
+        return {"class": "optax", "trained": list(self.optimizer.trained if self.optimizer else ())}
+
+    def difference(self, description: Any, state: OptimizerState) -> str | None:
+        if description.get("class") != "optax":
+            return f"is of {description.get('class')}, not of optax"
+        if self.stacks is None:  # no trace has said what trains
+            self.settle(description["trained"], [])
+        if moved := sorted(set(description["trained"]) ^ set(self.describe()["trained"])):
+            return f"differs in whether {printing.some(moved)} is trained"
+        return differing(state.arrays, self.optimizer.arrays if self.optimizer else {})
+
+    def restore_optimizer(self, description: Any, state: OptimizerState) -> Any:
+        if not (optimizer := self.optimizer):
+            return None
+        named = zip(optimizer.arrays, optimizer.state, strict=True)
+        leaves = [typed(self.native(state.read(key)), like) for key, like in named]
+        return jax.tree.unflatten(optimizer.structure, leaves)

@@ -1,0 +1,1 @@
+"""Partitions a tape into regions."""

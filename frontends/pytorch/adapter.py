@@ -1,0 +1,225 @@
+"""A PyTorch model, as Piper sees it from the user's process."""
+
+import copy
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import nn
+
+from piper.errors import CaptureError, PiperError
+from piper.frontends.protocol import MakeTrainer, Segment
+from piper.frontends.pytorch import caches
+from piper.frontends.pytorch.capture.convert import convert
+from piper.frontends.pytorch.capture.dropout import NoDropout
+from piper.frontends.pytorch.capture.export import export
+from piper.frontends.pytorch.kernels.code import TorchCode
+from piper.frontends.pytorch.optim.optimizer_cost import upkeep_of
+from piper.frontends.pytorch.optim.optimizers import Blueprint, check_optimizer, settings_of
+from piper.frontends.pytorch.optim.separability import check_elementwise, check_separable
+from piper.frontends.pytorch.optim.trainer import TorchTrainer
+from piper.frontends.pytorch.reference import TorchPlain
+from piper.frontends.pytorch.sharding.tensor_parallel import TorchDivider
+from piper.frontends.pytorch.state.state_dict import TorchKeeper
+from piper.frontends.pytorch.state.tensors import as_if_on_cpu
+from piper.frontends.pytorch.state.watching import RULES
+from piper.frontends.state.state_dict import Holding
+from piper.frontends.tape import Tape
+from piper.frontends.util import torch_internals
+from piper.frontends.util.arrays import array_of, dtype_of, is_float
+from piper.frontends.util.patterns import Patterns, match_tags, match_weights
+from piper.frontends.util.trees import Tree, Unpacked
+from piper.frontends.watching.snapshots import TRACING, Watch
+from piper.frontends.watching.walk import Walk
+from piper.ir.regions import Division, Upkeep, Weight
+
+SHAPES_BETWEEN_CLEARINGS = 16
+
+
+class TorchPart:
+    clip_epsilon = 1e-6
+    divider = TorchDivider()
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        model: nn.Module,
+        optimizer: Any,
+        tags: Mapping[str, Patterns],
+        trainable: Patterns | None,
+    ) -> None:
+        self.function, self.model, self.optimizer = function, model, optimizer
+        self.parameter_names = {id(p): name for name, p in model.named_parameters()}
+        check_optimizer(optimizer, self.parameter_names)
+        for name, parameter in model.named_parameters():
+            if torch_internals.has_gradient_hooks(parameter):
+                raise CaptureError(
+                    f"The gradient hook on {name} would be dropped by torch.export.\nRemove it."
+                )
+            if nn.parameter.is_lazy(parameter):
+                raise CaptureError(f"{name} has no shape yet.\nCall the model once before capture.")
+        _check_memory_is_apart(model)
+        self.tagged = match_tags(
+            tags, (path for path, _ in model.named_modules(remove_duplicate=False))
+        )
+        self.modes = {module: module.training for module in model.modules()}
+        self.trains, self.compute_dtype = True, None
+        self.groups = len(optimizer.param_groups)
+        self.wanted_gradients = [(n, p, p.requires_grad) for n, p in model.named_parameters()]
+
+        optimized = {id(p) for group in optimizer.param_groups for p in group["params"]}
+        if trainable is not None:
+            named = dict(model.named_parameters(remove_duplicate=False))
+            optimized &= {id(named[name]) for name in match_weights(trainable, list(named))}
+        self.keeper, self.watch = TorchKeeper(model, optimizer), Watch()
+        self._traces, self._generated_before = 0, caches.generated_functions()
+        self.weights = {
+            name: Weight(array_of(each), each.requires_grad and id(each) in optimized)
+            for name, each in self.keeper.tensors().items()
+        }
+
+    @property
+    def device(self) -> torch.device:
+        device = next(self.model.parameters()).device
+        return torch.device("cpu") if device.type == "meta" else device
+
+    def call(self, *arguments: Any) -> Any:
+        with self.watch.calling(self, self.model):
+            if not self.compute_dtype:
+                return self.function(*arguments)
+            with torch.autocast(self.device.type, self.compute_dtype):
+                return self.function(*arguments)
+
+    def walk(self, model: Any, ignored: Collection[str]) -> Walk:
+        return Walk(RULES, ignored).over(model, self.function)
+
+    def as_it_is_now(self) -> "TorchPart":
+        part = copy.copy(self)
+        part.watch = Watch()
+        return part
+
+    @contextmanager
+    def as_captured(self) -> Iterator[None]:
+        """The model is traced again for each new shape, maybe after the user has called `eval`."""
+        self.keeper.tensors()
+        flags = [(module, "training", mode) for module, mode in self.modes.items()] + [
+            (parameter, "requires_grad", self.weights[name].trainable)
+            for name, parameter in self.model.named_parameters()
+        ]
+        now = [getattr(owner, flag) for owner, flag, _ in flags]
+        try:
+            for owner, flag, value in flags:
+                setattr(owner, flag, value)
+            yield
+        finally:
+            for (owner, flag, _), value in zip(flags, now, strict=True):
+                setattr(owner, flag, value)
+
+    def unpack(self, node: Any) -> Unpacked | None:
+        return torch_internals.unpack(node)
+
+    def trace(self, tape: Tape, batch: Tree, carried: Tree | None) -> Tree:
+        inputs = [tape.batch(at, array_of(leaf)) for at, leaf in enumerate(batch.leaves)]
+        real = (torch.zeros_like(x, device="cpu") if x.is_meta else x for x in batch.leaves)
+        trees = [batch.holding(leaf.to(self.device) for leaf in real)]
+        if carried is not None:
+            inputs += carried.leaves
+            arrays = (tape.values[value] for value in carried.leaves)
+            trees.append(
+                carried.holding(
+                    torch.zeros(
+                        a.shape, dtype=dtype_of(a), device=self.device, requires_grad=is_float(a)
+                    )
+                    for a in arrays
+                )
+            )
+        self._traces += 1
+        if self._traces % SHAPES_BETWEEN_CLEARINGS == 0:
+            caches.clear(since=self._generated_before)
+        with self.watch.tracing(self, self.model), self.as_captured(), as_if_on_cpu(self.model):
+            exported = export(self.call, self.model, trees, self.tagged, all_tags=self.trains)
+        values = convert(exported, tape, inputs, self.keeper.names, self.weights)
+        return exported.result.holding(values)
+
+    def code(self, segment: Segment) -> TorchCode:
+        return TorchCode(segment)
+
+    def update_rounds(self, division: Division) -> int:
+        if division.spread or division.ways:
+            check_separable(self.optimizer, self.parameter_names)
+        check_elementwise(self.optimizer, self.parameter_names, division.ways)
+        return 0
+
+    def upkeep(self, on_gpu: bool) -> dict[str, Upkeep]:
+        return upkeep_of(self.optimizer, self.parameter_names, self.weights, on_gpu)
+
+    def trainer(self, holding: Holding) -> MakeTrainer:
+        pieces = {name: piece for name, piece in holding.pieces.items() if piece.elements}
+        trained = [*(name for name in holding.whole if self.weights[name].trainable), *pieces]
+        blueprint = replace(Blueprint.of(self.optimizer, self.parameter_names, trained), state={})
+        whole, portions = {n: self.weights[n].array for n in holding.whole}, self.keeper.portions()
+        updated = {name: portions[name].cut(pieces.get(name)) for name in trained}
+        return functools.partial(TorchTrainer, whole, updated, blueprint)
+
+    def settings(self) -> Any:
+        if len(self.optimizer.param_groups) != self.groups:
+            raise PiperError(
+                "The optimizer has gained a parameter group since capture.\nCapture again."
+            )
+        for name, parameter, wanted in self.wanted_gradients:
+            if parameter.requires_grad != wanted:
+                raise PiperError(
+                    f"{name} has been {'frozen' if wanted else 'unfrozen'} since capture, which "
+                    "settled what trains.\nCapture again."
+                )
+        torch_internals.mark_stepped(self.optimizer)
+        return settings_of(self.optimizer)
+
+    def parameters(self, arrays: Mapping[str, torch.Tensor]) -> Any:
+        return {name: arrays[name] for name in self.parameter_names.values() if name in arrays}
+
+    gradients = parameters
+
+    def without_dropout(self) -> "TorchPart":
+        def function(*args: Any) -> Any:
+            with NoDropout():
+                return self.function(*args)
+
+        part = self.as_it_is_now()
+        part.function = function
+        return part
+
+    def narrowed(self, dtype: str) -> "TorchPart":
+        part = self.as_it_is_now()
+        part.compute_dtype = getattr(torch, dtype)
+        return part
+
+    def evaluating(self, function: Callable[..., Any] | None) -> "TorchPart":
+        part = self.as_it_is_now()
+        part.function, part.trains = function or self.function, False
+        with TRACING, self.as_captured():
+            self.model.eval()
+            part.modes = {module: module.training for module in self.modes}
+        return part
+
+    def plain(self) -> TorchPlain:
+        return TorchPlain(self)
+
+
+def _check_memory_is_apart(model: nn.Module) -> None:
+    """Tied weights are one parameter under two names. Two on the same memory would drift apart."""
+    spans = []
+    for name, each in model.named_parameters():
+        if each.numel() and not each.is_meta:
+            last = sum((n - 1) * step for n, step in zip(each.shape, each.stride(), strict=True))
+            spans.append((each.data_ptr(), each.data_ptr() + last * each.itemsize, name))
+    for (_, end, first), (start, _, second) in pairwise(sorted(spans)):
+        if start <= end:
+            raise CaptureError(
+                f"The parameters {first} and {second} share memory, but would train as two.\n"
+                "To tie them, assign the same Parameter to both. Otherwise clone one."
+            )

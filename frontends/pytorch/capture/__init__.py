@@ -1,0 +1,1 @@
+"""From a module and its loss, through `torch.export`, to a tape."""

@@ -1,0 +1,58 @@
+"""Notes, for each call that is exported, what export itself would lose."""
+
+import inspect
+import traceback
+import warnings
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from piper.frontends.pytorch.capture.dropped_arguments import complete
+from piper.frontends.pytorch.capture.seeds import Seeds, could_draw
+from piper.frontends.pytorch.capture.unsupported import check_call, line_of
+from piper.frontends.util import torch_internals, torch_settings
+
+
+def current_line() -> str:
+    return line_of(traceback.walk_stack(inspect.currentframe()))
+
+
+class Annotating(TorchFunctionMode):
+    """Notes each call's line. Export's own stack traces keep only functions named `forward`.
+
+    Export also drops the model's own changes to torch's settings, its default dtype and its seeds, so
+    this notes those too.
+    """
+
+    def __init__(self, outer_settings: torch_settings.Settings, seeds: Seeds) -> None:
+        super().__init__()
+        self._outer_settings, self._seeds = outer_settings, seeds
+        self.data_at = ""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        source = current_line()
+        check_call(func, source)
+        if getattr(func, "__self__", None) is torch.Tensor.data:
+            self.data_at = self.data_at or source
+        kwargs = complete(func, args, kwargs)
+        generator = kwargs.pop("generator", None)
+        with torch_internals.annotated(
+            source=source,
+            backends=self._attention_backends(),
+            dtype=torch.get_default_dtype(),
+            streams=self._seeds.streams_of(generator) if could_draw(func) else None,
+        ):
+            return func(*args, **kwargs)
+
+    def _attention_backends(self) -> torch_settings.Settings | None:
+        changed = torch_settings.changed_since(self._outer_settings)
+        if lost := [name for name in changed if name not in torch_settings.ATTENTION]:
+            warnings.warn(
+                f"The model changes torch.{lost[0]} as it runs, which has no effect in the workers. "
+                "They keep the value that it has at launch.",
+                stacklevel=1,
+            )
+        if changed.keys().isdisjoint(torch_settings.ATTENTION):
+            return None
+        return torch_settings.current(torch_settings.ATTENTION)

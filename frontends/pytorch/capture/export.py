@@ -1,0 +1,280 @@
+"""Exports the loss with its tags, and refuses what export would silently drop."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from piper.errors import CaptureError, PiperError
+from piper.frontends.pytorch.capture import autograd_internals
+from piper.frontends.pytorch.capture.annotating import Annotating, current_line
+from piper.frontends.pytorch.capture.attributes import (
+    check_no_state,
+    differing,
+    kept_tensors,
+    restoring,
+)
+from piper.frontends.pytorch.capture.functions import keeping_backwards
+from piper.frontends.pytorch.capture.seeds import Seeds
+from piper.frontends.pytorch.capture.unsupported import (
+    check_dense,
+    check_no_autocast,
+    check_result,
+    explain,
+    refuse_function,
+    valueless,
+)
+from piper.frontends.pytorch.experts import Expert, marking_experts
+from piper.frontends.pytorch.ops.calls import Layout
+from piper.frontends.pytorch.ops.default_dtype import default_dtype
+from piper.frontends.util import torch_internals, torch_settings
+from piper.frontends.util.patterns import never_called
+from piper.frontends.util.trees import Tree, Unpacked
+from piper.ir.tags import Numbering, annotate, recording
+
+
+class Step(nn.Module):
+    """The user's function as a module, with flat tensors going in and out."""
+
+    def __init__(self, function: Callable[..., Any], model: nn.Module, trees: Sequence[Tree]):
+        super().__init__()
+        self.model = model
+        self.function, self.trees = [function], trees  # in a list, lest a module be registered
+        self.results: list[Tree] = []
+        self.outer_settings: dict[str, Any] = {}
+        """While the function runs: torch's settings as they were when it began."""
+
+    def forward(self, *leaves: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        remaining = iter(leaves)
+        arguments = [tree.build([next(remaining) for _ in tree.leaves]) for tree in self.trees]
+        self.outer_settings.update(torch_settings.current())
+        result = Tree.of(self.function[0](self.model, *arguments), torch_internals.unpack)
+        self.outer_settings.clear()
+        self.results.append(result)
+        return tuple(torch.as_tensor(leaf) for leaf in result.leaves)
+
+
+@dataclass(frozen=True)
+class Exported:
+    program: torch.export.ExportedProgram
+    result: Tree
+    reached: set[str]
+    """The parameters to which autograd would give a gradient, under all of their names."""
+    experts: Sequence[Expert]
+    seeded: Mapping[int, torch.Generator]
+    """The streams of random numbers that are the same at every step, by their numbers."""
+    step: Step
+    """What was exported, with nothing of Piper's around the function."""
+
+
+def export(
+    function: Callable[..., Any],
+    model: nn.Module,
+    trees: Sequence[Tree],
+    tagged: Mapping[str, Sequence[str]],
+    all_tags: bool = True,
+) -> Exported:
+    """`trees` are the function's further arguments, and `tagged` the tags of module paths.
+
+    With `all_tags`, the function must call a module of every tag.
+    """
+    check_no_autocast()
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise CaptureError(
+                f"{path or 'The model'} is a TorchScript module, which torch.export does not take.\n"
+                "Give the module as it was before torch.jit.script or torch.jit.trace."
+            )
+    found: dict[str, Any] = {}
+    assigned: list[str] = []
+
+    def watched(model: nn.Module, *arguments: Any) -> Any:
+        buffers, kept = dict(model.named_buffers(remove_duplicate=False)), kept_tensors(model)
+        with restoring(model):
+            with keeping_backwards():
+                returned = function(model, *arguments)
+            _assign_in_place(model, buffers)
+            assigned.extend(differing(kept, kept_tensors(model)))
+        found["result"] = Tree.of(returned, _unpack_result)
+        found["reached"] = _reached(model, found["result"].leaves)
+        return returned
+
+    def attempt() -> torch.export.ExportedProgram:
+        with suppress(_InputReshaped), _tagging(model, tagged, all_tags):
+            return _export(_OnInputs(watched, model, trees), trees, seeds)
+        with _tagging(model, tagged, all_tags):
+            return _export(_OnViews(watched, model, trees), trees, seeds)
+
+    devices = (leaf.device for tree in trees for leaf in tree.leaves)
+    seeds = Seeds(next(devices, torch.device("cpu")))
+    with marking_experts(model) as experts, seeds.following():
+        program = attempt()
+        if streams := len(seeds.streams):  # only a second call tells which of them start again
+            program = attempt()
+        seeded = seeds.repeated(streams)
+        if assigned:
+            with suppress(_Finished):
+                _export(_Twice(function, model, trees), trees, seeds)
+    step = Step(function, model, trees)
+    return Exported(program, experts=experts, seeded=seeded, step=step, **found)
+
+
+def _unpack_result(node: Any) -> Unpacked | None:
+    check_result(node)
+    return torch_internals.unpack(node)
+
+
+class _Finished(PiperError):
+    """Ends an export whose program is not wanted."""
+
+
+class _InputReshaped(PiperError):
+    """Export cannot take `unsqueeze_` and the like on an input, but can on a view of it."""
+
+
+class _OnInputs(Step):
+    def forward(self, *leaves: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        layouts = list(map(Layout.of, leaves))
+        results = super().forward(*leaves)
+        if layouts != list(map(Layout.of, leaves)):
+            raise _InputReshaped
+        return results
+
+
+class _OnViews(Step):
+    def forward(self, *leaves: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return super().forward(*(leaf.view(leaf.shape) for leaf in leaves))
+
+
+class _Twice(Step):
+    def forward(self, *leaves: torch.Tensor) -> NoReturn:
+        with restoring(self.model):
+            check_no_state(self.model, super().forward, leaves, current_line)
+        raise _Finished
+
+
+def _export(step: Step, trees: Sequence[Tree], seeds: Seeds) -> torch.export.ExportedProgram:
+    numbering = Numbering()
+
+    @contextmanager
+    def scope(tag: str) -> Iterator[None]:
+        numbering.enter(tag)
+        try:
+            with torch_internals.annotated(tags=tuple(numbering.tags.items())):
+                yield
+        finally:
+            numbering.leave()
+
+    def explained(error: Exception) -> CaptureError:
+        empty = [path for path, each in kept_tensors(step.model).items() if each.is_meta]
+        return (
+            valueless(empty[0])
+            if empty and "meta" in str(error)
+            else explain(error, annotating.data_at)
+        )
+
+    def explaining(*arguments: Any) -> Any:
+        """Export prints its graph so far if one of torch's own errors passes through it."""
+        try:
+            return function(*arguments)
+        except RuntimeError as error:
+            raise explained(error) from error
+
+    function, step.function[0] = step.function[0], explaining
+    annotating = Annotating(step.outer_settings, seeds)
+    for tree in trees:
+        for name, leaf in zip(tree.names, tree.leaves, strict=True):
+            check_dense(f"The batch's {name or 'array'}", leaf)
+    seeds.unseed()
+    try:
+        with (
+            default_dtype(torch.get_default_dtype()),
+            torch_internals.quiet_export(),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch_internals.keeping_annotations(),
+            torch_internals.unvalidated_distributions(),
+            recording(scope),
+            restoring(step.model),  # export leaves copies in place of lists and dicts
+        ):
+            # Export takes two arguments that share memory for one, as with labels=input_ids.
+            leaves = tuple(
+                leaf.detach()
+                .clone(memory_format=torch.contiguous_format)
+                .requires_grad_(leaf.requires_grad)
+                for tree in trees
+                for leaf in tree.leaves
+            )
+            with annotating:
+                return torch.export.export(step, leaves, strict=False)
+    except PiperError:
+        raise
+    except Exception as error:
+        raise explained(error) from error
+
+
+def _assign_in_place(model: nn.Module, before: Mapping[str, torch.Tensor]) -> None:
+    """Turns `self.buffer = value` into a copy: export drops it if the old value was never read."""
+    after = dict(model.named_buffers(remove_duplicate=False))
+    changed = {n: new.detach().clone() for n, new in after.items() if before.get(n) is not new}
+    for name, new in changed.items():
+        old = before.get(name)
+        if old is None or (old.shape, old.dtype) != (new.shape, new.dtype):
+            raise CaptureError(
+                f"The forward pass gives the buffer {name} a new shape or type.\n"
+                "Register it with the shape and type that it will have."
+            )
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, old)
+        old.copy_(new)
+
+
+@contextmanager
+def _tagging(
+    model: nn.Module, tagged: Mapping[str, Sequence[str]], all_tags: bool
+) -> Iterator[None]:
+    scopes: list[ExitStack] = []
+    called: set[str] = set()
+    by_module: dict[nn.Module, dict[str, None]] = {}
+    for path, tags in tagged.items():
+        by_module.setdefault(model.get_submodule(path), {}).update(dict.fromkeys(tags))
+
+    # A hook may be handed export's stand-in for a module, in place of the module itself.
+    def enter(tags: Iterable[str], module: nn.Module, args: Any) -> None:
+        scopes.append(ExitStack())
+        for tag in tags:
+            called.add(tag)
+            scopes[-1].enter_context(annotate(tag))
+
+    def leave(module: nn.Module, args: Any, output: Any) -> None:
+        scopes.pop().close()
+
+    with ExitStack() as hooks:
+        for module, own in by_module.items():
+            hooks.enter_context(module.register_forward_pre_hook(partial(enter, own), prepend=True))
+            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+        yield
+    for tag in {tag for tags in tagged.values() for tag in tags if all_tags} - called:
+        raise never_called(tag, tagged)
+
+
+def _reached(model: nn.Module, results: Sequence[Any]) -> set[str]:
+    """Walks the autograd graph that tracing built on the side."""
+    leaves = {id(result) for result in results}
+    pending = [getattr(result, "grad_fn", None) for result in results]
+    seen = set()
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if function := autograd_internals.custom_function(node):
+            refuse_function(function)
+        leaves.add(id(getattr(node, "variable", None)))
+        pending += autograd_internals.edges_of(node)
+    named = model.named_parameters(remove_duplicate=False)
+    return {name for name, parameter in named if id(parameter) in leaves}

@@ -1,0 +1,229 @@
+"""Writes calls of operators to a tape, turning those in place into pure ones.
+
+Regions run in different processes, so no value may change once it exists. Tensors that share memory
+form a family. A change to one member makes a new version of the family's base, and any other member
+that is read afterwards is taken from that.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+import torch
+
+from piper.errors import CaptureError
+from piper.frontends.pytorch.ops.calls import (
+    Call,
+    Definition,
+    Input,
+    Layout,
+    ReadView,
+    ThisDevice,
+    WriteView,
+    nested,
+    tensors_in,
+)
+from piper.frontends.pytorch.ops.casts import casts_of
+from piper.frontends.pytorch.ops.traits import traits
+from piper.frontends.tape import Operation, Tape
+from piper.frontends.util import torch_internals
+from piper.frontends.util.arrays import array_of
+from piper.frontends.util.torch_settings import Settings
+from piper.ir.tags import Tags
+
+
+@dataclass(eq=False)
+class Family:
+    base: int
+    fake: torch.Tensor
+    fixed: str | None = None
+    """What it is, if it must not change."""
+    version: int = 0
+    detached: list["Family"] = field(default_factory=list)
+    """Families on the same memory that autograd keeps apart, this one included."""
+    stale: bool = False
+
+
+@dataclass(eq=False)
+class Traced:
+    """A tensor of the export."""
+
+    value: int
+    fake: torch.Tensor
+    family: Family
+    version: int = 0
+    grad: bool = True
+
+
+class Recorder:
+    def __init__(self, tape: Tape, experts: Sequence[Any]) -> None:
+        self.tape, self.experts = tape, experts
+        self.seeded: Mapping[int, torch.Generator] = {}
+        """As `Exported.seeded`."""
+        self.tags, self.source = Tags(), ""
+        self.grad = True
+        self.autocast: torch.dtype | None = None
+        self.backends: Settings | None = None
+        """Those that the model has chosen for attention."""
+        self.default_dtype = torch.get_default_dtype()
+
+    def refuse(self, problem: str, repair: str) -> NoReturn:
+        raise CaptureError(f"{problem}{f' (at {self.source})' if self.source else ''}.\n{repair}")
+
+    def root(self, value: int, fake: torch.Tensor, fixed: str | None = None) -> Traced:
+        """A tensor with memory of its own."""
+        family = Family(value, fake, fixed)
+        family.detached.append(family)
+        return Traced(value, fake, family)
+
+    def emit(
+        self, name: str, payload: Any, inputs: list[int], fakes: Any, **hints: Any
+    ) -> list[int]:
+        outputs = [self.tape.value(array_of(fake)) for fake in fakes]
+        self.tape.add(
+            Operation(name, tuple(inputs), tuple(outputs), payload, self.tags, self.source, **hints)
+        )
+        return outputs
+
+    def read(self, tensor: Traced) -> int:
+        """The value that `tensor` has now."""
+        family = tensor.family
+        if family.stale:
+            self.refuse(
+                "A tensor is read after a detached alias of it was changed in place",
+                "Clone it before the change.",
+            )
+        if tensor.version != family.version:
+            base, view = self.layouts(tensor)
+            tensor.value, tensor.version = family.base, family.version
+            if view != base or not tensor.grad:
+                payload = ReadView(base, view, tensor.grad)
+                [tensor.value] = self.emit(
+                    "view", payload, [family.base], [tensor.fake], differentiable=tensor.grad
+                )
+        return tensor.value
+
+    def layouts(self, tensor: Traced) -> tuple[Layout, Layout]:
+        if tensor.fake.dtype != tensor.family.fake.dtype:
+            self.refuse("Memory that is viewed as two types is changed in place", "Clone it first.")
+        return Layout.of(tensor.family.fake), Layout.of(tensor.fake)
+
+    def call(self, op: Any, arguments: dict[str, Any], result: Any = None) -> Any:
+        """Records `op`, and returns its result with `Traced` for tensors.
+
+        `result` is what the export saw, or None to work it out.
+        """
+        operands: list[Traced] = []
+
+        def placeholder(argument: Any) -> Any:
+            if isinstance(argument, Traced):
+                operands.append(argument)
+                return Input(len(operands) - 1)
+            return ThisDevice() if isinstance(argument, torch.device) else argument
+
+        template = nested(placeholder, arguments)
+        name, changed = torch_internals.name(op) or op.name(), self.changed(op, arguments)
+        on_fakes = nested(lambda each: each.fake if isinstance(each, Traced) else each, arguments)
+        given = [operand.fake for operand in operands]
+        for switch in ("sparse", "sparse_grad"):
+            if op.namespace == "aten" and template.get(switch):
+                template[switch] = False  # the same gradient, in the form that workers keep
+        if name == "embedding_renorm_":
+            self.refuse(
+                "An embedding with max_norm changes its own weight in the forward pass",
+                "Leave max_norm out, and limit the norm of the rows that it returns.",
+            )
+        if changed:
+            result = arguments[changed].fake
+        elif result is None:
+            casting = torch.autocast(given[0].device.type, self.autocast, bool(self.autocast))
+            with given[0].fake_mode, casting:  # type: ignore[attr-defined]
+                result = op(**on_fakes)
+        fakes = tensors_in(result)
+        if not all(
+            isinstance(f, torch.Tensor) and all(type(n) is int for n in f.shape) for f in fakes
+        ):
+            self.refuse(
+                f"The result of {name}, or its shape, depends on the data",
+                "Keep values in tensors of fixed shape: use torch.where or a mask.",
+            )
+        if any(fake.layout != torch.strided for fake in (*given, *fakes)):
+            self.refuse(
+                f"{name} takes or makes a sparse tensor, which workers cannot hold",
+                "Use dense tensors, or index_add on the indices.",
+            )
+
+        casts = None if changed else casts_of(op, on_fakes, given, fakes, self.autocast)
+        backends = self.backends if name == "scaled_dot_product_attention" else None
+        definition = self.definition_of(op)
+        call = Call(
+            str(op), template, self.grad, casts, changed, definition, backends, self.default_dtype
+        )
+        values = self.emit(
+            name,
+            call,
+            [self.read(operand) for operand in operands],
+            fakes,
+            **traits(op, template, given, fakes, self.grad),
+        )
+        if changed:
+            return self.write(arguments[changed], values[0])
+        made = iter(
+            self.adopt(v, fake, operands, name) for v, fake in zip(values, fakes, strict=True)
+        )
+        return nested(lambda each: None if each is None else next(made), result)
+
+    def changed(self, op: Any, arguments: dict[str, Any]) -> str | None:
+        written = torch_internals.written(op)
+        if written and (
+            len(written) > 1
+            or not isinstance(arguments[written[0]], Traced)
+            or torch_internals.result_count(op) > (op.namespace == "aten")
+            or (op.namespace == "aten" and written[0] not in ("self", "out"))
+        ):
+            self.refuse(f"{op} changes its arguments in place", "Use an operator that does not.")
+        return written[0] if written else None
+
+    def definition_of(self, op: Any) -> Definition | None:
+        if op.namespace in ("aten", "prims") or op is torch.ops.piper.cotangent.default:
+            return None
+        if (definition := Definition.of(op)) is None:
+            self.refuse(
+                f"Workers have no way to load the operator {op}",
+                "Define it with torch.library.custom_op, or in a module that they can import.",
+            )
+        return definition
+
+    def adopt(self, value: int, fake: torch.Tensor, operands: list[Traced], name: str) -> Traced:
+        memory = torch_internals.storage(fake)
+        parent = next(
+            (each for each in operands if torch_internals.storage(each.fake) == memory), None
+        )
+        if parent is None or name == "lift_fresh_copy":
+            return self.root(value, fake)
+        if name == "detach":
+            family = Family(value, fake, parent.family.fixed, detached=parent.family.detached)
+            family.detached.append(family)
+            return Traced(value, fake, family)
+        return Traced(value, fake, parent.family, parent.family.version, parent.grad and self.grad)
+
+    def write(self, target: Traced, value: int) -> Traced:
+        family = target.family
+        if family.fixed:
+            self.refuse(
+                f"The forward pass changes {family.fixed} in place",
+                "Only buffers may change. Compute a new tensor instead.",
+            )
+        base, view = self.layouts(target)
+        tracked = self.grad and target.grad
+        if view == base and (tracked or not family.fake.is_floating_point()):
+            family.base = value
+        else:
+            payload = WriteView(base, view, tracked)
+            [family.base] = self.emit("write", payload, [family.base, value], [family.fake])
+        family.version += 1
+        for other in family.detached:
+            other.stale = other is not family
+        if tracked:
+            target.value, target.version = value, family.version
+        return target

@@ -1,0 +1,77 @@
+"""Keeps each exported function with the operations that were recorded for it, to compare the two."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+
+from piper.frontends.experts import Routed
+from piper.frontends.tape import Operation, Tape
+
+if TYPE_CHECKING:
+    from piper.frontends.pytorch.capture.export import Step
+
+
+@dataclass(frozen=True)
+class Recording:
+    """One call of a PyTorch function: a loss, a part of a composed model, or an expert."""
+
+    step: "Step"
+    tape: Tape
+    operations: Sequence[Operation]
+    inputs: Sequence[int]
+    """The tape's value for each array of the step's arguments."""
+    weights: Mapping[str, int]
+    """The same for the model's parameters and buffers."""
+    trained: Sequence[str]
+    results: Sequence[int]
+    changes: Mapping[str, int]
+    """What the buffers that change hold afterwards."""
+    is_seeded: bool
+    """Whether some random numbers became constants, as the function sets their seed."""
+
+    @cached_property
+    def needed(self) -> list[Operation]:
+        """The operations that the results and the buffers take."""
+        wanted, found = {*self.results, *self.changes.values()}, []
+        for operation in reversed(self.operations):
+            if not wanted.isdisjoint(operation.outputs):
+                found.append(operation)
+                wanted.update(operation.inputs)
+        return found[::-1]
+
+
+@dataclass(frozen=True)
+class RoutedExperts(Routed):
+    """A layer of PyTorch experts."""
+
+    expert: Callable[..., torch.Tensor]
+    """The user's own function of some rows and one expert's weights."""
+
+    def run(self, inputs: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+        rows, counts, *stacks = inputs
+        groups = zip(rows.split(counts.tolist()), *(each.unbind() for each in stacks), strict=True)
+        return [torch.cat([self.expert(*group) for group in groups])]
+
+
+_kept: ContextVar[list[Recording] | None] = ContextVar("piper recordings", default=None)
+
+
+@contextmanager
+def keeping_recordings() -> Iterator[list[Recording]]:
+    """Collects those that are made inside the block."""
+    kept: list[Recording] = []
+    token = _kept.set(kept)
+    try:
+        yield kept
+    finally:
+        _kept.reset(token)
+
+
+def keep(recording: Recording) -> None:
+    if (kept := _kept.get()) is not None:
+        kept.append(recording)

@@ -1,0 +1,1 @@
+"""From a region's forward calls to its F, B, BI and BW kernels."""

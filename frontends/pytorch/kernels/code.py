@@ -1,0 +1,143 @@
+"""A region's forward calls, and the kernels that a worker traces from them for its own device."""
+
+import copy
+import hashlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import fx
+
+from piper.errors import CaptureError
+from piper.frontends.protocol import Segment
+from piper.frontends.pytorch.kernels.execution import Kernel, TorchKernels, compiled, eager
+from piper.frontends.pytorch.kernels.partition import Partition
+from piper.frontends.pytorch.ops.calls import Call, Constant
+from piper.frontends.pytorch.ops.default_dtype import default_dtype, spell_out_dtypes
+from piper.frontends.util import torch_internals
+from piper.frontends.util.arrays import dtype_of
+from piper.ir.regions import Footprint
+
+_RECURRENT = re.compile(r"aten\.(lstm|gru|rnn_tanh|rnn_relu)\.")
+
+
+@contextmanager
+def _plain_kernels(wanted: bool) -> Iterator[None]:
+    libraries: Any = (torch.backends.mkldnn, torch.backends.cudnn) if wanted else ()
+    before = [library.enabled for library in libraries]
+    try:
+        for library in libraries:
+            library.enabled = False
+        yield
+    finally:
+        for library, enabled in zip(libraries, before, strict=True):
+            library.enabled = enabled
+
+
+class TorchCode:
+    """Values are numbered within the region: inputs, weights, constants, then results in order."""
+
+    def __init__(self, segment: Segment) -> None:
+        constants = [op for op in segment.operations if isinstance(op.payload, Constant)]
+        calls = [op for op in segment.operations if not isinstance(op.payload, Constant)]
+        given = [*segment.inputs, *segment.weights, *(op.outputs[0] for op in constants)]
+        made = [value for op in calls for value in op.outputs]
+        number = {value: position for position, value in enumerate(given + made)}
+
+        self.constants = [op.payload for op in constants]
+        self.calls = [(op.payload, [number[value] for value in op.inputs]) for op in calls]
+        self.given = [segment.values[value] for value in given]
+        self.inputs = len(segment.inputs)
+        self.outputs = [(number[value], segment.values[value]) for value in segment.outputs]
+        self.gradient_inputs = [number[value] for value in segment.gradient_inputs]
+        self.gradient_weights = [number[value] for value in segment.gradient_weights]
+        self.gradient_outputs = [segment.outputs.index(value) for value in segment.gradient_outputs]
+        # A user's operator, whose name has its library's, may draw numbers without saying so.
+        self.random = any(op.random or "::" in op.name for op in calls)
+        self.keeps_matmuls = False
+        defaults = [op.payload.default_dtype for op in calls if isinstance(op.payload, Call)]
+        self.default_dtype = defaults[0] if defaults else torch.float32
+        self._mixes_defaults = len(set(defaults)) > 1
+        self.key = hashlib.sha1(repr(vars(self)).encode()).hexdigest()
+        self.source = next((op.source for op in calls if op.source), "an unknown line")
+
+    @cached_property
+    def footprint(self) -> Footprint:
+        try:
+            return self._partition(torch.device("cpu")).footprint()
+        except Exception as error:
+            raise CaptureError(
+                f"The backward pass of the region that starts at {self.source} cannot be traced: "
+                f"{type(error).__name__}: {error}\nCheck that loss(model, batch).backward() runs."
+            ) from error
+
+    def keeping_matmuls(self) -> "TorchCode":
+        return self._keeping_matmuls
+
+    @cached_property
+    def _keeping_matmuls(self) -> "TorchCode":
+        code = copy.copy(self)
+        vars(code).pop("footprint", None)
+        code.keeps_matmuls, code.key = True, f"{self.key} keeping matmuls"
+        return code
+
+    def load(self, device: torch.device) -> TorchKernels:
+        return self._load(device, eager)
+
+    def load_compiled(self, device: torch.device) -> TorchKernels:
+        return self._load(device, compiled)
+
+    def _load(self, device: torch.device, make: Callable[[fx.GraphModule], Kernel]) -> TorchKernels:
+        constants = [constant.tensor.to(device) for constant in self.constants]
+        random_on = device if self.random else None
+        return TorchKernels(self._partition(device), constants, random_on, make, self.default_dtype)
+
+    def _partition(self, device: torch.device) -> Partition:
+        given = (self.inputs, len(self.given) - self.inputs)
+        results = (len(self.outputs), len(self.gradient_inputs))
+        return Partition(self._joint(device), *given, *results, self.keeps_matmuls)
+
+    def _joint(self, device: torch.device) -> fx.GraphModule:
+        """(given, cotangents) -> (outputs, input gradients, weight gradients) as one pure graph."""
+        varied = self.gradient_inputs + self.gradient_weights
+
+        def joint(*tensors: torch.Tensor) -> list[torch.Tensor]:
+            values = list(tensors[: len(self.given)])
+            for payload, inputs in self.calls:
+                values += payload.run([values[position] for position in inputs], device)
+            # What crosses a boundary is contiguous, so that one trace fits wherever it comes from.
+            outputs = [values[at].to(dtype_of(array)).contiguous() for at, array in self.outputs]
+            cotangents = zip(self.gradient_outputs, tensors[len(self.given) :], strict=True)
+            seeds = [(outputs[at], seed) for at, seed in cotangents if outputs[at].requires_grad]
+            wrt = [tensors[position] for position in varied]
+            gradients: Sequence[torch.Tensor] = (
+                torch.autograd.grad(
+                    [o for o, _ in seeds], wrt, [s for _, s in seeds], materialize_grads=True
+                )
+                if seeds
+                else [torch.zeros_like(tensor) for tensor in wrt]
+            )
+            count = len(self.gradient_inputs)
+            return [
+                *outputs,
+                *(each.contiguous() for each in gradients[:count]),
+                *gradients[count:],
+            ]
+
+        arrays = self.given + [self.outputs[position][1] for position in self.gradient_outputs]
+        # oneDNN's and cuDNN's recurrent kernels keep a workspace only while autograd is recording.
+        recurrent = any(_RECURRENT.match(getattr(call, "target", "")) for call, _ in self.calls)
+        with torch.inference_mode(False), torch.enable_grad(), _plain_kernels(recurrent):
+            with torch_internals.fake_mode():
+                fakes = [
+                    torch.empty(
+                        a.shape, dtype=dtype_of(a), device=device, requires_grad=at in varied
+                    )
+                    for at, a in enumerate(arrays)
+                ]
+            with default_dtype(self.default_dtype):
+                amend = spell_out_dtypes if self._mixes_defaults else None
+                return torch_internals.trace(joint, fakes, amend)

@@ -1,0 +1,191 @@
+"""Counts the arithmetic and the memory of traced operators."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+import torch
+from torch import fx
+
+from piper.frontends.pytorch.ops.calls import tensors_in
+from piper.frontends.util import torch_internals
+from piper.ir.op_lists import Block, Kind, Operator
+from piper.ir.regions import Effort
+
+aten = torch.ops.aten
+_FREE = ("_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
+_LOOKUPS = ("embedding", "gather", "index", "index_select", "nll_loss_forward")
+"""They read only as much of their first operand as they return."""
+
+
+def _tensors(node: fx.Node) -> list[torch.Tensor]:
+    return [each for each in tensors_in(node.meta.get("val")) if isinstance(each, torch.Tensor)]
+
+
+def _flops(name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> int:
+    if name in ("mm", "bmm", "addmm", "addmm_", "baddbmm"):
+        return 2 * outputs[0].numel() * inputs[-1].shape[-2]
+    if name == "convolution":
+        return 2 * outputs[0].numel() * inputs[1][0].numel()
+    if name == "convolution_backward":
+        return 2 * inputs[0].numel() * inputs[2][0].numel() * sum(o.ndim > 1 for o in outputs)
+    if "scaled_dot_product" in name:
+        backward = "backward" in name
+        queries, keys = inputs[backward], inputs[backward + 1]
+        return (10 if backward else 4) * queries.numel() * keys.shape[-2]
+    return 0
+
+
+def effort(nodes: Iterable[fx.Node]) -> Effort:
+    total = Effort()
+    for node in nodes:
+        if not isinstance(node.target, torch_internals.OpOverload):
+            continue
+        name = torch_internals.name(node.target)
+        operands = [each for each in node.args if isinstance(each, fx.Node)]
+        inputs = [tensor for each in operands for tensor in _tensors(each)]
+        outputs = _tensors(node)
+        free = node.target.is_view or name == "_unsafe_view"
+        moved = 0 if free else sum(tensor.numel() * tensor.itemsize for tensor in inputs + outputs)
+        total += Effort(_flops(name, inputs, outputs), moved, 1)
+    return total
+
+
+def held_bytes(nodes: Iterable[fx.Node]) -> int:
+    """Memory that several of `nodes` view counts once."""
+    tensors = (tensor for node in nodes for tensor in _tensors(node))
+    return sum({torch_internals.storage(t): t.untyped_storage().nbytes() for t in tensors}.values())
+
+
+class Fused(NamedTuple):
+    """A node that a GPU runs within a larger kernel. Only that kernel's last node has a cost."""
+
+    source: fx.Node
+    """The kernel's input, which it keeps in place of what its nodes would."""
+    sweeps: int = 0
+    """How many arrays of the input's size the kernel moves."""
+
+
+def fused_norms(nodes: Iterable[fx.Node]) -> dict[fx.Node, Fused]:
+    """The nodes into which a CPU takes `rms_norm` apart. On CUDA it is one kernel each way.
+
+    A norm that the model spells out itself adds its epsilon as a tensor, and is not fused there.
+    """
+    found: dict[fx.Node, Fused] = {}
+    for root in (node for node in nodes if node.target is aten.rsqrt.default):
+        forward = [root]
+        for target in (aten.add.Scalar, aten.mean.dim, aten.pow.Tensor_Scalar):
+            forward += [each for each in forward[-1].all_input_nodes[:1] if each.target is target]
+        scaled = next(iter(root.users))
+        if len(forward) < 4 or scaled.target is not aten.mul.Tensor:
+            continue
+        source = forward[-1].all_input_nodes[0]
+        weighted = next((u for u in scaled.users if _is_weighting(u, scaled)), scaled)
+        result, widened = weighted, _is_cast(source) and _is_cast(next(iter(weighted.users)))
+        if widened:
+            forward.append(source)
+            source, result = source.all_input_nodes[0], next(iter(weighted.users))
+        backward = _norm_backward(root, scaled, weighted is not scaled, widened)
+        found |= dict.fromkeys([*forward[1:], scaled, weighted, *backward], Fused(source))
+        found |= {result: Fused(source, 2)} | dict.fromkeys(backward[-1:], Fused(source, 3))
+    return found
+
+
+def _is_cast(node: fx.Node) -> bool:
+    return node.target is aten._to_copy.default
+
+
+def _is_weighting(node: fx.Node, scaled: fx.Node) -> bool:
+    given = [each.op for each in node.all_input_nodes if each is not scaled]
+    return node.target is aten.mul.Tensor and node.args[0] is scaled and given == ["placeholder"]
+
+
+def _norm_backward(root: fx.Node, scaled: fx.Node, weighted: bool, widened: bool) -> list[fx.Node]:
+    """The input's gradient has a direct term, and one through `root`. The last node makes it."""
+    _, *later = root.users
+    direct = next((node for node in later if node.target is aten.mul.Tensor), None)
+    through = [node for node in later if node.target is aten.pow.Tensor_Scalar][:1]
+    if not direct or not through:
+        return []
+    while (user := next(iter(through[-1].users))).target not in (aten.add.Tensor, "output"):
+        through.append(user)
+    if widened:
+        through += [user, *filter(_is_cast, user.users)]
+    gradient, found = direct.all_input_nodes[0], {direct}
+    for _ in range(weighted + widened):
+        found.add(gradient)
+        gradient = next(iter(gradient.all_input_nodes), gradient)
+    found.discard(gradient)
+    # Whatever else the last node needs of the backward pass, short of the gradient that comes in.
+    pending = list(through)
+    while pending:
+        if (node := pending.pop()) > gradient and node > scaled and node not in found:
+            found.add(node)
+            pending += node.all_input_nodes
+    for_weight = list(scaled.users)[1:] if weighted else []
+    return [*(found - {through[-1]}), *for_weight, through[-1]]
+
+
+class Blocks:
+    """Numbers the allocations behind nodes, and describes the nodes in those terms."""
+
+    def __init__(self, fused: Mapping[fx.Node, Fused]) -> None:
+        """`fused` has nodes of the trace, which a kernel's own name as "traced"."""
+        self._fused = fused
+        self._numbers: dict[int, int] = {}
+        self.found: list[Block] = []
+
+    def of(self, nodes: Iterable[fx.Node]) -> tuple[int, ...]:
+        return tuple(self._number(tensor) for node in nodes for tensor in _tensors(node))
+
+    def equate(self, nodes: Iterable[fx.Node], replaced: Iterable[fx.Node]) -> None:
+        """Other passes know the memory of `nodes` by those that they have replaced."""
+        for node, other in zip(nodes, replaced, strict=True):
+            for tensor, number in zip(_tensors(node), self.of([other]), strict=True):
+                self._numbers.setdefault(torch_internals.storage(tensor), number)
+
+    def _number(self, tensor: torch.Tensor) -> int:
+        number = self._numbers.setdefault(torch_internals.storage(tensor), len(self.found))
+        if number == len(self.found):
+            size = tensor.itemsize
+            self.found.append(Block(tensor.untyped_storage().nbytes() // size, size))
+        return number
+
+    def operator(self, node: fx.Node) -> Operator:
+        reads = self.of(node.all_input_nodes)
+        writes = tuple(dict.fromkeys(block for block in self.of([node]) if block not in reads))
+        if fused := self._fused.get(node.meta.get("traced", node)):
+            source, sweeps = fused
+            reads += self.of([source])
+            if sweeps:
+                return Operator("other", reads, writes, sweeps * _tensors(source)[0].nbytes)
+            for block in writes:
+                self.found[block] = Block(0, 0)
+        if fused or not isinstance(node.target, torch_internals.OpOverload):
+            return Operator("view", reads, writes)
+        name = torch_internals.name(node.target).removesuffix("_")
+        if name in _FREE or not writes:
+            return Operator("view", reads, writes)
+        inputs = [tensor for each in node.all_input_nodes for tensor in _tensors(each)]
+        outputs = _tensors(node)
+        sizes = [
+            min(t.numel() * t.itemsize, t.untyped_storage().nbytes()) for t in inputs + outputs
+        ]
+        if name in _LOOKUPS:
+            sizes[0] = min(sizes[0], sizes[len(inputs)])
+        flops, shape, causal = effort([node]).flops, None, False
+        kind: Kind = "pointwise" if torch.Tag.pointwise in node.target.tags else "other"
+        if "scaled_dot_product" in name:
+            given = torch_internals.arguments(node.target, node.args, node.kwargs)
+            queries, keys = (_tensors(given[each])[0] for each in ("query", "key"))
+            kind, causal = "attention", bool(given.get("is_causal"))
+            shape = queries.shape[:-2].numel(), queries.shape[-2], keys.shape[-2]
+        elif flops:
+            kind, result = "matmul", outputs[0].shape
+            shape = (result[:-2].numel(), result[-2], result[-1]) if name.endswith("mm") else None
+        elif name in ("_softmax", "_safe_softmax"):
+            kind = "softmax"
+        elif name == "bernoulli":
+            kind = "mask"
+        dtype = str(outputs[0].dtype).removeprefix("torch.")
+        found = Operator(kind, reads, writes, sum(sizes), flops, dtype, shape, causal)
+        return found._replace(in_place=bool(torch_internals.written(node.target)))

@@ -1,0 +1,1 @@
+"""PyTorch operator calls as a tape holds them."""

@@ -1,0 +1,1 @@
+"""torch.optim optimizers on a worker's share of the weights."""

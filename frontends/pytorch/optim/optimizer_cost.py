@@ -1,0 +1,119 @@
+"""What a torch optimizer keeps and uses for each weight, learnt by running it on small stand-ins."""
+
+import math
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
+
+from piper.errors import PiperError
+from piper.frontends.pytorch.optim.optimizers import Blueprint
+from piper.frontends.util import torch_internals
+from piper.frontends.util.arrays import dtype_of
+from piper.frontends.util.trees import Tree
+from piper.ir.regions import Array, Upkeep, Weight
+
+_SIDES = (61, 67, 3, 5, 7, 11, 13, 17)
+"""Of a stand-in. Being distinct primes, they tell which axes a piece of state follows."""
+
+
+def _tensors(nested: Any) -> list[torch.Tensor]:
+    if isinstance(nested, list | tuple):
+        return [tensor for each in nested for tensor in _tensors(each)]
+    return [nested] if isinstance(nested, torch.Tensor) else []
+
+
+class _Meter(TorchFunctionMode):
+    """Counts the bytes that calls touch, and the most that their results hold at once."""
+
+    def __init__(self) -> None:
+        self.moved = self.peak = self._held = 0
+
+    def __torch_function__(
+        self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
+        if name == "__get__":  # such as `grad`
+            return result
+        given = _tensors([args, list((kwargs or {}).values())])
+        known = set(map(torch_internals.storage, given))
+        new = [each for each in _tensors(result) if torch_internals.storage(each) not in known]
+        changed = _tensors(args[:1]) if name.endswith("_") and not name.endswith("__") else []
+        if name.startswith("_fused"):  # it changes all but its second list, the gradients
+            changed += _tensors(args[2:])
+        if new or changed:
+            self.moved += sum(each.nbytes for each in (*given, *new, *changed) if each.ndim)
+        for each in (each for each in new if each.ndim):
+            self._held += each.nbytes
+            weakref.finalize(each, self._release, each.nbytes)
+        self.peak = max(self.peak, self._held)
+        return result
+
+    def _release(self, nbytes: int) -> None:
+        self._held -= nbytes
+
+
+class _Trial(NamedTuple):
+    state: list[torch.Tensor]
+    moved: int
+    peak: int
+
+
+def _try(blueprint: Blueprint, group: int, like: Array, count: int) -> _Trial:
+    """Measures the second step on `count` weights, as the first one makes the state."""
+    weights = {
+        str(at): torch.nn.Parameter(torch.ones(like.shape, dtype=dtype_of(like), device="cpu"))
+        for at in range(count)
+    }
+    groups = [list(weights) if at == group else [] for at in range(len(blueprint.groups))]
+    optimizer = replace(blueprint, groups=groups).build(weights)
+    for weight in weights.values():
+        weight.grad = torch.ones_like(weight)
+    with torch.random.fork_rng(devices=[]):
+        optimizer.step()
+        with _Meter() as meter:
+            optimizer.step()
+    state = Tree.of(optimizer.state.get(weights["0"], {})).leaves
+    return _Trial(_tensors(list(state)), meter.moved, meter.peak)
+
+
+def upkeep_of(
+    optimizer: Optimizer, names: Mapping[int, str], weights: Mapping[str, Weight], on_gpu: bool
+) -> dict[str, Upkeep]:
+    blueprint = replace(Blueprint.of(optimizer, names, names.values()), state={})
+    for settings in blueprint.settings:
+        if "capturable" in settings:  # which a CPU refuses
+            settings["capturable"] = False
+        if on_gpu and settings.get("foreach", False) is None and not settings.get("fused"):
+            settings["foreach"] = True  # torch's default there
+    trials: dict[tuple[int, Array], list[_Trial]] = {}
+    found = {}
+    for group, members in enumerate(blueprint.groups):
+        for name in (name for name in members if weights[name].trainable):
+            array = weights[name].array
+            like = replace(array, shape=(_SIDES + (1,) * len(array.shape))[: len(array.shape)])
+            try:
+                if (group, like) not in trials:
+                    trials[group, like] = [_try(blueprint, group, like, n) for n in (1, 2, 3)]
+            except Exception as error:
+                raise PiperError(
+                    f"The memory and time of {type(optimizer).__name__} cannot be predicted, as it "
+                    f"fails on a stand-in for {name} of {like} on the CPU: {error!r}\n"
+                    "To predict, capture with an optimizer that keeps the same state, such as AdamW."
+                ) from error
+            found[name] = _scaled(trials[group, like], like, array)
+    return found
+
+
+def _scaled(trials: list[_Trial], like: Array, array: Array) -> Upkeep:
+    one, two, three = trials
+    sides = dict(zip(like.shape, array.shape, strict=True)) | {1: 1, like.size: array.size}
+    state = sum(math.prod(sides.get(n, n) for n in t.shape) * t.itemsize for t in one.state)
+    together = three.peak - two.peak
+    counts = one.moved, one.peak - together, two.peak - one.peak - together, together
+    moved, *scratch = (max(0, count) * array.size // like.size for count in counts)
+    return Upkeep(state, moved, *scratch)

@@ -1,0 +1,145 @@
+"""The user's optimizer, made again in each worker for the weights that live there."""
+
+import copy
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from piper.errors import CaptureError
+from piper.frontends.state.shard_spec import Piece
+from piper.frontends.util import torch_internals
+from piper.frontends.util.trees import Tree
+
+Settings = list[dict[str, Any]]
+
+
+def settings_of(optimizer: Optimizer) -> Settings:
+    return [
+        {key: value for key, value in group.items() if key not in ("params", "param_names")}
+        for group in optimizer.param_groups
+    ]
+
+
+def own_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    """Those that its class added. An LR scheduler adds `step`, which is tied to the original."""
+    inherited = vars(Optimizer([torch.zeros(1)], {}))
+    return {k: v for k, v in vars(optimizer).items() if k not in inherited and k != "step"}
+
+
+def check_optimizer(optimizer: Any, names: Mapping[int, str]) -> None:
+    """`names` are those of the model's parameters, by id."""
+    kind = type(optimizer).__name__
+    if not isinstance(optimizer, Optimizer):
+        raise CaptureError(f"A PyTorch model needs a torch.optim optimizer, not {kind}.")
+    if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
+        raise CaptureError(
+            f"{kind} needs more than one dense gradient a step.\nUse another optimizer, such as AdamW."
+        )
+    if torch_internals.has_step_hooks(optimizer):
+        raise CaptureError(f"The step hooks of {kind} would not run in the workers.\nRemove them.")
+    for leaf in (p for group in optimizer.param_groups for p in group["params"]):
+        if id(leaf) not in names:
+            raise CaptureError(
+                f"The optimizer holds a tensor of shape {list(leaf.shape)} that is no parameter of "
+                "this model.\nMake the optimizer from model.parameters(), once the model is complete."
+            )
+    extras = own_attributes(optimizer)
+    for name, value in extras.items():
+        if isinstance(value, Optimizer) or any(id(leaf) in names for leaf in Tree.of(value).leaves):
+            raise CaptureError(
+                f"{kind} keeps parameters or another optimizer in its attribute {name}, so it cannot "
+                "be divided among workers.\nUse an optimizer that needs only its param_groups."
+            )
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    """An optimizer without its parameters."""
+
+    kind: type[Optimizer]
+    defaults: dict[str, Any]
+    attributes: dict[str, Any]
+    settings: Settings
+    groups: list[list[str]]
+    state: dict[str, Any]
+
+    @staticmethod
+    def of(optimizer: Optimizer, names: Mapping[int, str], held: Iterable[str]) -> "Blueprint":
+        wanted = set(held)
+        groups = [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
+        return Blueprint(
+            type(optimizer),
+            optimizer.defaults,
+            own_attributes(optimizer),
+            settings_of(optimizer),
+            [[name for name in group if name in wanted] for group in groups],
+            {names[id(p)]: state for p, state in optimizer.state.items() if names[id(p)] in wanted},
+        )
+
+    def build(self, parameters: Mapping[str, torch.Tensor]) -> Optimizer:
+        """The class's own constructor is not run: its arguments are unknown, and its work is here."""
+        optimizer = self.kind.__new__(self.kind)
+        groups = [
+            {**copy.deepcopy(settings), "params": [parameters[name] for name in names]}
+            for settings, names in zip(self.settings, self.groups, strict=True)
+        ]
+        Optimizer.__init__(optimizer, groups, dict(self.defaults))
+        vars(optimizer).update(copy.deepcopy(self.attributes))
+        give_state(optimizer, parameters, copy.deepcopy(self.state))
+        return optimizer
+
+    def in_pieces(self, pieces: Mapping[str, Piece], arrays: Mapping[str, Any]) -> "Blueprint":
+        """With the state of each weight in `pieces` cut like it. `arrays` has the whole weights."""
+        state = dict(self.state)
+        for name, piece in pieces.items():
+            if name in state and len(piece.elements) < arrays[name].numel():
+                tree = Tree.of(state[name])
+                state[name] = tree.build(piece.of(x) if x.ndim else x for x in tree.leaves)
+        return replace(self, state=state)
+
+
+def give_state(
+    optimizer: Optimizer, parameters: Mapping[str, torch.Tensor], state: Mapping[str, Any]
+) -> None:
+    """As `load_state_dict`, which would also round float32 state to a 16-bit parameter's type."""
+    groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+    for name, own in state.items():
+        parameter, tree = parameters[name], Tree.of(own)
+        group = groups[id(parameter)]
+        on_host = () if group.get("fused") or group.get("capturable") else ("step",)
+        optimizer.state[parameter] = tree.build(
+            leaf if key in on_host else torch.as_tensor(leaf, device=parameter.device)
+            for key, leaf in zip(tree.names, tree.leaves, strict=True)
+        )
+
+
+def fields_of(name: str, state: Any) -> dict[str, torch.Tensor]:
+    """The tensors in one parameter's state, by their keys."""
+    tree = Tree.of(state)
+    named = zip(tree.names, tree.leaves, strict=True)
+    return {f"{name}/{path}": torch.as_tensor(leaf) for path, leaf in named}
+
+
+def has_values(state: Any) -> bool:
+    """What an optimizer made ahead for a weight on meta, it makes again at its first step."""
+    return not any(torch.as_tensor(leaf).is_meta for leaf in Tree.of(state).leaves)
+
+
+def hollow(state: Any) -> Any:
+    """With an empty tensor in the place of each."""
+    tree = Tree.of(state)
+    return tree.build(torch.empty(0) for _ in tree.leaves)
+
+
+def take_notes(optimizer: Optimizer, notes: Mapping[str, Any]) -> None:
+    """Sets what an optimizer keeps outside its `state`, such as a counter in a group."""
+    for key, value in notes.items():
+        kind, _, name = key.partition("/")
+        if kind == "attribute":
+            vars(optimizer)[name] = copy.deepcopy(value)
+        elif kind == "group":
+            position, _, name = name.partition("/")
+            optimizer.param_groups[int(position)][name] = copy.deepcopy(value)

@@ -1,0 +1,140 @@
+"""Refuses an optimizer that would be wrong on a part of the weights.
+
+Those of torch.optim are known. Any other is tried on a few of the model's parameters, once as a
+plain loop would run it and once as a worker would.
+"""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import replace
+
+import torch
+from torch.optim import Optimizer
+
+from piper.errors import StrategyError
+from piper.frontends.pytorch.optim.optimizers import Blueprint, has_values
+from piper.frontends.state.shard_spec import Piece
+
+_ELEMENTWISE = (
+    "ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop",
+    "SGD",
+)  # fmt: skip
+_LARGE = 2**24
+
+
+def _is_torchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim.")
+
+
+def _with_values(parameter: torch.Tensor) -> torch.Tensor:
+    """For one on `meta`, a stand-in that is cut down if it is very large."""
+    if not parameter.is_meta:
+        return parameter
+    most = _LARGE if parameter.numel() <= _LARGE else round(_LARGE ** (1 / parameter.ndim))
+    shape, generator = [min(n, most) for n in parameter.shape], torch.Generator().manual_seed(0)
+    return torch.randn(shape, generator=generator, device="cpu").to(parameter.dtype)
+
+
+def _blueprint(optimizer: Optimizer, names: Mapping[int, str], held: Collection[str]) -> Blueprint:
+    blueprint = Blueprint.of(optimizer, names, held)
+    state = {name: own for name, own in blueprint.state.items() if has_values(own)}
+    return replace(blueprint, state=state)
+
+
+def _steps_for(tensors: Mapping[str, torch.Tensor]) -> int:
+    """Small ones are cheap enough to follow past a short warm-up."""
+    return 128 if sum(map(torch.Tensor.numel, tensors.values())) <= 2**14 else 4
+
+
+def _after_steps(
+    blueprint: Blueprint,
+    tensors: Mapping[str, torch.Tensor],
+    steps: int,
+    cut: Callable[[torch.Tensor], torch.Tensor] = lambda whole: whole,
+) -> torch.Tensor:
+    """How far the first of `tensors` moves, on gradients of very different sizes."""
+    copies = {
+        name: torch.nn.Parameter(cut(each.detach()).clone()) for name, each in tensors.items()
+    }
+    trial = blueprint.build(copies)
+    for group in trial.param_groups:
+        if "lr" in group and not group["lr"]:  # as at the start of a warm-up
+            group["lr"] = group.get("initial_lr") or 1e-3
+    with torch.random.fork_rng(devices=[]):
+        for step in range(steps):
+            for position, (name, whole) in enumerate(tensors.items()):
+                torch.manual_seed(step)
+                slope = torch.linspace(1, 30, whole.numel()).view(whole.shape)
+                gradient = torch.randn(whole.shape) * slope * 100**position
+                copies[name].grad = cut(gradient).to(whole, copy=True)
+            trial.step()
+    first = next(iter(tensors))
+    return copies[first].detach() - cut(tensors[first].detach())
+
+
+def check_separable(optimizer: Optimizer, names: Mapping[int, str]) -> None:
+    """Its change to one parameter must not depend on the others' gradients."""
+    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    if _is_torchs(optimizer) or len(parameters) < 2:
+        return
+    pair = {names[id(p)]: _with_values(p) for p in sorted(parameters, key=torch.Tensor.numel)[:2]}
+    alone, steps = dict(list(pair.items())[:1]), _steps_for(pair)
+    try:
+        moves = (
+            _after_steps(_blueprint(optimizer, names, some), some, steps) for some in (pair, alone)
+        )
+        if torch.equal(*moves):
+            return
+        problem = "changes one parameter according to the gradients of others"
+    except Exception as error:
+        problem = f"fails on a part of the parameters ({error!r})"
+    raise StrategyError(
+        f"The optimizer {type(optimizer).__name__} {problem}, so it would be wrong on a stage or a "
+        "shard alone.\nKeep the model on one list of devices, with zero=0. For clipping, use "
+        "capture(..., clip_norm=)."
+    )
+
+
+def check_elementwise(
+    optimizer: Optimizer, names: Mapping[int, str], sharded: Collection[str]
+) -> None:
+    """Its change to one element must depend neither on the others nor on the parameter's shape."""
+    kind = type(optimizer).__name__
+    if _is_torchs(optimizer) and kind in _ELEMENTWISE:
+        return
+    # An optimizer may treat groups and shapes differently. The very largest count as one.
+    samples = {
+        (position, p.shape if p.numel() <= _LARGE else p.ndim): p
+        for position, group in enumerate(optimizer.param_groups)
+        for p in sorted(group["params"], key=torch.Tensor.numel, reverse=True)
+        if names[id(p)] in sharded and p.numel() > 1
+    }
+    for parameter in samples.values():
+        name = names[id(parameter)]
+        if _is_torchs(optimizer) or not _same_in_half(optimizer, names, name, parameter):
+            raise StrategyError(
+                f"The optimizer {kind} needs all of {name} at once, so it would be wrong on a shard."
+                "\nLeave such weights unsharded, with zero=0, or use an elementwise optimizer."
+            )
+
+
+def _same_in_half(
+    optimizer: Optimizer, names: Mapping[int, str], name: str, parameter: torch.Tensor
+) -> bool:
+    blueprint, parameter = _blueprint(optimizer, names, [name]), _with_values(parameter)
+    half = Piece(0, range(parameter.numel() // 2))
+    # In float64, so that rounding cannot hide a small dependence or pass for one.
+    wide = {name: parameter.to(torch.promote_types(parameter.dtype, torch.float64))}
+    state = blueprint.state.get(name, {})
+    matched = {k: v.to(wide[name]) if _is_like(v, parameter) else v for k, v in state.items()}
+    blueprint = replace(blueprint, state={name: matched} if state else {})
+    steps = _steps_for(wide)
+    try:
+        whole = half.of(_after_steps(blueprint, wide, steps))
+        piece = _after_steps(blueprint.in_pieces({name: half}, wide), wide, steps, half.of)
+    except Exception:
+        return False
+    return bool((piece - whole).norm() <= 1e-9 * whole.norm())
+
+
+def _is_like(value: object, parameter: torch.Tensor) -> bool:
+    return isinstance(value, torch.Tensor) and value.dtype == parameter.dtype and value.ndim > 0

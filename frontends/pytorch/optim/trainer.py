@@ -1,0 +1,161 @@
+"""A worker's PyTorch weights, gradient accumulators and optimizer."""
+
+import copy
+from collections.abc import Collection, Generator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import cloudpickle
+import torch
+
+from piper.frontends.pytorch import caches
+from piper.frontends.pytorch.optim.optimizers import (
+    Blueprint,
+    Settings,
+    fields_of,
+    give_state,
+    hollow,
+    own_attributes,
+    settings_of,
+    take_notes,
+)
+from piper.frontends.state.shard_spec import Portion
+from piper.frontends.util.arrays import array_of, dtype_of
+from piper.frontends.util.norms import squared_norm
+from piper.frontends.util.trees import Tree
+from piper.ir.regions import Array
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+class TorchTrainer:
+    """Gradients are views of one flat buffer for each bucket, which collectives use as it is."""
+
+    def __init__(
+        self,
+        arrays: Mapping[str, Array],
+        portions: Mapping[str, Portion],
+        blueprint: Blueprint,
+        device: torch.device,
+        buckets: Sequence[tuple[str, ...]],
+        pieces: Tensors,
+    ) -> None:
+        """`arrays` are the weights that it holds whole, and `portions` those that it updates."""
+        self.weights: dict[str, Any] = {
+            name: torch.zeros(array.shape, dtype=dtype_of(array), device=device)
+            for name, array in arrays.items()
+        }
+        self.gradients: dict[str, Any] = {}
+        self._buckets: dict[tuple[str, ...], torch.Tensor] = {}
+        for names in buckets:
+            sizes = [self.weights[name].numel() for name in names]
+            dtype = dtype_of(arrays[names[0]].accumulator)
+            flat = self._buckets[names] = torch.zeros(sum(sizes), dtype=dtype, device=device)
+            for name, view in zip(names, flat.split(sizes), strict=True):
+                self.gradients[name] = view.view_as(self.weights[name])
+        self._memory = {**self.weights, **pieces}
+        self._parameters = {
+            name: torch.nn.Parameter(self._memory[name])
+            for group in blueprint.groups
+            for name in group
+        }
+        self._portions, self._blueprint, self._settings = portions, blueprint, blueprint.settings
+
+    clear_caches = staticmethod(caches.clear)
+
+    def clear(self) -> None:
+        for flat in self._buckets.values():
+            flat.zero_()
+
+    def bucket(self, names: tuple[str, ...]) -> torch.Tensor:
+        return self._buckets[names]
+
+    def gradient(self, name: str) -> Any:
+        return self.gradients[name]
+
+    def squared_norm(self, names: Sequence[str]) -> Any:
+        wanted = set(names)  # a bucket's weights are all owned by the same device
+        return squared_norm([flat for own, flat in self._buckets.items() if own[0] in wanted])
+
+    def update(
+        self, settings: Settings, scale: torch.Tensor | None, pieces: Tensors
+    ) -> Generator[Any, Any, None]:
+        yield from ()
+        if scale is not None:
+            for gradient in (*self._buckets.values(), *pieces.values()):
+                gradient.mul_(scale)
+        # Only what the user changed is taken over: an optimizer may keep counters in its groups.
+        for group, new, old in zip(
+            self._optimizer.param_groups, settings, self._settings, strict=True
+        ):
+            group.update({key: value for key, value in new.items() if _differ(value, old.get(key))})
+        self._settings = copy.deepcopy(settings)
+        gradients = {**self.gradients, **pieces}
+        for name, parameter in self._parameters.items():
+            parameter.grad = gradients[name].to(parameter.dtype) if name in gradients else None
+        if self._parameters:
+            self._optimizer.step()
+        for name, parameter in self._parameters.items():
+            parameter.grad = None
+            if parameter.data_ptr() != self._memory[name].data_ptr():  # it assigned `data`
+                parameter.data = self._memory[name].copy_(parameter.detach())
+
+    def put(self, name: str, value: torch.Tensor) -> None:
+        self.weights[name].copy_(value)
+
+    def _states(self, names: Collection[str]) -> dict[str, Any]:
+        found = (
+            (n, self._optimizer.state.get(p)) for n, p in self._parameters.items() if n in names
+        )
+        return {name: state for name, state in found if state}
+
+    def state(self, names: Collection[str]) -> Mapping[Portion, Any]:
+        found = {}
+        for name, state in self._states(names).items():
+            weight = self._portions[name]
+            for key, tensor in fields_of(name, state).items():
+                portion = Portion(key, array_of(tensor))
+                if weight.piece and tensor.ndim:
+                    if tensor.shape != self._parameters[name].shape:
+                        raise ValueError(f"The optimizer's {key} is not shaped like its weight.")
+                    whole = replace(portion.whole, shape=weight.whole.shape)
+                    portion = Portion(key, whole, None, weight.piece)
+                found[portion] = tensor
+        return found
+
+    def notes(self, names: Collection[str]) -> Mapping[str, Any]:
+        found = {f"state/{name}": hollow(state) for name, state in self._states(names).items()}
+        kinds = {"attribute": (own_attributes(self._optimizer), self._blueprint.attributes)}
+        groups = zip(settings_of(self._optimizer), self._settings, strict=True)
+        kinds |= {f"group/{position}": pair for position, pair in enumerate(groups)}
+        for kind, (now, given) in kinds.items():
+            found |= {f"{kind}/{k}": v for k, v in now.items() if _differ(v, given.get(k))}
+        return copy.deepcopy(found)
+
+    def resume(self, notes: Mapping[str, Any]) -> None:
+        state = {n: notes[f"state/{n}"] for n in self._parameters if f"state/{n}" in notes}
+        blueprint = replace(self._blueprint, settings=self._settings, state=state)
+        self._optimizer = blueprint.build(self._parameters)
+        take_notes(self._optimizer, notes)
+        self._owners = {key: name for name, own in state.items() for key in fields_of(name, own)}
+
+    def put_state(self, portion: Portion, value: torch.Tensor) -> None:
+        if name := self._owners.get(portion.key):  # the optimizer may hold a weight that is frozen
+            parameter = self._parameters[name]
+            state = self._optimizer.state[parameter]
+            shape = parameter.shape if portion.piece else portion.shape
+            fields = fields_of(name, state) | {portion.key: value.reshape(shape)}
+            give_state(
+                self._optimizer, {name: parameter}, {name: Tree.of(state).build(fields.values())}
+            )
+
+
+def _differ(new: Any, old: Any) -> bool:
+    if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor):
+        return not torch.equal(new.cpu(), old.cpu())
+    try:
+        if new == old:
+            return False
+    except (RuntimeError, ValueError):  # it holds arrays of several elements
+        pass
+    return bool(cloudpickle.dumps(new) != cloudpickle.dumps(old))  # a copy may not equal its source

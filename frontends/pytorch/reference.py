@@ -1,0 +1,66 @@
+"""The user's PyTorch function under autograd, and its optimizer on whole weights, for `check`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import torch
+
+from piper.frontends.pytorch.capture.export import Step
+from piper.frontends.pytorch.optim.optimizers import Blueprint
+from piper.frontends.util.trees import Tree
+
+if TYPE_CHECKING:
+    from piper.frontends.pytorch.adapter import TorchPart
+
+Cotangents = Sequence[torch.Tensor | None]
+
+
+class TorchPlain:
+    """The eager model and autograd, on copies of the weights."""
+
+    def __init__(self, part: "TorchPart") -> None:
+        self.part = part
+        self.tensors = {
+            name: array.detach().clone().requires_grad_(part.weights[name].trainable)
+            for name, array in part.keeper.tensors().items()
+        }
+
+    def run(
+        self, batch: Tree, carried: Tree | None, key: torch.Tensor
+    ) -> tuple[Tree, Callable[[Cotangents], Cotangents]]:
+        part, device = self.part, self.part.device
+        given = [leaf.to(device, copy=True) for leaf in batch.leaves]
+        passed = [
+            leaf.detach().to(device).requires_grad_(leaf.is_floating_point())
+            for leaf in (carried.leaves if carried else ())
+        ]
+        step = Step(part.call, part.model, [batch, carried] if carried else [batch])
+        tensors = {f"model.{name}": tensor for name, tensor in self.tensors.items()}
+        with part.as_captured(), torch.enable_grad():
+            arguments = (*given, *(leaf.clone() for leaf in passed))
+            outputs = torch.func.functional_call(step, tensors, arguments)
+        self.tensors = {name: tensors[f"model.{name}"] for name in self.tensors}
+
+        def pull_back(cotangents: Cotangents) -> Cotangents:
+            pairs = zip(outputs, cotangents, strict=True)
+            seeds = [(o, c.to(o)) for o, c in pairs if c is not None and o.requires_grad]
+            torch.autograd.backward([output for output, _ in seeds], [seed for _, seed in seeds])
+            return [leaf.grad for leaf in passed]
+
+        return step.results[0].holding(output.detach() for output in outputs), pull_back
+
+    def gradients(self) -> dict[str, torch.Tensor]:
+        trained = (name for name, weight in self.part.weights.items() if weight.trainable)
+        return {
+            name: g.to_dense() for name in trained if (g := self.tensors[name].grad) is not None
+        }
+
+    def update(self, gradients: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        part = self.part
+        names = list(part.parameter_names.values())
+        optimizer = Blueprint.of(part.optimizer, part.parameter_names, names).build(self.tensors)
+        for name in names:
+            tensor = self.tensors[name]
+            tensor.grad = gradients[name].to(tensor, copy=True) if name in gradients else None
+        optimizer.step()
+        return self.tensors

@@ -1,0 +1,188 @@
+"""The state of a PyTorch model and its optimizer, by the names of `named_parameters`."""
+
+import copy
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from piper.errors import PiperError, StrategyError
+from piper.frontends.pytorch.optim.optimizers import (
+    fields_of,
+    give_state,
+    has_values,
+    hollow,
+    settings_of,
+    take_notes,
+)
+from piper.frontends.pytorch.state.initialising import Initialiser
+from piper.frontends.pytorch.state.tensors import first_names, like, named_tensors, tensor_at
+from piper.frontends.pytorch.state.watching import RULES, OptimizerWatch
+from piper.frontends.state.shard_spec import Portion
+from piper.frontends.state.state_dict import Holding, Keeper, OptimizerState, Reader
+from piper.frontends.util.arrays import array_of, on_host
+from piper.frontends.util.trees import Tree
+from piper.frontends.watching.slots import Slots
+from piper.util import printing
+
+_COUNT = "num_batches_tracked"
+
+
+class TorchKeeper(Keeper):
+    model: nn.Module
+
+    def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
+        super().__init__(model)
+        self.optimizer, self.names = optimizer, first_names(model)
+        self.likes = {name: array_of(tensor_at(model, name)) for name in self.names.values()}
+
+    def native(self, tensor: torch.Tensor) -> Any:
+        return tensor
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        found = dict(self.originals())
+        for name, array in self.likes.items():
+            if name not in found or array_of(found[name]) != array:
+                raise PiperError(
+                    f"{name} was {array} at capture, but is no longer.\nCapture again."
+                )
+        return found
+
+    def arrays(self) -> Mapping[str, torch.Tensor]:
+        return {name: on_host(each) for name, each in self.tensors().items()}
+
+    def portions(self) -> Mapping[str, Portion]:
+        return {name: Portion(name, array) for name, array in self.likes.items()}
+
+    def initialiser(
+        self, keys: Sequence[str], function: Callable[..., Any] | None, seed: int
+    ) -> Reader:
+        return Initialiser(self.model, function, seed)
+
+    def file_names(self) -> Mapping[str, Sequence[str]]:
+        # transformers saves some models without the prefix that their head adds.
+        base = f"{getattr(self.model, 'base_model_prefix', '')}."
+        found: dict[str, list[str]] = {}
+        for name in self.model.state_dict():
+            if name in self.names:
+                others = [name, name.removeprefix(base), base + name]
+                found.setdefault(self.names[name], []).extend(others)
+        return found
+
+    def export(self, folder: Path) -> None:
+        """With its configuration, `from_pretrained` takes the folder."""
+        for name in ("config", "generation_config"):
+            config: Any = getattr(self.model, name, None)
+            if hasattr(config, "save_pretrained"):
+                config = copy.deepcopy(config)
+                if name == "config":  # it still has the type that the model was loaded in
+                    floats = (p.dtype for p in self.model.parameters() if p.is_floating_point())
+                    config.dtype = max(floats, key=lambda dtype: dtype.itemsize)
+                    config.architectures = [type(self.model).__name__]
+                config.save_pretrained(folder)
+
+    def write_back(self, read: Reader) -> Any:
+        with torch.no_grad():
+            for name, tensor in self.tensors().items():
+                if tensor.is_meta:  # the optimizer holds the object, so that must stay
+                    torch.utils.swap_tensors(tensor, like(tensor, read(name).clone()))
+                else:
+                    tensor.copy_(read(name))
+        return self.model
+
+    def named(self, values: Any) -> Iterable[tuple[str, Any]]:
+        return [(self.names.get(name, name), value) for name, value in super().named(values)]
+
+    def originals(self) -> Mapping[str, Any]:
+        return {name: each for name, each in named_tensors(self.model) if name in self.likes}
+
+    def slots(self) -> Slots:
+        slots = Slots()
+        for module in self.model.modules():
+            for name in RULES.tables:
+                slots.add_entries(vars(module)[name])
+        return slots
+
+    def has_values(self, array: Any) -> bool:
+        return not array.is_meta
+
+    def statistics(self, written: Mapping[str, bool]) -> Collection[str]:
+        """A norm's kernel leaves no record of its writes, and its module counts the batch."""
+        found = []
+        for name in written:
+            if name.endswith(_COUNT):
+                own = [name.removesuffix(_COUNT) + each for each in ("running_mean", "running_var")]
+                if not any(written.get(each) for each in own) and any(
+                    map(written.__contains__, own)
+                ):
+                    found += [name, *own]
+        return found
+
+    def watch_optimizer(self) -> Callable[[], str | None]:
+        return OptimizerWatch(self.optimizer, self._parameter_names())
+
+    def _parameter_names(self) -> dict[int, str]:
+        return {id(each): name for name, each in self.model.named_parameters()}
+
+    def optimizer_state(self, weights: Reader) -> OptimizerState:
+        names, tensors, notes = self._parameter_names(), dict[str, torch.Tensor](), {}
+        for parameter, state in self.optimizer.state.items():
+            fields = fields_of(name := names[id(parameter)], state)
+            if state and has_values(state):
+                tensors |= fields
+                notes[f"state/{name}"] = hollow(state)
+        arrays = {key: array_of(each) for key, each in tensors.items()}
+        return OptimizerState(arrays, lambda key: on_host(tensors[key]), notes)
+
+    def state_portions(self, holding: Holding, state: OptimizerState) -> Iterable[Portion]:
+        optimized = {name for group in self._groups() for name in group}
+        for name in optimized.intersection((*holding.whole, *holding.pieces)):
+            weight = Portion(name, self.likes[name]).cut(holding.pieces.get(name))
+            for key in fields_of(name, state.notes.get(f"state/{name}", {})):
+                array = state.arrays[key]
+                if weight.piece and array.shape not in ((), weight.whole.shape):
+                    raise StrategyError(
+                        f"{type(self.optimizer).__name__} has state for {name} that is not shaped "
+                        "like it, and so cannot be sharded.\nUse zero=0 for that weight."
+                    )
+                if not weight.piece or weight.piece.elements:
+                    yield Portion(key, array, None, weight.piece if array.shape else None)
+
+    def _groups(self) -> list[list[str]]:
+        names = self._parameter_names()
+        return [[names[id(p)] for p in group["params"]] for group in self.optimizer.param_groups]
+
+    def describe(self) -> Any:
+        kind = type(self.optimizer).__name__
+        return {"class": kind, "groups": self._groups(), "settings": settings_of(self.optimizer)}
+
+    def difference(self, description: Any, state: OptimizerState) -> str | None:
+        ours = self.describe()
+        if description.get("class") != ours["class"]:
+            return f"is of {description.get('class')}, not {ours['class']}"
+        if len(description["groups"]) != len(ours["groups"]):
+            groups = printing.count(len(description["groups"]), "parameter group")
+            return f"has {groups}, not {len(ours['groups'])}"
+        for at, (theirs, own) in enumerate(zip(description["groups"], ours["groups"], strict=True)):
+            if moved := sorted(set(theirs) ^ set(own)):
+                return f"differs in whether {printing.some(moved)} is in parameter group {at}"
+        return None
+
+    def resume(self, description: Any) -> None:
+        pairs = zip(self.optimizer.param_groups, description["settings"], strict=True)
+        for group, settings in pairs:
+            group.update(settings)
+
+    def restore_optimizer(self, description: Any, state: OptimizerState) -> Any:
+        parameters, filled = dict(self.model.named_parameters()), {}
+        for name in parameters:
+            if own := state.notes.get(f"state/{name}"):
+                filled[name] = Tree.of(own).build(map(state.read, fields_of(name, own)))
+        self.resume(description)
+        self.optimizer.state.clear()
+        give_state(self.optimizer, parameters, filled)
+        take_notes(self.optimizer, state.notes)
+        return self.optimizer

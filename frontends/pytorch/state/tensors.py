@@ -1,0 +1,61 @@
+"""A module's parameters and buffers, by name."""
+
+import operator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+from torch import nn
+
+from piper.frontends.util import torch_internals
+
+
+def named_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    """Tied weights appear under each of their names."""
+    return chain(
+        model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
+    )
+
+
+def first_names(model: nn.Module) -> dict[str, str]:
+    """For each name, the first that the same tensor has."""
+    first: dict[int, str] = {}
+    return {name: first.setdefault(id(each), name) for name, each in named_tensors(model)}
+
+
+def tensor_at(model: nn.Module, name: str) -> torch.Tensor:
+    tensor: torch.Tensor = operator.attrgetter(name)(model)
+    return tensor
+
+
+def like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    return nn.Parameter(data, old.requires_grad) if isinstance(old, nn.Parameter) else data
+
+
+def set_tensor(model: nn.Module, old: torch.Tensor, data: torch.Tensor) -> None:
+    """Under all of its names."""
+    _replace(model, {id(old): like(old, data)})
+
+
+def _replace(model: nn.Module, new: Mapping[int, torch.Tensor]) -> None:
+    for module in model.modules():
+        for table in torch_internals.tensor_tables(module):
+            table.update({name: new[id(old)] for name, old in table.items() if id(old) in new})
+
+
+@contextmanager
+def as_if_on_cpu(model: nn.Module) -> Iterator[None]:
+    """Tensors on `meta` become fake ones on the CPU. Traced as they are, a model would take other
+    branches, and lose the values of any constant that it makes on its own device."""
+    empty = {id(each): each for _, each in named_tensors(model) if each.is_meta}
+    with torch_internals.fake_mode(for_export=True):
+        fakes = {
+            key: like(each, torch.empty_strided(each.shape, each.stride(), dtype=each.dtype))
+            for key, each in empty.items()
+        }
+    try:
+        _replace(model, fakes)
+        yield
+    finally:
+        _replace(model, {id(fake): empty[key] for key, fake in fakes.items()})

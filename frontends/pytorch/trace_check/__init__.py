@@ -1,0 +1,1 @@
+"""Checks a trace by running it beside the user's own code."""

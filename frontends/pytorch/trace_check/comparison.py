@@ -1,0 +1,249 @@
+"""Refuses a trace that gives other results or gradients than the user's own code."""
+
+import math
+import re
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+
+from piper.errors import CaptureError, PiperError
+from piper.frontends.captured.batches import Batch
+from piper.frontends.pytorch.capture.recordings import Recording, keeping_recordings
+from piper.frontends.pytorch.capture.unsupported import line_of
+from piper.frontends.pytorch.state.tensors import tensor_at
+from piper.frontends.pytorch.trace_check.divergence import first_difference
+from piper.frontends.pytorch.trace_check.resizing import Resizing
+from piper.frontends.pytorch.trace_check.trials import GRADIENT, Outcome, Trial
+from piper.frontends.util.arrays import dtype_of, is_float
+from piper.frontends.util.trees import Tree
+from piper.util.source_info import warn
+
+# Seconds on one core, as `_seconds` estimates them. Tracing takes some 7 ms for each operation.
+_UNNOTICED = 0.02
+_UNNOTICED_PER_OPERATION = 0.0004
+_MOST = 0.5
+_MOST_PER_OPERATION = 0.001
+
+_TOLERANCES = {"float64": 1e-9, "complex128": 1e-9, "float32": 1e-4, "complex64": 1e-4}
+_NARROW_TOLERANCE = 3e-2
+_PRODUCTS = {
+    "addmm", "baddbmm", "bmm", "einsum", "experts", "gru", "linear", "lstm", "matmul", "mm",
+    "scaled_dot_product_attention",
+}  # fmt: skip
+
+_REPAIR = (
+    "Write that step another way. It must not depend on whether it is traced, on the strides of the "
+    "batch, or on having been called before."
+)
+
+
+class _Difference(NamedTuple):
+    label: str
+    relative: float
+
+
+def compare(recordings: Sequence[Recording], batch: Batch, trace: Callable[[Tree], object]) -> None:
+    """`recordings` are of the whole `batch`, and `trace` records the model for some of its rows."""
+    experts = set[object]()
+    for position, recording in enumerate(recordings):
+        if not recording.weights:  # an expert is recorded for several sizes, in every layer
+            if (outline := tuple(each.source for each in recording.operations)) in experts:
+                continue
+            experts.add(outline)
+
+        def record_again(rows: Tree, position: int = position) -> Recording | None:
+            with keeping_recordings() as again:
+                trace(rows)
+            return again[position] if position < len(again) else None
+
+        _compare(recording, batch, record_again)
+
+
+def _compare(
+    recording: Recording, batch: Batch, record_again: Callable[[Tree], Recording | None]
+) -> None:
+    if (whole := _trial(recording, batch.tree)) is None:
+        return
+    count = len(recording.operations)
+    unnoticed = max(_UNNOTICED, _UNNOTICED_PER_OPERATION * count)
+    most = max(_MOST, _MOST_PER_OPERATION * count)
+    rows = _rows(recording, batch)
+    if rows > 1 and _seconds(recording, 1) > unnoticed:
+        sizes = (1, 2, 4) if _seconds(recording, 2 / rows) > unnoticed else (2, 4)
+        for few in (n for n in sizes if n < rows and _seconds(recording, n / rows) <= most):
+            piece = batch.piece(slice(few))
+            resizing = Resizing(rows, few)
+            small = _trial(recording, piece, resizing)
+            if small is None or (wanted := _attempt(small.of_code)) is None:
+                continue  # the loss needs more rows
+            for guess in resizing.guesses(recording.needed):
+                got = _attempt(replace(small, resizing=guess).of_recording)
+                if got is not None and _difference(got, wanted, _tolerance(recording)) is None:
+                    return
+            if _seconds(recording, 1) <= _MOST_PER_OPERATION * count:  # less than an export takes
+                break
+            try:
+                again = record_again(piece)
+            except PiperError:
+                continue
+            if again and (trial := _trial(again, piece)):
+                _judge(trial)
+            return
+    if _seconds(recording, 1) <= most:
+        _judge(whole)
+
+
+def _judge(trial: Trial) -> None:
+    try:
+        got = trial.of_recording()
+    except (MemoryError, torch.OutOfMemoryError):
+        return
+    except Exception as error:
+        _report_failure(trial, error)
+        return
+    if (wanted := _attempt(trial.of_code)) is None:
+        return
+    tolerance = _tolerance(trial.recording)
+    if (difference := _difference(got, wanted, tolerance)) is None:
+        return
+    if _difference(_attempt(trial.of_code) or {}, wanted, tolerance):
+        warn(
+            f"The loss function gives another value for {difference.label} at each call, for a reason "
+            "that the trace does not hold, such as a counter or a clock. Every step will use the "
+            "value that was traced. Pass what changes in the batch, as a 0-d array."
+        )
+        return
+    # Some functions magnify rounding, as a choice among nearly equal scores does.
+    rounding = 2**-7 if tolerance == _NARROW_TOLERANCE else tolerance / 100
+    nudged = _attempt(trial.nudged(rounding).of_code)
+    if (difference := _difference(got, wanted, tolerance, nudged)) is None:
+        return
+    raise CaptureError(
+        f"The trace is not the program: {difference.label} differs from that of the function itself "
+        f"by {difference.relative:.2g} of its size. {first_difference(trial, difference.label, tolerance)}"
+        f"\n{_REPAIR}"
+    )
+
+
+def _report_failure(trial: Trial, of_recording: Exception) -> None:
+    """Tracing does not check every type. Other failures may be due to an example's placeholders."""
+    try:
+        trial.of_code()
+    except Exception as error:
+        if re.search("dtype|scalar type", message := str(error).strip().split("\n")[0]):
+            at = line_of(list(traceback.walk_tb(error.__traceback__))[::-1])
+            raise CaptureError(
+                f"The loss fails on this batch at {at or 'an unknown line'}, also without Piper: "
+                f"{message}\nConvert the batch or the model, so that loss(model, batch) runs."
+            ) from error
+    else:
+        raise CaptureError(
+            "The trace is not the program: the function runs on this batch, but its trace fails with "
+            f"{type(of_recording).__name__}: {of_recording}\n{_REPAIR}"
+        ) from of_recording
+
+
+def _attempt(run: Callable[[], Outcome]) -> Outcome | None:
+    try:
+        outcome = run()
+    except Exception:
+        return None
+    has_values = all(type(each) is torch.Tensor and not each.is_meta for each in outcome.values())
+    return outcome if has_values else None  # a cache may still hold a tensor of the export
+
+
+def _difference(
+    got: Outcome, wanted: Outcome, tolerance: float, nudged: Outcome | None = None
+) -> _Difference | None:
+    """The first array that differs by more than rounding explains."""
+    norms = {label: _norm(each) for label, each in wanted.items()}
+    gradients = [n for label, n in norms.items() if label.startswith(GRADIENT) and math.isfinite(n)]
+    for label in (label for label in wanted if label in got and math.isfinite(norms[label])):
+        # What is 0 in theory, as the gradient of a bias before a norm, is all rounding.
+        floor = max(*gradients, 0.01) / 100 if label.startswith(GRADIENT) else 0.01
+        scale, error = max(norms[label], floor), _distance(got[label], wanted[label])
+        allowed = tolerance * scale
+        if nudged and label in nudged:
+            allowed += 4 * _distance(nudged[label], wanted[label])
+        if error > allowed:
+            return _Difference(label, error / (norms[label] or scale))
+    return None
+
+
+def _wide(tensor: torch.Tensor) -> torch.Tensor:
+    is_wide = tensor.itemsize >= 4 and (tensor.is_floating_point() or tensor.is_complex())
+    return tensor.detach() if is_wide else tensor.detach().double()
+
+
+def _norm(tensor: torch.Tensor) -> float:
+    return float(torch.linalg.vector_norm(_wide(tensor)))
+
+
+def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
+    if first.shape != second.shape:
+        return math.inf
+    distance = _norm(_wide(first) - _wide(second).to(first.device))
+    return math.inf if math.isnan(distance) else distance
+
+
+def _tolerance(recording: Recording) -> float:
+    arrays = (recording.tape.values[v] for each in recording.operations for v in each.outputs)
+    types = {array.dtype for array in arrays if is_float(array)}
+    return max((_TOLERANCES.get(name, _NARROW_TOLERANCE) for name in types), default=1e-9)
+
+
+def _trial(recording: Recording, batch: Tree, resizing: Resizing | None = None) -> Trial | None:
+    """None if the model or the batch has no values. What is not of the batch is made up."""
+    tape, generator = recording.tape, torch.Generator().manual_seed(0)
+    weights = {name: tensor_at(recording.step.model, name) for name in recording.weights}
+    if any(each.is_meta for each in (*weights.values(), *batch.leaves)):
+        return None
+    if _seconds(recording, 0) > max(_MOST, _MOST_PER_OPERATION * len(recording.operations)):
+        return None
+
+    def given(value: int) -> torch.Tensor:
+        if value in tape._leaves:
+            leaf: torch.Tensor = batch.leaves[tape._leaves[value]]
+            return leaf
+        array = tape.values[value]
+        shape = list(array.shape)
+        if resizing and shape[:1] == [resizing.recorded_rows]:
+            shape[0] = resizing.rows
+        if not is_float(array):
+            return torch.ones(shape, dtype=dtype_of(array), device="cpu")
+        made = torch.randn(shape, generator=generator, device="cpu")
+        return made.to(dtype_of(array)).requires_grad_()
+
+    leaves = (leaf for tree in recording.step.trees for leaf in tree.leaves)
+    device = next((each.device for each in (*weights.values(), *leaves)), torch.device("cpu"))
+    with torch.inference_mode(False):
+        inputs = list(map(given, recording.inputs))
+    # Of a part before the last, a first result that is a scalar is rare, and only narrows the trial.
+    has_loss = all(tape.values[value].size == 1 for value in recording.results[:1])
+    return Trial(recording, inputs, weights, device, has_loss and bool(recording.results), resizing)
+
+
+def _rows(recording: Recording, batch: Batch) -> int:
+    """How many the batch has, or 1 if it cannot be made smaller."""
+    lengths = {len(leaf) for leaf, cut in zip(batch.tree.leaves, batch.split, strict=True) if cut}
+    return lengths.pop() if len(lengths) == 1 and recording.weights else 1
+
+
+def _seconds(recording: Recording, share: float) -> float:
+    """Roughly how long both runs take on this share of the batch."""
+    values, products, elements = recording.tape.values, 0.0, 0
+    for operation in recording.operations:
+        if operation.rearranges or not operation.outputs:
+            continue
+        made = values[operation.outputs[0]]
+        elements += made.size
+        shapes = [values[value].shape for value in operation.inputs]
+        if operation.name in _PRODUCTS:
+            products += made.size * max(shape[-1] for shape in shapes[:2] if shape)
+        elif operation.name.startswith("conv") and len(shapes) > 1:
+            products += made.size * math.prod(shapes[1][1:])
+    held = sum(values[value].size for value in recording.weights.values())
+    return share * (products * 2.5e-10 + elements * 6e-9) + held * 1.2e-8

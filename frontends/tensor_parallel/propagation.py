@@ -1,0 +1,178 @@
+"""Follows the cuts of weights through a tape, operation by operation."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import accumulate
+
+from piper.frontends.tape import Operation, Tape, at
+from piper.frontends.tensor_parallel.axes import Axes, Dividers, reshaped
+from piper.ir.sharding import Cut
+
+_CHOICES = ("argmax", "argsort", "sort", "top_k", "topk")
+
+
+@dataclass
+class Blocked(Exception):
+    """A cut cannot pass. `weights` are those whose cuts it comes from."""
+
+    weights: frozenset[str]
+    problem: str
+    sections: Sequence[float] = ()
+    """If cutting the weights in sections would help: where those begin, as shares of the axis."""
+    reduces: bool = False
+    """Whether it would have ended in a sum or a choice over the cut axis, as a router's does."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """An operation that each device does a share of."""
+
+    operation: Operation
+    label: Hashable = None
+    cut: Cut | None = None
+    """Of its first input that has one."""
+    taken: Mapping[int, Cut] = field(default_factory=dict)
+    """By position: whole inputs of which each device takes its own part."""
+    reduces: str | None = None
+
+
+class Spreading:
+    """Shapes stay those of the whole arrays. `tape` is a scratch copy, which gains values."""
+
+    def __init__(self, tape: Tape, dividers: Dividers, ways: int, cuts: Mapping[str, Cut]) -> None:
+        self.tape, self._dividers, self.ways = tape, dividers, ways
+        self.cuts = {value: cuts[name] for value, name in tape._names.items() if name in cuts}
+        self.origins = {value: frozenset([tape._names[value]]) for value in self.cuts}
+        self.steps: list[Step | Operation] = []
+        self.views: dict[int, Operation] = {}
+        self.renamed: dict[int, int] = {}
+        self.uneven: list[Blocked] = []
+        """Cuts that would pass, if only the axis divided."""
+
+    def run(self, operations: Sequence[Operation], whole: Sequence[int]) -> None:
+        """`whole` are values that must not be cut."""
+        for operation in operations:
+            self.visit(operation)
+        for value in (self.renamed.get(value, value) for value in whole):
+            if value in self.cuts:
+                raise Blocked(self.origins[value], "reaches a result, or state, that must be whole")
+
+    def before(self, operation: Operation, axes: Axes) -> None:
+        """A chance to cut more weights."""
+
+    def may_reduce(self, operation: Operation, axes: Axes, weights: frozenset[str]) -> bool:
+        return True
+
+    def axes(self, operation: Operation) -> Axes | None:
+        values = self.tape.values
+        if operation.payload is None:
+            return Axes.elementwise([values[operation.inputs[0]]], values[operation.outputs[0]])
+        divider = self._dividers(self.tape._part_of[operation])
+        return divider.axes(operation, values) if divider else None
+
+    def visit(self, operation: Operation) -> None:
+        tape, part = self.tape, self.tape._part_of[operation]
+        if not self.renamed.keys().isdisjoint(operation.inputs):
+            inputs = tuple(self.renamed.get(value, value) for value in operation.inputs)
+            tape._part_of[operation := replace(operation, inputs=inputs)] = part
+        if operation.rearranges:
+            self.views[operation.outputs[0]] = operation
+        axes = self.axes(operation)
+        if axes and axes.kind == "wrapper":
+            return self._spell_out(operation)
+        if axes:
+            self.before(operation, axes)
+        cut = [
+            position
+            for position, value in enumerate(operation.inputs)
+            if value in self.cuts and not (axes and axes.inputs[position] is None)
+        ]
+        if not cut:
+            return self.steps.append(operation)
+
+        weights = frozenset().union(*(self.origins[operation.inputs[each]] for each in cut))
+        blocked = Blocked(weights, f"cannot pass through {operation.name}{at(operation)}")
+        blocked.reduces = operation.name in _CHOICES
+        if axes is None:
+            raise blocked
+        first = self.cuts[operation.inputs[cut[0]]]
+        label = None if axes.kind == "reshape" else (axes.inputs[cut[0]] or ())[first.axis]
+        if label is not None and label in axes.spelled_out:
+            return self._spell_out(operation)
+        if axes.kind == "reshape":
+            shapes = (tape.values[each[0]].shape for each in (operation.inputs, operation.outputs))
+            step, found = Step(operation, None, first), [reshaped(first, *shapes)]
+        elif label == "sliced":
+            step, found = Step(operation, label, first), self._sliced(first, axes, blocked)
+        else:
+            step, found = self._along(label, first, operation, axes, blocked)
+        if None in found or (step.reduces and not self.may_reduce(operation, axes, weights)):
+            raise replace(blocked, reduces=bool(step.reduces))
+        for value, own in zip(operation.outputs, found, strict=False):
+            assert own
+            self.cuts[value], self.origins[value] = own, weights
+        for each in (first, *found, *step.taken.values()):
+            if each and (size := next((s for s in each.sections if s % self.ways), None)):
+                problem = f"meets an axis of {size} in {operation.name}{at(operation)}"
+                self.uneven.append(Blocked(weights, problem))
+        self.steps.append(step)
+
+    def _along(
+        self, label: Hashable, first: Cut, operation: Operation, axes: Axes, blocked: Blocked
+    ) -> tuple[Step, list[Cut | None]]:
+        def fitted(value: int, labels: Sequence[Hashable]) -> Cut | None:
+            """The same sections in proportion, as keys have fewer heads than queries."""
+            axis, total = labels.index(label), sum(first.sections)
+            size = self.tape.values[value].shape[axis]
+            exact = all(each * size % total == 0 for each in first.sections)
+            return (
+                Cut(axis, tuple(each * size // total for each in first.sections)) if exact else None
+            )
+
+        taken = {}
+        for position, (value, labels) in enumerate(zip(operation.inputs, axes.inputs, strict=True)):
+            shape = self.tape.values[value].shape
+            spans = label is not None and label in (labels or ()) and labels
+            wanted = fitted(value, spans) if spans and shape[spans.index(label)] > 1 else None
+            if labels is not None and value in self.cuts:
+                if self.cuts[value] != wanted:
+                    raise blocked
+            elif wanted:
+                taken[position] = wanted
+            elif spans and shape[spans.index(label)] > 1:
+                raise blocked
+        if label in axes.outputs[0]:
+            pairs = zip(operation.outputs, axes.outputs, strict=True)
+            return Step(operation, label, first, taken), [fitted(*pair) for pair in pairs]
+        if not axes.reduces or (axes.kind == "lookup" and len(first.sections) > 1):
+            raise blocked
+        return Step(operation, label, first, taken, axes.reduces), []
+
+    def _sliced(self, cut: Cut, axes: Axes, blocked: Blocked) -> list[Cut | None]:
+        ends = list(accumulate(cut.sections, initial=0))
+        wanted = {end for part in axes.parts for end in (part.start, part.stop)}
+        if not wanted <= set(ends) or "sliced" not in axes.outputs[0]:
+            raise replace(blocked, sections=[end / ends[-1] for end in wanted])
+        parts = (slice(ends.index(part.start), ends.index(part.stop)) for part in axes.parts)
+        return [
+            Cut(cut.axis, cut.sections[part]) if part.stop > part.start else None for part in parts
+        ]
+
+    def _spell_out(self, operation: Operation) -> None:
+        tape = self.tape
+        tape._part, tape.operations = tape._part_of[operation], []
+        divider = self._dividers(tape._part)
+        assert divider
+        results = divider.spell_out(operation, tape)
+        for each in tape.operations:
+            self.visit(each)
+        for old, new in zip(operation.outputs, results, strict=True):
+            self.renamed[old] = self.renamed.get(new, new)
+
+    def behind(self, value: int) -> tuple[int, list[Operation]]:
+        """What `value` is a view or a cast of, and the operations in between, first to last."""
+        chain: list[Operation] = []
+        while value in self.views:
+            chain.insert(0, self.views[value])
+            value = chain[0].inputs[0]
+        return value, chain

@@ -1,0 +1,231 @@
+"""One attempt to cut weights as they come, and what is learnt from it for the next."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+from piper.errors import StrategyError
+from piper.frontends.tape import Operation, Tape
+from piper.frontends.tensor_parallel.axes import Axes, Dividers, reshaped
+from piper.frontends.tensor_parallel.propagation import Blocked, Spreading
+from piper.ir.regions import Array
+from piper.ir.sharding import Cut
+from piper.util import printing
+
+
+@dataclass(frozen=True)
+class Request:
+    candidates: Collection[str]
+    columns: Collection[str] | None
+    rows: Collection[str] | None
+    """Both are None if the weights are to be found."""
+
+
+def refusal(blocked: Blocked, repair: str) -> StrategyError:
+    return StrategyError(
+        f"The cut of {printing.some(sorted(blocked.weights))} {blocked.problem}{repair}"
+    )
+
+
+def is_matrix(array: Array) -> bool:
+    return sum(size > 1 for size in array.shape) > 1
+
+
+@dataclass
+class Lessons:
+    """What earlier trials showed."""
+
+    settled: dict[str, Cut]
+    """Cut from the start: by an earlier directive, or as a tied embedding is for its later use."""
+    sections: dict[str, set[float]] = field(default_factory=dict)
+    left_whole: dict[str, Blocked] = field(default_factory=dict)
+    of_blocks: set[str] = field(default_factory=set)
+    """The matrices in tagged layers that do not narrow their input, as a router's does."""
+    narrow: set[str] = field(default_factory=set)
+    """The matrices that are meant to stay whole: routers', and those of low-rank adapters."""
+    head: str = ""
+    """The last matrix. Only its cut may end in sums other than a matmul's, as in a cross-entropy."""
+    vocabulary: int = 0
+
+    def learn_from(self, blocked: Blocked, trial: "Trial") -> None:
+        [name, *others] = blocked.weights
+        if not others and not self.sections.setdefault(name, set()).issuperset(blocked.sections):
+            self.sections[name].update(blocked.sections)
+        elif trial.finds and (fresh := blocked.weights - self.left_whole.keys()):
+            self._leave_whole(fresh, blocked)
+            if blocked.reduces and fresh <= trial.narrowing and self.head not in fresh:
+                self.narrow |= fresh
+        else:
+            raise refusal(
+                blocked, ".\nLeave it out of columns=, or name the matrix after it in rows=."
+            )
+
+    def _leave_whole(self, names: Collection[str], blocked: Blocked) -> None:
+        self.left_whole.update(dict.fromkeys(names, blocked))
+        if self.head in names:
+            self.vocabulary = 0
+            self.settled.pop(self.head, None)
+
+    def learn_from_success(self, trial: "Trial") -> bool:
+        """Whether another trial would go differently."""
+        if trial.finds and not self.head and trial.last:
+            self.head = trial.last
+            self.left_whole.pop(self.head, None)
+            return True
+        uneven = next((each for each in trial.uneven if self.head in each.weights), None)
+        if uneven and self.head not in self.left_whole:
+            problem = f"{uneven.problem}, which does not divide among {trial.ways} devices"
+            self._leave_whole([self.head], Blocked(uneven.weights, problem))
+            return True
+        cuts = self.settled | trial.chosen
+        if self.head in trial.columns and not self.vocabulary:
+            self.vocabulary = sum(cuts[self.head].sections)
+            return True
+        late = {name: cuts[name] for name in trial.used_whole & trial.chosen.keys()}
+        self.settled |= late
+        return bool(late)
+
+
+class Trial(Spreading):
+    """One pass over the tape, which cuts each weight as it comes to it."""
+
+    def __init__(
+        self, tape: Tape, dividers: Dividers, ways: int, request: Request, lessons: Lessons
+    ) -> None:
+        super().__init__(tape, dividers, ways, lessons.settled)
+        self._request, self._lessons, self.finds = request, lessons, request.columns is None
+        self.chosen: dict[str, Cut] = {}
+        self.columns: set[str] = set()
+        self.used_whole: set[str] = set()
+        self.last = ""
+        self.narrowing: set[str] = set()
+        self.multiplied: set[str] = set()
+        """The matrices that go into a matmul or a loop, as they are or not."""
+        self._made_of = {
+            value: {name} if is_matrix(tape.values[value]) else set[str]()
+            for value, name in tape._names.items()
+        }
+        self._results: dict[int, str] = {}
+        """The values that are products with a matrix, each with its name."""
+
+    def visit(self, operation: Operation) -> None:
+        axes, known = self.axes(operation), [self._made_of.get(v) for v in operation.inputs]
+        matrices = set[str]().union(*filter(None, known))
+        if operation.inputs and None not in known and operation.name != "scan":
+            self._made_of.update(dict.fromkeys(operation.outputs, matrices))
+        elif (axes and axes.kind == "product") or operation.name in ("scan", "while"):
+            self.multiplied |= matrices
+        super().visit(operation)
+        for value in operation.outputs:
+            if value in self._results and value in self.renamed:
+                self._results[self.renamed[value]] = self._results[value]
+
+    def may_reduce(self, operation: Operation, axes: Axes, weights: frozenset[str]) -> bool:
+        cut = (self.behind(value)[0] for value in operation.inputs if value in self.cuts)
+        if axes.kind in ("product", "lookup") and any(value in self.tape._names for value in cut):
+            return True
+        if axes.kind == "product" and any(self._matrix(value) for value in operation.inputs):
+            return False  # it would work on a whole copy of that matrix
+        return not self.finds or weights <= {self._lessons.head, *self._lessons.settled}
+
+    def _matrix(self, value: int) -> str | None:
+        name = self.tape._names.get(self.behind(value)[0])
+        return name if name and is_matrix(self.tape._weights[name].array) else None
+
+    def before(self, operation: Operation, axes: Axes) -> None:
+        if axes.kind not in ("product", "lookup"):
+            return
+        for position, value in enumerate(operation.inputs[: 1 if axes.kind == "lookup" else None]):
+            if name := self._matrix(value):
+                self.last = name if axes.kind == "product" else self.last
+                if axes.kind == "product":
+                    self._note_product(name, position, operation, axes)
+                if value in self.cuts:
+                    continue
+                allowed = name in self._request.candidates
+                wanted = self._wanted(name, position, operation, axes) if allowed else None
+                if not wanted or not self._cut(value, wanted, name):
+                    self.used_whole.add(name)
+
+    def _note_product(self, name: str, position: int, operation: Operation, axes: Axes) -> None:
+        """A matrix that narrows and one that at once widens again are an adapter, not an MLP."""
+        array = self.tape.values[operation.inputs[position]]
+        sizes = zip(axes.inputs[position] or (), array.shape, strict=True)
+        inputs = math.prod(size for label, size in sizes if label not in axes.outputs[0])
+        self._results[operation.outputs[0]] = name
+        if array.size < inputs**2:
+            self.narrowing.add(name)
+        for source in (self.behind(value)[0] for value in operation.inputs):
+            if self._results.get(source) in self.narrowing and array.size > inputs**2:
+                first = self._results[source]
+                self._lessons.narrow |= {first, name}
+                if self.finds and source in self.cuts and first not in self._lessons.left_whole:
+                    raise Blocked(frozenset([first]), "is that of an adapter")
+
+    def _wanted(self, name: str, position: int, operation: Operation, axes: Axes) -> Cut | None:
+        request, lessons = self._request, self._lessons
+        labels, array = axes.inputs[position] or (), self.tape.values[operation.inputs[position]]
+        sizes = {x: n for x, n in zip(labels, array.shape, strict=True) if x is not None and n > 1}
+        summed = [label for label in sizes if label not in axes.outputs[0]]
+        if axes.kind == "lookup":
+            if not summed or not (
+                sizes[summed[0]] == lessons.vocabulary
+                if self.finds
+                else name in (request.rows or ())
+            ):
+                return None
+            if name == lessons.head:
+                self.columns.add(name)
+            return Cut(labels.index(summed[0]), (sizes[summed[0]],))
+        others = [
+            pair
+            for pair in zip(operation.inputs, axes.inputs, strict=True)
+            if pair[1] is not labels
+        ]
+        for value, own in others:
+            if own and (cut := self.cuts.get(value)):
+                fits = own[cut.axis] in summed and (self.finds or name in (request.rows or ()))
+                return Cut(labels.index(own[cut.axis]), cut.sections) if fits else None
+        shared = {x for value, own in others if not self._is_weight(value) for x in own or ()}
+        free = [label for label in sizes if label not in summed and label not in shared]
+        if not free or (
+            name in lessons.left_whole if self.finds else name not in (request.columns or ())
+        ):
+            return None
+        if operation.tags.without("PART") and name not in self.narrowing:
+            lessons.of_blocks.add(name)
+        self.columns.add(name)
+        return Cut(labels.index(free[0]), (sizes[free[0]],))
+
+    def _is_weight(self, value: int) -> bool:
+        return self.behind(value)[0] in self.tape._names
+
+    def _cut(self, value: int, wanted: Cut, name: str) -> bool:
+        """Cuts the weight so that its view `value` is cut as `wanted`."""
+        weight, chain = self.behind(value)
+        cut: Cut | None = wanted
+        for view in reversed(chain):
+            cut = cut and self._back_through(view, cut)
+        if cut is None:
+            return False
+        if shares := self._lessons.sections.get(name):
+            size = sum(cut.sections)
+            ends = sorted({0, size, *(round(share * size) for share in shares)})
+            cut = Cut(cut.axis, tuple(b - a for a, b in pairwise(ends)))
+        self.chosen[name] = self.cuts[weight] = cut
+        self.origins[weight] = frozenset([name])
+        for view in chain:
+            self.visit(view)
+        return True
+
+    def _back_through(self, view: Operation, cut: Cut) -> Cut | None:
+        if (axes := self.axes(view)) is None:
+            return None
+        source, result = (self.tape.values[each[0]].shape for each in (view.inputs, view.outputs))
+        if axes.kind == "reshape":
+            return reshaped(cut, result, source)
+        label, labels = axes.outputs[0][cut.axis], axes.inputs[0] or ()
+        if label is None or label not in labels or source[labels.index(label)] != result[cut.axis]:
+            return None
+        return Cut(labels.index(label), cut.sections)

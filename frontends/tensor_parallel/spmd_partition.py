@@ -1,0 +1,144 @@
+"""Rewrites a tape as what one device of a tensor-parallel group computes.
+
+Every device of the group runs the same tape. They differ in their weights, and in the vectors of
+indices that tell each which part of an axis is its own.
+"""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from piper.frontends.partition.regions import views_of
+from piper.frontends.tape import Operation, Sharing, Tape, ancestors, descendants
+from piper.frontends.tensor_parallel.auto_plan import indivisible
+from piper.frontends.tensor_parallel.axes import Dividers
+from piper.frontends.tensor_parallel.propagation import Blocked, Spreading, Step
+from piper.frontends.tensor_parallel.search import refusal
+from piper.ir.regions import Array
+from piper.ir.sharding import Cut, Cuts
+
+
+class Local:
+    def __init__(self, tape: Tape, reports: Sequence[int], dividers: Dividers, cuts: Cuts) -> None:
+        self.tape, self._dividers, self._ways = tape.scratch(), dividers, cuts.ways
+        self._spreading = spreading = Spreading(self.tape, dividers, cuts.ways, cuts.weights)
+        try:
+            spreading.run(ancestors(tape.operations, reports), reports)
+        except Blocked as blocked:
+            raise refusal(
+                blocked, " at this shape of microbatch.\nTry larger microbatches."
+            ) from None
+        if spreading.uneven:
+            raise indivisible(spreading.uneven[0], cuts.ways)
+
+        tape, self.indices = self.tape, dict[int, torch.Tensor]()
+        """For each vector of indices: every device's own, one in each row."""
+        self._vectors: dict[tuple[int, ...], int] = {}
+        self._renamed: dict[int, int] = {}
+        self._shared: set[Operation] = set()
+        self._sharing = tape._sharing = Sharing(cut=set(spreading.cuts))
+        for value, cut in spreading.cuts.items():
+            tape.values[value] = cut.local(tape.values[value], cuts.ways)
+        tape.operations = []
+        for step in spreading.steps:
+            if isinstance(step, Step):
+                self._add_share(step)
+            else:
+                self._add(step)
+        self.reports = [self._reported(spreading.renamed.get(value, value)) for value in reports]
+        self._number_phases()
+
+    def _add(self, operation: Operation) -> None:
+        self.tape._part = self.tape._part_of[operation]
+        self.tape.add(
+            replace(operation, inputs=tuple(self._renamed.get(v, v) for v in operation.inputs))
+        )
+
+    def _held(self, cut: Cut) -> int:
+        if cut.sections not in self._vectors:
+            table = torch.tensor([cut.held(rank, self._ways) for rank in range(self._ways)]).int()
+            vector = self._vectors[cut.sections] = self.tape.value(
+                Array((table.shape[1],), "int32", 4)
+            )
+            self.indices[vector] = table
+        return self._vectors[cut.sections]
+
+    def _entering(self, value: int, user: Operation) -> int:
+        """Takes the views of a whole value again, so that all its users share one sum of its gradient."""
+        source, views = self._spreading.behind(value)
+        parts = self.tape._part_of
+        if value in self._spreading.cuts or any(parts[view] != parts[user] for view in views):
+            return self._renamed.get(value, value)
+        value = self._renamed.get(source, source)
+        for view in views:
+            output = self.tape.value(self.tape.values[view.outputs[0]])
+            self.tape.add(replace(view, inputs=(value,), outputs=(output,), tags=user.tags))
+            value = output
+        return value
+
+    def _add_share(self, step: Step) -> None:
+        tape, operation, start = self.tape, step.operation, len(self.tape.operations)
+        tape._part = tape._part_of[operation]
+        divider = self._dividers(tape._part)
+        inputs = [self._entering(v, operation) for v in operation.inputs]
+        assert step.cut
+        for position, cut in step.taken.items():
+            assert divider
+            inputs[position] = divider.take(
+                operation, tape, inputs[position], cut.axis, self._held(cut)
+            )
+        operation = replace(operation, inputs=tuple(inputs))
+        if divider and operation.payload is not None:
+            held = functools.partial(self._held, step.cut)
+            results = divider.localise(operation, tape, self._ways, step.label, held)
+        else:
+            tape.add(operation)
+            results = operation.outputs
+        self._renamed.update(zip(operation.outputs, results, strict=True))
+        self._shared.update(tape.operations[start:])
+        if step.reduces:
+            self._sharing.sums.update(dict.fromkeys(results, step.reduces))
+        else:
+            self._sharing.cut.update(results)
+        self._sharing.cut.update(
+            value
+            for each in tape.operations[start:]
+            for value in each.outputs
+            if value not in results
+        )
+
+    def _reported(self, value: int) -> int:
+        """The host is given a sum by the region after it."""
+        value = self._renamed.get(value, value)
+        if value not in self._sharing.sums:
+            return value
+        maker = next(each for each in self.tape.operations if value in each.outputs)
+        self.tape._part, copy = self.tape._part_of[maker], self.tape.value(self.tape.values[value])
+        self.tape.operations.insert(
+            self.tape.operations.index(maker) + 1, made := Operation.copy(value, copy, maker.tags)
+        )
+        self.tape._part_of[made] = self.tape._part
+        return copy
+
+    def _number_phases(self) -> None:
+        """A phase ends with each sum, and wherever shared work meets work that every device repeats.
+
+        What has no gradient and draws no random numbers can go in either.
+        """
+        tape, sharing = self.tape, self._sharing
+        live = ancestors(tape.operations, self.reports)
+        learned, of_weights = descendants(live, tape._trained), views_of(live, tape._names)
+        phase, shared = 0, None
+        for operation in live:
+            repeated = operation.random or not learned.isdisjoint(operation.outputs)
+            if of_weights.keys().isdisjoint(operation.outputs) and (
+                operation in self._shared or repeated
+            ):
+                phase += shared is not None and shared != (operation in self._shared)
+                if shared := operation in self._shared:
+                    sharing.shared.add(phase)
+            sharing.phases.update(dict.fromkeys(operation.outputs, phase))
+            if not sharing.sums.keys().isdisjoint(operation.outputs):
+                phase, shared = phase + 1, None

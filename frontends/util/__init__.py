@@ -1,0 +1,1 @@
+"""Arrays, trees, name patterns and torch's own settings, which every frontend uses."""

@@ -1,0 +1,101 @@
+"""Arrays cross between frameworks, and between processes, as torch tensors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+
+from piper.errors import BatchError
+from piper.ir.regions import Array
+
+_NARROW_FLOATS = ("bfloat16", "float8")
+"""NumPy has these only as extensions, which torch does not read."""
+
+_imported: ContextVar[list[torch.Tensor] | None] = ContextVar("piper imports", default=None)
+
+
+def as_tensor(array: Any) -> torch.Tensor:
+    """A tensor on the same memory as `array`, which may belong to any framework with DLPack."""
+    if isinstance(array, torch.Tensor):
+        return array
+    tensor = torch.from_dlpack(array)
+    if (imported := _imported.get()) is not None:
+        imported.append(tensor)
+    return tensor
+
+
+def wait_for(array: Any) -> None:
+    """Makes torch's current stream wait for the work that computes `array`, of any framework.
+
+    DLPack has the array's framework see to that, so on a GPU the host does not wait. The exception
+    is JAX's types that torch lacks, such as int4, which DLPack cannot bring.
+    """
+    if isinstance(array, torch.Tensor):
+        return
+    dtype = getattr(array, "dtype", None)
+    if isinstance(dtype, np.dtype) and not can_hold(dtype):
+        array.block_until_ready()
+    else:
+        torch.from_dlpack(array)
+
+
+@contextmanager
+def keeping_imports() -> Iterator[list[torch.Tensor]]:
+    """Collects, and so keeps alive, the other frameworks' arrays that torch takes inside the block."""
+    imported: list[torch.Tensor] = []
+    token = _imported.set(imported)
+    try:
+        yield imported
+    finally:
+        _imported.reset(token)
+
+
+def on_host(array: Any) -> torch.Tensor:
+    """`array` as a CPU tensor with no history. It is a copy only where it has to be."""
+    if isinstance(array, np.ndarray | np.generic):
+        array = np.require(array, requirements=["C", "W"])
+        if array.dtype.name.startswith(_NARROW_FLOATS):
+            bits = torch.from_numpy(array.view(f"uint{8 * array.itemsize}"))
+            return bits.view(getattr(torch, array.dtype.name))
+        return torch.from_numpy(array)
+    tensor = as_tensor(array).detach()
+    return tensor if tensor.is_meta else tensor.cpu()
+
+
+@cache
+def can_hold(dtype: np.dtype[Any]) -> bool:
+    """Whether `on_host` takes NumPy arrays of this type."""
+    is_known = issubclass(dtype.type, np.number | np.bool_) or dtype.name.startswith(_NARROW_FLOATS)
+    return is_known and hasattr(torch, dtype.name)
+
+
+def array_of(tensor: torch.Tensor) -> Array:
+    return Array(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor.itemsize)
+
+
+def dtype_of(array: Array) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, array.dtype)
+    return dtype
+
+
+def is_float(array: Array) -> bool:
+    return array.dtype.startswith(("float", "bfloat", "complex"))
+
+
+def cast(name: str, tensor: torch.Tensor, array: Array) -> torch.Tensor:
+    """`tensor` in the type of `array`, provided that no value changes."""
+    narrow = tensor.to(dtype_of(array))
+    if narrow is not tensor:
+        back = narrow.to(tensor.dtype)
+        if (changed := (back != tensor) & ~tensor.isnan()).any():
+            raise BatchError(
+                f"{f'The array {name!r}' if name else 'The batch'} is {array_of(tensor).dtype}, which "
+                f"the framework narrows to {array.dtype}: {tensor[changed][0].item()} would become "
+                f"{back[changed][0].item()}.\n"
+                f"Convert it to {array.dtype} yourself, or turn on 64-bit types in the framework."
+            )
+    return narrow

@@ -1,0 +1,43 @@
+"""Finds the model's own line among the frames of a framework and of Piper."""
+
+import os
+from collections.abc import Iterable
+from functools import cache
+
+from piper.util import source_info
+
+_STANDARD = os.path.join(os.path.dirname(os.__file__), "")
+_FRAMEWORKS = tuple(
+    f"-packages{os.sep}{name}{os.sep}".replace("/", os.sep)
+    for name in (
+        "einops", "equinox", "flax", "jax", "jaxlib", "jaxtyping", "numpy", "optax", "sympy", "torch",
+        "transformers/utils",
+    )
+)  # fmt: skip
+_TRACER = os.path.join(source_info.PACKAGE, "frontends", "captured", "specialization.py")
+_WRAPPERS = (os.path.join("transformers", "modeling_layers.py"), "typing_extensions.py")
+
+
+@cache
+def is_model_file(filename: str) -> bool:
+    """Whether it may hold a model: the user's own, a library's, or the built-in transformer."""
+    if filename.startswith(source_info.PACKAGE):
+        return filename.endswith("transformer.py")
+    if filename.startswith(("<string>", "<frozen", "<eval_with_key>")):
+        return False
+    if filename.startswith(_STANDARD) and "-packages" not in filename:
+        return False
+    return not filename.endswith(_WRAPPERS) and not any(each in filename for each in _FRAMEWORKS)
+
+
+def model_line(frames: Iterable[tuple[str, int | None]], libraries: tuple[str, ...]) -> str:
+    """The first of `frames`, given innermost first, that is in none of the `libraries`' folders.
+
+    The frames from which the trace was asked for do not count: they differ from one trace to the next.
+    """
+    for filename, number in frames:
+        if filename == _TRACER:
+            break
+        if is_model_file(filename) and not filename.startswith(libraries):
+            return source_info.line(filename, number)
+    return ""

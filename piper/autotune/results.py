@@ -1,0 +1,80 @@
+"""What `search` returns."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import overload
+
+import piper
+from piper import Directive, Timeline
+from piper.util import printing
+from piper.util.display import Displayed
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Candidate(Displayed):
+    """A strategy, and its prediction. It prints as Python that makes the strategy."""
+
+    name: str
+    strategy: Directive
+    timeline: Timeline
+    step_time: float
+    peak_memory: int
+    """On the fullest device."""
+
+    def __repr__(self) -> str:
+        figures = f"{printing.duration(self.step_time)}, peak {printing.size(self.peak_memory)}"
+        return f"<Candidate {self.name}: {figures}>"
+
+    def __str__(self) -> str:
+        written = getattr(self.strategy, "__name__", None) or repr(self.strategy)
+        called = set(re.findall(r"(\w+)\(", written))
+        imports = [
+            f"from {module.__name__} import {', '.join(names)}"
+            for module in (piper, piper.schedules)
+            if (names := sorted(called.intersection(module.__all__)))
+        ]
+        return "\n".join([*imports, "", f"# {repr(self)[11:-1]}", f"strategy = {written}"]).lstrip()
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Candidates(Sequence[Candidate], Displayed):
+    """Those that fit, the fastest first. They print as a table."""
+
+    fitting: Sequence[Candidate]
+    too_large: Sequence[Candidate]
+    """Those over the limit, the smallest first."""
+    refused: Sequence[tuple[str, str]]
+    """The names of those that did not compile, and why."""
+    memory_limit: float | None
+    finished: bool
+    """Whether the search ran out of things to try, and not out of time."""
+
+    @overload
+    def __getitem__(self, index: int) -> Candidate: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[Candidate]: ...
+    def __getitem__(self, index: int | slice) -> Candidate | Sequence[Candidate]:
+        return self.fitting[index]
+
+    def __len__(self) -> int:
+        return len(self.fitting)
+
+    def __repr__(self) -> str:
+        counts = {"fit": self.fitting, "too large": self.too_large, "refused": self.refused}
+        told = ", ".join(f"{len(each)} {what}" for what, each in counts.items() if each)
+        return f"<Candidates: {told}{'' if self.finished else '; time ran out'}>"
+
+    def _table(self, most: int) -> list[list[str]]:
+        return [["step", "peak", "bubble", "strategy"]] + [
+            [
+                printing.duration(each.step_time),
+                printing.size(each.peak_memory),
+                f"{each.timeline.bubble:.1%}",
+                each.name,
+            ]
+            for each in self.fitting[:most]
+        ]
+
+    def __str__(self) -> str:
+        return f"{repr(self)[1:-1]}\n{printing.table(self._table(10))}"

@@ -1,0 +1,133 @@
+"""Sorts devices into classes that have the same timeline, so that one of each is simulated.
+
+With equal hardware, a class is a mesh. A device that is slower, or wired differently, is set apart,
+and then in turn those that communicate with it: colour refinement, until nothing more splits.
+"""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from piper.graph import Graph
+from piper.ir.nodes import Mesh, Node
+
+Numbers = NDArray[np.int64]
+Pattern = tuple[tuple[Mesh, ...], bool]
+"""A collective's groups and True, or the meshes of any other node and False."""
+
+
+class Topology:
+    """How devices differ. As it stands, they do not."""
+
+    def check(self, devices: Sequence[int]) -> None:
+        """Raises if it cannot describe these."""
+
+    def kind(self, device: int) -> Hashable:
+        """Equal for devices of the same speed."""
+        return None
+
+    def sharing(self, device: int) -> Hashable:
+        """Equal for devices that contend for one link or core."""
+        return device
+
+    def roles(self, group: Mesh) -> Sequence[Hashable]:
+        """For each device of a transfer or a collective: how it is connected to the others."""
+        return [None] * len(group)
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """Where a node runs: those of its groups that start and end at the same times."""
+
+    groups: tuple[Mesh, ...]
+    """For compute, single devices. For a transfer, each sender with its receiver."""
+    classes: tuple[int, ...]
+    """Those that take part."""
+    watched: frozenset[int]
+    """One device of each class. Only loads on their resources need be given."""
+
+
+class Sites:
+    def __init__(self, graph: Graph, topology: Topology | None) -> None:
+        self._actions = graph._dag.actions
+        meshes = graph._work.meshes
+        self._colours = {device: at for at, mesh in enumerate(meshes) for device in mesh}
+        if topology:
+            topology.check(sorted(self._colours))
+            self._refine(topology, {self._pattern(node) for node in graph._dag.nodes})
+        members: dict[int, list[int]] = defaultdict(list)
+        for device, colour in self._colours.items():
+            members[colour].append(device)
+        self.classes: list[Mesh] = [tuple(members[colour]) for colour in range(len(members))]
+        self.within = {m: sorted({self._colours[device] for device in m}) for m in meshes}
+        """The classes of each mesh."""
+        self._watched = frozenset(devices[0] for devices in self.classes)
+        self.hosts = [Site(((c[0],),), (at,), self._watched) for at, c in enumerate(self.classes)]
+        """For each class: where the work of one device's host is done."""
+        self._sites: dict[object, list[Site]] = {}
+
+    def of(self, node: Node) -> list[Site]:
+        pattern = self._pattern(node)
+        if pattern not in self._sites:
+            alike: dict[tuple[int, ...], list[Mesh]] = defaultdict(list)
+            for group in _groups(*pattern):
+                alike[tuple(sorted({self._colours[device] for device in group}))].append(group)
+            self._sites[pattern] = [Site(tuple(g), c, self._watched) for c, g in alike.items()]
+        return self._sites[pattern]
+
+    def _pattern(self, node: Node) -> Pattern:
+        groups = self._actions[node.id].groups
+        return (groups, True) if groups else (node.meshes, False)
+
+    def _refine(self, topology: Topology, patterns: Iterable[Pattern]) -> None:
+        sharers: dict[Hashable, list[int]] = defaultdict(list)
+        for device in self._colours:
+            sharers[topology.sharing(device)].append(device)
+        ties: list[Sequence[int]] = [group for group in sharers.values() if len(group) > 1]
+        roles: list[Hashable] = [None for group in ties for _ in group]
+        for number, (lists, collective) in enumerate(patterns):
+            for group in _groups(lists, collective) if collective or len(lists) > 1 else ():
+                ties.append(group)
+                roles += ((number, role) for role in topology.roles(group))
+        # One entry for each device in each of its groups.
+        index = {device: at for at, device in enumerate(self._colours)}
+        member = np.array([index[device] for group in ties for device in group], dtype=int)
+        group_of = np.repeat(np.arange(len(ties)), [len(group) for group in ties])
+        role = _numbered(roles)
+        colour = _numbered((own, topology.kind(device)) for device, own in self._colours.items())
+        while ties:
+            own = _paired(colour[member], role)
+            company = _multisets(own, group_of, len(ties))
+            finer = _paired(
+                colour, _multisets(_paired(company[group_of], own), member, len(colour))
+            )
+            if finer.max() == colour.max():
+                break
+            colour = finer
+        self._colours = dict(zip(index, _numbered(colour.tolist()).tolist(), strict=True))
+
+
+def _groups(lists: tuple[Mesh, ...], collective: bool) -> Iterable[Mesh]:
+    return lists if collective else zip(*lists, strict=True)
+
+
+def _numbered(labels: Iterable[Hashable]) -> Numbers:
+    numbers: dict[Hashable, int] = {}
+    return np.array([numbers.setdefault(label, len(numbers)) for label in labels], dtype=np.int64)
+
+
+def _paired(first: Numbers, second: Numbers) -> Numbers:
+    """Small numbers that are equal where both are."""
+    return np.unique(first * (second.max() + 1) + second, return_inverse=True)[1].astype(np.int64)
+
+
+def _multisets(values: Numbers, owners: Numbers, count: int) -> Numbers:
+    """For each of `count` owners, a number that is equal for those with the same values."""
+    order = np.lexsort((values, owners))
+    edges = (np.searchsorted(owners[order], np.arange(count + 1)) * values.itemsize).tolist()
+    packed = values[order].tobytes()
+    return _numbered(packed[start:end] for start, end in pairwise(edges))

@@ -1,0 +1,193 @@
+"""Reads a strategy from a file, as people save them, and ignores nothing in it."""
+
+import difflib
+import json
+import os
+from collections.abc import Callable, Collection
+from pathlib import Path
+from typing import Any
+
+from piper.directives.base import Directive, chain, directive
+from piper.directives.basic import order, place, replicate, shard, split
+from piper.directives.json import values
+from piper.errors import PiperError, StrategyError
+from piper.graph import Graph
+from piper.ir import arguments
+from piper.ir.selectors import Selector, where
+from piper.ir.tags import check_tag
+from piper.util import io, printing
+from piper.util.limits import check_printable
+from piper.util.source_info import blame
+
+KEYS = {
+    "split": (("dim_name", "num_microbatches"), ("filter",)),
+    "place": (("filter", "devices"), ("stream",)),
+    "replicate": (
+        ("filter", "devices"),
+        ("reduce_stream", "gather_stream", "bucket_size", "shard_grads", "shard_params"),
+    ),
+    "shard": (("filter", "devices"), ("stream",)),
+    "order": (("filters",), ()),
+}
+"""Each operation's required and optional keys."""
+
+_PHASES = {"split": 0, "place": 1, "replicate": 2, "shard": 2, "order": 3}
+
+
+def load_strategy(path: str | os.PathLike[str]) -> Directive:
+    """Reads the JSON schedule format of the paper's authors.
+
+    As in their compiler, entries apply by phase whatever their order in the file: split, place,
+    replicate and shard, order. An error names the file and the entry, also when it comes later.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise StrategyError(f"load_strategy takes the path of a file, not {type(path).__name__}.")
+    with blame(os.fspath(path)):
+        entries = _parse(Path(path))
+    found: list[tuple[int, Directive]] = []
+    for number, given in enumerate(entries, 1):
+        with blame(f"{os.fspath(path)}, entry {number}"):
+            entry = _Entry(given)
+            found.append((_PHASES[entry.op], getattr(entry, entry.op)()))
+    return chain(*(each for _, each in sorted(found, key=lambda pair: pair[0])))
+
+
+@directive
+def replicate_on(graph: Graph, /, sel: Selector, on: list[int], **options: Any) -> Graph:
+    """`replicate` as the format has it, which repeats the devices that the work was placed on."""
+    replicated = replicate(sel, **options)(graph)
+    _check_placed(graph, sel, on, "replicates")
+    return replicated
+
+
+@directive
+def shard_on(graph: Graph, sel: Selector, on: list[int], stream: str | None = None) -> Graph:
+    sharded = shard(sel, stream=stream)(graph)
+    _check_placed(graph, sel, on, "shards")
+    return sharded
+
+
+def _check_placed(graph: Graph, sel: Selector, on: list[int], verb: str) -> None:
+    lists = dict.fromkeys(node.devices for node in graph.select(sel & where(KIND="compute")))
+    if sorted(on) not in map(sorted, lists):
+        raise StrategyError(
+            f"This {verb} on {on}, but {sel!r} is on {printing.some(list(map(list, lists)))}.\n"
+            'Give the work a "place" entry with the same devices.'
+        )
+
+
+def _parse(path: Path) -> list[Any]:
+    try:
+        data = io.read(path)
+    except PiperError as error:
+        raise StrategyError(str(error)) from None
+    try:
+        if not data.strip(b" \t\r\n\xef\xbb\xbf"):
+            raise StrategyError("The file is empty.\nA strategy is a JSON array of entries.")
+        # Given bytes, it tells UTF-8, -16 and -32 apart.
+        entries = json.loads(data, object_pairs_hook=values.Object)
+    except json.JSONDecodeError as error:
+        raise StrategyError(
+            f"This is not JSON. At line {error.lineno}, column {error.colno}: {error.msg}.\n"
+            "JSON has double quotes, no comments, and no comma before a closing bracket."
+        ) from None
+    except UnicodeDecodeError as error:
+        raise StrategyError(
+            f"This is not UTF-8 text, at byte {error.start}.\nSave it as UTF-8."
+        ) from None
+    except (ValueError, RecursionError) as error:
+        raise StrategyError(f"This JSON cannot be read: {error}.") from None
+    check_printable(entries)
+    if not isinstance(entries, list) or not entries:
+        raise StrategyError(
+            f"A strategy is an array of one or more entries, not {values.shown(entries)}.\n"
+            'For example: [{"op": "place", "filter": {}, "devices": [0]}]'
+        )
+    return entries
+
+
+def _choices(wrong: str, known: Collection[str]) -> str:
+    alike = difflib.get_close_matches(wrong.strip().lower(), known, n=1)
+    return f'Did you mean "{alike[0]}"?' if alike else f"Choose among {', '.join(known)}."
+
+
+class _Entry:
+    """Has a method for each operation, which makes its directive."""
+
+    def __init__(self, given: Any) -> None:
+        self.fields = fields = dict(values.as_object(given, "An entry"))
+        if "op" not in fields:
+            raise StrategyError(f'"op" is missing.\nChoose among {", ".join(KEYS)}.')
+        op = fields.pop("op")
+        self.op = op.strip().lower() if isinstance(op, str) else ""
+        if self.op not in KEYS:
+            raise StrategyError(f'There is no "op" {values.shown(op)}.\n{_choices(self.op, KEYS)}')
+        required, optional = KEYS[self.op]
+        if "device" in fields and "devices" in required:
+            if "devices" in fields:
+                raise StrategyError('"device" and "devices" are the same key.\nGive one of them.')
+            fields["devices"] = fields.pop("device")
+        for key in fields:
+            if key not in (known := (*required, *optional)):
+                raise StrategyError(
+                    f"{self.op} has no key {values.shown(key)}.\n{_choices(key, known)}"
+                )
+        for key in required:
+            if key not in fields:
+                raise StrategyError(f'{self.op} needs the key "{key}".')
+
+    def read(self, key: str, convert: Callable[[Any], Any]) -> Any:
+        """An optional key may be absent or null."""
+        if self.fields.get(key) is None and key in KEYS[self.op][1]:
+            return None
+        with values.within(f'"{key}"'):
+            return convert(self.fields[key])
+
+    def options(self, **converters: Callable[[Any], Any]) -> dict[str, Any]:
+        read = {key: self.read(key, convert) for key, convert in converters.items()}
+        return {key: value for key, value in read.items() if value is not None}
+
+    def split(self) -> Directive:
+        if self.read("filter", values.as_filter) not in (None, where()):
+            raise StrategyError(
+                'Microbatches go through the whole model.\nGive split "filter": {}.'
+            )
+        count = self.read(
+            "num_microbatches", lambda n: arguments.positive(values.as_number(n), "it")
+        )
+        check_tag(tag := self.read("dim_name", values.as_text), StrategyError)
+        return split(count, tag=tag)
+
+    def place(self) -> Directive:
+        sel, on = self.read("filter", values.as_filter), self.read("devices", values.as_devices)
+        return place(sel, on=on, **self.options(stream=values.as_stream))
+
+    def shard(self) -> Directive:
+        sel, on = self.read("filter", values.as_filter), self.read("devices", values.as_devices)
+        return shard_on(sel, on=on, **self.options(stream=values.as_stream))
+
+    def replicate(self) -> Directive:
+        sel, on = self.read("filter", values.as_filter), self.read("devices", values.as_devices)
+        gradients = self.read("shard_grads", values.as_flag)
+        weights = self.read("shard_params", values.as_flag)
+        options = {"zero": 3 if weights else 2 if gradients else 0}
+        options |= self.options(
+            reduce_stream=values.as_stream,
+            gather_stream=values.as_stream,
+            bucket_size=values.as_size,
+        )
+        if "bucket_size" in options:
+            options["bucket_mb"] = options.pop("bucket_size")
+        if weights and gradients is False:
+            raise StrategyError(
+                'Sharded weights have sharded gradients.\nSet "shard_grads" to true, or leave it out.'
+            )
+        if "gather_stream" in options and not options["zero"]:
+            raise StrategyError(
+                'Nothing is gathered without "shard_grads" or "shard_params".\n'
+                'Set one of them, or leave "gather_stream" out.'
+            )
+        return replicate_on(sel, on=on, **options)
+
+    def order(self) -> Directive:
+        return order(*self.read("filters", values.as_groups))

@@ -1,0 +1,1 @@
+"""The types that a graph and a plan are made of."""

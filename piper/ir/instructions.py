@@ -1,0 +1,299 @@
+"""The instruction set: everything that a device does in a step.
+
+A device's host thread issues its instructions in order. Each goes to a lane, which is a stream that
+runs its own instructions in order and is tied to other lanes only by events.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from piper.ir.codecs import Codec
+from piper.ir.nodes import COMPUTE_STREAM, Mesh
+from piper.ir.ops import Buffer, Operand, Routing, Slot
+from piper.ir.recomputation import Kept
+from piper.ir.signatures import Signature, Total
+from piper.passes.ordering import Gate
+from piper.util import printing
+
+
+class Lane(NamedTuple):
+    """A stream of a device.
+
+    A named stream has a lane for each peer and direction. Were they one, a receive that is posted
+    early would hold back the sends behind it.
+    """
+
+    stream: str
+    direction: str = ""
+    peer: Mesh = ()
+
+    def label(self, replica: int = 0) -> str:
+        return f"{self.stream} {self.direction} {self.peer[replica]}" if self.peer else self.stream
+
+
+COMPUTE = Lane(COMPUTE_STREAM)
+
+
+def _sums(operands: tuple[Operand, ...]) -> str:
+    return ", ".join(" + ".join(operand) for operand in operands)
+
+
+def _beside(borrows: tuple[str, ...], changes: tuple[str, ...] = ()) -> str:
+    named = (("with", borrows), ("into", changes))
+    return "".join(f" {word} {printing.some(values)}" for word, values in named if values)
+
+
+def _assigned(writes: tuple[str, ...]) -> str:
+    return f"{', '.join(writes)} = " if writes else ""
+
+
+@dataclass(frozen=True, slots=True)
+class Clear:
+    """Zeroes the accumulators of the gradients that the device holds whole."""
+
+    gradients: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"clear {printing.count(len(self.gradients), 'gradient')}"
+
+
+@dataclass(frozen=True, slots=True)
+class Allocate:
+    """Makes a buffer. One for gradients starts as zeros."""
+
+    lane: Lane
+    value: str
+    buffer: Buffer
+
+    def __str__(self) -> str:
+        return f"{self.value} = allocate {self.buffer.role}"
+
+
+@dataclass(frozen=True, slots=True)
+class Load:
+    """Copies a value from the host."""
+
+    lane: Lane
+    slot: Slot
+
+    def __str__(self) -> str:
+        return f"{self.slot} = load"
+
+
+@dataclass(frozen=True, slots=True)
+class Store:
+    """Copies a value to the host."""
+
+    lane: Lane
+    slot: Slot
+
+    def __str__(self) -> str:
+        return f"store {self.slot}"
+
+
+@dataclass(frozen=True, slots=True)
+class Compute:
+    """Runs one of a region's kernels. A bundle of saved activations is read first, written last."""
+
+    node: str
+    lane: Lane
+    pass_: str
+    region: int
+    microbatch: int
+    keeps: Kept | None
+    reads: tuple[Operand, ...]
+    writes: tuple[str, ...]
+    borrows: tuple[str, ...]
+    changes: tuple[str, ...]
+    weights: tuple[str, ...]
+    gradients: tuple[str, ...]
+    signature: Signature
+
+    def __str__(self) -> str:
+        call = f"{_assigned(self.writes)}{self.node}({_sums(self.reads)})"
+        keeping = f", keeping {self.keeps}" if self.keeps and self.pass_ == "F" else ""
+        return call + _beside(self.borrows, self.changes) + keeping
+
+
+@dataclass(frozen=True, slots=True)
+class Update:
+    """Advances the update: to its next local statistics, or if it writes none, to its end."""
+
+    node: str
+    lane: Lane
+    reads: tuple[Operand, ...]
+    writes: tuple[str, ...]
+    borrows: tuple[str, ...]
+    totals: tuple[Total, ...]
+
+    def __str__(self) -> str:
+        return f"{_assigned(self.writes)}{self.node}({_sums(self.reads)}){_beside(self.borrows)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Send:
+    """Sends an operand to the lane's peer. With no `like`, it is a signal and sends one byte."""
+
+    node: str
+    lane: Lane
+    reads: tuple[Operand, ...]
+    like: Slot | None
+    codecs: tuple[Codec, ...]
+
+    def __str__(self) -> str:
+        through = "".join(f" through {type(codec).__name__}" for codec in self.codecs)
+        return f"send {_sums(self.reads) or 'signal'}{through}"
+
+
+@dataclass(frozen=True, slots=True)
+class Receive:
+    node: str
+    lane: Lane
+    writes: tuple[str, ...]
+    like: Slot | None
+    codecs: tuple[Codec, ...]
+
+    def __str__(self) -> str:
+        return f"{_assigned(self.writes)}receive" + ("" if self.writes else " signal")
+
+
+@dataclass(frozen=True, slots=True)
+class Collective:
+    """Runs within each of `groups`. A device's place in its group is the number of its shard."""
+
+    node: str
+    lane: Lane
+    groups: tuple[Mesh, ...]
+    changes: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class AllReduce(Collective):
+    """Sums in place a value, or else a bucket of the gradients that the device holds whole."""
+
+    gradients: tuple[str, ...]
+
+    def __str__(self) -> str:
+        what = ", ".join(self.changes) or f"gradients of {printing.some(self.gradients, 1)}"
+        return f"all-reduce {what}"
+
+
+@dataclass(frozen=True, slots=True)
+class Combine(Collective):
+    """An all-reduce into a new value, as what it reads may be shared with others."""
+
+    reads: tuple[Operand, ...]
+    writes: tuple[str, ...]
+    how: str
+
+    def __str__(self) -> str:
+        return f"{_assigned(self.writes)}all-reduce {self.how} of {_sums(self.reads)}"
+
+
+@dataclass(frozen=True, slots=True)
+class AllGather(Collective):
+    """Fills a buffer with every device's shard of its weights."""
+
+    def __str__(self) -> str:
+        return f"all-gather {self.changes[0]}"
+
+
+@dataclass(frozen=True, slots=True)
+class ReduceScatter(Collective):
+    """Sums the buffers that it reads, and adds this device's shard of the sum to another."""
+
+    reads: tuple[Operand, ...]
+
+    def __str__(self) -> str:
+        return f"reduce-scatter {_sums(self.reads)} into {self.changes[0]}"
+
+
+@dataclass(frozen=True, slots=True)
+class AllToAll(Collective):
+    """Reads rows, and either their counts, to write a route too, or a route to follow."""
+
+    reads: tuple[Operand, ...]
+    writes: tuple[str, ...]
+    like: Slot
+    routing: Routing
+
+    def __str__(self) -> str:
+        return f"{_assigned(self.writes)}all-to-all {_sums(self.reads)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """Marks the point that its lane has reached."""
+
+    event: str
+    lane: Lane
+
+    def __str__(self) -> str:
+        return f"record {self.event}"
+
+
+@dataclass(frozen=True, slots=True)
+class Wait:
+    """Holds its lane until the event has happened."""
+
+    event: str
+    lane: Lane
+
+    def __str__(self) -> str:
+        return f"wait {self.event}"
+
+
+@dataclass(frozen=True, slots=True)
+class Free:
+    lane: Lane
+    values: tuple[str, ...]
+
+    def __str__(self) -> str:
+        return f"free {', '.join(self.values)}"
+
+
+Communication = Send | Receive | Collective
+Instruction = (
+    Clear | Allocate | Load | Store | Compute | Update | Communication | Record | Wait | Free
+)
+
+
+def lane_of(instruction: Instruction) -> Lane:
+    return getattr(instruction, "lane", COMPUTE)
+
+
+def values_read(instruction: Instruction) -> list[str]:
+    if isinstance(instruction, Store):
+        return [str(instruction.slot)]
+    terms = (value for operand in getattr(instruction, "reads", ()) for value in operand)
+    return [*terms, *getattr(instruction, "borrows", ())]
+
+
+def values_changed(instruction: Instruction) -> tuple[str, ...]:
+    return getattr(instruction, "changes", ())
+
+
+def values_written(instruction: Instruction) -> tuple[str, ...]:
+    if isinstance(instruction, Load):
+        return (str(instruction.slot),)
+    if isinstance(instruction, Allocate):
+        return (instruction.value,)
+    return getattr(instruction, "writes", ())
+
+
+@dataclass(frozen=True, repr=False)
+class Program:
+    """What every device of one mesh does."""
+
+    devices: Mesh
+    instructions: tuple[Instruction, ...]
+    gates: tuple[Gate, ...] = ()
+    """What the user's orders ask of it."""
+
+    def __repr__(self) -> str:
+        length = printing.count(len(self.instructions), "instruction")
+        return f"<Program: {length} on {printing.devices(self.devices)}>"
+
+    def __str__(self) -> str:
+        rows = ([" ", lane_of(each).label(), str(each)] for each in self.instructions)
+        return f"{printing.devices(self.devices)}:\n{printing.table(rows)}"

@@ -1,0 +1,208 @@
+"""What the compiler knows of a model: regions, the values between them, and weights.
+
+Nothing here says which framework a region came from.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from itertools import groupby
+from typing import TYPE_CHECKING, Protocol
+
+from piper.ir.op_lists import Listing
+from piper.ir.tags import Tags
+
+if TYPE_CHECKING:
+    from piper.ir.sharding import Cuts
+
+
+@dataclass(frozen=True, slots=True)
+class Array:
+    """The shape and element type of a value."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    itemsize: int
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def accumulator(self) -> "Array":
+        """Of its gradient. In 16 bits, the rounding error would grow with the microbatches."""
+        is_narrow = self.dtype.startswith(("float", "bfloat")) and self.itemsize < 4
+        return Array(self.shape, "float32", 4) if is_narrow else self
+
+    def __str__(self) -> str:
+        return f"{self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True, slots=True)
+class Weight:
+    """A parameter or a constant buffer. `part` is the piece of a composed model that owns it."""
+
+    array: Array
+    trainable: bool
+    part: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Effort:
+    """How much one kernel has to do."""
+
+    flops: int = 0
+    bytes_moved: int = 0
+    operations: int = 0
+
+    def __add__(self, other: "Effort") -> "Effort":
+        return Effort(
+            self.flops + other.flops,
+            self.bytes_moved + other.bytes_moved,
+            self.operations + other.operations,
+        )
+
+
+@dataclass(frozen=True, slots=True)
+class Footprint:
+    """What a region's kernels compute, and what they hold from F to BI and from BI to BW."""
+
+    forward: Effort
+    backward_inputs: Effort
+    backward_weights: Effort
+    saved_bytes: int
+    saved_for_bw_bytes: int
+    listing: Listing | None = field(default=None, compare=False, repr=False)
+    """The same operator by operator. Without it, predictions rest on these sums alone."""
+
+    def effort(self, pass_: str) -> Effort:
+        if pass_ == "B":
+            return self.backward_inputs + self.backward_weights
+        return {"F": self.forward, "BI": self.backward_inputs, "BW": self.backward_weights}[pass_]
+
+
+class Kernels(Protocol):
+    """A region's kernels, of which the compiler sees only the outside."""
+
+    @property
+    def key(self) -> str:
+        """Equal for regions that run the same kernels on the same shapes."""
+
+    @property
+    def footprint(self) -> Footprint: ...
+
+    def keeping_matmuls(self) -> "Kernels":
+        """Kernels that save only inputs and the results of matmuls, and work out the rest again."""
+
+
+@dataclass(frozen=True, slots=True)
+class Region:
+    """A longest run of operations with the same tags. Values are indices into `Trace.values`."""
+
+    tags: Tags
+    source: str = field(compare=False)
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    weights: tuple[str, ...]
+    gradient_inputs: tuple[int, ...]
+    gradient_outputs: tuple[int, ...]
+    gradient_weights: tuple[str, ...]
+    part: int
+    kernels: Kernels = field(compare=False)
+    experts: int = 0
+    """If it is a layer of experts, how many. It then takes rows sorted by expert and how many each
+    has, gives a row for each, and each of its weights is their equal parts one after another."""
+    shared: bool = False
+    """Whether each device of a tensor-parallel group does a share of it, rather than all of it."""
+    combined: tuple[tuple[int, str], ...] = ()
+    """The outputs for which the group's results are combined, each by "sum" or "max"."""
+    partial_gradients: tuple[int, ...] = ()
+    """The inputs to whose gradients each device of the group adds its own term."""
+
+    @property
+    def has_backward(self) -> bool:
+        return bool(self.gradient_outputs)
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    """One microbatch's forward pass, cut into regions in the order they were traced."""
+
+    values: tuple[Array, ...]
+    regions: tuple[Region, ...]
+    feeds: tuple[int, ...]
+    """The values that come from the host. The first, the microbatch's share of the whole loss,
+    seeds the backward pass."""
+    reports: tuple[int, ...]
+    """The values that go back to the host. The first is the loss."""
+
+    @property
+    def wiring(self) -> object:
+        """Equal for traces that one plan can run: they differ only in shapes and kernels."""
+        return self.regions, self.feeds, self.reports
+
+    @property
+    def uncut(self) -> list[int]:
+        """For each region: the number of the one of which tensor parallelism made it a piece."""
+        runs = groupby(self.regions, lambda region: (region.part, region.tags, region.experts))
+        return [number for number, (_, pieces) in enumerate(runs) for _ in pieces]
+
+
+@dataclass(frozen=True, slots=True)
+class Upkeep:
+    """What the optimizer needs for one weight, in bytes. A piece of the weight needs its share."""
+
+    state: int = 0
+    moved: int = 0
+    """To and from memory in an update."""
+    scratch: int = 0
+    """Held while this weight is updated."""
+    lingering: int = 0
+    """Of that, still held while the next one is."""
+    together: int = 0
+    """Held for all weights at once."""
+
+
+@dataclass(frozen=True)
+class Division:
+    """How a plan divides the weights, as far as an optimizer could tell."""
+
+    spread: bool = False
+    """Whether they are on several meshes, so that none need hold them all."""
+    ways: Mapping[str, int] = field(default_factory=dict)
+    """Those that no device updates whole, each with its number of pieces."""
+
+
+class Model(Protocol):
+    """What stands behind a graph."""
+
+    @property
+    def weights(self) -> Mapping[str, Weight]: ...
+
+    @property
+    def whole(self) -> Trace:
+        """The trace of the whole example batch."""
+
+    def divided(self, pieces: int) -> Trace:
+        """The trace of the largest piece, when the example batch is cut into `pieces`."""
+
+    @property
+    def cuts(self) -> "Cuts": ...
+
+    def cut(
+        self, ways: int, among: Collection[str], columns: object, rows: object, origin: str
+    ) -> "Model":
+        """The same model under tensor parallelism, with more of the weights `among` these cut."""
+
+    def upkeep(self, on_gpu: bool) -> Mapping[str, Upkeep]:
+        """For the weights that train, as far as their frontend tells."""
+
+    def update_rounds(self, division: Division) -> int:
+        """How many times the update needs statistics summed over all weights.
+
+        Raises if the update would be wrong under `division`.
+        """

@@ -1,0 +1,151 @@
+"""List-schedules the whole DAG into one total order.
+
+It settles the order of each device's kernels, and of the communication on each lane.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Callable
+from itertools import count
+
+from piper.errors import CycleError
+from piper.ir.nodes import Mesh, Node
+from piper.lowering.interleaving import Turns
+from piper.passes.dag import Dag
+from piper.passes.ordering import Gate
+from piper.util import printing
+from piper.util.source_info import blame
+
+Vertex = str | int
+"""A node's id, or a gate's position."""
+
+# Where orders leave a choice, what frees memory or feeds another device goes first. BW does
+# neither, so it fills the gaps.
+_URGENCY = {"B": 0, "BI": 0, "F": 1, "BW": 2}
+
+
+def total_order(dag: Dag, turns: Turns, seconds: Callable[[Node], float]) -> list[Node]:
+    """The nodes by the time they start, if each starts as soon as it can."""
+    return _Scheduler(dag, turns, seconds).run()
+
+
+class _Scheduler:
+    def __init__(self, dag: Dag, turns: Turns, seconds: Callable[[Node], float]) -> None:
+        self.dag, self.turns, self.seconds = dag, turns, seconds
+        self.needs: dict[Vertex, list[Vertex]] = {
+            id: list(action.needs) for id, action in dag.actions.items()
+        }
+        for position, gate in enumerate(dag.constraints.gates):
+            self.needs[position] = list(gate.before)
+            for id in gate.after:
+                self.needs[id].append(position)
+        self.followers: dict[Vertex, list[Vertex]] = defaultdict(list)
+        for vertex, needs in self.needs.items():
+            for need in needs:
+                self.followers[need].append(vertex)
+        self.missing = {vertex: len(needs) for vertex, needs in self.needs.items()}
+        self.ready: dict[Mesh, list[tuple[object, int, Node]]] = defaultdict(list)
+        self.chosen: set[str] = set()
+        """The kernels that have started. One leaves `ready` only when it comes to the top."""
+        self.busy: set[Mesh] = set()
+        self.next_piece: dict[Mesh, str | None] = {}
+        """The rest of the region that each mesh has run last, if tensor parallelism cut it."""
+        self.running: list[tuple[float, int, Vertex]] = []
+        self.order: list[Node] = []
+        self.ticket = count()
+        self.now = 0.0
+
+    def run(self) -> list[Node]:
+        for vertex, needs in self.needs.items():
+            if not needs:
+                self.release(vertex)
+        while True:
+            # Everything that ends now does so before any device chooses, up to rounding.
+            while self.running and self.running[0][0] <= self.now * (1 + 1e-12):
+                self.finish(heapq.heappop(self.running)[2])
+            for mesh, ready in self.ready.items():
+                if ready and mesh not in self.busy:
+                    self.busy.add(mesh)
+                    self.start(self.choose(mesh))
+            if not self.running:
+                break
+            self.now = self.running[0][0]
+        if len(self.order) < len(self.dag.actions):
+            self.refuse()
+        return self.order
+
+    def choose(self, mesh: Mesh) -> Node:
+        """Takes the most urgent kernel that is ready, unless the region under way can go on."""
+        ready, piece = self.ready[mesh], self.next_piece.get(mesh)
+        if piece and not self.missing[piece] and piece not in self.chosen:
+            node = self.dag.actions[piece].node
+        else:
+            node = ready[0][2]
+        self.chosen.add(node.id)
+        while ready and ready[0][2].id in self.chosen:
+            heapq.heappop(ready)
+        self.next_piece[mesh] = self.turns.next_piece.get(node.id)
+        return node
+
+    def release(self, vertex: Vertex) -> None:
+        if isinstance(vertex, int):
+            self.finish(vertex)
+        elif (node := self.dag.actions[vertex].node).communicates:
+            self.start(node)
+        else:
+            turn = self.turns.turn.get(vertex, (0.0, 0))
+            urgency = _URGENCY.get(str(node.tags.get("PASS")), len(_URGENCY))
+            rank = (turn, urgency, node.microbatch or 0)
+            heapq.heappush(self.ready[node.meshes[0]], (rank, next(self.ticket), node))
+
+    def start(self, node: Node) -> None:
+        self.order.append(node)
+        heapq.heappush(self.running, (self.now + self.seconds(node), next(self.ticket), node.id))
+
+    def finish(self, vertex: Vertex) -> None:
+        node = self.dag.actions[vertex].node if isinstance(vertex, str) else None
+        if node and not node.communicates:
+            self.busy.remove(node.meshes[0])
+        for follower in self.followers[vertex]:
+            self.missing[follower] -= 1
+            if not self.missing[follower]:
+                self.release(follower)
+
+    def refuse(self) -> None:
+        """Describes a cycle among the vertices that never became ready."""
+        vertex = next(vertex for vertex, missing in self.missing.items() if missing)
+        path: dict[Vertex, None] = {}
+        while vertex not in path:
+            path[vertex] = None
+            vertex = next(need for need in self.needs[vertex] if self.missing[need])
+        walked = list(path)
+        cycle = walked[walked.index(vertex) :][::-1]
+
+        gates = self.dag.constraints.gates
+        first = max(v for v in cycle if isinstance(v, int))
+        cycle = cycle[cycle.index(first) + 1 :] + cycle[: cycle.index(first) + 1]
+        steps: list[tuple[Node, Gate | None]] = []
+        for each in cycle:
+            if isinstance(each, int):
+                steps[-1] = (steps[-1][0], gates[each])
+            elif not each.startswith(("send.", "signal.")) or not steps:
+                steps.append((self.dag.actions[each].node, None))
+        lines = []
+        for position, (node, gate) in enumerate(steps):
+            before, gate_before = steps[position - 1]
+            within_a_run = not gate and not gate_before and before.name == node.name
+            if within_a_run and before.meshes == node.meshes:
+                continue
+            reason = f"which {gate.origin} puts before" if gate else "whose result is needed for"
+            lines.append(f"  {_describe(node)}, {reason}")
+        with blame(gates[first].origin):
+            raise CycleError(
+                "\n".join(["This order closes a cycle, so the step could never finish:", *lines])
+                + f"\n  {_describe(steps[0][0])}.\nDrop or turn round one of these orders."
+            )
+
+
+def _describe(node: Node) -> str:
+    tags = node.tags.without("KIND", "PASS")
+    what = node.tags["PASS"] if node.kind == "compute" else node.kind
+    return f"{what}{f' of {tags}' if tags else ''} on {printing.devices(node.devices)}"

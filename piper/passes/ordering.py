@@ -1,0 +1,105 @@
+"""Orders as they are written, and as they bind the nodes of a finished graph."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from piper.errors import CycleError, SelectionError
+from piper.ir.nodes import Mesh, Node
+from piper.ir.ops import Action
+from piper.ir.selectors import Selector, check_selector
+from piper.ir.tags import Tags, common
+from piper.util.source_info import blame
+
+
+@dataclass(frozen=True, repr=False)
+class Together:
+    """One step of an order, whose members interleave."""
+
+    members: tuple[Selector, ...]
+
+    def __repr__(self) -> str:
+        members = ", ".join(map(repr, self.members))
+        return f"together({members})" if len(self.members) > 1 else members
+
+
+def together(*members: Selector) -> Together:
+    """One step of an `order` whose members take turns, region by region.
+
+    A member with all-to-alls, or tensor parallelism's all-reduces, runs from one to the next,
+    so that another computes while it waits. Those that `compile`'s costs make free do not count.
+    """
+    if not members:
+        raise SelectionError("together() needs at least one selector.")
+    return Together(tuple(map(check_selector, members)))
+
+
+@dataclass(frozen=True)
+class Order:
+    steps: tuple[Together, ...]
+    origin: str
+
+
+@dataclass(frozen=True, slots=True)
+class Gate:
+    """On one mesh, all of `before` finish before any of `after` starts."""
+
+    before: tuple[str, ...]
+    after: tuple[str, ...]
+    mesh: Mesh
+    origin: str
+
+
+class Constraints:
+    """What the orders mean for one set of nodes.
+
+    A device cannot see what another has finished, so an order between meshes adds a signal: a
+    transfer that carries no value.
+    """
+
+    def __init__(self, orders: Iterable[Order], find: Callable[[Selector], Sequence[Node]]) -> None:
+        self.gates: list[Gate] = []
+        self.signals: list[Action] = []
+        self.interleaved: list[list[Sequence[Node]]] = []
+        """For each `together` of several members: the nodes of each."""
+        self.pairs: dict[str, str] = {}
+        """For those nodes: the first node of their `together`."""
+        for number, order in enumerate(orders):
+            with blame(order.origin):
+                steps = [self._step(step, find) for step in order.steps]
+                for index, (before, after) in enumerate(pairwise(steps)):
+                    if shared := [id for id in before if id in after]:
+                        first, second = order.steps[index : index + 2]
+                        raise CycleError(
+                            f"{first!r} and {second!r} both match {shared[0]}, which cannot finish "
+                            "before it starts.\nNarrow one of them, or subtract it from the other."
+                        )
+                    self._join(before.values(), after.values(), f"{number}.{index}", order.origin)
+
+    def _step(self, step: Together, find: Callable[[Selector], Sequence[Node]]) -> dict[str, Node]:
+        members = [find(member) for member in step.members]
+        if len(members) > 1:
+            self.interleaved.append(members)
+            for nodes in members:
+                self.pairs.update(dict.fromkeys((node.id for node in nodes), members[0][0].id))
+        return {node.id: node for nodes in members for node in nodes}
+
+    def _join(self, before: Iterable[Node], after: Iterable[Node], label: str, origin: str) -> None:
+        waiting: dict[Mesh, list[str]] = defaultdict(list)
+        for node in after:
+            waiting[node.meshes[0]].append(node.id)
+        for mesh, ids in waiting.items():
+            elsewhere: dict[Mesh, list[Node]] = defaultdict(list)
+            for node in before:
+                elsewhere[mesh if mesh in node.meshes else node.meshes[-1]].append(node)
+            here = [node.id for node in elsewhere.pop(mesh, [])]
+            for source, nodes in elsewhere.items():
+                tags = Tags(common(node.tags for node in nodes), KIND="transfer")
+                signal = Node(
+                    f"signal.{label}:{source[0]}>{mesh[0]}", tags, (source, mesh), "signal"
+                )
+                self.signals.append(Action(signal))
+                self.gates.append(Gate(tuple(n.id for n in nodes), (signal.id,), source, origin))
+                here.append(signal.id)
+            self.gates.append(Gate(tuple(here), tuple(ids), mesh, origin))

@@ -1,0 +1,1 @@
+"""`schedules.auto`: searches for an order of the passes, under given costs and a memory limit."""

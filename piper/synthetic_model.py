@@ -1,0 +1,94 @@
+"""Graphs with no model behind them."""
+
+from dataclasses import dataclass
+from typing import NoReturn
+
+from piper.errors import StrategyError
+from piper.graph import Graph
+from piper.ir.arguments import positive
+from piper.ir.regions import Array, Division, Effort, Footprint, Region, Trace, Upkeep, Weight
+from piper.ir.sharding import Cuts
+from piper.ir.tags import Tags
+from piper.util.limits import check_tasks
+from piper.util.printing import brief
+from piper.util.source_info import blame, origin_of
+
+
+@dataclass(frozen=True)
+class _Kernels:
+    key: str
+    footprint: Footprint
+
+    def keeping_matmuls(self) -> "_Kernels":
+        return self  # a synthetic layer is nothing but matmuls
+
+
+@dataclass(frozen=True)
+class _Model:
+    weights: dict[str, Weight]
+    whole: Trace
+    cuts = Cuts()
+
+    def cut(self, ways: int, among: object, columns: object, rows: object, origin: str) -> NoReturn:
+        raise StrategyError("A synthetic graph has no matmuls to cut.\nCapture a model.")
+
+    def divided(self, pieces: int) -> Trace:
+        return self.whole
+
+    def upkeep(self, on_gpu: bool) -> dict[str, Upkeep]:
+        return {}
+
+    def update_rounds(self, division: Division) -> int:
+        return 0
+
+
+def is_synthetic(graph: Graph) -> bool:
+    return isinstance(graph._model, _Model)
+
+
+def synthetic(
+    layers: int,
+    saved_bytes: int = 0,
+    saved_for_bw_bytes: int = 0,
+    boundary_bytes: int = 0,
+    weight_bytes: int = 0,
+) -> Graph:
+    """A chain of equal layers tagged LAYER, each with F, BI and BW, for studying schedules.
+
+    It compiles and simulates, but cannot be launched. Sizes are per layer and microbatch:
+    `saved_bytes` is held from F to BI, `saved_for_bw_bytes` from BI to BW, and `boundary_bytes`
+    passes from each layer to the next.
+    """
+    with blame(origin_of("synthetic")):
+        layers = positive(layers, "The number of layers")
+        check_tasks(layers, 1)
+        for size in (saved_bytes, saved_for_bw_bytes, boundary_bytes, weight_bytes):
+            if not isinstance(size, int | float) or not 0 <= size < 2**63:
+                raise StrategyError(f"A size is a number of bytes, not {brief(size)}.")
+
+    def block(nbytes: int) -> Array:
+        return Array((int(nbytes),), "uint8", 1)
+
+    effort = Effort(flops=10**10)
+    footprint = Footprint(effort, effort, effort, int(saved_bytes), int(saved_for_bw_bytes))
+    # Value 0 is the share of the loss, 1 the batch, and layer i turns value i + 1 into i + 2.
+    scalar = Array((), "float32", 4)
+    values = (scalar, *[block(boundary_bytes)] * layers, scalar)
+    regions = tuple(
+        Region(
+            tags=Tags(LAYER=i),
+            source="",
+            inputs=(i + 1,),
+            outputs=(i + 2,),
+            weights=(f"layer{i}",),
+            gradient_inputs=(i + 1,) if i else (),
+            gradient_outputs=(i + 2,),
+            gradient_weights=(f"layer{i}",),
+            part=0,
+            kernels=_Kernels("synthetic", footprint),
+        )
+        for i in range(layers)
+    )
+    weights = {f"layer{i}": Weight(block(weight_bytes), trainable=True) for i in range(layers)}
+    trace = Trace(values, regions, feeds=(0, 1), reports=(layers + 1,))
+    return Graph._of(_Model(weights, trace))

@@ -1,0 +1,1 @@
+"""Predicted and recorded timelines: making, explaining, comparing and storing them."""

@@ -1,0 +1,62 @@
+"""Deterministic text for graphs, plans and measurements."""
+
+import reprlib
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from piper.ir.nodes import Node
+
+
+def count(number: int, noun: str, plural: str | None = None) -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
+
+
+def size(nbytes: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if nbytes < 1024:
+            return f"{nbytes:.4g} {unit}"
+        nbytes /= 1024
+    return f"{nbytes:.4g} GiB"
+
+
+def duration(seconds: float) -> str:
+    if seconds == 0 or abs(seconds) >= 1:
+        return f"{seconds:.4g} s"
+    return f"{seconds * 1e3:.4g} ms" if abs(seconds) >= 1e-3 else f"{seconds * 1e6:.3g} us"
+
+
+def some(names: Sequence[object], most: int = 4) -> str:
+    """The first few of `names`."""
+    shown = ", ".join(map(str, names[:most]))
+    return shown + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def brief(value: object) -> str:
+    """A `repr` that is short however deep or long the value is."""
+    try:
+        return reprlib.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits
+        return "a huge number"
+
+
+def devices(mesh: Sequence[int]) -> str:
+    return f"device {mesh[0]}" if len(mesh) == 1 else f"devices {some(mesh, 8)}"
+
+
+def table(rows: Iterable[Sequence[str]]) -> str:
+    cells = list(rows)
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def node_table(nodes: Iterable["Node"], needs: Mapping[str, Sequence[str]] | None = None) -> str:
+    def row(node: "Node") -> list[str]:
+        meshes = (f"[{some(mesh, 8)}]" for mesh in node.meshes)
+        on = (" > " if node.kind == "transfer" else " + ").join(meshes)
+        traffic = f"{size(node.nbytes)} on {node.stream}" if node.communicates else ""
+        after = needs.get(node.id) if needs else None
+        tags = str(node.tags.without("KIND", "PASS"))
+        return [node.id, tags, on, traffic, f"<- {some(after)}" if after else ""]
+
+    return table(map(row, nodes))

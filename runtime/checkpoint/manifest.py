@@ -1,0 +1,185 @@
+"""`checkpoint.json`: it names every file of a checkpoint, so replacing it is what makes a save count."""
+
+import json
+import operator
+import zlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from safetensors import SafetensorError
+
+from piper.errors import CheckpointError
+from piper.frontends.state.shard_spec import Piece, Portion
+from piper.ir.regions import Array
+from piper.runtime.checkpoint import tensors, values
+from piper.runtime.checkpoint.tensors import Entry, Stored
+from piper.util import io
+
+NAME = "checkpoint.json"
+FORMAT, VERSION = "piper checkpoint", 1
+VALUE = "value/"
+"""Goes before the keys of the arrays inside `extra` and the like."""
+
+_FIELDS = {"step_count": int, "seed": int, "extra": list, "optimizers": dict, "files": dict}
+_pinned: ContextVar[Mapping[Path, Any] | None] = ContextVar("piper checkpoints", default=None)
+
+
+class Written(NamedTuple):
+    """One file."""
+
+    nbytes: int
+    checksum: int
+    portions: Mapping[str, Portion]
+    """By the tensor's name in it."""
+
+
+def write_portions(path: Path, contents: Mapping[Portion, torch.Tensor]) -> Written:
+    names = {p.key + ("" if p.row is None else f"[{p.row}]"): p for p in contents}
+    tensors.write(path, {name: contents[portion] for name, portion in names.items()})
+    return Written(path.stat().st_size, tensors.checksum(path), names)
+
+
+def text_of(files: Mapping[str, Written], **fields: Any) -> str:
+    arrays: dict[str, Any] = {}
+    for file, written in files.items():
+        for name, portion in written.portions.items():
+            whole = {"dtype": portion.whole.dtype, "shape": portion.whole.shape, "pieces": []}
+            piece = {"file": file, "tensor": name, **_place(portion)}
+            arrays.setdefault(portion.key, whole)["pieces"].append(piece)
+    listed = {name: {"bytes": each.nbytes, "crc32": each.checksum} for name, each in files.items()}
+    contents = {"format": FORMAT, "version": VERSION, **fields, "files": listed, "arrays": arrays}
+    return json.dumps(contents | {"crc32": _checksum(contents)}, indent=1, allow_nan=False)
+
+
+def _checksum(contents: Mapping[str, Any]) -> int:
+    return zlib.crc32(json.dumps(contents, sort_keys=True).encode())
+
+
+def _place(portion: Portion) -> dict[str, Any]:
+    place: dict[str, Any] = {} if portion.row is None else {"row": portion.row}
+    if (piece := portion.piece) and piece.held:
+        _, place["axis"], indices = piece.held
+        runs = (list(run) for _, run in groupby(enumerate(indices), lambda at: at[1] - at[0]))
+        place["along"] = [[run[0][1], run[-1][1] + 1] for run in runs]
+    return place | ({"elements": [piece.elements.start, piece.elements.stop]} if piece else {})
+
+
+def _portion(key: str, array: Array, place: Mapping[str, Any]) -> Portion:
+    portion, held = Portion(key, array, place.get("row")), None
+    if "axis" in place:
+        runs = [range(*run) for run in place["along"]]
+        if sum(map(len, runs)) > portion.shape[place["axis"]]:
+            raise ValueError(f"a piece of {key} is larger than the array")
+        held = portion.shape, place["axis"], tuple(index for run in runs for index in run)
+    piece = Piece(0, range(*place["elements"]), held) if "elements" in place else None
+    return portion._replace(piece=piece)
+
+
+@contextmanager
+def interpreting(folder: Path) -> Iterator[None]:
+    """Reports a manifest that does not hold what the block expects as damaged."""
+    try:
+        yield
+    except (
+        OSError, SafetensorError, ArithmeticError, AttributeError, LookupError, MemoryError,
+        RuntimeError, TypeError, ValueError,
+    ) as error:  # fmt: skip
+        reason = f"{type(error).__name__}: {str(error)[:200]}"
+        if isinstance(error, RecursionError):
+            reason = "it is nested too deeply"
+        raise CheckpointError(
+            f"The checkpoint is damaged: {folder / NAME} cannot be read: {reason}.\n"
+            "Nothing was loaded."
+        ) from None
+
+
+class Manifest:
+    def __init__(self, folder: Path, contents: Mapping[str, Any]) -> None:
+        self.folder, self.contents = folder, contents
+        self.arrays: dict[str, Array] = {}
+        self.stored: dict[str, Stored] = {}
+        with interpreting(folder):
+            for field, kind in _FIELDS.items():
+                if not isinstance(contents[field], kind):
+                    raise TypeError(f"{field} is no {kind.__name__}")
+            self.files = list(contents["files"])
+            self._sizes = {name: int(each["bytes"]) for name, each in contents["files"].items()}
+            for key, each in contents["arrays"].items():
+                self._add(key, each)
+
+    def _add(self, key: str, listed: Mapping[str, Any]) -> None:
+        shape = tuple(map(operator.index, listed["shape"]))
+        array = Array(shape, listed["dtype"], getattr(torch, listed["dtype"]).itemsize)
+        if array.nbytes > sum(self._sizes[place["file"]] for place in listed["pieces"]):
+            raise ValueError(f"{key} is larger than its files")
+        entries = []
+        for place in listed["pieces"]:
+            path = str((self.folder / place["file"]).absolute())
+            entries.append(Entry(path, place["tensor"], _portion(key, array, place)))
+        self.arrays[key], self.stored[key] = array, Stored(tuple(entries))
+
+    def decode(self, data: Any, native: Callable[[torch.Tensor], Any]) -> Any:
+        with interpreting(self.folder):
+            return values.decode(
+                data, lambda k: self.stored[k].read(Portion(k, self.arrays[k])), native
+            )
+
+    def verify(self, files: Iterable[str]) -> None:
+        entries = defaultdict(list)
+        for entry in (each for stored in self.stored.values() for each in stored.entries):
+            entries[entry.path].append(entry)
+
+        def problem(name: str) -> str | None:
+            path, wanted = self.folder / name, self.contents["files"][name]
+            try:
+                if (size := path.stat().st_size) != wanted["bytes"]:
+                    return f"{path} has {size:,} bytes, not {wanted['bytes']:,}"
+                if tensors.checksum(path) != wanted["crc32"]:
+                    return f"{path} has changed"
+            except OSError as error:
+                return f"{path} cannot be read ({error.strerror})"
+            absent = tensors.absent(path, entries[str(path.absolute())])
+            return f"{path} does not hold {absent[0]} as {NAME} says" if absent else None
+
+        with interpreting(self.folder), ThreadPoolExecutor(4) as threads:
+            if found := next(filter(None, threads.map(problem, files)), None):
+                raise CheckpointError(f"The checkpoint is damaged: {found}.\nNothing was loaded.")
+
+
+@contextmanager
+def pinned(contents: Mapping[Path, Any]) -> Iterator[None]:
+    """Inside the block, `read` gives these contents for these folders, whatever is saved meanwhile."""
+    token = _pinned.set(contents)
+    try:
+        yield
+    finally:
+        _pinned.reset(token)
+
+
+def read(folder: Path) -> Manifest:
+    if contents := (_pinned.get() or {}).get(folder):
+        return Manifest(folder, contents)
+    path = folder / NAME
+    with interpreting(folder):
+        try:
+            contents = json.loads(path.read_bytes())
+        except (FileNotFoundError, NotADirectoryError):
+            raise CheckpointError(
+                f"There is no checkpoint in {folder}: it has no {NAME}.\n"
+                "For files that hold weights only, use launch(plan, weights=)."
+            ) from None
+        except PermissionError as error:
+            raise CheckpointError(f"{path} cannot be read: {error.strerror}.") from None
+        contents = io.checked(contents, path, FORMAT, VERSION, CheckpointError)
+        if contents.pop("crc32", None) != _checksum(contents):
+            raise CheckpointError(
+                f"The checkpoint is damaged: {path} has changed.\nNothing was loaded."
+            )
+    return Manifest(folder, contents)

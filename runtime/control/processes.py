@@ -1,0 +1,127 @@
+"""Starts worker processes on this machine, and makes sure that they end."""
+
+import os
+import secrets
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from piper.errors import WorkerError
+from piper.runtime.control import rpc
+
+ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
+"""Keeps glibc from returning activations to the system, and faulting them in again, every step."""
+LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
+
+# A fresh interpreter, not a fork or multiprocessing's spawn: it never runs the user's script.
+_BOOT = (
+    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[5:]; "
+    "from piper.runtime.worker.main import main; main(*map(int, sys.argv[1:4]), sys.argv[4])"
+)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def environment(workers: int, interface: str | None = LOOPBACK) -> dict[str, str]:
+    """For one of so many workers on this host. `interface` is where the other hosts are reached."""
+    defaults = {
+        **ALLOCATOR,
+        "OMP_NUM_THREADS": str(max(1, cores() // workers)),
+        "CUDA_DEVICE_MAX_CONNECTIONS": "32",
+        "KINETO_LOG_LEVEL": "6",  # or it prints two lines for every step whose kernels are recorded
+        # It warns that a group runs its transfers one at a time, which is why each has its own.
+        "TORCH_NCCL_SHOW_EAGER_INIT_P2P_SERIALIZATION_WARNING": "false",
+        # gloo would go by the host's name, which often stands for a loopback address.
+        **({"GLOO_SOCKET_IFNAME": interface} if interface else {}),
+    }
+    required = {
+        # The verifier's proof holds only if NCCL starts kernels in the order they were launched.
+        "NCCL_LAUNCH_ORDER_IMPLICIT": "1",
+        "TORCH_NCCL_BLOCKING_WAIT": "0",
+    }
+    if interface == LOOPBACK:
+        required |= {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK}
+    return {**defaults, **os.environ, **required}
+
+
+class Child(NamedTuple):
+    process: "subprocess.Popen[bytes]"
+    requests: socket.socket
+    questions: socket.socket
+    """A thread of the worker answers these, whatever its main thread is stuck in."""
+
+
+class Processes:
+    """Each is reached only through sockets that it inherits."""
+
+    def __init__(self) -> None:
+        self.children: dict[int, Child] = {}
+        self.folder = os.path.join(tempfile.gettempdir(), f"piper-{secrets.token_hex(8)}")
+        self.end = weakref.finalize(self, _end, os.getpid(), self.children, self.folder)
+
+    def start(self, devices: Sequence[int], variables: Mapping[str, str]) -> None:
+        # Only now is there someone to remove it if the driver is killed.
+        os.mkdir(self.folder, 0o700)
+        for device in devices:
+            (requests, first), (questions, second) = socket.socketpair(), socket.socketpair()
+            with first, second:
+                inherited = [first.fileno(), second.fileno()]
+                arguments = [*inherited, os.getpid(), self.folder, *sys.path]
+                process = subprocess.Popen(
+                    [sys.executable, "-c", _BOOT, *map(str, arguments)],
+                    pass_fds=inherited,
+                    env=variables,
+                    stdin=subprocess.DEVNULL,
+                    start_new_session=True,  # Ctrl-C is for the driver to handle
+                )
+                self.children[device] = Child(process, requests, questions)
+
+    def statuses(self) -> dict[int, str]:
+        """What each worker is doing."""
+        found, deadline = {}, time.monotonic() + 1
+        for child in self.children.values():
+            rpc.offer(child.questions, None)
+        for device, child in self.children.items():
+            found[device] = "does not respond: its process is stopped, or held in native code"
+            poller = select.poll()
+            poller.register(child.questions, select.POLLIN)
+            if poller.poll(max(0.0, deadline - time.monotonic()) * 1e3):
+                try:
+                    found[device] = rpc.receive(child.questions)
+                except EOFError:
+                    found[device] = "has ended"
+        return found
+
+    def death(self) -> WorkerError | None:
+        for device, child in self.children.items():
+            if (code := child.process.poll()) is not None:
+                how = (
+                    f"was ended by {signal.Signals(-code).name}"
+                    if code < 0
+                    else f"exited with {code}"
+                )
+                hint = " That is how a system out of memory ends it." * (code == -signal.SIGKILL)
+                return WorkerError(f"The worker on device {device} {how}.{hint}")
+        return None
+
+
+def _end(owner: int, children: Mapping[int, Child], folder: str) -> None:
+    if os.getpid() != owner:  # a fork, such as a DataLoader's, leaves its parent's workers alone
+        return
+    for child in children.values():
+        child.process.kill()
+    for process, *connections in children.values():
+        process.wait()
+        for connection in connections:
+            connection.close()
+    shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,80 @@
+"""`launch`."""
+
+from contextlib import ExitStack
+from typing import Any, cast
+
+from piper.errors import LaunchError
+from piper.frontends.captured.model import Captured
+from piper.plan import Plan
+from piper.runtime.checkpoint import generations
+from piper.runtime.checkpoint.initial_weights import Origins
+from piper.runtime.control import gpus, rendezvous
+from piper.runtime.control.control_plane import Ranks
+from piper.runtime.control.pool import START_UP_SECONDS, Options, Workers
+from piper.runtime.driver import consistency, preflight
+from piper.runtime.driver.run import Run
+from piper.util.progress import working
+from piper.util.source_info import blame, origin_of
+
+
+def launch(
+    plan: Plan,
+    device: str = "auto",
+    *,
+    weights: Any = None,
+    timeout: float = 600.0,
+    compile_kernels: bool = False,
+    share_gpus: bool = False,
+) -> Run:
+    """Starts one worker for each of the plan's devices, or under `torchrun` this rank's.
+
+    The workers take copies of the model's weights and the optimizer's state as they are now, and
+    torch's settings, such as TF32, determinism and the backends of attention.
+
+    Args:
+        plan: From `compile`.
+        device: "cuda" for GPUs and NCCL, "cpu" for gloo, or "auto" for GPUs if there are any.
+        weights: A safetensors file, a folder of them or a checkpoint, from which each worker reads its
+            own shards. Or, for weights that have no values yet, a function: in PyTorch one that
+            initialises the model that it is given, and in JAX the one that `jax.eval_shape` was given.
+            A PyTorch model on `meta` needs neither if its modules can initialise themselves.
+        timeout: The seconds that a step may take before the run is given up.
+        compile_kernels: Has Inductor compile PyTorch's kernels, within the first step of each shape.
+            Identical layers are compiled once, and kept in Inductor's cache on disk. JAX's
+            kernels are always compiled.
+        share_gpus: If the plan has more devices than there are GPUs, puts device d on GPU d modulo
+            their number. So one GPU can try any plan under NCCL. Times then mean nothing.
+    """
+    with blame(origin_of("launch")), working("starting the workers"), ExitStack() as held:
+        if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:
+            raise LaunchError(f"timeout is a number of seconds between 0 and 1e6, not {timeout!r}.")
+        if device not in ("auto", "cpu", "cuda"):
+            raise LaunchError(f"device is 'auto', 'cpu' or 'cuda', not {device!r}.")
+        for name, flag in (("compile_kernels", compile_kernels), ("share_gpus", share_gpus)):
+            if not isinstance(flag, bool):
+                raise LaunchError(f"{name} is True or False, not {flag!r}.")
+        kind = device if device != "auto" else "cuda" if gpus.count() else "cpu"
+        if share_gpus and kind == "cpu":
+            reason = 'device is "cpu"' if device == "cpu" else "this machine has no GPU"
+            raise LaunchError(f"share_gpus=True, but {reason}.\nLeave it out for CPU workers.")
+        options = Options(compile_kernels, share_gpus)
+        seconds, job = max(timeout, START_UP_SECONDS), rendezvous.job()
+        ranks, origins = rendezvous.join(job, seconds) if job else Ranks(), list[Origins]()
+
+        def prepare() -> str:
+            preflight.check(plan, kind, ranks, options)
+            origins.append(Origins(cast(Captured, plan.graph._model), weights))
+            return origins[0].summary
+
+        try:
+            ranks.watch_links(timeout)
+            held.enter_context(generations.reading_weights(weights, ranks))
+            summaries = ranks.together("launch", prepare, seconds)
+            consistency.check_plans(plan, ranks)
+            if len(set(summaries)) > 1:
+                raise LaunchError("The ranks take their first weights from different places.")
+        except BaseException as error:
+            ranks.close(error)
+            raise
+        workers = Workers(plan.devices, kind, timeout, ranks, options)
+        return Run(plan, workers, True, origins[0])

@@ -1,0 +1,205 @@
+"""What the user writes to the model and its optimizer while the workers train copies of them."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from piper.frontends.captured.model import Captured
+from piper.frontends.state.state_dict import Keeper
+from piper.frontends.util.arrays import array_of
+from piper.frontends.watching.probes import Probes, is_mutable_array
+from piper.frontends.watching.snapshots import TRACING
+from piper.runtime.control.pool import START_UP_SECONDS
+from piper.runtime.driver.state_transfer import Residence
+from piper.util import printing
+from piper.util.source_info import warn
+
+
+class _Originals:
+    """One part's arrays, as they were when the run last looked."""
+
+    def __init__(self, keeper: Keeper) -> None:
+        self.keeper, self.arrays, self._slots = keeper, keeper.originals(), keeper.slots()
+        self.probes = Probes({k: each for k, each in self.arrays.items() if is_mutable_array(each)})
+        self.empty = {key for key, each in self.arrays.items() if not keeper.has_values(each)}
+
+    def written(self) -> dict[str, bool] | None:
+        """As `Probes.written`, with the arrays that were replaced. None if all is as it was."""
+        written = self.probes.written()
+        if self._slots.are_unchanged():
+            return written or None
+        now = self.keeper.originals()
+        return written | {key: True for key in now if now[key] is not self.arrays.get(key)}
+
+    def was(self, key: str, value: torch.Tensor) -> bool:
+        """Whether the array held `value`, as far as can be told."""
+        old = self.arrays[key]
+        if not is_mutable_array(old):
+            return _equal(self.keeper.on_host(key, old), value)
+        if isinstance(old, torch.Tensor):
+            return self.probes.could_be(key, value)
+        native = np.asarray(self.keeper.native(value))
+        return native.dtype != old.dtype or self.probes.could_be(key, native)
+
+
+class _Edit(NamedTuple):
+    originals: _Originals
+    key: str
+    """Within its part."""
+    value: torch.Tensor
+
+
+class Edits:
+    """A write takes effect where the model's array was the run's until then: always for one that steps
+    leave alone, and for the others from `write_back` to the next step. Any other was made to an
+    array that is out of date, and is warned of."""
+
+    def __init__(self, model: Captured) -> None:
+        self._model = model
+        portions = model.portions
+        self._trained = {portions[n].key for n, each in model.weights.items() if each.trainable}
+        self._stepped = self._trained | {portions[name].key for name in model.state_names}
+        self._arrays = {portion.key: portion.whole for portion in portions.values()}
+        self._level: set[str] = set()
+        """The arrays that are known to be the same in the model and in the run."""
+        self._has_seen_weights = True
+        """Whether the user has had the present trained weights from the run."""
+        self._warned: set[object] = set()
+        self._removed: list[str] = []
+        self._look()
+        self._optimizers = [named.part.keeper.watch_optimizer() for named in model.parts]
+
+    def _look(self) -> None:
+        with TRACING:
+            self._originals = {p.prefix: _Originals(p.part.keeper) for p in self._model.parts}
+
+    def note_step(self) -> None:
+        self._has_seen_weights = False
+        if not self._level.isdisjoint(self._stepped):
+            self._level -= self._stepped
+
+    def note_parameters(self) -> None:
+        self._has_seen_weights = True
+
+    def note_set(self, keys: Collection[str]) -> None:
+        self._level.difference_update(keys)
+
+    def note_write_back(self, returned: Any) -> None:
+        parts = self._model.parts
+        self._has_seen_weights = True
+        for named in parts:
+            own = returned[named.prefix.rstrip(".")] if named.prefix else returned
+            if own is named.part.keeper.model:
+                self._level.update(key for key in self._arrays if key.startswith(named.prefix))
+        self._look()
+
+    def apply(self, residence: Residence, call: str, but: Collection[str] = ()) -> None:
+        """Brings the run up to date with the model, except for the keys in `but`, before `call`."""
+        edits: dict[str, _Edit] = {}
+
+        def find() -> dict[str, bool]:
+            edits.update({key: edit for key, edit in self._find().items() if key not in but})
+            return {key: self._takes_effect(key, edit) for key, edit in edits.items()}
+
+        by_rank = residence.workers.together(call, find, START_UP_SECONDS)
+        if any(by_rank):
+            self._settle(residence, call, edits, by_rank)
+        self._warn_once(
+            self._removed,
+            "Your model no longer has {}, which the workers go on using.\nCapture again and launch.",
+        )
+        for name in filter(None, (written() for written in self._optimizers)):
+            self._warn_once(
+                [name],
+                "{} has been written to since launch, which does not reach the workers' optimizers.\n"
+                "To train on from it, call run.write_back() and launch the plan again.",
+            )
+
+    def _find(self) -> dict[str, _Edit]:
+        edits = {}
+        with TRACING:
+            for prefix, originals in list(self._originals.items()):
+                if (written := originals.written()) is None:
+                    continue
+                keeper = originals.keeper
+                now = self._originals[prefix] = _Originals(keeper)
+                self._removed += (prefix + k for k in originals.arrays if k not in now.arrays)
+                incidental: Collection[str] = ()
+                if self._trained.isdisjoint(prefix + key for key in written):
+                    incidental = [
+                        k for k in keeper.statistics(written) if prefix + k in self._stepped
+                    ]
+                self._level.difference_update(prefix + key for key in incidental)
+                for key in sorted((written.keys() & now.arrays.keys()) - {*incidental, *now.empty}):
+                    if not originals.probes.has_only_moved(key, now.arrays[key]):
+                        edits[prefix + key] = _Edit(
+                            originals, key, keeper.on_host(key, now.arrays[key])
+                        )
+        return edits
+
+    def _takes_effect(self, key: str, edit: _Edit) -> bool:
+        if array_of(edit.value) != self._arrays[key] or edit.key in edit.originals.empty:
+            return False
+        return key in self._level or key not in self._stepped
+
+    def _settle(
+        self,
+        residence: Residence,
+        call: str,
+        edits: Mapping[str, _Edit],
+        by_rank: list[dict[str, bool]],
+    ) -> None:
+        sources = {k: r for r, own in reversed([*enumerate(by_rank)]) for k in own if own[k]}
+        level = residence.workers.together(call, lambda: self._level & sources.keys())[0]
+        doubtful = sorted({key for own in by_rank for key in own} - level)
+        lost, behind, equal = [], [], set()
+        for key, theirs in residence.some_weights(doubtful, call):
+            if edit := edits.get(key):
+                if _equal(edit.value, theirs):
+                    equal.add(key)
+                elif key not in sources:
+                    lost.append(key)
+                elif not edit.originals.was(edit.key, theirs):
+                    behind.append(key)
+        for rank in sorted(set(sources.values())):
+            keys = sorted(key for key in sources if sources[key] == rank)
+            residence.put(keys, lambda key: edits[key].value, rank, call)
+        self._level = (self._level - set(lost)) | equal | (sources.keys() & edits.keys())
+        if call == "write_back":  # a model on meta may have been given memory for it
+            lost = [key for key in lost if edits[key].key not in edits[key].originals.empty]
+        self._warn_of(lost, behind, [key for key in sources if key in edits and key not in equal])
+
+    def _warn_of(self, lost: list[str], behind: list[str], sent: list[str]) -> None:
+        self._warn_once(
+            lost,
+            "The change to {} in your model does not reach the workers, which train copies of their own."
+            "\nGive the values to run.set_parameters, or call run.write_back() before you change them.",
+        )
+        self._warn_once(
+            behind,
+            "The run has taken over {} from your model, where it had other values than the run's before "
+            "you changed it.\nIf the new ones follow from the old, call run.write_back() first.",
+        )
+        if not self._has_seen_weights:
+            shapes = {self._arrays[key].shape for key in self._trained - self._level}
+            matrices = (key for key in sent if len(self._arrays[key].shape) > 1)
+            self._warn_once(
+                [key for key in matrices if self._arrays[key].shape in shapes],
+                "The run has taken over {} from your model, whose trained weights are out of date.\n"
+                "If it follows from them, as an average does, call run.write_back() first. If not, "
+                "give it to run.set_parameters.",
+            )
+
+    def _warn_once(self, names: list[str], message: str) -> None:
+        if new := [name for name in names if (name, message) not in self._warned]:
+            self._warned.update((name, message) for name in new)
+            warn(message.format(printing.some(new)))
+
+
+def _equal(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    if ours.shape != theirs.shape:
+        return False
+    theirs = theirs.to(ours.dtype)
+    return bool(((ours == theirs) | (ours.isnan() & theirs.isnan())).all())

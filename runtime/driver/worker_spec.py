@@ -1,0 +1,137 @@
+"""What the driver tells each worker of a plan before the first step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import cast
+
+from piper.frontends.captured.model import Captured
+from piper.frontends.protocol import Code
+from piper.frontends.state.shard_spec import Piece
+from piper.frontends.state.state_dict import Holding
+from piper.ir.instructions import Communication, Compute, Program
+from piper.ir.recomputation import kernels_of
+from piper.ir.regions import Trace
+from piper.passes.buckets import Bucket, Seat
+from piper.plan import Plan
+from piper.runtime.devices.base import Channel
+from piper.runtime.messages import Assignment, Binding
+from piper.runtime.worker.communication import channel_of
+from piper.runtime.worker.shards import ShardedBucket
+from piper.runtime.worker.state import Holdings
+
+
+def channels(plan: Plan) -> list[Channel]:
+    """Every process group that the plan uses, in the one order in which all workers make them."""
+    found = {
+        channel_of(instruction, program, device, plan.graph._budgets)
+        for program in plan._programs
+        for instruction in program.instructions
+        if isinstance(instruction, Communication)
+        for device in program.devices
+    }
+    return sorted(found)
+
+
+def assignment(plan: Plan, program: Program) -> Assignment:
+    return Assignment(program, plan.graph._budgets, plan.graph._dag.flow.counts_faults)
+
+
+@dataclass(frozen=True)
+class Allotment:
+    """What one worker is to hold."""
+
+    model: Captured
+    by_part: Sequence[Holding]
+    bare: Holdings
+    """With no trainers yet."""
+
+    @cached_property
+    def holdings(self) -> Holdings:
+        parts = zip(self.model.parts, self.by_part, strict=True)
+        return replace(self.bare, trainers=[named.part.trainer(each) for named, each in parts])
+
+
+def allotments(plan: Plan, model: Captured, devices: Sequence[int]) -> dict[int, Allotment]:
+    """For those of `devices` that the plan uses. Replicas get the same, unless they hold shards."""
+    found = {}
+    for program in plan._programs:
+        made: dict[int, Allotment] = {}
+        for device in set(devices).intersection(program.devices):
+            replica = program.devices.index(device) if plan.graph._dag.flow.division.ways else 0
+            if replica not in made:
+                made[replica] = _allotment(plan, model, program, replica)
+            found[device] = made[replica]
+    return found
+
+
+def _allotment(plan: Plan, model: Captured, program: Program, replica: int) -> Allotment:
+    flow, mesh = plan.graph._dag.flow, program.devices
+    ways = flow.division.ways
+    held = [name for name, homes in flow.homes.items() if mesh in homes]
+    owned = [n for n in held if n not in ways and flow.homes[n][0] == mesh and replica == 0]
+    names = {}
+    for name in held:
+        part = model.weights[name].part
+        names[name] = part, name.removeprefix(model.parts[part].prefix)
+
+    whole, sharded, portions = [], {}, {name: model.portions[name] for name in held}
+    pieces: dict[str, Piece] = {}
+    for number, bucket in enumerate(flow.buckets):
+        if mesh in bucket.meshes and bucket.pieces == 1:
+            whole.append(bucket.weights)
+        elif mesh in bucket.meshes:
+            seat = bucket.seats[mesh[replica]]
+            own = {n: _piece(bucket, n, seat, model.weights[n].array.shape) for n in bucket.weights}
+            owned += bucket.weights if seat.copy == 0 else ()
+            portions |= {name: portions[name].cut(piece) for name, piece in own.items()}
+            resident = bucket.replication.zero < 3
+            sharded[number] = ShardedBucket(bucket.layout, seat.shard, resident, bool(bucket.cuts))
+            pieces |= own if bucket.trained else {}
+
+    def of_part(part: int, some: Sequence[str]) -> tuple[str, ...]:
+        return tuple(names[name][1] for name in some if names[name][0] == part)
+
+    by_part = [
+        Holding(
+            model.division_of(part, flow.division),
+            of_part(part, [name for name in held if name not in ways]),
+            {names[name][1]: piece for name, piece in pieces.items() if names[name][0] == part},
+            of_part(part, owned),
+        )
+        for part in range(len(model.parts))
+    ]
+    holdings = Holdings(
+        (),
+        names,
+        portions,
+        [named.prefix for named in model.parts],
+        tuple(owned),
+        whole,
+        sharded,
+        model.options.clip_norm,
+        model.clip_epsilon,
+        model.options.skip_nonfinite,
+    )
+    return Allotment(model, by_part, holdings)
+
+
+def _piece(bucket: Bucket, name: str, seat: Seat, shape: Sequence[int]) -> Piece:
+    layout = bucket.layout
+    within, before = layout.elements(name, seat.shard), seat.slice * layout.arrays[name].size
+    number = seat.slice * layout.ways + seat.shard
+    if cut := bucket.cuts.get(name):
+        return Piece(
+            number, within, (tuple(shape), cut.axis, tuple(cut.held(seat.slice, bucket.tensor)))
+        )
+    return Piece(number, range(before + within.start, before + within.stop))
+
+
+def binding(trace: Trace, program: Program) -> Binding:
+    """What `program` needs of `trace`."""
+    wanted = {
+        (each.region, each.keeps) for each in program.instructions if isinstance(each, Compute)
+    }
+    codes = {key: cast(Code, kernels_of(trace, *key)) for key in wanted}
+    regions = {index: replace(trace.regions[index], kernels=None) for index, _ in wanted}  # type: ignore[arg-type]
+    return Binding(trace.values, regions, codes)

@@ -1,0 +1,282 @@
+"""Runs one device's instructions. It knows no strategy and no framework."""
+
+import functools
+import operator
+import time
+from collections.abc import Generator, Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+
+from piper.frontends.protocol import Code, Kernels
+from piper.frontends.util.arrays import as_tensor, wait_for
+from piper.ir.instructions import (
+    COMPUTE,
+    Allocate,
+    AllToAll,
+    Clear,
+    Collective,
+    Compute,
+    Free,
+    Instruction,
+    Load,
+    Receive,
+    Record,
+    Send,
+    Store,
+    Update,
+    Wait,
+)
+from piper.ir.ops import Operand
+from piper.ir.recomputation import Kept
+from piper.runtime.devices.base import Device
+from piper.runtime.messages import Assignment, Binding, StepInput, StepOutput
+from piper.runtime.worker.communication import Communicator
+from piper.runtime.worker.kernels import KernelCache
+from piper.runtime.worker.moe.token_dispatcher import Faults
+from piper.runtime.worker.profiler import Profiler
+from piper.runtime.worker.state import State
+from piper.util import printing
+
+
+class Executor:
+    def __init__(
+        self, device: Device, assignment: Assignment, state: State, cache: KernelCache
+    ) -> None:
+        self.device, self.program, self._cache = device, assignment.program, cache
+        self.state = state
+        self._bindings: dict[int, Binding] = {}
+        self._kernels: dict[int, dict[tuple[int, Kept | None], Kernels]] = {}
+        computing = {e.lane for e in self.program.instructions if isinstance(e, Compute | Update)}
+        routing = {each.lane for each in self.program.instructions if isinstance(each, AllToAll)}
+        self._several_streams = len(routing) > 1 or computing != {COMPUTE}
+        self._budgets, self._counts_faults = assignment.budgets, assignment.counts_faults
+        self._computing, self._profiler = computing, Profiler(device, state)
+        self._running: Instruction | None = None
+        self._update: Generator[Any, Any, None] | None = None
+
+    def bind(self, new: Mapping[int, Binding], dropped: Sequence[int]) -> None:
+        """Makes the kernels for new shapes of microbatch, and forgets those of old ones."""
+        for serial, binding in new.items():
+            self._bindings[serial] = binding
+            self._kernels[serial] = {k: self._cache.load(c) for k, c in binding.codes.items()}
+        for serial in dropped:
+            codes = self._bindings.pop(serial).codes.values()
+            del self._kernels[serial]
+            self._cache.forget(codes, but=self.codes())
+            self._profiler.forget()
+
+    def codes(self) -> list[Code]:
+        return [code for binding in self._bindings.values() for code in binding.codes.values()]
+
+    def step(self, given: StepInput) -> StepOutput:
+        self._given, self._output = given, StepOutput()
+        self._values: dict[str, Any] = {}
+        self._communicator = Communicator(
+            self.device,
+            self.program,
+            self._budgets,
+            self.state,
+            self._bindings,
+            given,
+            self._values,
+            self._read,
+        )
+        self.device.limit(self._budgets, self._computing)
+        with (
+            self._profiler.step(self._values, tuple(given.variants), given.profile == "kernels")
+            if given.profile
+            else nullcontext()
+        ):
+            self.device.begin(bool(given.profile))
+            start = time.perf_counter()
+            for instruction in self.program.instructions:
+                self._run(instruction)
+            stamps = self.device.finish()
+        self._running = None
+        self._output.squared_norm = self.state.squared_norm.item()
+        if given.profile:
+            regions = self._binding(0).regions.values()
+            repeats = self._output.updated and not any(region.experts for region in regions)
+            self._output.recording = self._profiler.recording(start, stamps, repeats)
+        output = self._output
+        del self._given, self._output, self._communicator
+        self._update = None
+        return output
+
+    def _run(self, instruction: Instruction) -> None:
+        self._running = instruction
+        try:
+            if self._given.profile:
+                self._profiler.run(instruction, self._execute, self._kind(instruction))
+            else:
+                self._execute(instruction)
+        except Exception as error:
+            error.add_note(f"Device {self.device.index} was running: {self._describe(instruction)}")
+            raise
+
+    def _kind(self, instruction: Instruction) -> Hashable:
+        """Equal for instructions that run the same kernel on the same shapes."""
+        if not isinstance(instruction, Compute):
+            return getattr(instruction, "node", None)
+        codes = self._binding(instruction.microbatch).codes
+        return codes[instruction.region, instruction.keeps].key, instruction.pass_
+
+    def status(self) -> str | None:
+        """What a step is at, for another thread to tell."""
+        if (running := self._running) is None:
+            return None
+        by_node = {getattr(each, "node", None): each for each in self.program.instructions}
+        behind = [by_node[event] for event in self.device.unfinished() if event in by_node]
+        if not behind and isinstance(running, Wait) and running.event in by_node:
+            behind = [by_node[running.event]]
+        return "; ".join(map(self._activity, behind or [running]))
+
+    def _activity(self, instruction: Instruction) -> str:
+        if isinstance(instruction, Send | Receive):
+            peer = instruction.lane.peer[self.program.devices.index(self.device.index)]
+            way = (
+                f"device {peer} to take"
+                if isinstance(instruction, Send)
+                else f"device {peer} to send"
+            )
+            what = (
+                f"a value of microbatch {instruction.like.microbatch}"
+                if instruction.like
+                else "a signal"
+            )
+            return f"waiting for {way} {what} ({instruction.node})"
+        if isinstance(instruction, Collective):
+            group = next(each for each in instruction.groups if self.device.index in each)
+            return f"waiting for {instruction.node} among {printing.devices(group)}"
+        return f"running {self._describe(instruction)}"
+
+    def _execute(self, instruction: Instruction) -> None:
+        device, values = self.device, self._values
+        match instruction:
+            case Compute():
+                with device.computing(instruction.lane, instruction.node):
+                    values.update(zip(instruction.writes, self._compute(instruction), strict=True))
+                    if self._given.profile or instruction.borrows:  # which will soon be freed
+                        self._await_kernel(instruction)
+            case Free():
+                freed = [values.pop(value) for value in instruction.values]
+                if self._several_streams:
+                    with device.on(instruction.lane):
+                        device.hold(freed)
+            case Record():
+                device.record(instruction.event, instruction.lane)
+            case Wait():
+                device.wait(instruction.event, instruction.lane)
+            case Send() | Receive() | Collective():
+                with device.on(instruction.lane, instruction.node):
+                    self._communicator.start(instruction)
+            case Allocate(lane, value, buffer):
+                with device.on(lane):
+                    values[value] = self.state.shards[buffer.bucket].allocate(buffer.role)
+                    self._communicator.buckets[value] = buffer.bucket
+            case Load(lane, slot):
+                with device.on(lane):
+                    values[str(slot)] = device.load(self._given.feeds[slot])
+            case Store(lane, slot):
+                with device.on(lane):
+                    self._output.reports[slot] = device.store(as_tensor(values[str(slot)]))
+            case Clear(gradients) if gradients:
+                with device.on(COMPUTE):
+                    for trainer in self.state.trainers:
+                        trainer.clear()
+            case Update():
+                with device.computing(instruction.lane, instruction.node):
+                    self._advance_update(instruction)
+
+    def _read(self, operand: Operand) -> Any:
+        terms = [self._values[name] for name in operand]
+        if len(set(map(type, terms))) > 1:
+            terms = list(map(as_tensor, terms))
+        return functools.reduce(operator.add, terms)
+
+    def _views(self, buffers: Sequence[str]) -> dict[str, torch.Tensor]:
+        return {name: view for each in buffers for name, view in self._values[each].views.items()}
+
+    def _binding(self, microbatch: int) -> Binding:
+        return self._bindings[self._given.variants[microbatch]]
+
+    def _compute(self, instruction: Compute) -> Sequence[Any]:
+        variant, pass_ = self._given.variants[instruction.microbatch], instruction.pass_
+        region = self._bindings[variant].regions[instruction.region]
+        kernels = self._kernels[variant][instruction.region, instruction.keeps]
+        given = [self._read(operand) for operand in instruction.reads]
+        gathered = self._views(instruction.borrows)
+        weights = [
+            gathered[name] if name in gathered else self.state.weight(name)
+            for name in (instruction.weights if pass_ != "BW" else ())
+        ]
+        if pass_ == "F":
+            # The devices of a tensor-parallel group draw the same numbers for the work they repeat.
+            rank = (self._given.rank,) if region.shared else ()
+            seed = (
+                hash((self._given.seeds[instruction.microbatch], instruction.region, *rank)) % 2**63
+            )
+            outputs, saved = kernels.forward(given, weights, seed)
+            return [*outputs, saved] if region.has_backward else outputs
+        if pass_ == "BI":
+            outputs, rest = kernels.backward_inputs(given[0], given[1:], weights)
+            return [*outputs, rest]
+
+        lent, held = self._views(instruction.changes), self.state.trainers[region.part].gradients
+        names = [(name, self.state.names[name][1]) for name in instruction.gradients]
+        sums: Sequence[Any] = [lent[name] if name in lent else held[own] for name, own in names]
+        if pass_ == "B":
+            outputs, sums = kernels.backward(given[0], given[1:], weights, sums)
+        else:
+            outputs, sums = [], kernels.backward_weights(given[0], sums)
+        for (name, own), total in zip(names, sums, strict=True):
+            if name not in lent:
+                held[own] = total
+            elif total is not lent[name]:
+                lent[name].copy_(as_tensor(total))
+        return outputs
+
+    def _await_kernel(self, instruction: Compute) -> None:
+        """Waits for a kernel of a frontend that returns before its work is on the lane."""
+        if instruction.gradients and not instruction.changes:
+            wait_for(self.state.gradient(instruction.gradients[0]))
+        elif len(instruction.writes) > (instruction.pass_ == "BI"):
+            wait_for(self._values[instruction.writes[0]])
+
+    def _updating(self, pieces: Mapping[str, torch.Tensor]) -> Generator[Any, Any, None]:
+        if self._counts_faults:
+            totals = yield Faults.tally(self._communicator.faults, self.device.where)
+            self._output.faults = Faults(*map(int, totals.tolist()))
+            if self._output.faults.refused:
+                return
+        if self._given.report_gradients:
+            for name, gradient in self.state.owned_gradients(pieces).items():
+                self._output.gradients[self.state.portions[name]] = self.device.store(gradient)
+        if self._given.settings is not None:
+            self._output.updated = yield from self.state.update(self._given.settings, pieces)
+
+    def _advance_update(self, instruction: Update) -> None:
+        if not instruction.reads:
+            self._update = self._updating(self._views(instruction.borrows))
+        assert self._update
+        try:
+            local = self._update.send(
+                self._read(instruction.reads[0]) if instruction.reads else None
+            )
+            if not instruction.writes:
+                raise RuntimeError("The optimizer needs more rounds than its frontend declared.")
+        except StopIteration:
+            local = torch.zeros(1, device=self.device.where)  # no mesh updates, but all still meet
+        for name in instruction.writes:
+            self._values[name] = as_tensor(local).to(torch.float64, copy=True)
+
+    def _describe(self, instruction: Instruction) -> str:
+        if not isinstance(instruction, Compute):
+            return str(instruction)
+        region = self._binding(instruction.microbatch).regions[instruction.region]
+        return (
+            f"{instruction.pass_} of microbatch {instruction.microbatch} in the region "
+            f"{region.tags or 'with no tags'}, which starts at {region.source}"
+        )

@@ -1,0 +1,78 @@
+"""The kernels that a worker has made, kept for later shapes and plans that need the same ones."""
+
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+
+from piper.frontends.protocol import Arrays, Code, Compilable, Kernels
+from piper.ir.expert_kernels import PerExpert
+from piper.ir.recomputation import Repeated
+from piper.runtime.worker.moe.tiled_experts import Tiled
+
+MOST_KERNELS = 256
+AnyCode = Code | Repeated | PerExpert
+
+
+class KernelCache:
+    def __init__(self, device: torch.device, compiles: bool = False) -> None:
+        self._device, self._compiles = device, compiles
+        self._kernels: OrderedDict[tuple[type, str], Kernels] = OrderedDict()
+
+    def load(self, code: AnyCode) -> Kernels:
+        if isinstance(code, PerExpert):
+            return Tiled(code, {size: self.load(cast(Code, t)) for size, t in code.tiles.items()})
+        if isinstance(code, Repeated):
+            return _Repeating(self.load(cast(Code, code.inner)))
+        key = type(code), code.key
+        if key not in self._kernels:
+            load = cast(Compilable, code).load_compiled if self._compiles else code.load
+            self._kernels[key] = load(self._device)
+            if len(self._kernels) > MOST_KERNELS:
+                self._kernels.popitem(last=False)
+        self._kernels.move_to_end(key)
+        return self._kernels[key]
+
+    def forget(self, codes: Iterable[AnyCode], but: Iterable[AnyCode]) -> None:
+        """Drops the kernels of a shape that has gone, `but` for those that other shapes share."""
+        for key in set(_keys(codes)).difference(_keys(but)):
+            self._kernels.pop(key, None)
+
+
+def _keys(codes: Iterable[AnyCode]) -> Iterator[tuple[type, str]]:
+    for code in codes:
+        if isinstance(code, PerExpert):
+            yield from _keys(cast(Code, tile) for tile in code.tiles.values())
+        elif isinstance(code, Repeated):
+            yield from _keys([cast(Code, code.inner)])
+        else:
+            yield type(code), code.key
+
+
+@dataclass(frozen=True)
+class _Repeating:
+    """Saves only the inputs and the seed, which are enough to run the forward pass again."""
+
+    inner: Kernels
+
+    def forward(self, inputs: Arrays, weights: Arrays, seed: int) -> tuple[Arrays, Any]:
+        return self.inner.forward(inputs, weights, seed)[0], (inputs, seed)
+
+    def _again(self, saved: Any, weights: Arrays) -> Any:
+        inputs, seed = saved
+        return self.inner.forward(inputs, weights, seed)[1]
+
+    def backward(
+        self, saved: Any, cotangents: Arrays, weights: Arrays, gradients: Arrays
+    ) -> tuple[Arrays, Arrays]:
+        return self.inner.backward(self._again(saved, weights), cotangents, weights, gradients)
+
+    def backward_inputs(
+        self, saved: Any, cotangents: Arrays, weights: Arrays
+    ) -> tuple[Arrays, Any]:
+        return self.inner.backward_inputs(self._again(saved, weights), cotangents, weights)
+
+    def backward_weights(self, rest: Any, gradients: Arrays) -> Arrays:
+        return self.inner.backward_weights(rest, gradients)

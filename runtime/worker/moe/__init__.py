@@ -1,0 +1,1 @@
+"""Mixtures of experts on a worker: sending tokens to their experts, and running the experts."""

@@ -1,0 +1,131 @@
+"""The cells of a schedule chart: a pass over a microbatch, or several that take turns."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from piper.ir.tags import TagValue, common
+from piper.simulation.memory import Memory
+from piper.timelines.timeline import Timeline
+from piper.timelines.tracks import Row, Span
+from piper.util import printing
+from piper.viz.palette import spoken
+
+MOST_ROWS = 32
+
+
+class Pass(NamedTuple):
+    activity: str
+    microbatch: int | None
+    stage: TagValue | None
+
+    @property
+    def number(self) -> str:
+        return "" if self.microbatch is None else str(self.microbatch)
+
+
+@dataclass
+class Cell:
+    passes: Sequence[Pass]
+    """Several for an overlapped pair."""
+    start: float
+    end: float
+    spans: list[Span] = field(default_factory=list)
+
+    @property
+    def present(self) -> set[Pass]:
+        """One of a pair may run while the other still waits."""
+        return set(map(_pass, self.spans))
+
+    def hint(self, device: str) -> str:
+        nodes = [span.node for span in self.spans]
+        names = " with ".join(
+            f"{spoken(each.activity)} {each.number}".strip() for each in self.passes
+        )
+        lines = [
+            f"{names} on {device}",
+            f"{printing.duration(self.end - self.start)}, from {printing.duration(self.start)}",
+            str(common(node.tags for node in nodes).without("KIND", "PASS", "MB")),
+            printing.some([node.label or node.id for node in nodes[:3]], 3)
+            + (f" and {len(nodes) - 3} more" if len(nodes) > 3 else ""),
+            printing.size(nbytes) if (nbytes := sum(node.nbytes for node in nodes)) else "",
+            nodes[0].source,
+        ]
+        return "\n".join(line.replace("\n", " ") for line in lines if line)
+
+
+def _pass(span: Span) -> Pass:
+    return Pass(span.node.activity, span.node.microbatch, span.node.tags.get("PP"))
+
+
+def computing(row: Row, pairs: Mapping[str, str], slack: float) -> list[Cell]:
+    """Neighbours of one pass join if the gap is under `slack` seconds and leaves the cell mostly busy."""
+    spans = [span for span in row.spans if not span.node.communicates and span.end > span.start]
+    members: dict[str, dict[Pass, None]] = {}
+    for span in spans:
+        if span.node.id in pairs:
+            members.setdefault(pairs[span.node.id], {})[_pass(span)] = None
+    paired = {key: sorted(each, key=lambda p: p.activity != "F") for key, each in members.items()}
+    cells, idle = list[Cell](), 0.0
+    for span in spans:
+        passes = paired[pairs[span.node.id]] if span.node.id in pairs else [_pass(span)]
+        last = cells[-1] if cells else None
+        if last and last.passes == passes and (gap := max(0.0, span.start - last.end)) <= slack:
+            idle += gap
+            joins = idle <= (span.end - last.start) / 8
+        else:
+            joins = False
+        if not joins:
+            cells.append(Cell(passes, span.start, span.end))
+            idle = 0.0
+        cells[-1].end = max(cells[-1].end, span.end)
+        cells[-1].spans.append(span)
+    return cells
+
+
+def communicating(row: Row, slack: float) -> list[Cell]:
+    cells: list[Cell] = []
+    latest: dict[str, Cell] = {}
+    for span in row.spans:
+        if span.node.communicates and span.end > span.start:
+            cell = latest.get(kind := span.node.kind)
+            if cell is None or span.start - cell.end > slack:
+                cells.append(cell := Cell([Pass(kind, None, None)], span.start, span.end))
+            latest[kind], cell.end = cell, max(cell.end, span.end)
+            cell.spans.append(span)
+    return cells
+
+
+def at_columns(cells: Sequence[Cell], seconds: float, columns: int) -> list[Cell | None]:
+    """The cell that is under way in the middle of each column."""
+    found: list[Cell | None] = [None] * columns
+    for cell in cells:
+        first, last = (min(columns, round(t / seconds * columns)) for t in (cell.start, cell.end))
+        found[first:last] = [cell] * (last - first)
+    return found
+
+
+def peaks(memory: Memory, seconds: float, columns: int) -> NDArray[np.intp]:
+    """For each column, the entry of `memory` at which it is highest within that column."""
+    edges = np.linspace(0, seconds, columns + 1)
+    firsts = np.maximum(np.searchsorted(memory.times, edges[:-1], "right") - 1, 0)
+    lasts = np.maximum(np.searchsorted(memory.times, edges[1:], "left"), firsts + 1)
+    total = memory.total
+    return np.array([a + total[a:b].argmax() for a, b in zip(firsts, lasts, strict=True)])
+
+
+def chosen_rows(timeline: Timeline, devices: Sequence[int] | None) -> list[tuple[Row, list[int]]]:
+    """Of very many, those at even distances and the slowest."""
+    wanted = None if devices is None else set(devices)
+    rows = [
+        (row, [d for d in row.devices if wanted is None or d in wanted]) for row in timeline._rows
+    ]
+    rows = sorted(((row, own) for row, own in rows if own), key=lambda each: min(each[1]))
+    if wanted is not None or len(rows) <= MOST_ROWS:
+        return rows
+    kept = set(np.linspace(0, len(rows) - 1, MOST_ROWS - 1).round().astype(int).tolist())
+    slowest = timeline._row_of[timeline.slowest_device]
+    return [each for at, each in enumerate(rows) if at in kept or each[0] is slowest]

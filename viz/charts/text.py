@@ -1,0 +1,71 @@
+"""The schedule chart as text."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from piper.util import printing
+from piper.viz.charts import cells
+from piper.viz.charts.cells import Cell
+from piper.viz.labelled import Shown, group_name, headline
+from piper.viz.palette import printable
+
+_FILLS = {"F": "░", "B": "▓", "BI": "▓", "BW": "▒", "update": "U"}
+_LETTERS = {"F": "F", "B": "B", "BI": "B", "BW": "W", "update": ""}
+_PAIR, _COMMUNICATION = "█", "~"
+_LEVELS = " ▁▂▃▄▅▆▇█"
+_LEGEND = {
+    "░": "F",
+    "▓": "B",
+    "▒": "BW",
+    _PAIR: "overlapped pair",
+    "U": "update",
+    _COMMUNICATION: "communication alone",
+}
+
+
+def lettered(
+    shown: Sequence[Shown], devices: Sequence[int] | None, memory: bool, width: int
+) -> str:
+    seconds = max(each.timeline.step_time for each in shown) or 1.0
+    rows = [cells.chosen_rows(each.timeline, devices) for each in shown]
+    margin = max(len(group_name(own)) for chosen in rows for _, own in chosen)
+    columns, lines, used = max(20, width - margin - 3), list[str](), set[str]()
+    for each, chosen in zip(shown, rows, strict=True):
+        timeline, slack = each.timeline, seconds / columns / 2
+        lines.append(f"{printable(each.label)}: {headline(timeline)}")
+        for row, own in chosen:
+            work = cells.computing(row, timeline._findings.pairs, slack)
+            both = cells.at_columns([*cells.communicating(row, slack), *work], seconds, columns)
+            used.update(_fill(cell) for cell in both if cell)
+            lines.append(f"{group_name(own):{margin}} |{''.join(_letters(both))}|")
+        held = {own[0]: timeline.memory[own[0]] for _, own in chosen if own[0] in timeline.memory}
+        if memory and (most := max((m.peak for m in held.values()), default=0)):
+            lines.append(f"memory, up to {printing.size(most)}")
+            ends = max(1, round(timeline.step_time / seconds * columns))
+            for _, own in chosen:
+                if found := held.get(own[0]):
+                    sizes = found.total[cells.peaks(found, seconds, columns)][:ends].tolist()
+                    levels = "".join(_LEVELS[-(-size * 8 // most)] for size in sizes)
+                    lines.append(f"{group_name(own):{margin}} |{levels:{columns}}|")
+    lines.append(f"{'':{margin}} 0{printing.duration(seconds):>{columns + 1}}")
+    lines.append("  ".join(f"{fill} {name}" for fill, name in _LEGEND.items() if fill in used))
+    return "\n".join(lines)
+
+
+def _fill(cell: Cell) -> str:
+    return _PAIR if len(cell.passes) > 1 else _FILLS.get(cell.passes[0].activity, _COMMUNICATION)
+
+
+def _letters(columns: Sequence[Cell | None]) -> Iterator[str]:
+    for _, run in groupby(columns, key=id):
+        cell, *rest = run
+        width = 1 + len(rest)
+        if cell is None:
+            yield " " * width
+            continue
+        numbered = [each for each in cell.passes if each.number]
+        full = "+".join(_LETTERS[each.activity] + each.number for each in numbered)
+        short = "+".join(each.number for each in numbered)
+        yield next(text for text in (full, short, "") if len(text) < width).ljust(
+            width, _fill(cell)
+        )

@@ -1,0 +1,121 @@
+"""What traces and charts are made from: timelines, each with a label and a place in time."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import count
+from statistics import fmean
+from typing import NamedTuple
+
+from piper.errors import PiperError
+from piper.timelines.comparison import Comparison
+from piper.timelines.critical_path import HELD, OVERHEAD
+from piper.timelines.timeline import Timeline
+from piper.timelines.tracks import Row
+from piper.util import printing
+from piper.util.limits import check_printable
+from piper.viz.palette import spoken
+
+Timelines = Timeline | Comparison | Mapping[str, "Timelines"] | Sequence["Timelines"]
+
+
+class Shown(NamedTuple):
+    label: str
+    timeline: Timeline
+    offset: float = 0.0
+    comparison: Comparison | None = None
+
+    @property
+    def end(self) -> float:
+        return self.offset + self.timeline.step_time
+
+
+def flattened(given: object) -> list[Shown]:
+    """The values of a mapping lie side by side, and the items of a list one after another."""
+    check_printable(given, PiperError)
+    return _flattened(given, "")
+
+
+def _flattened(given: object, name: str) -> list[Shown]:
+    if isinstance(given, Timeline):
+        return [Shown(name or given._label, given)]
+    if isinstance(given, Comparison):
+        both = {"predicted": given.predicted, "actual": given.actual}
+        return [Shown(f"{name} {label}".strip(), each, 0.0, given) for label, each in both.items()]
+    if isinstance(given, Mapping) and given:
+        named = ((f"{name} {key}".strip(), value) for key, value in given.items())
+        return [each for label, value in named for each in _flattened(value, label)]
+    if isinstance(given, list | tuple) and given:
+        found, start = list[Shown](), 0.0
+        for step in given:
+            own = [each._replace(offset=each.offset + start) for each in _flattened(step, name)]
+            found, start = found + own, max(each.end for each in own)
+        return found
+    what = "an empty " * isinstance(given, Mapping | list | tuple) + type(given).__name__
+    raise PiperError(
+        f"Expected a timeline, a comparison, or a dict or list of them, not {what}.\n"
+        "They come from simulate, run.step(batch, profile=True).timeline and compare."
+    )
+
+
+def numbered(shown: Sequence[Shown]) -> list[Shown]:
+    """For views in which the steps of a list do not share a track."""
+    totals, counts = Counter(each.label for each in shown), defaultdict[str, Iterator[int]](count)
+    return [
+        each._replace(label=f"{each.label} {next(counts[each.label])}")
+        if totals[each.label] > 1
+        else each
+        for each in shown
+    ]
+
+
+def alike(timelines: Sequence[Timeline]) -> list[list[int]]:
+    """Sets of devices that do the same at the same times, in all of these."""
+    groups: dict[tuple[Row | None, ...], list[int]] = defaultdict(list)
+    for device in sorted({device for each in timelines for device in each._row_of}):
+        groups[tuple(each._row_of.get(device) for each in timelines)].append(device)
+    return list(groups.values())
+
+
+def group_name(devices: Sequence[int]) -> str:
+    first, last = min(devices), max(devices)
+    if len(devices) <= 2:
+        return printing.devices(sorted(devices))
+    if last - first + 1 == len(devices):
+        return f"devices {first}..{last}"
+    return f"device {first} and {len(devices) - 1} like it"
+
+
+def headline(timeline: Timeline) -> str:
+    parts = [printing.duration(timeline.step_time), f"bubble {timeline.bubble:.1%}"]
+    parts += [] if timeline.mfu is None else [f"MFU {timeline.mfu:.1%}"]
+    peak = max(timeline.peak_memory.values(), default=0)
+    return ", ".join(parts + ([f"peak {printing.size(peak)}"] if peak else []))
+
+
+def waiting(cause: str) -> str:
+    if cause == OVERHEAD or cause.startswith(HELD):
+        return spoken(cause)
+    return f"waiting for {spoken(cause)}"
+
+
+def diagnosis(timeline: Timeline) -> str:
+    """Where the step's time goes, in a few sentences."""
+    step, idle = timeline.step_time, timeline.idle
+    if not step:
+        return "The step takes no time."
+    named = {waiting(cause).replace("overhead", "on overhead"): s for cause, s in idle.items()}
+    lost = [
+        f"{seconds / step:.0%} {name}" for name, seconds in named.items() if seconds >= step / 100
+    ]
+    working = f"{1 - sum(idle.values()) / step:.0%} of the step computing"
+    said = f"The mean device spends {', '.join([working, *lost[:3]])}."
+    busy = {row: row.covered("compute", "update") for row in timeline._rows}
+    most = max(busy.values())
+    slow = [d for row, seconds in busy.items() if seconds >= 0.97 * most for d in row.devices]
+    others = [
+        seconds for row, seconds in busy.items() if seconds < 0.97 * most for _ in row.devices
+    ]
+    if others and most > 1.05 * fmean(others) > 0:
+        who = f"{group_name(slow).capitalize()} {'computes' if len(slow) == 1 else 'compute'}"
+        said += f" {who} {most / fmean(others):.2f} times as long as the others."
+    return said
