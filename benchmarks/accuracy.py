@@ -18,7 +18,7 @@ from piper import recipe
 from piper.frontends.jax import transformer as in_jax
 from piper.frontends.pytorch.transformer import loss
 from piper.profiling.calibration import measured_costs
-from piper.runtime.control.pool import Workers
+from piper.runtime.control.pool import WorkerPool
 from piper.runtime.driver.run import Run
 from piper.util import printing
 
@@ -58,7 +58,7 @@ def timed(step):
 def measure(framework, rounds):
     (graph, batch), (short, few) = captured(framework, 16), captured(framework, 4)
     with piper.launch(piper.compile(short, REFERENCE), "cpu") as reference:
-        single, workers = reference.calibrate(8), Workers(range(2), "cpu", timeout=300)
+        single, workers = reference.calibrate(8), WorkerPool(range(2), "cpu", timeout=300)
 
         def fresh_costs():
             timeline = reference.step(few, profile=True).timeline

@@ -19,7 +19,7 @@ from workloads import batch_of, model_of, optimizer_of
 
 import piper
 from piper.frontends.pytorch.transformer import loss
-from piper.runtime.control.pool import Workers
+from piper.runtime.control.pool import WorkerPool
 from piper.runtime.driver.run import Run
 from piper.util import printing
 
@@ -94,7 +94,7 @@ def main():
     parser.add_argument("--budget", type=int, default=200, help="MiB for each device")
     budget, found = parser.parse_args().budget * 2**20, {}
     for zero in (1, 2, 3):
-        with closing(Workers(range(4), "cpu", timeout=600)) as workers:
+        with closing(WorkerPool(range(4), "cpu", timeout=600)) as workers:
             found[f"Piper, ZeRO-{zero}"] = largest(piper_peaks(workers, "deep", zero), budget)
     for reshard in (False, True):
         with closing(Peers(build, "deep", processes=4)) as peers:

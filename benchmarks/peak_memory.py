@@ -16,7 +16,7 @@ import piper
 from piper import recipe
 from piper.frontends.jax import transformer as in_jax
 from piper.frontends.pytorch.transformer import loss
-from piper.runtime.control.pool import Workers
+from piper.runtime.control.pool import WorkerPool
 from piper.runtime.driver.run import Run
 
 STAGES = {"pp": 2, "microbatches": 4, "over": "LAYER"}
@@ -76,7 +76,7 @@ def main():
     parser.add_argument("--only", default="", help="a part of the names of the cases to run")
     options = parser.parse_args()
     for framework in options.framework:
-        workers, errors = Workers(range(2), "cpu", timeout=300), []
+        workers, errors = WorkerPool(range(2), "cpu", timeout=300), []
         for name, (workload, strategy) in CASES.items():
             if options.only in name:
                 graph, batch = captured(framework, workload)

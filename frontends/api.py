@@ -9,7 +9,7 @@ import torch
 
 from piper.errors import CaptureError
 from piper.frontends.captured.batches import LossWeight
-from piper.frontends.captured.model import Captured, Options
+from piper.frontends.captured.model import CapturedModel, CaptureOptions
 from piper.frontends.captured.specialization import NamedPart
 from piper.frontends.protocol import Part
 from piper.frontends.pytorch.capture.recordings import Recording, keeping_recordings
@@ -75,12 +75,12 @@ def capture(
 
 
 def _faithful(
-    parts: Mapping[str, "_Unopened"], batch: Any, options: Options, dtype: Any
-) -> Captured:
+    parts: Mapping[str, "_Unopened"], batch: Any, options: CaptureOptions, dtype: Any
+) -> CapturedModel:
     """The model, if its trace does what its own code does. `parts` go by their prefixes."""
     named = [NamedPart(prefix, each.open()) for prefix, each in parts.items()]
 
-    def trace() -> tuple[Captured, list[Recording]]:
+    def trace() -> tuple[CapturedModel, list[Recording]]:
         with keeping_recordings() as recordings:
             return _captured(named, batch, options, dtype), recordings
 
@@ -97,14 +97,18 @@ def _faithful(
     return model
 
 
-def _captured(parts: Sequence[NamedPart], batch: Any, options: Options, dtype: Any) -> Captured:
+def _captured(
+    parts: Sequence[NamedPart], batch: Any, options: CaptureOptions, dtype: Any
+) -> CapturedModel:
     if dtype is None:
-        return Captured(parts, batch, options)
+        return CapturedModel(parts, batch, options)
     if (name := str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")) != "bfloat16":
         vanishing = " In float16, small gradients vanish unless the loss is scaled."
         reason = vanishing if name == "float16" else ""
         raise CaptureError(f"compute_dtype is 'bfloat16' or None, not {dtype!r}.{reason}")
-    model = Captured([NamedPart(p.prefix, p.part.narrowed(name)) for p in parts], batch, options)
+    model = CapturedModel(
+        [NamedPart(p.prefix, p.part.narrowed(name)) for p in parts], batch, options
+    )
     for key, weight in model.weights.items():
         if weight.trainable and weight.array.dtype != "float32":
             raise CaptureError(
@@ -246,7 +250,7 @@ def _options(
     summed: Any,
     skip_nonfinite: Any,
     across_rows: Any,
-) -> Options:
+) -> CaptureOptions:
     if clip_norm is not None and not (
         isinstance(clip_norm, int | float) and 0 < clip_norm < math.inf
     ):
@@ -260,4 +264,4 @@ def _options(
     if across_rows not in (None, "microbatch"):
         raise CaptureError(f"across_rows is 'microbatch' or None, not {across_rows!r}.")
     patterns = tuple(as_list(unsplit, "unsplit")), tuple(as_list(summed, "summed"))
-    return Options(clip_norm, seed, loss_weight, *patterns, skip_nonfinite, across_rows)
+    return CaptureOptions(clip_norm, seed, loss_weight, *patterns, skip_nonfinite, across_rows)

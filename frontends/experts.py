@@ -13,7 +13,7 @@ from piper.frontends.protocol import Code, Segment
 from piper.frontends.tape import Operation, Tape, ancestors, at
 from piper.frontends.util.arrays import as_tensor, dtype_of
 from piper.frontends.util.trees import Tree, Unpacked
-from piper.ir.expert_kernels import PerExpert
+from piper.ir.expert_kernels import ExpertKernels
 from piper.ir.regions import Array
 
 LEAST_TILE = 16
@@ -93,7 +93,7 @@ class Routed:
 
 def per_expert(
     segment: Segment, code: Callable[[Segment], Code], tried: dict[object, dict[int, Code]]
-) -> PerExpert:
+) -> ExpertKernels:
     """For a segment that ends in a routed operation. `tried` has the tiles of earlier layers."""
     *views, routed = segment.operations
     rows, _, *stacks = routed.inputs
@@ -140,7 +140,7 @@ def per_expert(
                 "depend on how rows are grouped.\nTake statistics of the tokens outside piper.experts."
             )
         tried[key] = {size: smallest if size == least else tile(size) for size in sizes}
-    return PerExpert(
+    return ExpertKernels(
         tried[key],
         tuple(array.shape for array in own),
         tuple(map(segment.weights.index, segment.gradient_weights)),

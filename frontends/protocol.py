@@ -1,6 +1,6 @@
 """What a frontend provides.
 
-`Part` and `Plain` live in the user's process. `Code` and the result of `Part.trainer` are pickled
+`Part` and `Reference` live in the user's process. `Code` and the result of `Part.trainer` are pickled
 and sent to the workers, where they make `Kernels` and a `Trainer`. Wherever an array goes in, it is
 the frontend's own, a torch tensor, or another frontend's; wherever one comes out, it needs only to
 support DLPack.
@@ -12,12 +12,12 @@ from typing import Any, Protocol, runtime_checkable
 
 import torch
 
-from piper.frontends.state.shard_spec import Portion
-from piper.frontends.state.state_dict import Holding, Keeper
+from piper.frontends.state.shard_spec import ShardMetadata
+from piper.frontends.state.state_dict import LocalParams, StateDictAdapter
 from piper.frontends.tape import Operation, Tape
 from piper.frontends.util.patterns import Patterns
 from piper.frontends.util.trees import Tree, Unpacked
-from piper.ir.regions import Array, Division, Footprint
+from piper.ir.regions import Array, Footprint, ParamPartition
 
 Arrays = Sequence[Any]
 
@@ -113,7 +113,7 @@ class Trainer(Protocol):
     def put(self, name: str, value: torch.Tensor) -> None:
         """Gives a value to a weight that it holds whole."""
 
-    def state(self, names: Collection[str]) -> Mapping[Portion, Any]:
+    def state(self, names: Collection[str]) -> Mapping[ShardMetadata, Any]:
         """The optimizer's arrays for these weights, and those that belong to no weight."""
 
     def notes(self, names: Collection[str]) -> Mapping[str, Any]:
@@ -122,7 +122,7 @@ class Trainer(Protocol):
     def resume(self, notes: Mapping[str, Any]) -> None:
         """Starts the optimizer again from `notes`. Its arrays follow, through `put_state`."""
 
-    def put_state(self, portion: Portion, value: torch.Tensor) -> None: ...
+    def put_state(self, portion: ShardMetadata, value: torch.Tensor) -> None: ...
 
 
 @runtime_checkable
@@ -140,7 +140,7 @@ MakeTrainer = Callable[
 which `update` changes in place. A piece is flat, unless it is the whole weight."""
 
 
-class Plain(Protocol):
+class Reference(Protocol):
     """A private copy of a part, run by its own framework with no help from Piper, for `check`."""
 
     def run(
@@ -164,7 +164,7 @@ class Part(Protocol):
     """What the framework's own clipping adds to the norm before it divides by it."""
 
     @property
-    def keeper(self) -> Keeper: ...
+    def keeper(self) -> StateDictAdapter: ...
 
     def unpack(self, node: Any) -> Unpacked | None:
         """Opens a container that is registered with the framework."""
@@ -178,10 +178,10 @@ class Part(Protocol):
 
     def code(self, segment: Segment) -> Code: ...
 
-    def update_rounds(self, division: Division) -> int:
+    def update_rounds(self, division: ParamPartition) -> int:
         """As `Model.update_rounds`, for this part's optimizer."""
 
-    def trainer(self, holding: Holding) -> MakeTrainer:
+    def trainer(self, holding: LocalParams) -> MakeTrainer:
         """Its weights and its state start as zeros, and are then put there."""
 
     def settings(self) -> Any:
@@ -202,7 +202,7 @@ class Part(Protocol):
     def evaluating(self, function: Callable[..., Any] | None) -> "Part":
         """A part with the same weights in its mode for evaluation, with `function` if one is given."""
 
-    def plain(self) -> Plain: ...
+    def plain(self) -> Reference: ...
 
 
 @runtime_checkable
@@ -228,5 +228,5 @@ class Frontend(Protocol):
     ) -> Part:
         """Takes the arguments of `capture`. It refuses `tags` or `trainable` if it has no use for them."""
 
-    def keep(self, model: Any, optimizer: Any) -> Keeper:
+    def keep(self, model: Any, optimizer: Any) -> StateDictAdapter:
         """For `load_checkpoint`, which has no loss function. `optimizer` may be None."""

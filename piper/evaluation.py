@@ -5,7 +5,7 @@ from dataclasses import replace
 from piper.errors import StrategyError
 from piper.graph import Graph
 from piper.ir.regions import Model, Region
-from piper.ir.strategy import Task, Work
+from piper.ir.strategy import RegionInstance, StrategySpec
 from piper.ir.tags import Tags
 from piper.util import printing
 
@@ -20,7 +20,7 @@ def beside(training: Graph, model: Model) -> Graph:
     homes, tasks = training._dag.flow.homes, []
     for microbatch in range(work.microbatches):
         for index, (region, parent) in enumerate(zip(regions, parents, strict=True)):
-            task = Task(index, microbatch, Tags(region.tags))
+            task = RegionInstance(index, microbatch, Tags(region.tags))
             if region.weights:
                 position = microbatch * len(work.regions) + parent
                 placement, replication = work.placed[position]
@@ -48,10 +48,10 @@ def beside(training: Graph, model: Model) -> Graph:
                 task = replace(task, placement=work.placed[0][0], replication=work.placed[0][1])
             tasks.append(task)
     _check_experts(regions, training)
-    return Graph(model, Work(regions, tasks, work.tensor), _state=training._dag.flow)
+    return Graph(model, StrategySpec(regions, tasks, work.tensor), _state=training._dag.flow)
 
 
-def _parent(region: Region, work: Work) -> int:
+def _parent(region: Region, work: StrategySpec) -> int:
     """The region of training that is most like it."""
     weights = set(region.weights)
 

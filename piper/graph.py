@@ -9,13 +9,13 @@ from piper.errors import SelectionError, StrategyError
 from piper.ir import arguments
 from piper.ir.codecs import Codec, forms
 from piper.ir.nodes import COMPUTE_STREAM, Edge, Node, Selection
-from piper.ir.ops import Action
-from piper.ir.regions import Model, Trace, Upkeep
+from piper.ir.ops import Op
+from piper.ir.regions import Model, OptimizerCost, RegionGraph
 from piper.ir.selectors import Selector, TagIndex, check_selector, no_match, where
-from piper.ir.strategy import DEFAULT_PLACEMENT, Placement, Task, Work
-from piper.ir.streams import Budget
+from piper.ir.strategy import DEFAULT_PLACEMENT, Placement, RegionInstance, StrategySpec
+from piper.ir.streams import StreamConfig
 from piper.ir.tags import RESERVED, Tags, TagValue, check_tag
-from piper.passes.dag import Amendment, Dag, bound
+from piper.passes.dag import Dag, DeferredRewrite, bound
 from piper.passes.insert_comms import Dataflow
 from piper.passes.ordering import Order, Together, together
 from piper.util import limits, printing
@@ -34,10 +34,10 @@ class Graph(Displayed):
     """
 
     _model: Model
-    _work: Work
+    _work: StrategySpec
     _orders: tuple[Order, ...] = ()
-    _amendments: tuple[Amendment, ...] = ()
-    _budgets: Mapping[str, Budget] = field(default_factory=dict)
+    _amendments: tuple[DeferredRewrite, ...] = ()
+    _budgets: Mapping[str, StreamConfig] = field(default_factory=dict)
     """By the stream's name."""
     _divided_by: str | None = None
     """The edit to blame if the batch cannot be cut into that many pieces."""
@@ -47,8 +47,8 @@ class Graph(Displayed):
     @staticmethod
     def _of(model: Model) -> "Graph":
         regions = model.whole.regions
-        tasks = (Task(index, 0, region.tags) for index, region in enumerate(regions))
-        return Graph(model, Work(regions, tasks))
+        tasks = (RegionInstance(index, 0, region.tags) for index, region in enumerate(regions))
+        return Graph(model, StrategySpec(regions, tasks))
 
     # Inspection
 
@@ -204,7 +204,7 @@ class Graph(Displayed):
             for task in self._work.tasks
             for i in range(count)
         )
-        work = Work(
+        work = StrategySpec(
             self._work.regions, sorted(tasks, key=lambda task: task.microbatch), self._work.tensor
         )
         blamed = origin if count > 1 else self._divided_by
@@ -240,7 +240,7 @@ class Graph(Displayed):
         """The edit behind the directive `stream`."""
         origin = origin_of("graph.stream")
 
-        def move(action: Action) -> Action:
+        def move(action: Op) -> Op:
             if action.node.communicates:
                 arguments.stream_name(name, default="")
             return replace(action, node=replace(action.node, stream=name))
@@ -248,9 +248,9 @@ class Graph(Displayed):
         with blame(origin):
             if name != COMPUTE_STREAM:
                 arguments.stream_name(name, default="")
-            budget = arguments.budget(self._budgets.get(name, Budget()), priority, sms)
+            budget = arguments.budget(self._budgets.get(name, StreamConfig()), priority, sms)
             graph = self._naming([check_selector(selector)])
-        amendment = Amendment(bound(selector), move, origin)
+        amendment = DeferredRewrite(bound(selector), move, origin)
         budgets = {n: each for n, each in {**self._budgets, name: budget}.items() if any(each)}
         return replace(graph, _amendments=(*self._amendments, amendment), _budgets=budgets)
 
@@ -268,13 +268,15 @@ class Graph(Displayed):
                     "Place the work on several lists of devices first, and select what leaves one."
                 )
 
-        def encode(action: Action) -> Action:
+        def encode(action: Op) -> Op:
             assert action.array
             codecs = (*action.codecs, codec)
             node = replace(action.node, nbytes=forms(codecs, action.array)[-1].nbytes)
             return replace(action, node=node, codecs=codecs)
 
-        return replace(self, _amendments=(*self._amendments, Amendment(transfers, encode, origin)))
+        return replace(
+            self, _amendments=(*self._amendments, DeferredRewrite(transfers, encode, origin))
+        )
 
     def _naming(self, selectors: Sequence[Selector]) -> "Graph":
         """Splits each backward of which a selector names a half, and requires that all then match."""
@@ -313,12 +315,12 @@ class Graph(Displayed):
                     f"This changes the tag {named[0]}, which {origin} has already selected by.\n"
                     "Put this directive before that one."
                 )
-        return replace(self, _work=Work(self._work.regions, tasks, self._work.tensor))
+        return replace(self, _work=StrategySpec(self._work.regions, tasks, self._work.tensor))
 
     # What follows from the edits
 
     @cached_property
-    def _trace(self) -> Trace:
+    def _trace(self) -> RegionGraph:
         with blame(self._divided_by):
             return self._model.divided(self._work.pieces)
 
@@ -328,10 +330,10 @@ class Graph(Displayed):
         return Dag(flow, self._orders, self._amendments)
 
     @cached_property
-    def _upkeeps(self) -> dict[bool, Mapping[str, Upkeep]]:
+    def _upkeeps(self) -> dict[bool, Mapping[str, OptimizerCost]]:
         return {}
 
-    def _upkeep(self, on_gpu: bool) -> Mapping[str, Upkeep]:
+    def _upkeep(self, on_gpu: bool) -> Mapping[str, OptimizerCost]:
         if on_gpu not in self._upkeeps:  # finding out takes a trial of the optimizer
             self._upkeeps[on_gpu] = self._model.upkeep(on_gpu)
         return self._upkeeps[on_gpu]

@@ -6,7 +6,16 @@ from typing import NoReturn
 from piper.errors import StrategyError
 from piper.graph import Graph
 from piper.ir.arguments import positive
-from piper.ir.regions import Array, Division, Effort, Footprint, Region, Trace, Upkeep, Weight
+from piper.ir.regions import (
+    Array,
+    Footprint,
+    OpCounts,
+    OptimizerCost,
+    ParamPartition,
+    Region,
+    RegionGraph,
+    Weight,
+)
 from piper.ir.sharding import Cuts
 from piper.ir.tags import Tags
 from piper.util.limits import check_tasks
@@ -26,19 +35,19 @@ class _Kernels:
 @dataclass(frozen=True)
 class _Model:
     weights: dict[str, Weight]
-    whole: Trace
+    whole: RegionGraph
     cuts = Cuts()
 
     def cut(self, ways: int, among: object, columns: object, rows: object, origin: str) -> NoReturn:
         raise StrategyError("A synthetic graph has no matmuls to cut.\nCapture a model.")
 
-    def divided(self, pieces: int) -> Trace:
+    def divided(self, pieces: int) -> RegionGraph:
         return self.whole
 
-    def upkeep(self, on_gpu: bool) -> dict[str, Upkeep]:
+    def upkeep(self, on_gpu: bool) -> dict[str, OptimizerCost]:
         return {}
 
-    def update_rounds(self, division: Division) -> int:
+    def update_rounds(self, division: ParamPartition) -> int:
         return 0
 
 
@@ -69,7 +78,7 @@ def synthetic(
     def block(nbytes: int) -> Array:
         return Array((int(nbytes),), "uint8", 1)
 
-    effort = Effort(flops=10**10)
+    effort = OpCounts(flops=10**10)
     footprint = Footprint(effort, effort, effort, int(saved_bytes), int(saved_for_bw_bytes))
     # Value 0 is the share of the loss, 1 the batch, and layer i turns value i + 1 into i + 2.
     scalar = Array((), "float32", 4)
@@ -90,5 +99,5 @@ def synthetic(
         for i in range(layers)
     )
     weights = {f"layer{i}": Weight(block(weight_bytes), trainable=True) for i in range(layers)}
-    trace = Trace(values, regions, feeds=(0, 1), reports=(layers + 1,))
+    trace = RegionGraph(values, regions, feeds=(0, 1), reports=(layers + 1,))
     return Graph._of(_Model(weights, trace))

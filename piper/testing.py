@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from piper.errors import PiperError
-from piper.frontends.captured.batches import Piece
-from piper.frontends.captured.microbatching import Dealer
-from piper.frontends.captured.model import Captured, of_part
-from piper.frontends.protocol import Plain
+from piper.frontends.captured.batches import Microbatch
+from piper.frontends.captured.microbatching import BatchSplitter
+from piper.frontends.captured.model import CapturedModel, of_part
+from piper.frontends.protocol import Reference
 from piper.frontends.util.arrays import on_host
 from piper.frontends.util.torch_settings import full_precision
 from piper.frontends.util.trees import Tree
@@ -86,7 +86,7 @@ def check(
 
 def without_dropout(plan: Plan, batch: Any) -> Plan:
     model = check_plan(plan).graph._model
-    if not isinstance(model, Captured):
+    if not isinstance(model, CapturedModel):
         return plan
     if empty := [key for key, array in model.arrays().items() if array.is_meta]:
         raise PiperError(
@@ -94,7 +94,9 @@ def without_dropout(plan: Plan, batch: Any) -> Plan:
             "Check a smaller model of the same kind."
         )
     work = plan.graph._work
-    Dealer(model, plan.graph._trace, work.replicas, work.microbatches).pieces(model.read(batch))
+    BatchSplitter(model, plan.graph._trace, work.replicas, work.microbatches).pieces(
+        model.read(batch)
+    )
     if not model.whole_variant.random:
         return plan
     calm = model.without_dropout()
@@ -108,10 +110,10 @@ def without_dropout(plan: Plan, batch: Any) -> Plan:
 
 def in_full_precision(plan: Plan) -> Plan:
     model = plan.graph._model
-    return _for_model(plan, model.in_full_precision()) if isinstance(model, Captured) else plan
+    return _for_model(plan, model.in_full_precision()) if isinstance(model, CapturedModel) else plan
 
 
-def _for_model(plan: Plan, model: Captured) -> Plan:
+def _for_model(plan: Plan, model: CapturedModel) -> Plan:
     """`plan` for a variation of its model. It is compiled again only if the regions are wired anew."""
     graph = replace(plan.graph, _model=model)
     if model.divided(plan.graph._work.pieces).wiring == plan.graph._trace.wiring:
@@ -153,14 +155,14 @@ def check_run(run: Run, batch: Any, tolerance: float | None = None) -> Check:
     )
 
 
-def _is_defined_by_pieces(model: Captured, pieces: int) -> bool:
+def _is_defined_by_pieces(model: CapturedModel, pieces: int) -> bool:
     verdict, variant = model.splitting.verdict(pieces), model.whole_variant
     follows_pieces = verdict.has_batch_norm or bool(variant.changes) or variant.uses_key
     is_asked = model.options.across_rows == "microbatch"
     return pieces > 1 and (is_asked or (follows_pieces and not verdict.departs))
 
 
-def _plain_pass(plains: Sequence[Plain], piece: Piece) -> float:
+def _plain_pass(plains: Sequence[Reference], piece: Microbatch) -> float:
     result: Tree | None = None
     pull_backs = []
     for part, plain in enumerate(plains):
@@ -175,7 +177,7 @@ def _plain_pass(plains: Sequence[Plain], piece: Piece) -> float:
     return float(loss) * piece.share
 
 
-def _tolerance(model: Captured) -> float:
+def _tolerance(model: CapturedModel) -> float:
     used = model.whole_variant.float_types
     if used - {"float32", "float64", "complex64", "complex128"}:
         return 5e-2

@@ -10,7 +10,15 @@ import numpy as np
 
 from piper.costs.base import slowdown
 from piper.costs.estimated import estimate, kernels_run_by, weight_bytes
-from piper.costs.measured import Handover, Line, Measured, Timing, family_of, handing_over, model_of
+from piper.costs.measured import (
+    Handover,
+    LinearFit,
+    Measured,
+    Timing,
+    family_of,
+    handing_over,
+    model_of,
+)
 from piper.plan import Plan
 from piper.timelines.timeline import Event, Timeline
 
@@ -29,12 +37,12 @@ class Exchange(NamedTuple):
 class Links(NamedTuple):
     """The lines of each kind of communication, and the devices of each host."""
 
-    within_host: Mapping[str, Line]
-    between_hosts: Mapping[str, Line]
+    within_host: Mapping[str, LinearFit]
+    between_hosts: Mapping[str, LinearFit]
     hosts: Sequence[Sequence[int]]
 
 
-def fit_line(time: Callable[[int, int, bool], Exchange], directed: bool) -> Line:
+def fit_line(time: Callable[[int, int, bool], Exchange], directed: bool) -> LinearFit:
     """`time(elements, repeats, together)` sends in both directions, in turn or together."""
     small, large = time(2, 16, False), time(elements := _LARGE, 4, False)
     if large.wall < 2 * small.wall:  # the bytes' time would be lost in the latency's noise
@@ -42,7 +50,7 @@ def fit_line(time: Callable[[int, int, bool], Exchange], directed: bool) -> Line
     moving = max(0.0, large.wall - small.wall)
     load = time(elements, 4, True).wall / large.wall if directed else 1.0
     core = min(1.0, large.processor / large.wall)
-    return Line(
+    return LinearFit(
         small.wall,
         moving / (4 * elements),
         small.launch,

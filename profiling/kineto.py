@@ -20,14 +20,14 @@ NO_NODE = ""
 _ANCHOR = "piper anchor"
 
 
-class Record(NamedTuple):
+class KinetoEvent(NamedTuple):
     name: str
     node: str
     start: float
     end: float
 
 
-def attribute(events: Sequence[TraceEvent], prefix: str, on_gpu: bool) -> list[Record]:
+def attribute(events: Sequence[TraceEvent], prefix: str, on_gpu: bool) -> list[KinetoEvent]:
     """What ran for the annotations that start with `prefix`, in seconds of the trace's clock.
 
     A kernel shares a correlation id with its launch, and belongs to the range in which that launch lies,
@@ -41,13 +41,15 @@ def attribute(events: Sequence[TraceEvent], prefix: str, on_gpu: bool) -> list[R
     for event, launched in kernels(spans) if on_gpu else operators(spans):
         start, end = event["ts"] / 1e6, (event["ts"] + event["dur"]) / 1e6
         if launched is None:
-            found.append(Record(event["name"], NO_NODE, start, end))
+            found.append(KinetoEvent(event["name"], NO_NODE, start, end))
         elif name := ranges.innermost(launched):
-            found.append(Record(event["name"], name.removeprefix(prefix), start, end))
+            found.append(KinetoEvent(event["name"], name.removeprefix(prefix), start, end))
     return sorted(found, key=lambda record: record.start)
 
 
-def attribute_by_time(records: Sequence[Record], computing: Sequence[Stamp]) -> list[Record]:
+def attribute_by_time(
+    records: Sequence[KinetoEvent], computing: Sequence[Stamp]
+) -> list[KinetoEvent]:
     """Gives each kernel that has no node to the pass that the GPU was running at its middle.
 
     A pass's events enclose XLA's kernels, as its stream waits for them. If passes on several streams
@@ -72,12 +74,12 @@ def marking(node: str) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def recording(on_gpu: bool) -> Iterator[list[Record]]:
+def recording(on_gpu: bool) -> Iterator[list[KinetoEvent]]:
     """The list is filled when the block ends, with times by `time.perf_counter`.
 
     It stays empty if CUPTI gives nothing, as when another profiler holds it.
     """
-    kinds, records = torch.profiler.ProfilerActivity, list[Record]()
+    kinds, records = torch.profiler.ProfilerActivity, list[KinetoEvent]()
     activities = [kinds.CPU, kinds.CUDA] if on_gpu else [kinds.CPU]
     with (
         warnings.catch_warnings(action="ignore"),

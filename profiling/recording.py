@@ -14,7 +14,7 @@ from piper.timelines.timeline import Counter, Details, Kernel, Origin, Timeline
 from piper.timelines.tracks import Span
 
 if TYPE_CHECKING:
-    from piper.profiling.kineto import Record
+    from piper.profiling.kineto import KinetoEvent
 
 
 class Stamp(NamedTuple):
@@ -37,7 +37,7 @@ class Recording(NamedTuple):
     start: float
     stamps: Sequence[Stamp]
     counts: Sequence[Count] = ()
-    records: "Sequence[Record]" = ()
+    records: "Sequence[KinetoEvent]" = ()
     samples: Mapping[str, Sequence[tuple[float, float]]] = {}
     host: Mapping[str, float] = {}
     """By node: the host's seconds for starting communication, or for upkeep before a kernel."""

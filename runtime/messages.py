@@ -7,12 +7,12 @@ from typing import Any
 import torch
 
 from piper.frontends.protocol import Code
-from piper.frontends.state.shard_spec import Portion
+from piper.frontends.state.shard_spec import ShardMetadata
 from piper.ir.instructions import Program
-from piper.ir.ops import Slot
+from piper.ir.ops import ValueId
 from piper.ir.recomputation import Kept
 from piper.ir.regions import Array, Region
-from piper.ir.streams import Budget
+from piper.ir.streams import StreamConfig
 from piper.profiling.recording import Recording
 from piper.runtime.worker.moe.token_dispatcher import Faults
 
@@ -22,7 +22,7 @@ class Assignment:
     """What a device is to run, on the state that it has."""
 
     program: Program
-    budgets: Mapping[str, Budget]
+    budgets: Mapping[str, StreamConfig]
     counts_faults: bool
     """Whether the update's first round asks if any device has lost rows to a fixed capacity."""
 
@@ -45,7 +45,7 @@ class StepInput:
     seeds: Sequence[int]
     rank: int
     """The device's place in its tensor-parallel group."""
-    feeds: Mapping[Slot, torch.Tensor]
+    feeds: Mapping[ValueId, torch.Tensor]
     settings: Sequence[Any] | None
     """For each part's optimizer; None to leave the weights as they are."""
     report_gradients: bool
@@ -54,8 +54,8 @@ class StepInput:
 
 @dataclass
 class StepOutput:
-    reports: dict[Slot, torch.Tensor] = field(default_factory=dict)
-    gradients: dict[Portion, torch.Tensor] = field(default_factory=dict)
+    reports: dict[ValueId, torch.Tensor] = field(default_factory=dict)
+    gradients: dict[ShardMetadata, torch.Tensor] = field(default_factory=dict)
     squared_norm: float = 0.0
     updated: bool = False
     faults: Faults = field(default_factory=Faults)

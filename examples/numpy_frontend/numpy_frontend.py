@@ -13,7 +13,7 @@ import torch
 
 import piper
 from piper import frontends
-from piper.frontends import Array, Effort, Footprint, Operation, Tree, Weight
+from piper.frontends import Array, Footprint, OpCounts, Operation, Tree, Weight
 
 
 class Weights(dict):
@@ -58,7 +58,7 @@ def _numpy(array):
 class Code:
     """Serves as its own kernels, and counts no operations."""
 
-    footprint = Footprint(Effort(), Effort(), Effort(), 0, 0)
+    footprint = Footprint(OpCounts(), OpCounts(), OpCounts(), 0, 0)
 
     def __init__(self, segment):
         self.segment = segment
@@ -190,7 +190,7 @@ class Part:
 
     @property
     def keeper(self):
-        return frontends.Keeper(self.model)
+        return frontends.StateDictAdapter(self.model)
 
     def update_rounds(self, division):
         return 0
@@ -232,4 +232,4 @@ def open(function, model, optimizer, tags, trainable):
 
 
 def keep(model, optimizer):
-    return frontends.Keeper(model)
+    return frontends.StateDictAdapter(model)

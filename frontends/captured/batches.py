@@ -12,7 +12,7 @@ import torch
 from piper.errors import BatchError
 from piper.frontends.batch_axis.counts import FedCount
 from piper.frontends.batch_axis.reductions import Share
-from piper.frontends.captured.specialization import Variant
+from piper.frontends.captured.specialization import Specialization
 from piper.frontends.util.arrays import cast, dtype_of, on_host
 from piper.frontends.util.patterns import within
 from piper.frontends.util.trees import Tree
@@ -119,10 +119,10 @@ def _divide(rows: slice, count: int) -> list[slice]:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Microbatch:
     """One replica's microbatch."""
 
-    variant: Variant
+    variant: Specialization
     data: Tree
     share: float
     rows: int = 1
@@ -169,7 +169,7 @@ def mix(*numbers: int) -> int:
 
 
 def feeds(
-    pieces: Sequence[Piece], weights: Tensors, wanted: Iterable[int]
+    pieces: Sequence[Microbatch], weights: Tensors, wanted: Iterable[int]
 ) -> dict[int, dict[int, torch.Tensor]]:
     """What the host gives the `wanted` pieces, by the trace's numbers. `weights` are on the host."""
     counts = [counts_of(piece, weights) for piece in pieces]
@@ -200,7 +200,7 @@ def feeds(
 
 
 def _fed_count(
-    piece: Piece,
+    piece: Microbatch,
     count: FedCount,
     own: Sequence[torch.Tensor],
     total: torch.Tensor,
@@ -216,7 +216,7 @@ def _fed_count(
     return total.double() * (share or 1) ** count.growth if count.growth else total
 
 
-def counts_of(piece: Piece, weights: Tensors) -> Counts:
+def counts_of(piece: Microbatch, weights: Tensors) -> Counts:
     if piece.counts is not None:
         return piece.counts
     counts, known = [], functools.partial(piece.known, weights=weights)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import torch
 
 from piper.errors import BatchError, CaptureError
-from piper.frontends.captured.batches import Batch, Counts, Piece, Tensors, counts_of, mix
-from piper.frontends.captured.model import Captured
-from piper.frontends.captured.specialization import Variant
+from piper.frontends.captured.batches import Batch, Counts, Microbatch, Tensors, counts_of, mix
+from piper.frontends.captured.model import CapturedModel
+from piper.frontends.captured.specialization import Specialization
 from piper.frontends.util.arrays import array_of, dtype_of
 from piper.frontends.util.trees import Tree
-from piper.ir.regions import Array, Trace
+from piper.ir.regions import Array, RegionGraph
 
 
 class Outline(NamedTuple):
@@ -26,23 +26,23 @@ class Outline(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Dealer:
+class BatchSplitter:
     """For a plan that was compiled for the trace `like`.
 
     A piece that counts for nothing, because it has no rows or no weight, is given the data of another.
     Its own loss may well be 0 / 0, which a share of 0 would not cancel.
     """
 
-    model: Captured
-    like: Trace
+    model: CapturedModel
+    like: RegionGraph
     replicas: int
     microbatches: int
 
-    def pieces(self, batch: Batch, seed: int = 0, step: int = 0) -> list[Piece]:
+    def pieces(self, batch: Batch, seed: int = 0, step: int = 0) -> list[Microbatch]:
         """Of the whole batch, replica by replica."""
         return self.settled(self.drafts(batch, self.replicas), seed, step)
 
-    def drafts(self, batch: Batch, replicas: int, own_data: bool = False) -> list[Piece]:
+    def drafts(self, batch: Batch, replicas: int, own_data: bool = False) -> list[Microbatch]:
         """Of a batch for so many of the replicas. In place of a share, each has its weight."""
         example = self.model.example
         if batch.tree.names != example.tree.names:
@@ -56,17 +56,17 @@ class Dealer:
                 f"{abstract[0]} has a shape but no values.\nGive a batch of real arrays."
             )
         if self.replicas * self.microbatches == 1:
-            return [Piece(self._variant(batch.tree, batch), batch.tree, 1.0)]
+            return [Microbatch(self._variant(batch.tree, batch), batch.tree, 1.0)]
         cuts = batch.cuts(replicas, self.microbatches)
         weights, pieces = batch.weights(cuts, self.model.options.loss_weight), []
         for rows, weight in zip(cuts, weights, strict=True):
             count = rows.stop - rows.start
             is_own = weight or (own_data and count)
             data = batch.piece(rows) if is_own else self._heaviest(batch, cuts, weights)
-            pieces.append(Piece(self._variant(data, batch), data, weight, count))
+            pieces.append(Microbatch(self._variant(data, batch), data, weight, count))
         return list(map(self._counting_alone, pieces)) if batch.counts_alone else pieces
 
-    def _counting_alone(self, piece: Piece) -> Piece:
+    def _counting_alone(self, piece: Microbatch) -> Microbatch:
         """One that would divide by zero counts for nothing."""
         counts = counts_of(piece, self.model.arrays())
         if all(each.all() for own in counts for each in own):
@@ -80,27 +80,27 @@ class Dealer:
             weights = batch.weights(cuts, self.model.options.loss_weight)
         return batch.piece(cuts[weights.index(max(weights))])
 
-    def outlines(self, drafts: Sequence[Piece], weights: Tensors) -> list[Outline]:
+    def outlines(self, drafts: Sequence[Microbatch], weights: Tensors) -> list[Outline]:
         return [
             Outline(tuple(map(array_of, p.data.leaves)), p.share, p.rows, counts_of(p, weights))
             for p in drafts
         ]
 
     def with_others(
-        self, own: Sequence[Piece], replica: int, outlines: Mapping[int, Sequence[Outline]]
-    ) -> list[Piece]:
+        self, own: Sequence[Microbatch], replica: int, outlines: Mapping[int, Sequence[Outline]]
+    ) -> list[Microbatch]:
         """All drafts, given one replica's, and the outlines of each."""
 
-        def piece(outline: Outline) -> Piece:
+        def piece(outline: Outline) -> Microbatch:
             zeros = (torch.zeros((), dtype=dtype_of(a)).expand(a.shape) for a in outline.arrays)
             data = own[0].data.holding(zeros)
             variant = self._variant(data, self.model.example)
-            return Piece(variant, data, outline.weight, outline.rows, counts=outline.counts)
+            return Microbatch(variant, data, outline.weight, outline.rows, counts=outline.counts)
 
         by_replica = (own if at == replica else map(piece, outlines[at]) for at in sorted(outlines))
         return [each for pieces in by_replica for each in pieces]
 
-    def settled(self, drafts: Sequence[Piece], seed: int, step: int) -> list[Piece]:
+    def settled(self, drafts: Sequence[Microbatch], seed: int, step: int) -> list[Microbatch]:
         weights = [piece.share for piece in drafts]
         if all(piece.empty for piece in drafts):
             raise BatchError("This batch has no rows.")
@@ -118,7 +118,7 @@ class Dealer:
             for at, each in enumerate(drafts)
         ]
 
-    def _variant(self, data: Tree, batch: Batch) -> Variant:
+    def _variant(self, data: Tree, batch: Batch) -> Specialization:
         try:
             variant = self.model.variant(data, batch.split, self.replicas * self.microbatches)
             trace = variant.trace

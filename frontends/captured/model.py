@@ -12,18 +12,18 @@ import torch
 from piper.errors import BatchError, CaptureError, StrategyError
 from piper.frontends.batch_axis.reductions import NO_POOLING, Pooling
 from piper.frontends.batch_axis.verdict import Combination
-from piper.frontends.captured.batches import Batch, LossWeight, Piece, unmatched
+from piper.frontends.captured.batches import Batch, LossWeight, Microbatch, unmatched
 from piper.frontends.captured.results import Reports, results
-from piper.frontends.captured.specialization import NamedPart, Purpose, Variant
+from piper.frontends.captured.specialization import NamedPart, Purpose, Specialization
 from piper.frontends.captured.splitting import Splitting
 from piper.frontends.protocol import Code, Part, Rounding, Segment
-from piper.frontends.state.shard_spec import Portion
-from piper.frontends.tensor_parallel.axes import Divider
+from piper.frontends.state.shard_spec import ShardMetadata
+from piper.frontends.tensor_parallel.axes import ShardingRules
 from piper.frontends.tensor_parallel.search import Request
 from piper.frontends.util.arrays import array_of
 from piper.frontends.util.patterns import as_list, within
 from piper.frontends.util.trees import Tree
-from piper.ir.regions import Division, Trace, Upkeep, Weight
+from piper.ir.regions import OptimizerCost, ParamPartition, RegionGraph, Weight
 from piper.ir.sharding import Cuts
 from piper.util import printing
 from piper.util.source_info import blame, warn
@@ -33,7 +33,7 @@ MOST_VARIANTS = 32
 
 
 @dataclass(frozen=True)
-class Options:
+class CaptureOptions:
     clip_norm: float | None
     seed: int
     loss_weight: LossWeight
@@ -43,13 +43,13 @@ class Options:
     across_rows: Literal["microbatch"] | None
 
 
-class Captured:
+class CapturedModel:
     def __init__(
         self,
         parts: Sequence[NamedPart],
         batch: Any,
-        options: Options,
-        training: "Captured | None" = None,
+        options: CaptureOptions,
+        training: "CapturedModel | None" = None,
         has_loss: bool = True,
     ) -> None:
         """With `training`, this is an evaluation on that model's weights."""
@@ -63,7 +63,7 @@ class Captured:
                 f"unsplit={missing[0]!r} names nothing in the batch.\n"
                 f"Its arrays are {printing.some(self.example.tree.names, 8)}."
             )
-        self._variants: OrderedDict[Hashable, Variant] = OrderedDict()
+        self._variants: OrderedDict[Hashable, Specialization] = OrderedDict()
         self._codes: dict[tuple[int, str], Code] = {}
         self._captured_dtypes: Mapping[str, tuple[str, str]] = (
             training._captured_dtypes if training else {}
@@ -96,7 +96,7 @@ class Captured:
 
     # For the compiler
 
-    def divided(self, pieces: int) -> Trace:
+    def divided(self, pieces: int) -> RegionGraph:
         example = self.example
         if pieces > 1 and example.rows < pieces:
             raise BatchError(
@@ -123,7 +123,7 @@ class Captured:
 
     def cut(
         self, ways: int, among: Collection[str], columns: object, rows: object, origin: str
-    ) -> "Captured":
+    ) -> "CapturedModel":
         names = [name for name in self.weights if name in among]
         named = [
             _matching(patterns, names, what)
@@ -134,22 +134,22 @@ class Captured:
         weights = self._uncut.whole_variant.choose_cuts(self.divider, before, request)
         return self._under(replace(before, weights=weights))
 
-    def divider(self, part: int) -> Divider | None:
+    def divider(self, part: int) -> ShardingRules | None:
         return getattr(self.parts[part].part, "divider", None)
 
-    def _under(self, cuts: Cuts) -> "Captured":
+    def _under(self, cuts: Cuts) -> "CapturedModel":
         model = copy.copy(self._uncut)
         model.cuts, model._variants = cuts, OrderedDict()
         model.whole_variant = model._variant(self.example.tree, self.example.split)
         model.whole = model.whole_variant.trace
         return model
 
-    def update_rounds(self, division: Division) -> int:
+    def update_rounds(self, division: ParamPartition) -> int:
         parts = enumerate(self.parts)
         own = (named.part.update_rounds(self.division_of(at, division)) for at, named in parts)
         return (self.options.clip_norm is not None or self.options.skip_nonfinite) + sum(own)
 
-    def upkeep(self, on_gpu: bool) -> dict[str, Upkeep]:
+    def upkeep(self, on_gpu: bool) -> dict[str, OptimizerCost]:
         return {
             named.prefix + name: each
             for named in self.parts
@@ -157,12 +157,12 @@ class Captured:
             for name, each in named.part.upkeep(on_gpu).items()
         }
 
-    def division_of(self, part: int, division: Division) -> Division:
+    def division_of(self, part: int, division: ParamPartition) -> ParamPartition:
         """As one part's optimizer sees it."""
         trained = {
             name: ways for name, ways in division.ways.items() if self.weights[name].trainable
         }
-        return Division(division.spread, of_part(self.parts[part].prefix, trained))
+        return ParamPartition(division.spread, of_part(self.parts[part].prefix, trained))
 
     # For the runtime
 
@@ -172,14 +172,14 @@ class Captured:
 
         return Batch(Tree.of(batch, unpack), self.options.unsplit)
 
-    def variant(self, data: Tree, split: Sequence[bool], pieces: int) -> Variant:
+    def variant(self, data: Tree, split: Sequence[bool], pieces: int) -> Specialization:
         """For a microbatch like `data`, which is one of so many pieces."""
         pooling = self.splitting.verdict(pieces).pooling
         if pieces > 1:
             self.splitting.check_size(data, self._uncut._variant(data, split), pieces)
         return self._variant(data, split, pooling)
 
-    def variant_as_traced(self, data: Tree) -> Variant:
+    def variant_as_traced(self, data: Tree) -> Specialization:
         """For some of the example's rows, with nothing pooled."""
         return self._variant(data, self.example.split)
 
@@ -188,7 +188,7 @@ class Captured:
         """For each number of pieces that was compiled for: how each of the results is put together."""
         return {pieces: each.combinations for pieces, each in self.splitting.verdicts.items()}
 
-    def result(self, pieces: Sequence[Piece], reports: Sequence[Reports]) -> Any:
+    def result(self, pieces: Sequence[Microbatch], reports: Sequence[Reports]) -> Any:
         """What the function would return for the whole batch."""
         native, combinations = self.parts[-1].part.keeper.native, self.combinations[len(pieces)]
         combined = results(pieces, reports, combinations)
@@ -197,7 +197,7 @@ class Captured:
         )
 
     @cached_property
-    def portions(self) -> dict[str, Portion]:
+    def portions(self) -> dict[str, ShardMetadata]:
         """Where each weight lies in the arrays that go by the model's own names."""
         return {
             named.prefix + name: portion.under(named.prefix)
@@ -228,7 +228,7 @@ class Captured:
         """`arrays` as `Part.parameters` or `Part.gradients` gives them; by part, if there are several."""
         return self.by_part(lambda each: getattr(each.part, form)(of_part(each.prefix, arrays)))
 
-    def evaluation(self, batch: Batch, outputs: Callable[..., Any] | None) -> "Captured":
+    def evaluation(self, batch: Batch, outputs: Callable[..., Any] | None) -> "CapturedModel":
         """The same parts in their mode for evaluation. `outputs` takes the last one's place."""
         parts = [
             NamedPart(
@@ -237,24 +237,26 @@ class Captured:
             for each in self.parts
         ]
         options = replace(self.options, loss_weight=None) if outputs else self.options
-        model = Captured(parts, batch.tree.build(), options, self, has_loss=not outputs)
+        model = CapturedModel(parts, batch.tree.build(), options, self, has_loss=not outputs)
         return model._under(self.cuts) if self.cuts.weights else model
 
-    def without_dropout(self) -> "Captured":
+    def without_dropout(self) -> "CapturedModel":
         return self._with_parts(lambda part: part.without_dropout())
 
-    def in_full_precision(self) -> "Captured":
+    def in_full_precision(self) -> "CapturedModel":
         """The same model with no TF32 in its kernels, as far as that is fixed at capture."""
         return self._with_parts(lambda p: p.in_full_precision() if isinstance(p, Rounding) else p)
 
-    def _with_parts(self, change: Callable[[Part], Part]) -> "Captured":
+    def _with_parts(self, change: Callable[[Part], Part]) -> "CapturedModel":
         parts = [NamedPart(named.prefix, change(named.part)) for named in self.parts]
         if all(new.part is old.part for new, old in zip(parts, self.parts, strict=True)):
             return self
-        model = Captured(parts, self.example.given.build(), self.options)
+        model = CapturedModel(parts, self.example.given.build(), self.options)
         return model._under(self.cuts) if self.cuts.weights else model
 
-    def _variant(self, data: Tree, split: Sequence[bool], pooling: Pooling = NO_POOLING) -> Variant:
+    def _variant(
+        self, data: Tree, split: Sequence[bool], pooling: Pooling = NO_POOLING
+    ) -> Specialization:
         key = (data.structure, tuple((leaf.shape, leaf.dtype) for leaf in data.leaves), pooling)
         if key not in self._variants:
             if self.cuts.weights:
@@ -272,7 +274,7 @@ class Captured:
         self._variants.move_to_end(key)
         return self._variants[key]
 
-    def _trace(self, data: Tree, split: Sequence[bool]) -> Variant:
+    def _trace(self, data: Tree, split: Sequence[bool]) -> Specialization:
         """Refuses an array of another type than at capture, unless the framework makes it the same."""
         captured = self._captured_dtypes
         others = {
@@ -284,7 +286,7 @@ class Captured:
             if own.replace("64", "32") != captured[name][1]:  # which JAX may narrow
                 raise _other_dtype(name, own, captured[name][0])
         try:
-            variant = Variant.of(self.parts, data, split, self._purpose)
+            variant = Specialization.of(self.parts, data, split, self._purpose)
         except CaptureError as error:
             for name, own in others.items():
                 raise _other_dtype(name, own, captured[name][0]) from error
@@ -304,7 +306,7 @@ def _dtype(leaf: torch.Tensor) -> str:
     return array_of(leaf).dtype
 
 
-def _dtypes(data: Tree, variant: Variant) -> dict[str, tuple[str, str]]:
+def _dtypes(data: Tree, variant: Specialization) -> dict[str, tuple[str, str]]:
     """Each of the batch's arrays with its own type, and the one that it has in the trace."""
     return {
         data.names[at]: (_dtype(data.leaves[at]), variant.values[value].dtype)
@@ -337,5 +339,5 @@ def _matching(patterns: object, names: Sequence[str], what: str) -> set[str]:
     return found
 
 
-def _outline(trace: Trace) -> object:
+def _outline(trace: RegionGraph) -> object:
     return [(region.tags, set(region.weights), region.has_backward) for region in trace.regions]

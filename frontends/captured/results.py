@@ -8,18 +8,18 @@ import torch
 from piper.errors import BatchError
 from piper.frontends.batch_axis.reductions import Reduction
 from piper.frontends.batch_axis.verdict import Combination
-from piper.frontends.captured.batches import Piece, Tensors
+from piper.frontends.captured.batches import Microbatch, Tensors
 
 Reports = Mapping[int, torch.Tensor]
 """What the devices sent back for one piece, by the trace's numbers."""
 
 
-def _reported(piece: Piece, reports: Reports) -> dict[int, torch.Tensor]:
+def _reported(piece: Microbatch, reports: Reports) -> dict[int, torch.Tensor]:
     pairs = zip(piece.variant.reported, piece.variant.trace.reports, strict=True)
     return {value: reports[number] for value, number in pairs}
 
 
-def next_state(pieces: Sequence[Piece], reports: Sequence[Reports], state: Tensors) -> Tensors:
+def next_state(pieces: Sequence[Microbatch], reports: Sequence[Reports], state: Tensors) -> Tensors:
     """The changing weights, after a plain loop over the pieces."""
     for piece, report in zip(pieces, reports, strict=True):
         if piece.share and piece.variant.changes:
@@ -31,7 +31,7 @@ def next_state(pieces: Sequence[Piece], reports: Sequence[Reports], state: Tenso
     return state
 
 
-def check_shapes(pieces: Sequence[Piece], combinations: Sequence[Combination]) -> None:
+def check_shapes(pieces: Sequence[Microbatch], combinations: Sequence[Combination]) -> None:
     """Before the step, so that it cannot change the weights and then fail."""
     variants = {piece.variant for piece in pieces if not piece.empty}
     for at, how in enumerate(combinations if len(pieces) > 1 else ()):
@@ -47,7 +47,7 @@ def check_shapes(pieces: Sequence[Piece], combinations: Sequence[Combination]) -
 
 
 def results(
-    pieces: Sequence[Piece],
+    pieces: Sequence[Microbatch],
     reports: Sequence[Reports],
     combinations: Sequence[Combination],
 ) -> list[float | torch.Tensor]:

@@ -22,7 +22,7 @@ from piper.frontends.tensor_parallel.search import Request
 from piper.frontends.tensor_parallel.spmd_partition import Local
 from piper.frontends.util.arrays import dtype_of, is_float
 from piper.frontends.util.trees import Tree
-from piper.ir.regions import Trace
+from piper.ir.regions import RegionGraph
 from piper.ir.sharding import Cut, Cuts
 from piper.ir.tags import Tags
 
@@ -47,14 +47,14 @@ class Purpose:
     """For evaluation: the weights that training changes, which therefore come from the host."""
 
 
-class Variant:
+class Specialization:
     """State that the forward pass changes, such as batch statistics, stays on the host. Devices
     report what they observed, and the host folds that in piece by piece, as a plain loop would."""
 
     @staticmethod
     def of(
         parts: Sequence[NamedPart], batch: Tree, split: Sequence[bool], purpose: Purpose
-    ) -> "Variant":
+    ) -> "Specialization":
         tape = Tape()
         result = _trace(tape, parts, batch)
         if purpose.has_loss:
@@ -63,7 +63,9 @@ class Variant:
             raise CaptureError("outputs= returned no array.")
         if purpose.state is not None:
             tape._changes.clear()
-        return Variant(tape, result, [v for v, at in tape._leaves.items() if split[at]], purpose)
+        return Specialization(
+            tape, result, [v for v, at in tape._leaves.items() if split[at]], purpose
+        )
 
     def __init__(
         self,
@@ -117,11 +119,11 @@ class Variant:
         }
 
     @cached_property
-    def _regions(self) -> tuple[Trace, list[int]]:
+    def _regions(self) -> tuple[RegionGraph, list[int]]:
         return self._cut(self._tape, self._reports)
 
     @property
-    def trace(self) -> Trace:
+    def trace(self) -> RegionGraph:
         return self._regions[0]
 
     @property
@@ -129,17 +131,17 @@ class Variant:
         """The tape's value behind each of the trace's feeds but the first."""
         return self._regions[1]
 
-    def _cut(self, tape: Tape, reports: Sequence[int]) -> tuple[Trace, list[int]]:
+    def _cut(self, tape: Tape, reports: Sequence[int]) -> tuple[RegionGraph, list[int]]:
         return cut(tape, reports, set(self.state), self._code, self._purpose.state is None)
 
-    def pooled(self, pooling: Pooling) -> "Variant":
+    def pooled(self, pooling: Pooling) -> "Specialization":
         """With the whole batch's counts fed to it, and the sources of its metrics reported."""
-        return Variant(self.traced, self.result, self.split, self._purpose, pooling)
+        return Specialization(self.traced, self.result, self.split, self._purpose, pooling)
 
     def choose_cuts(self, dividers: Dividers, before: Cuts, request: Request) -> dict[str, Cut]:
         return choose(self._tape, self._reports, dividers, before, request)
 
-    def under(self, cuts: Cuts, dividers: Dividers) -> "Variant":
+    def under(self, cuts: Cuts, dividers: Dividers) -> "Specialization":
         """With the regions that one device of a tensor-parallel group runs."""
         local, variant = Local(self._tape, self._reports, dividers, cuts), copy.copy(self)
         variant.serial, variant.indices = next(_serial), local.indices

@@ -11,18 +11,18 @@ from piper.frontends.batch_axis.steps import Program
 from piper.frontends.batch_axis.twins import Twins
 from piper.frontends.batch_axis.verdict import Combination, Question, Verdict, Weighting, judge
 from piper.frontends.captured.describing import program_of
-from piper.frontends.captured.specialization import Variant
+from piper.frontends.captured.specialization import Specialization
 from piper.frontends.util.trees import Tree
 from piper.util.source_info import warn
 
 if TYPE_CHECKING:
-    from piper.frontends.captured.model import Captured
+    from piper.frontends.captured.model import CapturedModel
 
 
 class Splitting:
     """`summed` says of each result whether the user has asked for it to be added up."""
 
-    def __init__(self, model: "Captured", summed: Sequence[bool], trains: bool) -> None:
+    def __init__(self, model: "CapturedModel", summed: Sequence[bool], trains: bool) -> None:
         self._model, self._summed, self._trains = model, summed, trains
         self.verdicts: dict[int, Verdict] = {}
         self._judged_rows: set[int] = set()
@@ -42,7 +42,7 @@ class Splitting:
                 self.verdicts[pieces] = self._judge(piece, rows.stop, pieces)
         return self.verdicts[pieces]
 
-    def check_size(self, data: Tree, piece: Variant, pieces: int) -> None:
+    def check_size(self, data: Tree, piece: Specialization, pieces: int) -> None:
         """For a later microbatch, whose number of rows may take the model down another path."""
         example = self._model.example
         pairs = list(zip(data.leaves, example.tree.leaves, example.split, strict=True))
@@ -63,7 +63,7 @@ class Splitting:
     def _whole(self) -> Program:
         return program_of(self._model.whole_variant.traced, self._model.divider)
 
-    def _judge(self, piece: Variant, rows: int, pieces: int) -> Verdict:
+    def _judge(self, piece: Specialization, rows: int, pieces: int) -> Verdict:
         model, whole, given = (
             self._model,
             self._model.whole_variant,

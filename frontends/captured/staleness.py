@@ -7,14 +7,14 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from piper.errors import CaptureError, PiperError
-from piper.frontends.captured.specialization import Variant
+from piper.frontends.captured.specialization import Specialization
 from piper.frontends.watching.snapshots import TRACING, Change, Watch, Watched
 from piper.frontends.watching.walk import ATOMS
 from piper.util import printing
 from piper.util.source_info import warn
 
 if TYPE_CHECKING:
-    from piper.frontends.captured.model import Captured
+    from piper.frontends.captured.model import CapturedModel
 
 MOST_HARMLESS = 8
 """How often a value that the loss names is traced again to no effect, before it is given up."""
@@ -22,7 +22,7 @@ MOST_HARMLESS = 8
 Changes = Sequence[tuple[Watch, list[Change]]]
 
 
-def refuse_changes(model: "Captured") -> None:
+def refuse_changes(model: "CapturedModel") -> None:
     """Raises if the model would no longer be traced as it was at capture."""
     with TRACING:
         if (changes := _changes(model)) and not _are_harmless(model, changes):
@@ -30,7 +30,7 @@ def refuse_changes(model: "Captured") -> None:
         _warn_of_counters(model)
 
 
-def is_stale(model: "Captured") -> bool:
+def is_stale(model: "CapturedModel") -> bool:
     """Whether a model that can simply be traced again should be."""
     with TRACING:
         changes = _changes(model)
@@ -39,16 +39,16 @@ def is_stale(model: "Captured") -> bool:
         return bool(changes) and not _are_harmless(model, changes)
 
 
-def _watches(model: "Captured") -> list[Watch]:
+def _watches(model: "CapturedModel") -> list[Watch]:
     watches = (getattr(named.part, "watch", None) for named in model.parts)
     return [each for each in watches if isinstance(each, Watch)]
 
 
-def _changes(model: "Captured") -> Changes:
+def _changes(model: "CapturedModel") -> Changes:
     return [(watch, own) for watch in _watches(model) if (own := watch.changes())]
 
 
-def _traces_alike(model: "Captured") -> bool:
+def _traces_alike(model: "CapturedModel") -> bool:
     try:
         parts = [
             replace(named, part=named.part.as_it_is_now())
@@ -56,13 +56,13 @@ def _traces_alike(model: "Captured") -> bool:
             else named
             for named in model.parts
         ]
-        again = Variant.of(parts, model.example.tree, model.example.split, model._purpose)
+        again = Specialization.of(parts, model.example.tree, model.example.split, model._purpose)
     except PiperError:
         return False
     return again.outline() == model._uncut.whole_variant.outline()
 
 
-def _warn_of_counters(model: "Captured") -> None:
+def _warn_of_counters(model: "CapturedModel") -> None:
     if not (watches := [each for each in _watches(model) if each.counters]):
         return
     labels = [counter.label for each in watches for counter in each.counters]
@@ -80,7 +80,7 @@ def _warn_of_counters(model: "Captured") -> None:
         )
 
 
-def _are_harmless(model: "Captured", changes: Changes) -> bool:
+def _are_harmless(model: "CapturedModel", changes: Changes) -> bool:
     """If they are, they are accepted."""
     if not _traces_alike(model):
         return False

@@ -7,7 +7,7 @@ from typing import Any
 
 from piper.errors import CaptureError
 from piper.frontends.protocol import Part
-from piper.frontends.state.state_dict import Keeper
+from piper.frontends.state.state_dict import StateDictAdapter
 from piper.frontends.util.patterns import Patterns
 from piper.frontends.util.trees import Tree
 
@@ -42,8 +42,8 @@ def open(
     return JaxPart(function, model, optimizer, tags, trainable)
 
 
-def keep(model: Any, optimizer: Any) -> Keeper:
+def keep(model: Any, optimizer: Any) -> StateDictAdapter:
     require_extra()
-    from piper.frontends.jax.state.state_dict import JaxKeeper
+    from piper.frontends.jax.state.state_dict import JaxStateDict
 
-    return JaxKeeper(model, optimizer)
+    return JaxStateDict(model, optimizer)

@@ -20,7 +20,7 @@ from piper.frontends.jax.capture.operations import record
 from piper.frontends.jax.capture.tagging import tagging
 from piper.frontends.jax.capture.trainable import trained_names
 from piper.frontends.jax.capture.unsupported import explain
-from piper.frontends.jax.context import Microbatch, running
+from piper.frontends.jax.context import LossContext, running
 from piper.frontends.jax.jaxpr.autocast import narrowed
 from piper.frontends.jax.jaxpr.equations import Atom, Const, Equation, Var, array_of, needed, plain
 from piper.frontends.jax.jaxpr.export import Update
@@ -29,19 +29,19 @@ from piper.frontends.jax.kernels.code import JaxCode
 from piper.frontends.jax.optim.optimizer_cost import upkeep_of
 from piper.frontends.jax.optim.optimizers import check_optimizer
 from piper.frontends.jax.optim.trainer import JaxTrainer
-from piper.frontends.jax.reference import JaxPlain
-from piper.frontends.jax.sharding.tensor_parallel import JaxDivider
+from piper.frontends.jax.reference import JaxReference
+from piper.frontends.jax.sharding.tensor_parallel import JaxShardingRules
 from piper.frontends.jax.state import watching
-from piper.frontends.jax.state.state_dict import JaxKeeper
+from piper.frontends.jax.state.state_dict import JaxStateDict
 from piper.frontends.protocol import MakeTrainer, Segment
-from piper.frontends.state.state_dict import Holding
+from piper.frontends.state.state_dict import LocalParams
 from piper.frontends.tape import KEY, Tape
 from piper.frontends.util import arrays as host
 from piper.frontends.util.patterns import Patterns
 from piper.frontends.util.trees import Tree, Unpacked
 from piper.frontends.watching.snapshots import Watch
 from piper.frontends.watching.walk import Walk
-from piper.ir.regions import Array, Division, Upkeep, Weight
+from piper.ir.regions import Array, OptimizerCost, ParamPartition, Weight
 
 SHAPES_BETWEEN_CLEARINGS = 32
 
@@ -75,9 +75,9 @@ class JaxPart:
     ) -> None:
         check_optimizer(optimizer)
         self.function, self.transformation, self.tags = function, optimizer, tags
-        self.keeper = keeper = JaxKeeper(model, optimizer)
+        self.keeper = keeper = JaxStateDict(model, optimizer)
         self.leaves, self.likes, self.x64 = keeper.leaves, keeper.likes, keeper.x64
-        self.divider = JaxDivider(self.x64)
+        self.divider = JaxShardingRules(self.x64)
         self.trains, self.precision = True, internals.matmul_precision()
         self.compute_dtype: str | None = None
         self.trained = trained_names(self.leaves, trainable)
@@ -105,7 +105,7 @@ class JaxPart:
         model = model if self.trains else self.leaves.in_evaluation(model)
         scopes = tagging(model, self.tags, self.trains) if tagged else nullcontext()
         with (
-            running(Microbatch(key, updates.add, self.trains)),
+            running(LossContext(key, updates.add, self.trains)),
             self.watch.calling(self, model),
             scopes,
         ):
@@ -236,18 +236,20 @@ class JaxPart:
         ]
 
     @_as_captured
-    def update_rounds(self, division: Division) -> int:
+    def update_rounds(self, division: ParamPartition) -> int:
         optimizer = self.keeper.optimizer
         return (
-            optimizer.sharing(division.ways).rounds if optimizer and division != Division() else 0
+            optimizer.sharing(division.ways).rounds
+            if optimizer and division != ParamPartition()
+            else 0
         )
 
     @_as_captured
-    def upkeep(self, on_gpu: bool) -> dict[str, Upkeep]:
+    def upkeep(self, on_gpu: bool) -> dict[str, OptimizerCost]:
         return upkeep_of(self.keeper.optimizer) if self.keeper.optimizer else {}
 
     @_as_captured
-    def trainer(self, holding: Holding) -> MakeTrainer:
+    def trainer(self, holding: LocalParams) -> MakeTrainer:
         optimizer, portions = self.keeper.optimizer, self.keeper.portions()
         whole = {n: replace(portions[n].whole, shape=portions[n].shape) for n in holding.whole}
         update = optimizer.update(holding) if optimizer else Update((), (), ())
@@ -282,5 +284,5 @@ class JaxPart:
         part.function, part.trains = function or self.function, False
         return part
 
-    def plain(self) -> JaxPlain:
-        return JaxPlain(self)
+    def plain(self) -> JaxReference:
+        return JaxReference(self)

@@ -10,17 +10,17 @@ from piper.errors import PiperError
 
 
 @dataclass
-class Microbatch:
+class LossContext:
     key: Any
     update: Callable[[Any], None]
     trains: bool
 
 
-_current: ContextVar[Microbatch | None] = ContextVar("piper microbatch", default=None)
+_current: ContextVar[LossContext | None] = ContextVar("piper microbatch", default=None)
 
 
 @contextmanager
-def running(microbatch: Microbatch) -> Iterator[None]:
+def running(microbatch: LossContext) -> Iterator[None]:
     token = _current.set(microbatch)
     try:
         yield

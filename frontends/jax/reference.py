@@ -23,7 +23,7 @@ def _is_float(array: Any) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.inexact))
 
 
-class JaxPlain:
+class JaxReference:
     def __init__(self, part: "JaxPart") -> None:
         self.part = part
         with jax.enable_x64(part.x64):

@@ -10,7 +10,7 @@ from piper.frontends.experts import Routed, per_expert
 from piper.frontends.protocol import Code, Segment
 from piper.frontends.tape import Operation, Tape, ancestors, at, free_values
 from piper.frontends.util.arrays import is_float
-from piper.ir.regions import Array, Region, Trace
+from piper.ir.regions import Array, Region, RegionGraph
 from piper.ir.tags import Tags
 
 
@@ -20,7 +20,7 @@ def cut(
     state: set[int],
     code: Callable[[int, Segment], Code],
     trains: bool,
-) -> tuple[Trace, list[int]]:
+) -> tuple[RegionGraph, list[int]]:
     """The trace that computes `reports`, the loss first, and the tape's value behind each feed.
 
     `state` are weights that come from the host like the batch. Values are renumbered in order of
@@ -98,7 +98,9 @@ def cut(
         )
         regions.append(region)
     fed = (0, *(numbers[value] for value in feeds))
-    return Trace(tuple(values), tuple(regions), fed, tuple(numbers[v] for v in reports)), feeds
+    return RegionGraph(
+        tuple(values), tuple(regions), fed, tuple(numbers[v] for v in reports)
+    ), feeds
 
 
 def views_of(

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from piper.frontends.protocol import Part
-from piper.frontends.state.state_dict import Keeper
+from piper.frontends.state.state_dict import StateDictAdapter
 from piper.frontends.util.patterns import Patterns
 
 
@@ -26,7 +26,7 @@ def open(
     return TorchPart(function, model, optimizer, tags, trainable)
 
 
-def keep(model: Any, optimizer: Any) -> Keeper:
-    from piper.frontends.pytorch.state.state_dict import TorchKeeper
+def keep(model: Any, optimizer: Any) -> StateDictAdapter:
+    from piper.frontends.pytorch.state.state_dict import TorchStateDict
 
-    return TorchKeeper(model, optimizer)
+    return TorchStateDict(model, optimizer)

@@ -22,12 +22,12 @@ from piper.frontends.pytorch.optim.optimizer_cost import upkeep_of
 from piper.frontends.pytorch.optim.optimizers import Blueprint, check_optimizer, settings_of
 from piper.frontends.pytorch.optim.separability import check_elementwise, check_separable
 from piper.frontends.pytorch.optim.trainer import TorchTrainer
-from piper.frontends.pytorch.reference import TorchPlain
-from piper.frontends.pytorch.sharding.tensor_parallel import TorchDivider
-from piper.frontends.pytorch.state.state_dict import TorchKeeper
+from piper.frontends.pytorch.reference import TorchReference
+from piper.frontends.pytorch.sharding.tensor_parallel import TorchShardingRules
+from piper.frontends.pytorch.state.state_dict import TorchStateDict
 from piper.frontends.pytorch.state.tensors import as_if_on_cpu
 from piper.frontends.pytorch.state.watching import RULES
-from piper.frontends.state.state_dict import Holding
+from piper.frontends.state.state_dict import LocalParams
 from piper.frontends.tape import Tape
 from piper.frontends.util import torch_internals
 from piper.frontends.util.arrays import array_of, dtype_of, is_float
@@ -35,14 +35,14 @@ from piper.frontends.util.patterns import Patterns, match_tags, match_weights
 from piper.frontends.util.trees import Tree, Unpacked
 from piper.frontends.watching.snapshots import TRACING, Watch
 from piper.frontends.watching.walk import Walk
-from piper.ir.regions import Division, Upkeep, Weight
+from piper.ir.regions import OptimizerCost, ParamPartition, Weight
 
 SHAPES_BETWEEN_CLEARINGS = 16
 
 
 class TorchPart:
     clip_epsilon = 1e-6
-    divider = TorchDivider()
+    divider = TorchShardingRules()
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class TorchPart:
         if trainable is not None:
             named = dict(model.named_parameters(remove_duplicate=False))
             optimized &= {id(named[name]) for name in match_weights(trainable, list(named))}
-        self.keeper, self.watch = TorchKeeper(model, optimizer), Watch()
+        self.keeper, self.watch = TorchStateDict(model, optimizer), Watch()
         self._traces, self._generated_before = 0, caches.generated_functions()
         self.weights = {
             name: Weight(array_of(each), each.requires_grad and id(each) in optimized)
@@ -148,16 +148,16 @@ class TorchPart:
     def code(self, segment: Segment) -> TorchCode:
         return TorchCode(segment)
 
-    def update_rounds(self, division: Division) -> int:
+    def update_rounds(self, division: ParamPartition) -> int:
         if division.spread or division.ways:
             check_separable(self.optimizer, self.parameter_names)
         check_elementwise(self.optimizer, self.parameter_names, division.ways)
         return 0
 
-    def upkeep(self, on_gpu: bool) -> dict[str, Upkeep]:
+    def upkeep(self, on_gpu: bool) -> dict[str, OptimizerCost]:
         return upkeep_of(self.optimizer, self.parameter_names, self.weights, on_gpu)
 
-    def trainer(self, holding: Holding) -> MakeTrainer:
+    def trainer(self, holding: LocalParams) -> MakeTrainer:
         pieces = {name: piece for name, piece in holding.pieces.items() if piece.elements}
         trained = [*(name for name in holding.whole if self.weights[name].trainable), *pieces]
         blueprint = replace(Blueprint.of(self.optimizer, self.parameter_names, trained), state={})
@@ -206,8 +206,8 @@ class TorchPart:
             part.modes = {module: module.training for module in self.modes}
         return part
 
-    def plain(self) -> TorchPlain:
-        return TorchPlain(self)
+    def plain(self) -> TorchReference:
+        return TorchReference(self)
 
 
 def _check_memory_is_apart(model: nn.Module) -> None:

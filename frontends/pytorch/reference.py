@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 Cotangents = Sequence[torch.Tensor | None]
 
 
-class TorchPlain:
+class TorchReference:
     """The eager model and autograd, on copies of the weights."""
 
     def __init__(self, part: "TorchPart") -> None:

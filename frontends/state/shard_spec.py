@@ -13,7 +13,7 @@ OPTIMIZER = "optimizer/"
 """Goes before the keys of an optimizer's arrays, where they stand beside those of weights."""
 
 
-class Piece(NamedTuple):
+class FlatShard(NamedTuple):
     """The part of a sharded weight that one device updates. It may be all of it, or none."""
 
     shard: int
@@ -35,22 +35,22 @@ class Piece(NamedTuple):
         shape, axis, indices = self.held
         at: Any = (*[slice(None)] * axis, np.array(indices))
         part = whole.view(shape)[at].contiguous()
-        Piece(self.shard, self.elements).put(part, values)
+        FlatShard(self.shard, self.elements).put(part, values)
         whole.view(shape)[at] = part
 
 
-class Portion(NamedTuple):
+class ShardMetadata(NamedTuple):
     """All of the array `key`, or one row of it if it stacks layers, or a piece of either."""
 
     key: str
     whole: Array
     row: int | None = None
-    piece: Piece | None = None
+    piece: FlatShard | None = None
 
-    def under(self, prefix: str) -> "Portion":
+    def under(self, prefix: str) -> "ShardMetadata":
         return self._replace(key=prefix + self.key)
 
-    def cut(self, piece: Piece | None) -> "Portion":
+    def cut(self, piece: FlatShard | None) -> "ShardMetadata":
         is_all = piece is None or (not piece.held and len(piece.elements) == len(self.span))
         return self if is_all else self._replace(piece=piece)
 
@@ -82,7 +82,7 @@ class Portion(NamedTuple):
             self._row(whole).copy_(values.reshape(self.shape))
 
 
-def joined(portions: Iterable[tuple[Portion, torch.Tensor]]) -> dict[str, torch.Tensor]:
+def joined(portions: Iterable[tuple[ShardMetadata, torch.Tensor]]) -> dict[str, torch.Tensor]:
     """Whole arrays by key. What no portion covers is zero."""
     wholes: dict[str, torch.Tensor] = {}
     for portion, values in portions:

@@ -8,23 +8,23 @@ from typing import Any, NamedTuple
 import torch
 
 from piper.errors import LaunchError, PiperError
-from piper.frontends.state.shard_spec import Piece, Portion
+from piper.frontends.state.shard_spec import FlatShard, ShardMetadata
 from piper.frontends.util.arrays import array_of, on_host
 from piper.frontends.watching.slots import Slots
 from piper.frontends.watching.walk import Rules, Walk
-from piper.ir.regions import Array, Division
+from piper.ir.regions import Array, ParamPartition
 from piper.util import printing
 
 Reader = Callable[[str], torch.Tensor]
 """Gives one whole array, by its key."""
 
 
-class Holding(NamedTuple):
+class LocalParams(NamedTuple):
     """What one worker has of one part's weights."""
 
-    division: Division
+    division: ParamPartition
     whole: tuple[str, ...]
-    pieces: Mapping[str, Piece]
+    pieces: Mapping[str, FlatShard]
     """Of the sharded weights that train."""
     owned: tuple[str, ...]
     """Those that it counts in statistics. Each weight, or piece of one, is owned once."""
@@ -42,7 +42,7 @@ class OptimizerState:
     """The arrays that a new `Trainer` has already, because they are zero."""
 
 
-class Keeper:
+class StateDictAdapter:
     """This one serves a dict of arrays and an optimizer with no state. Subclass it for more."""
 
     def __init__(self, model: Any) -> None:
@@ -58,9 +58,9 @@ class Keeper:
         """The weights' present values by key. One that has none is on the meta device."""
         return {key: on_host(array) for key, array in self.model.items()}
 
-    def portions(self) -> Mapping[str, Portion]:
+    def portions(self) -> Mapping[str, ShardMetadata]:
         """Where each weight of the tape lies in those arrays."""
-        return {key: Portion(key, array_of(array)) for key, array in self.arrays().items()}
+        return {key: ShardMetadata(key, array_of(array)) for key, array in self.arrays().items()}
 
     def initialiser(
         self, keys: Sequence[str], function: Callable[..., Any] | None, seed: int
@@ -92,7 +92,7 @@ class Keeper:
 
     def originals(self) -> Mapping[str, Any]:
         """The user's own arrays by key, as far as they are to be watched."""
-        is_plain = type(self).arrays is Keeper.arrays
+        is_plain = type(self).arrays is StateDictAdapter.arrays
         return dict(self.model.items()) if is_plain else {}
 
     def slots(self) -> Slots:
@@ -123,7 +123,9 @@ class Keeper:
         """As it is before Piper's first step on these weights."""
         return OptimizerState()
 
-    def state_portions(self, holding: Holding, state: OptimizerState) -> Iterable[Portion]:
+    def state_portions(
+        self, holding: LocalParams, state: OptimizerState
+    ) -> Iterable[ShardMetadata]:
         """What a worker needs of `state`."""
         return ()
 

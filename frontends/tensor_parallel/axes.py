@@ -41,7 +41,7 @@ def trailing(array: Array, rank: int | None = None) -> tuple[int, ...]:
     return tuple(range((rank or own) - own, rank or own))
 
 
-class Divider(Protocol):
+class ShardingRules(Protocol):
     """`Part.divider`. A frontend that has none has no tensor parallelism."""
 
     def axes(self, operation: Operation, values: Sequence[Array]) -> Axes | None:
@@ -66,7 +66,7 @@ class Divider(Protocol):
         """Adds a selection of `indices` along an axis of `value`."""
 
 
-Dividers = Callable[[int], Divider | None]
+Dividers = Callable[[int], ShardingRules | None]
 """By part."""
 
 

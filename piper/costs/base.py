@@ -11,9 +11,9 @@ from piper.costs.symmetry import Site, Topology
 from piper.errors import PiperError, SelectionError
 from piper.graph import Graph
 from piper.ir.nodes import Node
-from piper.ir.ops import Action
+from piper.ir.ops import Op
 from piper.ir.selectors import Selector, check_selector, no_match
-from piper.ir.streams import Budget
+from piper.ir.streams import StreamConfig
 from piper.kernel_model.regions import Target
 from piper.util.limits import check_printable
 from piper.util.printing import brief
@@ -78,7 +78,7 @@ class Costs(ABC):
         return False
 
     @property
-    def _stops_host(self) -> Callable[[Action], bool] | None:
+    def _stops_host(self) -> Callable[[Op], bool] | None:
         """If a host issues work ahead of its device, and that takes time: whose results it waits for."""
         return None
 
@@ -121,7 +121,7 @@ class Costs(ABC):
 
 
 def slowdown(graph: Graph, node: Node, device_sms: int | None) -> float:
-    return graph._budgets.get(node.stream, Budget()).slowdown(node.communicates, device_sms)
+    return graph._budgets.get(node.stream, StreamConfig()).slowdown(node.communicates, device_sms)
 
 
 def check_costs(costs: object) -> Costs:
@@ -152,7 +152,7 @@ class _Faster(Costs):
         return self._base._host_computes
 
     @property
-    def _stops_host(self) -> Callable[[Action], bool] | None:
+    def _stops_host(self) -> Callable[[Op], bool] | None:
         return self._base._stops_host
 
     @property

@@ -7,7 +7,7 @@ from piper.costs.symmetry import Site
 from piper.graph import Graph
 from piper.ir.nodes import Node
 from piper.ir.recomputation import kernels_of
-from piper.ir.regions import Effort, Kernels
+from piper.ir.regions import KernelInfo, OpCounts
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Link:
         return Cost(self.latency * (members - 1) + moved * self.seconds_per_byte)
 
 
-def estimate(effort: Effort) -> float:
+def estimate(effort: OpCounts) -> float:
     """Rough seconds on one core. Only the proportions between kernels are relied on."""
     return effort.flops / 8e10 + effort.bytes_moved / 2e10 + (effort.operations + 1) * 3e-6
 
@@ -38,7 +38,7 @@ def weight_bytes(graph: Graph, node: Node) -> int:
     return sum(weights[name].array.nbytes // ways.get(name, 1) for name in trained)
 
 
-def kernels_run_by(graph: Graph, node: Node) -> Kernels:
+def kernels_run_by(graph: Graph, node: Node) -> KernelInfo:
     assert node.region is not None
     return kernels_of(graph._trace, node.region, node.keeps)
 

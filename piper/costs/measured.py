@@ -18,12 +18,12 @@ from piper.costs.symmetry import Site
 from piper.errors import PiperError
 from piper.graph import Graph
 from piper.ir.nodes import Node
-from piper.ir.regions import Kernels
+from piper.ir.regions import KernelInfo
 from piper.kernel_model.regions import Target
 from piper.util import printing
 
 
-class Line(NamedTuple):
+class LinearFit(NamedTuple):
     """A straight line through the times of a small and a large message between two devices."""
 
     latency: float
@@ -114,13 +114,13 @@ class Measured(Costs):
     """The host's seconds around each kernel."""
     _unevenness: float
     """The relative standard deviation of the workers' pace within a step."""
-    _links: Mapping[str, Line]
+    _links: Mapping[str, LinearFit]
     """Within a host, by kind of communication."""
     _handovers: Sequence[Handover]
     """By part. The kernels' own times are without them."""
     _jitter: float
     """The relative standard deviation of one kernel's time within a step."""
-    _network: Mapping[str, Line] = field(default_factory=dict)
+    _network: Mapping[str, LinearFit] = field(default_factory=dict)
     """As `_links`, between two hosts. It is empty if the run had only one."""
     _hosts: Sequence[Sequence[int]] = ()
     """The run's devices, by host."""
@@ -154,7 +154,7 @@ class Measured(Costs):
     def _topology(self) -> Hosts | None:
         return Hosts(self._hosts) if len(self._hosts) > 1 else None
 
-    def _kernel(self, family: str, kernels: Kernels, pass_: str) -> float:
+    def _kernel(self, family: str, kernels: KernelInfo, pass_: str) -> float:
         def rough(name: str) -> float:
             return estimate(kernels.footprint.effort(name))
 
@@ -220,7 +220,7 @@ class Measured(Costs):
         return 1 + math.hypot(self._unevenness * _most(sum(sizes)), passing * _most(sizes[0]))
 
     def _communication(
-        self, graph: Graph, node: Node, lines: Mapping[str, Line], stealing: bool
+        self, graph: Graph, node: Node, lines: Mapping[str, LinearFit], stealing: bool
     ) -> Cost:
         if not (line := lines.get(node.kind)):
             raise PiperError(

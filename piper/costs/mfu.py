@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from piper.graph import Graph
-from piper.kernel_model.regions import Listings
+from piper.kernel_model.regions import RegionOpLists
 
 if TYPE_CHECKING:
     from piper.costs.cluster import Device
@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 def ideal_seconds(graph: Graph, device: "Device") -> float:
     """On all devices together. As in PaLM's MFU (Chowdhery et al., 2022), attention counts in full,
     and work that is repeated, by recomputation or within a tensor-parallel group, counts once."""
-    listings, work = Listings(graph, "unfused"), graph._work
+    listings, work = RegionOpLists(graph, "unfused"), graph._work
     return work.pieces * sum(
         each.flops * each.calls / device._rate(each.dtype) * (work.tensor if region.shared else 1)
         for index, region in enumerate(graph._trace.regions)

@@ -11,17 +11,17 @@ from piper.costs.symmetry import Site
 from piper.errors import PiperError
 from piper.graph import Graph
 from piper.ir.nodes import Node
-from piper.ir.op_lists import Listing, Operator
-from piper.ir.ops import Action
+from piper.ir.op_lists import Operator, OpList
+from piper.ir.ops import Op
 from piper.ir.streams import LINK_SMS
-from piper.kernel_model.regions import Listings, Target
+from piper.kernel_model.regions import RegionOpLists, Target
 from piper.util import printing
 
 TILE = 128
 """The rows and columns of a matmul's result that one SM makes at a time."""
 
 
-def _brings_counts(action: Action) -> bool:
+def _brings_counts(action: Op) -> bool:
     """Without a capacity, the host has to read how many rows each expert was sent."""
     return bool(action.routing and action.routing.leg == "open" and not action.routing.capacity)
 
@@ -80,7 +80,7 @@ class Roofline(Costs):
         return self.cluster.device
 
     @property
-    def _stops_host(self) -> Callable[[Action], bool]:
+    def _stops_host(self) -> Callable[[Op], bool]:
         return _brings_counts
 
     def _streaming(self, nbytes: float) -> float:
@@ -99,7 +99,7 @@ class Roofline(Costs):
             seconds = max(seconds, operator.flops / (2 if operator.causal else 1) / rate)
         return seconds + self.kernel_overhead
 
-    def _pass(self, listing: Listing, pass_: str) -> tuple[float, float]:
+    def _pass(self, listing: OpList, pass_: str) -> tuple[float, float]:
         """Seconds of the device, and of the host."""
         kernels = [each for each in listing.passes[pass_] if each.kind != "view"]
         calls = [each.calls for each in kernels]
@@ -118,7 +118,7 @@ class Roofline(Costs):
         return self._streaming(moved) + self.kernel_overhead if moved else 0.0
 
     def _unlimited(self, graph: Graph) -> Pricing:
-        listings, wiring = Listings(graph, self.attention), self._topology
+        listings, wiring = RegionOpLists(graph, self.attention), self._topology
         passes = cache(self._pass)
         share = min(0.5, LINK_SMS / self._sms)
 

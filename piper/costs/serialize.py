@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from piper.costs.measured import Handover, Line, Measured, Timing
+from piper.costs.measured import Handover, LinearFit, Measured, Timing
 from piper.errors import PiperError
 from piper.util import io, json_schema
 from piper.util.json_schema import AMOUNT, INDEX, TEXT, Maybe, Values
@@ -27,7 +27,7 @@ _FORM = {
     "families": Values(dict.fromkeys(Timing._fields, AMOUNT)),
     "update_seconds_per_byte": (AMOUNT, AMOUNT),
     **dict.fromkeys(("dispatch", "unevenness", "jitter"), AMOUNT),
-    **dict.fromkeys(("links", "network"), Values(dict.fromkeys(Line._fields, AMOUNT))),
+    **dict.fromkeys(("links", "network"), Values(dict.fromkeys(LinearFit._fields, AMOUNT))),
     "handovers": [Values(AMOUNT)],
     "hosts": [[INDEX]],
 }
@@ -60,10 +60,10 @@ def load(path: str | os.PathLike[str]) -> Measured:
             tuple(own["update_seconds_per_byte"]),
             own["dispatch"],
             own["unevenness"],
-            {kind: Line(**each) for kind, each in own["links"].items()},
+            {kind: LinearFit(**each) for kind, each in own["links"].items()},
             tuple(Handover(**each) for each in own["handovers"]),
             own["jitter"],
-            {kind: Line(**each) for kind, each in own["network"].items()},
+            {kind: LinearFit(**each) for kind, each in own["network"].items()},
             tuple(map(tuple, own["hosts"])),
         )
     except (KeyError, TypeError, ValueError) as error:

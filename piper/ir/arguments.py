@@ -8,7 +8,7 @@ from typing import Any
 from piper.errors import StrategyError
 from piper.ir.nodes import COMPUTE_STREAM, Mesh, interned
 from piper.ir.strategy import Replication, Sharding
-from piper.ir.streams import Budget
+from piper.ir.streams import StreamConfig
 from piper.util.limits import LARGEST_AMOUNT, check_devices, check_printable, listed
 
 
@@ -111,12 +111,12 @@ def sharding(
     return Sharding(ways, stream_name(stream, "experts"), capacity, bool(drop), origin)
 
 
-def budget(before: Budget, priority: Any, sms: Any) -> Budget:
+def budget(before: StreamConfig, priority: Any, sms: Any) -> StreamConfig:
     if priority is not None and (type(priority) is not int or not -100 <= priority <= 0):
         raise StrategyError(
             f"As in CUDA, priority is 0, or below 0 for more urgent; not {priority!r}."
         )
-    return Budget(
+    return StreamConfig(
         before.priority if priority is None else priority,
         before.sms if sms is None else positive(sms, "sms"),
     )

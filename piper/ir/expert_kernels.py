@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from piper.ir.regions import Array, Effort, Footprint, Kernels
+from piper.ir.regions import Array, Footprint, KernelInfo, OpCounts
 
 
 @dataclass(frozen=True)
-class PerExpert:
+class ExpertKernels:
     """One expert's kernels, for a few fixed numbers of rows, which are run tile by tile.
 
     So neither framework needs a grouped matmul or a shape that is known only at run time.
     """
 
-    tiles: Mapping[int, Kernels]
+    tiles: Mapping[int, KernelInfo]
     """By their number of rows."""
     shapes: tuple[tuple[int, ...], ...]
     """Of one expert's part of each of the region's weights."""
@@ -33,14 +33,14 @@ class PerExpert:
         size = max(self.tiles)
         tile, times = self.tiles[size].footprint, self.result.shape[0] / size
 
-        def scaled(effort: Effort) -> Effort:
+        def scaled(effort: OpCounts) -> OpCounts:
             counts = (effort.flops, effort.bytes_moved, effort.operations)
-            return Effort(*(round(count * times) for count in counts))
+            return OpCounts(*(round(count * times) for count in counts))
 
         efforts = map(scaled, (tile.forward, tile.backward_inputs, tile.backward_weights))
         forward, inputs, weights = efforts
         held = round(tile.saved_bytes * times), round(tile.saved_for_bw_bytes * times)
         return Footprint(forward, inputs, weights, *held)
 
-    def keeping_matmuls(self) -> "PerExpert":
+    def keeping_matmuls(self) -> "ExpertKernels":
         return replace(self, tiles={size: t.keeping_matmuls() for size, t in self.tiles.items()})

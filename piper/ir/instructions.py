@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from piper.ir.codecs import Codec
 from piper.ir.nodes import COMPUTE_STREAM, Mesh
-from piper.ir.ops import Buffer, Operand, Routing, Slot
+from piper.ir.ops import Buffer, Operand, Routing, ValueId
 from piper.ir.recomputation import Kept
 from piper.ir.signatures import Signature, Total
-from piper.passes.ordering import Gate
+from piper.passes.ordering import ControlDep
 from piper.util import printing
 
 
@@ -74,7 +74,7 @@ class Load:
     """Copies a value from the host."""
 
     lane: Lane
-    slot: Slot
+    slot: ValueId
 
     def __str__(self) -> str:
         return f"{self.slot} = load"
@@ -85,7 +85,7 @@ class Store:
     """Copies a value to the host."""
 
     lane: Lane
-    slot: Slot
+    slot: ValueId
 
     def __str__(self) -> str:
         return f"store {self.slot}"
@@ -137,7 +137,7 @@ class Send:
     node: str
     lane: Lane
     reads: tuple[Operand, ...]
-    like: Slot | None
+    like: ValueId | None
     codecs: tuple[Codec, ...]
 
     def __str__(self) -> str:
@@ -150,7 +150,7 @@ class Receive:
     node: str
     lane: Lane
     writes: tuple[str, ...]
-    like: Slot | None
+    like: ValueId | None
     codecs: tuple[Codec, ...]
 
     def __str__(self) -> str:
@@ -214,7 +214,7 @@ class AllToAll(Collective):
 
     reads: tuple[Operand, ...]
     writes: tuple[str, ...]
-    like: Slot
+    like: ValueId
     routing: Routing
 
     def __str__(self) -> str:
@@ -287,7 +287,7 @@ class Program:
 
     devices: Mesh
     instructions: tuple[Instruction, ...]
-    gates: tuple[Gate, ...] = ()
+    gates: tuple[ControlDep, ...] = ()
     """What the user's orders ask of it."""
 
     def __repr__(self) -> str:

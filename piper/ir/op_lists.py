@@ -11,7 +11,7 @@ Kind = Literal[
 exponential. `mask` draws the numbers for dropout. A `view` keeps what it reads alive, at no cost."""
 
 
-class Block(NamedTuple):
+class Allocation(NamedTuple):
     """One allocation, which any number of views may share."""
 
     elements: int
@@ -46,10 +46,10 @@ Operators = tuple[Operator, ...]
 
 
 @dataclass(frozen=True, eq=False)
-class Listing:
+class OpList:
     """What a pass reads without having written it must have been kept for it."""
 
-    blocks: tuple[Block, ...]
+    blocks: tuple[Allocation, ...]
     passes: Mapping[str, Operators]
     """F, B, BI and BW."""
     inputs: tuple[int, ...]
@@ -60,7 +60,7 @@ class Listing:
     input_gradients: tuple[int, ...]
     compiled: bool = False
     """Whether a compiler fuses each pass and launches it as a whole, as XLA does."""
-    on_gpu: "Listing | None" = None
+    on_gpu: "OpList | None" = None
     """The same, if the framework has kernels there that its trace on a CPU does not show."""
 
     def needs(self, pass_: str) -> set[int]:
@@ -83,8 +83,8 @@ class Listing:
         return sum(self.blocks[block].nbytes for block in blocks)
 
     def rewritten(
-        self, blocks: Sequence[Block], rewrite: Callable[[str, Operators], Iterable[Operator]]
-    ) -> "Listing":
+        self, blocks: Sequence[Allocation], rewrite: Callable[[str, Operators], Iterable[Operator]]
+    ) -> "OpList":
         passes = {name: tuple(rewrite(name, own)) for name, own in self.passes.items()}
         return replace(self, blocks=tuple(blocks), passes=passes)
 

@@ -11,7 +11,7 @@ Operand = tuple[str, ...]
 """The sum of these values. Gradients have several terms where the forward pass fans out."""
 
 
-class Slot(NamedTuple):
+class ValueId(NamedTuple):
     """A value of the trace, in one microbatch."""
 
     value: int
@@ -40,7 +40,7 @@ class Routing(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Action:
+class Op:
     """A node, with its place in the flow of data."""
 
     node: Node
@@ -54,7 +54,7 @@ class Action:
     """The values that it fills, adds to or reduces in place."""
     gradients: tuple[str, ...] = ()
     """The weights whose gradients it adds to or reduces."""
-    like: Slot | None = None
+    like: ValueId | None = None
     """For communication of activations or their gradients: the value whose shape it has."""
     array: Array | None = None
     """For a transfer: that shape, in the example batch."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from piper.ir.regions import Footprint, Kernels, Trace
+from piper.ir.regions import Footprint, KernelInfo, RegionGraph
 
 Kept = Literal["inputs", "matmuls"]
 """What is kept in place of all activations: the region's inputs, or its matmuls' results too."""
@@ -13,7 +13,7 @@ Kept = Literal["inputs", "matmuls"]
 class Repeated:
     """Kernels whose backward pass begins by running the forward pass again."""
 
-    inner: Kernels
+    inner: KernelInfo
     input_bytes: int
 
     @property
@@ -26,11 +26,11 @@ class Repeated:
         backward = once.forward + once.backward_inputs
         return replace(once, backward_inputs=backward, saved_bytes=self.input_bytes, listing=None)
 
-    def keeping_matmuls(self) -> Kernels:
+    def keeping_matmuls(self) -> KernelInfo:
         return self.inner.keeping_matmuls()
 
 
-def kernels_of(trace: Trace, index: int, kept: Kept | None) -> Kernels:
+def kernels_of(trace: RegionGraph, index: int, kept: Kept | None) -> KernelInfo:
     region = trace.regions[index]
     if kept == "inputs":
         return Repeated(region.kernels, sum(trace.values[value].nbytes for value in region.inputs))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import TYPE_CHECKING, Protocol
 
-from piper.ir.op_lists import Listing
+from piper.ir.op_lists import OpList
 from piper.ir.tags import Tags
 
 if TYPE_CHECKING:
@@ -52,15 +52,15 @@ class Weight:
 
 
 @dataclass(frozen=True, slots=True)
-class Effort:
+class OpCounts:
     """How much one kernel has to do."""
 
     flops: int = 0
     bytes_moved: int = 0
     operations: int = 0
 
-    def __add__(self, other: "Effort") -> "Effort":
-        return Effort(
+    def __add__(self, other: "OpCounts") -> "OpCounts":
+        return OpCounts(
             self.flops + other.flops,
             self.bytes_moved + other.bytes_moved,
             self.operations + other.operations,
@@ -71,21 +71,21 @@ class Effort:
 class Footprint:
     """What a region's kernels compute, and what they hold from F to BI and from BI to BW."""
 
-    forward: Effort
-    backward_inputs: Effort
-    backward_weights: Effort
+    forward: OpCounts
+    backward_inputs: OpCounts
+    backward_weights: OpCounts
     saved_bytes: int
     saved_for_bw_bytes: int
-    listing: Listing | None = field(default=None, compare=False, repr=False)
+    listing: OpList | None = field(default=None, compare=False, repr=False)
     """The same operator by operator. Without it, predictions rest on these sums alone."""
 
-    def effort(self, pass_: str) -> Effort:
+    def effort(self, pass_: str) -> OpCounts:
         if pass_ == "B":
             return self.backward_inputs + self.backward_weights
         return {"F": self.forward, "BI": self.backward_inputs, "BW": self.backward_weights}[pass_]
 
 
-class Kernels(Protocol):
+class KernelInfo(Protocol):
     """A region's kernels, of which the compiler sees only the outside."""
 
     @property
@@ -95,13 +95,13 @@ class Kernels(Protocol):
     @property
     def footprint(self) -> Footprint: ...
 
-    def keeping_matmuls(self) -> "Kernels":
+    def keeping_matmuls(self) -> "KernelInfo":
         """Kernels that save only inputs and the results of matmuls, and work out the rest again."""
 
 
 @dataclass(frozen=True, slots=True)
 class Region:
-    """A longest run of operations with the same tags. Values are indices into `Trace.values`."""
+    """A longest run of operations with the same tags. Values are indices into `RegionGraph.values`."""
 
     tags: Tags
     source: str = field(compare=False)
@@ -112,7 +112,7 @@ class Region:
     gradient_outputs: tuple[int, ...]
     gradient_weights: tuple[str, ...]
     part: int
-    kernels: Kernels = field(compare=False)
+    kernels: KernelInfo = field(compare=False)
     experts: int = 0
     """If it is a layer of experts, how many. It then takes rows sorted by expert and how many each
     has, gives a row for each, and each of its weights is their equal parts one after another."""
@@ -129,7 +129,7 @@ class Region:
 
 
 @dataclass(frozen=True, slots=True)
-class Trace:
+class RegionGraph:
     """One microbatch's forward pass, cut into regions in the order they were traced."""
 
     values: tuple[Array, ...]
@@ -153,7 +153,7 @@ class Trace:
 
 
 @dataclass(frozen=True, slots=True)
-class Upkeep:
+class OptimizerCost:
     """What the optimizer needs for one weight, in bytes. A piece of the weight needs its share."""
 
     state: int = 0
@@ -168,7 +168,7 @@ class Upkeep:
 
 
 @dataclass(frozen=True)
-class Division:
+class ParamPartition:
     """How a plan divides the weights, as far as an optimizer could tell."""
 
     spread: bool = False
@@ -184,10 +184,10 @@ class Model(Protocol):
     def weights(self) -> Mapping[str, Weight]: ...
 
     @property
-    def whole(self) -> Trace:
+    def whole(self) -> RegionGraph:
         """The trace of the whole example batch."""
 
-    def divided(self, pieces: int) -> Trace:
+    def divided(self, pieces: int) -> RegionGraph:
         """The trace of the largest piece, when the example batch is cut into `pieces`."""
 
     @property
@@ -198,10 +198,10 @@ class Model(Protocol):
     ) -> "Model":
         """The same model under tensor parallelism, with more of the weights `among` these cut."""
 
-    def upkeep(self, on_gpu: bool) -> Mapping[str, Upkeep]:
+    def upkeep(self, on_gpu: bool) -> Mapping[str, OptimizerCost]:
         """For the weights that train, as far as their frontend tells."""
 
-    def update_rounds(self, division: Division) -> int:
+    def update_rounds(self, division: ParamPartition) -> int:
         """How many times the update needs statistics summed over all weights.
 
         Raises if the update would be wrong under `division`.

@@ -79,7 +79,7 @@ def neighbours(devices: Mesh, ways: int) -> tuple[Mesh, ...]:
 
 
 @dataclass(frozen=True, slots=True)
-class Task:
+class RegionInstance:
     """One region's forward and backward pass over one microbatch."""
 
     region: int
@@ -96,10 +96,12 @@ class Task:
 DEFAULT_PLACEMENT = Placement((0,), "transfer", None)
 
 
-class Work:
+class StrategySpec:
     """The tasks of one step, microbatch by microbatch and within each in trace order."""
 
-    def __init__(self, regions: tuple[Region, ...], tasks: Iterable[Task], tensor: int = 1) -> None:
+    def __init__(
+        self, regions: tuple[Region, ...], tasks: Iterable[RegionInstance], tensor: int = 1
+    ) -> None:
         self.tensor = tensor
         """How many neighbours in each list of devices make one replica."""
         self.regions = regions
@@ -109,7 +111,7 @@ class Work:
     def microbatches(self) -> int:
         return len(self.tasks) // len(self.regions)
 
-    def passes(self, task: Task) -> tuple[str, ...]:
+    def passes(self, task: RegionInstance) -> tuple[str, ...]:
         if not self.regions[task.region].has_backward:
             return ("F",)
         return ("F", "BI", "BW") if task.split_backward else ("F", "B")
@@ -155,16 +157,16 @@ class Work:
                 )
         return list(found)
 
-    def edit(self, positions: Iterable[int], **changes: object) -> "Work":
+    def edit(self, positions: Iterable[int], **changes: object) -> "StrategySpec":
         """Changes anything but tags, so that the index carries over."""
         tasks = list(self.tasks)
         for position in positions:
             tasks[position] = replace(tasks[position], **changes)  # type: ignore[arg-type]
-        edited = Work(self.regions, tasks, self.tensor)
+        edited = StrategySpec(self.regions, tasks, self.tensor)
         edited.__dict__["_slots"] = self._slots
         return edited
 
-    def refined(self, regions: tuple[Region, ...], tensor: int) -> "Work":
+    def refined(self, regions: tuple[Region, ...], tensor: int) -> "StrategySpec":
         """For `regions` that divide the present ones. Each takes over what was said of its own."""
         parents, at = [], 0
         for region in regions:
@@ -177,9 +179,9 @@ class Work:
             for start in range(0, len(self.tasks), len(self.regions))
             for index, parent in enumerate(parents)
         )
-        return Work(regions, tasks, tensor)
+        return StrategySpec(regions, tasks, tensor)
 
-    def from_neighbours(self, read: Callable[[Task], T | None]) -> list[T | None]:
+    def from_neighbours(self, read: Callable[[RegionInstance], T | None]) -> list[T | None]:
         """`read` of each task, or failing that of the one before it in its microbatch.
 
         Tasks at the start of a microbatch take the first value there is.

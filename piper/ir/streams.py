@@ -6,7 +6,7 @@ LINK_SMS = 20
 """The SMs with which DeepSeek-V3's report fills its links. Fewer are taken to move less in proportion."""
 
 
-class Budget(NamedTuple):
+class StreamConfig(NamedTuple):
     priority: int = 0
     """As in CUDA: lower is more urgent."""
     sms: int = 0

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from piper.ir.op_lists import Block, Listing, Operator, Operators
+from piper.ir.op_lists import Allocation, Operator, Operators, OpList
 
 _WIDTH = {"float64": 8, "float32": 4, "tfloat32": 4}
 
 
-def fused(listing: Listing) -> Listing:
+def fused(listing: OpList) -> OpList:
     """The scores never reach memory, and the backward pass works them out again (Dao, 2023)."""
     scores = _scores(listing)
     if not scores:
@@ -32,11 +32,11 @@ def fused(listing: Listing) -> Listing:
             else:
                 yield Operator("view", each.reads, each.writes)
 
-    blocks = [Block(0, 0) if at in scores else each for at, each in enumerate(listing.blocks)]
+    blocks = [Allocation(0, 0) if at in scores else each for at, each in enumerate(listing.blocks)]
     return listing.rewritten(blocks, rewrite)
 
 
-def _scores(listing: Listing) -> set[int]:
+def _scores(listing: OpList) -> set[int]:
     """The blocks that lie between two matmuls of activations, around a softmax, in all passes."""
     forward, constant = listing.passes["F"], set(listing.weights)
     for each in forward:
@@ -64,14 +64,14 @@ def _scores(listing: Listing) -> set[int]:
     return found
 
 
-def unfused(listing: Listing) -> Listing:
+def unfused(listing: OpList) -> OpList:
     """The probabilities take the place of the statistics that a fused kernel keeps."""
     blocks = list(listing.blocks)
 
     def spelled_out(fused: Operator, forward: bool) -> Iterator[Operator]:
         assert fused.shape
         matrices, rows, columns = fused.shape
-        scores = Block(matrices * rows * columns, _WIDTH.get(fused.dtype, 2))
+        scores = Allocation(matrices * rows * columns, _WIDTH.get(fused.dtype, 2))
         flops = fused.flops // (2 if forward else 5)
         narrow = matrices, rows, flops // max(1, 2 * scores.elements)
         moved = scores.nbytes + fused.moved // (2 if forward else 4)

@@ -3,13 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from piper.ir.op_lists import Block, Listing, Operator, Operators
+from piper.ir.op_lists import Allocation, Operator, Operators, OpList
 
 _INLINED = ("pointwise", "costly", "softmax")
 _HOSTS = (*_INLINED, "reduction")
 
 
-def as_compiled(listing: Listing) -> Listing:
+def as_compiled(listing: OpList) -> OpList:
     """As XLA does: a pointwise result that only loops read is computed inside each of them."""
 
     def rewrite(pass_: str, operators: Operators) -> Iterator[Operator]:
@@ -39,7 +39,7 @@ def as_compiled(listing: Listing) -> Listing:
     return listing.rewritten(listing.blocks, rewrite)
 
 
-def with_fused_dropout(listing: Listing) -> Listing:
+def with_fused_dropout(listing: OpList) -> OpList:
     """On a CPU, dropout draws, scales and keeps a mask of floats. A GPU's one kernel keeps bytes."""
     forward = listing.passes["F"]
     masks = {block for each in forward if each.kind == "mask" for block in each.writes}
@@ -61,5 +61,7 @@ def with_fused_dropout(listing: Listing) -> Listing:
                 spared = sum(block.nbytes - block.elements for block in read)
                 yield each._replace(moved=max(0, each.moved - spared))
 
-    blocks = [Block(b.elements, 1) if at in masks else b for at, b in enumerate(listing.blocks)]
+    blocks = [
+        Allocation(b.elements, 1) if at in masks else b for at, b in enumerate(listing.blocks)
+    ]
     return listing.rewritten(blocks, rewrite)

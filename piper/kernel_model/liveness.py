@@ -3,10 +3,10 @@
 from collections import defaultdict
 from typing import NamedTuple
 
-from piper.ir.op_lists import Listing
+from piper.ir.op_lists import OpList
 
 
-class Share(NamedTuple):
+class Holders(NamedTuple):
     """Memory that the same values hold."""
 
     holders: tuple[int, ...]
@@ -15,16 +15,16 @@ class Share(NamedTuple):
     """Whether BW still needs it after BI."""
 
 
-class Holding(NamedTuple):
-    fresh: dict[Share, int]
+class Liveness(NamedTuple):
+    fresh: dict[Holders, int]
     """The bytes that it allocates and leaves."""
-    passed: dict[int, Share]
+    passed: dict[int, Holders]
     """The operands that live on in what it writes, by their positions."""
     workspace: int
     """The most that it holds beyond `fresh`."""
 
 
-def holding_of(listing: Listing, pass_: str) -> Holding:
+def holding_of(listing: OpList, pass_: str) -> Liveness:
     operators, results = listing.passes[pass_], listing.results(pass_)
     kept, for_weights = listing.kept(pass_), listing.kept("BI")
     holders: dict[int, tuple[int, ...]] = defaultdict(tuple)
@@ -32,7 +32,7 @@ def holding_of(listing: Listing, pass_: str) -> Holding:
         holders[block] += (position,)
     # BW reads a block that BI has worked out again, if it has, and not the one that F made.
     remade = {block for each in listing.passes["BI"] for block in each.writes}
-    shares = {b: Share(own, b in for_weights and b not in remade) for b, own in holders.items()}
+    shares = {b: Holders(own, b in for_weights and b not in remade) for b, own in holders.items()}
 
     last = {block: at for at, each in enumerate(operators) for block in (*each.reads, *each.writes)}
     live: set[int] = set()
@@ -46,9 +46,9 @@ def holding_of(listing: Listing, pass_: str) -> Holding:
         live -= dead
         held -= listing.nbytes(dead)
 
-    fresh: dict[Share, int] = defaultdict(int)
+    fresh: dict[Holders, int] = defaultdict(int)
     for block in live:
         fresh[shares[block]] += listing.blocks[block].nbytes
     operands = enumerate(listing.inputs) if pass_ == "F" else enumerate(listing.cotangents, 1)
     passed = {at: shares[block] for at, block in operands if block in shares and pass_ != "BW"}
-    return Holding(dict(fresh), passed, peak - held)
+    return Liveness(dict(fresh), passed, peak - held)

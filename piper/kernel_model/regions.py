@@ -5,26 +5,26 @@ from dataclasses import replace
 from typing import Literal
 
 from piper.graph import Graph
-from piper.ir.expert_kernels import PerExpert
+from piper.ir.expert_kernels import ExpertKernels
 from piper.ir.nodes import Node
-from piper.ir.op_lists import Block, Listing, Operator, Operators, holding
+from piper.ir.op_lists import Allocation, Operator, Operators, OpList, holding
 from piper.ir.recomputation import Kept
-from piper.ir.regions import Array, Footprint, Kernels
+from piper.ir.regions import Array, Footprint, KernelInfo
 from piper.kernel_model import attention, fusion
 
 Target = Literal["traced", "fused", "unfused"]
 """The CPU's kernels, or a GPU's with fused or unfused attention."""
 
 
-class Listings:
+class RegionOpLists:
     """Those of one graph. Regions with the same kernels get the same object."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
         self._graph, self._target = graph, target
-        self._by_region: dict[object, Listing] = {}
-        self._by_kernels: dict[object, Listing] = {}
+        self._by_region: dict[object, OpList] = {}
+        self._by_kernels: dict[object, OpList] = {}
 
-    def of(self, node: Node) -> Listing:
+    def of(self, node: Node) -> OpList:
         assert node.region is not None and node.microbatch is not None
         work = self._graph._work
         sharding = work.tasks[node.microbatch * len(work.regions) + node.region].sharding
@@ -35,7 +35,7 @@ class Listings:
 
     def of_region(
         self, index: int, keeps: Kept | None = None, ways: int = 1, capacity: float = 1
-    ) -> Listing:
+    ) -> OpList:
         if found := self._by_region.get((index, keeps, ways, capacity)):
             return found
         trace = self._graph._trace
@@ -45,7 +45,7 @@ class Listings:
         key = (region.kernels.key, region.part, keeps, ways, capacity, *arrays)
         if key not in self._by_kernels:
             kernels = region.kernels.keeping_matmuls() if keeps == "matmuls" else region.kernels
-            if isinstance(kernels, PerExpert):
+            if isinstance(kernels, ExpertKernels):
                 rows = kernels.result.shape[0] * capacity * ways / region.experts
                 size = max((each for each in kernels.tiles if each <= rows), default=0)
                 size = size or min(kernels.tiles)
@@ -59,8 +59,8 @@ class Listings:
         return self._by_kernels[key]
 
     def _plain(
-        self, kernels: Kernels, arrays: list[tuple[Array, ...]], share: float = 1
-    ) -> Listing:
+        self, kernels: KernelInfo, arrays: list[tuple[Array, ...]], share: float = 1
+    ) -> OpList:
         listing = kernels.footprint.listing or _from_totals(kernels.footprint, arrays, share)
         if self._target != "traced":
             listing = fusion.with_fused_dropout(listing.on_gpu or listing)
@@ -68,17 +68,17 @@ class Listings:
         return fusion.as_compiled(listing) if listing.compiled else listing
 
 
-def _add(blocks: list[Block], arrays: tuple[Array, ...], share: float = 1) -> tuple[int, ...]:
-    blocks += [Block(round(array.size * share), array.itemsize) for array in arrays]
+def _add(blocks: list[Allocation], arrays: tuple[Array, ...], share: float = 1) -> tuple[int, ...]:
+    blocks += [Allocation(round(array.size * share), array.itemsize) for array in arrays]
     return tuple(range(len(blocks) - len(arrays), len(blocks)))
 
 
-def _from_totals(footprint: Footprint, arrays: list[tuple[Array, ...]], share: float) -> Listing:
+def _from_totals(footprint: Footprint, arrays: list[tuple[Array, ...]], share: float) -> OpList:
     """For kernels of which only the sums are known. What they keep is taken to be all their own, and
     what BW needs to be a part of what F saved, as far as that goes."""
     both = min(footprint.saved_bytes, footprint.saved_for_bw_bytes)
     sizes = footprint.saved_bytes - both, both, footprint.saved_for_bw_bytes - both
-    blocks, saved, rest = [Block(size, 1) for size in sizes], (0, 1), (1, 2)
+    blocks, saved, rest = [Allocation(size, 1) for size in sizes], (0, 1), (1, 2)
     inputs, outputs, cotangents, gradients = (_add(blocks, side, share) for side in arrays)
     dtype = next((a.dtype for a in arrays[1] if "float" in a.dtype and a.shape), "bfloat16")
 
@@ -96,10 +96,10 @@ def _from_totals(footprint: Footprint, arrays: list[tuple[Array, ...]], share: f
     }
     if not cotangents:
         passes = dict.fromkeys(passes, ()) | {"F": whole("F", inputs, outputs)}
-    return Listing(tuple(blocks), passes, inputs, frozenset(), outputs, cotangents, gradients)
+    return OpList(tuple(blocks), passes, inputs, frozenset(), outputs, cotangents, gradients)
 
 
-def _repeated(listing: Listing) -> Listing:
+def _repeated(listing: OpList) -> OpList:
     """The backward pass runs all of the forward pass again, and holds its results to the end."""
     forward, saved = listing.passes["F"], listing.kept("F")
     again = (*forward, holding((*saved, *listing.outputs)))
@@ -110,12 +110,12 @@ def _repeated(listing: Listing) -> Listing:
     return replace(listing, passes={**listing.passes, **passes, "F": again})
 
 
-def _tiled(tile: Listing, calls: float, arrays: list[tuple[Array, ...]]) -> Listing:
+def _tiled(tile: OpList, calls: float, arrays: list[tuple[Array, ...]]) -> OpList:
     """Rows are copied into tiles, and the tiles' results joined and put back in the rows' order."""
     lasting = {*tile.inputs, *tile.outputs, *tile.cotangents, *tile.input_gradients}
     lasting |= tile.kept("F") | tile.kept("BI")
     blocks = [
-        Block(round(block.elements * calls), block.itemsize) if at in lasting else block
+        Allocation(round(block.elements * calls), block.itemsize) if at in lasting else block
         for at, block in enumerate(tile.blocks)
     ]
     inputs, outputs, cotangents, gradients = (_add(blocks, side) for side in arrays)
@@ -142,4 +142,4 @@ def _tiled(tile: Listing, calls: float, arrays: list[tuple[Array, ...]]) -> List
 
     passes = tile.rewritten((), rewrite).passes
     sides = outputs, cotangents, gradients
-    return Listing(tuple(blocks), passes, inputs, tile.weights, *sides, compiled=tile.compiled)
+    return OpList(tuple(blocks), passes, inputs, tile.weights, *sides, compiled=tile.compiled)

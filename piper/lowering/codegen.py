@@ -32,7 +32,7 @@ from piper.ir.instructions import (
     values_written,
 )
 from piper.ir.nodes import Mesh, Node
-from piper.ir.ops import Action
+from piper.ir.ops import Op
 from piper.lowering.declarations import Declarations
 from piper.lowering.prefetch import WINDOW, delay_gathers, post_receives_early
 from piper.passes.dag import Dag
@@ -60,7 +60,7 @@ def project(dag: Dag, declarations: Declarations, order: Sequence[Node], mesh: M
     return _Projection(dag, declarations, mesh, order).program()
 
 
-def _instruction(action: Action, declarations: Declarations, mesh: Mesh) -> Instruction:
+def _instruction(action: Op, declarations: Declarations, mesh: Mesh) -> Instruction:
     node, lane = action.node, Lane(action.node.stream)
     if node.kind == "compute":
         assert node.region is not None and node.microbatch is not None

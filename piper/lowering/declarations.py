@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from piper.ir.nodes import Mesh, Node
-from piper.ir.ops import Action
-from piper.ir.regions import Trace
+from piper.ir.ops import Op
+from piper.ir.regions import RegionGraph
 from piper.ir.signatures import Accumulator, Partial, Signature, Total, Type, activation
-from piper.ir.strategy import Work, neighbours
+from piper.ir.strategy import StrategySpec, neighbours
 from piper.passes.insert_comms import Dataflow
 from piper.util import printing
 
@@ -15,7 +15,7 @@ from piper.util import printing
 class Declarations:
     """The signatures of one graph's kernels, and the totals that its updates need."""
 
-    def __init__(self, trace: Trace, work: Work, flow: Dataflow) -> None:
+    def __init__(self, trace: RegionGraph, work: StrategySpec, flow: Dataflow) -> None:
         self._trace, self._work, self._flow = trace, work, flow
         self._signatures: dict[object, Signature] = {}
         self._gradient_terms: dict[int, list[str]] = defaultdict(list)
@@ -62,14 +62,14 @@ class Declarations:
             gives.append(rest)
         return Signature((saved, *takes), tuple(gives))
 
-    def totals(self, update: Action) -> tuple[Total, ...]:
+    def totals(self, update: Op) -> tuple[Total, ...]:
         """The first round takes the gradients, and each later one the statistics of the last."""
         if not update.round:
             return tuple(self._gradients(update))
         [[statistics]] = update.reads
         return (Total(Accumulator(statistics), statistics, self._flow.witnesses),)
 
-    def _gradients(self, update: Action) -> Iterator[Total]:
+    def _gradients(self, update: Op) -> Iterator[Total]:
         shards = {self._flow.buffers[name].bucket: name for name in update.borrows}
         for number, bucket in enumerate(self._flow.buckets):
             if not bucket.trained or update.node.meshes[0] not in bucket.meshes:

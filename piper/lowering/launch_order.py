@@ -29,7 +29,7 @@ from piper.ir.instructions import (
     lane_of,
 )
 from piper.passes.dag import Dag
-from piper.simulation.event_graph import Network, Vertex
+from piper.simulation.event_graph import EventGraph, Vertex
 from piper.simulation.event_loop import schedule
 
 Starts = Mapping[str, tuple[float, int]]
@@ -40,7 +40,7 @@ def order_launches(
     graph: Graph, programs: Sequence[Program], sites: Sites, costs: Costs, price: Pricing
 ) -> tuple[Program, ...]:
     """The same programs, with each launch after those that can start before it."""
-    network = Network(graph, programs, sites, False, costs._stops_host, launch_order=False)
+    network = EventGraph(graph, programs, sites, False, costs._stops_host, launch_order=False)
     seconds, ends = schedule(network.vertices, price)
     if costs._is_rough:
         seconds = _spaced(network.vertices, seconds, ends)
@@ -74,7 +74,7 @@ def _spaced(
     return spaced
 
 
-def _by_node(network: Network, seconds: Sequence[float]) -> Starts:
+def _by_node(network: EventGraph, seconds: Sequence[float]) -> Starts:
     """One order serves all replicas, so it is chosen for the slowest."""
     starts: dict[str, tuple[float, int]] = {}
     for shown in network.shown:

@@ -12,7 +12,7 @@ from piper.errors import CycleError
 from piper.ir.nodes import Mesh, Node
 from piper.lowering.interleaving import Turns
 from piper.passes.dag import Dag
-from piper.passes.ordering import Gate
+from piper.passes.ordering import ControlDep
 from piper.util import printing
 from piper.util.source_info import blame
 
@@ -124,7 +124,7 @@ class _Scheduler:
         gates = self.dag.constraints.gates
         first = max(v for v in cycle if isinstance(v, int))
         cycle = cycle[cycle.index(first) + 1 :] + cycle[: cycle.index(first) + 1]
-        steps: list[tuple[Node, Gate | None]] = []
+        steps: list[tuple[Node, ControlDep | None]] = []
         for each in cycle:
             if isinstance(each, int):
                 steps[-1] = (steps[-1][0], gates[each])

@@ -2,13 +2,13 @@
 
 from piper.errors import StrategyError
 from piper.ir.nodes import Mesh
-from piper.ir.strategy import Work
+from piper.ir.strategy import StrategySpec
 from piper.util import printing
 from piper.util.limits import check_devices
 from piper.util.source_info import blame
 
 
-def check_placement(work: Work) -> None:
+def check_placement(work: StrategySpec) -> None:
     origins: dict[Mesh, str | None] = {}
     for task, (placement, replication) in zip(work.tasks, work.placed, strict=True):
         origins.setdefault(placement.mesh, placement.origin)

@@ -11,7 +11,7 @@ from piper.errors import StrategyError
 from piper.ir.nodes import Mesh, interned
 from piper.ir.regions import Array, Weight
 from piper.ir.sharding import Cut
-from piper.ir.strategy import Replication, Work, across_replicas, neighbours
+from piper.ir.strategy import Replication, StrategySpec, across_replicas, neighbours
 from piper.passes.param_sharding import Use
 from piper.util import printing
 from piper.util.source_info import blame
@@ -24,7 +24,7 @@ LEAST_FROZEN_BYTES = 2**16
 
 
 @dataclass(frozen=True)
-class Layout:
+class FlatBuffer:
     """A flat buffer of weights, or of their gradients, cut into equal shards wherever that falls."""
 
     arrays: Mapping[str, Array]
@@ -63,7 +63,7 @@ class Layout:
         return range(*(min(max(end, 0), size) for end in (start, start + self.shard_size)))
 
 
-class Seat(NamedTuple):
+class ShardCoord(NamedTuple):
     """Which part of a bucket a device holds."""
 
     slice: int
@@ -76,7 +76,7 @@ class Seat(NamedTuple):
 class Bucket:
     """The `layout` is that of one slice: some of the experts, or one device's part of a cut."""
 
-    layout: Layout
+    layout: FlatBuffer
     slices: int
     tensor: int
     cuts: Mapping[str, Cut]
@@ -118,9 +118,9 @@ class Bucket:
         return _copies(self.meshes, self.tensor, self.slices, 1)
 
     @cached_property
-    def seats(self) -> dict[int, Seat]:
+    def seats(self) -> dict[int, ShardCoord]:
         return {
-            device: Seat(
+            device: ShardCoord(
                 *divmod(piece % self.pieces, self.layout.ways), copy + piece // self.pieces
             )
             for piece, holders in enumerate(self.copies)
@@ -148,7 +148,7 @@ def _copies(meshes: tuple[Mesh, ...], *division: int) -> tuple[Mesh, ...]:
 
 
 def fill_buckets(
-    work: Work, weights: Mapping[str, Weight], uses: Mapping[str, Use]
+    work: StrategySpec, weights: Mapping[str, Weight], uses: Mapping[str, Use]
 ) -> list[Bucket]:
     """In the order in which the backward pass finishes with their weights."""
     trained = {name for region in work.regions for name in region.gradient_weights}
@@ -187,7 +187,7 @@ def fill_buckets(
     for names in filled:
         first, use = names[0], uses[names[0]]
         arrays = {name: _slice_of(weights[name].array, uses[name]) for name in names}
-        layout = Layout(arrays, _ways(use, weights[first], first in trained))
+        layout = FlatBuffer(arrays, _ways(use, weights[first], first in trained))
         buckets.append(
             Bucket(
                 layout,

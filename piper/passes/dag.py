@@ -6,7 +6,7 @@ from functools import cached_property
 
 from piper.errors import SelectionError
 from piper.ir.nodes import Edge, Node
-from piper.ir.ops import Action
+from piper.ir.ops import Op
 from piper.ir.selectors import Selector, TagIndex, no_match, where
 from piper.passes.insert_comms import Dataflow
 from piper.passes.ordering import Constraints, Order
@@ -14,11 +14,11 @@ from piper.util.source_info import blame
 
 
 @dataclass(frozen=True)
-class Amendment:
+class DeferredRewrite:
     """A change to nodes that may be derived, and so cannot be made until all others have been."""
 
     selector: Selector
-    change: Callable[[Action], Action]
+    change: Callable[[Op], Op]
     origin: str
 
 
@@ -32,11 +32,11 @@ class Dag:
     does not matter whether they were written before or after a `place` or a `split`."""
 
     def __init__(
-        self, flow: Dataflow, orders: Sequence[Order], amendments: Sequence[Amendment]
+        self, flow: Dataflow, orders: Sequence[Order], amendments: Sequence[DeferredRewrite]
     ) -> None:
         self.flow = flow
         self._ids = list(flow.actions)
-        self.actions: dict[str, Action] = dict(flow.actions)
+        self.actions: dict[str, Op] = dict(flow.actions)
         self._index = TagIndex([action.node.tags for action in flow.actions.values()])
         for amendment in amendments:
             with blame(amendment.origin):

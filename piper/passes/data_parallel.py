@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from piper.ir.nodes import Mesh, Node
-from piper.ir.ops import Action, Buffer
+from piper.ir.ops import Buffer, Op
 from piper.ir.tags import Tags, common
 from piper.passes.buckets import Bucket
 
@@ -31,7 +31,7 @@ class Collectives:
         found = dict.fromkeys(self._bucket_of[name] for name in weights if name in self._bucket_of)
         return ((number, self._buckets[number]) for number in found)
 
-    def lend(self, action: Action) -> Action:
+    def lend(self, action: Op) -> Op:
         """`action`, with the buffers in which it finds sharded weights and leaves their gradients.
 
         Nodes that name the same buffer share it, so its name settles how long it lives.
@@ -63,15 +63,15 @@ class Collectives:
         needs = (*action.needs, *(_id("all_gather", name, mesh) for name in borrows))
         return replace(action, needs=needs, borrows=tuple(borrows), changes=tuple(changes))
 
-    def gathers(self) -> Iterator[Action]:
+    def gathers(self) -> Iterator[Op]:
         for (name, mesh), readers in self._readers.items():
             bucket = self._buckets[self.buffers[name].bucket]
             replication = bucket.replication
             node = _within("all_gather", name, mesh, bucket, readers, replication.gather_stream)
             prefetch = replication.prefetch if replication.zero == 3 else None
-            yield Action(node, changes=(name,), groups=bucket.groups(mesh), prefetch=prefetch)
+            yield Op(node, changes=(name,), groups=bucket.groups(mesh), prefetch=prefetch)
 
-    def reductions(self) -> Iterator[Action]:
+    def reductions(self) -> Iterator[Op]:
         for number, bucket in enumerate(self._buckets):
             if not bucket.trained:
                 continue
@@ -117,16 +117,16 @@ def _within(
 
 def _scatters(
     bucket: Bucket, adders: Mapping[tuple[str, Mesh], Sequence[Node]], shard: str
-) -> Iterator[Action]:
+) -> Iterator[Op]:
     for (name, mesh), nodes in adders.items():
         node = _within(
             "reduce_scatter", name, mesh, bucket, nodes, bucket.replication.reduce_stream
         )
         needs = tuple(each.id for each in nodes)
-        yield Action(node, needs, ((name,),), changes=(shard,), groups=bucket.groups(mesh))
+        yield Op(node, needs, ((name,),), changes=(shard,), groups=bucket.groups(mesh))
 
 
-def _all_reduce(bucket: Bucket, partial: Sequence[Node], shard: str | None) -> Iterator[Action]:
+def _all_reduce(bucket: Bucket, partial: Sequence[Node], shard: str | None) -> Iterator[Op]:
     """Sums the copies of a whole bucket, or of each of its shards, if there are several."""
     layout = bucket.layout
     if len(bucket.copies[0]) == 1:
@@ -141,7 +141,7 @@ def _all_reduce(bucket: Bucket, partial: Sequence[Node], shard: str | None) -> I
         weights=bucket.weights,
         nbytes=(layout.nbytes // layout.ways if shard else whole_bytes) * layout.widening,
     )
-    yield Action(
+    yield Op(
         node,
         needs=tuple(each.id for each in partial),
         changes=(shard,) if shard else (),

@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from piper.ir.nodes import Mesh, Node, interned
-from piper.ir.ops import Action, Leg, Operand, Routing, Slot
-from piper.ir.regions import Division, Model, Trace
-from piper.ir.strategy import Replication, Work, neighbours
+from piper.ir.ops import Leg, Op, Operand, Routing, ValueId
+from piper.ir.regions import Model, ParamPartition, RegionGraph
+from piper.ir.strategy import Replication, StrategySpec, neighbours
 from piper.ir.tags import Tags, common
 from piper.passes.buckets import Bucket, fill_buckets
 from piper.passes.data_parallel import Collectives
@@ -23,7 +23,7 @@ class Dataflow:
     """All the nodes of one step, each after those it needs."""
 
     def __init__(
-        self, model: Model, trace: Trace, work: Work, state: "Dataflow | None" = None
+        self, model: Model, trace: RegionGraph, work: StrategySpec, state: "Dataflow | None" = None
     ) -> None:
         """With `state`, the step only reads the weights, which lie as that flow laid them out."""
         self._model, self._trace, self._work = model, trace, work
@@ -40,14 +40,14 @@ class Dataflow:
             }
             self.buckets = fill_buckets(work, model.weights, uses)
         ways = {name: b.pieces for b in self.buckets if b.pieces > 1 for name in b.weights}
-        self.division = Division(len(work.meshes) > 1, ways)
+        self.division = ParamPartition(len(work.meshes) > 1, ways)
         devices = tuple(sorted(device for mesh in work.meshes for device in mesh))
         self.witnesses = interned((devices,) if ways else tuple(zip(*work.meshes, strict=False)))
         """Sets of devices that each hold every gradient between them, and so can sum statistics."""
 
-        self.actions: dict[str, Action] = {}
-        self.feeds: dict[str, Slot] = {}
-        self.reports: dict[str, Slot] = {}
+        self.actions: dict[str, Op] = {}
+        self.feeds: dict[str, ValueId] = {}
+        self.reports: dict[str, ValueId] = {}
         self._writers: dict[str, Node] = {}
         self._leaves_on: dict[str, str] = {}
         """The stream on which each value would leave for another mesh."""
@@ -55,7 +55,7 @@ class Dataflow:
         self.buffers = self._collectives.buffers
         for microbatch in range(work.microbatches):
             for into, values in ((self.feeds, trace.feeds), (self.reports, trace.reports)):
-                into.update({str(Slot(v, microbatch)): Slot(v, microbatch) for v in values})
+                into.update({str(ValueId(v, microbatch)): ValueId(v, microbatch) for v in values})
             self._forward(microbatch)
             self._backward(microbatch)
         self.actions = {each.node.id: each for each in self._collectives.gathers()} | self.actions
@@ -74,7 +74,7 @@ class Dataflow:
         gradients: tuple[str, ...] = (),
     ) -> None:
         needs = self._needs(name for operand in reads for name in operand)
-        action = Action(node, needs, tuple(reads), tuple(writes), gradients=gradients)
+        action = Op(node, needs, tuple(reads), tuple(writes), gradients=gradients)
         self._add(self._collectives.lend(action))
 
     def _run(
@@ -112,9 +112,9 @@ class Dataflow:
             needs = self._needs(name for operand in reads for name in operand)
             routing = Routing(leg, sharding.capacity, sharding.drop)
             groups = sharding.among(node.meshes[0], self._work.tensor)
-            slot = Slot(like, node.microbatch)
+            slot = ValueId(like, node.microbatch)
             self._add(
-                Action(
+                Op(
                     exchanged,
                     needs,
                     tuple(reads),
@@ -139,7 +139,7 @@ class Dataflow:
     def _needs(self, values: Iterable[str]) -> tuple[str, ...]:
         return tuple(dict.fromkeys(self._writers[v].id for v in values if v not in self.feeds))
 
-    def _add(self, action: Action) -> None:
+    def _add(self, action: Op) -> None:
         self.actions[action.node.id] = action
         for name in action.writes:
             self._writers[name] = action.node
@@ -149,7 +149,7 @@ class Dataflow:
         """Whether a capacity can overflow, which the update counts in a round of its own."""
         return any(action.routing and action.routing.capacity for action in self.actions.values())
 
-    def _bring(self, terms: Sequence[str], label: str, like: Slot, mesh: Mesh) -> Operand:
+    def _bring(self, terms: Sequence[str], label: str, like: ValueId, mesh: Mesh) -> Operand:
         """The sum of `terms` on `mesh`. Terms that are together elsewhere travel as one."""
         by_mesh: dict[Mesh, list[str]] = defaultdict(list)
         for term in terms:
@@ -172,10 +172,10 @@ class Dataflow:
                 nbytes=array.nbytes,
             )
             needs, reads = self._needs(parts), (tuple(parts),)
-            self._add(Action(node, needs, reads, (arrived,), like=like, array=array))
+            self._add(Op(node, needs, reads, (arrived,), like=like, array=array))
         return tuple(here)
 
-    def _combine(self, terms: Sequence[str], result: str, like: Slot, how: str = "sum") -> str:
+    def _combine(self, terms: Sequence[str], result: str, like: ValueId, how: str = "sum") -> str:
         """Adds up `terms`, which are on one mesh, within each of its tensor-parallel groups."""
         producer, work = self._writers[terms[-1]], self._work
         assert producer.region is not None
@@ -189,30 +189,28 @@ class Dataflow:
             nbytes=self._trace.values[like.value].nbytes,
         )
         groups, reads = neighbours(producer.meshes[0], work.tensor), (tuple(terms),)
-        self._add(
-            Action(node, self._needs(terms), reads, (result,), like=like, groups=groups, how=how)
-        )
+        self._add(Op(node, self._needs(terms), reads, (result,), like=like, groups=groups, how=how))
         self._leaves_on[result] = self._leaves_on[terms[-1]]
         return result
 
     def _forward(self, microbatch: int) -> None:
         for index, region in enumerate(self._trace.regions):
             node = self._work.node(position := self._position(index, microbatch), "F")
-            slots = [Slot(value, microbatch) for value in region.inputs]
+            slots = [ValueId(value, microbatch) for value in region.inputs]
             reads = [self._bring([str(slot)], str(slot), slot, node.meshes[0]) for slot in slots]
             combined = dict(region.combined)
-            writes = [str(Slot(v, microbatch)) + "'" * (v in combined) for v in region.outputs]
+            writes = [str(ValueId(v, microbatch)) + "'" * (v in combined) for v in region.outputs]
             if region.has_backward:
                 writes.append(f"saved.r{index}.m{microbatch}")
             self._run(position, node, reads, writes)
             for value, how in region.combined:
-                slot = Slot(value, microbatch)
+                slot = ValueId(value, microbatch)
                 self._combine([f"{slot}'"], str(slot), slot, how)
 
     def _backward(self, microbatch: int) -> None:
         terms: dict[int, list[str]] = defaultdict(list)
         partial: dict[int, dict[Mesh, list[str]]] = defaultdict(lambda: defaultdict(list))
-        terms[self._trace.reports[0]].append(str(Slot(self._trace.feeds[0], microbatch)))
+        terms[self._trace.reports[0]].append(str(ValueId(self._trace.feeds[0], microbatch)))
         for index, region in reversed(list(enumerate(self._trace.regions))):
             if not region.has_backward:
                 continue
@@ -222,7 +220,7 @@ class Dataflow:
             suffix = f"r{index}.m{microbatch}"
             reads: list[Operand] = [(f"saved.{suffix}",)]
             for value in region.gradient_outputs:
-                label, like = f"d{value}.m{microbatch}", Slot(value, microbatch)
+                label, like = f"d{value}.m{microbatch}", ValueId(value, microbatch)
                 for mesh, own in partial[value].items():
                     terms[value].append(self._combine(own, f"{label}:{mesh[0]}", like))
                 reads.append(self._bring(terms[value], label, like, node.meshes[0]))
@@ -262,7 +260,7 @@ class Dataflow:
                 id = f"update.{round_}:{mesh[0]}"
                 node = Node(id, shared[mesh], (mesh,), weights=held[mesh])
                 shards = self._collectives.shards(mesh)
-                self._add(Action(node, tuple(needs[mesh]), reads, writes, shards, round=round_))
+                self._add(Op(node, tuple(needs[mesh]), reads, writes, shards, round=round_))
                 needs[mesh] = [id]
             reads = (writes,)
             if writes and len(self.witnesses[0]) > 1:
@@ -270,5 +268,5 @@ class Dataflow:
                 stream = Replication().reduce_stream
                 node = Node(id, Tags(KIND="all_reduce"), meshes, stream, nbytes=8)
                 local = tuple(ids[0] for ids in needs.values())
-                self._add(Action(node, local, changes=writes, groups=self.witnesses))
+                self._add(Op(node, local, changes=writes, groups=self.witnesses))
                 needs = {mesh: [id] for mesh in meshes}

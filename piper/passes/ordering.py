@@ -7,7 +7,7 @@ from itertools import pairwise
 
 from piper.errors import CycleError, SelectionError
 from piper.ir.nodes import Mesh, Node
-from piper.ir.ops import Action
+from piper.ir.ops import Op
 from piper.ir.selectors import Selector, check_selector
 from piper.ir.tags import Tags, common
 from piper.util.source_info import blame
@@ -42,7 +42,7 @@ class Order:
 
 
 @dataclass(frozen=True, slots=True)
-class Gate:
+class ControlDep:
     """On one mesh, all of `before` finish before any of `after` starts."""
 
     before: tuple[str, ...]
@@ -59,8 +59,8 @@ class Constraints:
     """
 
     def __init__(self, orders: Iterable[Order], find: Callable[[Selector], Sequence[Node]]) -> None:
-        self.gates: list[Gate] = []
-        self.signals: list[Action] = []
+        self.gates: list[ControlDep] = []
+        self.signals: list[Op] = []
         self.interleaved: list[list[Sequence[Node]]] = []
         """For each `together` of several members: the nodes of each."""
         self.pairs: dict[str, str] = {}
@@ -99,7 +99,9 @@ class Constraints:
                 signal = Node(
                     f"signal.{label}:{source[0]}>{mesh[0]}", tags, (source, mesh), "signal"
                 )
-                self.signals.append(Action(signal))
-                self.gates.append(Gate(tuple(n.id for n in nodes), (signal.id,), source, origin))
+                self.signals.append(Op(signal))
+                self.gates.append(
+                    ControlDep(tuple(n.id for n in nodes), (signal.id,), source, origin)
+                )
                 here.append(signal.id)
-            self.gates.append(Gate(tuple(here), tuple(ids), mesh, origin))
+            self.gates.append(ControlDep(tuple(here), tuple(ids), mesh, origin))

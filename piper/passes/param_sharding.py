@@ -8,7 +8,7 @@ from piper.errors import StrategyError
 from piper.ir.nodes import Mesh
 from piper.ir.regions import Region
 from piper.ir.sharding import Cut, Cuts
-from piper.ir.strategy import Replication, Sharding, Work
+from piper.ir.strategy import Replication, Sharding, StrategySpec
 from piper.util import printing
 from piper.util.source_info import blame
 
@@ -34,7 +34,7 @@ class Use:
         return self.slices * (self.tensor if self.cut else 1)
 
 
-def uses_of(work: Work, cuts: Cuts) -> dict[str, Use]:
+def uses_of(work: StrategySpec, cuts: Cuts) -> dict[str, Use]:
     """A weight that several `replicate`s reach takes the last of them."""
     uses: dict[str, Use] = defaultdict(Use)
     reached: dict[str, int] = {}

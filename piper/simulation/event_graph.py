@@ -19,7 +19,7 @@ from piper.ir.instructions import (
     Wait,
 )
 from piper.ir.nodes import Node
-from piper.ir.ops import Action
+from piper.ir.ops import Op
 from piper.verifier.deadlock import Meeting, walk
 
 Moment = tuple[int, ...]
@@ -62,14 +62,14 @@ class _Device:
     shown: list[Showing] = field(default_factory=list)
 
 
-class Network:
+class EventGraph:
     def __init__(
         self,
         graph: Graph,
         programs: Sequence[Program],
         sites: Sites,
         host_computes: bool,
-        stops_host: Callable[[Action], bool] | None = None,
+        stops_host: Callable[[Op], bool] | None = None,
         launch_order: bool = True,
     ) -> None:
         """With `stops_host`, a host issues kernels ahead of its device, up to where it needs the

@@ -31,10 +31,10 @@ from piper.ir.instructions import (
     Wait,
 )
 from piper.ir.nodes import Mesh
-from piper.ir.op_lists import Listing
+from piper.ir.op_lists import OpList
 from piper.ir.ops import Operand
-from piper.kernel_model.liveness import Holding, holding_of
-from piper.kernel_model.regions import Listings, Target
+from piper.kernel_model.liveness import Liveness, holding_of
+from piper.kernel_model.regions import RegionOpLists, Target
 from piper.simulation.memory import CATEGORIES, Memory
 from piper.simulation.persistent_memory import is_resident, lasting_state, update_workspace
 from piper.util import printing
@@ -61,7 +61,7 @@ class Occupancy:
 
 
 def occupancy(graph: Graph, programs: Sequence[Program], target: Target) -> dict[Mesh, Occupancy]:
-    listings, holdings = Listings(graph, target), cache(holding_of)
+    listings, holdings = RegionOpLists(graph, target), cache(holding_of)
     return {p.devices: _Follower(graph, p, target, listings, holdings).follow() for p in programs}
 
 
@@ -78,8 +78,8 @@ class _Follower:
         graph: Graph,
         program: Program,
         target: Target,
-        listings: Listings,
-        holdings: Callable[[Listing, str], Holding],
+        listings: RegionOpLists,
+        holdings: Callable[[OpList, str], Liveness],
     ) -> None:
         self.graph, self.program, self.on_gpu = graph, program, target != "traced"
         self.listings, self.holdings = listings, holdings

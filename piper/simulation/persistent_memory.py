@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from piper.graph import Graph
 from piper.ir.nodes import Mesh
-from piper.ir.regions import Upkeep
+from piper.ir.regions import OptimizerCost
 from piper.passes.buckets import Bucket
 
 
@@ -13,14 +13,16 @@ def is_resident(bucket: Bucket) -> bool:
     return bucket.replication.zero < 3
 
 
-def _updated(graph: Graph, mesh: Mesh, on_gpu: bool) -> Iterator[tuple[Upkeep, float, float]]:
+def _updated(
+    graph: Graph, mesh: Mesh, on_gpu: bool
+) -> Iterator[tuple[OptimizerCost, float, float]]:
     """For each weight that trains: a device's mean share of it, and the largest piece in a shard."""
     upkeep, weights = graph._upkeep(on_gpu), graph._model.weights
     for bucket in reversed(graph._dag.flow.buckets):
         if bucket.trained and mesh in bucket.meshes:
             for name, array in reversed(list(bucket.layout.arrays.items())):
                 piece = min(array.size, bucket.layout.shard_size) / max(1, weights[name].array.size)
-                yield upkeep.get(name, Upkeep()), 1 / bucket.pieces, piece
+                yield upkeep.get(name, OptimizerCost()), 1 / bucket.pieces, piece
 
 
 def lasting_state(graph: Graph, mesh: Mesh, on_gpu: bool) -> dict[str, int]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from piper.costs.symmetry import Sites
 from piper.graph import Graph
-from piper.simulation.event_graph import Network
+from piper.simulation.event_graph import EventGraph
 from piper.timelines.tracks import Row
 
 if TYPE_CHECKING:
@@ -106,7 +106,9 @@ class _Overlay:
 
     def __init__(self, timeline: "Timeline", plan: "Plan") -> None:
         self._sites = sites = Sites(plan.graph, timeline._topology)
-        self._network = Network(plan.graph, plan._programs, sites, timeline._origin.host_computes)
+        self._network = EventGraph(
+            plan.graph, plan._programs, sites, timeline._origin.host_computes
+        )
         self._rows = [timeline._row_of[devices[0]] for devices in sites.classes]
         self._step_time, self._graph, self._hold = timeline.step_time, plan.graph, timeline._hold
         vertices = self._network.vertices

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from piper.costs.base import Costs, check_costs
 from piper.costs.symmetry import Sites
 from piper.plan import Plan, check_plan
-from piper.simulation.event_graph import Network, Showing
+from piper.simulation.event_graph import EventGraph, Showing
 from piper.simulation.event_loop import schedule
 from piper.simulation.memory import Memory
 from piper.simulation.memory_model import occupancy
@@ -22,7 +22,7 @@ def simulate(plan: Plan, costs: Costs) -> Timeline:
     """The timeline that `plan` would have if everything took as long as `costs` say."""
     graph = check_plan(plan).graph
     price, sites = check_costs(costs)._pricing(graph), Sites(graph, costs._topology)
-    network = Network(graph, plan._programs, sites, costs._host_computes, costs._stops_host)
+    network = EventGraph(graph, plan._programs, sites, costs._host_computes, costs._stops_host)
     starts, ends = schedule(network.vertices, price)
     replicas = {d: at for program in plan._programs for at, d in enumerate(program.devices)}
     rows = [
@@ -47,7 +47,7 @@ def simulate(plan: Plan, costs: Costs) -> Timeline:
     return Timeline("predicted", rows, origin, memory, Details({}, [], {}, {}, holds))
 
 
-def _holds(network: Network, sites: Sites, ends: Sequence[float]) -> dict[tuple[int, str], Hold]:
+def _holds(network: EventGraph, sites: Sites, ends: Sequence[float]) -> dict[tuple[int, str], Hold]:
     def launch(showing: Showing) -> Launch:
         ready = max((ends[vertex] for vertex in showing.ready), default=0.0)
         return Launch(showing.node.id, showing.first, ready)

@@ -20,7 +20,7 @@ from piper.ir.instructions import (
     Store,
 )
 from piper.ir.nodes import Mesh
-from piper.ir.ops import Operand, Slot
+from piper.ir.ops import Operand, ValueId
 from piper.ir.signatures import Partial, Type, activation
 from piper.util import printing
 from piper.verifier.deadlock import Meeting
@@ -72,7 +72,7 @@ def check_activations(meetings: Iterable[Meeting]) -> None:
         refuse(first.program, first.instruction, _cause(first, values))
 
 
-def _whole(slot: Slot) -> _Value:
+def _whole(slot: ValueId) -> _Value:
     return _Value(Type(frozenset([activation(slot.value)])), slot.microbatch)
 
 

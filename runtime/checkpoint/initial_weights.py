@@ -10,20 +10,20 @@ from typing import Any
 import torch
 
 from piper.errors import LaunchError
-from piper.frontends.captured.model import Captured
+from piper.frontends.captured.model import CapturedModel
 from piper.frontends.captured.specialization import NamedPart
-from piper.frontends.state.shard_spec import OPTIMIZER, Portion
+from piper.frontends.state.shard_spec import OPTIMIZER, ShardMetadata
 from piper.frontends.util.arrays import array_of
 from piper.runtime.checkpoint import weight_files
-from piper.runtime.checkpoint.state_source import Stock, Value, at_hand, portion_of
-from piper.runtime.control.pool import Workers
+from piper.runtime.checkpoint.state_source import StateSource, Value, at_hand, portion_of
+from piper.runtime.control.pool import WorkerPool
 from piper.util import printing
 
 
-class Origins:
+class InitialWeights:
     """Making one refuses all that can be refused before an array is read."""
 
-    def __init__(self, model: Captured, weights: Any = None) -> None:
+    def __init__(self, model: CapturedModel, weights: Any = None) -> None:
         self._arrays = {key: array_of(each) for key, each in model.arrays().items()}
         self._values: dict[str, Value] = {}
         self._in_memory: set[str] = set()
@@ -76,7 +76,7 @@ class Origins:
         self._values |= {named.prefix + key: v for key, v in (at_hand(arrays) | found).items()}
 
     def _whole(self, key: str) -> torch.Tensor:
-        return portion_of(self._values[key], Portion(key, self._arrays[key]))
+        return portion_of(self._values[key], ShardMetadata(key, self._arrays[key]))
 
     def _add_optimizer(self, named: NamedPart) -> None:
         state = named.part.keeper.optimizer_state(lambda key: self._whole(named.prefix + key))
@@ -95,7 +95,7 @@ class Origins:
             repr([(k, k in self._in_memory) for k in self._arrays]).encode()
         ).hexdigest()
 
-    def stock(self, workers: Workers) -> Stock:
+    def stock(self, workers: WorkerPool) -> StateSource:
         def take(keys: Sequence[str]) -> Mapping[str, Value]:
             values = {key: self._values[key] for key in keys}
             # Ranks that seeded differently, or not at all, must still start from one model.
@@ -104,4 +104,4 @@ class Origins:
                 values |= at_hand(first)
             return values
 
-        return Stock(self._arrays, take, self._notes, frozenset(self._zeros))
+        return StateSource(self._arrays, take, self._notes, frozenset(self._zeros))

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from piper.errors import CheckpointError
-from piper.frontends.captured.model import Captured, of_part
+from piper.frontends.captured.model import CapturedModel, of_part
 from piper.frontends.registry import frontend_for
-from piper.frontends.state.state_dict import Keeper, differing
+from piper.frontends.state.state_dict import StateDictAdapter, differing
 from piper.runtime.checkpoint import generations, manifest
 from piper.runtime.checkpoint.manifest import Manifest
-from piper.runtime.checkpoint.state_source import Stock
+from piper.runtime.checkpoint.state_source import StateSource
 from piper.util import printing
 from piper.util.source_info import blame, origin_of
 
@@ -30,14 +30,16 @@ class Progress:
     """Of each part's optimizer, by the part's prefix."""
 
 
-def contents(saved: Manifest, native: Callable[[torch.Tensor], Any]) -> tuple[Stock, Progress]:
+def contents(
+    saved: Manifest, native: Callable[[torch.Tensor], Any]
+) -> tuple[StateSource, Progress]:
     fields = saved.contents
     parts = saved.decode(fields["optimizers"], native)
     arrays = {k: a for k, a in saved.arrays.items() if not k.startswith(manifest.VALUE)}
     with manifest.interpreting(saved.folder):
         notes = {prefix: dict(own["notes"]) for prefix, own in parts.items()}
         descriptions = {prefix: own["description"] for prefix, own in parts.items()}
-    stock = Stock(arrays, lambda keys: saved.stored, notes)
+    stock = StateSource(arrays, lambda keys: saved.stored, notes)
     return stock, Progress(fields["step_count"], fields["seed"], descriptions)
 
 
@@ -53,7 +55,7 @@ def extra_of(saved: Manifest, native: Callable[[torch.Tensor], Any], rank: int, 
 
 
 def misfit(
-    stock: Stock, progress: Progress, prefix: str, keeper: Keeper, optimizer: bool
+    stock: StateSource, progress: Progress, prefix: str, keeper: StateDictAdapter, optimizer: bool
 ) -> str | None:
     """Why the stock's part `prefix` is not `keeper`'s, as the end of a sentence."""
     if prefix not in stock.notes:
@@ -70,7 +72,7 @@ def misfit(
     return problem and f"has an optimizer state that {problem}"
 
 
-def check_fit(model: Captured, stock: Stock, progress: Progress, what: str) -> None:
+def check_fit(model: CapturedModel, stock: StateSource, progress: Progress, what: str) -> None:
     """Refuses a stock that is not of `model` and its optimizers. `what` names it."""
     problems = (misfit(stock, progress, p.prefix, p.part.keeper, True) for p in model.parts)
     problem = next(filter(None, problems), None)

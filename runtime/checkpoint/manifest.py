@@ -16,7 +16,7 @@ import torch
 from safetensors import SafetensorError
 
 from piper.errors import CheckpointError
-from piper.frontends.state.shard_spec import Piece, Portion
+from piper.frontends.state.shard_spec import FlatShard, ShardMetadata
 from piper.ir.regions import Array
 from piper.runtime.checkpoint import tensors, values
 from piper.runtime.checkpoint.tensors import Entry, Stored
@@ -36,11 +36,11 @@ class Written(NamedTuple):
 
     nbytes: int
     checksum: int
-    portions: Mapping[str, Portion]
+    portions: Mapping[str, ShardMetadata]
     """By the tensor's name in it."""
 
 
-def write_portions(path: Path, contents: Mapping[Portion, torch.Tensor]) -> Written:
+def write_portions(path: Path, contents: Mapping[ShardMetadata, torch.Tensor]) -> Written:
     names = {p.key + ("" if p.row is None else f"[{p.row}]"): p for p in contents}
     tensors.write(path, {name: contents[portion] for name, portion in names.items()})
     return Written(path.stat().st_size, tensors.checksum(path), names)
@@ -62,7 +62,7 @@ def _checksum(contents: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(contents, sort_keys=True).encode())
 
 
-def _place(portion: Portion) -> dict[str, Any]:
+def _place(portion: ShardMetadata) -> dict[str, Any]:
     place: dict[str, Any] = {} if portion.row is None else {"row": portion.row}
     if (piece := portion.piece) and piece.held:
         _, place["axis"], indices = piece.held
@@ -71,14 +71,14 @@ def _place(portion: Portion) -> dict[str, Any]:
     return place | ({"elements": [piece.elements.start, piece.elements.stop]} if piece else {})
 
 
-def _portion(key: str, array: Array, place: Mapping[str, Any]) -> Portion:
-    portion, held = Portion(key, array, place.get("row")), None
+def _portion(key: str, array: Array, place: Mapping[str, Any]) -> ShardMetadata:
+    portion, held = ShardMetadata(key, array, place.get("row")), None
     if "axis" in place:
         runs = [range(*run) for run in place["along"]]
         if sum(map(len, runs)) > portion.shape[place["axis"]]:
             raise ValueError(f"a piece of {key} is larger than the array")
         held = portion.shape, place["axis"], tuple(index for run in runs for index in run)
-    piece = Piece(0, range(*place["elements"]), held) if "elements" in place else None
+    piece = FlatShard(0, range(*place["elements"]), held) if "elements" in place else None
     return portion._replace(piece=piece)
 
 
@@ -128,7 +128,7 @@ class Manifest:
     def decode(self, data: Any, native: Callable[[torch.Tensor], Any]) -> Any:
         with interpreting(self.folder):
             return values.decode(
-                data, lambda k: self.stored[k].read(Portion(k, self.arrays[k])), native
+                data, lambda k: self.stored[k].read(ShardMetadata(k, self.arrays[k])), native
             )
 
     def verify(self, files: Iterable[str]) -> None:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from piper.errors import CheckpointError
-from piper.frontends.state.shard_spec import Portion
+from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.util.arrays import array_of
 from piper.runtime.checkpoint import generations, locks, manifest, tensors, values
 from piper.runtime.checkpoint.manifest import Written
@@ -20,7 +20,7 @@ _ATTEMPTS = 3
 """Another save can sweep a draft away in the moment before it is locked."""
 
 
-class Draft(NamedTuple):
+class PendingSave(NamedTuple):
     """One save, in a subfolder of its own. A folder that is new gets its name only at the end, so
     that a script may take its existence for a checkpoint."""
 
@@ -75,13 +75,13 @@ class Draft(NamedTuple):
 
 
 @contextmanager
-def drafting(target: Path, step: int) -> Iterator[Draft]:
+def drafting(target: Path, step: int) -> Iterator[PendingSave]:
     """A draft that other saves leave alone. If the block does not commit it, it is removed."""
     target = target.expanduser().absolute()
     with ExitStack() as held:
         for _ in range(_ATTEMPTS):
             root = target if os.path.exists(target) else generations.unfinished(target)
-            draft = Draft(target, root, generations.new_name(step))
+            draft = PendingSave(target, root, generations.new_name(step))
             held.callback(draft.discard)
             with writing(target), suppress(FileNotFoundError):
                 draft.manifest.parent.mkdir(parents=True)
@@ -97,14 +97,14 @@ class Encoder:
     """Collects the tensors inside the values that it encodes."""
 
     def __init__(self) -> None:
-        self.tensors: dict[Portion, torch.Tensor] = {}
+        self.tensors: dict[ShardMetadata, torch.Tensor] = {}
 
     def __call__(self, value: Any, where: str) -> Any:
         return values.encode(value, where, self._keep)
 
     def _keep(self, tensor: torch.Tensor) -> str:
         key = f"{manifest.VALUE}{len(self.tensors)}"
-        self.tensors[Portion(key, array_of(tensor))] = tensor
+        self.tensors[ShardMetadata(key, array_of(tensor))] = tensor
         return key
 
 

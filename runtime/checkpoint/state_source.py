@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from piper.frontends.captured.model import of_part
-from piper.frontends.state.shard_spec import OPTIMIZER, Portion
+from piper.frontends.state.shard_spec import OPTIMIZER, ShardMetadata
 from piper.frontends.state.state_dict import OptimizerState
 from piper.ir.regions import Array
 from piper.runtime.checkpoint.tensors import Stored
@@ -20,7 +20,7 @@ Value = Stored | Callable[[], torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Stock:
+class StateSource:
     arrays: Mapping[str, Array]
     take: Callable[[Sequence[str]], Mapping[str, Value]]
     """All ranks call it together, with the same keys."""
@@ -33,7 +33,7 @@ class Stock:
         return {key: array for key, array in self.arrays.items() if not key.startswith(OPTIMIZER)}
 
     def whole(self, key: str) -> torch.Tensor:
-        return portion_of(self.take([key])[key], Portion(key, self.arrays[key]))
+        return portion_of(self.take([key])[key], ShardMetadata(key, self.arrays[key]))
 
     def optimizer(self, prefix: str) -> OptimizerState:
         """One part's."""
@@ -54,7 +54,7 @@ class Stock:
         yield from [group] if group else ()
 
 
-def portion_of(value: Value, portion: Portion) -> torch.Tensor:
+def portion_of(value: Value, portion: ShardMetadata) -> torch.Tensor:
     if isinstance(value, Stored):
         return value.read(portion)
     return portion.of(value())  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from piper.errors import CheckpointError
-from piper.frontends.state.shard_spec import Portion
+from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.util.arrays import dtype_of
 
 _FOREIGN = (torch.complex32, torch.complex64, torch.complex128)
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
 
     path: str
     name: str
-    portion: Portion
+    portion: ShardMetadata
 
     def read(self) -> torch.Tensor:
         """A view of the file, which stays mapped for as long as the view lives."""
@@ -43,7 +43,7 @@ class Stored:
 
     entries: tuple[Entry, ...]
 
-    def read(self, portion: Portion) -> torch.Tensor:
+    def read(self, portion: ShardMetadata) -> torch.Tensor:
         span, dtype = portion.span, dtype_of(portion.whole)
         near = [
             entry
@@ -53,7 +53,7 @@ class Stored:
         for entry in near:
             if entry.portion == portion:
                 return entry.read().to(dtype, copy=True)
-            if entry.portion == Portion(portion.key, portion.whole):
+            if entry.portion == ShardMetadata(portion.key, portion.whole):
                 return portion.of(entry.read()).to(dtype, copy=True)  # type: ignore[no-any-return]
         whole = torch.empty(portion.whole.shape, dtype=dtype)  # its untouched pages cost nothing
         for entry in near:

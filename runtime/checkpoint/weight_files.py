@@ -12,8 +12,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 
 from piper.errors import CheckpointError
-from piper.frontends.state.shard_spec import OPTIMIZER, Portion
-from piper.frontends.state.state_dict import Keeper
+from piper.frontends.state.shard_spec import OPTIMIZER, ShardMetadata
+from piper.frontends.state.state_dict import StateDictAdapter
 from piper.frontends.util.arrays import is_float
 from piper.ir.regions import Array
 from piper.runtime.checkpoint import manifest, tensors, unread
@@ -111,7 +111,7 @@ def _in_checkpoint(path: Path) -> dict[str, _Source]:
     }
 
 
-def find(path: Any, keeper: Keeper, prefixes: Sequence[str], prefix: str) -> Found:
+def find(path: Any, keeper: StateDictAdapter, prefixes: Sequence[str], prefix: str) -> Found:
     """The part's weights that are in the files or the checkpoint at `path`.
 
     Their names there start with one of `prefixes`.
@@ -131,7 +131,7 @@ def find(path: Any, keeper: Keeper, prefixes: Sequence[str], prefix: str) -> Fou
         for start in prefixes:
             own = dict.fromkeys(start + name for name in names[key])
             if present := {name: sources[name] for name in own if name in sources}:
-                weights[key] = _one_weight(present, key, Portion(prefix + key, arrays[key]))
+                weights[key] = _one_weight(present, key, ShardMetadata(prefix + key, arrays[key]))
                 taken |= dict.fromkeys(present, arrays[key])
                 starts.add(start)
                 break
@@ -151,7 +151,7 @@ def find(path: Any, keeper: Keeper, prefixes: Sequence[str], prefix: str) -> Fou
     return Found(weights, said)
 
 
-def _one_weight(sources: Mapping[str, _Source], key: str, whole: Portion) -> Stored:
+def _one_weight(sources: Mapping[str, _Source], key: str, whole: ShardMetadata) -> Stored:
     """The weight that the files hold under all of these names."""
     stored = {}
     for name, source in sources.items():

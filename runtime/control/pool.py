@@ -13,7 +13,7 @@ from piper.frontends.util.torch_settings import PRIORITY, Settings, changed_sinc
 from piper.runtime.control import gpus, rpc
 from piper.runtime.control.control_plane import Ranks
 from piper.runtime.control.processes import environment
-from piper.runtime.devices.base import Channel, Membership
+from piper.runtime.devices.base import Membership, ProcessGroupKey
 from piper.util.source_info import warn
 
 Request = tuple[str, tuple[Any, ...]]
@@ -22,7 +22,7 @@ START_UP_SECONDS = 300.0
 
 
 @dataclass(frozen=True)
-class Options:
+class LaunchOptions:
     """What `launch` fixes for all the workers of a run."""
 
     compile_kernels: bool = False
@@ -38,7 +38,7 @@ class Options:
             )
 
 
-class Workers:
+class WorkerPool:
     """With several `ranks`, this process starts only its own worker. If one fails, or a wait for one
     is interrupted, all end."""
 
@@ -48,9 +48,9 @@ class Workers:
         kind: str,
         timeout: float,
         ranks: Ranks | None = None,
-        options: Options | None = None,
+        options: LaunchOptions | None = None,
     ) -> None:
-        self.options = options = options or Options()
+        self.options = options = options or LaunchOptions()
         self.devices, self.kind, self.timeout = tuple(devices), kind, timeout
         self.ranks = ranks = ranks or Ranks()
         self.own = self.devices if ranks.size == 1 else (self.devices[ranks.rank],)
@@ -113,10 +113,10 @@ class Workers:
             label, lambda: None if self.ranks.rank else function(), START_UP_SECONDS
         )[0]
 
-    def connect(self, channels: Sequence[Channel]) -> None:
+    def connect(self, channels: Sequence[ProcessGroupKey]) -> None:
         self.ask(dict.fromkeys(self.devices, ("connect", (channels,))), START_UP_SECONDS)
 
-    def disconnect(self, channels: Sequence[Channel]) -> None:
+    def disconnect(self, channels: Sequence[ProcessGroupKey]) -> None:
         self.ask(dict.fromkeys(self.devices, ("disconnect", (channels,))), START_UP_SECONDS)
 
     def visit(self, function: Callable[..., Any], *arguments: Any) -> dict[int, Any]:

@@ -12,12 +12,12 @@ import torch
 import torch.distributed as dist
 
 from piper.ir.instructions import COMPUTE, Lane
-from piper.ir.streams import Budget
+from piper.ir.streams import StreamConfig
 from piper.profiling import kineto
 from piper.profiling.recording import Stamp
 
 
-class Channel(NamedTuple):
+class ProcessGroupKey(NamedTuple):
     """One process group. NCCL runs a group's operations one at a time, so those that should
     overlap need their own: each named stream, and each direction between two devices."""
 
@@ -25,7 +25,7 @@ class Channel(NamedTuple):
     devices: tuple[int, ...]
     """Sender and receiver, or the members of a collective."""
     directed: bool
-    budget: Budget = Budget()
+    budget: StreamConfig = StreamConfig()
 
 
 class Membership(NamedTuple):
@@ -46,7 +46,7 @@ Arrived = Callable[[torch.Tensor, np.ndarray, np.ndarray], None]
 """Takes the rows that came, and the counts that were sent and received, each by device."""
 
 
-class Device(ABC):
+class Backend(ABC):
     """Communication is issued inside `on(lane)` and returns at once. `wait` orders what follows."""
 
     where: torch.device
@@ -59,7 +59,7 @@ class Device(ABC):
         self.index, self._store = member.device, member.store
         self._ranks = {device: rank for rank, device in enumerate(member.devices)}
         self._timeout = timedelta(seconds=member.timeout)
-        self._groups: dict[Channel, Any] = {}
+        self._groups: dict[ProcessGroupKey, Any] = {}
         self._profiling = False
 
     def _join(self, backend: str, **options: Any) -> None:
@@ -77,7 +77,7 @@ class Device(ABC):
                 **options,
             )
 
-    def connect(self, channels: Iterable[Channel]) -> None:
+    def connect(self, channels: Iterable[ProcessGroupKey]) -> None:
         """Every worker calls this with the same list, whether it is a member or not.
 
         Each channel is also used once, because its first use blocks the host until all have come.
@@ -93,7 +93,7 @@ class Device(ABC):
                 buffers = {channel: torch.empty(2, 1, device=self.where)}
                 self.exchange(buffers, "transfer" if channel.directed else "all_reduce")
 
-    def disconnect(self, channels: Iterable[Channel]) -> None:
+    def disconnect(self, channels: Iterable[ProcessGroupKey]) -> None:
         """Ends their process groups. Every worker calls this with the same list."""
         for channel in channels:
             group = self._groups.pop(channel)
@@ -105,10 +105,10 @@ class Device(ABC):
         """Gives back the memory that the allocator keeps for later, so that others can have it."""
 
     @abstractmethod
-    def make_room(self, needed: Collection[Channel]) -> None:
+    def make_room(self, needed: Collection[ProcessGroupKey]) -> None:
         """Between two plans: gives back what the last one held, if the next may need the room."""
 
-    def exchange(self, buffers: Mapping[Channel, torch.Tensor], kind: str) -> float:
+    def exchange(self, buffers: Mapping[ProcessGroupKey, torch.Tensor], kind: str) -> float:
         """Uses these channels at once, outside any step, and waits for the end.
 
         Each has two rows of memory for it. Returns the host's seconds for starting them.
@@ -161,18 +161,18 @@ class Device(ABC):
         if dist.is_initialized():
             dist.destroy_process_group()
 
-    def _isend(self, tensor: torch.Tensor, peer: int, channel: Channel) -> Any:
+    def _isend(self, tensor: torch.Tensor, peer: int, channel: ProcessGroupKey) -> Any:
         return dist.isend(_bytes(tensor), self._ranks[peer], self._groups[channel])
 
-    def _irecv(self, tensor: torch.Tensor, peer: int, channel: Channel) -> Any:
+    def _irecv(self, tensor: torch.Tensor, peer: int, channel: ProcessGroupKey) -> Any:
         return dist.irecv(_bytes(tensor), self._ranks[peer], self._groups[channel])
 
     @abstractmethod
-    def _options(self, budget: Budget) -> Any:
+    def _options(self, budget: StreamConfig) -> Any:
         """For a new process group."""
 
     @abstractmethod
-    def limit(self, budgets: Mapping[str, Budget], computing: Collection[Lane]) -> None:
+    def limit(self, budgets: Mapping[str, StreamConfig], computing: Collection[Lane]) -> None:
         """Gives the named streams these budgets, and all others none."""
 
     @abstractmethod
@@ -203,20 +203,26 @@ class Device(ABC):
         """A copy on the host, which may be read after `finish`."""
 
     @abstractmethod
-    def send(self, tensor: torch.Tensor, channel: Channel) -> None: ...
+    def send(self, tensor: torch.Tensor, channel: ProcessGroupKey) -> None: ...
 
     @abstractmethod
-    def receive(self, tensor: torch.Tensor, channel: Channel) -> None: ...
+    def receive(self, tensor: torch.Tensor, channel: ProcessGroupKey) -> None: ...
 
     @abstractmethod
-    def all_reduce(self, tensor: torch.Tensor, channel: Channel, how: str = "sum") -> None: ...
+    def all_reduce(
+        self, tensor: torch.Tensor, channel: ProcessGroupKey, how: str = "sum"
+    ) -> None: ...
 
     @abstractmethod
-    def all_gather(self, whole: torch.Tensor, shard: torch.Tensor, channel: Channel) -> None:
+    def all_gather(
+        self, whole: torch.Tensor, shard: torch.Tensor, channel: ProcessGroupKey
+    ) -> None:
         """`shard` may be the device's own part of `whole`."""
 
     @abstractmethod
-    def reduce_scatter(self, shard: torch.Tensor, whole: torch.Tensor, channel: Channel) -> None:
+    def reduce_scatter(
+        self, shard: torch.Tensor, whole: torch.Tensor, channel: ProcessGroupKey
+    ) -> None:
         """Adds to `shard` the device's part of the sum of every `whole`, which is then spent."""
 
     @abstractmethod
@@ -226,7 +232,7 @@ class Device(ABC):
         rows: torch.Tensor,
         received: list[int],
         sent: list[int],
-        channel: Channel,
+        channel: ProcessGroupKey,
     ) -> None:
         """`received` and `sent` count the rows of each member."""
 
@@ -236,7 +242,7 @@ class Device(ABC):
         rows: torch.Tensor,
         counts: torch.Tensor,
         most: int,
-        channel: Channel,
+        channel: ProcessGroupKey,
         arrived: Arrived,
     ) -> None:
         """An all-to-all whose sizes only the devices know: each member gets a row of `counts`, and

@@ -13,10 +13,10 @@ import torch
 import torch.distributed as dist
 
 from piper.ir.instructions import COMPUTE, Lane
-from piper.ir.streams import Budget
+from piper.ir.streams import StreamConfig
 from piper.profiling import heap
 from piper.profiling.recording import Stamp
-from piper.runtime.devices.base import OPERATIONS, Arrived, Channel, Device, Membership
+from piper.runtime.devices.base import OPERATIONS, Arrived, Backend, Membership, ProcessGroupKey
 
 Tensors = Mapping[int, torch.Tensor]
 """By device."""
@@ -41,7 +41,7 @@ class _Queue:
             self.finished += 1
 
 
-class CpuDevice(Device):
+class CpuBackend(Backend):
     where = torch.device("cpu")
 
     def __init__(self, member: Membership) -> None:
@@ -50,14 +50,14 @@ class CpuDevice(Device):
         self._lane = COMPUTE
         self.begin(profile=False)
 
-    def connect(self, channels: Iterable[Channel]) -> None:
+    def connect(self, channels: Iterable[ProcessGroupKey]) -> None:
         super().connect(channels)
         calm_gloo_threads()
 
-    def _options(self, budget: Budget) -> None:
+    def _options(self, budget: StreamConfig) -> None:
         return None
 
-    def limit(self, budgets: Mapping[str, Budget], computing: Collection[Lane]) -> None:
+    def limit(self, budgets: Mapping[str, StreamConfig], computing: Collection[Lane]) -> None:
         """A CPU has neither priorities nor SMs, which `launch` has said."""
 
     def begin(self, profile: bool) -> None:
@@ -111,17 +111,17 @@ class CpuDevice(Device):
     def store(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clone()
 
-    def send(self, tensor: torch.Tensor, channel: Channel) -> None:
+    def send(self, tensor: torch.Tensor, channel: ProcessGroupKey) -> None:
         self._queues[self._lane].pending.append(
             self._isend(tensor, channel.devices[1], channel).wait
         )
 
-    def receive(self, tensor: torch.Tensor, channel: Channel) -> None:
+    def receive(self, tensor: torch.Tensor, channel: ProcessGroupKey) -> None:
         self._queues[self._lane].pending.append(
             self._irecv(tensor, channel.devices[0], channel).wait
         )
 
-    def all_reduce(self, tensor: torch.Tensor, channel: Channel, how: str = "sum") -> None:
+    def all_reduce(self, tensor: torch.Tensor, channel: ProcessGroupKey, how: str = "sum") -> None:
         assert tensor.is_contiguous(), "gloo would silently reduce the wrong memory"
         queue = self._queues[self._lane]
         queue.finish(queue.adding)
@@ -134,12 +134,16 @@ class CpuDevice(Device):
     # gloo's own all-gather and reduce-scatter each make a hidden copy of the whole, and the second
     # moves twice the bytes.
 
-    def all_gather(self, whole: torch.Tensor, shard: torch.Tensor, channel: Channel) -> None:
+    def all_gather(
+        self, whole: torch.Tensor, shard: torch.Tensor, channel: ProcessGroupKey
+    ) -> None:
         parts = dict(zip(channel.devices, whole.view(len(channel.devices), -1), strict=True))
         parts.pop(self.index).copy_(shard)
         self._swap(channel, (dict.fromkeys(parts, shard), parts))
 
-    def reduce_scatter(self, shard: torch.Tensor, whole: torch.Tensor, channel: Channel) -> None:
+    def reduce_scatter(
+        self, shard: torch.Tensor, whole: torch.Tensor, channel: ProcessGroupKey
+    ) -> None:
         parts = dict(zip(channel.devices, whole.view(len(channel.devices), -1), strict=True))
         own = parts.pop(self.index)
         terms = {device: torch.empty_like(shard) for device in parts}
@@ -153,7 +157,7 @@ class CpuDevice(Device):
         rows: torch.Tensor,
         received: list[int],
         sent: list[int],
-        channel: Channel,
+        channel: ProcessGroupKey,
     ) -> None:
         ours = dict(zip(channel.devices, rows.split(sent), strict=True))
         theirs = dict(zip(channel.devices, into.split(received), strict=True))
@@ -166,7 +170,7 @@ class CpuDevice(Device):
         rows: torch.Tensor,
         counts: torch.Tensor,
         most: int,
-        channel: Channel,
+        channel: ProcessGroupKey,
         arrived: Arrived,
     ) -> None:
         # gloo takes a buffer that is too large, so the rows need not wait for their counts.
@@ -191,7 +195,7 @@ class CpuDevice(Device):
 
         self.then(join)
 
-    def _swap(self, channel: Channel, *messages: tuple[Tensors, Tensors]) -> None:
+    def _swap(self, channel: ProcessGroupKey, *messages: tuple[Tensors, Tensors]) -> None:
         """One operation of the lane. Each message is what to send to each peer, and where to receive."""
         works = [self._irecv(t, peer, channel) for _, into in messages for peer, t in into.items()]
         works += [self._isend(t, peer, channel) for sent, _ in messages for peer, t in sent.items()]
@@ -210,7 +214,7 @@ class CpuDevice(Device):
     def empty_cache(self) -> None:
         """The system sees to that."""
 
-    def make_room(self, needed: Collection[Channel]) -> None:
+    def make_room(self, needed: Collection[ProcessGroupKey]) -> None:
         """gloo's groups are small, and so are kept for later plans."""
 
     def hold(self, value: object) -> None:

@@ -16,15 +16,15 @@ from torch import cuda
 from piper.errors import LaunchError
 from piper.frontends.util.arrays import keeping_imports
 from piper.ir.instructions import COMPUTE, Lane
-from piper.ir.streams import Budget
+from piper.ir.streams import StreamConfig
 from piper.profiling.recording import Stamp
-from piper.runtime.devices.base import OPERATIONS, Arrived, Channel, Device, Membership
+from piper.runtime.devices.base import OPERATIONS, Arrived, Backend, Membership, ProcessGroupKey
 
 MOST_HELD = 64
 """Bounds the memory that a host far ahead of its GPU keeps from being used again."""
 
 
-class CudaDevice(Device):
+class CudaBackend(Backend):
     def __init__(self, member: Membership) -> None:
         super().__init__(member)
         if len(member.devices) > 1 and (version := cuda.nccl.version()) < (2, 26):
@@ -36,9 +36,11 @@ class CudaDevice(Device):
         properties = cuda.get_device_properties(member.gpu)
         self.sms, self.uuid = properties.multi_processor_count, str(properties.uuid)
         self._default = cuda.current_stream()
-        self._budgets: Mapping[str, Budget] = {}
-        self._streams: dict[tuple[Lane, Budget], Any] = {(COMPUTE, Budget()): self._default}
-        self._budgeted: dict[tuple[Lane, Budget], tuple[Any, Any]] = {}
+        self._budgets: Mapping[str, StreamConfig] = {}
+        self._streams: dict[tuple[Lane, StreamConfig], Any] = {
+            (COMPUTE, StreamConfig()): self._default
+        }
+        self._budgeted: dict[tuple[Lane, StreamConfig], tuple[Any, Any]] = {}
         """Green contexts and their streams. They stay, as torch's allocator remembers the streams."""
         self._events: dict[str, Any] = {}
         self._lanes: dict[str, Lane] = {}
@@ -50,7 +52,7 @@ class CudaDevice(Device):
         self._later: list[Callable[[], object]] = []
         """What remains to be issued to the lane `_held`, once the host has read some counts."""
 
-    def _options(self, budget: Budget) -> Any:
+    def _options(self, budget: StreamConfig) -> Any:
         if not any(budget):
             return None
         # Transfers run on the group's own stream, which has only two priorities.
@@ -60,28 +62,28 @@ class CudaDevice(Device):
             options.config.min_ctas, options.config.max_ctas = 1, budget.sms
         return options
 
-    def connect(self, channels: Iterable[Channel]) -> None:
+    def connect(self, channels: Iterable[ProcessGroupKey]) -> None:
         if new := [channel for channel in channels if channel not in self._groups]:
             self.empty_cache()  # NCCL allocates outside torch's cache, which holds a step's peak
             super().connect(new)
 
-    def make_room(self, needed: Collection[Channel]) -> None:
+    def make_room(self, needed: Collection[ProcessGroupKey]) -> None:
         """A communicator takes up to gigabytes. All are ended, and not only those that are not needed:
         lanes and groups take turns through torch's pool of streams, so old and new would share some."""
         if set(needed) != set(self._groups):
             self.disconnect(list(self._groups))
-            self._streams = {(COMPUTE, Budget()): self._default}
+            self._streams = {(COMPUTE, StreamConfig()): self._default}
         self.empty_cache()
 
     def empty_cache(self) -> None:
         gc.collect()
         cuda.empty_cache()
 
-    def limit(self, budgets: Mapping[str, Budget], computing: Collection[Lane]) -> None:
+    def limit(self, budgets: Mapping[str, StreamConfig], computing: Collection[Lane]) -> None:
         self._budgets, self._computes = budgets, {COMPUTE, *computing}
 
     def _stream(self, lane: Lane) -> Any:
-        budget = self._budgets.get(lane.stream, Budget())
+        budget = self._budgets.get(lane.stream, StreamConfig())
         if (lane, budget) not in self._streams:
             if budget.sms and lane in self._computes:
                 self._streams[lane, budget] = self._green_stream(lane, budget)
@@ -89,7 +91,7 @@ class CudaDevice(Device):
                 self._streams[lane, budget] = cuda.Stream(priority=budget.priority)
         return self._streams[lane, budget]
 
-    def _green_stream(self, lane: Lane, budget: Budget) -> Any:
+    def _green_stream(self, lane: Lane, budget: StreamConfig) -> Any:
         if (lane, budget) not in self._budgeted:
             green = cuda.green_contexts.GreenContext
             context: Any = green.create(num_sms=budget.sms, device_id=self._gpu)
@@ -191,23 +193,27 @@ class CudaDevice(Device):
         self.hold(tensor)
         return copy
 
-    def send(self, tensor: torch.Tensor, channel: Channel) -> None:
+    def send(self, tensor: torch.Tensor, channel: ProcessGroupKey) -> None:
         # Transfers run on the group's own stream. `wait` ties the lane to it, not the host.
         self._isend(tensor, channel.devices[1], channel).wait()
         self.hold(tensor)
 
-    def receive(self, tensor: torch.Tensor, channel: Channel) -> None:
+    def receive(self, tensor: torch.Tensor, channel: ProcessGroupKey) -> None:
         self._irecv(tensor, channel.devices[0], channel).wait()
 
     # With async_op=False a collective runs on the current stream, and the host does not wait.
 
-    def all_reduce(self, tensor: torch.Tensor, channel: Channel, how: str = "sum") -> None:
+    def all_reduce(self, tensor: torch.Tensor, channel: ProcessGroupKey, how: str = "sum") -> None:
         dist.all_reduce(tensor, OPERATIONS[how], group=self._groups[channel], async_op=False)
 
-    def all_gather(self, whole: torch.Tensor, shard: torch.Tensor, channel: Channel) -> None:
+    def all_gather(
+        self, whole: torch.Tensor, shard: torch.Tensor, channel: ProcessGroupKey
+    ) -> None:
         _collective("all_gather")(whole, shard, group=self._groups[channel], async_op=False)
 
-    def reduce_scatter(self, shard: torch.Tensor, whole: torch.Tensor, channel: Channel) -> None:
+    def reduce_scatter(
+        self, shard: torch.Tensor, whole: torch.Tensor, channel: ProcessGroupKey
+    ) -> None:
         if whole.is_complex():  # which this collective alone does not see to
             shard, whole = (torch.view_as_real(each).view(-1) for each in (shard, whole))
         own = whole.view(len(channel.devices), -1)[channel.devices.index(self.index)]
@@ -220,7 +226,7 @@ class CudaDevice(Device):
         rows: torch.Tensor,
         received: list[int],
         sent: list[int],
-        channel: Channel,
+        channel: ProcessGroupKey,
     ) -> None:
         dist.all_to_all_single(
             into, rows, received, sent, group=self._groups[channel], async_op=False
@@ -232,7 +238,7 @@ class CudaDevice(Device):
         rows: torch.Tensor,
         counts: torch.Tensor,
         most: int,
-        channel: Channel,
+        channel: ProcessGroupKey,
         arrived: Arrived,
     ) -> None:
         ones, theirs = [1] * len(counts), torch.empty_like(counts)

@@ -5,19 +5,19 @@ from collections.abc import Callable
 from typing import Any
 
 from piper.costs import Measured
-from piper.costs.measured import Line
+from piper.costs.measured import LinearFit
 from piper.frontends.captured.batches import Batch
 from piper.plan import Plan
 from piper.profiling.calibration import Links, fit_line, measured_costs
-from piper.runtime.control.pool import START_UP_SECONDS, Workers
-from piper.runtime.devices.base import Channel
+from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
+from piper.runtime.devices.base import ProcessGroupKey
 from piper.timelines.timeline import Timeline
 from piper.util.progress import announced, working
 
 
 @announced("calibrating")
 def calibrate(
-    plan: Plan, workers: Workers, example: Batch, step: Callable[[Batch], Timeline], steps: int
+    plan: Plan, workers: WorkerPool, example: Batch, step: Callable[[Batch], Timeline], steps: int
 ) -> Measured:
     if workers.ranks.size > 1:
         example = example.holding(workers.from_first("calibrate", lambda: example.tree.leaves))
@@ -37,7 +37,7 @@ def calibrate(
 
 
 @announced("timing the links")
-def _links(workers: Workers) -> Links:
+def _links(workers: WorkerPool) -> Links:
     """Times one pair of workers on the same host, and one pair on different hosts."""
     by_host = defaultdict(list)
     for device, host in sorted(workers.ask(dict.fromkeys(workers.devices, ("host", ()))).items()):
@@ -48,9 +48,9 @@ def _links(workers: Workers) -> Links:
     return Links(_lines(workers, neighbours) if neighbours else between, between, hosts)
 
 
-def _lines(workers: Workers, pair: tuple[int, ...]) -> dict[str, Line]:
-    there, back = (Channel("calibration", ends, True) for ends in (pair, pair[::-1]))
-    together = Channel("calibration", pair, False)
+def _lines(workers: WorkerPool, pair: tuple[int, ...]) -> dict[str, LinearFit]:
+    there, back = (ProcessGroupKey("calibration", ends, True) for ends in (pair, pair[::-1]))
+    together = ProcessGroupKey("calibration", pair, False)
     workers.connect([there, back, together])
     found = {}
     for kind in ("transfer", "all_reduce", "all_gather", "reduce_scatter", "all_to_all"):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from piper.errors import BatchError, LaunchError
 from piper.frontends.captured.batches import Batch
 from piper.frontends.captured.microbatching import Outline
-from piper.frontends.captured.model import Captured
+from piper.frontends.captured.model import CapturedModel
 from piper.plan import Plan
 from piper.runtime.checkpoint.saving import storable
 from piper.runtime.checkpoint.tensors import fingerprint
@@ -32,7 +32,7 @@ def check_plans(plan: Plan, ranks: Ranks) -> None:
     if ranks.size == 1:
         return
     model, trace = plan.graph._model, plan.graph._trace
-    assert isinstance(model, Captured)
+    assert isinstance(model, CapturedModel)
     options = [each for each in vars(model.options).values() if not callable(each)]
     ours = {
         "weights": _digest(sorted(model.all_weights.items())),

@@ -17,20 +17,20 @@ from piper.frontends.captured.batches import Batch
 from piper.frontends.util.arrays import on_host
 from piper.plan import Plan, compile
 from piper.runtime.checkpoint.tensors import fingerprint
-from piper.runtime.control.pool import START_UP_SECONDS, Request, Workers
+from piper.runtime.control.pool import START_UP_SECONDS, Request, WorkerPool
 from piper.runtime.driver import consistency
-from piper.runtime.driver.step import Passes
+from piper.runtime.driver.step import StepRunner
 from piper.runtime.driver.worker_spec import assignment, channels
 
 MOST_EVALUATIONS = 8
 
 
 class Evaluations:
-    def __init__(self, training: Passes, workers: Workers) -> None:
+    def __init__(self, training: StepRunner, workers: WorkerPool) -> None:
         self._training, self._workers, self._numbers = training, workers, itertools.count()
-        self._passes: OrderedDict[Hashable, Passes] = OrderedDict()
+        self._passes: OrderedDict[Hashable, StepRunner] = OrderedDict()
 
-    def passes(self, given: Any, outputs: Callable[..., Any] | None) -> Passes:
+    def passes(self, given: Any, outputs: Callable[..., Any] | None) -> StepRunner:
         workers, kept = self._workers, list[Any]()
 
         def prepare() -> bool:
@@ -69,7 +69,7 @@ class Evaluations:
             given = (number, assignment(plan, program), alive)
             requests |= dict.fromkeys(program.devices, ("add_evaluation", given))
         workers.tell(requests, START_UP_SECONDS)
-        self._passes[key] = Passes(plan, workers, number)
+        self._passes[key] = StepRunner(plan, workers, number)
 
 
 def _identity(function: Callable[..., Any] | None) -> Hashable:

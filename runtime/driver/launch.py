@@ -4,13 +4,13 @@ from contextlib import ExitStack
 from typing import Any, cast
 
 from piper.errors import LaunchError
-from piper.frontends.captured.model import Captured
+from piper.frontends.captured.model import CapturedModel
 from piper.plan import Plan
 from piper.runtime.checkpoint import generations
-from piper.runtime.checkpoint.initial_weights import Origins
+from piper.runtime.checkpoint.initial_weights import InitialWeights
 from piper.runtime.control import gpus, rendezvous
 from piper.runtime.control.control_plane import Ranks
-from piper.runtime.control.pool import START_UP_SECONDS, Options, Workers
+from piper.runtime.control.pool import START_UP_SECONDS, LaunchOptions, WorkerPool
 from piper.runtime.driver import consistency, preflight
 from piper.runtime.driver.run import Run
 from piper.util.progress import working
@@ -57,13 +57,13 @@ def launch(
         if share_gpus and kind == "cpu":
             reason = 'device is "cpu"' if device == "cpu" else "this machine has no GPU"
             raise LaunchError(f"share_gpus=True, but {reason}.\nLeave it out for CPU workers.")
-        options = Options(compile_kernels, share_gpus)
+        options = LaunchOptions(compile_kernels, share_gpus)
         seconds, job = max(timeout, START_UP_SECONDS), rendezvous.job()
-        ranks, origins = rendezvous.join(job, seconds) if job else Ranks(), list[Origins]()
+        ranks, origins = rendezvous.join(job, seconds) if job else Ranks(), list[InitialWeights]()
 
         def prepare() -> str:
             preflight.check(plan, kind, ranks, options)
-            origins.append(Origins(cast(Captured, plan.graph._model), weights))
+            origins.append(InitialWeights(cast(CapturedModel, plan.graph._model), weights))
             return origins[0].summary
 
         try:
@@ -76,5 +76,5 @@ def launch(
         except BaseException as error:
             ranks.close(error)
             raise
-        workers = Workers(plan.devices, kind, timeout, ranks, options)
+        workers = WorkerPool(plan.devices, kind, timeout, ranks, options)
         return Run(plan, workers, True, origins[0])

@@ -4,13 +4,13 @@ import warnings
 from collections import Counter
 
 from piper.errors import LaunchError
-from piper.frontends.captured.model import Captured
+from piper.frontends.captured.model import CapturedModel
 from piper.frontends.protocol import Compilable
-from piper.ir.expert_kernels import PerExpert
+from piper.ir.expert_kernels import ExpertKernels
 from piper.plan import Plan, check_plan
 from piper.runtime.control import gpus
 from piper.runtime.control.control_plane import Ranks
-from piper.runtime.control.pool import Options
+from piper.runtime.control.pool import LaunchOptions
 from piper.runtime.driver.worker_spec import channels
 from piper.util import printing
 
@@ -18,9 +18,9 @@ MOST_STREAMS = 32
 """torch's pool has so many of each priority, and a GPU so many queues."""
 
 
-def check(plan: Plan, kind: str, ranks: Ranks, options: Options) -> None:
+def check(plan: Plan, kind: str, ranks: Ranks, options: LaunchOptions) -> None:
     model = check_plan(plan).graph._model
-    if not isinstance(model, Captured):
+    if not isinstance(model, CapturedModel):
         raise LaunchError("A synthetic graph has no kernels.\nSimulate it, or capture a model.")
     if ranks.size not in (1, len(plan.devices)):
         raise LaunchError(
@@ -33,7 +33,7 @@ def check(plan: Plan, kind: str, ranks: Ranks, options: Options) -> None:
     _check_budgets(plan, model, kind)
     for region in plan.graph._trace.regions if options.compile_kernels else ():
         own = region.kernels
-        for code in own.tiles.values() if isinstance(own, PerExpert) else [own]:
+        for code in own.tiles.values() if isinstance(own, ExpertKernels) else [own]:
             if not isinstance(code, Compilable):
                 raise LaunchError(
                     f"compile_kernels=True, but {type(code).__name__} has no load_compiled.\n"
@@ -74,7 +74,7 @@ def _check_streams(plan: Plan) -> None:
             return
 
 
-def _check_budgets(plan: Plan, model: Captured, kind: str) -> None:
+def _check_budgets(plan: Plan, model: CapturedModel, kind: str) -> None:
     """Says where a stream's priority or SMs cannot take effect."""
     graph = plan.graph
     for name, budget in graph._budgets.items():

@@ -13,18 +13,18 @@ from piper.frontends.captured.batches import Batch
 from piper.frontends.watching.snapshots import TRACING
 from piper.plan import Plan
 from piper.runtime.checkpoint import generations, loading
-from piper.runtime.checkpoint.initial_weights import Origins
+from piper.runtime.checkpoint.initial_weights import InitialWeights
 from piper.runtime.checkpoint.loading import Progress
-from piper.runtime.checkpoint.state_source import Stock
+from piper.runtime.checkpoint.state_source import StateSource
 from piper.runtime.control import gpus
-from piper.runtime.control.pool import START_UP_SECONDS, Workers
+from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
 from piper.runtime.driver import set_parameters, switching
 from piper.runtime.driver.calibration import calibrate
 from piper.runtime.driver.evaluation import Evaluations
 from piper.runtime.driver.locking import Access
 from piper.runtime.driver.results import Evaluation, StepResult, loss_and_aux
-from piper.runtime.driver.state_transfer import Residence
-from piper.runtime.driver.step import Outcome, Passes, Turn
+from piper.runtime.driver.state_transfer import StateTransfer
+from piper.runtime.driver.step import Outcome, StepRequest, StepRunner
 from piper.runtime.driver.user_edits import Edits
 from piper.util import printing
 from piper.util.progress import working
@@ -42,22 +42,26 @@ class Run:
     """
 
     def __init__(
-        self, plan: Plan, workers: Workers, owns_workers: bool, origins: Origins | None = None
+        self,
+        plan: Plan,
+        workers: WorkerPool,
+        owns_workers: bool,
+        origins: InitialWeights | None = None,
     ) -> None:
         self._workers, self._owns_workers = workers, owns_workers
         self._access = Access()
         try:
-            residence = Residence(plan, workers)
+            residence = StateTransfer(plan, workers)
             self._step_count, self._seed = 0, residence.model.options.seed
-            self._move_in(residence, (origins or Origins(residence.model)).stock(workers))
+            self._move_in(residence, (origins or InitialWeights(residence.model)).stock(workers))
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
 
-    def _move_in(self, residence: Residence, stock: Stock) -> None:
+    def _move_in(self, residence: StateTransfer, stock: StateSource) -> None:
         residence.fill(stock)
         self._residence, self._workers = residence, residence.workers
-        self._model, self._passes = residence.model, Passes(residence.plan, residence.workers)
+        self._model, self._passes = residence.model, StepRunner(residence.plan, residence.workers)
         self._evaluations = Evaluations(self._passes, residence.workers)
         self._edits = Edits(residence.model)
 
@@ -181,7 +185,7 @@ class Run:
                 self._workers.together("load", lambda: saved.verify(own_files), START_UP_SECONDS)
                 stock, progress = loading.contents(saved, native)
                 extra = loading.extra_of(saved, native, ranks.rank, ranks.size)
-                residence = Residence(self.plan, self._workers)
+                residence = StateTransfer(self.plan, self._workers)
                 residence.check_fit(stock, progress, f"The checkpoint in {folder}")
                 for named in self._model.parts:
                     named.part.keeper.resume(progress.descriptions[named.prefix])
@@ -197,7 +201,7 @@ class Run:
             old, progress = self._workers, self._progress()
             new = switching.workers_for(plan, old)
             try:
-                residence = Residence(plan, new)
+                residence = StateTransfer(plan, new)
                 with self._residence.stock("switch", optimizer=True) as stock:
                     residence.check_fit(stock, progress, "The run")
                     if repr(residence.descriptions()) != repr(progress.descriptions):
@@ -260,9 +264,11 @@ class Run:
         if self._workers.shares_gpus:
             warn(gpus.TIMES_MEAN_NOTHING)
 
-    def _pass(self, batch: Any, name: str, passes: Passes | None = None, **wanted: Any) -> Outcome:
+    def _pass(
+        self, batch: Any, name: str, passes: StepRunner | None = None, **wanted: Any
+    ) -> Outcome:
         self._workers.options.warn_of_changes()
-        turn = Turn(name, self._seed, self._step_count, **wanted)
+        turn = StepRequest(name, self._seed, self._step_count, **wanted)
         return (passes or self._passes).run(batch, turn, self._residence.host, self.data_rank)
 
     def _train(self, batch: Any, **wanted: Any) -> Outcome:
@@ -276,7 +282,7 @@ class Run:
     def _progress(self) -> Progress:
         return Progress(self._step_count, self._seed, self._residence.descriptions())
 
-    def _hand_over(self, residence: Residence, stock: Stock, progress: Progress) -> None:
+    def _hand_over(self, residence: StateTransfer, stock: StateSource, progress: Progress) -> None:
         """To other workers, which need the memory of the same GPUs. If they fail, the old ones go on."""
         old = self._workers
         old.ask(dict.fromkeys(old.devices, ("vacate", ())), START_UP_SECONDS)
@@ -284,10 +290,10 @@ class Run:
             self._replace(residence, stock, progress)
         except BaseException:
             if old.alive:
-                self._replace(Residence(self.plan, old), stock, progress)
+                self._replace(StateTransfer(self.plan, old), stock, progress)
             raise
 
-    def _replace(self, residence: Residence, stock: Stock, progress: Progress) -> None:
+    def _replace(self, residence: StateTransfer, stock: StateSource, progress: Progress) -> None:
         """If this is interrupted, workers are left with half of each state, and so must end."""
         try:
             self._move_in(residence, stock)

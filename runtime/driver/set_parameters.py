@@ -7,14 +7,14 @@ import numpy as np
 import torch
 
 from piper.errors import PiperError
-from piper.frontends.captured.model import Captured
+from piper.frontends.captured.model import CapturedModel
 from piper.frontends.util.arrays import dtype_of, is_float, on_host
 from piper.ir.regions import Array
-from piper.runtime.control.pool import START_UP_SECONDS, Workers
+from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
 from piper.util import printing
 
 
-def checked(model: Captured, values: Any, workers: Workers) -> dict[str, torch.Tensor]:
+def checked(model: CapturedModel, values: Any, workers: WorkerPool) -> dict[str, torch.Tensor]:
     """`values` by the keys of the run's arrays, in their types. If one rank refuses its, all do."""
     arrays = {portion.key: portion.whole for portion in model.portions.values()}
     tensors: dict[str, torch.Tensor] = {}
@@ -38,7 +38,7 @@ def checked(model: Captured, values: Any, workers: Workers) -> dict[str, torch.T
     return tensors
 
 
-def _named(model: Captured, values: Any) -> Iterator[tuple[str, Any]]:
+def _named(model: CapturedModel, values: Any) -> Iterator[tuple[str, Any]]:
     keepers = {named.prefix: named.part.keeper for named in model.parts}
     if "" in keepers:
         yield from keepers[""].named(values)

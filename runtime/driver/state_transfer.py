@@ -10,27 +10,27 @@ from typing import Any
 import torch
 
 from piper.errors import CheckpointError
-from piper.frontends.captured.model import Captured
-from piper.frontends.state.shard_spec import OPTIMIZER, Portion, joined
+from piper.frontends.captured.model import CapturedModel
+from piper.frontends.state.shard_spec import OPTIMIZER, ShardMetadata, joined
 from piper.frontends.state.state_dict import Reader
 from piper.plan import Plan
 from piper.runtime.checkpoint import generations, loading, locks, manifest, weight_files
 from piper.runtime.checkpoint.loading import Progress
-from piper.runtime.checkpoint.saving import Draft, Encoder, distinct, drafting, storable
-from piper.runtime.checkpoint.state_source import Stock, Value, at_hand, portion_of
+from piper.runtime.checkpoint.saving import Encoder, PendingSave, distinct, drafting, storable
+from piper.runtime.checkpoint.state_source import StateSource, Value, at_hand, portion_of
 from piper.runtime.checkpoint.tensors import Stored, writing
-from piper.runtime.control.pool import START_UP_SECONDS, Request, Workers
+from piper.runtime.control.pool import START_UP_SECONDS, Request, WorkerPool
 from piper.runtime.driver.worker_spec import allotments, assignment, channels
 
-Wanted = dict[str, list[tuple[int, Portion]]]
+Wanted = dict[str, list[tuple[int, ShardMetadata]]]
 """By key: each device that needs some of the array, and what."""
 
 
-class Residence:
-    def __init__(self, plan: Plan, workers: Workers) -> None:
+class StateTransfer:
+    def __init__(self, plan: Plan, workers: WorkerPool) -> None:
         """Only works out what each of this process's workers is to hold."""
         model = plan.graph._model
-        assert isinstance(model, Captured)
+        assert isinstance(model, CapturedModel)
         self.plan, self.model, self.workers = plan, model, workers
         self._allotments = allotments(plan, model, workers.own)
         self.witnesses = plan.graph._dag.flow.witnesses[0]
@@ -47,7 +47,7 @@ class Residence:
             _want(found, device, allotment.bare.portions.values())
         return found
 
-    def wanted(self, stock: Stock) -> Wanted:
+    def wanted(self, stock: StateSource) -> Wanted:
         found = self._wanted_weights()
         states = [stock.optimizer(named.prefix) for named in self.model.parts]
         for device, allotment in self._allotments.items():
@@ -58,7 +58,7 @@ class Residence:
                 _want(found, device, (each.under(OPTIMIZER + named.prefix) for each in own))
         return found
 
-    def check_fit(self, stock: Stock, progress: Progress, what: str) -> None:
+    def check_fit(self, stock: StateSource, progress: Progress, what: str) -> None:
         """Refuses a stock that it cannot be filled from. `what` names that."""
 
         def check() -> None:
@@ -67,7 +67,7 @@ class Residence:
 
         self.workers.together("the check of the state", check)
 
-    def fill(self, stock: Stock) -> None:
+    def fill(self, stock: StateSource) -> None:
         """Replaces whatever the workers hold. A few arrays at a time pass through this process."""
         plan, workers, wanted = self.plan, self.workers, self.wanted(stock)
         needed = channels(plan)
@@ -94,7 +94,9 @@ class Residence:
 
             return at_hand(workers.together(call, own, START_UP_SECONDS)[rank])
 
-        stock = Stock({each.key: each.whole for each in self.model.portions.values()}, take, {})
+        stock = StateSource(
+            {each.key: each.whole for each in self.model.portions.values()}, take, {}
+        )
         try:
             for group in stock.groups(keys):
                 self._send(group, take(group), wanted)
@@ -117,11 +119,11 @@ class Residence:
     def descriptions(self) -> dict[str, Any]:
         return {named.prefix: named.part.keeper.describe() for named in self.model.parts}
 
-    def _state_on_host(self) -> dict[Portion, torch.Tensor]:
+    def _state_on_host(self) -> dict[ShardMetadata, torch.Tensor]:
         return {self.model.portions[name]: self.host[name] for name in self.model.state_names}
 
     @contextmanager
-    def stock(self, call: str, optimizer: bool, everywhere: bool = True) -> Iterator[Stock]:
+    def stock(self, call: str, optimizer: bool, everywhere: bool = True) -> Iterator[StateSource]:
         """The present state. It stays to be had inside the block, even if the workers are filled anew.
 
         Without `everywhere`, only rank 0 gets its values.
@@ -143,7 +145,7 @@ class Residence:
                 own = ((portion, x.clone()) for portion, x in state.items() if portion.key in keys)
                 return at_hand(joined([*own, *(each for a in answers for each in a.items())]))
 
-            yield Stock(arrays, take, notes)
+            yield StateSource(arrays, take, notes)
         finally:
             if workers.alive:
                 workers.tell(dict.fromkeys(self.witnesses, ("clear_shelf", ())))
@@ -221,7 +223,7 @@ class Residence:
             error.args = (f"{error}\nThe run goes on, and any earlier checkpoint is whole.",)
             raise
 
-    def _write(self, draft: Draft, progress: Progress, extras: Sequence[Any]) -> None:
+    def _write(self, draft: PendingSave, progress: Progress, extras: Sequence[Any]) -> None:
         with self.stock("save", optimizer=True) as stock:
             names = {device: draft.file(f"device-{device}") for device in self.witnesses}
             requests = {d: ("write", (draft.root / name,)) for d, name in names.items()}
@@ -247,12 +249,12 @@ class Residence:
         self.workers.from_first("save", commit)
 
 
-def _want(wanted: Wanted, device: int, portions: Iterable[Portion]) -> None:
+def _want(wanted: Wanted, device: int, portions: Iterable[ShardMetadata]) -> None:
     for portion in portions:
         if not portion.piece or portion.piece.elements:
             wanted[portion.key].append((device, portion))
 
 
-def _taken(stock: Stock, keys: Sequence[str]) -> Iterator[tuple[str, torch.Tensor]]:
+def _taken(stock: StateSource, keys: Sequence[str]) -> Iterator[tuple[str, torch.Tensor]]:
     for key, value in stock.take(keys).items():
-        yield key, portion_of(value, Portion(key, stock.arrays[key]))
+        yield key, portion_of(value, ShardMetadata(key, stock.arrays[key]))

@@ -10,14 +10,14 @@ import torch
 
 from piper.errors import BatchError
 from piper.frontends.captured import batches, results, staleness
-from piper.frontends.captured.batches import Batch, Piece, Tensors
-from piper.frontends.captured.microbatching import Dealer
-from piper.frontends.captured.model import MOST_VARIANTS, Captured
+from piper.frontends.captured.batches import Batch, Microbatch, Tensors
+from piper.frontends.captured.microbatching import BatchSplitter
+from piper.frontends.captured.model import MOST_VARIANTS, CapturedModel
 from piper.frontends.state.shard_spec import joined
 from piper.ir.instructions import Load
 from piper.plan import Plan
 from piper.profiling.recording import timeline_of
-from piper.runtime.control.pool import START_UP_SECONDS, Request, Workers
+from piper.runtime.control.pool import START_UP_SECONDS, Request, WorkerPool
 from piper.runtime.driver import consistency
 from piper.runtime.driver.worker_spec import binding
 from piper.runtime.messages import StepInput, StepOutput
@@ -27,7 +27,7 @@ from piper.util.progress import working
 
 
 @dataclass(frozen=True)
-class Turn:
+class StepRequest:
     """What one pass is asked for."""
 
     name: str
@@ -42,7 +42,7 @@ class Turn:
 
 @dataclass(frozen=True)
 class Outcome:
-    pieces: Sequence[Piece]
+    pieces: Sequence[Microbatch]
     returned: Any
     """By the user's function, for the whole batch."""
     grad_norm: float
@@ -54,13 +54,15 @@ class Outcome:
     """The weights on the host, as they would be afterwards."""
 
 
-class Passes:
-    def __init__(self, plan: Plan, workers: Workers, number: int | None = None) -> None:
+class StepRunner:
+    def __init__(self, plan: Plan, workers: WorkerPool, number: int | None = None) -> None:
         """`number` is that of an evaluation in the workers."""
         graph, model = plan.graph, plan.graph._model
-        assert isinstance(model, Captured)
+        assert isinstance(model, CapturedModel)
         self.plan, self.model, self.number, self._workers = plan, model, number, workers
-        self._dealer = Dealer(model, graph._trace, graph._work.replicas, graph._work.microbatches)
+        self._dealer = BatchSplitter(
+            model, graph._trace, graph._work.replicas, graph._work.microbatches
+        )
         self._bound: OrderedDict[int, None] = OrderedDict()
         self._programs = {device: each for each in plan._programs for device in each.devices}
         self._own = [device for device in workers.own if device in self._programs]
@@ -73,7 +75,7 @@ class Passes:
         """Its replica, and its place in that replica's tensor-parallel group."""
         return divmod(self._programs[device].devices.index(device), self.plan.graph._work.tensor)
 
-    def run(self, batch: Any, turn: Turn, host: Tensors, data_rank: int) -> Outcome:
+    def run(self, batch: Any, turn: StepRequest, host: Tensors, data_rank: int) -> Outcome:
         trains = self.number is None
         pieces, settings = self._deal(batch, turn, host, data_rank, own_data=not trains)
         metrics = None
@@ -82,7 +84,7 @@ class Passes:
                 # Their rows of `aux` are wanted, but their own data could spoil the gradients.
                 metrics, _ = self._deal(batch, turn, host, data_rank, own_data=True)
         if metrics:
-            outputs = self._walk(metrics, Turn(turn.name, turn.seed, turn.step), host, None)
+            outputs = self._walk(metrics, StepRequest(turn.name, turn.seed, turn.step), host, None)
             returned = self.model.result(metrics, self._reports(metrics, outputs))
         offsets = self._workers.clock_offsets() if turn.profile else {}
         outputs = self._walk(pieces, turn, host, settings)
@@ -103,8 +105,8 @@ class Passes:
         )
 
     def _deal(
-        self, given: Any, turn: Turn, host: Tensors, data_rank: int, own_data: bool
-    ) -> tuple[list[Piece], Sequence[Any] | None]:
+        self, given: Any, turn: StepRequest, host: Tensors, data_rank: int, own_data: bool
+    ) -> tuple[list[Microbatch], Sequence[Any] | None]:
         """No worker starts the step until every rank has found nothing wrong with its batch."""
         dealer, workers, kept = self._dealer, self._workers, list[Any]()
         several = workers.ranks.size > 1
@@ -137,7 +139,7 @@ class Passes:
         first = self.seat(device)[0] * self._dealer.microbatches
         return range(first, first + self._dealer.microbatches)
 
-    def _bind(self, pieces: Sequence[Piece]) -> None:
+    def _bind(self, pieces: Sequence[Microbatch]) -> None:
         """Workers make the kernels for a new shape before they start the step."""
         used = {piece.variant.serial: piece.variant.trace for piece in pieces}
         new = {serial: trace for serial, trace in used.items() if serial not in self._bound}
@@ -158,7 +160,11 @@ class Passes:
             self._bound.move_to_end(serial)
 
     def _walk(
-        self, pieces: Sequence[Piece], turn: Turn, host: Tensors, settings: Sequence[Any] | None
+        self,
+        pieces: Sequence[Microbatch],
+        turn: StepRequest,
+        host: Tensors,
+        settings: Sequence[Any] | None,
     ) -> dict[int, StepOutput]:
         self._bind(pieces)
         wanted, feeds = {i for d in self._own for i in self._indices(d)}, dict[int, Any]()
@@ -197,7 +203,7 @@ class Passes:
         return outputs
 
     def _reports(
-        self, pieces: Sequence[Piece], outputs: dict[int, StepOutput]
+        self, pieces: Sequence[Microbatch], outputs: dict[int, StepOutput]
     ) -> list[dict[int, torch.Tensor]]:
         reports: list[dict[int, torch.Tensor]] = [{} for _ in pieces]
         for device, output in sorted(outputs.items()):

@@ -2,12 +2,12 @@
 
 from piper.errors import LaunchError
 from piper.plan import Plan
-from piper.runtime.control.pool import Workers
+from piper.runtime.control.pool import WorkerPool
 from piper.runtime.driver import consistency, preflight
 from piper.util import printing
 
 
-def workers_for(plan: Plan, old: Workers) -> Workers:
+def workers_for(plan: Plan, old: WorkerPool) -> WorkerPool:
     """`old`, or new workers if the plan needs a device that has none. It refuses a plan that cannot run."""
     old.together("switch", lambda: preflight.check(plan, old.kind, old.ranks, old.options))
     consistency.check_plans(plan, old.ranks)
@@ -17,4 +17,4 @@ def workers_for(plan: Plan, old: Workers) -> Workers:
     if len(devices) == len(old.devices):
         return old
     old.ask(dict.fromkeys(old.devices, ("empty_cache", ())))
-    return Workers(devices, old.kind, old.timeout, options=old.options)
+    return WorkerPool(devices, old.kind, old.timeout, options=old.options)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from piper.frontends.captured.model import Captured
-from piper.frontends.state.state_dict import Keeper
+from piper.frontends.captured.model import CapturedModel
+from piper.frontends.state.state_dict import StateDictAdapter
 from piper.frontends.util.arrays import array_of
 from piper.frontends.watching.probes import Probes, is_mutable_array
 from piper.frontends.watching.snapshots import TRACING
 from piper.runtime.control.pool import START_UP_SECONDS
-from piper.runtime.driver.state_transfer import Residence
+from piper.runtime.driver.state_transfer import StateTransfer
 from piper.util import printing
 from piper.util.source_info import warn
 
@@ -20,7 +20,7 @@ from piper.util.source_info import warn
 class _Originals:
     """One part's arrays, as they were when the run last looked."""
 
-    def __init__(self, keeper: Keeper) -> None:
+    def __init__(self, keeper: StateDictAdapter) -> None:
         self.keeper, self.arrays, self._slots = keeper, keeper.originals(), keeper.slots()
         self.probes = Probes({k: each for k, each in self.arrays.items() if is_mutable_array(each)})
         self.empty = {key for key, each in self.arrays.items() if not keeper.has_values(each)}
@@ -56,7 +56,7 @@ class Edits:
     leave alone, and for the others from `write_back` to the next step. Any other was made to an
     array that is out of date, and is warned of."""
 
-    def __init__(self, model: Captured) -> None:
+    def __init__(self, model: CapturedModel) -> None:
         self._model = model
         portions = model.portions
         self._trained = {portions[n].key for n, each in model.weights.items() if each.trainable}
@@ -95,7 +95,7 @@ class Edits:
                 self._level.update(key for key in self._arrays if key.startswith(named.prefix))
         self._look()
 
-    def apply(self, residence: Residence, call: str, but: Collection[str] = ()) -> None:
+    def apply(self, residence: StateTransfer, call: str, but: Collection[str] = ()) -> None:
         """Brings the run up to date with the model, except for the keys in `but`, before `call`."""
         edits: dict[str, _Edit] = {}
 
@@ -146,7 +146,7 @@ class Edits:
 
     def _settle(
         self,
-        residence: Residence,
+        residence: StateTransfer,
         call: str,
         edits: Mapping[str, _Edit],
         by_rank: list[dict[str, bool]],

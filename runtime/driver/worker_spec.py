@@ -5,23 +5,23 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import cast
 
-from piper.frontends.captured.model import Captured
+from piper.frontends.captured.model import CapturedModel
 from piper.frontends.protocol import Code
-from piper.frontends.state.shard_spec import Piece
-from piper.frontends.state.state_dict import Holding
+from piper.frontends.state.shard_spec import FlatShard
+from piper.frontends.state.state_dict import LocalParams
 from piper.ir.instructions import Communication, Compute, Program
 from piper.ir.recomputation import kernels_of
-from piper.ir.regions import Trace
-from piper.passes.buckets import Bucket, Seat
+from piper.ir.regions import RegionGraph
+from piper.passes.buckets import Bucket, ShardCoord
 from piper.plan import Plan
-from piper.runtime.devices.base import Channel
+from piper.runtime.devices.base import ProcessGroupKey
 from piper.runtime.messages import Assignment, Binding
 from piper.runtime.worker.communication import channel_of
 from piper.runtime.worker.shards import ShardedBucket
-from piper.runtime.worker.state import Holdings
+from piper.runtime.worker.state import StateSpec
 
 
-def channels(plan: Plan) -> list[Channel]:
+def channels(plan: Plan) -> list[ProcessGroupKey]:
     """Every process group that the plan uses, in the one order in which all workers make them."""
     found = {
         channel_of(instruction, program, device, plan.graph._budgets)
@@ -38,25 +38,25 @@ def assignment(plan: Plan, program: Program) -> Assignment:
 
 
 @dataclass(frozen=True)
-class Allotment:
+class WorkerSpec:
     """What one worker is to hold."""
 
-    model: Captured
-    by_part: Sequence[Holding]
-    bare: Holdings
+    model: CapturedModel
+    by_part: Sequence[LocalParams]
+    bare: StateSpec
     """With no trainers yet."""
 
     @cached_property
-    def holdings(self) -> Holdings:
+    def holdings(self) -> StateSpec:
         parts = zip(self.model.parts, self.by_part, strict=True)
         return replace(self.bare, trainers=[named.part.trainer(each) for named, each in parts])
 
 
-def allotments(plan: Plan, model: Captured, devices: Sequence[int]) -> dict[int, Allotment]:
+def allotments(plan: Plan, model: CapturedModel, devices: Sequence[int]) -> dict[int, WorkerSpec]:
     """For those of `devices` that the plan uses. Replicas get the same, unless they hold shards."""
     found = {}
     for program in plan._programs:
-        made: dict[int, Allotment] = {}
+        made: dict[int, WorkerSpec] = {}
         for device in set(devices).intersection(program.devices):
             replica = program.devices.index(device) if plan.graph._dag.flow.division.ways else 0
             if replica not in made:
@@ -65,7 +65,7 @@ def allotments(plan: Plan, model: Captured, devices: Sequence[int]) -> dict[int,
     return found
 
 
-def _allotment(plan: Plan, model: Captured, program: Program, replica: int) -> Allotment:
+def _allotment(plan: Plan, model: CapturedModel, program: Program, replica: int) -> WorkerSpec:
     flow, mesh = plan.graph._dag.flow, program.devices
     ways = flow.division.ways
     held = [name for name, homes in flow.homes.items() if mesh in homes]
@@ -76,7 +76,7 @@ def _allotment(plan: Plan, model: Captured, program: Program, replica: int) -> A
         names[name] = part, name.removeprefix(model.parts[part].prefix)
 
     whole, sharded, portions = [], {}, {name: model.portions[name] for name in held}
-    pieces: dict[str, Piece] = {}
+    pieces: dict[str, FlatShard] = {}
     for number, bucket in enumerate(flow.buckets):
         if mesh in bucket.meshes and bucket.pieces == 1:
             whole.append(bucket.weights)
@@ -93,7 +93,7 @@ def _allotment(plan: Plan, model: Captured, program: Program, replica: int) -> A
         return tuple(names[name][1] for name in some if names[name][0] == part)
 
     by_part = [
-        Holding(
+        LocalParams(
             model.division_of(part, flow.division),
             of_part(part, [name for name in held if name not in ways]),
             {names[name][1]: piece for name, piece in pieces.items() if names[name][0] == part},
@@ -101,7 +101,7 @@ def _allotment(plan: Plan, model: Captured, program: Program, replica: int) -> A
         )
         for part in range(len(model.parts))
     ]
-    holdings = Holdings(
+    holdings = StateSpec(
         (),
         names,
         portions,
@@ -113,21 +113,21 @@ def _allotment(plan: Plan, model: Captured, program: Program, replica: int) -> A
         model.clip_epsilon,
         model.options.skip_nonfinite,
     )
-    return Allotment(model, by_part, holdings)
+    return WorkerSpec(model, by_part, holdings)
 
 
-def _piece(bucket: Bucket, name: str, seat: Seat, shape: Sequence[int]) -> Piece:
+def _piece(bucket: Bucket, name: str, seat: ShardCoord, shape: Sequence[int]) -> FlatShard:
     layout = bucket.layout
     within, before = layout.elements(name, seat.shard), seat.slice * layout.arrays[name].size
     number = seat.slice * layout.ways + seat.shard
     if cut := bucket.cuts.get(name):
-        return Piece(
+        return FlatShard(
             number, within, (tuple(shape), cut.axis, tuple(cut.held(seat.slice, bucket.tensor)))
         )
-    return Piece(number, range(before + within.start, before + within.stop))
+    return FlatShard(number, range(before + within.start, before + within.stop))
 
 
-def binding(trace: Trace, program: Program) -> Binding:
+def binding(trace: RegionGraph, program: Program) -> Binding:
     """What `program` needs of `trace`."""
     wanted = {
         (each.region, each.keeps) for each in program.instructions if isinstance(each, Compute)

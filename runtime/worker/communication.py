@@ -23,20 +23,20 @@ from piper.ir.instructions import (
 )
 from piper.ir.ops import Operand
 from piper.ir.regions import Array
-from piper.ir.streams import Budget
-from piper.runtime.devices.base import Channel, Device
+from piper.ir.streams import StreamConfig
+from piper.runtime.devices.base import Backend, ProcessGroupKey
 from piper.runtime.messages import Binding, StepInput
 from piper.runtime.worker import wire
 from piper.runtime.worker.moe.token_dispatcher import Capped, Dropless, Route
-from piper.runtime.worker.shards import Flat
+from piper.runtime.worker.shards import FlatTensor
 from piper.runtime.worker.state import State
 
 _SIGNAL = Array((1,), "uint8", 1)
 
 
 def channel_of(
-    instruction: Communication, program: Program, device: int, budgets: Mapping[str, Budget]
-) -> Channel:
+    instruction: Communication, program: Program, device: int, budgets: Mapping[str, StreamConfig]
+) -> ProcessGroupKey:
     stream = instruction.lane.stream
     if isinstance(instruction, Collective):
         members = next(group for group in instruction.groups if device in group)
@@ -44,14 +44,14 @@ def channel_of(
         peer = instruction.lane.peer[program.devices.index(device)]
         members = (device, peer) if isinstance(instruction, Send) else (peer, device)
     directed = not isinstance(instruction, Collective)
-    return Channel(stream, members, directed, budgets.get(stream, Budget()))
+    return ProcessGroupKey(stream, members, directed, budgets.get(stream, StreamConfig()))
 
 
 @dataclass
 class Communicator:
-    device: Device
+    device: Backend
     program: Program
-    budgets: Mapping[str, Budget]
+    budgets: Mapping[str, StreamConfig]
     state: State
     bindings: Mapping[int, Binding]
     given: StepInput
@@ -84,14 +84,14 @@ class Communicator:
                 device.all_reduce(self.state.bucket(instruction.gradients), channel)
             case AllReduce(changes=[name]):
                 value = values[name]
-                device.all_reduce(value.tensor if isinstance(value, Flat) else value, channel)
+                device.all_reduce(value.tensor if isinstance(value, FlatTensor) else value, channel)
             case AllGather(changes=[name]):
                 shard = self.state.shards[self.buckets[name]].weights
                 device.all_gather(values[name].tensor, shard.tensor, channel)
             case ReduceScatter(changes=[name], reads=[[whole]]):
                 device.reduce_scatter(values[name].tensor, values[whole].tensor, channel)
 
-    def _route(self, instruction: AllToAll, channel: Channel) -> None:
+    def _route(self, instruction: AllToAll, channel: ProcessGroupKey) -> None:
         first, second = map(self.read, instruction.reads)
         rows, (leg, capacity, drop) = as_tensor(first), instruction.routing
         deliver = functools.partial(self.values.__setitem__, instruction.writes[0])
@@ -104,7 +104,7 @@ class Communicator:
         else:
             (second.to_experts if leg == "to experts" else second.to_tokens)(rows, channel, deliver)
 
-    def _receive(self, instruction: Receive, channel: Channel) -> torch.Tensor:
+    def _receive(self, instruction: Receive, channel: ProcessGroupKey) -> torch.Tensor:
         like, codecs = instruction.like, instruction.codecs
         array = (
             self.bindings[self.given.variants[like.microbatch]].values[like.value]

@@ -30,7 +30,7 @@ from piper.ir.instructions import (
 )
 from piper.ir.ops import Operand
 from piper.ir.recomputation import Kept
-from piper.runtime.devices.base import Device
+from piper.runtime.devices.base import Backend
 from piper.runtime.messages import Assignment, Binding, StepInput, StepOutput
 from piper.runtime.worker.communication import Communicator
 from piper.runtime.worker.kernels import KernelCache
@@ -42,7 +42,7 @@ from piper.util import printing
 
 class Executor:
     def __init__(
-        self, device: Device, assignment: Assignment, state: State, cache: KernelCache
+        self, device: Backend, assignment: Assignment, state: State, cache: KernelCache
     ) -> None:
         self.device, self.program, self._cache = device, assignment.program, cache
         self.state = state

@@ -8,12 +8,12 @@ from typing import Any, cast
 import torch
 
 from piper.frontends.protocol import Arrays, Code, Compilable, Kernels
-from piper.ir.expert_kernels import PerExpert
+from piper.ir.expert_kernels import ExpertKernels
 from piper.ir.recomputation import Repeated
 from piper.runtime.worker.moe.tiled_experts import Tiled
 
 MOST_KERNELS = 256
-AnyCode = Code | Repeated | PerExpert
+AnyCode = Code | Repeated | ExpertKernels
 
 
 class KernelCache:
@@ -22,7 +22,7 @@ class KernelCache:
         self._kernels: OrderedDict[tuple[type, str], Kernels] = OrderedDict()
 
     def load(self, code: AnyCode) -> Kernels:
-        if isinstance(code, PerExpert):
+        if isinstance(code, ExpertKernels):
             return Tiled(code, {size: self.load(cast(Code, t)) for size, t in code.tiles.items()})
         if isinstance(code, Repeated):
             return _Repeating(self.load(cast(Code, code.inner)))
@@ -43,7 +43,7 @@ class KernelCache:
 
 def _keys(codes: Iterable[AnyCode]) -> Iterator[tuple[type, str]]:
     for code in codes:
-        if isinstance(code, PerExpert):
+        if isinstance(code, ExpertKernels):
             yield from _keys(cast(Code, tile) for tile in code.tiles.values())
         elif isinstance(code, Repeated):
             yield from _keys([cast(Code, code.inner)])

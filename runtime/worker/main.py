@@ -15,28 +15,28 @@ from typing import Any, NoReturn
 import torch
 
 from piper.errors import CheckpointError
-from piper.frontends.state.shard_spec import Portion
+from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.util import torch_settings
 from piper.runtime.checkpoint import manifest
 from piper.runtime.checkpoint.tensors import Stored, writing
 from piper.runtime.control import rpc
 from piper.runtime.control.gpus import Card
-from piper.runtime.control.pool import Options
+from piper.runtime.control.pool import LaunchOptions
 from piper.runtime.control.rendezvous import host_identity
 from piper.runtime.devices import open_device
-from piper.runtime.devices.base import Channel, Membership
+from piper.runtime.devices.base import Membership, ProcessGroupKey
 from piper.runtime.messages import Assignment, Binding, StepInput, StepOutput
 from piper.runtime.worker.executor import Executor
 from piper.runtime.worker.kernels import KernelCache
 from piper.runtime.worker.microbenchmarks import hardware, time_handover, time_link
-from piper.runtime.worker.state import Holdings, Notes, State
+from piper.runtime.worker.state import Notes, State, StateSpec
 
 
 class Worker:
     def __init__(self) -> None:
         self.executors: dict[int | None, Executor] = {}
         """That of training under None, and those of evaluations by their numbers."""
-        self.shelf: dict[Portion, torch.Tensor] = {}
+        self.shelf: dict[ShardMetadata, torch.Tensor] = {}
         """The state that the driver is taking out."""
         self.doing: str | None = None
 
@@ -48,7 +48,7 @@ class Worker:
         return Card.of(number)
 
     def join(
-        self, kind: str, member: Membership, options: Options, variables: Mapping[str, str]
+        self, kind: str, member: Membership, options: LaunchOptions, variables: Mapping[str, str]
     ) -> None:
         os.environ.update(variables)
         apply = torch_settings.apply_in_gpu_worker if kind == "cuda" else torch_settings.apply
@@ -56,16 +56,16 @@ class Worker:
         self.device = open_device(kind, member)
         self.kernels = KernelCache(self.device.where, options.compile_kernels)
 
-    def connect(self, channels: Sequence[Channel]) -> None:
+    def connect(self, channels: Sequence[ProcessGroupKey]) -> None:
         self.device.connect(channels)
 
-    def disconnect(self, channels: Sequence[Channel]) -> None:
+    def disconnect(self, channels: Sequence[ProcessGroupKey]) -> None:
         self.device.disconnect(channels)
 
     def empty_cache(self) -> None:
         self.device.empty_cache()
 
-    def vacate(self, needed: Sequence[Channel] = ()) -> None:
+    def vacate(self, needed: Sequence[ProcessGroupKey] = ()) -> None:
         """Drops the state, to make room for a plan that needs these channels.
 
         What is on the shelf stays, in the host's memory.
@@ -74,12 +74,12 @@ class Worker:
         self.executors.clear()
         self.device.make_room(needed)
 
-    def settle(self, holdings: Holdings, notes: Notes, assignment: Assignment) -> None:
+    def settle(self, holdings: StateSpec, notes: Notes, assignment: Assignment) -> None:
         state = State(holdings, self.device.where)
         state.resume(notes)
         self.executors[None] = Executor(self.device, assignment, state, self.kernels)
 
-    def put(self, parcel: Sequence[tuple[Portion, torch.Tensor | Stored]]) -> None:
+    def put(self, parcel: Sequence[tuple[ShardMetadata, torch.Tensor | Stored]]) -> None:
         for portion, value in parcel:
             self.executor.state.put(
                 portion, value.read(portion) if isinstance(value, Stored) else value
@@ -109,12 +109,12 @@ class Worker:
     def step(self, given: StepInput, number: int | None) -> StepOutput:
         return self.executors[number].step(given)
 
-    def shelve(self, optimizer: bool) -> tuple[list[Portion], Notes]:
+    def shelve(self, optimizer: bool) -> tuple[list[ShardMetadata], Notes]:
         state = self.executor.state
         self.shelf = state.contents(state.owned, optimizer)
         return list(self.shelf), state.notes(state.owned) if optimizer else {}
 
-    def fetch(self, keys: Collection[str]) -> dict[Portion, torch.Tensor]:
+    def fetch(self, keys: Collection[str]) -> dict[ShardMetadata, torch.Tensor]:
         return {portion: tensor for portion, tensor in self.shelf.items() if portion.key in keys}
 
     def write(self, path: Path) -> manifest.Written:

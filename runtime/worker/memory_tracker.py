@@ -10,8 +10,8 @@ import torch
 
 from piper.ir.instructions import Allocate, Collective, Compute, Instruction, Receive, Update
 from piper.profiling.recording import Count
-from piper.runtime.devices.base import Device
-from piper.runtime.worker.shards import Flat
+from piper.runtime.devices.base import Backend
+from piper.runtime.worker.shards import FlatTensor
 from piper.runtime.worker.state import State
 
 WATCHED_TIMES = 2
@@ -23,7 +23,7 @@ def blocks(value: Any, on_cpu: bool) -> Iterator[tuple[Hashable, int]]:
     if isinstance(value, torch.Tensor):
         storage = value.untyped_storage()
         yield storage.data_ptr(), storage.nbytes()
-    elif isinstance(value, Flat):
+    elif isinstance(value, FlatTensor):
         yield from blocks(value.tensor, on_cpu)
     elif isinstance(value, list | tuple):
         for each in value:
@@ -51,12 +51,12 @@ class Observations:
     """The counts that every further step of those shapes would give."""
 
 
-class Census:
+class MemoryTracker:
     """Near the peak, what the allocator has beyond the step's values counts as "other"."""
 
     def __init__(
         self,
-        device: Device,
+        device: Backend,
         state: State,
         values: Mapping[str, Any],
         observed: Observations,

@@ -15,14 +15,14 @@ from piper.frontends.protocol import Foreign, Trainer
 from piper.frontends.util.arrays import as_tensor
 from piper.profiling.calibration import Exchange
 from piper.runtime.control.processes import cores
-from piper.runtime.devices.base import Channel, Device
+from piper.runtime.devices.base import Backend, ProcessGroupKey
 
 _RUNS, _ARRAYS, _ELEMENTS = 9, 8, 2**17
 
 
 def time_link(
-    device: Device,
-    channels: Sequence[Channel],
+    device: Backend,
+    channels: Sequence[ProcessGroupKey],
     kind: str,
     elements: int,
     repeats: int,
@@ -43,7 +43,7 @@ def time_link(
     )
 
 
-def time_handover(device: Device, trainer: Trainer) -> Handover:
+def time_handover(device: Backend, trainer: Trainer) -> Handover:
     """In runs of a layer's length, between which as many bytes pass through the caches."""
     if not isinstance(trainer, Foreign):
         return Handover()
@@ -64,7 +64,7 @@ def time_handover(device: Device, trainer: Trainer) -> Handover:
     return Handover(taking, returning, 2 * copying / (4 * _ELEMENTS))
 
 
-def hardware(device: Device) -> dict[str, Any]:
+def hardware(device: Backend) -> dict[str, Any]:
     name = platform.processor() or platform.machine()
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()

@@ -9,17 +9,17 @@ from piper.ir.instructions import Collective, Compute, Instruction, Receive, Sen
 from piper.profiling import kineto
 from piper.profiling.nvml import Counters
 from piper.profiling.recording import Recording, Stamp
-from piper.runtime.devices.base import Device
-from piper.runtime.worker.memory_tracker import Census, Observations
+from piper.runtime.devices.base import Backend
+from piper.runtime.worker.memory_tracker import MemoryTracker, Observations
 from piper.runtime.worker.state import State
 
 
 class Profiler:
-    def __init__(self, device: Device, state: State) -> None:
+    def __init__(self, device: Backend, state: State) -> None:
         self._device, self._state = device, state
         self._counters: Counters | None = None
         self._observed = Observations()
-        self._census: Census | None = None
+        self._census: MemoryTracker | None = None
 
     def forget(self) -> None:
         """Drops what it has observed of the shapes so far."""
@@ -35,7 +35,7 @@ class Profiler:
         self._computed: set[str] = set()
         self._shapes, self._census = shapes, None
         if shapes not in self._observed.settled:
-            self._census = Census(device, self._state, values, self._observed, shapes)
+            self._census = MemoryTracker(device, self._state, values, self._observed, shapes)
         with ExitStack() as stack:
             on_gpu = device.where.type == "cuda"
             self._records = stack.enter_context(kineto.recording(on_gpu)) if kernels else []
@@ -91,7 +91,7 @@ class Profiler:
         return Recording(start, stamps, counts, self._records, dict(self._samples), self._host)
 
 
-def _tightened(stamps: list[Stamp], records: list[kineto.Record]) -> list[Stamp]:
+def _tightened(stamps: list[Stamp], records: list[kineto.KinetoEvent]) -> list[Stamp]:
     """To each node's own kernels. Events also count the time for which the GPU waited for its host."""
     spans: dict[str, tuple[float, float]] = {}
     for _, node, start, end in records:

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from piper.frontends.util.arrays import dtype_of
-from piper.passes.buckets import Layout
+from piper.passes.buckets import FlatBuffer
 
 
 @dataclass(frozen=True)
 class ShardedBucket:
     """One bucket on one device, as the driver describes it."""
 
-    layout: Layout
+    layout: FlatBuffer
     index: int
     """Which of the shards the device holds."""
     resident: bool
@@ -24,15 +24,15 @@ class ShardedBucket:
 
 
 @dataclass(frozen=True)
-class Flat:
+class FlatTensor:
     """The whole of a bucket's weights or gradients, or with `index` one shard of them."""
 
     tensor: torch.Tensor
-    layout: Layout
+    layout: FlatBuffer
     index: int | None = None
 
-    def shard(self, index: int) -> "Flat":
-        return Flat(self.tensor.view(self.layout.ways, -1)[index], self.layout, index)
+    def shard(self, index: int) -> "FlatTensor":
+        return FlatTensor(self.tensor.view(self.layout.ways, -1)[index], self.layout, index)
 
     @cached_property
     def views(self) -> dict[str, torch.Tensor]:
@@ -59,12 +59,12 @@ class Shard:
             else self._flat(bucket.index, torch.zeros, self._dtype)
         )
 
-    def _flat(self, index: int | None, make: Any, dtype: torch.dtype) -> Flat:
+    def _flat(self, index: int | None, make: Any, dtype: torch.dtype) -> FlatTensor:
         layout = self._layout
         size = layout.shard_size * (layout.ways if index is None else 1)
-        return Flat(make(size, dtype=dtype, device=self._device), layout, index)
+        return FlatTensor(make(size, dtype=dtype, device=self._device), layout, index)
 
-    def allocate(self, role: str) -> Flat:
+    def allocate(self, role: str) -> FlatTensor:
         if role == "weights":
             return self._whole or self._flat(None, torch.empty, self._dtype)
         index = self._index if role == "gradient shard" else None

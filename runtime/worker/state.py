@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from piper.frontends.protocol import MakeTrainer
-from piper.frontends.state.shard_spec import OPTIMIZER, Portion
+from piper.frontends.state.shard_spec import OPTIMIZER, ShardMetadata
 from piper.frontends.util.arrays import as_tensor
 from piper.frontends.util.norms import squared_norm
 from piper.runtime.worker.shards import Shard, ShardedBucket
@@ -18,13 +18,13 @@ Notes = Mapping[str, Mapping[str, Any]]
 
 
 @dataclass(frozen=True)
-class Holdings:
+class StateSpec:
     """One device's weights, as the driver describes them."""
 
     trainers: Sequence[MakeTrainer]
     names: dict[str, tuple[int, str]]
     """Each weight's part, and its name there."""
-    portions: Mapping[str, Portion]
+    portions: Mapping[str, ShardMetadata]
     """Where what it holds of each lies in the model's own arrays."""
     prefixes: Sequence[str]
     """Of the parts."""
@@ -41,7 +41,7 @@ class Holdings:
 class State:
     """Whole weights belong to the trainers. Shards are kept here, and lent to them."""
 
-    def __init__(self, holdings: Holdings, device: torch.device) -> None:
+    def __init__(self, holdings: StateSpec, device: torch.device) -> None:
         self.names, self.owned, self._device = holdings.names, holdings.owned, device
         self._holdings, self.portions = holdings, holdings.portions
         self._name_of = {portion: name for name, portion in self.portions.items()}
@@ -109,7 +109,9 @@ class State:
             yield from trainer.update(own, scale, self._lent(part, pieces))
         return True
 
-    def contents(self, names: Collection[str], optimizer: bool) -> dict[Portion, torch.Tensor]:
+    def contents(
+        self, names: Collection[str], optimizer: bool
+    ) -> dict[ShardMetadata, torch.Tensor]:
         """Views of these weights and, if wanted, of the optimizer's arrays for them."""
         found = {self.portions[name]: as_tensor(self.weight(name)) for name in names}
         for part, trainer in enumerate(self.trainers if optimizer else ()):
@@ -143,7 +145,7 @@ class State:
         for prefix, trainer in zip(self._holdings.prefixes, self.trainers, strict=True):
             trainer.resume(notes[prefix])
 
-    def put(self, portion: Portion, value: torch.Tensor) -> None:
+    def put(self, portion: ShardMetadata, value: torch.Tensor) -> None:
         if (name := self._name_of.get(portion)) is None:
             key, prefixes = portion.key.removeprefix(OPTIMIZER), self._holdings.prefixes
             part = next(at for at, prefix in enumerate(prefixes) if key.startswith(prefix))

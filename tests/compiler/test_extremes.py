@@ -13,7 +13,7 @@ import piper
 from piper import PiperError, chain, place, recipe, where
 from piper.cli import models
 from piper.costs import Cluster, Fixed, Measured, Roofline
-from piper.costs.measured import Line, Timing
+from piper.costs.measured import LinearFit, Timing
 from support.timelines import plan_of, recorded
 
 GRAPH = piper.synthetic(4, 10, 10, 10, 10)
@@ -136,7 +136,7 @@ def test_a_timeline_that_loads_can_be_shown(tmp_path):
 )
 def test_damaged_costs_are_refused_by_place(tmp_path, change, message):
     hardware = {"device": "cpu", "name": "a CPU", "sms": None, "cores": 2, "threads": 1}
-    links, families = {"transfer": Line(*[1.0] * 6)}, {"F": Timing(1.0, 1.0)}
+    links, families = {"transfer": LinearFit(*[1.0] * 6)}, {"F": Timing(1.0, 1.0)}
     costs = Measured(hardware, "", {"F": 1.0}, families, (1.0, 1.0), 0.0, 0.0, links, (), 0.0)
     path = costs.save(tmp_path / "costs.json")
     assert Measured.load(path) == costs

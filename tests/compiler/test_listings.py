@@ -16,7 +16,7 @@ from piper.costs import Cluster, Roofline
 from piper.frontends.pytorch.adapter import TorchPart
 from piper.frontends.pytorch.optim.optimizer_cost import _Meter
 from piper.kernel_model.liveness import holding_of
-from piper.kernel_model.regions import Listings
+from piper.kernel_model.regions import RegionOpLists
 
 ROWS, HEADS, LENGTH, SIZE = 2, 2, 512, 8
 WIDTH, SCORES = HEADS * SIZE, ROWS * HEADS * LENGTH**2
@@ -97,7 +97,7 @@ def block(dtype=torch.float32):
 @pytest.mark.parametrize("keeps", [None, "matmuls"])
 def test_a_listing_holds_what_the_kernels_really_allocate(keeps):
     graph = block()
-    region, listing = graph._trace.regions[1], Listings(graph, "traced").of_region(1, keeps)
+    region, listing = graph._trace.regions[1], RegionOpLists(graph, "traced").of_region(1, keeps)
     code = region.kernels.keeping_matmuls() if keeps else region.kernels
     kernels, x = code.load(torch.device("cpu")), torch.ones(256, 32)
     weights = [graph._model.arrays()[name] for name in region.weights]
@@ -128,7 +128,7 @@ def test_a_listing_holds_what_the_kernels_really_allocate(keeps):
 
 
 def test_a_gpu_keeps_less_for_a_norm_and_for_dropout():
-    listing = Listings(block(torch.bfloat16), "fused").of_region(1)
+    listing = RegionOpLists(block(torch.bfloat16), "fused").of_region(1)
     narrow, wide = 256 * 32, 256 * 128
     # The norm's input, statistics and output; then the exponential, the mask and their product.
     assert (

@@ -7,7 +7,7 @@ import pytest
 import piper
 from piper import chain, place, recipe, recompute, replicate, schedules, split, stream, where
 from piper.costs import Fixed
-from piper.passes.buckets import Layout
+from piper.passes.buckets import FlatBuffer
 
 MIB = 2**20
 LAYERS = piper.synthetic(4, weight_bytes=MIB, boundary_bytes=64)
@@ -63,7 +63,7 @@ def test_the_last_replicate_wins_and_one_replica_has_nothing_to_shard():
 def test_every_element_is_in_exactly_one_shard():
     arrays = {str(n): piper.Array((n,), "float32", 4) for n in (1, 100, 0, 17, 16)}
     for ways in (2, 3, 7, 64):
-        layout = Layout(arrays, ways)
+        layout = FlatBuffer(arrays, ways)
         for name, array in arrays.items():
             held = [at for shard in range(ways) for at in layout.elements(name, shard)]
             assert held == list(range(array.size))

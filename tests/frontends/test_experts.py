@@ -17,7 +17,7 @@ from piper import chain, order, recipe, shard, split, stream, together, where
 from piper.frontends import experts, shapes
 from piper.frontends.pytorch import transformer
 from piper.runtime.control.control_plane import Ranks
-from piper.runtime.control.pool import Options
+from piper.runtime.control.pool import LaunchOptions
 from piper.runtime.driver import preflight
 from piper.runtime.worker.moe.tiled_experts import tiles_for
 from support import jax_models, models, nccl
@@ -154,7 +154,7 @@ def test_a_budget_of_sms_slows_compute_in_proportion():
 def test_a_budget_on_cpus_is_not_ignored_in_silence(graph):
     plan = piper.compile(graph, stream(where(), "compute", sms=100))
     with pytest.warns(UserWarning, match="'compute' have no effect: CPUs have neither"):
-        preflight.check(plan, "cpu", Ranks(), Options())
+        preflight.check(plan, "cpu", Ranks(), LaunchOptions())
 
 
 def test_random_plans_with_experts_and_cuts_finish_under_the_strictest_nccl(graph):

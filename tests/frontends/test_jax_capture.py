@@ -18,7 +18,7 @@ from piper import annotate, split, where
 from piper.errors import BatchError, CaptureError
 from piper.frontends import as_tensor
 from piper.frontends.captured import batches
-from piper.frontends.captured.microbatching import Dealer
+from piper.frontends.captured.microbatching import BatchSplitter
 from piper.frontends.jax import transformer
 from piper.frontends.jax.jaxpr.dlpack import adopt
 from piper.frontends.jax.kernels.partition import effort
@@ -496,7 +496,9 @@ def test_64_bit_data_is_narrowed_only_if_no_value_changes(values, message):
     def prepare():
         graph = capture(lambda m, b: looped(m, b) + b["wide"].mean(), batch=batch)
         model = graph._model
-        return batches.feeds(Dealer(model, graph._trace, 1, 1).pieces(model.read(batch)), {}, [0])
+        return batches.feeds(
+            BatchSplitter(model, graph._trace, 1, 1).pieces(model.read(batch)), {}, [0]
+        )
 
     if message:
         with pytest.raises(BatchError, match=message):

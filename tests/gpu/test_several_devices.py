@@ -9,7 +9,7 @@ import torch
 import piper
 from piper import chain, recipe, schedules, shard, stream, where
 from piper.errors import WorkerError
-from piper.runtime.devices.base import Channel
+from piper.runtime.devices.base import ProcessGroupKey
 from support import exact, models
 from support.plain import adam, assert_equal
 from support.strategies import STRATEGIES, STREAMS
@@ -67,7 +67,10 @@ def test_a_bare_message(four_workers, kind):
             worker.device.exchange({channel: buffers}, kind)
         return buffers[0, 0].item()
 
-    workers, channel = four_workers["torch"].workers, Channel("bare", (0, 3), kind == "transfer")
+    workers, channel = (
+        four_workers["torch"].workers,
+        ProcessGroupKey("bare", (0, 3), kind == "transfer"),
+    )
     workers.connect([channel])
     arrived = {0: 1, 3: 1} if kind == "transfer" else {0: 5, 3: 5}
     assert workers.visit(exchange, channel) == {1: 2, 2: 3} | arrived

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import piper
-from piper.ir.regions import Array, Region, Trace, Weight
+from piper.ir.regions import Array, Region, RegionGraph, Weight
 from piper.ir.sharding import Cut, Cuts
 from piper.ir.tags import Tags
 
@@ -81,7 +81,7 @@ class _Model:
         if not self.trains:
             none = {"gradient_inputs": (), "gradient_outputs": (), "gradient_weights": ()}
             regions = [replace(region, **none) for region in regions]
-        return Trace(tuple(tape.values), tuple(regions), (SHARE, BATCH), (loss,))
+        return RegionGraph(tuple(tape.values), tuple(regions), (SHARE, BATCH), (loss,))
 
     @cached_property
     def weights(self):

@@ -1,7 +1,7 @@
 """Workers that run one plan after another: starting them takes longer than most tests."""
 
-from piper.runtime.checkpoint.initial_weights import Origins
-from piper.runtime.control.pool import Options, Workers
+from piper.runtime.checkpoint.initial_weights import InitialWeights
+from piper.runtime.control.pool import LaunchOptions, WorkerPool
 from piper.runtime.driver.run import Run
 from piper.testing import check_run
 
@@ -13,12 +13,12 @@ class Pool:
     @property
     def workers(self):
         if self._workers is None or not self._workers.alive:
-            options = Options(share_gpus=self._kind == "cuda")
-            self._workers = Workers(range(self._count), self._kind, timeout=120, options=options)
+            options = LaunchOptions(share_gpus=self._kind == "cuda")
+            self._workers = WorkerPool(range(self._count), self._kind, timeout=120, options=options)
         return self._workers
 
     def launch(self, plan, weights=None):
-        return Run(plan, self.workers, False, Origins(plan.graph._model, weights))
+        return Run(plan, self.workers, False, InitialWeights(plan.graph._model, weights))
 
     def check(self, plan, batch):
         return check_run(self.launch(plan), batch)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import piper
 from piper import chain, order, place, recompute, replicate, split, stream, together, where
-from piper.ir.regions import Array, Region, Trace, Weight
+from piper.ir.regions import Array, Region, RegionGraph, Weight
 from piper.ir.tags import Tags
 
 
@@ -33,7 +33,7 @@ def random_dag(rng):
         gradients = (flowing, (i + 2,) * backward, tuple(trained[i]) * backward)
         wiring = (tuple(inputs[i]), (i + 2,), tuple(used[i]), *gradients)
         regions.append(Region(Tags(LAYER=i), "", *wiring, 0, template.whole.regions[0].kernels))
-    trace = Trace((array,) * (count + 2), tuple(regions[::-1]), (0, 1), (count + 1,))
+    trace = RegionGraph((array,) * (count + 2), tuple(regions[::-1]), (0, 1), (count + 1,))
     return piper.Graph._of(replace(template, weights=weights, whole=trace))
 
 

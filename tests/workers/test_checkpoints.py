@@ -290,7 +290,7 @@ def test_a_save_that_fails_at_any_point_leaves_the_old_or_the_new(saved, monkeyp
 
 def test_a_worker_that_cannot_write_does_not_end_the_run(saved, monkeypatch):
     run, folder = saved
-    monkeypatch.setattr(saving.Draft, "file", lambda draft, name: f"missing/{name}")
+    monkeypatch.setattr(saving.PendingSave, "file", lambda draft, name: f"missing/{name}")
     with pytest.raises(CheckpointError, match=r"cannot be written(.|\n)*The run goes on"):
         run.save(folder)
     run.load(folder)

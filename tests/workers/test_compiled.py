@@ -11,7 +11,7 @@ from torch import nn
 import piper
 from piper import recipe
 from piper.frontends.pytorch import transformer
-from piper.runtime.control.pool import Options, Workers
+from piper.runtime.control.pool import LaunchOptions, WorkerPool
 from piper.runtime.driver.run import Run
 from support import models
 from support.plain import adam, piper_outcome, plain_outcome
@@ -22,7 +22,7 @@ STAGES = {"pp": 2, "microbatches": 2, "over": "LAYER"}
 
 @pytest.fixture(scope="module")
 def compiling():
-    workers = Workers(range(2), "cpu", timeout=600, options=Options(compile_kernels=True))
+    workers = WorkerPool(range(2), "cpu", timeout=600, options=LaunchOptions(compile_kernels=True))
     yield lambda plan: Run(plan, workers, owns_workers=False)
     workers.close()
 

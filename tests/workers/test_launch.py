@@ -19,7 +19,7 @@ from jupyter_client.manager import start_new_kernel
 
 import piper
 from piper.errors import CheckpointError, LaunchError, WorkerError
-from piper.runtime.control.pool import Workers
+from piper.runtime.control.pool import WorkerPool
 from support.custom_ops import obey
 from support.models import Stack, capture_stack, pairs
 
@@ -110,7 +110,7 @@ def test_ctrl_c_while_a_new_shape_is_prepared_leaves_the_run_whole(pool, plan, m
 
     run = pool.launch(plan)
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Workers, "_frames", interrupt)
+        patch.setattr(WorkerPool, "_frames", interrupt)
         run.step(BATCH)
     assert not run.step(BATCH).skipped and run.step_count == 1
 

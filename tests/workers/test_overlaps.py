@@ -19,7 +19,7 @@ from piper.errors import CheckpointError, LaunchError
 from piper.runtime.checkpoint import locks, saving
 from piper.runtime.checkpoint.manifest import Manifest
 from piper.runtime.driver import locking
-from piper.runtime.driver.state_transfer import Residence
+from piper.runtime.driver.state_transfer import StateTransfer
 from support.custom_ops import obey
 from support.plain import assert_equal
 from support.pool import Pool
@@ -202,7 +202,7 @@ def test_a_signal_handler_cannot_call_into_a_call(pool, tmp_path, monkeypatch):
             run.save(tmp_path)
 
     before = signal.signal(signal.SIGUSR1, handle)
-    once_after(monkeypatch, Residence, "weights", lambda: signal.raise_signal(signal.SIGUSR1))
+    once_after(monkeypatch, StateTransfer, "weights", lambda: signal.raise_signal(signal.SIGUSR1))
     run.parameters()
     signal.signal(signal.SIGUSR1, before)
 

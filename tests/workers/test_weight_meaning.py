@@ -15,7 +15,7 @@ from torch import nn
 import piper
 from piper.errors import CheckpointError
 from piper.frontends.pytorch.state.initialising import Initialiser
-from piper.runtime.checkpoint.initial_weights import Origins
+from piper.runtime.checkpoint.initial_weights import InitialWeights
 from support import models
 from support.plain import assert_equal, sgd
 
@@ -54,7 +54,7 @@ def find(plan, folder, changes=(), **files):
     save_file(weights | dict(changes), folder / "model.safetensors")
     for name, contents in files.items():
         (folder / f"{name}.json").write_text(json.dumps(contents))
-    Origins(plan.graph._model, folder)
+    InitialWeights(plan.graph._model, folder)
 
 
 @pytest.mark.parametrize(
@@ -80,10 +80,10 @@ def test_a_scale_is_told_from_another_weight_in_a_flat_model(twin, tmp_path):
     weights = {name: torch.as_tensor(each) for name, each in weights.items()}
     save_file(weights | {"head_scale": torch.ones(1)}, tmp_path / "model.safetensors")
     with pytest.raises(CheckpointError, match="has head_scale"):
-        Origins(captured, tmp_path)
+        InitialWeights(captured, tmp_path)
     save_file(weights | {"head_2": torch.ones(1)}, tmp_path / "model.safetensors")
     with pytest.warns(UserWarning, match="also has head_2, which the model lacks"):
-        Origins(captured, tmp_path)
+        InitialWeights(captured, tmp_path)
 
 
 def test_float8_is_never_widened_without_a_word(plan, tmp_path):
@@ -125,7 +125,7 @@ def test_a_tied_weight_is_read_only_if_its_names_agree(pool, tmp_path):
         find(tied, tmp_path, {"1.weight": torch.zeros(64, 64)})
     pool.launch(plan_of(two_layers())).save(tmp_path / "checkpoint")
     with pytest.raises(CheckpointError, match=message):
-        Origins(tied.graph._model, tmp_path / "checkpoint")
+        InitialWeights(tied.graph._model, tmp_path / "checkpoint")
 
 
 def test_an_old_folder_from_the_hub_is_read_without_a_word(pool, tmp_path):

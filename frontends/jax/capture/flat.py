@@ -9,7 +9,7 @@ from piper.frontends.jax.jaxpr.equations import Atom, Equation, Var, needed
 
 
 @dataclass(frozen=True)
-class Flat:
+class FlatLoss:
     equations: list[Equation]
     results: list[Var]
     changes: dict[str, Var]
@@ -32,11 +32,11 @@ def flatten(
     weights: Mapping[str, Var],
     written: Sequence[str],
     check: Callable[[str, Atom, Sequence[Equation]], None],
-) -> Flat:
+) -> FlatLoss:
     """The jaxpr's last results are the leaves in `written`, which a transform may only have handed
     back. `check` sees each of the others."""
 
-    def attempt(opened_by: Sequence[Var]) -> Flat:
+    def attempt(opened_by: Sequence[Var]) -> FlatLoss:
         forward = Forward(weights, opened_by)
         atoms = forward.jaxpr(jaxpr, inputs)
         count = len(atoms) - len(written)
@@ -47,7 +47,7 @@ def flatten(
                 if name in weights:
                     changes[name] = forward.variable(atom)
         equations = forward.finish([*results, *changes.values()])
-        return Flat(equations, results, changes, forward.entered)
+        return FlatLoss(equations, results, changes, forward.entered)
 
     flat = attempt(())
     state = [weights[name] for name in flat.changes]

@@ -9,7 +9,7 @@ import jax
 
 from piper.errors import CaptureError
 from piper.frontends.jax.jaxpr.equations import plain_struct
-from piper.frontends.state.shard_spec import Portion
+from piper.frontends.state.shard_spec import ShardMetadata
 
 _GPU_KERNELS = (
     *(
@@ -84,7 +84,7 @@ class Step:
 class Update:
     """One worker's update. A round returns local statistics; a step, new weights and changed state."""
 
-    state: tuple[tuple[Portion, str | None], ...]
+    state: tuple[tuple[ShardMetadata, str | None], ...]
     """Each array of the optimizer's state, and the weight that it belongs to."""
     rounds: tuple[Step, ...]
     steps: tuple[Step, ...]

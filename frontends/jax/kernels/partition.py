@@ -21,8 +21,8 @@ from piper.frontends.jax.jaxpr.equations import (
     value_of,
 )
 from piper.frontends.jax.jaxpr.export import Shipped
-from piper.ir.op_lists import Block, Kind, Listing, Operator
-from piper.ir.regions import Effort, Footprint
+from piper.ir.op_lists import Allocation, Kind, Operator, OpList
+from piper.ir.regions import Footprint, OpCounts
 
 _FREE = ("broadcast_in_dim", "copy", "iota", "reshape", "squeeze", "transpose")
 """These do no arithmetic, and are made again wherever they are needed rather than kept."""
@@ -99,15 +99,15 @@ class Partition:
         held = _bytes(self.saved), _bytes(self.rest)
         return Footprint(forward, inputs, weights, *held, self._listing())
 
-    def _listing(self) -> Listing:
+    def _listing(self) -> OpList:
         numbers: dict[Atom, int] = {}
-        blocks: list[Block] = []
+        blocks: list[Allocation] = []
 
         def of(atoms: Iterable[Atom]) -> tuple[int, ...]:
             for atom in (atoms := list(atoms)):
                 if numbers.setdefault(atom, len(blocks)) == len(blocks):
                     array = array_of(atom.aval)
-                    blocks.append(Block(array.size, array.itemsize))
+                    blocks.append(Allocation(array.size, array.itemsize))
             return tuple(numbers[atom] for atom in atoms)
 
         views = {each for each in self.equations if _kind(each) == "view"}
@@ -129,7 +129,7 @@ class Partition:
         constants = (a for each in views for a in each.inputs if not isinstance(a, Var))
         inputs, weights = of(self.inputs), frozenset(of([*self.weights, *constants]))
         sides = of(self.outputs), of(self.cotangents), of(self.input_gradients)
-        return Listing(tuple(blocks), passes, inputs, weights, *sides, compiled=True)
+        return OpList(tuple(blocks), passes, inputs, weights, *sides, compiled=True)
 
     def kernel(self, name: str) -> Kernel:
         backward = [*self.saved, *self.cotangents]
@@ -174,14 +174,14 @@ def _bytes(atoms: Iterable[Atom]) -> int:
     return sum(array_of(atom.aval).nbytes for atom in atoms)
 
 
-def effort(equations: Iterable[Equation]) -> Effort:
-    total = Effort()
+def effort(equations: Iterable[Equation]) -> OpCounts:
+    total = OpCounts()
     for equation in equations:
         if equation.name not in _FREE:
             moved = _bytes([*equation.inputs, *equation.outputs])
             # XLA fuses most other operations with their neighbours.
             flops = _flops(equation.traced)
-            total += Effort(flops, moved if flops else moved // 4, 1)
+            total += OpCounts(flops, moved if flops else moved // 4, 1)
     return total
 
 

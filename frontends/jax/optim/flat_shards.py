@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from piper.frontends.jax import internals
 from piper.frontends.jax.jaxpr.equations import Atom, Equation, Var, value_of
 from piper.frontends.jax.jaxpr.unstacking import ELEMENTWISE
-from piper.frontends.state.shard_spec import Piece
+from piper.frontends.state.shard_spec import FlatShard
 
 
 class Reduction(NamedTuple):
@@ -60,7 +60,7 @@ def keeps_elements(equation: Equation, cut: Atom) -> bool:
 
 
 def evaluate_piece(
-    equation: Equation, values: dict[Var, Any], cut: Container[Atom], piece: Piece
+    equation: Equation, values: dict[Var, Any], cut: Container[Atom], piece: FlatShard
 ) -> None:
     """`values` has only the piece of each atom in `cut`, and gains only the result's."""
     [output] = equation.outputs

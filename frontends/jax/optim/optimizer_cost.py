@@ -4,10 +4,10 @@ import jax
 
 from piper.frontends.jax.jaxpr.equations import array_of
 from piper.frontends.jax.optim.optimizers import Optimizer
-from piper.ir.regions import Upkeep
+from piper.ir.regions import OptimizerCost
 
 
-def upkeep_of(optimizer: Optimizer) -> dict[str, Upkeep]:
+def upkeep_of(optimizer: Optimizer) -> dict[str, OptimizerCost]:
     """The state holds copies of the model's structure, so a leaf's path ends in its weight's."""
     leaves, trained = optimizer.leaves, optimizer.trained
     named = jax.tree.leaves_with_path(leaves.only({name: name for name in trained}))
@@ -20,10 +20,10 @@ def upkeep_of(optimizer: Optimizer) -> dict[str, Upkeep]:
 
     sizes = {name: array_of(like).nbytes for name, like in trained.items()}
     total = max(1, sum(sizes.values()))
-    found: dict[str, Upkeep] = {}
+    found: dict[str, OptimizerCost] = {}
     for name, rows in optimizer.rows.items():
         nbytes = sizes[name] // len(rows)
         own = held[name] // len(rows) + held[None] * nbytes // total
         # XLA fuses the update into one sweep, and writes over the old weights and state.
-        found |= dict.fromkeys(rows, Upkeep(own, moved=3 * nbytes + 2 * own))
+        found |= dict.fromkeys(rows, OptimizerCost(own, moved=3 * nbytes + 2 * own))
     return found

@@ -15,9 +15,9 @@ from piper.frontends.jax.jaxpr.stacks import row_name
 from piper.frontends.jax.optim import masks
 from piper.frontends.jax.optim.partition import Sharing
 from piper.frontends.jax.optim.stages import Stage
-from piper.frontends.state.shard_spec import Portion
-from piper.frontends.state.state_dict import Holding
-from piper.ir.regions import Division
+from piper.frontends.state.shard_spec import ShardMetadata
+from piper.frontends.state.state_dict import LocalParams
+from piper.ir.regions import ParamPartition
 
 
 def check_optimizer(optimizer: Any) -> None:
@@ -90,16 +90,16 @@ class Optimizer:
             self._sharing = ways, Sharing(self.jaxpr, list(self.rows.values()), ways)
         return self._sharing[1]
 
-    def held(self, holding: Holding) -> list[tuple[Portion, str | None]]:
+    def held(self, holding: LocalParams) -> list[tuple[ShardMetadata, str | None]]:
         """A worker's state, each array with the weight that it belongs to."""
-        wholes = [Portion(*each) for each in self.arrays.items()]
-        if holding.division == Division():
+        wholes = [ShardMetadata(*each) for each in self.arrays.items()]
+        if holding.division == ParamPartition():
             return [(portion, None) for portion in wholes]
         return Stage(self.sharing(holding.division.ways), holding).portions(wholes)
 
-    def update(self, holding: Holding) -> Update:
+    def update(self, holding: LocalParams) -> Update:
         state = tuple(self.held(holding))
-        if holding.division == Division():
+        if holding.division == ParamPartition():
             return Update(state, (), (self._on_all(),))
         return Update(state, *Stage(self.sharing(holding.division.ways), holding).steps())
 

@@ -18,21 +18,21 @@ from piper.frontends.jax.jaxpr.equations import (
 from piper.frontends.jax.jaxpr.export import Shipped, Step
 from piper.frontends.jax.optim.flat_shards import evaluate_piece
 from piper.frontends.jax.optim.partition import Sharing, StateChange, WeightChange
-from piper.frontends.state.shard_spec import Piece, Portion
-from piper.frontends.state.state_dict import Holding
+from piper.frontends.state.shard_spec import FlatShard, ShardMetadata
+from piper.frontends.state.state_dict import LocalParams
 
 MOST_STEPS = 16
 LEAST_STEP_BYTES = 2**20
 
 
 class Stage:
-    def __init__(self, sharing: Sharing, holding: Holding) -> None:
+    def __init__(self, sharing: Sharing, holding: LocalParams) -> None:
         self._sharing, self._pieces, self._owned = sharing, holding.pieces, set(holding.owned)
         self._whole = [name for name in holding.whole if name in sharing.weights]
         held = {None, *self._whole, *self._pieces}
         self._state = [each for each in sharing.state if sharing.owner(each.before) in held]
 
-    def portions(self, wholes: Sequence[Portion]) -> list[tuple[Portion, str | None]]:
+    def portions(self, wholes: Sequence[ShardMetadata]) -> list[tuple[ShardMetadata, str | None]]:
         """`wholes` are the leaves of the optimizer's state."""
         return [
             (wholes[leaf]._replace(row=row, piece=self._piece(before)), self._sharing.owner(before))
@@ -65,7 +65,7 @@ class Stage:
             held += nbytes
         return groups
 
-    def _piece(self, atom: Atom) -> Piece | None:
+    def _piece(self, atom: Atom) -> FlatShard | None:
         return self._pieces.get(self._sharing.owner(atom) or "")
 
     def _positions(self, owners: Container[str | None]) -> tuple[int, ...]:

@@ -12,7 +12,7 @@ from piper.frontends.jax import caches, internals
 from piper.frontends.jax.jaxpr import dlpack
 from piper.frontends.jax.jaxpr.equations import struct_of
 from piper.frontends.jax.jaxpr.export import Shipped, Step, Update
-from piper.frontends.state.shard_spec import Portion
+from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.util.arrays import as_tensor, dtype_of
 from piper.frontends.util.norms import squared_norm
 from piper.ir.regions import Array
@@ -166,7 +166,7 @@ class JaxTrainer:
     def put(self, name: str, value: torch.Tensor) -> None:
         self.weights[name] = self._own(value)
 
-    def state(self, names: Collection[str]) -> Mapping[Portion, Any]:
+    def state(self, names: Collection[str]) -> Mapping[ShardMetadata, Any]:
         held = zip(self._held, self._state, strict=True)
         return {portion: array for (portion, name), array in held if name is None or name in names}
 
@@ -176,5 +176,5 @@ class JaxTrainer:
     def resume(self, notes: Mapping[str, Any]) -> None:
         """All of optax's state is arrays."""
 
-    def put_state(self, portion: Portion, value: torch.Tensor) -> None:
+    def put_state(self, portion: ShardMetadata, value: torch.Tensor) -> None:
         self._state[self._positions[portion]] = self._own(value.reshape(portion.shape))

@@ -46,7 +46,7 @@ def _opens(equation: Equation) -> bool:
     return equation.name in internals.CHECKPOINTS or own in ("_softmax", "_logsumexp_impl")
 
 
-class JaxDivider:
+class JaxShardingRules:
     def __init__(self, x64: bool) -> None:
         self._x64 = x64
 

@@ -17,15 +17,21 @@ from piper.frontends.jax.jaxpr.stacks import row_name
 from piper.frontends.jax.optim.optimizers import Optimizer
 from piper.frontends.jax.state import watching
 from piper.frontends.jax.state.lazy import Lazy
-from piper.frontends.state.shard_spec import Portion
-from piper.frontends.state.state_dict import Holding, Keeper, OptimizerState, Reader, differing
+from piper.frontends.state.shard_spec import ShardMetadata
+from piper.frontends.state.state_dict import (
+    LocalParams,
+    OptimizerState,
+    Reader,
+    StateDictAdapter,
+    differing,
+)
 from piper.frontends.util import arrays as host
 from piper.frontends.watching.slots import Slots
 from piper.frontends.watching.walk import Walk
 from piper.util import printing
 
 
-class JaxKeeper(Keeper):
+class JaxStateDict(StateDictAdapter):
     def __init__(self, model: Any, transformation: Any) -> None:
         super().__init__(model)
         self.transformation, self.leaves = transformation, leaves_of(model)
@@ -66,10 +72,10 @@ class JaxKeeper(Keeper):
     def arrays(self) -> Mapping[str, torch.Tensor]:
         return {name: self.on_host(name, leaf) for name, leaf in self.leaves.arrays().items()}
 
-    def portions(self) -> Mapping[str, Portion]:
-        found: dict[str, Portion] = {}
+    def portions(self) -> Mapping[str, ShardMetadata]:
+        found: dict[str, ShardMetadata] = {}
         for name, like in self.likes.items():
-            whole = Portion(name, array_of(like))
+            whole = ShardMetadata(name, array_of(like))
             rows = range(like.shape[0]) if name in (self.stacks or ()) else ()
             found |= {row_name(name, at): whole._replace(row=at) for at in rows} or {name: whole}
         return found
@@ -126,7 +132,9 @@ class JaxKeeper(Keeper):
             zeros=frozenset(filter(made.is_zero, made.arrays)),
         )
 
-    def state_portions(self, holding: Holding, state: OptimizerState) -> Iterable[Portion]:
+    def state_portions(
+        self, holding: LocalParams, state: OptimizerState
+    ) -> Iterable[ShardMetadata]:
         with jax.enable_x64(self.x64):
             return [each for each, _ in self.optimizer.held(holding)] if self.optimizer else ()
 

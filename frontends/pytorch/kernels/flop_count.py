@@ -8,8 +8,8 @@ from torch import fx
 
 from piper.frontends.pytorch.ops.calls import tensors_in
 from piper.frontends.util import torch_internals
-from piper.ir.op_lists import Block, Kind, Operator
-from piper.ir.regions import Effort
+from piper.ir.op_lists import Allocation, Kind, Operator
+from piper.ir.regions import OpCounts
 
 aten = torch.ops.aten
 _FREE = ("_unsafe_view", "empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided")
@@ -35,8 +35,8 @@ def _flops(name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -
     return 0
 
 
-def effort(nodes: Iterable[fx.Node]) -> Effort:
-    total = Effort()
+def effort(nodes: Iterable[fx.Node]) -> OpCounts:
+    total = OpCounts()
     for node in nodes:
         if not isinstance(node.target, torch_internals.OpOverload):
             continue
@@ -46,7 +46,7 @@ def effort(nodes: Iterable[fx.Node]) -> Effort:
         outputs = _tensors(node)
         free = node.target.is_view or name == "_unsafe_view"
         moved = 0 if free else sum(tensor.numel() * tensor.itemsize for tensor in inputs + outputs)
-        total += Effort(_flops(name, inputs, outputs), moved, 1)
+        total += OpCounts(_flops(name, inputs, outputs), moved, 1)
     return total
 
 
@@ -132,7 +132,7 @@ class Blocks:
         """`fused` has nodes of the trace, which a kernel's own name as "traced"."""
         self._fused = fused
         self._numbers: dict[int, int] = {}
-        self.found: list[Block] = []
+        self.found: list[Allocation] = []
 
     def of(self, nodes: Iterable[fx.Node]) -> tuple[int, ...]:
         return tuple(self._number(tensor) for node in nodes for tensor in _tensors(node))
@@ -147,7 +147,7 @@ class Blocks:
         number = self._numbers.setdefault(torch_internals.storage(tensor), len(self.found))
         if number == len(self.found):
             size = tensor.itemsize
-            self.found.append(Block(tensor.untyped_storage().nbytes() // size, size))
+            self.found.append(Allocation(tensor.untyped_storage().nbytes() // size, size))
         return number
 
     def operator(self, node: fx.Node) -> Operator:
@@ -159,7 +159,7 @@ class Blocks:
             if sweeps:
                 return Operator("other", reads, writes, sweeps * _tensors(source)[0].nbytes)
             for block in writes:
-                self.found[block] = Block(0, 0)
+                self.found[block] = Allocation(0, 0)
         if fused or not isinstance(node.target, torch_internals.OpOverload):
             return Operator("view", reads, writes)
         name = torch_internals.name(node.target).removesuffix("_")

@@ -9,7 +9,7 @@ from torch import fx
 
 from piper.frontends.pytorch.kernels.flop_count import Blocks, effort, fused_norms, held_bytes
 from piper.frontends.pytorch.kernels.peephole import tidy
-from piper.ir.op_lists import Listing, Operator
+from piper.ir.op_lists import Operator, OpList
 from piper.ir.regions import Footprint
 
 aten = torch.ops.aten
@@ -93,7 +93,7 @@ class Partition:
         listing = replace(self._listing(Blocks({}), tidied=True), on_gpu=on_gpu)
         return Footprint(forward, inputs, weights, *held, listing)
 
-    def _listing(self, blocks: Blocks, tidied: bool) -> Listing:
+    def _listing(self, blocks: Blocks, tidied: bool) -> OpList:
         def operators(graph: fx.Graph) -> Iterator[Operator]:
             if tidied:
                 [output] = graph.find_nodes(op="output")
@@ -115,7 +115,7 @@ class Partition:
         passes = {name: tuple(operators(graph)) for name, graph in graphs.items()}
         inputs, weights = blocks.of(self.inputs), frozenset(blocks.of(self.remade))
         sides = blocks.of(self.outputs), blocks.of(self.cotangents), blocks.of(self.input_gradients)
-        return Listing(tuple(blocks.found), passes, inputs, weights, *sides)
+        return OpList(tuple(blocks.found), passes, inputs, weights, *sides)
 
     def kernel(self, name: str) -> fx.GraphModule:
         return fx.GraphModule(self.joint, self._graph(name))

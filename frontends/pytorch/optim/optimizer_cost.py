@@ -15,7 +15,7 @@ from piper.frontends.pytorch.optim.optimizers import Blueprint
 from piper.frontends.util import torch_internals
 from piper.frontends.util.arrays import dtype_of
 from piper.frontends.util.trees import Tree
-from piper.ir.regions import Array, Upkeep, Weight
+from piper.ir.regions import Array, OptimizerCost, Weight
 
 _SIDES = (61, 67, 3, 5, 7, 11, 13, 17)
 """Of a stand-in. Being distinct primes, they tell which axes a piece of state follows."""
@@ -83,7 +83,7 @@ def _try(blueprint: Blueprint, group: int, like: Array, count: int) -> _Trial:
 
 def upkeep_of(
     optimizer: Optimizer, names: Mapping[int, str], weights: Mapping[str, Weight], on_gpu: bool
-) -> dict[str, Upkeep]:
+) -> dict[str, OptimizerCost]:
     blueprint = replace(Blueprint.of(optimizer, names, names.values()), state={})
     for settings in blueprint.settings:
         if "capturable" in settings:  # which a CPU refuses
@@ -109,11 +109,11 @@ def upkeep_of(
     return found
 
 
-def _scaled(trials: list[_Trial], like: Array, array: Array) -> Upkeep:
+def _scaled(trials: list[_Trial], like: Array, array: Array) -> OptimizerCost:
     one, two, three = trials
     sides = dict(zip(like.shape, array.shape, strict=True)) | {1: 1, like.size: array.size}
     state = sum(math.prod(sides.get(n, n) for n in t.shape) * t.itemsize for t in one.state)
     together = three.peak - two.peak
     counts = one.moved, one.peak - together, two.peak - one.peak - together, together
     moved, *scratch = (max(0, count) * array.size // like.size for count in counts)
-    return Upkeep(state, moved, *scratch)
+    return OptimizerCost(state, moved, *scratch)

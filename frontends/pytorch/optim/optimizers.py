@@ -9,7 +9,7 @@ import torch
 from torch.optim import Optimizer
 
 from piper.errors import CaptureError
-from piper.frontends.state.shard_spec import Piece
+from piper.frontends.state.shard_spec import FlatShard
 from piper.frontends.util import torch_internals
 from piper.frontends.util.trees import Tree
 
@@ -91,7 +91,7 @@ class Blueprint:
         give_state(optimizer, parameters, copy.deepcopy(self.state))
         return optimizer
 
-    def in_pieces(self, pieces: Mapping[str, Piece], arrays: Mapping[str, Any]) -> "Blueprint":
+    def in_pieces(self, pieces: Mapping[str, FlatShard], arrays: Mapping[str, Any]) -> "Blueprint":
         """With the state of each weight in `pieces` cut like it. `arrays` has the whole weights."""
         state = dict(self.state)
         for name, piece in pieces.items():

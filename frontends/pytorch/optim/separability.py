@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from piper.errors import StrategyError
 from piper.frontends.pytorch.optim.optimizers import Blueprint, has_values
-from piper.frontends.state.shard_spec import Piece
+from piper.frontends.state.shard_spec import FlatShard
 
 _ELEMENTWISE = (
     "ASGD", "Adadelta", "Adagrad", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Rprop",
@@ -121,7 +121,7 @@ def _same_in_half(
     optimizer: Optimizer, names: Mapping[int, str], name: str, parameter: torch.Tensor
 ) -> bool:
     blueprint, parameter = _blueprint(optimizer, names, [name]), _with_values(parameter)
-    half = Piece(0, range(parameter.numel() // 2))
+    half = FlatShard(0, range(parameter.numel() // 2))
     # In float64, so that rounding cannot hide a small dependence or pass for one.
     wide = {name: parameter.to(torch.promote_types(parameter.dtype, torch.float64))}
     state = blueprint.state.get(name, {})

@@ -19,7 +19,7 @@ from piper.frontends.pytorch.optim.optimizers import (
     settings_of,
     take_notes,
 )
-from piper.frontends.state.shard_spec import Portion
+from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.util.arrays import array_of, dtype_of
 from piper.frontends.util.norms import squared_norm
 from piper.frontends.util.trees import Tree
@@ -34,7 +34,7 @@ class TorchTrainer:
     def __init__(
         self,
         arrays: Mapping[str, Array],
-        portions: Mapping[str, Portion],
+        portions: Mapping[str, ShardMetadata],
         blueprint: Blueprint,
         device: torch.device,
         buckets: Sequence[tuple[str, ...]],
@@ -109,17 +109,17 @@ class TorchTrainer:
         )
         return {name: state for name, state in found if state}
 
-    def state(self, names: Collection[str]) -> Mapping[Portion, Any]:
+    def state(self, names: Collection[str]) -> Mapping[ShardMetadata, Any]:
         found = {}
         for name, state in self._states(names).items():
             weight = self._portions[name]
             for key, tensor in fields_of(name, state).items():
-                portion = Portion(key, array_of(tensor))
+                portion = ShardMetadata(key, array_of(tensor))
                 if weight.piece and tensor.ndim:
                     if tensor.shape != self._parameters[name].shape:
                         raise ValueError(f"The optimizer's {key} is not shaped like its weight.")
                     whole = replace(portion.whole, shape=weight.whole.shape)
-                    portion = Portion(key, whole, None, weight.piece)
+                    portion = ShardMetadata(key, whole, None, weight.piece)
                 found[portion] = tensor
         return found
 
@@ -139,7 +139,7 @@ class TorchTrainer:
         take_notes(self._optimizer, notes)
         self._owners = {key: name for name, own in state.items() for key in fields_of(name, own)}
 
-    def put_state(self, portion: Portion, value: torch.Tensor) -> None:
+    def put_state(self, portion: ShardMetadata, value: torch.Tensor) -> None:
         if name := self._owners.get(portion.key):  # the optimizer may hold a weight that is frozen
             parameter = self._parameters[name]
             state = self._optimizer.state[parameter]

@@ -48,7 +48,7 @@ class _Writer:
         return self._recorder.call(op, torch_internals.arguments(op, args, kwargs))
 
 
-class TorchDivider:
+class TorchShardingRules:
     axes = staticmethod(axes_of)
     describe = staticmethod(describe)
 

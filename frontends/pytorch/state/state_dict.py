@@ -21,8 +21,8 @@ from piper.frontends.pytorch.optim.optimizers import (
 from piper.frontends.pytorch.state.initialising import Initialiser
 from piper.frontends.pytorch.state.tensors import first_names, like, named_tensors, tensor_at
 from piper.frontends.pytorch.state.watching import RULES, OptimizerWatch
-from piper.frontends.state.shard_spec import Portion
-from piper.frontends.state.state_dict import Holding, Keeper, OptimizerState, Reader
+from piper.frontends.state.shard_spec import ShardMetadata
+from piper.frontends.state.state_dict import LocalParams, OptimizerState, Reader, StateDictAdapter
 from piper.frontends.util.arrays import array_of, on_host
 from piper.frontends.util.trees import Tree
 from piper.frontends.watching.slots import Slots
@@ -31,7 +31,7 @@ from piper.util import printing
 _COUNT = "num_batches_tracked"
 
 
-class TorchKeeper(Keeper):
+class TorchStateDict(StateDictAdapter):
     model: nn.Module
 
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
@@ -54,8 +54,8 @@ class TorchKeeper(Keeper):
     def arrays(self) -> Mapping[str, torch.Tensor]:
         return {name: on_host(each) for name, each in self.tensors().items()}
 
-    def portions(self) -> Mapping[str, Portion]:
-        return {name: Portion(name, array) for name, array in self.likes.items()}
+    def portions(self) -> Mapping[str, ShardMetadata]:
+        return {name: ShardMetadata(name, array) for name, array in self.likes.items()}
 
     def initialiser(
         self, keys: Sequence[str], function: Callable[..., Any] | None, seed: int
@@ -137,10 +137,12 @@ class TorchKeeper(Keeper):
         arrays = {key: array_of(each) for key, each in tensors.items()}
         return OptimizerState(arrays, lambda key: on_host(tensors[key]), notes)
 
-    def state_portions(self, holding: Holding, state: OptimizerState) -> Iterable[Portion]:
+    def state_portions(
+        self, holding: LocalParams, state: OptimizerState
+    ) -> Iterable[ShardMetadata]:
         optimized = {name for group in self._groups() for name in group}
         for name in optimized.intersection((*holding.whole, *holding.pieces)):
-            weight = Portion(name, self.likes[name]).cut(holding.pieces.get(name))
+            weight = ShardMetadata(name, self.likes[name]).cut(holding.pieces.get(name))
             for key in fields_of(name, state.notes.get(f"state/{name}", {})):
                 array = state.arrays[key]
                 if weight.piece and array.shape not in ((), weight.whole.shape):
@@ -149,7 +151,7 @@ class TorchKeeper(Keeper):
                         "like it, and so cannot be sharded.\nUse zero=0 for that weight."
                     )
                 if not weight.piece or weight.piece.elements:
-                    yield Portion(key, array, None, weight.piece if array.shape else None)
+                    yield ShardMetadata(key, array, None, weight.piece if array.shape else None)
 
     def _groups(self) -> list[list[str]]:
         names = self._parameter_names()

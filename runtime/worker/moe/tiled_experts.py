@@ -11,7 +11,7 @@ import torch
 
 from piper.frontends.protocol import Arrays, Kernels
 from piper.frontends.util.arrays import as_tensor, dtype_of
-from piper.ir.expert_kernels import PerExpert
+from piper.ir.expert_kernels import ExpertKernels
 from piper.runtime.worker.moe.token_dispatcher import Route, check_counts
 
 
@@ -72,7 +72,7 @@ class _Saved:
 
 @dataclass(frozen=True)
 class Tiled:
-    code: PerExpert
+    code: ExpertKernels
     kernels: Mapping[int, Kernels]
 
     def _split(self, stacks: Arrays, positions: Sequence[int] | None = None) -> list[torch.Tensor]:

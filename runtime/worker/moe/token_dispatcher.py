@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from piper.runtime.devices.base import Channel, Device
+from piper.runtime.devices.base import Backend, ProcessGroupKey
 
 Deliver = Callable[[torch.Tensor], None]
 """Is given the rows, at the latest when they are waited for."""
@@ -46,7 +46,7 @@ class Route(ABC):
     counts: np.ndarray
     """How many rows each device of the group sends to each of this device's experts."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Backend) -> None:
         self._device = device
 
     @abstractmethod
@@ -55,20 +55,20 @@ class Route(ABC):
         rows: torch.Tensor,
         counts: torch.Tensor,
         most: int,
-        channel: Channel,
+        channel: ProcessGroupKey,
         deliver: Deliver,
     ) -> None:
         """Sends the rows, sorted by expert. No device of the group has more than `most`."""
 
     @abstractmethod
-    def to_experts(self, rows: torch.Tensor, channel: Channel, deliver: Deliver) -> None:
+    def to_experts(self, rows: torch.Tensor, channel: ProcessGroupKey, deliver: Deliver) -> None:
         """Sends others the same way."""
 
     @abstractmethod
-    def to_tokens(self, rows: torch.Tensor, channel: Channel, deliver: Deliver) -> None: ...
+    def to_tokens(self, rows: torch.Tensor, channel: ProcessGroupKey, deliver: Deliver) -> None: ...
 
     def _exchange(
-        self, rows: torch.Tensor, sent: list[int], received: list[int], channel: Channel
+        self, rows: torch.Tensor, sent: list[int], received: list[int], channel: ProcessGroupKey
     ) -> torch.Tensor:
         arriving = self._device.empty((sum(received), rows.shape[1]), rows.dtype)
         self._device.all_to_all(arriving, rows.contiguous(), received, sent, channel)
@@ -83,7 +83,7 @@ class Dropless(Route):
         rows: torch.Tensor,
         counts: torch.Tensor,
         most: int,
-        channel: Channel,
+        channel: ProcessGroupKey,
         deliver: Deliver,
     ) -> None:
         def arrived(theirs: torch.Tensor, sent: np.ndarray, received: np.ndarray) -> None:
@@ -94,17 +94,17 @@ class Dropless(Route):
         by_device = counts.view(len(channel.devices), -1)
         self._device.dispatch(rows.contiguous(), by_device, most, channel, arrived)
 
-    def to_experts(self, rows: torch.Tensor, channel: Channel, deliver: Deliver) -> None:
+    def to_experts(self, rows: torch.Tensor, channel: ProcessGroupKey, deliver: Deliver) -> None:
         deliver(self._exchange(rows, self._sent, self.counts.sum(1).tolist(), channel))
 
-    def to_tokens(self, rows: torch.Tensor, channel: Channel, deliver: Deliver) -> None:
+    def to_tokens(self, rows: torch.Tensor, channel: ProcessGroupKey, deliver: Deliver) -> None:
         deliver(self._exchange(rows, self.counts.sum(1).tolist(), self._sent, channel))
 
 
 class Capped(Route):
     """Every expert is sent the same number of rows by every device, so the host reads nothing."""
 
-    def __init__(self, device: Device, capacity: float) -> None:
+    def __init__(self, device: Backend, capacity: float) -> None:
         super().__init__(device)
         self._capacity = capacity
 
@@ -113,7 +113,7 @@ class Capped(Route):
         rows: torch.Tensor,
         counts: torch.Tensor,
         most: int,
-        channel: Channel,
+        channel: ProcessGroupKey,
         deliver: Deliver,
     ) -> None:
         ways, experts = len(channel.devices), len(counts)
@@ -135,11 +135,11 @@ class Capped(Route):
         # Vacant seats hold real rows, on which an expert is finite. Their cotangents are zero.
         deliver(self._exchange(rows[self._sources], self._sizes, self._sizes, channel))
 
-    def to_experts(self, rows: torch.Tensor, channel: Channel, deliver: Deliver) -> None:
+    def to_experts(self, rows: torch.Tensor, channel: ProcessGroupKey, deliver: Deliver) -> None:
         seated = rows[self._sources].masked_fill_(self._vacant, 0)
         deliver(self._exchange(seated, self._sizes, self._sizes, channel))
 
-    def to_tokens(self, rows: torch.Tensor, channel: Channel, deliver: Deliver) -> None:
+    def to_tokens(self, rows: torch.Tensor, channel: ProcessGroupKey, deliver: Deliver) -> None:
         seated = self._exchange(rows, self._sizes, self._sizes, channel)
         answers = self._device.empty((len(self._seats), rows.shape[1]), rows.dtype)
         self._device.then(

@@ -14,7 +14,7 @@ import piper
 from nullgpu import figures
 from piper import recipe
 from piper.errors import LaunchError
-from piper.runtime.driver.state_transfer import Residence
+from piper.runtime.driver.state_transfer import StateTransfer
 from support import exact
 from support.models import capture_stack, pairs
 
@@ -45,7 +45,7 @@ def test_communicators_come_when_memory_is_free_and_go_when_they_are_done(two_wo
 
 def test_a_switch_to_more_devices_frees_the_old_workers_first_and_survives_a_failure(monkeypatch):
     graph, batch = capture_stack(), pairs()
-    fill, held = Residence.fill, []
+    fill, held = StateTransfer.fill, []
     with piper.launch(piper.compile(graph)) as run:
         old, loss = run._workers, run.evaluate(batch).loss
 
@@ -55,7 +55,7 @@ def test_a_switch_to_more_devices_frees_the_old_workers_first_and_survives_a_fai
             held.append(old.visit(lambda worker: len(worker.executors))[0])
             raise LaunchError("out of memory")
 
-        monkeypatch.setattr(Residence, "fill", failing_in_new_workers)
+        monkeypatch.setattr(StateTransfer, "fill", failing_in_new_workers)
         with pytest.raises(LaunchError, match="out of memory"):
             run.switch(piper.compile(graph, PIPELINE))
         assert held == [0] and run.step(batch).loss == loss
