@@ -9,6 +9,7 @@ from torch.nn import functional
 from torch.optim.adam import adam
 
 import piper
+from piper.graph import graph_for, ir_of
 from piper.ir.regions import Array
 from piper.ir.tags import Tags
 
@@ -132,12 +133,12 @@ def captured(width, heads, sequence, layers, rows, softmax=fused_softmax):
 def graph_of(width, heads, sequence, layers, microbatch, tp):
     """As `captured`, with `microbatch` rows in every piece. Tracing each depth would take hours."""
     shallow = _shallow(width, heads, sequence, microbatch, softmax_for(microbatch * heads // tp))
-    return piper.Graph._of(Deepened(shallow, layers))
+    return graph_for(Deepened(shallow, layers))
 
 
 @functools.cache
 def _shallow(width, heads, sequence, rows, softmax):
-    return captured(width, heads, sequence, TRACED_LAYERS, rows, softmax)._model
+    return ir_of(captured(width, heads, sequence, TRACED_LAYERS, rows, softmax)).model
 
 
 @functools.cache

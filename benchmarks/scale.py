@@ -13,6 +13,7 @@ import torch
 import piper
 from piper.frontends.pytorch.transformer import Transformer, loss
 from piper.frontends.shapes import Shape
+from piper.graph import ir_of
 
 # DeepSeek-V3's layers and experts. Widths change the numbers in a plan, but not the work of making it.
 SHAPE = Shape(32_000, 1024, heads=8, hidden=256, layers=61, sequence=64, experts=256, chosen=8)
@@ -34,7 +35,7 @@ def captured(rows):
 
 def trace_microbatch(graph, pieces):
     """`compile` would have the frontend do this. It is capture's work, at another shape."""
-    for region in graph._model.divided(pieces).regions:
+    for region in ir_of(graph).model.divided(pieces).regions:
         assert region.kernels.footprint
 
 

@@ -21,6 +21,7 @@ import piper
 from piper import chain, recipe, replicate, where
 from piper.costs import Cluster, Roofline
 from piper.costs.symmetry import Sites
+from piper.plan import programs_of
 from piper.simulation.event_graph import EventGraph
 from piper.simulation.event_loop import schedule
 from piper.util.limits import bulk
@@ -117,7 +118,7 @@ def predictor(run):
     """`error` as a function of the constants. What waits for what does not depend on them."""
     plan, costs = plan_of(run), costs_of(run, START)
     sites = Sites(plan.graph, costs._topology)
-    vertices = EventGraph(plan.graph, plan._programs, sites, False, costs._stops_host).vertices
+    vertices = EventGraph(plan.graph, programs_of(plan), sites, False, costs._stops_host).vertices
 
     def predict(constants):
         _, ends = schedule(vertices, costs_of(run, constants)._pricing(plan.graph))

@@ -16,7 +16,7 @@ from piper.frontends.pytorch.capture.recordings import Recording, keeping_record
 from piper.frontends.registry import frontend_for
 from piper.frontends.util.patterns import Patterns, as_list
 from piper.frontends.watching.frozen_draws import Draws
-from piper.graph import Graph
+from piper.graph import Graph, graph_for
 from piper.util.progress import working
 from piper.util.source_info import blame, origin_of
 
@@ -71,7 +71,7 @@ def capture(
             clip_norm, seed, loss_weight, unsplit, summed, skip_nonfinite, across_rows
         )
         whole = _Unopened(loss, model, optimizer, tags, trainable)
-        return Graph._of(_faithful({"": whole}, batch, options, compute_dtype))
+        return graph_for(_faithful({"": whole}, batch, options, compute_dtype))
 
 
 def _faithful(
@@ -205,7 +205,7 @@ def compose(
         prefixed = {f"{name}.": each for name, each in parts.items()}
         captured = _faithful(prefixed, batch, options, compute_dtype)
         _check_arrays_apart(captured.parts)  # only a trace tells which arrays change
-        return Graph._of(captured)
+        return graph_for(captured)
 
 
 def _check_apart(parts: Mapping[str, _Unopened]) -> None:

@@ -9,6 +9,7 @@ import jax
 from jax.experimental import topologies
 
 from piper.frontends.jax.kernels.code import JaxCode
+from piper.graph import ir_of
 from piper.plan import Plan
 
 _H100 = """
@@ -49,7 +50,7 @@ def _h100() -> Any:
 
 def lowered_kernels(plan: Plan) -> Iterator[jax.stages.Lowered]:
     """Each pass of each distinct region, as a worker on an H100 would hand it to XLA."""
-    regions = plan.graph._trace.regions
+    regions = ir_of(plan.graph).trace.regions
     codes = {
         each.kernels.key: each.kernels for each in regions if isinstance(each.kernels, JaxCode)
     }

@@ -3,10 +3,11 @@
 from dataclasses import replace
 
 from piper.errors import StrategyError
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
 from piper.ir.regions import Model, Region
 from piper.ir.strategy import RegionInstance, StrategySpec
 from piper.ir.tags import Tags
+from piper.passes.graph_ir import GraphIR
 from piper.util import printing
 
 
@@ -15,9 +16,9 @@ def beside(training: Graph, model: Model) -> Graph:
 
     Orders, codecs and the capacity of experts belong to training, and are left out.
     """
-    work, regions = training._work, model.divided(training._work.pieces).regions
+    work, regions = ir_of(training).strategy, model.divided(ir_of(training).strategy.pieces).regions
     parents = [_parent(region, work) for region in regions]
-    homes, tasks = training._dag.flow.homes, []
+    homes, tasks = ir_of(training).dag.flow.homes, []
     for microbatch in range(work.microbatches):
         for index, (region, parent) in enumerate(zip(regions, parents, strict=True)):
             task = RegionInstance(index, microbatch, Tags(region.tags))
@@ -48,7 +49,9 @@ def beside(training: Graph, model: Model) -> Graph:
                 task = replace(task, placement=work.placed[0][0], replication=work.placed[0][1])
             tasks.append(task)
     _check_experts(regions, training)
-    return Graph(model, StrategySpec(regions, tasks, work.tensor), _state=training._dag.flow)
+    return Graph(
+        GraphIR(model, StrategySpec(regions, tasks, work.tensor), training=ir_of(training).dag.flow)
+    )
 
 
 def _parent(region: Region, work: StrategySpec) -> int:
@@ -63,7 +66,7 @@ def _parent(region: Region, work: StrategySpec) -> int:
 
 
 def _check_experts(regions: tuple[Region, ...], training: Graph) -> None:
-    divided = {name for b in training._dag.flow.buckets if b.slices > 1 for name in b.weights}
+    divided = {name for b in ir_of(training).dag.flow.buckets if b.slices > 1 for name in b.weights}
     for region in regions:
         if not region.experts and (names := sorted(divided.intersection(region.weights))):
             raise StrategyError(

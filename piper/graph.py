@@ -1,7 +1,7 @@
 """The global DAG of one training step, and the edits that directives are written with."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,13 +10,13 @@ from piper.ir import arguments
 from piper.ir.codecs import Codec, forms
 from piper.ir.nodes import COMPUTE_STREAM, Edge, Node, Selection
 from piper.ir.ops import Op
-from piper.ir.regions import Model, OptimizerCost, RegionGraph
+from piper.ir.regions import Model
 from piper.ir.selectors import Selector, TagIndex, check_selector, no_match, where
 from piper.ir.strategy import DEFAULT_PLACEMENT, Placement, RegionInstance, StrategySpec
 from piper.ir.streams import StreamConfig
 from piper.ir.tags import RESERVED, Tags, TagValue, check_tag
-from piper.passes.dag import Dag, DeferredRewrite, bound
-from piper.passes.insert_comms import Dataflow
+from piper.passes.dag import DeferredRewrite, bound
+from piper.passes.graph_ir import GraphIR
 from piper.passes.ordering import Order, Together, together
 from piper.util import limits, printing
 from piper.util.display import Displayed
@@ -33,46 +33,31 @@ class Graph(Displayed):
     runs and in what order; transfers, collectives and updates follow from that.
     """
 
-    _model: Model
-    _work: StrategySpec
-    _orders: tuple[Order, ...] = ()
-    _amendments: tuple[DeferredRewrite, ...] = ()
-    _budgets: Mapping[str, StreamConfig] = field(default_factory=dict)
-    """By the stream's name."""
-    _divided_by: str | None = None
-    """The edit to blame if the batch cannot be cut into that many pieces."""
-    _state: Dataflow | None = None
-    """For an evaluation: the training step whose weights it reads."""
-
-    @staticmethod
-    def _of(model: Model) -> "Graph":
-        regions = model.whole.regions
-        tasks = (RegionInstance(index, 0, region.tags) for index, region in enumerate(regions))
-        return Graph(model, StrategySpec(regions, tasks))
+    _ir: GraphIR
 
     # Inspection
 
     @property
     def nodes(self) -> Selection:
         """Every node, derived ones included."""
-        return Selection(self._dag.nodes)
+        return Selection(self._ir.dag.nodes)
 
     @cached_property
     def edges(self) -> tuple[Edge, ...]:
         """Every dependency between nodes, by id."""
-        return tuple(self._dag.edges())
+        return tuple(self._ir.dag.edges())
 
     def __getitem__(self, id: str) -> Node:
         """The node with this id."""
-        return self._dag.actions[id].node
+        return self._ir.dag.actions[id].node
 
     def select(self, selector: Selector = _EVERYTHING) -> Selection:
         """The nodes that `selector` matches, each microbatch's in the order of their data.
 
         With KIND="compute" this is cheap, as no communication has to be derived.
         """
-        if check_selector(selector)._only_compute() and not self._amendments:
-            work = self._work
+        if check_selector(selector)._only_compute() and not self._ir.rewrites:
+            work = self._ir.strategy
             nodes = [
                 work.node(position, pass_)
                 for position, passes in work.find(selector).items()
@@ -80,7 +65,9 @@ class Graph(Displayed):
                 if pass_ in passes
             ]
             return Selection(sorted(nodes, key=_in_order_of_data))
-        return Selection([self._dag.nodes[at] for at in sorted(selector._find(self._dag.index))])
+        return Selection(
+            [self._ir.dag.nodes[at] for at in sorted(selector._find(self._ir.dag.index))]
+        )
 
     def values(self, tag: str, selector: Selector = _EVERYTHING) -> tuple[TagValue, ...]:
         """The values that `tag` takes among the selected nodes, in ascending order."""
@@ -88,13 +75,16 @@ class Graph(Displayed):
             raise SelectionError(f"A tag is a string such as 'LAYER', not {printing.brief(tag)}.")
         if tag in RESERVED:
             return TagIndex([node.tags for node in self.select(selector)]).values(tag)
-        tasks = self._work.tasks
-        found = {tasks[position].tags.get(tag) for position in self._work.find(selector)}
-        return tuple(value for value in self._work.index.values(tag) if value in found)
+        tasks = self._ir.strategy.tasks
+        found = {tasks[position].tags.get(tag) for position in self._ir.strategy.find(selector)}
+        return tuple(value for value in self._ir.strategy.index.values(tag) if value in found)
 
     def devices(self, selector: Selector = _EVERYTHING) -> tuple[int, ...]:
         """The devices that compute the selected work, each once, as `place` listed them."""
-        meshes = (self._work.placed[position][0].mesh for position in self._work.find(selector))
+        meshes = (
+            self._ir.strategy.placed[position][0].mesh
+            for position in self._ir.strategy.find(selector)
+        )
         return tuple(dict.fromkeys(device for mesh in dict.fromkeys(meshes) for device in mesh))
 
     # Edits
@@ -108,13 +98,13 @@ class Graph(Displayed):
                     raise StrategyError(
                         f"{tag}={value!r}: a tag's value is an integer or a string."
                     )
-            return self._retag(dict.fromkeys(self._work.require_whole(selector), tags))
+            return self._retag(dict.fromkeys(self._ir.strategy.require_whole(selector), tags))
 
     def spread_tag(self, tag: str) -> "Graph":
         """Gives work that lacks `tag` the value of its neighbour in trace order."""
         with blame(origin_of("graph.spread_tag")):
-            self._work.require(where(tag))
-            values = self._work.from_neighbours(lambda task: task.tags.get(tag))
+            self._ir.strategy.require(where(tag))
+            values = self._ir.strategy.from_neighbours(lambda task: task.tags.get(tag))
             return self._retag({at: {tag: value} for at, value in enumerate(values)})
 
     def place(
@@ -126,28 +116,34 @@ class Graph(Displayed):
             placement = Placement(
                 arguments.mesh(on), arguments.stream_name(stream, DEFAULT_PLACEMENT.stream), origin
             )
-            work = self._work.edit(self._work.require_whole(selector), placement=placement)
-        return replace(self, _work=work)
+            work = self._ir.strategy.edit(
+                self._ir.strategy.require_whole(selector), placement=placement
+            )
+        return self._with(strategy=work)
 
     def replicate(self, selector: Selector, zero: int = 0, **options: Any) -> "Graph":
         """The edit behind the directive `replicate`, with the same options."""
         origin = origin_of("graph.replicate")
         with blame(origin):
-            earlier = (task.replication.serial for task in self._work.tasks if task.replication)
+            earlier = (
+                task.replication.serial for task in self._ir.strategy.tasks if task.replication
+            )
             replication = replace(
                 arguments.replication(zero, **options),
                 serial=max(earlier, default=0) + 1,
                 origin=origin,
             )
-            work = self._work.edit(self._work.require_whole(selector), replication=replication)
-        blamed = self._divided_by if work.microbatches > 1 else origin
-        return replace(self, _work=work, _divided_by=blamed)
+            work = self._ir.strategy.edit(
+                self._ir.strategy.require_whole(selector), replication=replication
+            )
+        blamed = self._ir.split_by if work.microbatches > 1 else origin
+        return self._with(strategy=work, split_by=blamed)
 
     def shard(self, selector: Selector, ways: int | None = None, **options: Any) -> "Graph":
         """The edit behind the directive `shard`, with the same options."""
         origin = origin_of("graph.shard")
         with blame(origin):
-            sharding, work = arguments.sharding(origin, ways, **options), self._work
+            sharding, work = arguments.sharding(origin, ways, **options), self._ir.strategy
             has_experts = any(region.experts for region in work.regions)
             found = work.require_whole(selector) if has_experts else []
             if not (chosen := [at for at in found if work.regions[work.tasks[at].region].experts]):
@@ -157,7 +153,7 @@ class Graph(Displayed):
                     else "The model has no experts to shard.\nWrite its layers of experts with "
                     "piper.experts; those of transformers' models are found as they are."
                 )
-        return replace(self, _work=work.edit(chosen, sharding=sharding))
+        return self._with(strategy=work.edit(chosen, sharding=sharding))
 
     def shard_tensor(
         self,
@@ -170,7 +166,11 @@ class Graph(Displayed):
         """The edit behind the directive `shard_tensor`."""
         origin = origin_of("graph.shard_tensor")
         with blame(origin):
-            ways, work, before = arguments.positive(ways, "ways"), self._work, self._model.cuts
+            ways, work, before = (
+                arguments.positive(ways, "ways"),
+                self._ir.strategy,
+                self._ir.model.cuts,
+            )
             if before.ways not in (1, ways):
                 raise StrategyError(
                     f"ways={ways} differs from the {before.ways} of {before.origin}.\n"
@@ -183,16 +183,18 @@ class Graph(Displayed):
             among = {
                 name for at in positions for name in work.regions[work.tasks[at].region].weights
             }
-            model = self._model.cut(ways, among, columns, rows, origin)
+            model = self._ir.model.cut(ways, among, columns, rows, origin)
             limits.check_tasks(len(model.whole.regions), work.microbatches)
-        return replace(self, _model=model, _work=work.refined(model.whole.regions, ways))
+        return self._with(model=model, strategy=work.refined(model.whole.regions, ways))
 
     def split(self, count: int, tag: str = "MB") -> "Graph":
         """The edit behind the directive `split`."""
         origin = origin_of("graph.split")
         with blame(origin):
             count = arguments.positive(count, "The number of microbatches")
-            limits.check_tasks(len(self._work.regions), self._work.microbatches * count)
+            limits.check_tasks(
+                len(self._ir.strategy.regions), self._ir.strategy.microbatches * count
+            )
             check_tag(tag, StrategyError)
             if self.values(tag):
                 raise StrategyError(
@@ -201,20 +203,22 @@ class Graph(Displayed):
                 )
         tasks = (
             replace(task, microbatch=task.microbatch * count + i, tags=Tags(task.tags, **{tag: i}))
-            for task in self._work.tasks
+            for task in self._ir.strategy.tasks
             for i in range(count)
         )
         work = StrategySpec(
-            self._work.regions, sorted(tasks, key=lambda task: task.microbatch), self._work.tensor
+            self._ir.strategy.regions,
+            sorted(tasks, key=lambda task: task.microbatch),
+            self._ir.strategy.tensor,
         )
-        blamed = origin if count > 1 else self._divided_by
-        return replace(self, _work=work, _divided_by=blamed)
+        blamed = origin if count > 1 else self._ir.split_by
+        return self._with(strategy=work, split_by=blamed)
 
     def split_backward(self, selector: Selector) -> "Graph":
         """Replaces B by BI and then BW in the selected work."""
         with blame(origin_of("graph.split_backward")):
-            work = self._work.edit(self._work.require(selector), split_backward=True)
-        return replace(self, _work=work)
+            work = self._ir.strategy.edit(self._ir.strategy.require(selector), split_backward=True)
+        return self._with(strategy=work)
 
     def order(self, *steps: Selector | Together) -> "Graph":
         """The edit behind the directive `order`."""
@@ -224,15 +228,17 @@ class Graph(Displayed):
             if not groups:
                 raise StrategyError("An order needs at least one selector.")
             graph = self._naming([selector for group in groups for selector in group.members])
-        return replace(graph, _orders=(*self._orders, Order(groups, origin)))
+        return graph._with(orders=(*self._ir.orders, Order(groups, origin)))
 
     def recompute(self, selector: Selector, keep: str | None = None) -> "Graph":
         """The edit behind the directive `recompute`."""
         with blame(origin_of("graph.recompute")):
             if keep not in (None, "matmuls"):
                 raise StrategyError(f"keep is None or 'matmuls', not {keep!r}.")
-            work = self._work.edit(self._work.require_whole(selector), keeps=keep or "inputs")
-        return replace(self, _work=work)
+            work = self._ir.strategy.edit(
+                self._ir.strategy.require_whole(selector), keeps=keep or "inputs"
+            )
+        return self._with(strategy=work)
 
     def stream(
         self, selector: Selector, name: str, priority: int | None = None, sms: int | None = None
@@ -248,11 +254,11 @@ class Graph(Displayed):
         with blame(origin):
             if name != COMPUTE_STREAM:
                 arguments.stream_name(name, default="")
-            budget = arguments.budget(self._budgets.get(name, StreamConfig()), priority, sms)
+            budget = arguments.budget(self._ir.streams.get(name, StreamConfig()), priority, sms)
             graph = self._naming([check_selector(selector)])
         amendment = DeferredRewrite(bound(selector), move, origin)
-        budgets = {n: each for n, each in {**self._budgets, name: budget}.items() if any(each)}
-        return replace(graph, _amendments=(*self._amendments, amendment), _budgets=budgets)
+        budgets = {n: each for n, each in {**self._ir.streams, name: budget}.items() if any(each)}
+        return graph._with(rewrites=(*self._ir.rewrites, amendment), streams=budgets)
 
     def wrap(self, selector: Selector, codec: Codec) -> "Graph":
         """Passes the selected transfers' values through `codec`: encoded to leave, decoded on arrival."""
@@ -274,30 +280,30 @@ class Graph(Displayed):
             node = replace(action.node, nbytes=forms(codecs, action.array)[-1].nbytes)
             return replace(action, node=node, codecs=codecs)
 
-        return replace(
-            self, _amendments=(*self._amendments, DeferredRewrite(transfers, encode, origin))
-        )
+        return self._with(rewrites=(*self._ir.rewrites, DeferredRewrite(transfers, encode, origin)))
 
     def _naming(self, selectors: Sequence[Selector]) -> "Graph":
         """Splits each backward of which a selector names a half, and requires that all then match."""
         halves = [
             position
             for selector in selectors
-            for position, passes in self._work.find(selector).items()
+            for position, passes in self._ir.strategy.find(selector).items()
             if 0 < len(passes - {"F"}) < 3
         ]
         graph = (
-            replace(self, _work=self._work.edit(halves, split_backward=True)) if halves else self
+            self._with(strategy=self._ir.strategy.edit(halves, split_backward=True))
+            if halves
+            else self
         )
         for selector in selectors:
             if not selector._names("KIND"):
-                graph._work.require(selector)
+                graph._ir.strategy.require(selector)
             elif not graph.select(selector):
-                raise no_match(selector, graph._dag.index)
+                raise no_match(selector, graph._ir.dag.index)
         return graph
 
     def _retag(self, changes: dict[int, dict[str, TagValue | None]]) -> "Graph":
-        tasks = list(self._work.tasks)
+        tasks = list(self._ir.strategy.tasks)
         changed: set[str] = set()
         for position, tags in changes.items():
             old = tasks[position].tags
@@ -306,8 +312,8 @@ class Graph(Displayed):
             tasks[position] = replace(tasks[position], tags=new)
         if not changed:
             return self
-        users = [(amendment.selector, amendment.origin) for amendment in self._amendments]
-        for order in self._orders:
+        users = [(amendment.selector, amendment.origin) for amendment in self._ir.rewrites]
+        for order in self._ir.orders:
             users += [(member, order.origin) for step in order.steps for member in step.members]
         for selector, origin in users:
             if named := sorted(tag for tag in changed if selector._names(tag)):
@@ -315,31 +321,15 @@ class Graph(Displayed):
                     f"This changes the tag {named[0]}, which {origin} has already selected by.\n"
                     "Put this directive before that one."
                 )
-        return replace(self, _work=StrategySpec(self._work.regions, tasks, self._work.tensor))
+        return self._with(
+            strategy=StrategySpec(self._ir.strategy.regions, tasks, self._ir.strategy.tensor)
+        )
 
-    # What follows from the edits
-
-    @cached_property
-    def _trace(self) -> RegionGraph:
-        with blame(self._divided_by):
-            return self._model.divided(self._work.pieces)
-
-    @cached_property
-    def _dag(self) -> Dag:
-        flow = Dataflow(self._model, self._trace, self._work, self._state)
-        return Dag(flow, self._orders, self._amendments)
-
-    @cached_property
-    def _upkeeps(self) -> dict[bool, Mapping[str, OptimizerCost]]:
-        return {}
-
-    def _upkeep(self, on_gpu: bool) -> Mapping[str, OptimizerCost]:
-        if on_gpu not in self._upkeeps:  # finding out takes a trial of the optimizer
-            self._upkeeps[on_gpu] = self._model.upkeep(on_gpu)
-        return self._upkeeps[on_gpu]
+    def _with(self, **changes: Any) -> "Graph":
+        return Graph(replace(self._ir, **changes))
 
     def __repr__(self) -> str:
-        work = self._work
+        work = self._ir.strategy
         tags = [tag for tag in work.index.positions if tag not in RESERVED]
         parts = [
             printing.count(len(work.regions), "region"),
@@ -354,6 +344,18 @@ class Graph(Displayed):
             mark = "" if edge.kind == "data" else " (order)"
             needs.setdefault(edge.target, []).append(edge.source + mark)
         return f"{repr(self)[1:-1]}\n{printing.node_table(self.nodes, needs)}"
+
+
+def graph_for(model: Model) -> Graph:
+    """The graph of `model` on one device, before any directive."""
+    regions = model.whole.regions
+    instances = (RegionInstance(index, 0, region.tags) for index, region in enumerate(regions))
+    return Graph(GraphIR(model, StrategySpec(regions, instances)))
+
+
+def ir_of(graph: Graph) -> GraphIR:
+    """The inside of `graph`. It is for Piper's own layers, and not public."""
+    return graph._ir
 
 
 def _in_order_of_data(node: Node) -> tuple[int | None, bool, int]:

@@ -8,7 +8,7 @@ from piper.costs.estimated import Estimated
 from piper.costs.symmetry import Sites
 from piper.directives.base import Directive, chain
 from piper.errors import PiperError
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
 from piper.ir.instructions import Program
 from piper.ir.nodes import Mesh, Node
 from piper.lowering.codegen import project
@@ -47,6 +47,16 @@ class Plan(Displayed):
         return "\n\n".join(map(str, self._programs))
 
 
+def programs_of(plan: Plan) -> tuple[Program, ...]:
+    """The program of each mesh. Like `costs_of`, it is for Piper's own layers, and not public."""
+    return plan._programs
+
+
+def costs_of(plan: Plan) -> Costs:
+    """The costs that guided the plan's order."""
+    return plan._costs
+
+
 def check_plan(plan: object) -> Plan:
     if not isinstance(plan, Plan):
         raise PiperError(
@@ -73,18 +83,18 @@ def compile(
     if memory_limit is not None:
         check_number("memory_limit, the bytes that each device has,", memory_limit)
     graph = (chain() if strategy is None else chain(strategy))(graph)
-    check_placement(graph._work)
-    dag, price, sites = graph._dag, costs._pricing(graph), Sites(graph, costs._topology)
+    check_placement(ir_of(graph).strategy)
+    dag, price, sites = ir_of(graph).dag, costs._pricing(graph), Sites(graph, costs._topology)
 
     def seconds(node: Node) -> float:
         """One order serves all replicas, so it is chosen for the slowest."""
         return max(price(node, site).seconds for site in sites.of(node))
 
     shares: dict[Mesh, list[Node]] = defaultdict(list)
-    for node in total_order(dag, Turns(dag, graph._trace.uncut, seconds), seconds):
+    for node in total_order(dag, Turns(dag, ir_of(graph).trace.uncut, seconds), seconds):
         for mesh in node.meshes:
             shares[mesh].append(node)
-    declarations = Declarations(graph._trace, graph._work, dag.flow)
+    declarations = Declarations(ir_of(graph).trace, ir_of(graph).strategy, dag.flow)
     programs = tuple(project(dag, declarations, shares[mesh], mesh) for mesh in sorted(shares))
     if not costs._host_computes:  # gloo has no launch order
         programs = order_launches(graph, programs, sites, costs, price)

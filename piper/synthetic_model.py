@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from piper.errors import StrategyError
-from piper.graph import Graph
+from piper.graph import Graph, graph_for, ir_of
 from piper.ir.arguments import positive
 from piper.ir.regions import (
     Array,
@@ -52,7 +52,7 @@ class _Model:
 
 
 def is_synthetic(graph: Graph) -> bool:
-    return isinstance(graph._model, _Model)
+    return isinstance(ir_of(graph).model, _Model)
 
 
 def synthetic(
@@ -100,4 +100,4 @@ def synthetic(
     )
     weights = {f"layer{i}": Weight(block(weight_bytes), trainable=True) for i in range(layers)}
     trace = RegionGraph(values, regions, feeds=(0, 1), reports=(layers + 1,))
-    return Graph._of(_Model(weights, trace))
+    return graph_for(_Model(weights, trace))

@@ -15,6 +15,7 @@ from piper.frontends.protocol import Reference
 from piper.frontends.util.arrays import on_host
 from piper.frontends.util.torch_settings import full_precision
 from piper.frontends.util.trees import Tree
+from piper.graph import Graph, ir_of
 from piper.plan import Plan, check_plan, compile
 from piper.runtime.control import gpus
 from piper.runtime.driver.launch import launch
@@ -85,7 +86,7 @@ def check(
 
 
 def without_dropout(plan: Plan, batch: Any) -> Plan:
-    model = check_plan(plan).graph._model
+    model = ir_of(check_plan(plan).graph).model
     if not isinstance(model, CapturedModel):
         return plan
     if empty := [key for key, array in model.arrays().items() if array.is_meta]:
@@ -93,8 +94,8 @@ def without_dropout(plan: Plan, batch: Any) -> Plan:
             f"The plain step needs the whole model, but it has no values for {printing.some(empty)}.\n"
             "Check a smaller model of the same kind."
         )
-    work = plan.graph._work
-    BatchSplitter(model, plan.graph._trace, work.replicas, work.microbatches).pieces(
+    work = ir_of(plan.graph).strategy
+    BatchSplitter(model, ir_of(plan.graph).trace, work.replicas, work.microbatches).pieces(
         model.read(batch)
     )
     if not model.whole_variant.random:
@@ -109,14 +110,14 @@ def without_dropout(plan: Plan, batch: Any) -> Plan:
 
 
 def in_full_precision(plan: Plan) -> Plan:
-    model = plan.graph._model
+    model = ir_of(plan.graph).model
     return _for_model(plan, model.in_full_precision()) if isinstance(model, CapturedModel) else plan
 
 
 def _for_model(plan: Plan, model: CapturedModel) -> Plan:
     """`plan` for a variation of its model. It is compiled again only if the regions are wired anew."""
-    graph = replace(plan.graph, _model=model)
-    if model.divided(plan.graph._work.pieces).wiring == plan.graph._trace.wiring:
+    graph = Graph(replace(ir_of(plan.graph), model=model))
+    if model.divided(ir_of(plan.graph).strategy.pieces).wiring == ir_of(plan.graph).trace.wiring:
         return replace(plan, graph=graph)
     return compile(graph)
 
@@ -125,7 +126,9 @@ def check_run(run: Run, batch: Any, tolerance: float | None = None) -> Check:
     """For a run that has taken no step."""
     model = run._model
     data = model.read(batch)
-    data.counts_alone = in_pieces = _is_defined_by_pieces(model, run.plan.graph._work.pieces)
+    data.counts_alone = in_pieces = _is_defined_by_pieces(
+        model, ir_of(run.plan.graph).strategy.pieces
+    )
     result = run._train(data, gradients=True)
     pieces = [piece for piece in result.pieces if piece.share]
     if not in_pieces:

@@ -19,6 +19,7 @@ from piper.costs.measured import (
     handing_over,
     model_of,
 )
+from piper.graph import ir_of
 from piper.plan import Plan
 from piper.timelines.timeline import Event, Timeline
 
@@ -115,7 +116,7 @@ def measured_costs(
             seconds = duration / slowdown(graph, node, hardware["sms"])
             seconds = max(seconds - handover(node), seconds / 4)  # both are uncertain
             if node.region is None:
-                updates[int(bool(graph._dag.actions[node.id].writes))] += (
+                updates[int(bool(ir_of(graph).dag.actions[node.id].writes))] += (
                     seconds,
                     weight_bytes(graph, node),
                 )

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from piper.graph import ir_of
 from piper.ir.instructions import Communication, Lane
-from piper.plan import Plan
+from piper.plan import Plan, programs_of
 from piper.simulation.memory import CATEGORIES, Memory
 from piper.timelines.launch_holds import Hold, Launch, find_holds
 from piper.timelines.timeline import Counter, Details, Kernel, Origin, Timeline
@@ -52,16 +53,16 @@ def timeline_of(
     in the lane. On GPUs, their earlier launches must be as far too. Until then it only waits.
     """
     graph = plan.graph
-    replicas = {d: at for program in plan._programs for at, d in enumerate(program.devices)}
+    replicas = {d: at for program in programs_of(plan) for at, d in enumerate(program.devices)}
     first = min(recording.start - offsets[device] for device, recording in recordings.items())
 
     def meeting(id: str, device: int) -> tuple[str, int]:
-        groups = graph._dag.actions[id].groups
+        groups = ir_of(graph).dag.actions[id].groups
         return id, next((group[0] for group in groups if device in group), replicas[device])
 
     starts: dict[Hashable, float] = defaultdict(float)
     launches: dict[int, list[Launch]] = {}
-    for program in plan._programs:
+    for program in programs_of(plan):
         launched = [each.node for each in program.instructions if isinstance(each, Communication)]
         for device in recordings.keys() & program.devices:
             ready = _ready(recordings[device].stamps, first + offsets[device])

@@ -14,7 +14,7 @@ from piper.autotune.results import Candidate, Candidates
 from piper.errors import PiperError
 from piper.graph import Graph
 from piper.ir.nodes import Selection
-from piper.plan import Plan
+from piper.plan import Plan, costs_of, programs_of
 from piper.timelines.comparison import Comparison
 from piper.timelines.simulator import simulate
 from piper.timelines.timeline import Timeline
@@ -201,14 +201,14 @@ def _nodes(selection: Selection) -> str:
 
 @_view.register
 def _(plan: Plan) -> str:
-    name = type(plan._costs).__name__.strip("_").lower()
-    expected = chart({f"by {name} costs": simulate(plan, plan._costs)})
+    name = type(costs_of(plan)).__name__.strip("_").lower()
+    expected = chart({f"by {name} costs": simulate(plan, costs_of(plan))})
     programs = [
         _folded(
             f"{printing.count(len(each.instructions), 'instruction')} of {group_name(each.devices)}",
             _listing(map(str, each.instructions)),
         )
-        for each in plan._programs[:16]
+        for each in programs_of(plan)[:16]
     ]
     return _title(plan) + _hovering(expected._drawing().svg(standalone=False)) + "".join(programs)
 

@@ -16,6 +16,8 @@ import piper
 from piper.cli.models import Subject
 from piper.cli.setting import STRATEGY, Report, Setting, command
 from piper.errors import PiperError
+from piper.graph import ir_of
+from piper.plan import programs_of
 from piper.timelines import serialize
 from piper.util import io, printing
 from piper.util.limits import check_devices
@@ -59,7 +61,7 @@ def plan(
     directive = setting.directive(graph)
     compiled, strategy = piper.compile(graph, directive, None, setting.limit), repr(directive)
     rows, programs = [["on", "instructions", "kernels", "messages"]], []
-    for program in compiled._programs:
+    for program in programs_of(compiled):
         nodes = [node for node in compiled.graph.nodes if program.devices in node.meshes]
         messages = sum(node.communicates for node in nodes)
         counts = [len(program.instructions), len(nodes) - messages, messages]
@@ -225,7 +227,7 @@ def open_trace(
 
 def _batches(subject: Subject) -> Iterator[Any]:
     if subject.batches is None:
-        model: Any = subject.graph._model
+        model: Any = ir_of(subject.graph).model
         return itertools.repeat(model.example.given.build())
     batches = iter(subject.batches)
     for first in batches:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from piper.costs.symmetry import Site, Topology
 from piper.errors import PiperError, SelectionError
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
 from piper.ir.ops import Op
 from piper.ir.selectors import Selector, check_selector, no_match
@@ -117,11 +117,15 @@ class Costs(ABC):
             share = cost.share / times if node.communicates else 1 - 1 / times
             return cost._replace(busy=cost.busy * times, loads=loads, share=share)
 
-        return within_budget if graph._budgets else price
+        return within_budget if ir_of(graph).streams else price
 
 
 def slowdown(graph: Graph, node: Node, device_sms: int | None) -> float:
-    return graph._budgets.get(node.stream, StreamConfig()).slowdown(node.communicates, device_sms)
+    return (
+        ir_of(graph)
+        .streams.get(node.stream, StreamConfig())
+        .slowdown(node.communicates, device_sms)
+    )
 
 
 def check_costs(costs: object) -> Costs:
@@ -172,7 +176,7 @@ class _Faster(Costs):
         return self._base._peak
 
     def _unlimited(self, graph: Graph) -> Pricing:
-        price, dag, speeds = self._base._pricing(graph), graph._dag, dict[str, float]()
+        price, dag, speeds = self._base._pricing(graph), ir_of(graph).dag, dict[str, float]()
         for selector, times in self._changes:
             if not (chosen := selector._find(dag.index)):
                 raise SelectionError(f"faster(...): {no_match(selector, dag.index)}")

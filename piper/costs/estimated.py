@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from piper.costs.base import Cost, Costs, Pricing
 from piper.costs.symmetry import Site
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
 from piper.ir.recomputation import kernels_of
 from piper.ir.regions import KernelInfo, OpCounts
@@ -21,7 +21,7 @@ class Link:
         if node.kind == "transfer":
             return Cost(node.nbytes * self.seconds_per_byte, self.latency)
         # In a ring, each of n members moves (n - 1) / n of something. The line is for n = 2.
-        members = len(graph._dag.actions[node.id].groups[0])
+        members = len(ir_of(graph).dag.actions[node.id].groups[0])
         moved = node.nbytes * 2 * (members - 1) / members
         return Cost(self.latency * (members - 1) + moved * self.seconds_per_byte)
 
@@ -33,14 +33,14 @@ def estimate(effort: OpCounts) -> float:
 
 def weight_bytes(graph: Graph, node: Node) -> int:
     """What each device updates."""
-    weights, ways = graph._model.weights, graph._dag.flow.division.ways
+    weights, ways = ir_of(graph).model.weights, ir_of(graph).dag.flow.division.ways
     trained = (name for name in node.weights if weights[name].trainable)
     return sum(weights[name].array.nbytes // ways.get(name, 1) for name in trained)
 
 
 def kernels_run_by(graph: Graph, node: Node) -> KernelInfo:
     assert node.region is not None
-    return kernels_of(graph._trace, node.region, node.keeps)
+    return kernels_of(ir_of(graph).trace, node.region, node.keeps)
 
 
 class Estimated(Costs):

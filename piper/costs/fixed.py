@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from piper.costs.base import H100_SMS, Cost, Costs, Pricing
 from piper.costs.symmetry import Site
 from piper.errors import PiperError
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
 from piper.util.limits import check_printable
 
@@ -39,13 +39,13 @@ class Fixed(Costs):
                 raise PiperError(f"Fixed({field.name}={value!r}): a cost is 0 or more seconds.")
 
     def _unlimited(self, graph: Graph) -> Pricing:
-        regions = graph._trace.regions
+        regions = ir_of(graph).trace.regions
         layers: list[object] = [region.tags.get("LAYER") for region in regions]
         if all(layer is None for layer in layers):
             layers = [next(iter(region.tags.items()), None) for region in regions]
         if all(layer is None for layer in layers):
             layers = [0] * len(regions)
-        uncut = graph._trace.uncut
+        uncut = ir_of(graph).trace.uncut
         forward = _divisors(layers, uncut, range(len(regions)))
         backward = _divisors(layers, uncut, [i for i, r in enumerate(regions) if r.has_backward])
         seconds = {"F": self.F, "BI": self.BI, "BW": self.BW, "B": self.BI + self.BW}

@@ -16,7 +16,7 @@ from piper.costs.estimated import estimate, kernels_run_by, weight_bytes
 from piper.costs.hosts import Hosts
 from piper.costs.symmetry import Site
 from piper.errors import PiperError
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
 from piper.ir.regions import KernelInfo
 from piper.kernel_model.regions import Target
@@ -55,7 +55,7 @@ class Handover(NamedTuple):
 
 def handing_over(graph: Graph, by_part: Sequence[Handover]) -> Callable[[Node], float]:
     """The seconds of each pass or update that go to that."""
-    flow, weights = graph._dag.flow, graph._model.weights
+    flow, weights = ir_of(graph).dag.flow, ir_of(graph).model.weights
     lent = {
         name: (array.accumulator.nbytes, bucket)
         for bucket in flow.buckets
@@ -81,7 +81,7 @@ def handing_over(graph: Graph, by_part: Sequence[Handover]) -> Callable[[Node], 
 def model_of(graph: Graph) -> str:
     """Equal for graphs of one model, however they are cut."""
     weights = [
-        (name, str(w.array), w.trainable) for name, w in sorted(graph._model.weights.items())
+        (name, str(w.array), w.trainable) for name, w in sorted(ir_of(graph).model.weights.items())
     ]
     return hashlib.sha1(repr(weights).encode()).hexdigest()
 
@@ -89,7 +89,7 @@ def model_of(graph: Graph) -> str:
 def family_of(graph: Graph, node: Node) -> str:
     """Equal for the regions of one layer, whatever the size of their microbatch."""
     assert node.region is not None
-    region = graph._trace.regions[node.region]
+    region = ir_of(graph).trace.regions[node.region]
     return f"{region.part} {region.tags}"
 
 
@@ -176,7 +176,7 @@ class Measured(Costs):
             raise PiperError(
                 "These costs were measured on another model.\nCalibrate a run of this one."
             )
-        work, known = graph._work, dict[object, float]()
+        work, known = ir_of(graph).strategy, dict[object, float]()
         handover = handing_over(graph, self._handovers)
         # CPU workers are taken to share one host, with as many threads each as were measured.
         share = self.hardware["threads"] / self.hardware["cores"] if self._host_computes else 0.0
@@ -196,7 +196,7 @@ class Measured(Costs):
                 lines = self._network if crosses else self._links
                 return self._communication(graph, node, lines, stealing=crowding >= 1)
             if node.region is None:
-                changes = not graph._dag.actions[node.id].writes
+                changes = not ir_of(graph).dag.actions[node.id].writes
                 last, earlier = self._update_seconds_per_byte
                 rate = last if changes else earlier
                 seconds = weight_bytes(graph, node) * rate + handover(node)
@@ -216,7 +216,7 @@ class Measured(Costs):
         meetings = kinds.total() - kinds["compute"] - kinds["transfer"]
         often = min(1.0, meetings / kinds["compute"])
         passing = math.sqrt(often * max(0.0, self._jitter**2 - self._unevenness**2))
-        sizes = [len(mesh) for mesh in graph._work.meshes]
+        sizes = [len(mesh) for mesh in ir_of(graph).strategy.meshes]
         return 1 + math.hypot(self._unevenness * _most(sum(sizes)), passing * _most(sizes[0]))
 
     def _communication(
@@ -231,7 +231,7 @@ class Measured(Costs):
             moved, latency, steps = float(node.nbytes), line.latency, 0.0
         else:
             # In a ring, each of n members moves (n - 1) / n of something. The line is for n = 2.
-            members = len(graph._dag.actions[node.id].groups[0])
+            members = len(ir_of(graph).dag.actions[node.id].groups[0])
             moved = node.nbytes * 2 * (members - 1) / members
             latency, steps = 0.0, line.latency * (members - 1)
         busy = (moving := moved * line.seconds_per_byte) + steps

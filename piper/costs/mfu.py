@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
 from piper.kernel_model.regions import RegionOpLists
 
 if TYPE_CHECKING:
@@ -12,10 +12,10 @@ if TYPE_CHECKING:
 def ideal_seconds(graph: Graph, device: "Device") -> float:
     """On all devices together. As in PaLM's MFU (Chowdhery et al., 2022), attention counts in full,
     and work that is repeated, by recomputation or within a tensor-parallel group, counts once."""
-    listings, work = RegionOpLists(graph, "unfused"), graph._work
+    listings, work = RegionOpLists(graph, "unfused"), ir_of(graph).strategy
     return work.pieces * sum(
         each.flops * each.calls / device._rate(each.dtype) * (work.tensor if region.shared else 1)
-        for index, region in enumerate(graph._trace.regions)
+        for index, region in enumerate(ir_of(graph).trace.regions)
         for pass_ in ("F", "B")
         for each in listings.of_region(index).passes[pass_]
         if each.flops

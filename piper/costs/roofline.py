@@ -9,7 +9,7 @@ from piper.costs.base import Cost, Costs, Pricing, check_number
 from piper.costs.cluster import Cluster, Device, Traffic, Wiring
 from piper.costs.symmetry import Site
 from piper.errors import PiperError
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
 from piper.ir.op_lists import Operator, OpList
 from piper.ir.ops import Op
@@ -108,8 +108,12 @@ class Roofline(Costs):
 
     def _update(self, graph: Graph, node: Node) -> float:
         """The first round clears and measures the gradients, and the last applies them."""
-        action, weights, flow = graph._dag.actions[node.id], graph._model.weights, graph._dag.flow
-        upkeep, moved = graph._upkeep(on_gpu=True), 0.0
+        action, weights, flow = (
+            ir_of(graph).dag.actions[node.id],
+            ir_of(graph).model.weights,
+            ir_of(graph).dag.flow,
+        )
+        upkeep, moved = ir_of(graph).optimizer_costs(on_gpu=True), 0.0
         for name in (name for name in node.weights if weights[name].trainable):
             nbytes = weights[name].array.nbytes
             applying = upkeep[name].moved if name in upkeep else 3 * nbytes

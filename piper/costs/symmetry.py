@@ -12,7 +12,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
 from piper.ir.nodes import Mesh, Node
 
 Numbers = NDArray[np.int64]
@@ -53,12 +53,12 @@ class Site:
 
 class Sites:
     def __init__(self, graph: Graph, topology: Topology | None) -> None:
-        self._actions = graph._dag.actions
-        meshes = graph._work.meshes
+        self._actions = ir_of(graph).dag.actions
+        meshes = ir_of(graph).strategy.meshes
         self._colours = {device: at for at, mesh in enumerate(meshes) for device in mesh}
         if topology:
             topology.check(sorted(self._colours))
-            self._refine(topology, {self._pattern(node) for node in graph._dag.nodes})
+            self._refine(topology, {self._pattern(node) for node in ir_of(graph).dag.nodes})
         members: dict[int, list[int]] = defaultdict(list)
         for device, colour in self._colours.items():
             members[colour].append(device)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
 
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
 from piper.ir.expert_kernels import ExpertKernels
 from piper.ir.nodes import Node
 from piper.ir.op_lists import Allocation, Operator, Operators, OpList, holding
@@ -26,7 +26,7 @@ class RegionOpLists:
 
     def of(self, node: Node) -> OpList:
         assert node.region is not None and node.microbatch is not None
-        work = self._graph._work
+        work = ir_of(self._graph).strategy
         sharding = work.tasks[node.microbatch * len(work.regions) + node.region].sharding
         if sharding is None:
             return self.of_region(node.region, node.keeps)
@@ -38,7 +38,7 @@ class RegionOpLists:
     ) -> OpList:
         if found := self._by_region.get((index, keeps, ways, capacity)):
             return found
-        trace = self._graph._trace
+        trace = ir_of(self._graph).trace
         region = trace.regions[index]
         sides = region.inputs, region.outputs, region.gradient_outputs, region.gradient_inputs
         arrays = [tuple(trace.values[value] for value in side) for side in sides]

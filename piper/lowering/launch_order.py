@@ -15,7 +15,7 @@ from itertools import pairwise
 
 from piper.costs.base import Costs, Pricing
 from piper.costs.symmetry import Sites
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
 from piper.ir.instructions import (
     Communication,
     Compute,
@@ -45,7 +45,9 @@ def order_launches(
     if costs._is_rough:
         seconds = _spaced(network.vertices, seconds, ends)
     starts = _by_node(network, seconds)
-    return tuple(_rearranged(each, _launch_order(graph._dag, each, starts)) for each in programs)
+    return tuple(
+        _rearranged(each, _launch_order(ir_of(graph).dag, each, starts)) for each in programs
+    )
 
 
 def _spaced(

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from piper.costs.symmetry import Site, Sites
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
 from piper.ir.instructions import (
     COMPUTE,
     Communication,
@@ -78,7 +78,7 @@ class EventGraph:
         self.vertices: list[Vertex] = []
         self._sites, self._host_computes = sites, host_computes
         self._devices = [_Device() for _ in sites.classes]
-        actions = graph._dag.actions
+        actions = ir_of(graph).dag.actions
         for meeting in walk(programs):
             program, instruction = meeting[0]
             if isinstance(instruction, Record):

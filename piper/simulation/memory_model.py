@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from piper.errors import PiperError
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
 from piper.ir.instructions import (
     COMPUTE,
     Allocate,
@@ -180,7 +180,10 @@ class _Follower:
                 self.release(storage)
 
     def gradient_bytes(self, instruction: Compute) -> int:
-        flow, region = self.graph._dag.flow, self.graph._trace.regions[instruction.region]
+        flow, region = (
+            ir_of(self.graph).dag.flow,
+            ir_of(self.graph).trace.regions[instruction.region],
+        )
         buckets = [flow.buckets[flow.buffers[name].bucket] for name in instruction.changes]
         return sum(
             bucket.layout.arrays[name].accumulator.nbytes
@@ -194,17 +197,19 @@ class _Follower:
         graph = self.graph
         match instruction:
             case Load(_, slot):
-                nbytes = graph._trace.values[slot.value].nbytes
+                nbytes = ir_of(graph).trace.values[slot.value].nbytes
                 self.hold(str(slot), self.allocate(nbytes, _ACTIVATIONS))
             case Allocate(_, value, (role, number)):
-                bucket = graph._dag.flow.buckets[number]
+                bucket = ir_of(graph).dag.flow.buckets[number]
                 nbytes = bucket.layout.nbytes // (bucket.layout.ways if "shard" in role else 1)
                 if role != "weights":
                     self.hold(value, self.allocate(nbytes * bucket.layout.widening, _GRADIENTS))
                 elif not is_resident(bucket):
                     self.hold(value, self.allocate(nbytes, _WEIGHTS))
             case Receive(node, _, [value], like, codecs) if like:
-                nbytes = graph._trace.values[like.value].nbytes + graph[node].nbytes * bool(codecs)
+                nbytes = ir_of(graph).trace.values[like.value].nbytes + graph[node].nbytes * bool(
+                    codecs
+                )
                 self.hold(value, self.allocate(nbytes, _COMMUNICATION))
             case Send(node, _, [operand], _, codecs):
                 if codecs or len(operand) > 1:

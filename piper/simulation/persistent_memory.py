@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
 from piper.ir.nodes import Mesh
 from piper.ir.regions import OptimizerCost
 from piper.passes.buckets import Bucket
@@ -17,8 +17,8 @@ def _updated(
     graph: Graph, mesh: Mesh, on_gpu: bool
 ) -> Iterator[tuple[OptimizerCost, float, float]]:
     """For each weight that trains: a device's mean share of it, and the largest piece in a shard."""
-    upkeep, weights = graph._upkeep(on_gpu), graph._model.weights
-    for bucket in reversed(graph._dag.flow.buckets):
+    upkeep, weights = ir_of(graph).optimizer_costs(on_gpu), ir_of(graph).model.weights
+    for bucket in reversed(ir_of(graph).dag.flow.buckets):
         if bucket.trained and mesh in bucket.meshes:
             for name, array in reversed(list(bucket.layout.arrays.items())):
                 piece = min(array.size, bucket.layout.shard_size) / max(1, weights[name].array.size)
@@ -26,7 +26,7 @@ def _updated(
 
 
 def lasting_state(graph: Graph, mesh: Mesh, on_gpu: bool) -> dict[str, int]:
-    flow, weights = graph._dag.flow, graph._model.weights
+    flow, weights = ir_of(graph).dag.flow, ir_of(graph).model.weights
     whole = {name: weights[name].array.nbytes for name, at in flow.homes.items() if mesh in at}
     shards = gradients = 0
     for bucket in (bucket for bucket in flow.buckets if mesh in bucket.meshes):

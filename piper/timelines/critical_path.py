@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from piper.costs.symmetry import Sites
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
+from piper.plan import programs_of
 from piper.simulation.event_graph import EventGraph
 from piper.timelines.tracks import Row
 
@@ -44,7 +45,7 @@ class Findings(NamedTuple):
 
 
 def explain(timeline: "Timeline", plan: "Plan") -> Findings:
-    laid, pairs = _Overlay(timeline, plan), plan.graph._dag.constraints.pairs
+    laid, pairs = _Overlay(timeline, plan), ir_of(plan.graph).dag.constraints.pairs
     path = list(laid.critical_path())[::-1]
     return Findings(_joined(laid.gaps()), path, _shapes(plan.graph), pairs, timeline.mfu)
 
@@ -86,14 +87,14 @@ def _continues(first: Gap, second: Gap) -> bool:
 
 def _shapes(graph: Graph) -> dict[str, str]:
     """As in the example batch."""
-    trace = graph._trace
+    trace = ir_of(graph).trace
 
     def listed(values: Sequence[int]) -> str:
         return ", ".join(str(trace.values[value]) for value in values)
 
     regions = [f"({listed(each.inputs)}) -> ({listed(each.outputs)})" for each in trace.regions]
     found = {}
-    for id, action in graph._dag.actions.items():
+    for id, action in ir_of(graph).dag.actions.items():
         if array := action.array or (action.like and trace.values[action.like.value]):
             found[id] = str(array)
         elif action.node.region is not None and not action.node.communicates:
@@ -107,7 +108,7 @@ class _Overlay:
     def __init__(self, timeline: "Timeline", plan: "Plan") -> None:
         self._sites = sites = Sites(plan.graph, timeline._topology)
         self._network = EventGraph(
-            plan.graph, plan._programs, sites, timeline._origin.host_computes
+            plan.graph, programs_of(plan), sites, timeline._origin.host_computes
         )
         self._rows = [timeline._row_of[devices[0]] for devices in sites.classes]
         self._step_time, self._graph, self._hold = timeline.step_time, plan.graph, timeline._hold

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from piper.costs.base import Cost, Costs, Pricing
 from piper.costs.symmetry import Site, Topology
 from piper.errors import PiperError
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
 from piper.kernel_model.regions import Target
 from piper.timelines.timeline import Timeline
@@ -55,8 +55,8 @@ class Replay(Costs):
     def _unlimited(self, graph: Graph) -> Pricing:
         timeline = self.timeline
         known = timeline._details.host if self._host_computes else {}
-        for mesh in graph._work.meshes:
-            wanted = {node.id for node in graph._dag.nodes if mesh in node.meshes}
+        for mesh in ir_of(graph).strategy.meshes:
+            wanted = {node.id for node in ir_of(graph).dag.nodes if mesh in node.meshes}
             for row in {timeline._row_of.get(device) for device in mesh}:
                 if row is None or wanted != row.times.keys():
                     raise PiperError(

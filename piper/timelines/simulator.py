@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from piper.costs.base import Costs, check_costs
 from piper.costs.symmetry import Sites
-from piper.plan import Plan, check_plan
+from piper.plan import Plan, check_plan, programs_of
 from piper.simulation.event_graph import EventGraph, Showing
 from piper.simulation.event_loop import schedule
 from piper.simulation.memory import Memory
@@ -22,9 +22,9 @@ def simulate(plan: Plan, costs: Costs) -> Timeline:
     """The timeline that `plan` would have if everything took as long as `costs` say."""
     graph = check_plan(plan).graph
     price, sites = check_costs(costs)._pricing(graph), Sites(graph, costs._topology)
-    network = EventGraph(graph, plan._programs, sites, costs._host_computes, costs._stops_host)
+    network = EventGraph(graph, programs_of(plan), sites, costs._host_computes, costs._stops_host)
     starts, ends = schedule(network.vertices, price)
-    replicas = {d: at for program in plan._programs for at, d in enumerate(program.devices)}
+    replicas = {d: at for program in programs_of(plan) for at, d in enumerate(program.devices)}
     rows = [
         (
             devices,
@@ -37,7 +37,7 @@ def simulate(plan: Plan, costs: Costs) -> Timeline:
     @bulk
     def memory(timeline: Timeline) -> dict[int, Memory]:
         found: dict[int, Memory] = {}
-        for mesh, held in occupancy(graph, plan._programs, costs._target).items():
+        for mesh, held in occupancy(graph, programs_of(plan), costs._target).items():
             by_row = {row: held.over(row) for row in {timeline._row_of[d] for d in mesh}}
             found |= {device: by_row[timeline._row_of[device]] for device in mesh}
         return found

@@ -8,6 +8,7 @@ from piper.errors import BatchError, LaunchError
 from piper.frontends.captured.batches import Batch
 from piper.frontends.captured.microbatching import Outline
 from piper.frontends.captured.model import CapturedModel
+from piper.graph import ir_of
 from piper.plan import Plan
 from piper.runtime.checkpoint.saving import storable
 from piper.runtime.checkpoint.tensors import fingerprint
@@ -31,7 +32,7 @@ def check_plans(plan: Plan, ranks: Ranks) -> None:
     """With different plans, they would wait for each other in vain, or train two models as one."""
     if ranks.size == 1:
         return
-    model, trace = plan.graph._model, plan.graph._trace
+    model, trace = ir_of(plan.graph).model, ir_of(plan.graph).trace
     assert isinstance(model, CapturedModel)
     options = [each for each in vars(model.options).values() if not callable(each)]
     ours = {

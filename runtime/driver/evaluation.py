@@ -15,7 +15,8 @@ from piper.evaluation import beside
 from piper.frontends.captured import staleness
 from piper.frontends.captured.batches import Batch
 from piper.frontends.util.arrays import on_host
-from piper.plan import Plan, compile
+from piper.graph import ir_of
+from piper.plan import Plan, compile, programs_of
 from piper.runtime.checkpoint.tensors import fingerprint
 from piper.runtime.control.pool import START_UP_SECONDS, Request, WorkerPool
 from piper.runtime.driver import consistency
@@ -51,7 +52,7 @@ class Evaluations:
 
     def _plan(self, batch: Batch, outputs: Callable[..., Any] | None) -> Plan:
         graph, model = self._training.plan.graph, self._training.model
-        if (pieces := graph._work.pieces) > 1:
+        if (pieces := ir_of(graph).strategy.pieces) > 1:
             batch = batch.filled(pieces) if batch.rows else model.example
         # Ranks may have batches of different shapes, by which the order must not go.
         return compile(beside(graph, model.evaluation(batch, outputs)), costs=Fixed(1, 1, 1))
@@ -65,7 +66,7 @@ class Evaluations:
             self._passes.popitem(last=False)
         alive = {each.number for each in self._passes.values()}
         requests: dict[int, Request] = {}
-        for program in plan._programs:
+        for program in programs_of(plan):
             given = (number, assignment(plan, program), alive)
             requests |= dict.fromkeys(program.devices, ("add_evaluation", given))
         workers.tell(requests, START_UP_SECONDS)

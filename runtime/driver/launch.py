@@ -5,6 +5,7 @@ from typing import Any, cast
 
 from piper.errors import LaunchError
 from piper.frontends.captured.model import CapturedModel
+from piper.graph import ir_of
 from piper.plan import Plan
 from piper.runtime.checkpoint import generations
 from piper.runtime.checkpoint.initial_weights import InitialWeights
@@ -63,7 +64,7 @@ def launch(
 
         def prepare() -> str:
             preflight.check(plan, kind, ranks, options)
-            origins.append(InitialWeights(cast(CapturedModel, plan.graph._model), weights))
+            origins.append(InitialWeights(cast(CapturedModel, ir_of(plan.graph).model), weights))
             return origins[0].summary
 
         try:

@@ -6,8 +6,9 @@ from collections import Counter
 from piper.errors import LaunchError
 from piper.frontends.captured.model import CapturedModel
 from piper.frontends.protocol import Compilable
+from piper.graph import ir_of
 from piper.ir.expert_kernels import ExpertKernels
-from piper.plan import Plan, check_plan
+from piper.plan import Plan, check_plan, programs_of
 from piper.runtime.control import gpus
 from piper.runtime.control.control_plane import Ranks
 from piper.runtime.control.pool import LaunchOptions
@@ -19,7 +20,7 @@ MOST_STREAMS = 32
 
 
 def check(plan: Plan, kind: str, ranks: Ranks, options: LaunchOptions) -> None:
-    model = check_plan(plan).graph._model
+    model = ir_of(check_plan(plan).graph).model
     if not isinstance(model, CapturedModel):
         raise LaunchError("A synthetic graph has no kernels.\nSimulate it, or capture a model.")
     if ranks.size not in (1, len(plan.devices)):
@@ -31,7 +32,7 @@ def check(plan: Plan, kind: str, ranks: Ranks, options: LaunchOptions) -> None:
         _check_gpus(plan, ranks, options.share_gpus)
         _check_streams(plan)
     _check_budgets(plan, model, kind)
-    for region in plan.graph._trace.regions if options.compile_kernels else ():
+    for region in ir_of(plan.graph).trace.regions if options.compile_kernels else ():
         own = region.kernels
         for code in own.tiles.values() if isinstance(own, ExpertKernels) else [own]:
             if not isinstance(code, Compilable):
@@ -52,7 +53,7 @@ def _check_gpus(plan: Plan, ranks: Ranks, may_share: bool) -> None:
             f'has none.\nStart one rank for each GPU, or pass {sharing}device="cpu".'
         )
     if ranks.size == 1 and (last := plan.devices[-1]) >= count:
-        placed = next(p for p, _ in plan.graph._work.placed if last in p.mesh)
+        placed = next(p for p, _ in ir_of(plan.graph).strategy.placed if last in p.mesh)
         raise LaunchError(
             f"{placed.origin or 'The plan'} uses device {last}, but this machine has "
             f'{printing.count(count, "GPU")}.\nPass {sharing}device="cpu" to run it on CPU workers.'
@@ -62,7 +63,7 @@ def _check_gpus(plan: Plan, ranks: Ranks, may_share: bool) -> None:
 def _check_streams(plan: Plan) -> None:
     """Each lane takes a CUDA stream, and each process group another."""
     groups = Counter(device for channel in channels(plan) for device in channel.devices)
-    for program in plan._programs:
+    for program in programs_of(plan):
         lanes = {each.lane for each in program.instructions if hasattr(each, "lane")}
         device = max(program.devices, key=groups.__getitem__)
         if (streams := len(lanes) + groups[device]) > MOST_STREAMS:
@@ -77,10 +78,12 @@ def _check_streams(plan: Plan) -> None:
 def _check_budgets(plan: Plan, model: CapturedModel, kind: str) -> None:
     """Says where a stream's priority or SMs cannot take effect."""
     graph = plan.graph
-    for name, budget in graph._budgets.items():
+    for name, budget in ir_of(graph).streams.items():
         nodes = [node for node in graph.nodes if node.stream == name and not node.communicates]
         parts = {
-            graph._trace.regions[node.region].part for node in nodes if node.region is not None
+            ir_of(graph).trace.regions[node.region].part
+            for node in nodes
+            if node.region is not None
         }
         foreign = any(getattr(model.parts[at].part, "has_own_stream", False) for at in parts)
         if kind == "cpu" or foreign:

@@ -11,6 +11,7 @@ from piper.costs import Measured
 from piper.errors import LaunchError
 from piper.frontends.captured.batches import Batch
 from piper.frontends.watching.snapshots import TRACING
+from piper.graph import ir_of
 from piper.plan import Plan
 from piper.runtime.checkpoint import generations, loading
 from piper.runtime.checkpoint.initial_weights import InitialWeights
@@ -87,7 +88,7 @@ class Run:
     @property
     def data_ranks(self) -> int:
         """How many parts make the whole batch under `local=True`. It is 1 without `torchrun`."""
-        return self.plan.graph._work.replicas if self._workers.ranks.size > 1 else 1
+        return ir_of(self.plan.graph).strategy.replicas if self._workers.ranks.size > 1 else 1
 
     @property
     def data_rank(self) -> int:

@@ -13,7 +13,8 @@ from piper.errors import CheckpointError
 from piper.frontends.captured.model import CapturedModel
 from piper.frontends.state.shard_spec import OPTIMIZER, ShardMetadata, joined
 from piper.frontends.state.state_dict import Reader
-from piper.plan import Plan
+from piper.graph import ir_of
+from piper.plan import Plan, programs_of
 from piper.runtime.checkpoint import generations, loading, locks, manifest, weight_files
 from piper.runtime.checkpoint.loading import Progress
 from piper.runtime.checkpoint.saving import Encoder, PendingSave, distinct, drafting, storable
@@ -29,11 +30,11 @@ Wanted = dict[str, list[tuple[int, ShardMetadata]]]
 class StateTransfer:
     def __init__(self, plan: Plan, workers: WorkerPool) -> None:
         """Only works out what each of this process's workers is to hold."""
-        model = plan.graph._model
+        model = ir_of(plan.graph).model
         assert isinstance(model, CapturedModel)
         self.plan, self.model, self.workers = plan, model, workers
         self._allotments = allotments(plan, model, workers.own)
-        self.witnesses = plan.graph._dag.flow.witnesses[0]
+        self.witnesses = ir_of(plan.graph).dag.flow.witnesses[0]
         """Devices that own every weight once between them."""
         self.host: dict[str, torch.Tensor] = {}
         """The weights that this process computes with."""
@@ -75,7 +76,7 @@ class StateTransfer:
         workers.ask(dict.fromkeys(workers.devices, ("vacate", (needed,))), START_UP_SECONDS)
         workers.connect(needed)
         requests: dict[int, Request] = {}
-        for program in plan._programs:
+        for program in programs_of(plan):
             for device in set(program.devices).intersection(workers.own):
                 given = (self._allotments[device].holdings, stock.notes, assignment(plan, program))
                 requests[device] = ("settle", given)

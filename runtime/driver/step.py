@@ -14,8 +14,9 @@ from piper.frontends.captured.batches import Batch, Microbatch, Tensors
 from piper.frontends.captured.microbatching import BatchSplitter
 from piper.frontends.captured.model import MOST_VARIANTS, CapturedModel
 from piper.frontends.state.shard_spec import joined
+from piper.graph import ir_of
 from piper.ir.instructions import Load
-from piper.plan import Plan
+from piper.plan import Plan, programs_of
 from piper.profiling.recording import timeline_of
 from piper.runtime.control.pool import START_UP_SECONDS, Request, WorkerPool
 from piper.runtime.driver import consistency
@@ -57,23 +58,28 @@ class Outcome:
 class StepRunner:
     def __init__(self, plan: Plan, workers: WorkerPool, number: int | None = None) -> None:
         """`number` is that of an evaluation in the workers."""
-        graph, model = plan.graph, plan.graph._model
+        graph, model = plan.graph, ir_of(plan.graph).model
         assert isinstance(model, CapturedModel)
         self.plan, self.model, self.number, self._workers = plan, model, number, workers
         self._dealer = BatchSplitter(
-            model, graph._trace, graph._work.replicas, graph._work.microbatches
+            model,
+            ir_of(graph).trace,
+            ir_of(graph).strategy.replicas,
+            ir_of(graph).strategy.microbatches,
         )
         self._bound: OrderedDict[int, None] = OrderedDict()
-        self._programs = {device: each for each in plan._programs for device in each.devices}
+        self._programs = {device: each for each in programs_of(plan) for device in each.devices}
         self._own = [device for device in workers.own if device in self._programs]
         self._loads = {
             program.devices: [each.slot for each in program.instructions if isinstance(each, Load)]
-            for program in plan._programs
+            for program in programs_of(plan)
         }
 
     def seat(self, device: int) -> tuple[int, int]:
         """Its replica, and its place in that replica's tensor-parallel group."""
-        return divmod(self._programs[device].devices.index(device), self.plan.graph._work.tensor)
+        return divmod(
+            self._programs[device].devices.index(device), ir_of(self.plan.graph).strategy.tensor
+        )
 
     def run(self, batch: Any, turn: StepRequest, host: Tensors, data_rank: int) -> Outcome:
         trains = self.number is None
@@ -89,7 +95,7 @@ class StepRunner:
         offsets = self._workers.clock_offsets() if turn.profile else {}
         outputs = self._walk(pieces, turn, host, settings)
         reports = self._reports(pieces, outputs)
-        counted = [outputs[device] for device in self.plan.graph._dag.flow.witnesses[0]]
+        counted = [outputs[device] for device in ir_of(self.plan.graph).dag.flow.witnesses[0]]
         recordings = {d: o.recording for d, o in outputs.items() if o.recording}
         return Outcome(
             pieces,
@@ -147,7 +153,7 @@ class StepRunner:
             spare = [serial for serial in self._bound if serial not in used]
             dropped = spare[: max(0, len(spare) + len(used) - MOST_VARIANTS)]
             requests: dict[int, Request] = {}
-            for program in self.plan._programs:
+            for program in programs_of(self.plan):
                 if own := set(program.devices).intersection(self._own):
                     bindings = {serial: binding(trace, program) for serial, trace in new.items()}
                     requests |= dict.fromkeys(own, ("bind", (bindings, dropped, self.number)))
@@ -173,7 +179,7 @@ class StepRunner:
             turn.name, lambda: feeds.update(batches.feeds(pieces, host, wanted)), START_UP_SECONDS
         )
         largest = max(pieces, key=lambda p: sum(x.numel() for x in p.data.leaves)).variant.serial
-        witnesses, requests = self.plan.graph._dag.flow.witnesses[0], {}
+        witnesses, requests = ir_of(self.plan.graph).dag.flow.witnesses[0], {}
         for device in self._own:
             indices, rank = self._indices(device), self.seat(device)[1]
             own = [pieces[index] for index in indices]

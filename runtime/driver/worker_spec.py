@@ -9,11 +9,12 @@ from piper.frontends.captured.model import CapturedModel
 from piper.frontends.protocol import Code
 from piper.frontends.state.shard_spec import FlatShard
 from piper.frontends.state.state_dict import LocalParams
+from piper.graph import ir_of
 from piper.ir.instructions import Communication, Compute, Program
 from piper.ir.recomputation import kernels_of
 from piper.ir.regions import RegionGraph
 from piper.passes.buckets import Bucket, ShardCoord
-from piper.plan import Plan
+from piper.plan import Plan, programs_of
 from piper.runtime.devices.base import ProcessGroupKey
 from piper.runtime.messages import Assignment, Binding
 from piper.runtime.worker.communication import channel_of
@@ -24,8 +25,8 @@ from piper.runtime.worker.state import StateSpec
 def channels(plan: Plan) -> list[ProcessGroupKey]:
     """Every process group that the plan uses, in the one order in which all workers make them."""
     found = {
-        channel_of(instruction, program, device, plan.graph._budgets)
-        for program in plan._programs
+        channel_of(instruction, program, device, ir_of(plan.graph).streams)
+        for program in programs_of(plan)
         for instruction in program.instructions
         if isinstance(instruction, Communication)
         for device in program.devices
@@ -34,7 +35,7 @@ def channels(plan: Plan) -> list[ProcessGroupKey]:
 
 
 def assignment(plan: Plan, program: Program) -> Assignment:
-    return Assignment(program, plan.graph._budgets, plan.graph._dag.flow.counts_faults)
+    return Assignment(program, ir_of(plan.graph).streams, ir_of(plan.graph).dag.flow.counts_faults)
 
 
 @dataclass(frozen=True)
@@ -55,10 +56,12 @@ class WorkerSpec:
 def allotments(plan: Plan, model: CapturedModel, devices: Sequence[int]) -> dict[int, WorkerSpec]:
     """For those of `devices` that the plan uses. Replicas get the same, unless they hold shards."""
     found = {}
-    for program in plan._programs:
+    for program in programs_of(plan):
         made: dict[int, WorkerSpec] = {}
         for device in set(devices).intersection(program.devices):
-            replica = program.devices.index(device) if plan.graph._dag.flow.division.ways else 0
+            replica = (
+                program.devices.index(device) if ir_of(plan.graph).dag.flow.division.ways else 0
+            )
             if replica not in made:
                 made[replica] = _allotment(plan, model, program, replica)
             found[device] = made[replica]
@@ -66,7 +69,7 @@ def allotments(plan: Plan, model: CapturedModel, devices: Sequence[int]) -> dict
 
 
 def _allotment(plan: Plan, model: CapturedModel, program: Program, replica: int) -> WorkerSpec:
-    flow, mesh = plan.graph._dag.flow, program.devices
+    flow, mesh = ir_of(plan.graph).dag.flow, program.devices
     ways = flow.division.ways
     held = [name for name, homes in flow.homes.items() if mesh in homes]
     owned = [n for n in held if n not in ways and flow.homes[n][0] == mesh and replica == 0]

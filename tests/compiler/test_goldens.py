@@ -12,6 +12,8 @@ import pytest
 import piper
 from piper import chain, place, recipe, replicate, shard, shard_tensor, split, where
 from piper.evaluation import beside
+from piper.graph import ir_of
+from piper.plan import programs_of
 from support.mixture import mixture
 
 COSTS = piper.costs.Fixed(1, 1, 1, 0.25)
@@ -46,7 +48,7 @@ def described(strategy, plan):
     """The graph, the groups of each collective, and the instructions."""
     collectives = {
         each.node: each.groups
-        for program in plan._programs
+        for program in programs_of(plan)
         for each in program.instructions
         if hasattr(each, "groups")
     }
@@ -78,5 +80,5 @@ def test_training(name):
 def test_evaluation():
     strategy = recipe(pp=2, dp=2, ep=2, zero=3, over="LAYER")
     training = strategy(mixture(2))
-    plan = piper.compile(beside(training, training._model.without_backward()), costs=COSTS)
+    plan = piper.compile(beside(training, ir_of(training).model.without_backward()), costs=COSTS)
     assert_golden("evaluation", described(strategy, plan))

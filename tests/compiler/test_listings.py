@@ -15,6 +15,7 @@ import piper
 from piper.costs import Cluster, Roofline
 from piper.frontends.pytorch.adapter import TorchPart
 from piper.frontends.pytorch.optim.optimizer_cost import _Meter
+from piper.graph import ir_of
 from piper.kernel_model.liveness import holding_of
 from piper.kernel_model.regions import RegionOpLists
 
@@ -97,10 +98,13 @@ def block(dtype=torch.float32):
 @pytest.mark.parametrize("keeps", [None, "matmuls"])
 def test_a_listing_holds_what_the_kernels_really_allocate(keeps):
     graph = block()
-    region, listing = graph._trace.regions[1], RegionOpLists(graph, "traced").of_region(1, keeps)
+    region, listing = (
+        ir_of(graph).trace.regions[1],
+        RegionOpLists(graph, "traced").of_region(1, keeps),
+    )
     code = region.kernels.keeping_matmuls() if keeps else region.kernels
     kernels, x = code.load(torch.device("cpu")), torch.ones(256, 32)
-    weights = [graph._model.arrays()[name] for name in region.weights]
+    weights = [ir_of(graph).model.arrays()[name] for name in region.weights]
     sums = [torch.zeros_like(weight) for weight in weights]
 
     def run(pass_, kernel, *arguments):
@@ -196,7 +200,7 @@ def test_optax_state_goes_to_the_weights_that_have_it():
         np.ones((2, 8), "f"),
         optimizer=optimizer,
     )
-    found = {name: each.state for name, each in graph._model.upkeep(False).items()}
+    found = {name: each.state for name, each in ir_of(graph).model.upkeep(False).items()}
     assert found == {"a": 64 * (2 + 4) + 2, "b": 2}  # and half of Adam's counter each
 
 

@@ -23,6 +23,7 @@ from piper.ir.instructions import (
     Wait,
     values_read,
 )
+from piper.plan import programs_of
 from piper.verifier import verify
 from support import nccl
 from support.random_graphs import random_costs, random_dag, random_strategy
@@ -45,7 +46,7 @@ def plans():
 
 def test_every_plan_finishes_under_the_strictest_nccl_and_does_all_its_work():
     for seed, plan in plans():
-        log = nccl.run(plan._programs)
+        log = nccl.run(programs_of(plan))
         assert log, seed
         done = Counter((each.node, device) for device, each in log if hasattr(each, "node"))
         assert done == Counter((n.id, d) for n in plan.graph.nodes for d in n.devices), seed
@@ -64,7 +65,7 @@ def test_every_edge_holds_whatever_the_real_costs_are():
 def test_every_order_holds_as_it_was_written():
     for seed, plan in plans():
         events = piper.simulate(plan, piper.costs.Fixed(1.1, 0.7, 0.3)).events
-        for written in plan.graph._orders:
+        for written in plan.graph._ir.orders:
             spans = []
             for step in written.steps:
                 nodes = [
@@ -77,14 +78,14 @@ def test_every_order_holds_as_it_was_written():
 
 def damaged(plan, rng, candidates, edit):
     """The programs, after `edit(instructions, *choice)` for one of `candidates(instructions)`."""
-    choices = [(p, c) for p in plan._programs for c in candidates(p.instructions)]
+    choices = [(p, c) for p in programs_of(plan) for c in candidates(p.instructions)]
     if not choices:
         return None
     program, choice = rng.choice(choices)
     instructions = list(program.instructions)
     edit(instructions, *choice)
     broken = replace(program, instructions=tuple(instructions))
-    return [broken if each is program else each for each in plan._programs]
+    return [broken if each is program else each for each in programs_of(plan)]
 
 
 def positions(instructions, kind):

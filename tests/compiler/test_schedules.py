@@ -102,7 +102,9 @@ def test_any_number_of_microbatches_and_every_pass_is_ordered(schedule):
             chunks = 3 if schedule in ("interleaved", "layer_major") and m % 2 else None
             strategy = recipe(p, microbatches=m, schedule=schedule, over="LAYER", chunks=chunks)
             graph = piper.compile(piper.synthetic(3 * p), strategy).graph
-            selectors = [s for order in graph._orders for step in order.steps for s in step.members]
+            selectors = [
+                s for order in graph._ir.orders for step in order.steps for s in step.members
+            ]
             ordered = [n.id for s in selectors for n in graph.select(s & where(KIND="compute"))]
             assert sorted(ordered) == sorted(n.id for n in graph.select(where(KIND="compute")))
 

@@ -26,6 +26,7 @@ from piper.ir.instructions import (
 )
 from piper.passes.data_parallel import Collectives
 from piper.passes.insert_comms import Dataflow
+from piper.plan import programs_of
 from piper.verifier import verify
 from support.mixture import mixture
 
@@ -163,7 +164,7 @@ def test_the_plans_have_every_kind_of_launch():
     graphs = {name: each for name, each in PLANS.items() if each[0] is not built_in}
     plans = [piper.compile(graph(), strategy) for graph, strategy in graphs.values()]
     found = [
-        each for plan in plans for parts in launches(plan._programs).values() for each in parts
+        each for plan in plans for parts in launches(programs_of(plan)).values() for each in parts
     ]
     assert set(map(type, found)) == set(CAUSES)
     assert any(each.node.startswith("signal") for each in found)

@@ -80,7 +80,7 @@ def test_tags_take_a_model_in_which_a_module_has_two_names():
 
     model = Stack()
     model.again = model.layers[0]
-    regions = capture_stack(loss, model, tags={"LAYER": "layers.*"})._trace.regions
+    regions = capture_stack(loss, model, tags={"LAYER": "layers.*"})._ir.trace.regions
     assert [region.tags.get("LAYER") for region in regions] == [0, 1, 2, None]
 
 

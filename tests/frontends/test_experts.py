@@ -16,6 +16,7 @@ import piper
 from piper import chain, order, recipe, shard, split, stream, together, where
 from piper.frontends import experts, shapes
 from piper.frontends.pytorch import transformer
+from piper.plan import programs_of
 from piper.runtime.control.control_plane import Ranks
 from piper.runtime.control.pool import LaunchOptions
 from piper.runtime.driver import preflight
@@ -46,7 +47,7 @@ def test_in_a_pair_every_all_to_all_has_the_other_halfs_compute_after_it(graph):
     steps = order(where(MB=0, PASS="F"), pair, where(MB=1, PASS="B"))
     plan = piper.compile(graph, chain(recipe(dp=2, ep=2, microbatches=2, schedule=steps)))
     nodes = [
-        plan.graph[each.node] for each in plan._programs[0].instructions if hasattr(each, "node")
+        plan.graph[each.node] for each in programs_of(plan)[0].instructions if hasattr(each, "node")
     ]
     paired = [
         node for node in nodes if (node.microbatch, node.tags.get("PASS")) in ((1, "F"), (0, "B"))

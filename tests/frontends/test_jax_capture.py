@@ -23,6 +23,7 @@ from piper.frontends.jax import transformer
 from piper.frontends.jax.jaxpr.dlpack import adopt
 from piper.frontends.jax.kernels.partition import effort
 from piper.frontends.util.arrays import on_host
+from piper.graph import ir_of
 from support import models
 from support.jax_models import ADAM, error, layer, layers, looped, pairs, scanned, stacked
 from support.nnx_models import NNX_TRANSFORMS, nnx_stack
@@ -36,7 +37,9 @@ def capture(loss=looped, model=None, batch=None, **options):
 
 def trained(graph):
     """The names of the leaves that train, whole or by rows."""
-    return {name.split("[")[0] for name, each in graph._model.weights.items() if each.trainable}
+    return {
+        name.split("[")[0] for name, each in ir_of(graph).model.weights.items() if each.trainable
+    }
 
 
 def applied(model, batch):
@@ -82,7 +85,7 @@ def block_code(wrap=lambda block: block):
         x = model["embedding"]["weight"][batch["tokens"]]
         return functools.reduce(lambda x, p: wrap(block)(p, x), model["blocks"], x).mean()
 
-    regions = capture(loss, transformer.init(models.SHAPE), models.text_batch())._trace.regions
+    regions = capture(loss, transformer.init(models.SHAPE), models.text_batch())._ir.trace.regions
     assert len({id(region.kernels) for region in regions[1:-1]}) == 1  # identical layers share one
     return regions[1].kernels
 
@@ -120,7 +123,7 @@ def test_layers_that_differ_only_in_a_constant_or_a_rule_do_not_share_kernels():
                 x = scaled_gradient(factor)(x @ p["w"]) + np.full(4, shift, np.float32)
         return x.mean()
 
-    keys = [region.kernels.key for region in capture(loss)._trace.regions[1:5]]
+    keys = [region.kernels.key for region in capture(loss)._ir.trace.regions[1:5]]
     assert keys[0] == keys[3] and len(set(keys)) == 3
 
 
@@ -141,7 +144,7 @@ def test_arrays_cross_without_a_copy(dtype):
     ],
 )
 def test_ways_to_say_what_trains(trainable):
-    weights = capture(trainable=trainable)._model.weights
+    weights = capture(trainable=trainable)._ir.model.weights
     assert [name for name in weights if weights[name].trainable] == [f"{i}.b" for i in range(4)]
 
 
@@ -165,7 +168,7 @@ def test_nnx_filters_say_what_trains(trainable, names):
 def test_under_an_nnx_transform_parameters_train_and_statistics_allow_microbatches(name, tags):
     graph = capture(applied, nnx_stack(name), tags=tags)
     assert trained(graph) == {"stack.linear.kernel", "stack.norm.scale", "stack.norm.bias"}
-    assert set(graph._model.state_names) == {"stack.norm.mean", "stack.norm.var"}
+    assert set(ir_of(graph).model.state_names) == {"stack.norm.mean", "stack.norm.var"}
     assert piper.compile(graph, split(2)).graph.values("MB") == (0, 1)
 
 
@@ -194,7 +197,7 @@ def test_a_loop_that_swaps_leaves_changes_them():
         return looped(model[1], batch)
 
     graph = capture(loss, [(jnp.zeros(2), jnp.ones(2)), layers()])
-    assert graph._model.state_names == ("0.0", "0.1")
+    assert ir_of(graph).model.state_names == ("0.0", "0.1")
 
 
 def test_an_nnx_change_that_would_be_lost_is_refused():
@@ -214,7 +217,7 @@ def test_an_nnx_change_that_would_be_lost_is_refused():
         CaptureError, match=r"changes count, which is of type int.*\nMake it an array"
     ):
         capture(counts, model)
-    assert capture(clips, model, trainable="bias")._model.state_names == ("kernel",)
+    assert capture(clips, model, trainable="bias")._ir.model.state_names == ("kernel",)
 
 
 @pytest.mark.parametrize(
@@ -237,7 +240,7 @@ def test_a_constant_of_the_model_must_stay_as_it_is(leaf, change, message):
         with pytest.raises(CaptureError, match=message):
             capture(loss, [layers(), leaf()])
     else:
-        assert not capture(loss, [layers(), leaf()])._model.state_names
+        assert not capture(loss, [layers(), leaf()])._ir.model.state_names
 
 
 @pytest.mark.parametrize("explicit", [False, True], ids=["in place", "update_state"])
@@ -257,9 +260,9 @@ def test_an_nnx_state_is_treated_like_its_module(explicit):
     model = {"net": state, "gain": jnp.ones(())}
     graph = capture(loss, model)
     assert trained(graph) == {"gain", "net.layers.0.scale", "net.layers.0.bias"}
-    assert graph._model.state_names == ("net.layers.0.mean", "net.layers.0.var")
-    assert graph._model.whole_variant.uses_key
-    returned = graph._model.present("parameters", graph._model.arrays())
+    assert ir_of(graph).model.state_names == ("net.layers.0.mean", "net.layers.0.var")
+    assert ir_of(graph).model.whole_variant.uses_key
+    returned = ir_of(graph).model.present("parameters", ir_of(graph).model.arrays())
     assert jax.tree.structure(returned) == jax.tree.structure(model)
     with pytest.raises(CaptureError, match="State holds none"):
         capture(loss, model, tags={"LAYER": "net.layers.*"})
@@ -301,7 +304,7 @@ def test_an_equinox_tag_follows_a_stack_into_a_scan_and_leaves_other_loops_whole
     model = {"stack": jax.vmap(linear)(keys), "head": linear(keys[0])}
     graph = capture(loss, model, tags={"LAYER": "stack"})
     assert graph.values("LAYER") == (0, 1, 2)
-    assert graph._trace.regions[-1].kernels.exported.kernels
+    assert ir_of(graph).trace.regions[-1].kernels.exported.kernels
 
 
 def test_a_rebuilt_equinox_module_is_not_taken_for_another_of_its_class():
@@ -324,7 +327,7 @@ def test_the_plain_run_shares_no_trace_with_the_user():
 
     weight, batch = jnp.eye(4), pairs()
     calm = float(loss(weight, batch))
-    model = capture(loss, weight)._model
+    model = capture(loss, weight)._ir.model
     plain, keys = model.parts[0].part.plain(), torch.eye(2).to(torch.uint32)
     losses = {float(plain.run(model.example.tree, None, key)[0].leaves[0]) for key in keys}
     assert len(losses - {calm}) == 2 and float(loss(weight, batch)) == calm
@@ -337,7 +340,7 @@ def test_a_float8_leaf_reaches_the_host_and_comes_back():
         lambda m, b: error(b["x"] * m[0] * m[1].astype(float), b),
         [jnp.ones(4), table],
         trainable="0",
-    )._model
+    )._ir.model
     returned = model.present("parameters", model.arrays())[1]
     assert returned.dtype == table.dtype and returned.tolist() == table.tolist()
 
@@ -495,9 +498,9 @@ def test_64_bit_data_is_narrowed_only_if_no_value_changes(values, message):
 
     def prepare():
         graph = capture(lambda m, b: looped(m, b) + b["wide"].mean(), batch=batch)
-        model = graph._model
+        model = ir_of(graph).model
         return batches.feeds(
-            BatchSplitter(model, graph._trace, 1, 1).pieces(model.read(batch)), {}, [0]
+            BatchSplitter(model, ir_of(graph).trace, 1, 1).pieces(model.read(batch)), {}, [0]
         )
 
     if message:

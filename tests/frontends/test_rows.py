@@ -14,6 +14,7 @@ from torch.nn import functional
 
 import piper
 from piper.errors import BatchError, CaptureError
+from piper.graph import ir_of
 from support.row_losses import (
     OVER_A_COUNT,
     SEPARATE,
@@ -38,7 +39,7 @@ def told(graph, pieces):
     """The warnings for so many microbatches."""
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
-        graph._model.divided(pieces)
+        ir_of(graph).model.divided(pieces)
     return [str(each.message) for each in said if "microbatch" in str(each.message)]
 
 
@@ -129,9 +130,9 @@ MIXING = cases(
 def test_work_across_rows_is_refused_unless_it_is_meant(framework, case):
     loss, cause = case
     graph = framework(loss).graph
-    graph._model.divided(1)
+    ir_of(graph).model.divided(1)
     with pytest.raises(BatchError, match=cause) as refusal:
-        graph._model.divided(3)
+        ir_of(graph).model.divided(3)
     assert refusal.match(HERE) and refusal.match("across_rows|loss_weight")
     assert told(framework(loss, across_rows="microbatch").graph, 3) == []
 
@@ -153,7 +154,7 @@ def test_work_across_rows_is_refused_unless_it_is_meant(framework, case):
 def test_a_term_that_is_no_mean_is_refused_even_where_pieces_are_meant(framework, case):
     graph = framework(case, across_rows="microbatch").graph
     with pytest.raises(BatchError, match=f"not a mean over the batch {HERE}(.|\n)*loss_weight"):
-        graph._model.divided(2)
+        ir_of(graph).model.divided(2)
 
 
 def contrastive(z, b, w, xp):
@@ -317,4 +318,4 @@ def test_bad_arguments_and_batches_are_named():
         optimizer=torch.optim.SGD(model.parameters()),
     )
     with pytest.raises(BatchError, match="The batch is float64, but was float32 at capture"):
-        graph._model.variant(graph._model.read(np.ones((4, 2))).tree, [True], 1)
+        ir_of(graph).model.variant(ir_of(graph).model.read(np.ones((4, 2))).tree, [True], 1)

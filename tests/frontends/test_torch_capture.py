@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import piper
 from piper import annotate, recipe, split, where
 from piper.errors import BatchError, CaptureError
+from piper.graph import ir_of
 from support import models
 from support.models import Stack, capture_stack, pairs, squared_error
 from support.plain import adam, assert_equal
@@ -75,7 +76,7 @@ def test_capture_changes_neither_the_model_nor_the_rng():
     batch, before, rng = pairs(), copy.deepcopy(model.state_dict()), torch.get_rng_state()
     graph = capture_stack(model=model, batch=batch)
     model.eval()
-    assert piper.compile(graph, split(2)).graph._model.state_names  # still traced as in training
+    assert piper.compile(graph, split(2)).graph._ir.model.state_names  # still traced as in training
     assert_equal(model.state_dict(), before, 0, "state")
     assert torch.equal(torch.get_rng_state(), rng)
     assert not model.training
@@ -85,7 +86,7 @@ def test_capture_changes_neither_the_model_nor_the_rng():
 @pytest.fixture(scope="module")
 def regions():
     loss, model, make_batch, _ = models.built_in()
-    return piper.capture(loss, model, make_batch(), optimizer=adam(model))._trace.regions
+    return piper.capture(loss, model, make_batch(), optimizer=adam(model))._ir.trace.regions
 
 
 def test_identical_layers_share_their_kernels(regions):
@@ -110,7 +111,7 @@ def test_kernels_follow_the_workers_device(name):
     """The meta device stands in for a GPU: an operator left on the CPU would show or fail."""
     loss, model, make_batch, tags = getattr(models, name)()
     graph = piper.capture(loss, model, make_batch(), optimizer=adam(model), tags=tags)
-    for code in {region.kernels for region in graph._trace.regions}:
+    for code in {region.kernels for region in ir_of(graph).trace.regions}:
         found = [node.meta.get("val") for node in code._joint(torch.device("meta")).graph.nodes]
         assert {
             each.device.type for each in found if isinstance(each, torch.Tensor) and each.ndim

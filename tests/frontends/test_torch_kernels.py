@@ -10,6 +10,7 @@ from torch.nn import functional
 import piper
 from piper.frontends.pytorch.kernels.execution import eager
 from piper.frontends.util import torch_internals
+from piper.graph import ir_of
 
 STEPS = [
     lambda a, b: a + b,
@@ -106,7 +107,7 @@ def test_only_a_causal_mask_is_left_out(name):
     model, x = Attention(mask), torch.randn(2, 6, 4, dtype=torch.float64)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     graph = piper.capture(lambda m, x: m(x).square().mean(), model, x, optimizer=optimizer)
-    [region] = graph._trace.regions
+    [region] = ir_of(graph).trace.regions
     [operands] = [
         operands
         for call, operands in region.kernels.calls

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import piper
+from piper.graph import graph_for, ir_of
 from piper.ir.regions import Array, Region, RegionGraph, Weight
 from piper.ir.sharding import Cut, Cuts
 from piper.ir.tags import Tags
@@ -15,12 +16,12 @@ SHARE, BATCH, POSITIONS = 0, 1, 2
 ROWS = Array((2048, 1024), "bfloat16", 2)
 SMALL = Array((64,), "float32", 4)
 MATRIX = Array((4096, 1024), "bfloat16", 2)
-KERNELS = piper.synthetic(1)._model.whole.regions[0].kernels
+KERNELS = ir_of(piper.synthetic(1)).model.whole.regions[0].kernels
 
 
 def mixture(layers, tied=False):
     """It takes `shard` and `shard_tensor`. With `tied`, the head uses the embedding's weight."""
-    return piper.Graph._of(_Model(layers, tied))
+    return graph_for(_Model(layers, tied))
 
 
 class _Tape:

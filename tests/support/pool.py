@@ -1,5 +1,6 @@
 """Workers that run one plan after another: starting them takes longer than most tests."""
 
+from piper.graph import ir_of
 from piper.runtime.checkpoint.initial_weights import InitialWeights
 from piper.runtime.control.pool import LaunchOptions, WorkerPool
 from piper.runtime.driver.run import Run
@@ -18,7 +19,7 @@ class Pool:
         return self._workers
 
     def launch(self, plan, weights=None):
-        return Run(plan, self.workers, False, InitialWeights(plan.graph._model, weights))
+        return Run(plan, self.workers, False, InitialWeights(ir_of(plan.graph).model, weights))
 
     def check(self, plan, batch):
         return check_run(self.launch(plan), batch)

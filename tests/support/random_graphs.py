@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import piper
 from piper import chain, order, place, recompute, replicate, split, stream, together, where
+from piper.graph import graph_for, ir_of
 from piper.ir.regions import Array, Region, RegionGraph, Weight
 from piper.ir.tags import Tags
 
 
 def random_dag(rng):
     """Skips, branches, shared and frozen weights, and values with no gradient."""
-    template = piper.synthetic(1)._model
+    template = ir_of(piper.synthetic(1)).model
     array = Array((rng.choice([0, 10**3, 10**8]),), "uint8", 1)
     count = rng.randint(2, 7)
     weights = {f"w{i}": Weight(array, trainable=i == 0 or rng.random() < 0.8) for i in range(count)}
@@ -34,7 +35,7 @@ def random_dag(rng):
         wiring = (tuple(inputs[i]), (i + 2,), tuple(used[i]), *gradients)
         regions.append(Region(Tags(LAYER=i), "", *wiring, 0, template.whole.regions[0].kernels))
     trace = RegionGraph((array,) * (count + 2), tuple(regions[::-1]), (0, 1), (count + 1,))
-    return piper.Graph._of(replace(template, weights=weights, whole=trace))
+    return graph_for(replace(template, weights=weights, whole=trace))
 
 
 def random_strategy(rng, layers):

@@ -10,6 +10,7 @@ import piper
 from piper import Timeline
 from piper.costs import Fixed
 from piper.ir.instructions import Receive
+from piper.plan import programs_of
 from piper.profiling.recording import Recording, Stamp, timeline_of
 from piper.viz import to_pandas, to_perfetto
 from support.perfetto import read
@@ -27,7 +28,7 @@ def plan():
     """
     strategy = piper.recipe(2, 2, zero=3, microbatches=3, over="LAYER", schedule="gpipe")
     plan = piper.compile(piper.synthetic(4, boundary_bytes=8, weight_bytes=1024), strategy, COSTS)
-    first, second = plan._programs
+    first, second = programs_of(plan)
     lane = next(each.lane for each in second.instructions if isinstance(each, Receive))
     early = sorted(second.instructions, key=lambda each: getattr(each, "lane", None) != lane)
     return replace(plan, _programs=(first, replace(second, instructions=tuple(early))))

@@ -20,6 +20,7 @@ from piper import recipe
 from piper.errors import CaptureError
 from piper.frontends.captured import staleness
 from piper.frontends.watching import probes
+from piper.graph import ir_of
 from support.plain import assert_equal
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -137,7 +138,7 @@ def sources(patch):
 
 def scaled(twin, read):
     model = twin.model({"w": np.ones(3)})
-    return captured(model, lambda w, x: read() * (x @ w["w"]).mean())._model
+    return captured(model, lambda w, x: read() * (x @ w["w"]).mean())._ir.model
 
 
 def refused(model, label):
@@ -165,7 +166,7 @@ def test_a_number_that_the_loss_names_is_refused_once_it_changes(twin, monkeypat
 )
 def test_a_teacher_outside_the_model(change):
     teacher = nn.Linear(3, 3).double().requires_grad_(False)
-    model = captured(nn.Linear(3, 3).double(), lambda m, x: (m(x) * teacher(x)).mean())._model
+    model = captured(nn.Linear(3, 3).double(), lambda m, x: (m(x) * teacher(x)).mean())._ir.model
     change(teacher)
     refused(model, "teacher.weight")
 
@@ -176,7 +177,7 @@ def test_a_jax_teacher_and_a_number_in_a_backward_rule():
     reverse = jax.custom_vjp(lambda x: x)
     reverse.defvjp(lambda x: (x, None), lambda _, g: (-alpha[0] * g,))
     loss = jax.jit(lambda w, x: (reverse(x @ w) * teacher(x)).mean())
-    model = captured(jnp.eye(3), loss)._model
+    model = captured(jnp.eye(3), loss)._ir.model
     alpha[0] = 2.0
     refused(model, "alpha[0]")
     alpha[0] = 1.0
@@ -196,7 +197,7 @@ def test_an_attribute_of_the_model(kind, path):
     model.eval()
     *owners, name = path.split(".")
     setattr(functools.reduce(getattr, owners, model), name, 0.5)
-    refused(graph._model, f"model.{path}")
+    refused(ir_of(graph).model, f"model.{path}")
 
 
 def test_a_call_of_an_nnx_model_with_dropout_changes_nothing_that_matters():
@@ -205,7 +206,7 @@ def test_a_call_of_an_nnx_model_with_dropout_changes_nothing_that_matters():
     graph = captured(model)
     model(X)
     model.epoch = 1
-    staleness.refuse_changes(graph._model)
+    staleness.refuse_changes(ir_of(graph).model)
 
 
 def test_logs_counters_and_neighbours_cost_no_trace_at_each_step(twin, monkeypatch):
@@ -251,7 +252,7 @@ def test_a_number_that_never_seems_to_matter_is_given_up_by_name(twin, monkeypat
 def test_a_counter_that_the_loss_computes_with(kind):
     graph = captured(model := kind(), lambda m, x: m(x) * m.calls)
     with pytest.warns(UserWarning, match=r"changes model\.calls and computes with it"):
-        staleness.refuse_changes(graph._model)
+        staleness.refuse_changes(ir_of(graph).model)
     assert model.calls == 0
 
 

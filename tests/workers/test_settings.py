@@ -9,6 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import piper
 from piper.frontends.util import torch_settings
+from piper.graph import ir_of
 from piper.testing import in_full_precision
 from support import jax_models
 from support.models import capture_stack, pairs, squared_error
@@ -95,12 +96,12 @@ def scanned_inside_a_region(model, x):
 def test_check_asks_xla_for_full_precision_in_every_product():
     model, x = jax_models.normal(0, 4, 4), jax_models.pairs()["x"]
     plan = piper.compile(piper.capture(scanned_inside_a_region, model, x, optimizer=optax.sgd(0.1)))
-    assert precisions(plan.graph._model, 1) == {False}
-    assert precisions(in_full_precision(plan).graph._model, 1) == {True}
+    assert precisions(ir_of(plan.graph).model, 1) == {False}
+    assert precisions(in_full_precision(plan).graph._ir.model, 1) == {True}
 
 
 def test_the_precision_of_jax_at_capture_holds_for_later_shapes():
     model, x = jax_models.normal(0, 4, 4), jax_models.pairs()["x"]
     with jax.default_matmul_precision("highest"):
         graph = piper.capture(scanned_inside_a_region, model, x, optimizer=optax.sgd(0.1))
-    assert precisions(graph._model, 4) == {True}
+    assert precisions(ir_of(graph).model, 4) == {True}

@@ -15,6 +15,7 @@ import piper
 from piper import chain, place, recipe, replicate, shard_tensor, split, where
 from piper.frontends.jax import transformer as jax_transformer
 from piper.frontends.pytorch import transformer
+from piper.graph import ir_of
 from piper.testing import without_dropout
 from support import jax_models, models, plain
 from support.visits import disturb
@@ -102,7 +103,7 @@ def test_megatrons_count_of_all_reduces_and_every_matrix_is_cut(name):
         n.tags["PASS"] for n in graph.select(where(KIND="all_reduce", LAYER=1)) if not n.weights
     ]
     assert passes == ["F", "F", "BI", "BI"]
-    model = graph._model
+    model = ir_of(graph).model
     matrices = {name for name, w in model.weights.items() if w.trainable and len(w.array.shape) > 1}
     assert matrices - model.cuts.weights.keys() <= {"transformer.wpe.weight"}
 
@@ -134,7 +135,7 @@ def test_a_flax_model(pool, x64):
     plan = piper.compile(
         piper.capture(loss, variables, batch, optimizer=optax.lamb(0.1)), recipe(tp=2)
     )
-    assert len(plan.graph._model.cuts.weights) == 6
+    assert len(ir_of(plan.graph).model.cuts.weights) == 6
     assert pool.check(plan, batch).ok
 
 
@@ -150,7 +151,7 @@ def test_ignored_and_smoothed_labels_padding_and_dropout(pool):
     plan = piper.compile(
         piper.capture(loss, model, batch, optimizer=plain.sgd(model)), recipe(tp=2, microbatches=2)
     )
-    assert plan.graph._model.cuts.weights.keys() == {"0.weight", "3.weight"}
+    assert ir_of(plan.graph).model.cuts.weights.keys() == {"0.weight", "3.weight"}
     assert pool.check(without_dropout(plan, batch), batch).ok
 
     run = pool.launch(plan)
@@ -165,7 +166,7 @@ def test_a_vocabulary_that_does_not_divide_stays_whole_and_the_user_is_told():
     with pytest.warns(
         UserWarning, match="keeps all of head.weight. The cut .* meets an axis of 33"
     ):
-        cuts = recipe(tp=2)(graph)._model.cuts.weights
+        cuts = recipe(tp=2)(graph)._ir.model.cuts.weights
     assert len(cuts) == 7 and all(name.startswith("blocks") for name in cuts)
 
 
@@ -217,7 +218,7 @@ def test_a_matrix_that_stays_whole_is_named_unless_it_is_an_adapters():
         UserWarning, match=r"keeps all of layers.2.weight\. Only a weight that goes straight"
     ):
         graph = recipe(tp=2)(models.capture_stack(loss, model, models.pairs(8, 8)))
-    assert graph._model.cuts.weights.keys() == {
+    assert ir_of(graph).model.cuts.weights.keys() == {
         "layers.0.weight",
         "layers.1.weight",
         "adapter.0.weight",

@@ -15,6 +15,7 @@ from torch import nn
 import piper
 from piper.errors import CheckpointError
 from piper.frontends.pytorch.state.initialising import Initialiser
+from piper.graph import ir_of
 from piper.runtime.checkpoint.initial_weights import InitialWeights
 from support import models
 from support.plain import assert_equal, sgd
@@ -54,7 +55,7 @@ def find(plan, folder, changes=(), **files):
     save_file(weights | dict(changes), folder / "model.safetensors")
     for name, contents in files.items():
         (folder / f"{name}.json").write_text(json.dumps(contents))
-    InitialWeights(plan.graph._model, folder)
+    InitialWeights(ir_of(plan.graph).model, folder)
 
 
 @pytest.mark.parametrize(
@@ -76,7 +77,7 @@ def test_what_belongs_to_a_layer_that_is_read_is_refused(plan, tmp_path, name):
 
 
 def test_a_scale_is_told_from_another_weight_in_a_flat_model(twin, tmp_path):
-    captured, weights = twin.plan(None).graph._model, twin.named(twin.model())
+    captured, weights = twin.plan(None).graph._ir.model, twin.named(twin.model())
     weights = {name: torch.as_tensor(each) for name, each in weights.items()}
     save_file(weights | {"head_scale": torch.ones(1)}, tmp_path / "model.safetensors")
     with pytest.raises(CheckpointError, match="has head_scale"):
@@ -125,7 +126,7 @@ def test_a_tied_weight_is_read_only_if_its_names_agree(pool, tmp_path):
         find(tied, tmp_path, {"1.weight": torch.zeros(64, 64)})
     pool.launch(plan_of(two_layers())).save(tmp_path / "checkpoint")
     with pytest.raises(CheckpointError, match=message):
-        InitialWeights(tied.graph._model, tmp_path / "checkpoint")
+        InitialWeights(ir_of(tied.graph).model, tmp_path / "checkpoint")
 
 
 def test_an_old_folder_from_the_hub_is_read_without_a_word(pool, tmp_path):

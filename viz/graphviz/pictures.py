@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from piper.errors import PiperError
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
 from piper.ir.selectors import Selector, check_selector, no_match
 from piper.ir.tags import RESERVED
@@ -94,7 +94,7 @@ def dag(
         raise PiperError(f"A box has one {reserved[0]}, so that cannot be folded.")
     if unknown := [tag for tag in tags or () if not graph.values(tag)]:
         raise PiperError(
-            f"There is no tag {unknown[0]} to fold.\nTags present: {graph._dag.index}."
+            f"There is no tag {unknown[0]} to fold.\nTags present: {ir_of(graph).dag.index}."
         )
     key = folding.automatic(max(nodes.values(), key=len)) if tags is None else folding.by_tags(tags)
     boxes = {title: folding.boxes(own, key) for title, own in nodes.items()}
@@ -119,9 +119,9 @@ Marks = tuple[Collection[str], Collection[tuple[str, str]]]
 def _chosen(graph: Graph, only: Selector | None, device: int | None, strict: bool) -> list[Node]:
     nodes = list(graph.nodes if only is None else graph.select(only))
     if strict and only is not None and not nodes:
-        raise no_match(only, graph._dag.index)
+        raise no_match(only, ir_of(graph).dag.index)
     if device is not None:
-        meshes = {mesh for mesh in graph._work.meshes if device in mesh}
+        meshes = {mesh for mesh in ir_of(graph).strategy.meshes if device in mesh}
         nodes = [node for node in nodes if not meshes.isdisjoint(node.meshes)]
         if strict and not nodes:
             known = printing.devices(sorted(graph.devices()))
@@ -134,11 +134,11 @@ def _highlighted(graph: Graph, highlight: Selector | Timeline | None) -> tuple[s
         return "", ((), ())
     if isinstance(highlight, Timeline):
         path = [event.node for event in highlight.critical_path]
-        if stranger := next((id for id in path if id not in graph._dag.actions), None):
+        if stranger := next((id for id in path if id not in ir_of(graph).dag.actions), None):
             raise PiperError(f"The timeline is of another graph: this one has no node {stranger}.")
         return "critical path", (set(path), set(pairwise(path)))
     if not (found := graph.select(check_selector(highlight))):
-        raise no_match(highlight, graph._dag.index)
+        raise no_match(highlight, ir_of(graph).dag.index)
     return "selected", ({node.id for node in found}, ())
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from piper.directives.base import Directive, _Configured, chain, flattened
 from piper.directives.json.values import Object, as_filter
 from piper.errors import StrategyError
-from piper.graph import Graph
+from piper.graph import Graph, ir_of
 from piper.ir import arguments
 from piper.ir.selectors import Selector, _Combined, _Not, _Where, check_selector, where
 from piper.passes.ordering import Together, together
@@ -116,10 +116,11 @@ def _orders(each: Directive, before: Graph | None, after: Graph | None) -> list[
         raise StrategyError(
             f"What {name} does depends on the graph.\nGive it: save_strategy(strategy, path, graph)."
         )
-    orders, replayed = after._orders[len(before._orders) :], before
+    orders, replayed = ir_of(after).orders[len(ir_of(before).orders) :], before
     for order in orders:
         replayed = replayed.order(*order.steps)
-    if (replayed._work.tasks, replayed._amendments) != (after._work.tasks, after._amendments):
+    again, wanted = ir_of(replayed), ir_of(after)
+    if (again.strategy.tasks, again.rewrites) != (wanted.strategy.tasks, wanted.rewrites):
         raise _unsayable(f"what {name} does beside ordering")
     return [_order(order.steps) for order in orders]
 

@@ -1,0 +1,55 @@
+"""`GraphIR`: the inside of a `Graph`, through which all of Piper's other layers read it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from piper.ir.regions import Model, OptimizerCost, RegionGraph
+from piper.ir.strategy import StrategySpec
+from piper.ir.streams import StreamConfig
+from piper.passes.dag import Dag, DeferredRewrite
+from piper.passes.insert_comms import Dataflow
+from piper.passes.ordering import Order
+from piper.util.source_info import blame
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class GraphIR:
+    """What the directives have said of a model, and what follows from that.
+
+    The fields are what was said. The properties are derived when they are first read, so no directive
+    has to undo the work of another.
+    """
+
+    model: Model
+    strategy: StrategySpec
+    orders: tuple[Order, ...] = ()
+    rewrites: tuple[DeferredRewrite, ...] = ()
+    streams: Mapping[str, StreamConfig] = field(default_factory=dict)
+    """By name: those with a priority or a limit on their SMs."""
+    split_by: str | None = None
+    """The edit to blame if the batch cannot be cut into that many microbatches."""
+    training: Dataflow | None = None
+    """For an evaluation: the training step whose weights it reads."""
+
+    @cached_property
+    def trace(self) -> RegionGraph:
+        """The model's regions for one microbatch of one replica."""
+        with blame(self.split_by):
+            return self.model.divided(self.strategy.pieces)
+
+    @cached_property
+    def dag(self) -> Dag:
+        """Every node, with its communication derived and its orders bound."""
+        flow = Dataflow(self.model, self.trace, self.strategy, self.training)
+        return Dag(flow, self.orders, self.rewrites)
+
+    def optimizer_costs(self, on_gpu: bool) -> Mapping[str, OptimizerCost]:
+        """The memory and traffic of the optimizer, for each weight that trains."""
+        if on_gpu not in self._optimizer_costs:  # finding out takes a trial of the optimizer
+            self._optimizer_costs[on_gpu] = self.model.upkeep(on_gpu)
+        return self._optimizer_costs[on_gpu]
+
+    @cached_property
+    def _optimizer_costs(self) -> dict[bool, Mapping[str, OptimizerCost]]:
+        return {}
