@@ -1,10 +1,8 @@
-"""How long things take. Costs guide `compile` and drive `simulate`."""
+"""How long things take. Costs guide `compile` and drive `simulate`.
 
-from piper.costs.base import Costs
-from piper.costs.cluster import Cluster, Connection, Device
-from piper.costs.fixed import Fixed
-from piper.costs.measured import Measured
-from piper.costs.roofline import Roofline
-from piper.timelines.replay import Replay
+The public names are listed in `__init__.pyi`.
+"""
 
-__all__ = ["Cluster", "Connection", "Costs", "Device", "Fixed", "Measured", "Replay", "Roofline"]
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from piper.costs.base import Costs
+from piper.costs.replay import Replay
 from piper.errors import PiperError
 from piper.ir.selectors import Selector
 from piper.ir.tags import PASSES, Tags
 from piper.timelines.critical_path import OVERHEAD
-from piper.timelines.replay import Replay
 from piper.timelines.simulator import simulate
 from piper.timelines.timeline import Timeline
 from piper.util import printing
