@@ -10,7 +10,7 @@ from piper.directives.base import Directive, chain
 from piper.errors import PiperError
 from piper.graph import Graph, ir_of
 from piper.ir.instructions import Program
-from piper.ir.nodes import Mesh, Node
+from piper.ir.nodes import Devices, Node
 from piper.lowering.codegen import project
 from piper.lowering.declarations import Declarations
 from piper.lowering.interleaving import Turns
@@ -90,7 +90,7 @@ def compile(
         """One order serves all replicas, so it is chosen for the slowest."""
         return max(price(node, site).seconds for site in sites.of(node))
 
-    shares: dict[Mesh, list[Node]] = defaultdict(list)
+    shares: dict[Devices, list[Node]] = defaultdict(list)
     for node in total_order(dag, Turns(dag, ir_of(graph).trace.uncut, seconds), seconds):
         for mesh in node.meshes:
             shares[mesh].append(node)

@@ -178,7 +178,7 @@ class _Faster(Costs):
     def _unlimited(self, graph: Graph) -> Pricing:
         price, dag, speeds = self._base._pricing(graph), ir_of(graph).dag, dict[str, float]()
         for selector, times in self._changes:
-            if not (chosen := selector._find(dag.index)):
+            if not (chosen := dag.index.find(selector)):
                 raise SelectionError(f"faster(...): {no_match(selector, dag.index)}")
             for id in (dag.nodes[at].id for at in chosen):
                 speeds[id] = max(speeds.get(id, 1.0) * times, sys.float_info.min)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from piper.costs.base import check_number
 from piper.costs.symmetry import Topology
 from piper.errors import PiperError
-from piper.ir.nodes import Mesh
+from piper.ir.nodes import Devices
 from piper.util import printing
 from piper.util.limits import check_devices, check_printable
 
@@ -166,7 +166,7 @@ class Wiring(Topology):
     def sharing(self, device: int) -> int:
         return device // self._cluster.devices_per_link
 
-    def roles(self, group: Mesh) -> list[tuple[int, int, int]]:
+    def roles(self, group: Devices) -> list[tuple[int, int, int]]:
         """How many of the group are in a device's node, and on its link; and the node's links in use."""
         size, share = self._cluster.devices_per_node, self._cluster.devices_per_link
         if len(group) == 2 and group[0] // size != group[1] // size:  # by far the most common
@@ -175,7 +175,7 @@ class Wiring(Topology):
         used = Counter(link * share // size for link in links)
         return [(nodes[d // size], links[d // share], used[d // size]) for d in group]
 
-    def traffic(self, kind: str, groups: Sequence[Mesh]) -> Traffic:
+    def traffic(self, kind: str, groups: Sequence[Devices]) -> Traffic:
         """Collectives run in rings that cross between nodes on every link that their members have."""
         cluster = self._cluster
         within: dict[Hashable, float] = defaultdict(float)
@@ -210,7 +210,7 @@ class Wiring(Topology):
         links = (link for d in devices for link in (("within", d), ("between", self.sharing(d))))
         return {(*link, way) for link in links for way in ("out", "in")}
 
-    def _latency(self, kind: str, group: Mesh) -> float:
+    def _latency(self, kind: str, group: Devices) -> float:
         near, far = self._cluster.within.latency, self._cluster.between.latency
         nodes = len({device // self._cluster.devices_per_node for device in group})
         if kind in ("transfer", "all_to_all"):

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Sequence
 
 from piper.costs.symmetry import Topology
-from piper.ir.nodes import Mesh
+from piper.ir.nodes import Devices
 
 
 class Hosts(Topology):
@@ -16,9 +16,9 @@ class Hosts(Topology):
     def _host(self, device: int) -> Hashable:
         return self._host_of.get(device, ("further", device // self._size))
 
-    def crosses(self, group: Mesh) -> bool:
+    def crosses(self, group: Devices) -> bool:
         """Whether these devices are on more than one host."""
         return len({self._host(device) for device in group}) > 1
 
-    def roles(self, group: Mesh) -> Sequence[Hashable]:
+    def roles(self, group: Devices) -> Sequence[Hashable]:
         return [self.crosses(group)] * len(group)

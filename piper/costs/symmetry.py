@@ -13,10 +13,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from piper.graph import Graph, ir_of
-from piper.ir.nodes import Mesh, Node
+from piper.ir.nodes import Devices, Node
 
 Numbers = NDArray[np.int64]
-Pattern = tuple[tuple[Mesh, ...], bool]
+Pattern = tuple[tuple[Devices, ...], bool]
 """A collective's groups and True, or the meshes of any other node and False."""
 
 
@@ -34,7 +34,7 @@ class Topology:
         """Equal for devices that contend for one link or core."""
         return device
 
-    def roles(self, group: Mesh) -> Sequence[Hashable]:
+    def roles(self, group: Devices) -> Sequence[Hashable]:
         """For each device of a transfer or a collective: how it is connected to the others."""
         return [None] * len(group)
 
@@ -43,7 +43,7 @@ class Topology:
 class Site:
     """Where a node runs: those of its groups that start and end at the same times."""
 
-    groups: tuple[Mesh, ...]
+    groups: tuple[Devices, ...]
     """For compute, single devices. For a transfer, each sender with its receiver."""
     classes: tuple[int, ...]
     """Those that take part."""
@@ -62,7 +62,7 @@ class Sites:
         members: dict[int, list[int]] = defaultdict(list)
         for device, colour in self._colours.items():
             members[colour].append(device)
-        self.classes: list[Mesh] = [tuple(members[colour]) for colour in range(len(members))]
+        self.classes: list[Devices] = [tuple(members[colour]) for colour in range(len(members))]
         self.within = {m: sorted({self._colours[device] for device in m}) for m in meshes}
         """The classes of each mesh."""
         self._watched = frozenset(devices[0] for devices in self.classes)
@@ -73,7 +73,7 @@ class Sites:
     def of(self, node: Node) -> list[Site]:
         pattern = self._pattern(node)
         if pattern not in self._sites:
-            alike: dict[tuple[int, ...], list[Mesh]] = defaultdict(list)
+            alike: dict[tuple[int, ...], list[Devices]] = defaultdict(list)
             for group in _groups(*pattern):
                 alike[tuple(sorted({self._colours[device] for device in group}))].append(group)
             self._sites[pattern] = [Site(tuple(g), c, self._watched) for c, g in alike.items()]
@@ -111,7 +111,7 @@ class Sites:
         self._colours = dict(zip(index, _numbered(colour.tolist()).tolist(), strict=True))
 
 
-def _groups(lists: tuple[Mesh, ...], collective: bool) -> Iterable[Mesh]:
+def _groups(lists: tuple[Devices, ...], collective: bool) -> Iterable[Devices]:
     return lists if collective else zip(*lists, strict=True)
 
 

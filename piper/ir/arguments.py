@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sized
 from typing import Any
 
 from piper.errors import StrategyError
-from piper.ir.nodes import COMPUTE_STREAM, Mesh, interned
+from piper.ir.nodes import COMPUTE_STREAM, Devices, interned
 from piper.ir.strategy import Replication, Sharding
 from piper.ir.streams import StreamConfig
 from piper.util.limits import LARGEST_AMOUNT, check_devices, check_printable, listed
@@ -19,7 +19,7 @@ def positive(number: Any, what: str, least: int = 1) -> int:
     return operator.index(number)
 
 
-def mesh(on: Any) -> Mesh:
+def mesh(on: Any) -> Devices:
     try:
         check_devices(len(on) if isinstance(on, Sized) else 1)
         devices = tuple(map(operator.index, listed(on) if isinstance(on, Iterable) else [on]))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from piper.ir.codecs import Codec
-from piper.ir.nodes import COMPUTE_STREAM, Mesh
+from piper.ir.nodes import COMPUTE_STREAM, Devices
 from piper.ir.ops import Buffer, Operand, Routing, ValueId
 from piper.ir.recomputation import Kept
 from piper.ir.signatures import Signature, Total
@@ -25,7 +25,7 @@ class Lane(NamedTuple):
 
     stream: str
     direction: str = ""
-    peer: Mesh = ()
+    peer: Devices = ()
 
     def label(self, replica: int = 0) -> str:
         return f"{self.stream} {self.direction} {self.peer[replica]}" if self.peer else self.stream
@@ -163,7 +163,7 @@ class Collective:
 
     node: str
     lane: Lane
-    groups: tuple[Mesh, ...]
+    groups: tuple[Devices, ...]
     changes: tuple[str, ...]
 
 
@@ -285,7 +285,7 @@ def values_written(instruction: Instruction) -> tuple[str, ...]:
 class Program:
     """What every device of one mesh does."""
 
-    devices: Mesh
+    devices: Devices
     instructions: tuple[Instruction, ...]
     gates: tuple[ControlDep, ...] = ()
     """What the user's orders ask of it."""

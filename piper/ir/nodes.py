@@ -10,7 +10,7 @@ from piper.ir.tags import Tags
 from piper.util.display import Displayed
 from piper.util.printing import node_table
 
-Mesh = tuple[int, ...]
+Devices = tuple[int, ...]
 """Devices that do the same work, each on its own replica's data."""
 
 COMPUTE_STREAM = "compute"
@@ -46,7 +46,7 @@ class Node:
     id: str
     """Stable: the same work has the same id in the graph, the plan and every timeline."""
     tags: Tags
-    meshes: tuple[Mesh, ...]
+    meshes: tuple[Devices, ...]
     """One for compute; sender and receiver for a transfer; all that take part in a collective."""
     stream: str = COMPUTE_STREAM
     source: str = ""

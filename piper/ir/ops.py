@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from piper.ir.codecs import Codec
-from piper.ir.nodes import Mesh, Node
+from piper.ir.nodes import Devices, Node
 from piper.ir.regions import Array
 
 Operand = tuple[str, ...]
@@ -60,7 +60,7 @@ class Op:
     """For a transfer: that shape, in the example batch."""
     codecs: tuple[Codec, ...] = ()
     """For a transfer: what the value passes through before it travels, first to last."""
-    groups: tuple[Mesh, ...] = ()
+    groups: tuple[Devices, ...] = ()
     """For a collective: the sets of devices within which it runs, all at once."""
     routing: Routing | None = None
     how: str = ""

@@ -32,6 +32,10 @@ class TagIndex:
                     self.positions[tag] = defaultdict(set)
                 self.positions[tag][value].add(position)
 
+    def find(self, selector: "Selector") -> list[int]:
+        """The positions that `selector` matches, in ascending order."""
+        return sorted(selector._find(self))
+
     def having(self, tag: str, values: Iterable[TagValue] | None) -> Set[int]:
         by_value = self.positions.get(tag, {})
         if isinstance(values, range) and values[len(by_value) :]:  # longer, and perhaps vast

@@ -6,7 +6,7 @@ works out what the communication really delivers, and holds it to them.
 
 from typing import NamedTuple
 
-from piper.ir.nodes import Mesh
+from piper.ir.nodes import Devices
 
 
 class Partial(NamedTuple):
@@ -14,7 +14,7 @@ class Partial(NamedTuple):
 
     how: str
     """How the terms combine: "sum" or "max"."""
-    groups: tuple[Mesh, ...]
+    groups: tuple[Devices, ...]
 
 
 class Type(NamedTuple):
@@ -23,7 +23,7 @@ class Type(NamedTuple):
     terms: frozenset[str]
     """What it is the sum of. A gradient has a term from each region that read the value."""
     partial: Partial | None = None
-    routed: tuple[Mesh, ...] = ()
+    routed: tuple[Devices, ...] = ()
     """If its rows are with their experts, and not with their tokens: within which groups."""
 
 
@@ -46,7 +46,7 @@ class Total(NamedTuple):
 
     accumulator: Accumulator
     description: str
-    groups: tuple[Mesh, ...]
+    groups: tuple[Devices, ...]
     """Each device needs the terms of its whole group."""
 
 

@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from typing import Literal, TypeVar
 
 from piper.errors import SelectionError
-from piper.ir.nodes import Mesh, Node, interned
+from piper.ir.nodes import Devices, Node, interned
 from piper.ir.recomputation import Kept
 from piper.ir.regions import Region
 from piper.ir.selectors import Selector, TagIndex, check_selector, no_match
@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, slots=True)
 class Placement:
-    mesh: Mesh
+    mesh: Devices
     stream: str
     """Carries the values that leave this work for other devices."""
     origin: str | None
@@ -55,24 +55,24 @@ class Sharding:
     drop: bool
     origin: str | None
 
-    def among(self, mesh: Mesh, tensor: int) -> tuple[Mesh, ...]:
+    def among(self, mesh: Devices, tensor: int) -> tuple[Devices, ...]:
         """Neighbouring replicas that hold all the experts between them."""
         return _among(mesh, tensor, self.ways)
 
 
 @lru_cache(maxsize=1024)
-def _among(mesh: Mesh, tensor: int, ways: int | None) -> tuple[Mesh, ...]:
+def _among(mesh: Devices, tensor: int, ways: int | None) -> tuple[Devices, ...]:
     lists = across_replicas(mesh, tensor)
     return interned(tuple(group for own in lists for group in neighbours(own, ways or len(own))))
 
 
-def across_replicas(mesh: Mesh, tensor: int) -> list[Mesh]:
+def across_replicas(mesh: Devices, tensor: int) -> list[Devices]:
     """For each place in a tensor-parallel group of `tensor` devices, those that have that place."""
     return [mesh[rank::tensor] for rank in range(tensor)]
 
 
 @lru_cache(maxsize=1024)
-def neighbours(devices: Mesh, ways: int) -> tuple[Mesh, ...]:
+def neighbours(devices: Devices, ways: int) -> tuple[Devices, ...]:
     """Groups of `ways`, each ascending, because a process group numbers its members so."""
     starts = range(0, len(devices), ways)
     return interned(tuple(tuple(sorted(devices[at : at + ways])) for at in starts))
@@ -207,7 +207,7 @@ class StrategySpec:
         )
 
     @cached_property
-    def meshes(self) -> tuple[Mesh, ...]:
+    def meshes(self) -> tuple[Devices, ...]:
         return tuple(sorted({placement.mesh for placement, _ in self.placed}))
 
     @property

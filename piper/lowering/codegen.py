@@ -31,7 +31,7 @@ from piper.ir.instructions import (
     values_read,
     values_written,
 )
-from piper.ir.nodes import Mesh, Node
+from piper.ir.nodes import Devices, Node
 from piper.ir.ops import Op
 from piper.lowering.declarations import Declarations
 from piper.lowering.prefetch import WINDOW, delay_gathers, post_receives_early
@@ -54,13 +54,13 @@ class _Step:
     after: list[Instruction] = field(default_factory=list)
 
 
-def project(dag: Dag, declarations: Declarations, order: Sequence[Node], mesh: Mesh) -> Program:
+def project(dag: Dag, declarations: Declarations, order: Sequence[Node], mesh: Devices) -> Program:
     """`order` holds the nodes in which `mesh` takes part."""
     order = post_receives_early(delay_gathers(dag, order), mesh)
     return _Projection(dag, declarations, mesh, order).program()
 
 
-def _instruction(action: Op, declarations: Declarations, mesh: Mesh) -> Instruction:
+def _instruction(action: Op, declarations: Declarations, mesh: Devices) -> Instruction:
     node, lane = action.node, Lane(action.node.stream)
     if node.kind == "compute":
         assert node.region is not None and node.microbatch is not None
@@ -91,7 +91,7 @@ def _instruction(action: Op, declarations: Declarations, mesh: Mesh) -> Instruct
 
 class _Projection:
     def __init__(
-        self, dag: Dag, declarations: Declarations, mesh: Mesh, order: Sequence[Node]
+        self, dag: Dag, declarations: Declarations, mesh: Devices, order: Sequence[Node]
     ) -> None:
         self.dag, self.declarations, self.mesh = dag, declarations, mesh
         self.steps: list[_Step] = []

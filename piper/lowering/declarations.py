@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from piper.ir.nodes import Mesh, Node
+from piper.ir.nodes import Devices, Node
 from piper.ir.ops import Op
 from piper.ir.regions import RegionGraph
 from piper.ir.signatures import Accumulator, Partial, Signature, Total, Type, activation
@@ -36,7 +36,9 @@ class Declarations:
             self._signatures[key] = self._declare(*key)
         return self._signatures[key]
 
-    def _declare(self, index: int, pass_: str, mesh: Mesh, routed: tuple[Mesh, ...]) -> Signature:
+    def _declare(
+        self, index: int, pass_: str, mesh: Devices, routed: tuple[Devices, ...]
+    ) -> Signature:
         region, tensor_groups = self._trace.regions[index], neighbours(mesh, self._work.tensor)
         saved = Type(frozenset([f"what region {index} saved for its backward pass"]))
         rest = Type(frozenset([f"what region {index} left for its weights' gradients"]))

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from itertools import count
 
 from piper.errors import CycleError
-from piper.ir.nodes import Mesh, Node
+from piper.ir.nodes import Devices, Node
 from piper.lowering.interleaving import Turns
 from piper.passes.dag import Dag
 from piper.passes.ordering import ControlDep
@@ -44,11 +44,11 @@ class _Scheduler:
             for need in needs:
                 self.followers[need].append(vertex)
         self.missing = {vertex: len(needs) for vertex, needs in self.needs.items()}
-        self.ready: dict[Mesh, list[tuple[object, int, Node]]] = defaultdict(list)
+        self.ready: dict[Devices, list[tuple[object, int, Node]]] = defaultdict(list)
         self.chosen: set[str] = set()
         """The kernels that have started. One leaves `ready` only when it comes to the top."""
-        self.busy: set[Mesh] = set()
-        self.next_piece: dict[Mesh, str | None] = {}
+        self.busy: set[Devices] = set()
+        self.next_piece: dict[Devices, str | None] = {}
         """The rest of the region that each mesh has run last, if tensor parallelism cut it."""
         self.running: list[tuple[float, int, Vertex]] = []
         self.order: list[Node] = []
@@ -74,7 +74,7 @@ class _Scheduler:
             self.refuse()
         return self.order
 
-    def choose(self, mesh: Mesh) -> Node:
+    def choose(self, mesh: Devices) -> Node:
         """Takes the most urgent kernel that is ready, unless the region under way can go on."""
         ready, piece = self.ready[mesh], self.next_piece.get(mesh)
         if piece and not self.missing[piece] and piece not in self.chosen:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from piper.ir.nodes import Mesh, Node
+from piper.ir.nodes import Devices, Node
 from piper.passes.dag import Dag
 
 WINDOW = 2
@@ -39,7 +39,7 @@ def delay_gathers(dag: Dag, order: Sequence[Node]) -> list[Node]:
     return sorted(order, key=lambda node: keys[node.id])
 
 
-def post_receives_early(order: Sequence[Node], mesh: Mesh) -> list[Node]:
+def post_receives_early(order: Sequence[Node], mesh: Devices) -> list[Node]:
     """Moves each receive up past the mesh's own work, so that its data can arrive meanwhile.
 
     It never passes communication with another mesh, which would break the global order. For NCCL,

@@ -1,7 +1,7 @@
 """Refuses placements that the directives allow one by one but that together make no plan."""
 
 from piper.errors import StrategyError
-from piper.ir.nodes import Mesh
+from piper.ir.nodes import Devices
 from piper.ir.strategy import StrategySpec
 from piper.util import printing
 from piper.util.limits import check_devices
@@ -9,7 +9,7 @@ from piper.util.source_info import blame
 
 
 def check_placement(work: StrategySpec) -> None:
-    origins: dict[Mesh, str | None] = {}
+    origins: dict[Devices, str | None] = {}
     for task, (placement, replication) in zip(work.tasks, work.placed, strict=True):
         origins.setdefault(placement.mesh, placement.origin)
         if len(placement.mesh) > work.tensor and replication is None and task.sharding is None:
@@ -21,7 +21,7 @@ def check_placement(work: StrategySpec) -> None:
                 )
 
     check_devices(sum(map(len, origins)))
-    owners: dict[int, Mesh] = {}
+    owners: dict[int, Devices] = {}
     first = next(iter(origins))
     for mesh, origin in origins.items():
         with blame(origin):

@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 from piper.errors import StrategyError
-from piper.ir.nodes import Mesh, interned
+from piper.ir.nodes import Devices, interned
 from piper.ir.regions import Array, Weight
 from piper.ir.sharding import Cut
 from piper.ir.strategy import Replication, StrategySpec, across_replicas, neighbours
@@ -80,7 +80,7 @@ class Bucket:
     slices: int
     tensor: int
     cuts: Mapping[str, Cut]
-    meshes: tuple[Mesh, ...]
+    meshes: tuple[Devices, ...]
     replication: Replication
     trained: bool
     tied: bool
@@ -100,12 +100,12 @@ class Bucket:
     def pieces(self) -> int:
         return self.slices * self.layout.ways * (self.tensor if self.cuts else 1)
 
-    def groups(self, mesh: Mesh) -> tuple[Mesh, ...]:
+    def groups(self, mesh: Devices) -> tuple[Devices, ...]:
         """The devices that gather from each other, in the order of their shards."""
         return _groups(mesh, self.tensor, self.slices, self.layout.ways)
 
     @cached_property
-    def copies(self) -> tuple[Mesh, ...]:
+    def copies(self) -> tuple[Devices, ...]:
         """For each piece in turn, the devices that sum its gradient. The first of them owns it.
 
         Pieces come round again for each device of a tensor-parallel group that repeats the work.
@@ -113,7 +113,7 @@ class Bucket:
         return _copies(self.meshes, self.tensor, self.slices, self.layout.ways)
 
     @property
-    def contributors(self) -> tuple[Mesh, ...]:
+    def contributors(self) -> tuple[Devices, ...]:
         """For each slice, the devices whose terms make up its gradient, however it is sharded."""
         return _copies(self.meshes, self.tensor, self.slices, 1)
 
@@ -128,7 +128,7 @@ class Bucket:
         }
 
 
-def _by_slice(mesh: Mesh, tensor: int, slices: int, ways: int) -> Iterator[tuple[Mesh, ...]]:
+def _by_slice(mesh: Devices, tensor: int, slices: int, ways: int) -> Iterator[tuple[Devices, ...]]:
     """For each slice, the groups of devices that hold one copy of it between them."""
     for replicas in across_replicas(mesh, tensor):
         for holders in zip(*neighbours(replicas, slices), strict=True):
@@ -136,12 +136,12 @@ def _by_slice(mesh: Mesh, tensor: int, slices: int, ways: int) -> Iterator[tuple
 
 
 @lru_cache(maxsize=1024)
-def _groups(mesh: Mesh, *division: int) -> tuple[Mesh, ...]:
+def _groups(mesh: Devices, *division: int) -> tuple[Devices, ...]:
     return interned(tuple(group for groups in _by_slice(mesh, *division) for group in groups))
 
 
 @lru_cache(maxsize=1024)
-def _copies(meshes: tuple[Mesh, ...], *division: int) -> tuple[Mesh, ...]:
+def _copies(meshes: tuple[Devices, ...], *division: int) -> tuple[Devices, ...]:
     slices = zip(*(_by_slice(mesh, *division) for mesh in meshes), strict=True)
     groups = ([group for own in by_mesh for group in own] for by_mesh in slices)
     return interned(tuple(holders for each in groups for holders in zip(*each, strict=True)))

@@ -8,12 +8,12 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from piper.ir.nodes import Mesh, Node
+from piper.ir.nodes import Devices, Node
 from piper.ir.ops import Buffer, Op
 from piper.ir.tags import Tags, common
 from piper.passes.buckets import Bucket
 
-Users = dict[tuple[str, Mesh], list[Node]]
+Users = dict[tuple[str, Devices], list[Node]]
 """The nodes that use each buffer, on each mesh."""
 
 
@@ -86,7 +86,7 @@ class Collectives:
                 partial = [action.node for action in scatters]
             yield from _all_reduce(bucket, partial, shard)
 
-    def shards(self, mesh: Mesh) -> tuple[str, ...]:
+    def shards(self, mesh: Devices) -> tuple[str, ...]:
         """The buffers that hold `mesh`'s reduced gradients."""
         return tuple(
             name
@@ -95,12 +95,12 @@ class Collectives:
         )
 
 
-def _id(kind: str, buffer: str, mesh: Mesh) -> str:
+def _id(kind: str, buffer: str, mesh: Devices) -> str:
     return f"{kind}.{buffer}:{mesh[0]}"
 
 
 def _within(
-    kind: str, buffer: str, mesh: Mesh, bucket: Bucket, users: Sequence[Node], stream: str
+    kind: str, buffer: str, mesh: Devices, bucket: Bucket, users: Sequence[Node], stream: str
 ) -> Node:
     microbatches = {node.microbatch for node in users}
     return Node(
@@ -116,7 +116,7 @@ def _within(
 
 
 def _scatters(
-    bucket: Bucket, adders: Mapping[tuple[str, Mesh], Sequence[Node]], shard: str
+    bucket: Bucket, adders: Mapping[tuple[str, Devices], Sequence[Node]], shard: str
 ) -> Iterator[Op]:
     for (name, mesh), nodes in adders.items():
         node = _within(

@@ -8,7 +8,7 @@ mesh gives a transfer, a partial sum an all-reduce, and rows bound for sharded e
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from piper.ir.nodes import Mesh, Node, interned
+from piper.ir.nodes import Devices, Node, interned
 from piper.ir.ops import Leg, Op, Operand, Routing, ValueId
 from piper.ir.regions import Model, ParamPartition, RegionGraph
 from piper.ir.strategy import Replication, StrategySpec, neighbours
@@ -28,7 +28,7 @@ class Dataflow:
         """With `state`, the step only reads the weights, which lie as that flow laid them out."""
         self._model, self._trace, self._work = model, trace, work
         self.trains = state is None
-        self.homes: dict[str, tuple[Mesh, ...]]
+        self.homes: dict[str, tuple[Devices, ...]]
         self.buckets: list[Bucket]
         if state:
             self.homes, self.buckets = state.homes, state.buckets
@@ -149,9 +149,9 @@ class Dataflow:
         """Whether a capacity can overflow, which the update counts in a round of its own."""
         return any(action.routing and action.routing.capacity for action in self.actions.values())
 
-    def _bring(self, terms: Sequence[str], label: str, like: ValueId, mesh: Mesh) -> Operand:
+    def _bring(self, terms: Sequence[str], label: str, like: ValueId, mesh: Devices) -> Operand:
         """The sum of `terms` on `mesh`. Terms that are together elsewhere travel as one."""
-        by_mesh: dict[Mesh, list[str]] = defaultdict(list)
+        by_mesh: dict[Devices, list[str]] = defaultdict(list)
         for term in terms:
             by_mesh[mesh if term in self.feeds else self._writers[term].meshes[0]].append(term)
         here = by_mesh.pop(mesh, [])
@@ -209,7 +209,7 @@ class Dataflow:
 
     def _backward(self, microbatch: int) -> None:
         terms: dict[int, list[str]] = defaultdict(list)
-        partial: dict[int, dict[Mesh, list[str]]] = defaultdict(lambda: defaultdict(list))
+        partial: dict[int, dict[Devices, list[str]]] = defaultdict(lambda: defaultdict(list))
         terms[self._trace.reports[0]].append(str(ValueId(self._trace.feeds[0], microbatch)))
         for index, region in reversed(list(enumerate(self._trace.regions))):
             if not region.has_backward:
@@ -244,8 +244,8 @@ class Dataflow:
         rounds += self.counts_faults
         homes = self.homes.items()
         held = {mesh: tuple(name for name, at in homes if mesh in at) for mesh in meshes}
-        needs: dict[Mesh, list[str]] = {mesh: [] for mesh in meshes}
-        tags: dict[Mesh, list[Tags]] = {mesh: [] for mesh in meshes}
+        needs: dict[Devices, list[str]] = {mesh: [] for mesh in meshes}
+        tags: dict[Devices, list[Tags]] = {mesh: [] for mesh in meshes}
         for action in self.actions.values():
             if action.node.kind == "compute":
                 tags[action.node.meshes[0]].append(action.node.tags.without("PASS"))

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from piper.errors import CycleError, SelectionError
-from piper.ir.nodes import Mesh, Node
+from piper.ir.nodes import Devices, Node
 from piper.ir.ops import Op
 from piper.ir.selectors import Selector, check_selector
 from piper.ir.tags import Tags, common
@@ -47,7 +47,7 @@ class ControlDep:
 
     before: tuple[str, ...]
     after: tuple[str, ...]
-    mesh: Mesh
+    mesh: Devices
     origin: str
 
 
@@ -86,11 +86,11 @@ class Constraints:
         return {node.id: node for nodes in members for node in nodes}
 
     def _join(self, before: Iterable[Node], after: Iterable[Node], label: str, origin: str) -> None:
-        waiting: dict[Mesh, list[str]] = defaultdict(list)
+        waiting: dict[Devices, list[str]] = defaultdict(list)
         for node in after:
             waiting[node.meshes[0]].append(node.id)
         for mesh, ids in waiting.items():
-            elsewhere: dict[Mesh, list[Node]] = defaultdict(list)
+            elsewhere: dict[Devices, list[Node]] = defaultdict(list)
             for node in before:
                 elsewhere[mesh if mesh in node.meshes else node.meshes[-1]].append(node)
             here = [node.id for node in elsewhere.pop(mesh, [])]

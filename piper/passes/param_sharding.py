@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from piper.errors import StrategyError
-from piper.ir.nodes import Mesh
+from piper.ir.nodes import Devices
 from piper.ir.regions import Region
 from piper.ir.sharding import Cut, Cuts
 from piper.ir.strategy import Replication, Sharding, StrategySpec
@@ -17,7 +17,7 @@ from piper.util.source_info import blame
 class Use:
     """Where one weight is needed."""
 
-    meshes: set[Mesh] = field(default_factory=set)
+    meshes: set[Devices] = field(default_factory=set)
     regions: set[int] = field(default_factory=set)
     stages: set[object] = field(default_factory=set)
     replication: Replication = Replication()  # noqa: RUF009
@@ -88,7 +88,7 @@ def uses_of(work: StrategySpec, cuts: Cuts) -> dict[str, Use]:
     return dict(uses)
 
 
-def _slices(sharding: Sharding, region: Region, mesh: Mesh) -> int:
+def _slices(sharding: Sharding, region: Region, mesh: Devices) -> int:
     ways = sharding.ways or len(mesh)
     with blame(sharding.origin):
         if len(mesh) % ways:

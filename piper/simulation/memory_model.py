@@ -30,7 +30,7 @@ from piper.ir.instructions import (
     Update,
     Wait,
 )
-from piper.ir.nodes import Mesh
+from piper.ir.nodes import Devices
 from piper.ir.op_lists import OpList
 from piper.ir.ops import Operand
 from piper.kernel_model.liveness import Liveness, holding_of
@@ -60,7 +60,9 @@ class Occupancy:
         return Memory(times, dict(zip(CATEGORIES, self.held.T, strict=True)))
 
 
-def occupancy(graph: Graph, programs: Sequence[Program], target: Target) -> dict[Mesh, Occupancy]:
+def occupancy(
+    graph: Graph, programs: Sequence[Program], target: Target
+) -> dict[Devices, Occupancy]:
     listings, holdings = RegionOpLists(graph, target), cache(holding_of)
     return {p.devices: _Follower(graph, p, target, listings, holdings).follow() for p in programs}
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from piper.graph import Graph, ir_of
-from piper.ir.nodes import Mesh
+from piper.ir.nodes import Devices
 from piper.ir.regions import OptimizerCost
 from piper.passes.buckets import Bucket
 
@@ -14,7 +14,7 @@ def is_resident(bucket: Bucket) -> bool:
 
 
 def _updated(
-    graph: Graph, mesh: Mesh, on_gpu: bool
+    graph: Graph, mesh: Devices, on_gpu: bool
 ) -> Iterator[tuple[OptimizerCost, float, float]]:
     """For each weight that trains: a device's mean share of it, and the largest piece in a shard."""
     upkeep, weights = ir_of(graph).optimizer_costs(on_gpu), ir_of(graph).model.weights
@@ -25,7 +25,7 @@ def _updated(
                 yield upkeep.get(name, OptimizerCost()), 1 / bucket.pieces, piece
 
 
-def lasting_state(graph: Graph, mesh: Mesh, on_gpu: bool) -> dict[str, int]:
+def lasting_state(graph: Graph, mesh: Devices, on_gpu: bool) -> dict[str, int]:
     flow, weights = ir_of(graph).dag.flow, ir_of(graph).model.weights
     whole = {name: weights[name].array.nbytes for name, at in flow.homes.items() if mesh in at}
     shards = gradients = 0
@@ -40,7 +40,7 @@ def lasting_state(graph: Graph, mesh: Mesh, on_gpu: bool) -> dict[str, int]:
     return {"weights": held, "gradients": gradients, "optimizer": round(optimizer)}
 
 
-def update_workspace(graph: Graph, mesh: Mesh, on_gpu: bool) -> int:
+def update_workspace(graph: Graph, mesh: Devices, on_gpu: bool) -> int:
     together = most = lingering = 0.0
     for each, share, piece in _updated(graph, mesh, on_gpu):
         together += each.together * share

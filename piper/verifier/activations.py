@@ -19,7 +19,7 @@ from piper.ir.instructions import (
     Send,
     Store,
 )
-from piper.ir.nodes import Mesh
+from piper.ir.nodes import Devices
 from piper.ir.ops import Operand, ValueId
 from piper.ir.signatures import Partial, Type, activation
 from piper.util import printing
@@ -45,7 +45,7 @@ class _Mismatch(NamedTuple):
 
 def check_activations(meetings: Iterable[Meeting]) -> None:
     """Raises `PlanError` if a kernel, or the host, would get something other than it declares."""
-    values: dict[Mesh, Values] = defaultdict(dict)
+    values: dict[Devices, Values] = defaultdict(dict)
     mismatches: list[_Mismatch] = []
     for meeting in meetings:
         program, instruction = meeting[0]
@@ -107,7 +107,7 @@ def _route(own: Values, exchange: AllToAll) -> None:
             own[name] = _Value(value.type._replace(routed=after), value.microbatch)
 
 
-def _transfer(values: dict[Mesh, Values], meeting: Meeting) -> None:
+def _transfer(values: dict[Devices, Values], meeting: Meeting) -> None:
     [(source, send)] = [(p.devices, each) for p, each in meeting if isinstance(each, Send)]
     [(target, receive)] = [(p.devices, each) for p, each in meeting if isinstance(each, Receive)]
     for operand, name in zip(send.reads, receive.writes, strict=False):
@@ -115,7 +115,7 @@ def _transfer(values: dict[Mesh, Values], meeting: Meeting) -> None:
             values[target][name] = value
 
 
-def _cause(mismatch: _Mismatch, values: dict[Mesh, Values]) -> str:
+def _cause(mismatch: _Mismatch, values: dict[Devices, Values]) -> str:
     """Finds a term that did not arrive as it should, and says how far it got."""
     mesh, (wanted, microbatch) = mismatch.program.devices, mismatch.wanted
     lacking = set(wanted.terms)
@@ -135,7 +135,7 @@ def _cause(mismatch: _Mismatch, values: dict[Mesh, Values]) -> str:
     return f"it needs {term} of microbatch {microbatch}, {_missing_step(mesh, wanted, copies)}"
 
 
-def _missing_step(mesh: Mesh, wanted: Type, copies: Sequence[tuple[Mesh, Type]]) -> str:
+def _missing_step(mesh: Devices, wanted: Type, copies: Sequence[tuple[Devices, Type]]) -> str:
     """A value returns from the experts, is completed, is transferred and is routed, in that order."""
     if not copies:
         return "which nothing makes"

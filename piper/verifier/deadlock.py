@@ -9,14 +9,14 @@ from collections.abc import Iterator, Sequence
 
 from piper.errors import PlanError
 from piper.ir.instructions import Collective, Communication, Instruction, Program, Send, lane_of
-from piper.ir.nodes import Mesh
+from piper.ir.nodes import Devices
 from piper.util import printing
 
 Meeting = list[tuple[Program, Instruction]]
 """A local instruction, or the instructions that make up one communication."""
 
 
-def _channel(mesh: Mesh, instruction: Communication) -> tuple[object, int]:
+def _channel(mesh: Devices, instruction: Communication) -> tuple[object, int]:
     """What identifies the channel, and how many devices have to turn up on it."""
     lane = instruction.lane
     if isinstance(instruction, Collective):

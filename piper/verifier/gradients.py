@@ -21,7 +21,7 @@ from piper.ir.instructions import (
     Update,
     values_read,
 )
-from piper.ir.nodes import Mesh
+from piper.ir.nodes import Devices
 from piper.ir.signatures import Accumulator, Total
 from piper.util import printing
 from piper.verifier.deadlock import Meeting
@@ -31,8 +31,8 @@ from piper.verifier.refusal import refuse
 class _Reduced(NamedTuple):
     """The sum, within each of `groups`, of what some meshes held."""
 
-    groups: tuple[Mesh, ...]
-    parts: tuple[tuple[Mesh, "Contents"], ...]
+    groups: tuple[Devices, ...]
+    parts: tuple[tuple[Devices, "Contents"], ...]
 
 
 Contents = Literal["zeros", "own term"] | _Reduced
@@ -64,10 +64,10 @@ def check_gradients(meetings: Iterable[Meeting]) -> None:
 
 class _Checker:
     def __init__(self) -> None:
-        self.contents: dict[Mesh, dict[Accumulator, Contents]] = defaultdict(dict)
-        self.adders: dict[Accumulator, set[Mesh]] = defaultdict(set)
-        self.ungathered: dict[Mesh, set[str]] = defaultdict(set)
-        self.unscattered: dict[Mesh, set[str]] = defaultdict(set)
+        self.contents: dict[Devices, dict[Accumulator, Contents]] = defaultdict(dict)
+        self.adders: dict[Accumulator, set[Devices]] = defaultdict(set)
+        self.ungathered: dict[Devices, set[str]] = defaultdict(set)
+        self.unscattered: dict[Devices, set[str]] = defaultdict(set)
         """The buffers of whole gradients that still await their reduce-scatter."""
         self.shards: set[str] = set()
         self.needs: list[_Need] = []
@@ -154,7 +154,10 @@ class _Checker:
 
         @cache
         def fault(
-            mesh: Mesh, contents: Contents, groups: tuple[Mesh, ...], adders: frozenset[Mesh]
+            mesh: Devices,
+            contents: Contents,
+            groups: tuple[Devices, ...],
+            adders: frozenset[Devices],
         ) -> str | None:
             return _fault(_terms(mesh, contents, known), groups, adders)
 
@@ -169,7 +172,7 @@ def _named(accumulator: Accumulator) -> str:
 
 
 def _fault(
-    held: dict[int, _Terms], groups: tuple[Mesh, ...], adders: frozenset[Mesh]
+    held: dict[int, _Terms], groups: tuple[Devices, ...], adders: frozenset[Devices]
 ) -> str | None:
     """How `held` differs from the sum of the terms that `adders` have in each of `groups`."""
     adding = {device for adder in adders for device in adder}
@@ -192,7 +195,7 @@ def _fault(
 
 
 def _terms(
-    mesh: Mesh, contents: Contents, known: dict[_Reduced, dict[int, _Terms]]
+    mesh: Devices, contents: Contents, known: dict[_Reduced, dict[int, _Terms]]
 ) -> dict[int, _Terms]:
     """By device of `mesh`. `known` keeps each reduction's result, which several meshes may share."""
     if not isinstance(contents, _Reduced):

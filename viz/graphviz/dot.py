@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import graphviz
 
-from piper.ir.nodes import Mesh
+from piper.ir.nodes import Devices
 from piper.ir.tags import common
 from piper.util import printing
 from piper.viz import palette
@@ -58,7 +58,7 @@ def _label(box: Box) -> str:
     return str("\\n".join(map(_text, filter(None, [name, *details]))))
 
 
-def _home(box: Box) -> tuple[Mesh, ...]:
+def _home(box: Box) -> tuple[Devices, ...]:
     """The meshes whose cluster it lies in: none for what passes between them."""
     if any(len(node.meshes) > 1 for node in box):
         return ()
@@ -66,7 +66,7 @@ def _home(box: Box) -> tuple[Mesh, ...]:
 
 
 def _draw(dot: Any, panel: Panel, prefix: str) -> None:
-    homes: dict[tuple[Mesh, ...], list[int]] = defaultdict(list)
+    homes: dict[tuple[Devices, ...], list[int]] = defaultdict(list)
     for at, box in enumerate(panel.boxes):
         homes[_home(box)].append(at)
     for number, (meshes, members) in enumerate(homes.items()):
