@@ -27,17 +27,17 @@ class Stamp(NamedTuple):
     end: float
 
 
-class Count(NamedTuple):
+class MemorySample(NamedTuple):
     """Bytes by category while a node ran, or with no node after the step."""
 
     node: str | None
     held: Mapping[str, int]
 
 
-class Recording(NamedTuple):
+class StepRecording(NamedTuple):
     start: float
     stamps: Sequence[Stamp]
-    counts: Sequence[Count] = ()
+    counts: Sequence[MemorySample] = ()
     records: "Sequence[KinetoEvent]" = ()
     samples: Mapping[str, Sequence[tuple[float, float]]] = {}
     host: Mapping[str, float] = {}
@@ -45,7 +45,7 @@ class Recording(NamedTuple):
 
 
 def timeline_of(
-    plan: Plan, recordings: Mapping[int, Recording], offsets: Mapping[int, float], kind: str
+    plan: Plan, recordings: Mapping[int, StepRecording], offsets: Mapping[int, float], kind: str
 ) -> Timeline:
     """`offsets` say how far each device's clock is ahead.
 
@@ -110,7 +110,7 @@ def _ready(stamps: Sequence[Stamp], zero: float) -> dict[str, float]:
     return ready
 
 
-def _memory(counts: Sequence[Count], spans: Mapping[str, Span]) -> Memory:
+def _memory(counts: Sequence[MemorySample], spans: Mapping[str, Span]) -> Memory:
     """Between two kernels, a device holds what it does at the start of the second."""
     times, entries, since = [], [], 0.0
     for node, held in counts:

@@ -13,7 +13,7 @@ from piper.ir.ops import ValueId
 from piper.ir.recomputation import Kept
 from piper.ir.regions import Array, Region
 from piper.ir.streams import StreamConfig
-from piper.profiling.recording import Recording
+from piper.profiling.recording import StepRecording
 from piper.runtime.worker.moe.token_dispatcher import Faults
 
 
@@ -59,4 +59,4 @@ class StepOutput:
     squared_norm: float = 0.0
     updated: bool = False
     faults: Faults = field(default_factory=Faults)
-    recording: Recording | None = None
+    recording: StepRecording | None = None

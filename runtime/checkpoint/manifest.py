@@ -19,7 +19,7 @@ from piper.errors import CheckpointError
 from piper.frontends.state.shard_spec import FlatShard, ShardMetadata
 from piper.ir.regions import Array
 from piper.runtime.checkpoint import tensors, values
-from piper.runtime.checkpoint.tensors import Entry, Stored
+from piper.runtime.checkpoint.tensors import StoredArray, StoredTensor
 from piper.util import io
 
 NAME = "checkpoint.json"
@@ -31,7 +31,7 @@ _FIELDS = {"step_count": int, "seed": int, "extra": list, "optimizers": dict, "f
 _pinned: ContextVar[Mapping[Path, Any] | None] = ContextVar("piper checkpoints", default=None)
 
 
-class Written(NamedTuple):
+class WrittenFile(NamedTuple):
     """One file."""
 
     nbytes: int
@@ -40,13 +40,13 @@ class Written(NamedTuple):
     """By the tensor's name in it."""
 
 
-def write_portions(path: Path, contents: Mapping[ShardMetadata, torch.Tensor]) -> Written:
+def write_portions(path: Path, contents: Mapping[ShardMetadata, torch.Tensor]) -> WrittenFile:
     names = {p.key + ("" if p.row is None else f"[{p.row}]"): p for p in contents}
     tensors.write(path, {name: contents[portion] for name, portion in names.items()})
-    return Written(path.stat().st_size, tensors.checksum(path), names)
+    return WrittenFile(path.stat().st_size, tensors.checksum(path), names)
 
 
-def text_of(files: Mapping[str, Written], **fields: Any) -> str:
+def text_of(files: Mapping[str, WrittenFile], **fields: Any) -> str:
     arrays: dict[str, Any] = {}
     for file, written in files.items():
         for name, portion in written.portions.items():
@@ -104,7 +104,7 @@ class Manifest:
     def __init__(self, folder: Path, contents: Mapping[str, Any]) -> None:
         self.folder, self.contents = folder, contents
         self.arrays: dict[str, Array] = {}
-        self.stored: dict[str, Stored] = {}
+        self.stored: dict[str, StoredArray] = {}
         with interpreting(folder):
             for field, kind in _FIELDS.items():
                 if not isinstance(contents[field], kind):
@@ -122,8 +122,8 @@ class Manifest:
         entries = []
         for place in listed["pieces"]:
             path = str((self.folder / place["file"]).absolute())
-            entries.append(Entry(path, place["tensor"], _portion(key, array, place)))
-        self.arrays[key], self.stored[key] = array, Stored(tuple(entries))
+            entries.append(StoredTensor(path, place["tensor"], _portion(key, array, place)))
+        self.arrays[key], self.stored[key] = array, StoredArray(tuple(entries))
 
     def decode(self, data: Any, native: Callable[[torch.Tensor], Any]) -> Any:
         with interpreting(self.folder):

@@ -13,7 +13,7 @@ from piper.errors import CheckpointError
 from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.util.arrays import array_of
 from piper.runtime.checkpoint import generations, locks, manifest, tensors, values
-from piper.runtime.checkpoint.manifest import Written
+from piper.runtime.checkpoint.manifest import WrittenFile
 from piper.runtime.checkpoint.tensors import writing
 
 _ATTEMPTS = 3
@@ -35,7 +35,7 @@ class PendingSave(NamedTuple):
     def manifest(self) -> Path:
         return self.root / self.generation / manifest.NAME
 
-    def commit(self, files: Mapping[str, Written], fields: Mapping[str, Any]) -> None:
+    def commit(self, files: Mapping[str, WrittenFile], fields: Mapping[str, Any]) -> None:
         with writing(self.target):
             for name, written in files.items():
                 if not (path := self.root / name).exists() or path.stat().st_size != written.nbytes:

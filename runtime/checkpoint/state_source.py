@@ -10,12 +10,12 @@ from piper.frontends.captured.model import of_part
 from piper.frontends.state.shard_spec import OPTIMIZER, ShardMetadata
 from piper.frontends.state.state_dict import OptimizerState
 from piper.ir.regions import Array
-from piper.runtime.checkpoint.tensors import Stored
+from piper.runtime.checkpoint.tensors import StoredArray
 from piper.runtime.worker.state import Notes
 
 AT_ONCE_BYTES = 2**23
 
-Value = Stored | Callable[[], torch.Tensor]
+Value = StoredArray | Callable[[], torch.Tensor]
 """An array that a worker can read itself, or else a function that gives the whole of it here."""
 
 
@@ -55,7 +55,7 @@ class StateSource:
 
 
 def portion_of(value: Value, portion: ShardMetadata) -> torch.Tensor:
-    if isinstance(value, Stored):
+    if isinstance(value, StoredArray):
         return value.read(portion)
     return portion.of(value())  # type: ignore[no-any-return]
 

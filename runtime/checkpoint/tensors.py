@@ -21,7 +21,7 @@ _FOREIGN = (torch.complex32, torch.complex64, torch.complex128)
 """Not every version of the format has these, so they are kept as bytes."""
 
 
-class Entry(NamedTuple):
+class StoredTensor(NamedTuple):
     """One tensor of one file, and where it lies in its array."""
 
     path: str
@@ -38,10 +38,10 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredArray:
     """One array. This is what a worker is sent, and it reads its own portion."""
 
-    entries: tuple[Entry, ...]
+    entries: tuple[StoredTensor, ...]
 
     def read(self, portion: ShardMetadata) -> torch.Tensor:
         span, dtype = portion.span, dtype_of(portion.whole)
@@ -61,12 +61,12 @@ class Stored:
         return portion.of(whole).clone()  # type: ignore[no-any-return]
 
 
-def absent(path: Path, entries: Iterable[Entry]) -> list[str]:
+def absent(path: Path, entries: Iterable[StoredTensor]) -> list[str]:
     """The names of those `entries` that the file lacks, or holds in another size."""
     with safe_open(path, "pt") as file:
         sizes = {name: math.prod(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
 
-    def fits(entry: Entry) -> bool:
+    def fits(entry: StoredTensor) -> bool:
         size, array = math.prod(entry.portion.shape), entry.portion.whole
         as_bytes = dtype_of(array) in _FOREIGN
         return sizes.get(entry.name) == (size * array.itemsize if as_bytes else size)

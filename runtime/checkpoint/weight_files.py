@@ -17,7 +17,7 @@ from piper.frontends.state.state_dict import StateDictAdapter
 from piper.frontends.util.arrays import is_float
 from piper.ir.regions import Array
 from piper.runtime.checkpoint import manifest, tensors, unread
-from piper.runtime.checkpoint.tensors import Entry, Stored
+from piper.runtime.checkpoint.tensors import StoredArray, StoredTensor
 from piper.util import printing
 
 INDEX = "model.safetensors.index.json"
@@ -60,12 +60,12 @@ class _Source(NamedTuple):
     """Integers, floats or complex numbers, as messages say it."""
     narrow: bool
     """Whether an element has a byte or less, as the codes of quantised weights do."""
-    stored: Stored | None = None
+    stored: StoredArray | None = None
     """Present in a checkpoint, where it may lie in several files."""
 
 
 class Found(NamedTuple):
-    weights: dict[str, Stored]
+    weights: dict[str, StoredArray]
     """By the part's own keys."""
     warnings: list[str]
 
@@ -126,7 +126,7 @@ def find(path: Any, keeper: StateDictAdapter, prefixes: Sequence[str], prefix: s
         for key in arrays
     }
     wanted = arrays if is_checkpoint else aliases
-    weights, taken, starts = dict[str, Stored](), dict[str, Array](), set[str]()
+    weights, taken, starts = dict[str, StoredArray](), dict[str, Array](), set[str]()
     for key in wanted:
         for start in prefixes:
             own = dict.fromkeys(start + name for name in names[key])
@@ -151,7 +151,7 @@ def find(path: Any, keeper: StateDictAdapter, prefixes: Sequence[str], prefix: s
     return Found(weights, said)
 
 
-def _one_weight(sources: Mapping[str, _Source], key: str, whole: ShardMetadata) -> Stored:
+def _one_weight(sources: Mapping[str, _Source], key: str, whole: ShardMetadata) -> StoredArray:
     """The weight that the files hold under all of these names."""
     stored = {}
     for name, source in sources.items():
@@ -160,7 +160,7 @@ def _one_weight(sources: Mapping[str, _Source], key: str, whole: ShardMetadata) 
                 f"{source.file} has {key} as {source.kind} of shape {list(source.shape)}, "
                 f"not as {whole.whole}."
             )
-        stored[name] = source.stored or Stored((Entry(str(source.file), name, whole),))
+        stored[name] = source.stored or StoredArray((StoredTensor(str(source.file), name, whole),))
     first, *others = stored
     for other in others:
         if not torch.equal(stored[first].read(whole), stored[other].read(whole)):

@@ -23,7 +23,7 @@ _GRACE_SECONDS = 4.0
 _LEAST_SILENCE = 10.0
 
 
-class Site(NamedTuple):
+class RankLocation(NamedTuple):
     """Where one rank runs."""
 
     local_rank: int = 0
@@ -41,7 +41,7 @@ class Ranks:
         rank: int = 0,
         size: int = 1,
         links: Mapping[int, socket.socket] | None = None,
-        site: Site = Site(),  # noqa: B008
+        site: RankLocation = RankLocation(),  # noqa: B008
         store: object = None,
     ) -> None:
         """`store` is the workers', if this process serves it."""

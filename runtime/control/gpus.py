@@ -33,7 +33,7 @@ def number_for(device: int, ranks: Ranks) -> int:
     return wanted % count()
 
 
-class Card(NamedTuple):
+class GpuInfo(NamedTuple):
     """A GPU, as a worker finds it before it allocates anything."""
 
     uuid: str
@@ -41,13 +41,13 @@ class Card(NamedTuple):
     total_bytes: int
 
     @staticmethod
-    def of(number: int) -> "Card":
+    def of(number: int) -> "GpuInfo":
         torch.cuda.set_device(number)
         uuid = str(torch.cuda.get_device_properties(number).uuid)
-        return Card(uuid, *torch.cuda.mem_get_info(number))
+        return GpuInfo(uuid, *torch.cuda.mem_get_info(number))
 
 
-def sharing(cards: Mapping[int, Card], allowed: bool) -> bool:
+def sharing(cards: Mapping[int, GpuInfo], allowed: bool) -> bool:
     """Whether any of these devices are on the same GPU, which is refused unless it is `allowed`."""
     by_card = defaultdict(list)
     for device, card in sorted(cards.items()):
@@ -69,7 +69,7 @@ def variables_for_sharing(device: int) -> dict[str, str]:
     return {"NCCL_HOSTID": f"piper-device-{device}", "NCCL_NET": "Socket"}
 
 
-def warn_if_taken(cards: Mapping[int, Card]) -> None:
+def warn_if_taken(cards: Mapping[int, GpuInfo]) -> None:
     """Says so if other processes hold more than half of a GPU, as a JAX script does by default."""
     for device, card in sorted(cards.items()):
         if card.free_bytes < card.total_bytes / 2:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from piper.errors import LaunchError
 from piper.runtime.control import rpc
-from piper.runtime.control.control_plane import Ranks, Site
+from piper.runtime.control.control_plane import RankLocation, Ranks
 from piper.runtime.control.processes import LOOPBACK
 from piper.util import printing
 
@@ -115,7 +115,7 @@ def join(job: Job, seconds: float) -> Ranks:
     )
 
 
-def _settled(site: Site, outward: str, first: str) -> Site:
+def _settled(site: RankLocation, outward: str, first: str) -> RankLocation:
     assert site.store
     return site._replace(
         local_rank=int(os.environ.get("LOCAL_RANK", site.local_rank)),
@@ -171,9 +171,11 @@ def _host(job: Job, store: Any, hello: tuple[int, str, str], deadline: float) ->
         _LOCAL, port, is_master=True, wait_for_workers=False, master_listen_fd=serving.detach()
     )
 
-    def site(rank: int) -> Site:
+    def site(rank: int) -> RankLocation:
         near = [other for other in sorted(hellos) if hellos[other][1] == hellos[rank][1]]
-        return Site(near.index(rank), len(near), None, ("", port), hellos[rank][2] == hello[2])
+        return RankLocation(
+            near.index(rank), len(near), None, ("", port), hellos[rank][2] == hello[2]
+        )
 
     for rank, link in links.items():
         rpc.offer(link, (site(rank), None if link in afar else outward))

@@ -55,7 +55,7 @@ def check_plans(plan: Plan, ranks: Ranks) -> None:
             )
 
 
-class Offer(NamedTuple):
+class StepSummary(NamedTuple):
     """One rank's word on the step that it is about to start."""
 
     turn: Any
@@ -67,7 +67,7 @@ class Offer(NamedTuple):
     @staticmethod
     def of(
         batch: Batch, turn: Any, settings: Any, data_rank: int, outlines: Sequence[Outline]
-    ) -> "Offer":
+    ) -> "StepSummary":
         tree = batch.tree
         arrays: dict[str, Hashable] = dict(
             zip(tree.names, map(fingerprint, tree.leaves), strict=True)
@@ -75,10 +75,10 @@ class Offer(NamedTuple):
         arrays["Python values"] = _digest(
             [each for each in tree.others if isinstance(each[1], str)]
         )
-        return Offer(turn, _digest(storable(settings)), data_rank, arrays, outlines)
+        return StepSummary(turn, _digest(storable(settings)), data_rank, arrays, outlines)
 
 
-def check_offers(offers: Sequence[Offer]) -> dict[int, Sequence[Outline]]:
+def check_offers(offers: Sequence[StepSummary]) -> dict[int, Sequence[Outline]]:
     """Returns the outlines by data rank."""
     turn, by_rank = offers[0].turn, dict(enumerate(offers))
     if ranks := _dissenter({rank: offer.turn for rank, offer in by_rank.items()}):

@@ -26,7 +26,7 @@ from piper.runtime.driver.worker_spec import assignment, channels
 MOST_EVALUATIONS = 8
 
 
-class Evaluations:
+class EvaluationCache:
     def __init__(self, training: StepRunner, workers: WorkerPool) -> None:
         self._training, self._workers, self._numbers = training, workers, itertools.count()
         self._passes: OrderedDict[Hashable, StepRunner] = OrderedDict()

@@ -8,11 +8,11 @@ from piper.frontends.captured.model import CapturedModel
 from piper.graph import ir_of
 from piper.plan import Plan
 from piper.runtime.checkpoint import generations
-from piper.runtime.checkpoint.initial_weights import InitialWeights
 from piper.runtime.control import gpus, rendezvous
 from piper.runtime.control.control_plane import Ranks
 from piper.runtime.control.pool import START_UP_SECONDS, LaunchOptions, WorkerPool
 from piper.runtime.driver import consistency, preflight
+from piper.runtime.driver.initial_weights import InitialWeights
 from piper.runtime.driver.run import Run
 from piper.util.progress import working
 from piper.util.source_info import blame, origin_of

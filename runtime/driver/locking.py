@@ -16,7 +16,7 @@ _AWAITED = ("save", "export")
 """The calls that `close` lets finish, as they keep what it would lose."""
 
 
-class Access:
+class RunLock:
     """Calls are served in the order of their arrival. With a plain lock, a training loop would take
     it again before a waiting thread woke up."""
 

@@ -14,19 +14,19 @@ from piper.frontends.watching.snapshots import TRACING
 from piper.graph import ir_of
 from piper.plan import Plan
 from piper.runtime.checkpoint import generations, loading
-from piper.runtime.checkpoint.initial_weights import InitialWeights
 from piper.runtime.checkpoint.loading import Progress
 from piper.runtime.checkpoint.state_source import StateSource
 from piper.runtime.control import gpus
 from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
 from piper.runtime.driver import set_parameters, switching
 from piper.runtime.driver.calibration import calibrate
-from piper.runtime.driver.evaluation import Evaluations
-from piper.runtime.driver.locking import Access
+from piper.runtime.driver.evaluation import EvaluationCache
+from piper.runtime.driver.initial_weights import InitialWeights
+from piper.runtime.driver.locking import RunLock
 from piper.runtime.driver.results import Evaluation, StepResult, loss_and_aux
 from piper.runtime.driver.state_transfer import StateTransfer
-from piper.runtime.driver.step import Outcome, StepRequest, StepRunner
-from piper.runtime.driver.user_edits import Edits
+from piper.runtime.driver.step import StepOutcome, StepRequest, StepRunner
+from piper.runtime.driver.user_edits import UserEdits
 from piper.util import printing
 from piper.util.progress import working
 from piper.util.source_info import blame, origin_of, warn
@@ -50,7 +50,7 @@ class Run:
         origins: InitialWeights | None = None,
     ) -> None:
         self._workers, self._owns_workers = workers, owns_workers
-        self._access = Access()
+        self._access = RunLock()
         try:
             residence = StateTransfer(plan, workers)
             self._step_count, self._seed = 0, residence.model.options.seed
@@ -63,8 +63,8 @@ class Run:
         residence.fill(stock)
         self._residence, self._workers = residence, residence.workers
         self._model, self._passes = residence.model, StepRunner(residence.plan, residence.workers)
-        self._evaluations = Evaluations(self._passes, residence.workers)
-        self._edits = Edits(residence.model)
+        self._evaluations = EvaluationCache(self._passes, residence.workers)
+        self._edits = UserEdits(residence.model)
 
     @property
     def plan(self) -> Plan:
@@ -267,12 +267,12 @@ class Run:
 
     def _pass(
         self, batch: Any, name: str, passes: StepRunner | None = None, **wanted: Any
-    ) -> Outcome:
+    ) -> StepOutcome:
         self._workers.options.warn_of_changes()
         turn = StepRequest(name, self._seed, self._step_count, **wanted)
         return (passes or self._passes).run(batch, turn, self._residence.host, self.data_rank)
 
-    def _train(self, batch: Any, **wanted: Any) -> Outcome:
+    def _train(self, batch: Any, **wanted: Any) -> StepOutcome:
         outcome = self._pass(batch, "step", None, update=True, **wanted)
         if outcome.updated:
             self._residence.host.update(outcome.state)

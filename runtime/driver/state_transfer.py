@@ -19,7 +19,7 @@ from piper.runtime.checkpoint import generations, loading, locks, manifest, weig
 from piper.runtime.checkpoint.loading import Progress
 from piper.runtime.checkpoint.saving import Encoder, PendingSave, distinct, drafting, storable
 from piper.runtime.checkpoint.state_source import StateSource, Value, at_hand, portion_of
-from piper.runtime.checkpoint.tensors import Stored, writing
+from piper.runtime.checkpoint.tensors import StoredArray, writing
 from piper.runtime.control.pool import START_UP_SECONDS, Request, WorkerPool
 from piper.runtime.driver.worker_spec import allotments, assignment, channels
 
@@ -109,9 +109,9 @@ class StateTransfer:
         parcels = defaultdict(list)
         for key in keys:
             value = values[key]
-            value = value if isinstance(value, Stored) else functools.cache(value)
+            value = value if isinstance(value, StoredArray) else functools.cache(value)
             for device, portion in wanted.get(key, ()):
-                sent = value if isinstance(value, Stored) else portion_of(value, portion)
+                sent = value if isinstance(value, StoredArray) else portion_of(value, portion)
                 parcels[device].append((portion, sent))
             for name in self._on_host[key]:
                 self.host[name] = portion_of(value, self.model.portions[name]).clone()

@@ -42,7 +42,7 @@ class StepRequest:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class StepOutcome:
     pieces: Sequence[Microbatch]
     returned: Any
     """By the user's function, for the whole batch."""
@@ -81,7 +81,7 @@ class StepRunner:
             self._programs[device].devices.index(device), ir_of(self.plan.graph).strategy.tensor
         )
 
-    def run(self, batch: Any, turn: StepRequest, host: Tensors, data_rank: int) -> Outcome:
+    def run(self, batch: Any, turn: StepRequest, host: Tensors, data_rank: int) -> StepOutcome:
         trains = self.number is None
         pieces, settings = self._deal(batch, turn, host, data_rank, own_data=not trains)
         metrics = None
@@ -97,7 +97,7 @@ class StepRunner:
         reports = self._reports(pieces, outputs)
         counted = [outputs[device] for device in ir_of(self.plan.graph).dag.flow.witnesses[0]]
         recordings = {d: o.recording for d, o in outputs.items() if o.recording}
-        return Outcome(
+        return StepOutcome(
             pieces,
             returned if metrics else self.model.result(pieces, reports),
             math.sqrt(sum(output.squared_norm for output in counted)),
@@ -118,7 +118,7 @@ class StepRunner:
         several = workers.ranks.size > 1
         local = turn.local and several
 
-        def prepare() -> consistency.Offer | None:
+        def prepare() -> consistency.StepSummary | None:
             if self.number is None:
                 staleness.refuse_changes(self.model)
             batch = given if isinstance(given, Batch) else self.model.read(given)
@@ -130,7 +130,9 @@ class StepRunner:
             if not several:
                 return None
             outlines = dealer.outlines(drafts, host)  # so that a bad label is everybody's error
-            return consistency.Offer.of(batch, turn, settings, data_rank, outlines if local else ())
+            return consistency.StepSummary.of(
+                batch, turn, settings, data_rank, outlines if local else ()
+            )
 
         offers = workers.together(turn.name, prepare)
         drafts, settings = kept

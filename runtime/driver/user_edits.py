@@ -51,7 +51,7 @@ class _Edit(NamedTuple):
     value: torch.Tensor
 
 
-class Edits:
+class UserEdits:
     """A write takes effect where the model's array was the run's until then: always for one that steps
     leave alone, and for the others from `write_back` to the next step. Any other was made to an
     array that is out of date, and is warned of."""

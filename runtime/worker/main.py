@@ -18,9 +18,9 @@ from piper.errors import CheckpointError
 from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.util import torch_settings
 from piper.runtime.checkpoint import manifest
-from piper.runtime.checkpoint.tensors import Stored, writing
+from piper.runtime.checkpoint.tensors import StoredArray, writing
 from piper.runtime.control import rpc
-from piper.runtime.control.gpus import Card
+from piper.runtime.control.gpus import GpuInfo
 from piper.runtime.control.pool import LaunchOptions
 from piper.runtime.control.rendezvous import host_identity
 from piper.runtime.devices import open_device
@@ -44,8 +44,8 @@ class Worker:
     def executor(self) -> Executor:
         return self.executors[None]
 
-    def inspect_gpu(self, number: int) -> Card:
-        return Card.of(number)
+    def inspect_gpu(self, number: int) -> GpuInfo:
+        return GpuInfo.of(number)
 
     def join(
         self, kind: str, member: Membership, options: LaunchOptions, variables: Mapping[str, str]
@@ -79,10 +79,10 @@ class Worker:
         state.resume(notes)
         self.executors[None] = Executor(self.device, assignment, state, self.kernels)
 
-    def put(self, parcel: Sequence[tuple[ShardMetadata, torch.Tensor | Stored]]) -> None:
+    def put(self, parcel: Sequence[tuple[ShardMetadata, torch.Tensor | StoredArray]]) -> None:
         for portion, value in parcel:
             self.executor.state.put(
-                portion, value.read(portion) if isinstance(value, Stored) else value
+                portion, value.read(portion) if isinstance(value, StoredArray) else value
             )
 
     def add_evaluation(self, number: int, assignment: Assignment, alive: Collection[int]) -> None:
@@ -117,7 +117,7 @@ class Worker:
     def fetch(self, keys: Collection[str]) -> dict[ShardMetadata, torch.Tensor]:
         return {portion: tensor for portion, tensor in self.shelf.items() if portion.key in keys}
 
-    def write(self, path: Path) -> manifest.Written:
+    def write(self, path: Path) -> manifest.WrittenFile:
         with writing(path):
             return manifest.write_portions(path, self.shelf)
 

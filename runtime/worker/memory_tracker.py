@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from piper.ir.instructions import Allocate, Collective, Compute, Instruction, Receive, Update
-from piper.profiling.recording import Count
+from piper.profiling.recording import MemorySample
 from piper.runtime.devices.base import Backend
 from piper.runtime.worker.shards import FlatTensor
 from piper.runtime.worker.state import State
@@ -47,7 +47,7 @@ class Observations:
     """What it held beyond the step's values, by their total."""
     updates: Counter[Hashable] = dataclasses.field(default_factory=Counter)
     """The steps that changed the weights. The optimizer has its state from the second on."""
-    settled: dict[Hashable, list[Count]] = dataclasses.field(default_factory=dict)
+    settled: dict[Hashable, list[MemorySample]] = dataclasses.field(default_factory=dict)
     """The counts that every further step of those shapes would give."""
 
 
@@ -73,7 +73,7 @@ class MemoryTracker:
         self._roles: dict[str, str] = {}
         self._bytes: Counter[str] = Counter()
         self._most, self._asked = 0, set[int]()
-        self.counts: list[Count] = []
+        self.counts: list[MemorySample] = []
         for category, arrays in state.lasting().items():
             self._hold(arrays, category)
         self._offset = ((device.in_use() or 0) if self._asks else 0) - self._bytes.total()
@@ -132,11 +132,11 @@ class MemoryTracker:
             seen[:] = [max(0, most() - start)] * (len(seen) + 1)
         else:
             yield
-        self.counts.append(Count(instruction.node, before | {"workspace": seen[-1]}))
+        self.counts.append(MemorySample(instruction.node, before | {"workspace": seen[-1]}))
 
-    def finish(self, repeats: bool) -> list[Count]:
+    def finish(self, repeats: bool) -> list[MemorySample]:
         """`repeats`: whether the step updated the weights, and no size in it depends on the data."""
-        counts, observed = [*self.counts, Count(None, self._count())], self._observed
+        counts, observed = [*self.counts, MemorySample(None, self._count())], self._observed
         observed.updates[self._shapes] += repeats
         if observed.updates[self._shapes] >= WATCHED_TIMES:
             observed.settled[self._shapes] = counts

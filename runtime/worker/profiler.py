@@ -8,7 +8,7 @@ from typing import Any
 from piper.ir.instructions import Collective, Compute, Instruction, Receive, Send, Update, Wait
 from piper.profiling import kineto
 from piper.profiling.nvml import Counters
-from piper.profiling.recording import Recording, Stamp
+from piper.profiling.recording import Stamp, StepRecording
 from piper.runtime.devices.base import Backend
 from piper.runtime.worker.memory_tracker import MemoryTracker, Observations
 from piper.runtime.worker.state import State
@@ -73,7 +73,7 @@ class Profiler:
             execute(instruction)
             self._upkeep += time.perf_counter() - start
 
-    def recording(self, start: float, stamps: list[Stamp], repeats: bool) -> Recording:
+    def recording(self, start: float, stamps: list[Stamp], repeats: bool) -> StepRecording:
         """With `repeats`, further steps of these shapes will hold the same memory."""
         if self._device.where.type == "cuda":
             passes = [stamp for stamp in stamps if stamp.node in self._computed]
@@ -88,7 +88,7 @@ class Profiler:
                 )
         census, self._census = self._census, None
         counts = census.finish(repeats) if census else self._observed.settled[self._shapes]
-        return Recording(start, stamps, counts, self._records, dict(self._samples), self._host)
+        return StepRecording(start, stamps, counts, self._records, dict(self._samples), self._host)
 
 
 def _tightened(stamps: list[Stamp], records: list[kineto.KinetoEvent]) -> list[Stamp]:

@@ -1,8 +1,8 @@
 """Workers that run one plan after another: starting them takes longer than most tests."""
 
 from piper.graph import ir_of
-from piper.runtime.checkpoint.initial_weights import InitialWeights
 from piper.runtime.control.pool import LaunchOptions, WorkerPool
+from piper.runtime.driver.initial_weights import InitialWeights
 from piper.runtime.driver.run import Run
 from piper.testing import check_run
 

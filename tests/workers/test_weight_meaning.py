@@ -16,7 +16,7 @@ import piper
 from piper.errors import CheckpointError
 from piper.frontends.pytorch.state.initialising import Initialiser
 from piper.graph import ir_of
-from piper.runtime.checkpoint.initial_weights import InitialWeights
+from piper.runtime.driver.initial_weights import InitialWeights
 from support import models
 from support.plain import assert_equal, sgd
 
