@@ -50,7 +50,7 @@ def without_state(worker):
     code = [each for each in gc.get_objects() if type(each).__name__ == "PjitFunction"]
     for trainer in worker.executor.state.trainers:
         vars(trainer).clear()  # which its compiled functions would keep alive
-    worker.vacate()
+    worker.release_state()
     with_code = at_rest()
     code.clear()
     return with_code, at_rest()

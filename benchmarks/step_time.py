@@ -75,7 +75,7 @@ class Arena:
             with self.launch(contestant) as run:
                 run.step(self.batch), run.step(self.batch)
                 peaks = peak_of_step(run, self.batch)
-                rest = run._workers.visit(lambda w: (w.vacate(), at_rest(on_gpu))[1])
+                rest = run._workers.visit(lambda w: (w.release_state(), at_rest(on_gpu))[1])
             return max(peaks[device] - rest[device] for device in peaks)
         self.peers.ask("add", "it", contestant.trainer, contestant.compiled, contestant.options)
         self.peers.ask("step", "it"), self.peers.ask("step", "it")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from nullgpu import library
-from piper.runtime.driver.run import Run
+from piper.runtime.driver.run import Run, workers_of
 
 
 class Call(NamedTuple):
@@ -77,7 +77,7 @@ def of_this_process(action: Callable[[], Any]) -> Figures:
 def of_workers(run: Run) -> Iterator[dict[int, Figures]]:
     """The figures of all that `run` does inside the block, by device. They are there when it ends."""
     figures: dict[int, Figures] = {}
-    workers = run._workers
+    workers = workers_of(run)
     workers.visit(lambda worker: _start())
     yield figures
     figures |= sorted(workers.visit(lambda worker: _stop()).items())

@@ -8,13 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from nullgpu import library
-from piper.runtime.driver.run import Run
+from piper.runtime.driver.run import Run, workers_of
 
 
 @contextmanager
 def keeping_up(run: Run) -> Iterator[None]:
     """Inside the block, every event that a worker asks about has ended, and nothing else has."""
-    workers = run._workers
+    workers = workers_of(run)
     workers.visit(lambda worker: _keep_up(True))
     try:
         yield

@@ -44,9 +44,9 @@ from .recipes import recipe as recipe
 from .runtime.checkpoint.loading import Loaded as Loaded
 from .runtime.checkpoint.loading import load_checkpoint as load_checkpoint
 from .runtime.driver.launch import launch as launch
-from .runtime.driver.run import Evaluation as Evaluation
+from .runtime.driver.results import Evaluation as Evaluation
+from .runtime.driver.results import StepResult as StepResult
 from .runtime.driver.run import Run as Run
-from .runtime.driver.run import StepResult as StepResult
 from .simulation.memory import Memory as Memory
 from .synthetic_model import synthetic as synthetic
 from .testing import Check as Check

@@ -1,4 +1,4 @@
-"""`check`: a plan beside the plain single-device step."""
+"""`check`: compares a step of a plan with the plain single-device step."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,8 @@ from piper.graph import Graph, ir_of
 from piper.plan import Plan, check_plan, compile
 from piper.runtime.control import gpus
 from piper.runtime.driver.launch import launch
-from piper.runtime.driver.run import Run, loss_and_aux
+from piper.runtime.driver.results import loss_and_aux
+from piper.runtime.driver.run import Run, step_with_gradients, weights_of
 from piper.util import printing
 from piper.util.progress import working
 from piper.util.source_info import blame, origin_of
@@ -29,7 +30,11 @@ Tensors = Mapping[str, torch.Tensor]
 
 @dataclass(frozen=True, repr=False)
 class Check:
-    """Relative errors: the norm of the difference over the norm of the plain value, per tensor."""
+    """What `check` returns: how far a plan's step is from the plain one.
+
+    The errors are relative: the norm of the difference over the norm of the plain value, per
+    tensor.
+    """
 
     loss: float
     gradients: Mapping[str, float]
@@ -39,6 +44,7 @@ class Check:
 
     @property
     def ok(self) -> bool:
+        """Whether every error is within the tolerance."""
         errors = (self.loss, *self.gradients.values(), *self.weights.values())
         return all(error <= self.tolerance for error in errors)
 
@@ -86,7 +92,9 @@ def check(
 
 
 def without_dropout(plan: Plan, batch: Any) -> Plan:
-    model = ir_of(check_plan(plan).graph).model
+    """Returns `plan` for its model with dropout off. Refuses what `check` cannot compare."""
+    ir = ir_of(check_plan(plan).graph)
+    model = ir.model
     if not isinstance(model, CapturedModel):
         return plan
     if empty := [key for key, array in model.arrays().items() if array.is_meta]:
@@ -94,93 +102,103 @@ def without_dropout(plan: Plan, batch: Any) -> Plan:
             f"The plain step needs the whole model, but it has no values for {printing.some(empty)}.\n"
             "Check a smaller model of the same kind."
         )
-    work = ir_of(plan.graph).strategy
-    BatchSplitter(model, ir_of(plan.graph).trace, work.replicas, work.microbatches).pieces(
-        model.read(batch)
-    )
+    splitter = BatchSplitter(model, ir.trace, ir.strategy.replicas, ir.strategy.microbatches)
+    splitter.pieces(model.read(batch))  # refuses a bad batch before any worker starts
     if not model.whole_variant.random:
         return plan
-    calm = model.without_dropout()
-    if operation := calm.whole_variant.random:
+    deterministic = model.without_dropout()
+    if operation := deterministic.whole_variant.random:
         raise PiperError(
             f"The model draws random numbers with {operation.name} at {operation.source}, so no two "
             "steps are alike.\nPass them in with the batch to check it."
         )
-    return _for_model(plan, calm)
+    return _for_model(plan, deterministic)
 
 
 def in_full_precision(plan: Plan) -> Plan:
+    """Returns `plan` for its model with matrix products in full precision."""
     model = ir_of(plan.graph).model
     return _for_model(plan, model.in_full_precision()) if isinstance(model, CapturedModel) else plan
 
 
 def _for_model(plan: Plan, model: CapturedModel) -> Plan:
-    """`plan` for a variation of its model. It is compiled again only if the regions are wired anew."""
-    graph = Graph(replace(ir_of(plan.graph), model=model))
-    if model.divided(ir_of(plan.graph).strategy.pieces).wiring == ir_of(plan.graph).trace.wiring:
+    """Returns `plan` for a variation of its model, compiled again only if the regions are wired anew."""
+    ir = ir_of(plan.graph)
+    graph = Graph(replace(ir, model=model))
+    if model.divided(ir.strategy.pieces).wiring == ir.trace.wiring:
         return replace(plan, graph=graph)
     return compile(graph)
 
 
 def check_run(run: Run, batch: Any, tolerance: float | None = None) -> Check:
-    """For a run that has taken no step."""
-    model = run._model
+    """As `check`, on a run that has taken no step yet."""
+    ir = ir_of(run.plan.graph)
+    model = ir.model
+    assert isinstance(model, CapturedModel)
     data = model.read(batch)
-    data.counts_alone = in_pieces = _is_defined_by_pieces(
-        model, ir_of(run.plan.graph).strategy.pieces
-    )
-    result = run._train(data, gradients=True)
-    pieces = [piece for piece in result.pieces if piece.share]
-    if not in_pieces:
-        pieces = [replace(pieces[0], data=data.tree, share=1.0)]
+    as_loop = _is_defined_by_microbatches(model, ir.strategy.pieces)
+    data.counts_alone = as_loop
+    outcome = step_with_gradients(run, data)
+    microbatches = [microbatch for microbatch in outcome.microbatches if microbatch.share]
+    if not as_loop:
+        microbatches = [replace(microbatches[0], data=data.tree, share=1.0)]
 
-    plains = [named.part.plain() for named in model.parts]
-    loss = sum(_plain_pass(plains, each) for each in pieces)
+    references = [named.part.plain() for named in model.parts]
+    loss = sum(_plain_pass(references, microbatch) for microbatch in microbatches)
     scale = 1.0
-    if (limit := model.options.clip_norm) is not None:
-        norm = math.hypot(*(each.double().norm().item() for each in result.gradients.values()))
+    limit = model.options.clip_norm
+    if limit is not None:
+        norm = math.hypot(
+            *(gradient.double().norm().item() for gradient in outcome.gradients.values())
+        )
         scale = min(1.0, limit / max(norm + model.clip_epsilon, 1e-300))
-    clipped = {name: each * scale for name, each in result.gradients.items()}
+    clipped = {name: gradient * scale for name, gradient in outcome.gradients.items()}
     gradients: dict[str, torch.Tensor] = {}
     weights: dict[str, torch.Tensor] = {}
-    for named, plain in zip(model.parts, plains, strict=True):
-        gradients |= {named.prefix + n: on_host(a).clone() for n, a in plain.gradients().items()}
-        updated = plain.update(of_part(named.prefix, clipped))
+    for named, reference in zip(model.parts, references, strict=True):
+        gradients |= {
+            named.prefix + n: on_host(a).clone() for n, a in reference.gradients().items()
+        }
+        updated = reference.update(of_part(named.prefix, clipped))
         weights |= {named.prefix + name: on_host(array) for name, array in updated.items()}
 
     tolerance = _tolerance(model) if tolerance is None else tolerance
     return Check(
-        _relative(abs(loss_and_aux(result.returned)[0] - loss), abs(loss)),
-        _errors(result.gradients, gradients, negligible=min(tolerance, 1e-6)),
-        _errors(run._residence.weights(), weights, negligible=0),
+        _relative(abs(loss_and_aux(outcome.returned)[0] - loss), abs(loss)),
+        _errors(outcome.gradients, gradients, negligible=min(tolerance, 1e-6)),
+        _errors(weights_of(run), weights, negligible=0),
         tolerance,
-        "a plain loop over its microbatches" if in_pieces else "the plain step",
+        "a plain loop over its microbatches" if as_loop else "the plain step",
     )
 
 
-def _is_defined_by_pieces(model: CapturedModel, pieces: int) -> bool:
-    verdict, variant = model.splitting.verdict(pieces), model.whole_variant
-    follows_pieces = verdict.has_batch_norm or bool(variant.changes) or variant.uses_key
+def _is_defined_by_microbatches(model: CapturedModel, count: int) -> bool:
+    """Whether the plain step is a loop over `count` microbatches, in place of the whole batch."""
+    verdict, variant = model.splitting.verdict(count), model.whole_variant
+    depends_on_split = verdict.has_batch_norm or bool(variant.changes) or variant.uses_key
     is_asked = model.options.across_rows == "microbatch"
-    return pieces > 1 and (is_asked or (follows_pieces and not verdict.departs))
+    return count > 1 and (is_asked or (depends_on_split and not verdict.departs))
 
 
-def _plain_pass(plains: Sequence[Reference], piece: Microbatch) -> float:
+def _plain_pass(references: Sequence[Reference], microbatch: Microbatch) -> float:
+    """Runs the parts' plain forward and backward passes, and returns the microbatch's share of the
+    loss."""
     result: Tree | None = None
     pull_backs = []
-    for part, plain in enumerate(plains):
-        result, pull_back = plain.run(piece.data, result, piece.key(part))
+    for part, reference in enumerate(references):
+        result, pull_back = reference.run(microbatch.data, result, microbatch.key(part))
         result = result.holding(map(on_host, result.leaves))
         pull_backs.append(pull_back)
     assert result is not None
     loss, *others = result.leaves
-    cotangents: Sequence[Any] = [torch.full_like(loss, piece.share), *(None for _ in others)]
+    cotangents: Sequence[Any] = [torch.full_like(loss, microbatch.share), *(None for _ in others)]
     for pull_back in reversed(pull_backs):
         cotangents = [None if each is None else on_host(each) for each in pull_back(cotangents)]
-    return float(loss) * piece.share
+    return float(loss) * microbatch.share
 
 
 def _tolerance(model: CapturedModel) -> float:
+    """Returns the default tolerance, by the narrowest type that the model computes in."""
     used = model.whole_variant.float_types
     if used - {"float32", "float64", "complex64", "complex128"}:
         return 5e-2
@@ -191,18 +209,21 @@ def _tolerance(model: CapturedModel) -> float:
     return 1e-6 if used & {"float32", "complex64"} else 1e-9
 
 
-def _errors(ours: Tensors, plain: Tensors, negligible: float) -> dict[str, float]:
-    """A tensor that is `negligible` beside the largest is zero but for rounding, as the gradient of
-    attention's key bias is. Its error is measured against the largest."""
+def _errors(actual: Tensors, plain: Tensors, negligible: float) -> dict[str, float]:
+    """Returns the relative error of each tensor.
+
+    A tensor that is `negligible` beside the largest is zero but for rounding, as the gradient of
+    attention's key bias is. Its error is measured against the largest.
+    """
 
     def norm(tensor: torch.Tensor) -> float:
         return float(tensor.abs().double().norm())
 
     largest = max(map(norm, plain.values()), default=0.0)
     errors = {}
-    for name, either in {**plain, **ours}.items():
-        wide = torch.promote_types(either.dtype, torch.float64)
-        got, wanted = (side.get(name, torch.zeros(())).to(wide) for side in (ours, plain))
+    for name, tensor in {**plain, **actual}.items():
+        wide = torch.promote_types(tensor.dtype, torch.float64)
+        got, wanted = (side.get(name, torch.zeros(())).to(wide) for side in (actual, plain))
         difference = norm(torch.where(got == wanted, 0, got - wanted))
         size = largest if norm(wanted) < negligible * largest else norm(wanted)
         errors[name] = _relative(difference, size)

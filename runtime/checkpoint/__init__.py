@@ -1,1 +1,7 @@
-"""A run's state apart from any strategy: where it comes from, and the files that hold it."""
+"""A run's state apart from any strategy, and the files that hold it.
+
+A checkpoint is safetensors files and a JSON manifest. `torch.distributed.checkpoint` is not used: it
+pickles its metadata and every value that is not a tensor, so loading a checkpoint can run code. It also
+speaks of torch's state dicts and DTensors, whereas the state here may be JAX's, or flat shards of a
+bucket.
+"""

@@ -1,23 +1,21 @@
-"""The subfolders of a checkpoint's folder, one for each save: who holds one, and when it may go.
+"""Generations, the subfolders of a checkpoint with one save each: who holds one, and when it may go.
 
-A saver writes the manifest in its subfolder, and commits by moving it up. Until then it holds a lock on
-that file. A reader holds one on the driver's file. A subfolder goes when nobody holds it and the
-folder's manifest does not name it. Its own manifest goes first, after which it can never be committed,
-so the folder loads even where locks do not work.
+A saver writes the manifest in its subfolder, and commits by moving it up. Until then it holds a
+lock on that file. A reader holds one on the driver's file. A subfolder goes when nobody holds it
+and the folder's manifest does not name it. Its own manifest goes first, after which it can never be
+committed, so the folder loads even where locks do not work.
 """
 
 import os
 import re
 import secrets
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from piper.runtime.checkpoint import locks, manifest
 from piper.runtime.checkpoint.manifest import Manifest
-from piper.runtime.control.control_plane import Ranks
-from piper.runtime.control.pool import START_UP_SECONDS
 
 DRIVER = "driver"
 _GENERATION = re.compile(r"step-\d+-[0-9a-f]{12}")
@@ -34,7 +32,7 @@ def unfinished(target: Path) -> Path:
 
 @contextmanager
 def reading(folder: Path) -> Iterator[Manifest]:
-    """The folder's checkpoint, whose files no save removes before the block ends."""
+    """Gives the folder's checkpoint, whose files no save removes before the block ends."""
     saved = manifest.read(folder)
     while True:
         with ExitStack() as held:
@@ -49,48 +47,16 @@ def reading(folder: Path) -> Iterator[Manifest]:
         saved = latest
 
 
-@contextmanager
-def reading_together(folder: Path, ranks: Ranks, call: str) -> Iterator[Manifest]:
-    """As `reading`, with the same checkpoint on every rank. Rank 0 holds it for all."""
-    with ExitStack() as held:
-
-        def choose() -> object:
-            return None if ranks.rank else held.enter_context(reading(folder)).contents
-
-        yield Manifest(folder, ranks.together(call, choose, START_UP_SECONDS)[0])
-
-
-@contextmanager
-def reading_weights(weights: object, ranks: Ranks) -> Iterator[None]:
-    """Keeps the checkpoints and exports that `launch`'s `weights` names as they are."""
-    given = weights.values() if isinstance(weights, Mapping) else [weights]
-    paths = [Path(each).expanduser() for each in given if isinstance(each, str | os.PathLike)]
-    with ExitStack() as held:
-
-        def choose() -> dict[int, object]:
-            checkpoints: dict[int, object] = {}
-            for position, path in enumerate(paths):
-                if not os.path.exists(path / manifest.NAME):
-                    held.enter_context(locks.holding(path.parent if os.path.isfile(path) else path))
-                elif ranks.rank == 0:
-                    checkpoints[position] = held.enter_context(reading(path)).contents
-            return checkpoints
-
-        chosen = ranks.together("launch", choose, START_UP_SECONDS)[0]
-        with manifest.pinned({path: chosen[at] for at, path in enumerate(paths) if at in chosen}):
-            yield
-
-
 def sweep(target: Path) -> None:
     """Removes what earlier saves have left in and beside `target`, unless it is in use."""
     for generation in _children(target, _GENERATION):
         with suppress(OSError):
             remove(generation)
-    beside = re.compile(rf"\.{re.escape(target.name)}\.unfinished(-[0-9a-f]{{12}})?")
-    for root in _children(target.parent, beside):
-        drafts = [each / manifest.NAME for each in (*_children(root, _GENERATION), root)]
-        with suppress(OSError), _alone(drafts) as alone:
-            if alone:  # under another name it cannot become the target while it is half removed
+    unfinished_name = re.compile(rf"\.{re.escape(target.name)}\.unfinished(-[0-9a-f]{{12}})?")
+    for root in _children(target.parent, unfinished_name):
+        manifests = [each / manifest.NAME for each in (*_children(root, _GENERATION), root)]
+        with suppress(OSError), _try_locking(manifests) as is_unused:
+            if is_unused:  # under another name it cannot become the target while it is half removed
                 shutil.rmtree(root.rename(unfinished(target)))
 
 
@@ -99,10 +65,10 @@ def remove(generation: Path) -> None:
     if not os.listdir(generation):
         generation.rmdir()  # which fails if a saver has begun to fill it since
         return
-    draft = generation / manifest.NAME
-    with _alone([draft, generation / f"{DRIVER}.safetensors"]) as alone:
-        if alone:
-            draft.unlink(missing_ok=True)
+    pending_manifest = generation / manifest.NAME
+    with _try_locking([pending_manifest, generation / f"{DRIVER}.safetensors"]) as is_unused:
+        if is_unused:
+            pending_manifest.unlink(missing_ok=True)
             if not _is_committed(generation):
                 shutil.rmtree(generation)
 
@@ -115,7 +81,8 @@ def _is_committed(generation: Path) -> bool:
 
 
 @contextmanager
-def _alone(paths: Iterable[Path]) -> Iterator[bool]:
+def _try_locking(paths: Iterable[Path]) -> Iterator[bool]:
+    """Gives whether it got exclusive locks on all of `paths`, without waiting."""
     with ExitStack() as held:
         yield all(held.enter_context(locks.attempt(path, exclusive=True)) for path in paths)
 

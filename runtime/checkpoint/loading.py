@@ -1,7 +1,6 @@
 """Reads a checkpoint, for a run or for the plain model."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,66 +16,71 @@ from piper.runtime.checkpoint import generations, manifest
 from piper.runtime.checkpoint.manifest import Manifest
 from piper.runtime.checkpoint.state_source import StateSource
 from piper.util import printing
-from piper.util.source_info import blame, origin_of
+from piper.util.source_info import blame, origin_of, warn
 
 
 @dataclass(frozen=True)
 class Progress:
-    """What a run is beside its arrays."""
+    """A run's state other than its arrays."""
 
     step_count: int
     seed: int
     descriptions: Mapping[str, Any]
-    """Of each part's optimizer, by the part's prefix."""
+    """The settings of each part's optimizer, by the part's prefix."""
 
 
 def contents(
     saved: Manifest, native: Callable[[torch.Tensor], Any]
 ) -> tuple[StateSource, Progress]:
+    """Returns the state in a checkpoint. `native` makes arrays of the model's framework."""
     fields = saved.contents
     parts = saved.decode(fields["optimizers"], native)
     arrays = {k: a for k, a in saved.arrays.items() if not k.startswith(manifest.VALUE)}
     with manifest.interpreting(saved.folder):
-        notes = {prefix: dict(own["notes"]) for prefix, own in parts.items()}
-        descriptions = {prefix: own["description"] for prefix, own in parts.items()}
-    stock = StateSource(arrays, lambda keys: saved.stored, notes)
-    return stock, Progress(fields["step_count"], fields["seed"], descriptions)
+        notes = {prefix: dict(part["notes"]) for prefix, part in parts.items()}
+        descriptions = {prefix: part["description"] for prefix, part in parts.items()}
+    source = StateSource(arrays, lambda keys: {key: saved.stored[key] for key in keys}, notes)
+    return source, Progress(fields["step_count"], fields["seed"], descriptions)
 
 
 def extra_of(saved: Manifest, native: Callable[[torch.Tensor], Any], rank: int, ranks: int) -> Any:
+    """Returns the `extra` that was saved for one of so many ranks."""
     extras = saved.contents["extra"]
     if len(extras) not in (1, ranks):
-        warnings.warn(
-            f"Each of {len(extras)} ranks saved an extra of its own. All get that of rank 0.",
-            stacklevel=3,
-        )
+        warn(f"Each of {len(extras)} ranks saved an extra of its own. All get that of rank 0.")
     with manifest.interpreting(saved.folder):
         return saved.decode(extras[rank if len(extras) == ranks else 0], native)
 
 
 def misfit(
-    stock: StateSource, progress: Progress, prefix: str, keeper: StateDictAdapter, optimizer: bool
+    source: StateSource, progress: Progress, prefix: str, adapter: StateDictAdapter, optimizer: bool
 ) -> str | None:
-    """Why the stock's part `prefix` is not `keeper`'s, as the end of a sentence."""
-    if prefix not in stock.notes:
-        parts = [each.rstrip(".") for each in stock.notes if each]
-        return f"is of {f'the parts {printing.some(parts)}' if parts else 'a model with no parts'}"
-    ours = {prefix + portion.key: portion.whole for portion in keeper.portions().values()}
-    theirs = {prefix + key: array for key, array in of_part(prefix, stock.weights).items()}
-    if (problem := differing(theirs, ours)) or not optimizer:
+    """Says why the source's part `prefix` does not fit `adapter`'s model, as the end of a sentence.
+
+    Returns None if it fits.
+    """
+    if prefix not in source.notes:
+        parts = [other.rstrip(".") for other in source.notes if other]
+        if not parts:
+            return "is of a model with no parts"
+        return f"is of the parts {printing.some(parts)}"
+    wanted = {prefix + shard.key: shard.whole for shard in adapter.portions().values()}
+    present = {prefix + key: array for key, array in of_part(prefix, source.weights).items()}
+    problem = differing(present, wanted)
+    if problem or not optimizer:
         return problem
     try:
-        problem = keeper.difference(progress.descriptions[prefix], stock.optimizer(prefix))
+        problem = adapter.difference(progress.descriptions[prefix], source.optimizer(prefix))
     except (AttributeError, KeyError, TypeError):
         problem = "is damaged"
-    return problem and f"has an optimizer state that {problem}"
+    return f"has an optimizer state that {problem}" if problem else None
 
 
-def check_fit(model: CapturedModel, stock: StateSource, progress: Progress, what: str) -> None:
-    """Refuses a stock that is not of `model` and its optimizers. `what` names it."""
-    problems = (misfit(stock, progress, p.prefix, p.part.keeper, True) for p in model.parts)
+def check_fit(model: CapturedModel, source: StateSource, progress: Progress, what: str) -> None:
+    """Refuses a source that is not of `model` and its optimizers. `what` names it."""
+    problems = (misfit(source, progress, p.prefix, p.part.keeper, True) for p in model.parts)
     problem = next(filter(None, problems), None)
-    if not problem and len(stock.notes) > len(model.parts):
+    if not problem and len(source.notes) > len(model.parts):
         problem = "has more parts"
     if problem:
         raise CheckpointError(
@@ -110,16 +114,16 @@ def load_checkpoint(
         blame(origin_of("load_checkpoint")),
         generations.reading(Path(folder).expanduser()) as saved,
     ):
-        keeper = frontend_for(model, optimizer).keep(model, optimizer)
+        adapter = frontend_for(model, optimizer).keep(model, optimizer)
         prefix = f"{part}." if part else ""
         saved.verify(saved.files)
-        stock, progress = contents(saved, keeper.native)
-        extra = extra_of(saved, keeper.native, 0, 1)
-        if problem := misfit(stock, progress, prefix, keeper, optimizer is not None):
+        source, progress = contents(saved, adapter.native)
+        extra = extra_of(saved, adapter.native, 0, 1)
+        if problem := misfit(source, progress, prefix, adapter, optimizer is not None):
             raise CheckpointError(f"The checkpoint in {folder} {problem}.\nNothing was loaded.")
-        model = keeper.write_back(lambda key: stock.whole(prefix + key))
+        model = adapter.write_back(lambda key: source.whole(prefix + key))
         if optimizer is not None:
-            optimizer = keeper.restore_optimizer(
-                progress.descriptions[prefix], stock.optimizer(prefix)
+            optimizer = adapter.restore_optimizer(
+                progress.descriptions[prefix], source.optimizer(prefix)
             )
         return Loaded(model, optimizer, progress.step_count, extra)

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,28 +31,29 @@ _pinned: ContextVar[Mapping[Path, Any] | None] = ContextVar("piper checkpoints",
 
 
 class WrittenFile(NamedTuple):
-    """One file."""
+    """A safetensors file that a save has written, as the manifest lists it."""
 
     nbytes: int
     checksum: int
-    portions: Mapping[str, ShardMetadata]
-    """By the tensor's name in it."""
+    shards: Mapping[str, ShardMetadata]
+    """By the names of their tensors in the file."""
 
 
-def write_portions(path: Path, contents: Mapping[ShardMetadata, torch.Tensor]) -> WrittenFile:
-    names = {p.key + ("" if p.row is None else f"[{p.row}]"): p for p in contents}
-    tensors.write(path, {name: contents[portion] for name, portion in names.items()})
+def write_shards(path: Path, contents: Mapping[ShardMetadata, torch.Tensor]) -> WrittenFile:
+    names = {s.key if s.row is None else f"{s.key}[{s.row}]": s for s in contents}
+    tensors.write(path, {name: contents[shard] for name, shard in names.items()})
     return WrittenFile(path.stat().st_size, tensors.checksum(path), names)
 
 
 def text_of(files: Mapping[str, WrittenFile], **fields: Any) -> str:
+    """Returns the manifest of a checkpoint with these files and further fields."""
     arrays: dict[str, Any] = {}
     for file, written in files.items():
-        for name, portion in written.portions.items():
-            whole = {"dtype": portion.whole.dtype, "shape": portion.whole.shape, "pieces": []}
-            piece = {"file": file, "tensor": name, **_place(portion)}
-            arrays.setdefault(portion.key, whole)["pieces"].append(piece)
-    listed = {name: {"bytes": each.nbytes, "crc32": each.checksum} for name, each in files.items()}
+        for name, shard in written.shards.items():
+            whole = {"dtype": shard.whole.dtype, "shape": shard.whole.shape, "pieces": []}
+            entry = {"file": file, "tensor": name, **_shard_to_json(shard)}
+            arrays.setdefault(shard.key, whole)["pieces"].append(entry)
+    listed = {name: {"bytes": f.nbytes, "crc32": f.checksum} for name, f in files.items()}
     contents = {"format": FORMAT, "version": VERSION, **fields, "files": listed, "arrays": arrays}
     return json.dumps(contents | {"crc32": _checksum(contents)}, indent=1, allow_nan=False)
 
@@ -62,24 +62,38 @@ def _checksum(contents: Mapping[str, Any]) -> int:
     return zlib.crc32(json.dumps(contents, sort_keys=True).encode())
 
 
-def _place(portion: ShardMetadata) -> dict[str, Any]:
-    place: dict[str, Any] = {} if portion.row is None else {"row": portion.row}
-    if (piece := portion.piece) and piece.held:
-        _, place["axis"], indices = piece.held
-        runs = (list(run) for _, run in groupby(enumerate(indices), lambda at: at[1] - at[0]))
-        place["along"] = [[run[0][1], run[-1][1] + 1] for run in runs]
-    return place | ({"elements": [piece.elements.start, piece.elements.stop]} if piece else {})
+def _shard_to_json(shard: ShardMetadata) -> dict[str, Any]:
+    """Says where a shard lies in its array: a row, ranges `along` an axis, and flat `elements`."""
+    place: dict[str, Any] = {} if shard.row is None else {"row": shard.row}
+    flat = shard.piece
+    if flat and flat.held:
+        _, axis, indices = flat.held
+        place |= {"axis": axis, "along": _ranges(indices)}
+    if flat:
+        place["elements"] = [flat.elements.start, flat.elements.stop]
+    return place
 
 
-def _portion(key: str, array: Array, place: Mapping[str, Any]) -> ShardMetadata:
-    portion, held = ShardMetadata(key, array, place.get("row")), None
+def _ranges(indices: Iterable[int]) -> list[list[int]]:
+    """Returns the start and stop of each run of consecutive indices."""
+    ranges: list[list[int]] = []
+    for index in indices:
+        if ranges and ranges[-1][1] == index:
+            ranges[-1][1] += 1
+        else:
+            ranges.append([index, index + 1])
+    return ranges
+
+
+def _shard_from_json(key: str, array: Array, place: Mapping[str, Any]) -> ShardMetadata:
+    shard, held = ShardMetadata(key, array, place.get("row")), None
     if "axis" in place:
         runs = [range(*run) for run in place["along"]]
-        if sum(map(len, runs)) > portion.shape[place["axis"]]:
+        if sum(map(len, runs)) > shard.shape[place["axis"]]:
             raise ValueError(f"a piece of {key} is larger than the array")
-        held = portion.shape, place["axis"], tuple(index for run in runs for index in run)
+        held = shard.shape, place["axis"], tuple(index for run in runs for index in run)
     piece = FlatShard(0, range(*place["elements"]), held) if "elements" in place else None
-    return portion._replace(piece=piece)
+    return shard._replace(piece=piece)
 
 
 @contextmanager
@@ -101,6 +115,8 @@ def interpreting(folder: Path) -> Iterator[None]:
 
 
 class Manifest:
+    """A checkpoint's parsed manifest: its arrays by key, and where in the files each lies."""
+
     def __init__(self, folder: Path, contents: Mapping[str, Any]) -> None:
         self.folder, self.contents = folder, contents
         self.arrays: dict[str, Array] = {}
@@ -110,9 +126,9 @@ class Manifest:
                 if not isinstance(contents[field], kind):
                     raise TypeError(f"{field} is no {kind.__name__}")
             self.files = list(contents["files"])
-            self._sizes = {name: int(each["bytes"]) for name, each in contents["files"].items()}
-            for key, each in contents["arrays"].items():
-                self._add(key, each)
+            self._sizes = {name: int(file["bytes"]) for name, file in contents["files"].items()}
+            for key, listed in contents["arrays"].items():
+                self._add(key, listed)
 
     def _add(self, key: str, listed: Mapping[str, Any]) -> None:
         shape = tuple(map(operator.index, listed["shape"]))
@@ -122,35 +138,40 @@ class Manifest:
         entries = []
         for place in listed["pieces"]:
             path = str((self.folder / place["file"]).absolute())
-            entries.append(StoredTensor(path, place["tensor"], _portion(key, array, place)))
+            entries.append(StoredTensor(path, place["tensor"], _shard_from_json(key, array, place)))
         self.arrays[key], self.stored[key] = array, StoredArray(tuple(entries))
 
     def decode(self, data: Any, native: Callable[[torch.Tensor], Any]) -> Any:
+        """Decodes a value of the manifest, such as `extra`, and reads the arrays within it."""
         with interpreting(self.folder):
             return values.decode(
                 data, lambda k: self.stored[k].read(ShardMetadata(k, self.arrays[k])), native
             )
 
     def verify(self, files: Iterable[str]) -> None:
+        """Refuses the checkpoint if any of these files is not as the manifest says."""
         entries = defaultdict(list)
-        for entry in (each for stored in self.stored.values() for each in stored.entries):
-            entries[entry.path].append(entry)
+        for stored in self.stored.values():
+            for entry in stored.entries:
+                entries[entry.path].append(entry)
 
         def problem(name: str) -> str | None:
             path, wanted = self.folder / name, self.contents["files"][name]
             try:
-                if (size := path.stat().st_size) != wanted["bytes"]:
+                size = path.stat().st_size
+                if size != wanted["bytes"]:
                     return f"{path} has {size:,} bytes, not {wanted['bytes']:,}"
                 if tensors.checksum(path) != wanted["crc32"]:
                     return f"{path} has changed"
             except OSError as error:
                 return f"{path} cannot be read ({error.strerror})"
-            absent = tensors.absent(path, entries[str(path.absolute())])
-            return f"{path} does not hold {absent[0]} as {NAME} says" if absent else None
+            missing = tensors.missing_from(path, entries[str(path.absolute())])
+            return f"{path} does not hold {missing[0]} as {NAME} says" if missing else None
 
         with interpreting(self.folder), ThreadPoolExecutor(4) as threads:
-            if found := next(filter(None, threads.map(problem, files)), None):
-                raise CheckpointError(f"The checkpoint is damaged: {found}.\nNothing was loaded.")
+            damage = next(filter(None, threads.map(problem, files)), None)
+            if damage:
+                raise CheckpointError(f"The checkpoint is damaged: {damage}.\nNothing was loaded.")
 
 
 @contextmanager
@@ -164,6 +185,7 @@ def pinned(contents: Mapping[Path, Any]) -> Iterator[None]:
 
 
 def read(folder: Path) -> Manifest:
+    """Reads the manifest in `folder`, and checks its format, version and checksum."""
     if contents := (_pinned.get() or {}).get(folder):
         return Manifest(folder, contents)
     path = folder / NAME

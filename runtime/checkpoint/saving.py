@@ -17,12 +17,15 @@ from piper.runtime.checkpoint.manifest import WrittenFile
 from piper.runtime.checkpoint.tensors import writing
 
 _ATTEMPTS = 3
-"""Another save can sweep a draft away in the moment before it is locked."""
+"""Another save can sweep a pending one away in the moment before it is locked."""
 
 
 class PendingSave(NamedTuple):
-    """One save, in a subfolder of its own. A folder that is new gets its name only at the end, so
-    that a script may take its existence for a checkpoint."""
+    """A save that is under way, in a subfolder of its own, the `generation`.
+
+    That lies in `root`, which is `target` if that exists. A new folder gets its name only at the
+    end, so that a script may take its existence for a checkpoint.
+    """
 
     target: Path
     root: Path
@@ -36,9 +39,11 @@ class PendingSave(NamedTuple):
         return self.root / self.generation / manifest.NAME
 
     def commit(self, files: Mapping[str, WrittenFile], fields: Mapping[str, Any]) -> None:
+        """Writes the manifest and moves it into place, which makes this save the checkpoint."""
         with writing(self.target):
             for name, written in files.items():
-                if not (path := self.root / name).exists() or path.stat().st_size != written.nbytes:
+                path = self.root / name
+                if not path.exists() or path.stat().st_size != written.nbytes:
                     raise CheckpointError(
                         f"Rank 0 does not see {path}.\nSave where all hosts share files."
                     )
@@ -75,26 +80,26 @@ class PendingSave(NamedTuple):
 
 
 @contextmanager
-def drafting(target: Path, step: int) -> Iterator[PendingSave]:
-    """A draft that other saves leave alone. If the block does not commit it, it is removed."""
+def pending_save(target: Path, step: int) -> Iterator[PendingSave]:
+    """Begins a save, which other saves leave alone. If the block does not commit it, it is removed."""
     target = target.expanduser().absolute()
     with ExitStack() as held:
         for _ in range(_ATTEMPTS):
             root = target if os.path.exists(target) else generations.unfinished(target)
-            draft = PendingSave(target, root, generations.new_name(step))
-            held.callback(draft.discard)
+            pending = PendingSave(target, root, generations.new_name(step))
+            held.callback(pending.discard)
             with writing(target), suppress(FileNotFoundError):
-                draft.manifest.parent.mkdir(parents=True)
-                draft.manifest.touch()
-            held.enter_context(locks.holding(draft.manifest))
-            if draft.manifest.exists():
+                pending.manifest.parent.mkdir(parents=True)
+                pending.manifest.touch()
+            held.enter_context(locks.holding(pending.manifest))
+            if pending.manifest.exists():
                 break
-        yield draft
+        yield pending
     generations.sweep(target)
 
 
 class Encoder:
-    """Collects the tensors inside the values that it encodes."""
+    """Encodes Python values for the manifest, and collects the tensors inside them."""
 
     def __init__(self) -> None:
         self.tensors: dict[ShardMetadata, torch.Tensor] = {}
@@ -109,26 +114,25 @@ class Encoder:
 
 
 def distinct(extras: Sequence[Any]) -> Sequence[Any]:
-    """One for all, if the ranks gave the same."""
+    """Returns each rank's `extra`, or only the first if all are the same."""
 
     def form(extra: Any) -> Any:
         return values.encode(extra, "extra", lambda tensor: repr(tensors.fingerprint(tensor)))
 
     first = form(extras[0])
-    return extras[:1] if all(form(each) == first for each in extras[1:]) else extras
+    return extras[:1] if all(form(extra) == first for extra in extras[1:]) else extras
 
 
 def storable(description: Any) -> Any:
-    """Without the settings that are code, such as a function in a parameter group."""
+    """Returns an optimizer's settings without those that are code, such as a function in a group."""
     if isinstance(description, list):
         return list(map(storable, description))
     if type(description) is not dict:
         return description
     kept = {}
     for key, value in description.items():
-        try:
-            Encoder()(own := storable(value), "")
-            kept[key] = own
-        except CheckpointError:
-            pass
+        with suppress(CheckpointError):
+            plain = storable(value)
+            Encoder()(plain, "")
+            kept[key] = plain
     return kept

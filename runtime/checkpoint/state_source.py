@@ -1,4 +1,4 @@
-"""All of a run's arrays by the model's own names, of which only a few are ever at hand."""
+"""`StateSource`: the one form in which state reaches workers, whether at launch, load or switch."""
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -15,50 +15,63 @@ from piper.runtime.worker.state import Notes
 
 AT_ONCE_BYTES = 2**23
 
-Value = StoredArray | Callable[[], torch.Tensor]
+LazyArray = StoredArray | Callable[[], torch.Tensor]
 """An array that a worker can read itself, or else a function that gives the whole of it here."""
 
 
 @dataclass(frozen=True)
 class StateSource:
+    """A run's weights and optimizer state by the model's own keys, to be taken a few arrays at a time.
+
+    The values may come from the user's model, an initialiser, files or live workers.
+    """
+
     arrays: Mapping[str, Array]
-    take: Callable[[Sequence[str]], Mapping[str, Value]]
-    """All ranks call it together, with the same keys."""
+    take: Callable[[Sequence[str]], Mapping[str, LazyArray]]
+    """Gives the arrays with these keys. All ranks call it together, with the same keys."""
     notes: Notes
     zeros: frozenset[str] = frozenset()
-    """The keys that need not be taken for a new worker."""
+    """The keys of arrays that are all zeros, as a new worker has them already."""
 
     @property
     def weights(self) -> dict[str, Array]:
         return {key: array for key, array in self.arrays.items() if not key.startswith(OPTIMIZER)}
 
     def whole(self, key: str) -> torch.Tensor:
-        return portion_of(self.take([key])[key], ShardMetadata(key, self.arrays[key]))
+        return shard_of(self.take([key])[key], ShardMetadata(key, self.arrays[key]))
+
+    def read(self, keys: Iterable[str]) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields whole arrays, taking a few at a time."""
+        for group in self.groups(keys):
+            for key, array in self.take(group).items():
+                yield key, shard_of(array, ShardMetadata(key, self.arrays[key]))
 
     def optimizer(self, prefix: str) -> OptimizerState:
-        """One part's."""
+        """Returns the optimizer state of the part with this prefix."""
         arrays = of_part(OPTIMIZER + prefix, self.arrays)
         return OptimizerState(
             arrays, lambda key: self.whole(OPTIMIZER + prefix + key), self.notes[prefix]
         )
 
     def groups(self, keys: Iterable[str], limit: int = AT_ONCE_BYTES) -> Iterator[list[str]]:
-        """Runs of `keys` within so many bytes. A larger array is alone."""
-        group, held = list[str](), 0
+        """Splits `keys`, in order, into groups of at most `limit` bytes. A larger array is alone."""
+        group, nbytes = list[str](), 0
         for key in keys:
-            if group and held + self.arrays[key].nbytes > limit:
+            if group and nbytes + self.arrays[key].nbytes > limit:
                 yield group
-                group, held = [], 0
+                group, nbytes = [], 0
             group.append(key)
-            held += self.arrays[key].nbytes
-        yield from [group] if group else ()
+            nbytes += self.arrays[key].nbytes
+        if group:
+            yield group
 
 
-def portion_of(value: Value, portion: ShardMetadata) -> torch.Tensor:
-    if isinstance(value, StoredArray):
-        return value.read(portion)
-    return portion.of(value())  # type: ignore[no-any-return]
+def shard_of(array: LazyArray, shard: ShardMetadata) -> torch.Tensor:
+    if isinstance(array, StoredArray):
+        return array.read(shard)
+    return shard.of(array())  # type: ignore[no-any-return]
 
 
-def at_hand(tensors: Mapping[str, torch.Tensor]) -> dict[str, Value]:
+def in_memory(tensors: Mapping[str, torch.Tensor]) -> dict[str, LazyArray]:
+    """Presents tensors that this process already has as lazy arrays."""
     return {key: functools.partial(tensors.__getitem__, key) for key in tensors}

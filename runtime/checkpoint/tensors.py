@@ -17,58 +17,59 @@ from piper.errors import CheckpointError
 from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.util.arrays import dtype_of
 
-_FOREIGN = (torch.complex32, torch.complex64, torch.complex128)
+_AS_BYTES = (torch.complex32, torch.complex64, torch.complex128)
 """Not every version of the format has these, so they are kept as bytes."""
 
 
 class StoredTensor(NamedTuple):
-    """One tensor of one file, and where it lies in its array."""
+    """One tensor of a safetensors file, and the shard of an array that it holds."""
 
     path: str
     name: str
-    portion: ShardMetadata
+    shard: ShardMetadata
 
     def read(self) -> torch.Tensor:
         """A view of the file, which stays mapped for as long as the view lives."""
         with safe_open(self.path, "pt") as file:
             tensor: torch.Tensor = file.get_tensor(self.name)
-        if (dtype := dtype_of(self.portion.whole)) in _FOREIGN and tensor.dtype == torch.uint8:
+        dtype = dtype_of(self.shard.whole)
+        if dtype in _AS_BYTES and tensor.dtype == torch.uint8:
             tensor = tensor.clone().view(dtype)
-        return tensor.reshape(self.portion.shape)
+        return tensor.reshape(self.shard.shape)
 
 
 @dataclass(frozen=True)
 class StoredArray:
-    """One array. This is what a worker is sent, and it reads its own portion."""
+    """An array in files, as one or more tensors. A worker is sent this, and reads its own shard."""
 
     entries: tuple[StoredTensor, ...]
 
-    def read(self, portion: ShardMetadata) -> torch.Tensor:
-        span, dtype = portion.span, dtype_of(portion.whole)
-        near = [
+    def read(self, shard: ShardMetadata) -> torch.Tensor:
+        span, dtype = shard.span, dtype_of(shard.whole)
+        overlapping = [
             entry
             for entry in self.entries
-            if entry.portion.span.start < span.stop and span.start < entry.portion.span.stop
+            if entry.shard.span.start < span.stop and span.start < entry.shard.span.stop
         ]
-        for entry in near:
-            if entry.portion == portion:
+        for entry in overlapping:
+            if entry.shard == shard:
                 return entry.read().to(dtype, copy=True)
-            if entry.portion == ShardMetadata(portion.key, portion.whole):
-                return portion.of(entry.read()).to(dtype, copy=True)  # type: ignore[no-any-return]
-        whole = torch.empty(portion.whole.shape, dtype=dtype)  # its untouched pages cost nothing
-        for entry in near:
-            entry.portion.put(whole, entry.read())
-        return portion.of(whole).clone()  # type: ignore[no-any-return]
+            if entry.shard == ShardMetadata(shard.key, shard.whole):
+                return shard.of(entry.read()).to(dtype, copy=True)  # type: ignore[no-any-return]
+        whole = torch.empty(shard.whole.shape, dtype=dtype)  # its untouched pages cost nothing
+        for entry in overlapping:
+            entry.shard.put(whole, entry.read())
+        return shard.of(whole).clone()  # type: ignore[no-any-return]
 
 
-def absent(path: Path, entries: Iterable[StoredTensor]) -> list[str]:
+def missing_from(path: Path, entries: Iterable[StoredTensor]) -> list[str]:
     """The names of those `entries` that the file lacks, or holds in another size."""
     with safe_open(path, "pt") as file:
         sizes = {name: math.prod(file.get_slice(name).get_shape()) for name in file.keys()}  # noqa: SIM118
 
     def fits(entry: StoredTensor) -> bool:
-        size, array = math.prod(entry.portion.shape), entry.portion.whole
-        as_bytes = dtype_of(array) in _FOREIGN
+        size, array = math.prod(entry.shard.shape), entry.shard.whole
+        as_bytes = dtype_of(array) in _AS_BYTES
         return sizes.get(entry.name) == (size * array.itemsize if as_bytes else size)
 
     return [entry.name for entry in entries if not fits(entry)]
@@ -76,6 +77,7 @@ def absent(path: Path, entries: Iterable[StoredTensor]) -> list[str]:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
+    """Reports a failure to write within the block as a CheckpointError about `path`."""
     try:
         yield
     except (OSError, SafetensorError) as error:
@@ -83,14 +85,14 @@ def writing(path: Path) -> Iterator[None]:
 
 
 def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
-    """Returns once the file is on the disk."""
+    """Writes a safetensors file, and returns once it is on the disk."""
     dense, seen = {}, set()
     for name, tensor in tensors.items():
         tensor = tensor.detach().cpu().resolve_conj().contiguous()
         if tensor.data_ptr() in seen:  # the library refuses aliases
             tensor = tensor.clone()
         seen.add(tensor.data_ptr())
-        dense[name] = tensor.reshape(-1).view(torch.uint8) if tensor.dtype in _FOREIGN else tensor
+        dense[name] = tensor.reshape(-1).view(torch.uint8) if tensor.dtype in _AS_BYTES else tensor
     path.touch()
     mode = path.stat().st_mode  # the library's own leaves out the group and everybody else
     save_file(dense, path, {"format": "pt"})
@@ -99,7 +101,7 @@ def write(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
 
 
 def flush(path: Path) -> None:
-    """A file's contents, or the names in a folder."""
+    """Waits until a file's contents, or the names in a folder, are on the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -108,6 +110,7 @@ def flush(path: Path) -> None:
 
 
 def fingerprint(tensor: torch.Tensor) -> tuple[tuple[int, ...], int]:
+    """Returns a tensor's shape and the CRC-32 of its bytes."""
     flat = tensor.detach().cpu().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
     return tuple(tensor.shape), zlib.crc32(flat.view(torch.uint8).numpy().data)
 

@@ -21,7 +21,10 @@ _ATTACHMENT = re.compile(
     r"|parametrizations|bias|_(g|v|u|orig|mask)$",
     re.IGNORECASE,
 )
-"""Needed only where a name's place does not tell: in a module that holds more than one layer."""
+"""The names of tensors that modify a weight.
+
+Needed only where a name's place does not tell: in a module that holds more than one layer.
+"""
 _QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
 _QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
@@ -72,9 +75,10 @@ def _parent(name: str) -> str:
 
 
 def _modules_above(name: str) -> Iterator[str]:
-    """From the nearest to the root, whose name is empty."""
+    """Yields the modules that contain `name`, from the nearest to the root, whose name is empty."""
     while name:
-        yield (name := _parent(name))
+        name = _parent(name)
+        yield name
 
 
 def check_not_quantised(folder: Path) -> None:
@@ -84,7 +88,8 @@ def check_not_quantised(folder: Path) -> None:
             raise CheckpointError(
                 f"{folder} has {name}, so its weights are quantised.\n{DEQUANTISE}"
             )
-    if not (path := folder / "config.json").exists():
+    path = folder / "config.json"
+    if not path.exists():
         return
     try:
         config = io.read_json(path)

@@ -15,10 +15,14 @@ from piper.frontends.util.arrays import on_host
 DEEPEST = 100
 _SEQUENCES = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS = {"dict": dict, "Counter": Counter, "OrderedDict": OrderedDict}
+_ARRAYS = {torch.Tensor: "torch", np.ndarray: "numpy", np.generic: "scalar"}
 
 
 def encode(value: Any, where: str, keep: Callable[[torch.Tensor], str], depth: int = 0) -> Any:
-    """Anything but a plain JSON value or a list becomes `{type: contents}`. `keep` names a tensor."""
+    """Returns `value` as JSON. Anything but a plain JSON value or a list becomes `{type: contents}`.
+
+    `keep` stores a tensor and returns its name. `where` names the value in errors.
+    """
     kind = type(value).__name__
     if depth > DEEPEST:
         raise CheckpointError(
@@ -31,15 +35,14 @@ def encode(value: Any, where: str, keep: Callable[[torch.Tensor], str], depth: i
     if type(value) is bytes:
         return {"bytes": base64.b64encode(value).decode()}
     if type(value) is list or type(value) is _SEQUENCES.get(kind):
-        items = [encode(each, f"{where}[{at}]", keep, depth + 1) for at, each in enumerate(value)]
+        items = [encode(item, f"{where}[{i}]", keep, depth + 1) for i, item in enumerate(value)]
         return items if kind == "list" else {kind: items}
     if type(value) is _MAPPINGS.get(kind):
-        pairs = value.items()
-        return {
-            kind: [
-                [encode(x, f"{where}[{k!r}]", keep, depth + 1) for x in (k, v)] for k, v in pairs
-            ]
-        }
+        pairs = [
+            [encode(half, f"{where}[{key!r}]", keep, depth + 1) for half in (key, item)]
+            for key, item in value.items()
+        ]
+        return {kind: pairs}
     if isinstance(value, torch.Tensor) and value.shape == (0,) and value.dtype == torch.float32:
         return {"torch": None}
     if isinstance(value, np.generic) or hasattr(value, "__dlpack__"):
@@ -48,8 +51,8 @@ def encode(value: Any, where: str, keep: Callable[[torch.Tensor], str], depth: i
         except (TypeError, RuntimeError, BufferError, ValueError):
             kind = f"{kind} of {value.dtype}"
         else:
-            kinds = (torch.Tensor, "torch"), (np.ndarray, "numpy"), (np.generic, "scalar")
-            return {next((tag for each, tag in kinds if isinstance(value, each)), "array"): name}
+            tags = (tag for array_type, tag in _ARRAYS.items() if isinstance(value, array_type))
+            return {next(tags, "array"): name}
     raise CheckpointError(
         f"{where} is of type {kind}, which a checkpoint cannot hold: loading never unpickles.\n"
         "Give numbers, text and arrays, in lists, tuples and dicts, such as a state_dict()."
@@ -57,7 +60,7 @@ def encode(value: Any, where: str, keep: Callable[[torch.Tensor], str], depth: i
 
 
 def decode(data: Any, read: Callable[[str], torch.Tensor], native: Callable[[Any], Any]) -> Any:
-    """`native` makes the arrays of the model's own framework."""
+    """Reverses `encode`. `native` makes the arrays of the model's own framework."""
     if isinstance(data, list):
         return [decode(each, read, native) for each in data]
     if not isinstance(data, dict):

@@ -29,6 +29,7 @@ _KINDS = {"F": "floats", "C": "complex numbers"}
 
 
 def _files(path: Path) -> list[Path]:
+    """Lists the safetensors files that `path` stands for."""
     if path.is_file():
         return [path]
     if (path / _MOVING).exists():
@@ -43,15 +44,15 @@ def _files(path: Path) -> list[Path]:
             return [path / name for name in sorted(names)]
         except (OSError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise CheckpointError(f"{path / INDEX} is damaged: {error!r}.") from error
-    if found := sorted(path.glob("*.safetensors")):
-        return found
+    if files := sorted(path.glob("*.safetensors")):
+        return files
     problem = "holds no safetensors file" if path.exists() else "does not exist"
     raise CheckpointError(
         f"{path} {problem}.\nFor a model on the hub, give huggingface_hub.snapshot_download(name)."
     )
 
 
-class _Source(NamedTuple):
+class _FileTensor(NamedTuple):
     """One tensor of the files."""
 
     file: Path
@@ -64,7 +65,9 @@ class _Source(NamedTuple):
     """Present in a checkpoint, where it may lie in several files."""
 
 
-class Found(NamedTuple):
+class FoundWeights(NamedTuple):
+    """The weights of one part that some files hold, and what to tell the user about the files."""
+
     weights: dict[str, StoredArray]
     """By the part's own keys."""
     warnings: list[str]
@@ -76,27 +79,27 @@ def _kind(array: Array) -> str:
     return "floats" if is_float(array) else "integers"
 
 
-def _in_safetensors(path: Path) -> dict[str, _Source]:
-    found: dict[str, _Source] = {}
-    for each in _files(path):
+def _in_safetensors(path: Path) -> dict[str, _FileTensor]:
+    sources: dict[str, _FileTensor] = {}
+    for file_path in _files(path):
         try:
-            with safe_open(each, "pt") as file:
+            with safe_open(file_path, "pt") as file:
                 for name in file.keys():  # noqa: SIM118
-                    if name in found:
+                    if name in sources:
                         raise CheckpointError(
-                            f"{name} is both in {found[name].file} and in {each}."
+                            f"{name} is both in {sources[name].file} and in {file_path}."
                         )
                     view = file.get_slice(name)
                     dtype, shape = view.get_dtype(), tuple(view.get_shape())
                     kind = _KINDS.get(dtype.removeprefix("B")[0], "integers")
                     narrow = dtype.startswith(("F8", "F6_", "F4", "I8", "U8"))
-                    found[name] = _Source(each.absolute(), shape, kind, narrow)
+                    sources[name] = _FileTensor(file_path.absolute(), shape, kind, narrow)
         except (OSError, SafetensorError) as error:
-            raise CheckpointError(f"{each} cannot be read as safetensors: {error}") from error
-    return found
+            raise CheckpointError(f"{file_path} cannot be read as safetensors: {error}") from error
+    return sources
 
 
-def _in_checkpoint(path: Path) -> dict[str, _Source]:
+def _in_checkpoint(path: Path) -> dict[str, _FileTensor]:
     if (path / SINGLE).exists() or (path / INDEX).exists():
         raise CheckpointError(
             f"{path} holds both a checkpoint and exported weights, which may be of different steps."
@@ -105,13 +108,15 @@ def _in_checkpoint(path: Path) -> dict[str, _Source]:
     saved = manifest.read(path)
     saved.verify(saved.files)
     return {
-        name: _Source(path, array.shape, _kind(array), False, saved.stored[name])
+        name: _FileTensor(path, array.shape, _kind(array), False, saved.stored[name])
         for name, array in saved.arrays.items()
         if not name.startswith((OPTIMIZER, manifest.VALUE))
     }
 
 
-def find(path: Any, keeper: StateDictAdapter, prefixes: Sequence[str], prefix: str) -> Found:
+def find(
+    path: Any, adapter: StateDictAdapter, prefixes: Sequence[str], prefix: str
+) -> FoundWeights:
     """The part's weights that are in the files or the checkpoint at `path`.
 
     Their names there start with one of `prefixes`.
@@ -119,39 +124,49 @@ def find(path: Any, keeper: StateDictAdapter, prefixes: Sequence[str], prefix: s
     path = Path(path).expanduser()
     is_checkpoint = (path / manifest.NAME).exists()
     sources = _in_checkpoint(path) if is_checkpoint else _in_safetensors(path)
-    arrays = {portion.key: portion.whole for portion in keeper.portions().values()}
-    aliases = keeper.file_names()
+    arrays = {shard.key: shard.whole for shard in adapter.portions().values()}
+    aliases = adapter.file_names()
     names = {
         key: [key, *(other for other in aliases.get(key, ()) if other not in arrays)]
         for key in arrays
     }
     wanted = arrays if is_checkpoint else aliases
-    weights, taken, starts = dict[str, StoredArray](), dict[str, Array](), set[str]()
+    weights, matched, used_prefixes = dict[str, StoredArray](), dict[str, Array](), set[str]()
     for key in wanted:
-        for start in prefixes:
-            own = dict.fromkeys(start + name for name in names[key])
-            if present := {name: sources[name] for name in own if name in sources}:
+        for file_prefix in prefixes:
+            candidates = dict.fromkeys(file_prefix + name for name in names[key])
+            if present := {name: sources[name] for name in candidates if name in sources}:
                 weights[key] = _one_weight(present, key, ShardMetadata(prefix + key, arrays[key]))
-                taken |= dict.fromkeys(present, arrays[key])
-                starts.add(start)
+                matched |= dict.fromkeys(present, arrays[key])
+                used_prefixes.add(file_prefix)
                 break
     if not weights:
-        return Found({}, [])
+        return FoundWeights({}, [])
 
     extra = unread.unread_tensors(
         path,
-        [name for name in sources if name.startswith(tuple(starts))],
-        known={start + name for start in starts for key in arrays for name in names[key]},
-        read={start + name for start in starts for key in weights for name in names[key]},
-        ignored=getattr(keeper.model, "_keys_to_ignore_on_load_unexpected", None) or (),
+        [name for name in sources if name.startswith(tuple(used_prefixes))],
+        known={
+            file_prefix + name
+            for file_prefix in used_prefixes
+            for key in arrays
+            for name in names[key]
+        },
+        read={
+            file_prefix + name
+            for file_prefix in used_prefixes
+            for key in weights
+            for name in names[key]
+        },
+        ignored=getattr(adapter.model, "_keys_to_ignore_on_load_unexpected", None) or (),
     )
-    said = [f"{path} also has {printing.some(extra)}, which the model lacks."] if extra else []
+    warnings = [f"{path} also has {printing.some(extra)}, which the model lacks."] if extra else []
     if not is_checkpoint:
-        said += _check_plain(path, sources, taken, extra)
-    return Found(weights, said)
+        warnings += _check_plain(path, sources, matched, extra)
+    return FoundWeights(weights, warnings)
 
 
-def _one_weight(sources: Mapping[str, _Source], key: str, whole: ShardMetadata) -> StoredArray:
+def _one_weight(sources: Mapping[str, _FileTensor], key: str, whole: ShardMetadata) -> StoredArray:
     """The weight that the files hold under all of these names."""
     stored = {}
     for name, source in sources.items():
@@ -173,11 +188,14 @@ def _one_weight(sources: Mapping[str, _Source], key: str, whole: ShardMetadata) 
 
 
 def _check_plain(
-    path: Path, sources: Mapping[str, _Source], taken: Mapping[str, Array], extra: Sequence[str]
+    path: Path,
+    sources: Mapping[str, _FileTensor],
+    matched: Mapping[str, Array],
+    extra: Sequence[str],
 ) -> list[str]:
-    """Refuses files that must be decoded or combined first, and gives warnings of those that may."""
-    codes = [name for name in taken if sources[name].narrow]
-    widened = [name for name in codes if is_float(taken[name]) and taken[name].itemsize > 1]
+    """Refuses files that are quantised or need an adapter merged, and returns warnings if they may be."""
+    codes = [name for name in matched if sources[name].narrow]
+    widened = [name for name in codes if is_float(matched[name]) and matched[name].itemsize > 1]
     if widened and extra:
         raise CheckpointError(
             f"{path} has {printing.some(widened)} in 8 bits or fewer, and also "
@@ -186,7 +204,9 @@ def _check_plain(
         )
     if path.is_dir():
         unread.check_no_adapter(path, {source.file for source in sources.values()})
-    model_decodes = not widened and not extra and any(len(taken[name].shape) > 1 for name in codes)
+    model_decodes = (
+        not widened and not extra and any(len(matched[name].shape) > 1 for name in codes)
+    )
     if not model_decodes and (path.is_dir() or path.name == SINGLE):
         unread.check_not_quantised(path if path.is_dir() else path.parent)
     if not widened:
@@ -195,12 +215,18 @@ def _check_plain(
 
 
 def file_bytes(total: int) -> int:
-    """A file is put together in memory, so it is never a large share of a large model."""
+    """Returns the most bytes for one file of an export.
+
+    A file is put together in memory, so it is never a large share of a large model.
+    """
     return min(2**31, max(2**26, total // 8))
 
 
 class Export:
-    """Writes into a folder of its own, so that a failure leaves an earlier export as it was."""
+    """An export that is under way. `groups` are the keys of each file's arrays.
+
+    It writes into a folder of its own, so that a failure leaves an earlier export as it was.
+    """
 
     def __init__(self, folder: Path, groups: Sequence[Sequence[str]]) -> None:
         self._folder, self._staging, self._groups = folder, folder / ".piper-export", groups
@@ -214,16 +240,19 @@ class Export:
     def write(self, position: int, arrays: Mapping[str, torch.Tensor]) -> None:
         tensors.write(self._staging / self._names[position], arrays)
 
-    def finish(self, total_bytes: int, beside: Callable[[Path], None]) -> None:
+    def finish(self, total_bytes: int, write_extra_files: Callable[[Path], None]) -> None:
+        """Writes the index and the model's other files, and replaces the earlier export."""
         if len(self._groups) > 1:
             named = zip(self._names, self._groups, strict=True)
             where = {key: name for name, keys in named for key in keys}
             index = {"metadata": {"total_size": total_bytes}, "weight_map": where}
             (self._staging / INDEX).write_text(json.dumps(index, indent=2))
-        beside(self._staging)
+        write_extra_files(self._staging)
         # Under this name they are complete, and are kept if the move is interrupted.
-        shutil.rmtree(moving := self._folder / _MOVING, ignore_errors=True)
+        moving = self._folder / _MOVING
+        shutil.rmtree(moving, ignore_errors=True)
         self._staging.rename(moving)
+        # The index goes last, when the files that it names are there.
         fresh = sorted((each.name for each in moving.iterdir()), key=lambda name: name == INDEX)
         for name in fresh:
             os.replace(moving / name, self._folder / name)

@@ -1,46 +1,32 @@
-"""One worker for each device, as a driver sees them. They can run one plan after another."""
+"""The driver's handle on the workers, one for each device. They can run one plan after another."""
 
 import functools
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 from piper.errors import CheckpointError, LaunchError, WorkerError
-from piper.frontends.util.torch_settings import PRIORITY, Settings, changed_since, current
 from piper.runtime.control import gpus, rpc
 from piper.runtime.control.control_plane import Ranks
 from piper.runtime.control.processes import environment
+from piper.runtime.control.requests import LaunchOptions, Request, WorkerInterface
 from piper.runtime.devices.base import Membership, ProcessGroupKey
-from piper.util.source_info import warn
 
-Request = tuple[str, tuple[Any, ...]]
-"""The name of a method of `Worker`, and its arguments."""
+T = TypeVar("T")
+Shared = TypeVar("Shared")
+
 START_UP_SECONDS = 300.0
-
-
-@dataclass(frozen=True)
-class LaunchOptions:
-    """What `launch` fixes for all the workers of a run."""
-
-    compile_kernels: bool = False
-    share_gpus: bool = False
-    settings: Settings = field(default_factory=current)
-
-    def warn_of_changes(self) -> None:
-        # torch itself reorders the backends of attention, when it first uses one on a GPU.
-        if changed := [name for name in changed_since(self.settings) if name != PRIORITY]:
-            warn(
-                f"torch.{changed[0]} has changed since launch, which does not reach the workers. "
-                "Set it before launch."
-            )
+"""The least time allowed for what is slower than a step: starting, compiling, moving state."""
 
 
 class WorkerPool:
-    """With several `ranks`, this process starts only its own worker. If one fails, or a wait for one
-    is interrupted, all end."""
+    """The worker processes of a run, and the ways to send them requests.
+
+    With several `ranks`, this process starts only its own worker. If a worker fails, or a wait for
+    one is interrupted, all end. A wait lasts for `timeout` seconds, or `at_least` if that is longer.
+    """
 
     def __init__(
         self,
@@ -50,33 +36,41 @@ class WorkerPool:
         ranks: Ranks | None = None,
         options: LaunchOptions | None = None,
     ) -> None:
-        self.options = options = options or LaunchOptions()
         self.devices, self.kind, self.timeout = tuple(devices), kind, timeout
+        self.options = options or LaunchOptions()
         self.ranks = ranks = ranks or Ranks()
-        self.own = self.devices if ranks.size == 1 else (self.devices[ranks.rank],)
-        processes, site = ranks.processes, ranks.site
+        self.local_devices = self.devices if ranks.size == 1 else (self.devices[ranks.rank],)
+        """The devices whose workers this process has started."""
+        processes, location = ranks.processes, ranks.location
+        with ranks.limit(START_UP_SECONDS):
+            workers_on_host = len(self.local_devices) * location.ranks_on_host
+            processes.start(self.local_devices, environment(workers_on_host, location.interface))
+
+        gpu_numbers = dict.fromkeys(self.local_devices, 0)
+        self.shares_gpus = False
+        """Whether any two devices are on the same GPU."""
+        if kind == "cuda":
+            gpu_numbers = {device: gpus.number_for(device, ranks) for device in self.local_devices}
+            self.shares_gpus = self._inspect_gpus(gpu_numbers)
+
         # Workers of one driver find each other through a file, so nothing but gloo or NCCL listens.
-        store = site.store or os.path.join(processes.folder, "store")
+        store = location.store or os.path.join(processes.folder, "store")
         # The driver's own deadline comes first, so that it can say who was late.
         limit = max(timeout, START_UP_SECONDS) + 60
-        with ranks.limit(START_UP_SECONDS):
-            processes.start(self.own, environment(len(self.own) * site.neighbours, site.interface))
-        numbers = {d: gpus.number_for(d, ranks) if kind == "cuda" else 0 for d in self.own}
-        self.shares_gpus = kind == "cuda" and self._inspect_gpus(numbers)
-        """Whether any two devices are on the same GPU."""
-        joining: dict[int, Request] = {}
-        for device, number in numbers.items():
+        requests = {}
+        for device, number in gpu_numbers.items():
             member = Membership(device, self.devices, number, store, limit)
             variables = gpus.variables_for_sharing(device) if self.shares_gpus else {}
-            joining[device] = "join", (kind, member, options, variables)
-        self.ask(joining, START_UP_SECONDS)
+            requests[device] = Request(WorkerInterface.join, kind, member, self.options, variables)
+        self.ask(requests, START_UP_SECONDS)
 
-    def _inspect_gpus(self, numbers: Mapping[int, int]) -> bool:
-        requests = {device: ("inspect_gpu", (number,)) for device, number in numbers.items()}
-        cards = self.ask(requests, START_UP_SECONDS)
+    def _inspect_gpus(self, gpu_numbers: Mapping[int, int]) -> bool:
+        """Returns whether devices share a GPU, and refuses that unless it is allowed."""
+        requests = {d: Request(WorkerInterface.inspect_gpu, n) for d, n in gpu_numbers.items()}
+        infos = self.ask(requests, START_UP_SECONDS)
         try:
-            gpus.warn_if_taken({device: cards[device] for device in self.own})
-            return gpus.sharing(cards, self.options.share_gpus)
+            gpus.warn_if_taken({device: infos[device] for device in self.local_devices})
+            return gpus.check_sharing(infos, self.options.share_gpus)
         except BaseException as error:
             self.ranks.close(error)
             raise
@@ -85,58 +79,83 @@ class WorkerPool:
     def alive(self) -> bool:
         return self.ranks.alive
 
-    def tell(self, requests: Mapping[int, Request], at_least: float = 0.0) -> dict[int, Any]:
-        """The answers of this process's own workers. Requests for others are left to their ranks."""
+    # Requests to the workers
+
+    def ask_local(self, requests: Mapping[int, Request[T]], at_least: float = 0.0) -> dict[int, T]:
+        """Returns the answers of this process's workers. Other requests are left to their ranks."""
         frames = self._frames(requests)
         with self.ranks.limit(max(self.timeout, at_least)) as deadline:
             return self._exchange(frames, deadline)
 
     def ask(
-        self, requests: Mapping[int, Request], at_least: float = 0.0, everywhere: bool = True
-    ) -> dict[int, Any]:
-        """Every worker's answer. All ranks call it together."""
-        frames, label = self._frames(requests), next(iter(requests.values()), ("step",))[0]
+        self, requests: Mapping[int, Request[T]], at_least: float = 0.0, everywhere: bool = True
+    ) -> dict[int, T]:
+        """Returns the answers of all ranks' workers, by device. All ranks call it together.
+
+        Without `everywhere`, only rank 0 gets them.
+        """
+        frames = self._frames(requests)
+        # Only in a step can a rank have no request: the plan may leave its device idle.
+        label = next((request.name for request in requests.values()), "step")
         with self.ranks.limit(max(self.timeout, at_least)) as deadline:
-            found = self.ranks.gather(label, self._exchange(frames, deadline), deadline, everywhere)
-        answers = {device: answer for each in found for device, answer in each.items()}
+            local_answers = self._exchange(frames, deadline)
+            answers = _merged(self.ranks.gather(label, local_answers, deadline, everywhere))
         for answer in answers.values():
             if isinstance(answer, CheckpointError):
                 raise answer
         return answers
 
-    def together(self, label: str, function: Callable[[], Any], at_least: float = 0.0) -> list[Any]:
-        return self.ranks.together(label, function, max(self.timeout, at_least))
+    def ask_all(self, request: Request[T], at_least: float = 0.0) -> dict[int, T]:
+        """As `ask`, with the same request for every worker."""
+        return self.ask(dict.fromkeys(self.devices, request), at_least)
 
-    def from_first(self, label: str, function: Callable[[], Any]) -> Any:
-        """The result of `function` on rank 0."""
-        return self.together(
-            label, lambda: None if self.ranks.rank else function(), START_UP_SECONDS
-        )[0]
+    def connect(self, groups: Sequence[ProcessGroupKey]) -> None:
+        self.ask_all(Request(WorkerInterface.connect, groups), START_UP_SECONDS)
 
-    def connect(self, channels: Sequence[ProcessGroupKey]) -> None:
-        self.ask(dict.fromkeys(self.devices, ("connect", (channels,))), START_UP_SECONDS)
+    def disconnect(self, groups: Sequence[ProcessGroupKey]) -> None:
+        self.ask_all(Request(WorkerInterface.disconnect, groups), START_UP_SECONDS)
 
-    def disconnect(self, channels: Sequence[ProcessGroupKey]) -> None:
-        self.ask(dict.fromkeys(self.devices, ("disconnect", (channels,))), START_UP_SECONDS)
+    def visit(self, function: Callable[..., T], *arguments: Any) -> dict[int, T]:
+        """Calls `function(worker, *arguments)` inside each worker. For measurements and tests."""
+        return self.ask_all(Request(WorkerInterface.visit, function, *arguments))
 
-    def visit(self, function: Callable[..., Any], *arguments: Any) -> dict[int, Any]:
-        """`function(worker, *arguments)` inside each worker, by device. For measurements and tests."""
-        return self.ask(dict.fromkeys(self.devices, ("visit", (function, *arguments))))
+    # Work in the drivers. All ranks call these together, and if `function` raises on one, all raise.
+
+    def run_and_gather(
+        self, label: str, function: Callable[[], tuple[T, Shared]], at_least: float = 0.0
+    ) -> tuple[T, list[Shared]]:
+        """Returns the first of this rank's two results, and the second of every rank's."""
+        return self.ranks.run_and_gather(label, function, max(self.timeout, at_least))
+
+    def run_on_all_ranks(self, label: str, function: Callable[[], T], at_least: float = 0.0) -> T:
+        """Returns this rank's result, which is sent nowhere."""
+        result, _ = self.run_and_gather(label, lambda: (function(), None), at_least)
+        return result
+
+    def all_gather(self, label: str, function: Callable[[], T], at_least: float = 0.0) -> list[T]:
+        """Returns every rank's result."""
+        return self.ranks.all_gather(label, function, max(self.timeout, at_least))
+
+    def broadcast(self, label: str, function: Callable[[], T], rank: int = 0) -> T:
+        """Calls `function` on one rank only, and returns its result on all."""
+        return self.ranks.broadcast(label, function, max(self.timeout, START_UP_SECONDS), rank)
+
+    def barrier(self, label: str, at_least: float = 0.0) -> None:
+        self.run_on_all_ranks(label, lambda: None, at_least)
 
     def clock_offsets(self) -> dict[int, float]:
-        """How far each device's clock is ahead of the first's."""
+        """Measures how far each device's clock is ahead of the first's."""
         with self.ranks.limit(self.timeout) as deadline:
-            own = dict.fromkeys(self.own, self.ranks.clock_offset(deadline))
-            return {
-                d: x
-                for each in self.ranks.gather("profile", own, deadline)
-                for d, x in each.items()
-            }
+            offsets = dict.fromkeys(self.local_devices, self.ranks.clock_offset(deadline))
+            return _merged(self.ranks.gather("profile", offsets, deadline))
 
-    def _frames(self, requests: Mapping[int, Request]) -> dict[int, memoryview]:
+    def _frames(self, requests: Mapping[int, Request[T]]) -> dict[int, memoryview]:
+        """Encodes the requests for the local workers, before any is sent."""
         try:
             return {
-                device: rpc.encode(requests[device]) for device in self.own if device in requests
+                device: rpc.encode(requests[device])
+                for device in self.local_devices
+                if device in requests
             }
         except Exception as error:
             raise LaunchError(
@@ -145,17 +164,19 @@ class WorkerPool:
             ) from error
 
     def _exchange(self, frames: Mapping[int, memoryview], deadline: float) -> dict[int, Any]:
-        children, answers = self.ranks.processes.children, dict[int, Any]()
+        """Sends the encoded requests, and waits for all their answers."""
+        children = self.ranks.processes.children
+        answers: dict[int, Any] = {}
 
         def read(device: int) -> None:
             try:
                 succeeded, answers[device] = rpc.receive(children[device].requests)
             except EOFError:
-                raise self._cause(5) or WorkerError(
+                raise self._death_within(5) or WorkerError(
                     f"The worker on device {device} hung up."
                 ) from None
             if not succeeded:
-                raise self._cause(0.3) or WorkerError(
+                raise self._death_within(0.3) or WorkerError(
                     f"The worker on device {device} raised an exception.\n\n{answers[device]}"
                 )
 
@@ -168,20 +189,31 @@ class WorkerPool:
         self.ranks.wait(lambda: len(answers) == len(frames), deadline, readers)
         return answers
 
-    def _cause(self, patience: float) -> WorkerError | None:
-        """One worker's death reaches the others as a broken connection, and they may be heard first."""
-        deadline, processes = time.monotonic() + patience, self.ranks.processes
-        while not (death := processes.death()) and time.monotonic() < deadline:
+    def _death_within(self, seconds: float) -> WorkerError | None:
+        """Waits a little for a worker to turn out dead, and returns the error that says so.
+
+        One worker's death reaches the others as a broken connection, and they may be heard first.
+        """
+        deadline = time.monotonic() + seconds
+        while True:
+            death = self.ranks.processes.death()
+            if death or time.monotonic() >= deadline:
+                return death
             with suppress(TimeoutError):
                 self.ranks.wait(lambda: False, time.monotonic() + 0.01)
-        return death
 
     def close(self, error: BaseException | None = None) -> None:
-        """`error` is what the other ranks are told."""
+        """Ends the workers. The other ranks are told of `error`."""
         try:
             if self.alive and error is None:
                 with suppress(WorkerError, TimeoutError):
-                    leave = dict.fromkeys(self.own, rpc.encode(("leave", ())))
+                    leave = dict.fromkeys(
+                        self.local_devices, rpc.encode(Request(WorkerInterface.leave))
+                    )
                     self._exchange(leave, time.monotonic() + 10)
         finally:
             self.ranks.close(error)
+
+
+def _merged(by_rank: Sequence[Mapping[int, T]]) -> dict[int, T]:
+    return {device: value for by_device in by_rank for device, value in by_device.items()}

@@ -29,11 +29,16 @@ _BOOT = (
 
 
 def cores() -> int:
+    """Counts the CPU cores that this process may run on."""
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def environment(workers: int, interface: str | None = LOOPBACK) -> dict[str, str]:
-    """For one of so many workers on this host. `interface` is where the other hosts are reached."""
+    """Returns the environment variables for one of so many workers on this host.
+
+    `interface` is where the other hosts are reached. The user's own variables override the
+    defaults, but not those that Piper requires.
+    """
     defaults = {
         **ALLOCATOR,
         "OMP_NUM_THREADS": str(max(1, cores() // workers)),
@@ -55,14 +60,19 @@ def environment(workers: int, interface: str | None = LOOPBACK) -> dict[str, str
 
 
 class Child(NamedTuple):
+    """A worker's process, and the driver's ends of its two sockets."""
+
     process: "subprocess.Popen[bytes]"
     requests: socket.socket
-    questions: socket.socket
-    """A thread of the worker answers these, whatever its main thread is stuck in."""
+    status: socket.socket
+    """A thread of the worker answers on this one, whatever its main thread is stuck in."""
 
 
 class Processes:
-    """Each is reached only through sockets that it inherits."""
+    """The worker processes of one driver, by device. They end with it, or when `end` is called.
+
+    Each is reached only through sockets that it inherits.
+    """
 
     def __init__(self) -> None:
         self.children: dict[int, Child] = {}
@@ -73,9 +83,10 @@ class Processes:
         # Only now is there someone to remove it if the driver is killed.
         os.mkdir(self.folder, 0o700)
         for device in devices:
-            (requests, first), (questions, second) = socket.socketpair(), socket.socketpair()
-            with first, second:
-                inherited = [first.fileno(), second.fileno()]
+            requests, their_requests = socket.socketpair()
+            status, their_status = socket.socketpair()
+            with their_requests, their_status:
+                inherited = [their_requests.fileno(), their_status.fileno()]
                 arguments = [*inherited, os.getpid(), self.folder, *sys.path]
                 process = subprocess.Popen(
                     [sys.executable, "-c", _BOOT, *map(str, arguments)],
@@ -84,34 +95,36 @@ class Processes:
                     stdin=subprocess.DEVNULL,
                     start_new_session=True,  # Ctrl-C is for the driver to handle
                 )
-                self.children[device] = Child(process, requests, questions)
+                self.children[device] = Child(process, requests, status)
 
     def statuses(self) -> dict[int, str]:
-        """What each worker is doing."""
-        found, deadline = {}, time.monotonic() + 1
+        """Asks what each worker is doing."""
+        statuses, deadline = {}, time.monotonic() + 1
         for child in self.children.values():
-            rpc.offer(child.questions, None)
+            rpc.try_send(child.status, None)
         for device, child in self.children.items():
-            found[device] = "does not respond: its process is stopped, or held in native code"
+            statuses[device] = "does not respond: its process is stopped, or held in native code"
             poller = select.poll()
-            poller.register(child.questions, select.POLLIN)
+            poller.register(child.status, select.POLLIN)
             if poller.poll(max(0.0, deadline - time.monotonic()) * 1e3):
                 try:
-                    found[device] = rpc.receive(child.questions)
+                    statuses[device] = rpc.receive(child.status)
                 except EOFError:
-                    found[device] = "has ended"
-        return found
+                    statuses[device] = "has ended"
+        return statuses
 
     def death(self) -> WorkerError | None:
+        """Returns an error that tells of a worker whose process has ended, if there is one."""
         for device, child in self.children.items():
-            if (code := child.process.poll()) is not None:
-                how = (
-                    f"was ended by {signal.Signals(-code).name}"
-                    if code < 0
-                    else f"exited with {code}"
-                )
-                hint = " That is how a system out of memory ends it." * (code == -signal.SIGKILL)
-                return WorkerError(f"The worker on device {device} {how}.{hint}")
+            code = child.process.poll()
+            if code is None:
+                continue
+            if code >= 0:
+                return WorkerError(f"The worker on device {device} exited with {code}.")
+            message = f"The worker on device {device} was ended by {signal.Signals(-code).name}."
+            if code == -signal.SIGKILL:
+                message += " That is how a system out of memory ends it."
+            return WorkerError(message)
         return None
 
 

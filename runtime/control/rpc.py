@@ -12,7 +12,7 @@ import torch
 
 
 def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
-    """Copies into torch's own memory, which is aligned as other frameworks need it to be."""
+    """Rebuilds a pickled tensor in torch's own memory, which is aligned as other frameworks need."""
     tensor = torch.empty(shape, dtype=dtype)
     if tensor.numel():
         tensor.view(-1).view(torch.uint8).copy_(torch.frombuffer(data, dtype=torch.uint8))
@@ -20,7 +20,9 @@ def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tens
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """Classes and functions from a script or a notebook travel by value.
+    """A pickler for messages.
+
+    Classes and functions from a script or a notebook travel by value.
 
     Tensors travel as their own bytes: torch would pickle all of the storage behind a slice.
     """
@@ -35,6 +37,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
 
 def encode(message: Any) -> memoryview:
+    """Returns the frame of a message: its length in 8 bytes, and then its pickle."""
     stream = io.BytesIO()
     stream.write(bytes(8))
     _Pickler(stream, protocol=5).dump(message)
@@ -43,7 +46,7 @@ def encode(message: Any) -> memoryview:
     return frame
 
 
-def offer(connection: socket.socket, message: Any) -> None:
+def try_send(connection: socket.socket, message: Any) -> None:
     """Sends a short message, unless the other side has gone or is not listening."""
     with suppress(OSError):
         connection.settimeout(min(connection.gettimeout() or 1.0, 1.0))
@@ -51,12 +54,12 @@ def offer(connection: socket.socket, message: Any) -> None:
 
 
 def receive(connection: socket.socket) -> Any:
-    """Raises EOFError if the other side has gone."""
-    (length,) = struct.unpack("<Q", read(connection, 8))
-    return pickle.loads(read(connection, length))
+    """Returns the next message. Raises EOFError if the other side has gone."""
+    (length,) = struct.unpack("<Q", read_exactly(connection, 8))
+    return pickle.loads(read_exactly(connection, length))
 
 
-def read(connection: socket.socket, length: int) -> bytearray:
+def read_exactly(connection: socket.socket, length: int) -> bytearray:
     data = bytearray(length)
     missing = memoryview(data)
     while missing:

@@ -1,64 +1,73 @@
-"""Has the workers time their kernels and links."""
+"""`run.calibrate`: has the workers time their kernels and links."""
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
 
 from piper.costs import Measured
 from piper.costs.measured import LinearFit
 from piper.frontends.captured.batches import Batch
 from piper.plan import Plan
-from piper.profiling.calibration import Links, fit_line, measured_costs
+from piper.profiling.calibration import Exchange, Links, fit_line, measured_costs
 from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
+from piper.runtime.control.requests import Request, WorkerInterface
 from piper.runtime.devices.base import ProcessGroupKey
 from piper.timelines.timeline import Timeline
 from piper.util.progress import announced, working
+
+_WARM_UP_STEPS = 2
 
 
 @announced("calibrating")
 def calibrate(
     plan: Plan, workers: WorkerPool, example: Batch, step: Callable[[Batch], Timeline], steps: int
 ) -> Measured:
+    """Fits costs to so many profiled steps on `example`, and then restores the workers' state."""
     if workers.ranks.size > 1:
-        example = example.holding(workers.from_first("calibrate", lambda: example.tree.leaves))
-    workers.ask(dict.fromkeys(plan.devices, ("snapshot", ())), START_UP_SECONDS)
-    timelines = []
+        example = example.holding(workers.broadcast("calibrate", lambda: example.tree.leaves))
+    workers.ask(dict.fromkeys(plan.devices, Request(WorkerInterface.snapshot)), START_UP_SECONDS)
+    timelines, total = [], _WARM_UP_STEPS + steps
     try:
-        for number in range(1, steps + 3):
-            with working(f"step {number} of {steps + 2}"):
+        for number in range(1, total + 1):
+            with working(f"step {number} of {total}"):
                 timelines.append(step(example))
     finally:
         if workers.alive:
-            workers.tell(dict.fromkeys(plan.devices, ("restore", ())), START_UP_SECONDS)
+            restore = Request(WorkerInterface.restore)
+            workers.ask_local(dict.fromkeys(plan.devices, restore), START_UP_SECONDS)
     first = plan.devices[0]
-    hardware = workers.ask({first: ("hardware", ())})[first]
-    handovers = workers.ask(dict.fromkeys(plan.devices, ("time_handovers", ())))[first]
-    return measured_costs(plan, hardware, timelines[2:], _links(workers), handovers)
+    hardware = workers.ask({first: Request(WorkerInterface.hardware)})[first]
+    handovers = workers.ask(dict.fromkeys(plan.devices, Request(WorkerInterface.time_handovers)))
+    links = _time_links(workers)
+    return measured_costs(plan, hardware, timelines[_WARM_UP_STEPS:], links, handovers[first])
 
 
 @announced("timing the links")
-def _links(workers: WorkerPool) -> Links:
+def _time_links(workers: WorkerPool) -> Links:
     """Times one pair of workers on the same host, and one pair on different hosts."""
     by_host = defaultdict(list)
-    for device, host in sorted(workers.ask(dict.fromkeys(workers.devices, ("host", ()))).items()):
+    for device, host in sorted(workers.ask_all(Request(WorkerInterface.host)).items()):
         by_host[host].append(device)
     hosts = tuple(map(tuple, by_host.values()))
-    between = _lines(workers, (hosts[0][0], hosts[1][0])) if len(hosts) > 1 else {}
+    between = _time_pair(workers, (hosts[0][0], hosts[1][0])) if len(hosts) > 1 else {}
     neighbours = next((devices[:2] for devices in hosts if len(devices) > 1), None)
-    return Links(_lines(workers, neighbours) if neighbours else between, between, hosts)
+    return Links(_time_pair(workers, neighbours) if neighbours else between, between, hosts)
 
 
-def _lines(workers: WorkerPool, pair: tuple[int, ...]) -> dict[str, LinearFit]:
-    there, back = (ProcessGroupKey("calibration", ends, True) for ends in (pair, pair[::-1]))
-    together = ProcessGroupKey("calibration", pair, False)
-    workers.connect([there, back, together])
-    found = {}
-    for kind in ("transfer", "all_reduce", "all_gather", "reduce_scatter", "all_to_all"):
-        used = [there, back] if kind == "transfer" else [together]
+def _time_pair(workers: WorkerPool, pair: tuple[int, ...]) -> dict[str, LinearFit]:
+    """Fits latency and bandwidth to each kind of communication between two devices."""
+    directions = [ProcessGroupKey("calibration", ends, True) for ends in (pair, pair[::-1])]
+    collective = ProcessGroupKey("calibration", pair, False)
 
-        def time(*size: Any, what: Any = (used, kind)) -> Any:
-            return workers.ask(dict.fromkeys(pair, ("time_link", (*what, *size))))[pair[0]]
+    def time(kind: str, elements: int, repeats: int, together: bool) -> Exchange:
+        groups = directions if kind == "transfer" else [collective]
+        request = Request(WorkerInterface.time_link, groups, kind, elements, repeats, together)
+        return workers.ask(dict.fromkeys(pair, request))[pair[0]]
 
-        found[kind] = fit_line(time, directed=kind == "transfer")
-    workers.disconnect([there, back, together])
-    return found
+    workers.connect([*directions, collective])
+    fits = {
+        kind: fit_line(functools.partial(time, kind), directed=kind == "transfer")
+        for kind in ("transfer", "all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+    }
+    workers.disconnect([*directions, collective])
+    return fits

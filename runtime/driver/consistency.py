@@ -1,7 +1,8 @@
-"""What the ranks of one job must have in common, and what they are told if they do not."""
+"""Checks that the ranks of one job have the same plan, and agree on each step."""
 
 import zlib
 from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from piper.errors import BatchError, LaunchError
@@ -21,86 +22,119 @@ def _digest(value: object) -> int:
     return zlib.crc32(repr(value).encode())
 
 
-def _dissenter(values: Mapping[int, object]) -> str | None:
-    """Two ranks whose values differ."""
+def _disagreement(values: Mapping[int, object]) -> str | None:
+    """Names two ranks whose values differ, as the start of a sentence. None if all agree."""
     first = min(values)
     other = next((rank for rank in values if values[rank] != values[first]), None)
     return None if other is None else f"Ranks {first} and {other}"
 
 
 def check_plans(plan: Plan, ranks: Ranks) -> None:
-    """With different plans, they would wait for each other in vain, or train two models as one."""
+    """Refuses plans that differ between the ranks.
+
+    The ranks would wait for each other in vain, or train two models as one.
+    """
     if ranks.size == 1:
         return
     model, trace = ir_of(plan.graph).model, ir_of(plan.graph).trace
     assert isinstance(model, CapturedModel)
-    options = [each for each in vars(model.options).values() if not callable(each)]
-    ours = {
+    options = [value for value in vars(model.options).values() if not callable(value)]
+    aspects = {
         "weights": _digest(sorted(model.all_weights.items())),
         "arguments of capture, such as the seed": _digest(options),
-        "optimizers": _digest([storable(each.part.keeper.describe()) for each in model.parts]),
+        "optimizers": _digest([storable(named.part.keeper.describe()) for named in model.parts]),
         "instructions": _digest(str(plan)),
         "kernels": _digest([region.kernels.key for region in trace.regions]),
     }
-    found = ranks.together("launch", lambda: (ours, _digest(trace.values)), START_UP_SECONDS)
-    for aspect in ours:
-        # Example batches of different shapes give different kernels for the same model.
-        alike = (
-            r for r, (_, shapes) in enumerate(found) if aspect != "kernels" or shapes == found[0][1]
-        )
-        if who := _dissenter({rank: found[rank][0][aspect] for rank in alike}):
+    digests = {**aspects, "shapes": _digest(trace.values)}
+    by_rank = dict(enumerate(ranks.all_gather("launch", lambda: digests, START_UP_SECONDS)))
+    # Example batches of different shapes give different kernels for the same model.
+    same_shapes = [rank for rank in by_rank if by_rank[rank]["shapes"] == by_rank[0]["shapes"]]
+    for aspect in aspects:
+        compared = same_shapes if aspect == "kernels" else list(by_rank)
+        if who := _disagreement({rank: by_rank[rank][aspect] for rank in compared}):
             raise LaunchError(
                 f"{who} compiled different plans: their {aspect} differ.\nEvery rank must capture "
                 "the same model, on an example of the same shape, and give the same strategy and costs."
             )
 
 
-class StepSummary(NamedTuple):
-    """One rank's word on the step that it is about to start."""
+@dataclass(frozen=True)
+class StepRequest:
+    """What one run of a plan is asked to do. It must be the same on all ranks."""
 
-    turn: Any
+    name: str
+    """The method of `Run` that the user called."""
+    seed: int
+    step: int
+    local: bool = False
+    """Whether each rank has only its data rank's part of the batch."""
+    update: bool = False
+    gradients: bool = False
+    profile: bool | str = False
+
+
+class StepSummary(NamedTuple):
+    """What one rank tells the others of the step that it is about to start."""
+
+    request: StepRequest
     settings: int
+    """A digest of the optimizers' settings."""
     data_rank: int
     arrays: Mapping[str, Hashable]
+    """Fingerprints of the batch's contents, by name."""
     outlines: Sequence[Outline]
 
     @staticmethod
     def of(
-        batch: Batch, turn: Any, settings: Any, data_rank: int, outlines: Sequence[Outline]
+        batch: Batch,
+        request: StepRequest,
+        settings: Any,
+        data_rank: int,
+        outlines: Sequence[Outline],
     ) -> "StepSummary":
         tree = batch.tree
         arrays: dict[str, Hashable] = dict(
             zip(tree.names, map(fingerprint, tree.leaves), strict=True)
         )
         arrays["Python values"] = _digest(
-            [each for each in tree.others if isinstance(each[1], str)]
+            [other for other in tree.others if isinstance(other[1], str)]
         )
-        return StepSummary(turn, _digest(storable(settings)), data_rank, arrays, outlines)
+        return StepSummary(request, _digest(storable(settings)), data_rank, arrays, outlines)
 
 
-def check_offers(offers: Sequence[StepSummary]) -> dict[int, Sequence[Outline]]:
-    """Returns the outlines by data rank."""
-    turn, by_rank = offers[0].turn, dict(enumerate(offers))
-    if ranks := _dissenter({rank: offer.turn for rank, offer in by_rank.items()}):
+def check_step(summaries: Sequence[StepSummary]) -> None:
+    """Refuses a step on whose arguments, optimizer settings or data the ranks differ."""
+    request, by_rank = summaries[0].request, dict(enumerate(summaries))
+    if ranks := _disagreement({rank: summary.request for rank, summary in by_rank.items()}):
         raise BatchError(
-            f"{ranks} call {turn.name} with different arguments.\nNothing was changed."
+            f"{ranks} call {request.name} with different arguments.\nNothing was changed."
         )
-    if ranks := _dissenter({rank: offer.settings for rank, offer in by_rank.items()}):
+    if ranks := _disagreement({rank: summary.settings for rank, summary in by_rank.items()}):
         raise BatchError(
             f"{ranks} have different optimizer settings, such as the learning rate.\n"
             "Step the scheduler on every rank. Nothing was changed."
         )
-    for data_rank in {offer.data_rank for offer in offers} if turn.local else [None]:
-        group = {r: o.arrays for r, o in by_rank.items() if data_rank in (None, o.data_rank)}
-        if ranks := _dissenter(group):
-            first = group[min(group)]
-            names = [n or "values" for n in first if any(o[n] != first[n] for o in group.values())]
-            repair = (
-                f"Both have the data_rank {data_rank}: choose the data by that, not by the rank."
-                if turn.local
-                else "Give each the whole batch, or the part for its data_rank with local=True."
-            )
-            raise BatchError(
-                f"{ranks} should hold the same data, but differ in {printing.some(names)}.\n{repair}"
-            )
-    return {offer.data_rank: offer.outlines for offer in offers}
+    if not request.local:
+        repair = "Give each the whole batch, or the part for its data_rank with local=True."
+        _check_same_data({rank: summary.arrays for rank, summary in by_rank.items()}, repair)
+        return
+    for data_rank in {summary.data_rank for summary in summaries}:
+        repair = f"Both have the data_rank {data_rank}: choose the data by that, not by the rank."
+        group = {r: s.arrays for r, s in by_rank.items() if s.data_rank == data_rank}
+        _check_same_data(group, repair)
+
+
+def _check_same_data(by_rank: Mapping[int, Mapping[str, Hashable]], repair: str) -> None:
+    ranks = _disagreement(by_rank)
+    if not ranks:
+        return
+    first = by_rank[min(by_rank)]
+    names = [
+        name or "values"
+        for name in first
+        if any(arrays[name] != first[name] for arrays in by_rank.values())
+    ]
+    raise BatchError(
+        f"{ranks} should hold the same data, but differ in {printing.some(names)}.\n{repair}"
+    )

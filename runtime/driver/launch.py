@@ -1,4 +1,4 @@
-"""`launch`."""
+"""`launch`: checks a plan, starts its workers and gives them the first weights."""
 
 from contextlib import ExitStack
 from typing import Any, cast
@@ -7,11 +7,11 @@ from piper.errors import LaunchError
 from piper.frontends.captured.model import CapturedModel
 from piper.graph import ir_of
 from piper.plan import Plan
-from piper.runtime.checkpoint import generations
 from piper.runtime.control import gpus, rendezvous
 from piper.runtime.control.control_plane import Ranks
-from piper.runtime.control.pool import START_UP_SECONDS, LaunchOptions, WorkerPool
-from piper.runtime.driver import consistency, preflight
+from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
+from piper.runtime.control.requests import LaunchOptions
+from piper.runtime.driver import checkpointing, consistency, preflight
 from piper.runtime.driver.initial_weights import InitialWeights
 from piper.runtime.driver.run import Run
 from piper.util.progress import working
@@ -54,28 +54,30 @@ def launch(
         for name, flag in (("compile_kernels", compile_kernels), ("share_gpus", share_gpus)):
             if not isinstance(flag, bool):
                 raise LaunchError(f"{name} is True or False, not {flag!r}.")
-        kind = device if device != "auto" else "cuda" if gpus.count() else "cpu"
+        kind = device
+        if device == "auto":
+            kind = "cuda" if gpus.count() else "cpu"
         if share_gpus and kind == "cpu":
             reason = 'device is "cpu"' if device == "cpu" else "this machine has no GPU"
             raise LaunchError(f"share_gpus=True, but {reason}.\nLeave it out for CPU workers.")
         options = LaunchOptions(compile_kernels, share_gpus)
-        seconds, job = max(timeout, START_UP_SECONDS), rendezvous.job()
-        ranks, origins = rendezvous.join(job, seconds) if job else Ranks(), list[InitialWeights]()
+        seconds, job = max(timeout, START_UP_SECONDS), rendezvous.current_job()
+        ranks = rendezvous.join(job, seconds) if job else Ranks()
 
-        def prepare() -> str:
+        def prepare() -> tuple[InitialWeights, str]:
             preflight.check(plan, kind, ranks, options)
-            origins.append(InitialWeights(cast(CapturedModel, ir_of(plan.graph).model), weights))
-            return origins[0].summary
+            initial = InitialWeights(cast(CapturedModel, ir_of(plan.graph).model), weights)
+            return initial, initial.digest
 
         try:
             ranks.watch_links(timeout)
-            held.enter_context(generations.reading_weights(weights, ranks))
-            summaries = ranks.together("launch", prepare, seconds)
+            held.enter_context(checkpointing.holding_weights(weights, ranks))
+            initial_weights, digests = ranks.run_and_gather("launch", prepare, seconds)
             consistency.check_plans(plan, ranks)
-            if len(set(summaries)) > 1:
+            if len(set(digests)) > 1:
                 raise LaunchError("The ranks take their first weights from different places.")
         except BaseException as error:
             ranks.close(error)
             raise
         workers = WorkerPool(plan.devices, kind, timeout, ranks, options)
-        return Run(plan, workers, True, origins[0])
+        return Run(plan, workers, owns_workers=True, initial_weights=initial_weights)

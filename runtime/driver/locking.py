@@ -1,4 +1,4 @@
-"""Lets the threads that share a run take turns."""
+"""The lock by which threads that share a run use it one at a time."""
 
 import itertools
 import threading
@@ -17,20 +17,23 @@ _AWAITED = ("save", "export")
 
 
 class RunLock:
-    """Calls are served in the order of their arrival. With a plain lock, a training loop would take
-    it again before a waiting thread woke up."""
+    """A first-come, first-served lock on a run, which `close` can break.
+
+    With a plain lock, a training loop would take it again before a waiting thread woke up.
+    """
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._queue: deque[Ticket] = deque()
         """The first is under way."""
-        self._close: Callable[[], None] | None = None
+        self._deferred_close: Callable[[], None] | None = None
         """Set once `close` has had to interrupt a call."""
 
     @contextmanager
-    def turn(self, call: str) -> Iterator[None]:
+    def held(self, call: str) -> Iterator[None]:
+        """Holds the lock for the run's method `call`. It is not reentrant."""
         ticket = threading.get_ident(), call
-        if outer := self._own_call():
+        if outer := self._call_of_this_thread():
             raise LaunchError(
                 f"run.{call} was called from within run.{outer}, as by a signal handler or the loss.\n"
                 f"Set a flag there, and call run.{call} when run.{outer} has returned."
@@ -41,44 +44,47 @@ class RunLock:
                 self._changed.wait_for(lambda: self._queue[0] == ticket)
             yield
         except (WorkerError, OSError) as error:
-            if self._close:
+            if self._deferred_close:
                 raise LaunchError(f"The run was closed during run.{call}.") from error
             raise
         finally:
             try:
-                if self._close and self._queue and self._queue[0] == ticket:
-                    self._close()
+                if self._deferred_close and self._queue and self._queue[0] == ticket:
+                    self._deferred_close()
             finally:
                 self._leave(ticket)
 
     def close(self, close: Callable[[], None], interrupt: Callable[[], None]) -> None:
-        """Calls `close` in its turn. If that does not come soon, `interrupt` makes the call under way
-        fail, and `close` is left to that."""
-        if self._own_call():
-            self._close = close
+        """Calls `close` under the lock.
+
+        If the lock does not come soon, `interrupt` makes the call under way fail, and that call
+        does the closing.
+        """
+        if self._call_of_this_thread():
+            self._deferred_close = close
             interrupt()
             return
         ticket = threading.get_ident(), "close"
         try:
             with self._changed:
                 self._queue.append(ticket)
-                while not self._await(ticket) and self._is_saving(ticket):
+                while not self._wait_for_front(ticket) and self._waits_for_save(ticket):
                     pass
                 if self._queue[0] != ticket:
-                    self._close = close
+                    self._deferred_close = close
                     interrupt()
-                    if not self._await(ticket):
+                    if not self._wait_for_front(ticket):
                         return
             close()
         finally:
             self._leave(ticket)
 
-    def _await(self, ticket: Ticket) -> bool:
+    def _wait_for_front(self, ticket: Ticket) -> bool:
         return self._changed.wait_for(lambda: self._queue[0] == ticket, GRACE_SECONDS)
 
-    def _is_saving(self, ticket: Ticket) -> bool:
-        before = itertools.islice(self._queue, self._queue.index(ticket))
-        return any(call in _AWAITED for _, call in before)
+    def _waits_for_save(self, ticket: Ticket) -> bool:
+        ahead = itertools.islice(self._queue, self._queue.index(ticket))
+        return any(call in _AWAITED for _, call in ahead)
 
     def _leave(self, ticket: Ticket) -> None:
         with self._changed:
@@ -86,6 +92,8 @@ class RunLock:
                 self._queue.remove(ticket)
             self._changed.notify_all()
 
-    def _own_call(self) -> str | None:
+    def _call_of_this_thread(self) -> str | None:
         with self._changed:
-            return next((call for own, call in self._queue if own == threading.get_ident()), None)
+            return next(
+                (call for thread, call in self._queue if thread == threading.get_ident()), None
+            )

@@ -1,6 +1,5 @@
-"""All that can be refused of a plan before a process starts."""
+"""The checks of a plan against this machine and job, before any process starts."""
 
-import warnings
 from collections import Counter
 
 from piper.errors import LaunchError
@@ -11,15 +10,17 @@ from piper.ir.expert_kernels import ExpertKernels
 from piper.plan import Plan, check_plan, programs_of
 from piper.runtime.control import gpus
 from piper.runtime.control.control_plane import Ranks
-from piper.runtime.control.pool import LaunchOptions
+from piper.runtime.control.requests import LaunchOptions
 from piper.runtime.driver.worker_spec import channels
 from piper.util import printing
+from piper.util.source_info import warn
 
 MOST_STREAMS = 32
 """torch's pool has so many of each priority, and a GPU so many queues."""
 
 
 def check(plan: Plan, kind: str, ranks: Ranks, options: LaunchOptions) -> None:
+    """Refuses a plan that cannot run on "cpu" or "cuda" workers here, and warns of what has no effect."""
     model = ir_of(check_plan(plan).graph).model
     if not isinstance(model, CapturedModel):
         raise LaunchError("A synthetic graph has no kernels.\nSimulate it, or capture a model.")
@@ -31,10 +32,15 @@ def check(plan: Plan, kind: str, ranks: Ranks, options: LaunchOptions) -> None:
     if kind == "cuda":
         _check_gpus(plan, ranks, options.share_gpus)
         _check_streams(plan)
-    _check_budgets(plan, model, kind)
-    for region in ir_of(plan.graph).trace.regions if options.compile_kernels else ():
-        own = region.kernels
-        for code in own.tiles.values() if isinstance(own, ExpertKernels) else [own]:
+    _check_stream_configs(plan, model, kind)
+    if options.compile_kernels:
+        _check_compilable(plan)
+
+
+def _check_compilable(plan: Plan) -> None:
+    for region in ir_of(plan.graph).trace.regions:
+        kernels = region.kernels
+        for code in kernels.tiles.values() if isinstance(kernels, ExpertKernels) else [kernels]:
             if not isinstance(code, Compilable):
                 raise LaunchError(
                     f"compile_kernels=True, but {type(code).__name__} has no load_compiled.\n"
@@ -47,12 +53,13 @@ def _check_gpus(plan: Plan, ranks: Ranks, may_share: bool) -> None:
     if count and may_share:
         return
     sharing = "share_gpus=True to let devices take turns on a GPU, or " if count else ""
-    if ranks.size > 1 and count != 1 and ranks.site.local_rank >= count:
+    if ranks.size > 1 and count != 1 and ranks.location.local_rank >= count:
         raise LaunchError(
-            f"This host has {printing.count(count, 'GPU')}, so its rank number {ranks.site.local_rank} "
+            f"This host has {printing.count(count, 'GPU')}, so its rank number {ranks.location.local_rank} "
             f'has none.\nStart one rank for each GPU, or pass {sharing}device="cpu".'
         )
-    if ranks.size == 1 and (last := plan.devices[-1]) >= count:
+    last = plan.devices[-1]
+    if ranks.size == 1 and last >= count:
         placed = next(p for p, _ in ir_of(plan.graph).strategy.placed if last in p.mesh)
         raise LaunchError(
             f"{placed.origin or 'The plan'} uses device {last}, but this machine has "
@@ -61,39 +68,36 @@ def _check_gpus(plan: Plan, ranks: Ranks, may_share: bool) -> None:
 
 
 def _check_streams(plan: Plan) -> None:
-    """Each lane takes a CUDA stream, and each process group another."""
-    groups = Counter(device for channel in channels(plan) for device in channel.devices)
+    """Warns if a device needs too many CUDA streams: one for each lane and each process group."""
+    groups = Counter(device for group in channels(plan) for device in group.devices)
     for program in programs_of(plan):
         lanes = {each.lane for each in program.instructions if hasattr(each, "lane")}
         device = max(program.devices, key=groups.__getitem__)
-        if (streams := len(lanes) + groups[device]) > MOST_STREAMS:
-            warnings.warn(
+        streams = len(lanes) + groups[device]
+        if streams > MOST_STREAMS:
+            warn(
                 f"Device {device} needs {streams} CUDA streams, but a GPU runs only {MOST_STREAMS} side "
                 "by side. Some work that the plan overlaps will take turns; values do not change.",
-                stacklevel=7,
             )
             return
 
 
-def _check_budgets(plan: Plan, model: CapturedModel, kind: str) -> None:
+def _check_stream_configs(plan: Plan, model: CapturedModel, kind: str) -> None:
     """Says where a stream's priority or SMs cannot take effect."""
-    graph = plan.graph
-    for name, budget in ir_of(graph).streams.items():
+    graph, ir = plan.graph, ir_of(plan.graph)
+    for name, config in ir.streams.items():
         nodes = [node for node in graph.nodes if node.stream == name and not node.communicates]
-        parts = {
-            ir_of(graph).trace.regions[node.region].part
-            for node in nodes
-            if node.region is not None
-        }
-        foreign = any(getattr(model.parts[at].part, "has_own_stream", False) for at in parts)
-        if kind == "cpu" or foreign:
+        parts = {ir.trace.regions[node.region].part for node in nodes if node.region is not None}
+        has_own_stream = any(
+            getattr(model.parts[part].part, "has_own_stream", False) for part in parts
+        )
+        if kind == "cpu" or has_own_stream:
             reason = "CPUs have neither" if kind == "cpu" else "XLA computes on a stream of its own"
             what = "" if kind == "cpu" else " on its compute"
-            warnings.warn(
+            warn(
                 f"The priority and SMs of the stream {name!r} have no effect{what}: {reason}.",
-                stacklevel=7,
             )
-        elif nodes and budget.priority and budget.sms:
+        elif nodes and config.priority and config.sms:
             raise LaunchError(
                 f"The stream {name!r} computes, and CUDA gives such a stream a priority or a budget "
                 "of SMs, but not both.\nLeave one out."

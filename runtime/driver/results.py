@@ -1,6 +1,5 @@
 """What a run's methods return."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,8 @@ from piper.timelines.timeline import Timeline
 
 @dataclass(frozen=True)
 class StepResult:
+    """What `run.step` returns: the loss of the whole batch, and what else the step found."""
+
     loss: float
     grad_norm: float
     """The global norm of the gradients, before clipping."""
@@ -24,12 +25,13 @@ class StepResult:
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Either the loss and `aux`, or what `outputs=` returned."""
+    """What `run.evaluate` returns: either the loss and `aux`, or the result of `outputs=`."""
 
     loss: float | None = None
     aux: Any = None
     outputs: Any = None
 
 
-def loss_and_aux(returned: Any) -> Sequence[Any]:
+def loss_and_aux(returned: Any) -> tuple[float, Any]:
+    """Splits the loss function's result, which is a float or a pair."""
     return (returned, None) if isinstance(returned, float) else returned

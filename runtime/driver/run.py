@@ -7,31 +7,33 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Literal, Self
 
+import torch
+
 from piper.costs import Measured
 from piper.errors import LaunchError
 from piper.frontends.captured.batches import Batch
 from piper.frontends.watching.snapshots import TRACING
 from piper.graph import ir_of
 from piper.plan import Plan
-from piper.runtime.checkpoint import generations, loading
+from piper.runtime.checkpoint import loading
 from piper.runtime.checkpoint.loading import Progress
 from piper.runtime.checkpoint.state_source import StateSource
 from piper.runtime.control import gpus
 from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
-from piper.runtime.driver import set_parameters, switching
+from piper.runtime.control.requests import Request, WorkerInterface
+from piper.runtime.driver import checkpointing, set_parameters, switching
 from piper.runtime.driver.calibration import calibrate
+from piper.runtime.driver.consistency import StepRequest
 from piper.runtime.driver.evaluation import EvaluationCache
 from piper.runtime.driver.initial_weights import InitialWeights
 from piper.runtime.driver.locking import RunLock
 from piper.runtime.driver.results import Evaluation, StepResult, loss_and_aux
 from piper.runtime.driver.state_transfer import StateTransfer
-from piper.runtime.driver.step import StepOutcome, StepRequest, StepRunner
+from piper.runtime.driver.step import StepOutcome, StepRunner
 from piper.runtime.driver.user_edits import UserEdits
 from piper.util import printing
 from piper.util.progress import working
 from piper.util.source_info import blame, origin_of, warn
-
-__all__ = ["Evaluation", "Run", "StepResult", "loss_and_aux"]
 
 Folder = str | os.PathLike[str]
 
@@ -47,32 +49,35 @@ class Run:
         plan: Plan,
         workers: WorkerPool,
         owns_workers: bool,
-        origins: InitialWeights | None = None,
+        initial_weights: InitialWeights | None = None,
     ) -> None:
         self._workers, self._owns_workers = workers, owns_workers
-        self._access = RunLock()
+        self._lock = RunLock()
         try:
-            residence = StateTransfer(plan, workers)
-            self._step_count, self._seed = 0, residence.model.options.seed
-            self._move_in(residence, (origins or InitialWeights(residence.model)).stock(workers))
+            state = StateTransfer(plan, workers)
+            self._step_count, self._seed = 0, state.model.options.seed
+            initial_weights = initial_weights or InitialWeights(state.model)
+            self._adopt(state, initial_weights.source(workers))
         except BaseException as error:
             self.__exit__(type(error), error, None)
             raise
 
-    def _move_in(self, residence: StateTransfer, stock: StateSource) -> None:
-        residence.fill(stock)
-        self._residence, self._workers = residence, residence.workers
-        self._model, self._passes = residence.model, StepRunner(residence.plan, residence.workers)
-        self._evaluations = EvaluationCache(self._passes, residence.workers)
-        self._edits = UserEdits(residence.model)
+    def _adopt(self, state: StateTransfer, source: StateSource) -> None:
+        """Fills the workers of `state` from `source`, and makes its plan this run's."""
+        state.fill(source)
+        self._state, self._workers = state, state.workers
+        self._model, self._runner = state.model, StepRunner(state.plan, state.workers)
+        self._evaluations = EvaluationCache(self._runner, state.workers)
+        self._edits = UserEdits(state.model)
 
     @property
     def plan(self) -> Plan:
-        return self._residence.plan
+        """The plan that runs now."""
+        return self._state.plan
 
     @property
     def device(self) -> str:
-        """ "cuda" or "cpu"."""
+        """The kind of the workers' devices: "cuda" or "cpu"."""
         return self._workers.kind
 
     @property
@@ -93,7 +98,7 @@ class Run:
     @property
     def data_rank(self) -> int:
         """Which of those parts this process gives."""
-        return self._passes.seat(self._workers.own[0])[0] if self.data_ranks > 1 else 0
+        return self._runner.seat(self._workers.local_devices[0])[0] if self.data_ranks > 1 else 0
 
     def step(
         self, batch: Any, profile: bool | Literal["kernels"] = False, local: bool = False
@@ -106,10 +111,12 @@ class Run:
             raise LaunchError(f"profile is False, True or 'kernels', not {profile!r}.")
         if profile:
             self._warn_if_sharing()
-        with self._turn("step"):
-            done = self._train(batch, profile=profile, local=local)
-        loss, aux = loss_and_aux(done.returned)
-        return StepResult(loss, done.grad_norm, aux, done.timeline, done.dropped, not done.updated)
+        with self._in_call("step"):
+            outcome = self._train(batch, profile=profile, local=local)
+        loss, aux = loss_and_aux(outcome.returned)
+        return StepResult(
+            loss, outcome.grad_norm, aux, outcome.timeline, outcome.dropped, not outcome.updated
+        )
 
     def evaluate(
         self, batch: Any, outputs: Callable[..., Any] | None = None, local: bool = False
@@ -118,22 +125,22 @@ class Run:
 
         `outputs(model, batch)` takes the place of the loss function, and may return any arrays.
         """
-        with self._turn("evaluate"):
-            passes = self._evaluations.passes(batch, outputs)
-            returned = self._pass(batch, "evaluate", passes, local=local).returned
+        with self._in_call("evaluate"):
+            runner = self._evaluations.runner_for(batch, outputs)
+            returned = self._run_plan(batch, "evaluate", runner, local=local).returned
         return Evaluation(outputs=returned) if outputs else Evaluation(*loss_and_aux(returned))
 
     def gradients(self, batch: Any, local: bool = False) -> Any:
         """The whole gradients of the loss on `batch`, before clipping. Nothing changes."""
-        with self._turn("gradients"):
-            outcome = self._pass(batch, "gradients", local=local, gradients=True)
+        with self._in_call("gradients"):
+            outcome = self._run_plan(batch, "gradients", local=local, gradients=True)
             return self._model.present("gradients", outcome.gradients)
 
     def parameters(self) -> Any:
         """Copies of the whole weights, as `named_parameters` names them."""
-        with self._turn("parameters"):
+        with self._in_call("parameters"):
             self._edits.note_parameters()
-            return self._model.present("parameters", self._residence.weights())
+            return self._model.present("parameters", self._state.weights())
 
     def set_parameters(self, values: Any) -> None:
         """Gives new values to any of the weights and buffers, frozen ones included.
@@ -141,56 +148,58 @@ class Run:
         `values` is all or some of what `parameters()` or `buffers()` returns. The optimizer's state
         and your model stay as they are. If a name or a shape is refused, nothing changes.
         """
-        with blame(origin_of("run.set_parameters")), self._access.turn("set_parameters"):
+        with blame(origin_of("run.set_parameters")), self._lock.held("set_parameters"):
             tensors = set_parameters.checked(self._model, values, self._workers)
-            self._edits.apply(self._residence, "set_parameters", but=tensors)
-            self._residence.put(sorted(tensors), tensors.__getitem__, 0, "set_parameters")
+            self._edits.apply(self._state, "set_parameters", ignored=tensors)
+            self._state.put(sorted(tensors), tensors.__getitem__, 0, "set_parameters")
             self._edits.note_set(tensors)
 
     def buffers(self) -> dict[str, Any]:
         """Copies, by name, of the state that the forward pass changes, such as batch statistics."""
-        with self._access.turn("buffers"):
+        with self._lock.held("buffers"):
             if self._workers.alive and self._workers.ranks.size == 1:  # one rank may ask alone
-                self._edits.apply(self._residence, "buffers")
-            return self._residence.buffers()
+                self._edits.apply(self._state, "buffers")
+            return self._state.buffers()
 
     def write_back(self) -> Any:
         """Puts the trained weights and buffers into the captured model, and returns it.
 
         A JAX model that cannot change, as none but NNX's can, is returned as a new one.
         """
-        with self._turn("write_back"), TRACING:
-            returned = self._residence.write_back()
+        with self._in_call("write_back"), TRACING:
+            returned = self._state.write_back()
             self._edits.note_write_back(returned)
             return returned
 
     def export(self, folder: Folder) -> None:
         """Writes the weights as the Hugging Face hub keeps them, one file at a time."""
-        with blame(origin_of("run.export")), self._turn("export"), working("exporting"):
-            self._residence.export(Path(folder).expanduser())
+        with blame(origin_of("run.export")), self._in_call("export"), working("exporting"):
+            checkpointing.export(self._state, Path(folder).expanduser())
 
     def save(self, folder: Folder, extra: Any = None) -> None:
         """Writes a checkpoint that any strategy can load, in the place of the one in `folder`.
 
         `extra` is yours: numbers, text and arrays in any nesting, such as a scheduler's `state_dict()`.
         """
-        with blame(origin_of("run.save")), self._turn("save"), working("saving"):
-            self._residence.save(Path(folder), self._progress(), extra)
+        with blame(origin_of("run.save")), self._in_call("save"), working("saving"):
+            checkpointing.save(self._state, Path(folder), self._progress(), extra)
 
     def load(self, folder: Folder) -> Any:
         """Goes on from a checkpoint, and returns its `extra`. If it is refused, nothing changes."""
-        with blame(origin_of("run.load")), self._access.turn("load"), working("loading"):
+        with blame(origin_of("run.load")), self._lock.held("load"), working("loading"):
             ranks, native = self._workers.ranks, self._model.parts[-1].part.keeper.native
-            with generations.reading_together(Path(folder).expanduser(), ranks, "load") as saved:
-                own_files = saved.files[ranks.rank :: ranks.size]
-                self._workers.together("load", lambda: saved.verify(own_files), START_UP_SECONDS)
-                stock, progress = loading.contents(saved, native)
+            with checkpointing.reading(Path(folder).expanduser(), ranks, "load") as saved:
+                files = saved.files[ranks.rank :: ranks.size]
+                self._workers.run_on_all_ranks(
+                    "load", lambda: saved.verify(files), START_UP_SECONDS
+                )
+                source, progress = loading.contents(saved, native)
                 extra = loading.extra_of(saved, native, ranks.rank, ranks.size)
-                residence = StateTransfer(self.plan, self._workers)
-                residence.check_fit(stock, progress, f"The checkpoint in {folder}")
+                state = StateTransfer(self.plan, self._workers)
+                state.check_fit(source, progress, f"The checkpoint in {folder}")
                 for named in self._model.parts:
                     named.part.keeper.resume(progress.descriptions[named.prefix])
-                self._replace(residence, stock, progress)
+                self._replace_state(state, source, progress)
         return extra
 
     def switch(self, plan: Plan) -> None:
@@ -198,19 +207,19 @@ class Run:
 
         The workers stay, unless the plan needs a device that has none.
         """
-        with blame(origin_of("run.switch")), self._turn("switch"), working("switching"):
+        with blame(origin_of("run.switch")), self._in_call("switch"), working("switching"):
             old, progress = self._workers, self._progress()
             new = switching.workers_for(plan, old)
             try:
-                residence = StateTransfer(plan, new)
-                with self._residence.stock("switch", optimizer=True) as stock:
-                    residence.check_fit(stock, progress, "The run")
-                    if repr(residence.descriptions()) != repr(progress.descriptions):
+                state = StateTransfer(plan, new)
+                with self._state.staged("switch", optimizer=True) as source:
+                    state.check_fit(source, progress, "The run")
+                    if repr(state.descriptions()) != repr(progress.descriptions):
                         warn("The plan's optimizer has other settings, which now hold.")
                     if new is old:
-                        self._replace(residence, stock, progress)
+                        self._replace_state(state, source, progress)
                     else:
-                        self._hand_over(residence, stock, progress)
+                        self._hand_over(state, source, progress)
             finally:
                 if new is not old and self._workers is old:
                     new.close()
@@ -230,9 +239,9 @@ class Run:
         self._warn_if_sharing()
 
         def timeline(example: Batch) -> Any:
-            return self._pass(example, "calibrate", update=True, profile=True).timeline
+            return self._run_plan(example, "calibrate", update=True, profile=True).timeline
 
-        with self._turn("calibrate"):
+        with self._in_call("calibrate"):
             return calibrate(self.plan, self._workers, self._model.example, timeline, steps)
 
     def close(self) -> None:
@@ -246,7 +255,7 @@ class Run:
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         if self._owns_workers:
-            self._access.close(
+            self._lock.close(
                 lambda: self._workers.close(error), lambda: self._workers.ranks.interrupt()
             )
 
@@ -255,51 +264,75 @@ class Run:
         return f"<Run on {self.device}, {printing.devices(self.plan.devices)}, {status}>"
 
     @contextmanager
-    def _turn(self, call: str) -> Iterator[None]:
-        """This thread has the run to itself, with what the user has written to the model meanwhile."""
-        with self._access.turn(call):
-            self._edits.apply(self._residence, call)
+    def _in_call(self, call: str) -> Iterator[None]:
+        """Takes the run's lock, and applies what the user has written to the model since the last
+        call."""
+        with self._lock.held(call):
+            self._edits.apply(self._state, call)
             yield
 
     def _warn_if_sharing(self) -> None:
         if self._workers.shares_gpus:
             warn(gpus.TIMES_MEAN_NOTHING)
 
-    def _pass(
-        self, batch: Any, name: str, passes: StepRunner | None = None, **wanted: Any
+    def _run_plan(
+        self, batch: Any, name: str, runner: StepRunner | None = None, **options: Any
     ) -> StepOutcome:
         self._workers.options.warn_of_changes()
-        turn = StepRequest(name, self._seed, self._step_count, **wanted)
-        return (passes or self._passes).run(batch, turn, self._residence.host, self.data_rank)
+        request = StepRequest(name, self._seed, self._step_count, **options)
+        return (runner or self._runner).run(batch, request, self._state.host, self.data_rank)
 
-    def _train(self, batch: Any, **wanted: Any) -> StepOutcome:
-        outcome = self._pass(batch, "step", None, update=True, **wanted)
+    def _train(self, batch: Any, **options: Any) -> StepOutcome:
+        outcome = self._run_plan(batch, "step", None, update=True, **options)
         if outcome.updated:
-            self._residence.host.update(outcome.state)
+            self._state.host.update(outcome.host_state)
         self._step_count += 1
         self._edits.note_step()
         return outcome
 
     def _progress(self) -> Progress:
-        return Progress(self._step_count, self._seed, self._residence.descriptions())
+        return Progress(self._step_count, self._seed, self._state.descriptions())
 
-    def _hand_over(self, residence: StateTransfer, stock: StateSource, progress: Progress) -> None:
-        """To other workers, which need the memory of the same GPUs. If they fail, the old ones go on."""
+    def _hand_over(self, state: StateTransfer, source: StateSource, progress: Progress) -> None:
+        """Moves the state to other workers. If they fail, the old ones go on.
+
+        The old ones free their memory first, as the new ones may be on the same GPUs.
+        """
         old = self._workers
-        old.ask(dict.fromkeys(old.devices, ("vacate", ())), START_UP_SECONDS)
+        old.ask_all(Request(WorkerInterface.release_state), START_UP_SECONDS)
         try:
-            self._replace(residence, stock, progress)
+            self._replace_state(state, source, progress)
         except BaseException:
             if old.alive:
-                self._replace(StateTransfer(self.plan, old), stock, progress)
+                self._replace_state(StateTransfer(self.plan, old), source, progress)
             raise
 
-    def _replace(self, residence: StateTransfer, stock: StateSource, progress: Progress) -> None:
-        """If this is interrupted, workers are left with half of each state, and so must end."""
+    def _replace_state(self, state: StateTransfer, source: StateSource, progress: Progress) -> None:
+        """Goes on from another state.
+
+        If this is interrupted, workers are left with half of each state, and so must end.
+        """
         try:
-            self._move_in(residence, stock)
+            self._adopt(state, source)
         except BaseException as error:
-            residence.workers.close(error)
+            state.workers.close(error)
             raise
         self._step_count, self._seed = progress.step_count, progress.seed
         self._edits.note_step()
+
+
+# The inside of a run, for `check` and for tools that measure workers. These are not for users.
+
+
+def workers_of(run: Run) -> WorkerPool:
+    return run._workers
+
+
+def step_with_gradients(run: Run, batch: Batch) -> StepOutcome:
+    """Trains on `batch`, and also reports the step's microbatches and gradients."""
+    return run._train(batch, gradients=True)
+
+
+def weights_of(run: Run) -> dict[str, torch.Tensor]:
+    """Returns copies of the whole weights by key, as torch tensors whatever the framework."""
+    return run._state.weights()

@@ -15,12 +15,12 @@ from piper.util import printing
 
 
 def checked(model: CapturedModel, values: Any, workers: WorkerPool) -> dict[str, torch.Tensor]:
-    """`values` by the keys of the run's arrays, in their types. If one rank refuses its, all do."""
-    arrays = {portion.key: portion.whole for portion in model.portions.values()}
-    tensors: dict[str, torch.Tensor] = {}
+    """Returns `values` as tensors of the run's types, by key. If one rank refuses its own, all do."""
+    arrays = {shard.key: shard.whole for shard in model.portions.values()}
 
-    def read() -> list[str]:
-        for key, value in _named(model, values):
+    def read() -> tuple[dict[str, torch.Tensor], set[str]]:
+        tensors: dict[str, torch.Tensor] = {}
+        for key, value in _by_key(model, values):
             if key not in arrays:
                 raise _refusal(
                     f"The model has no weight or buffer {key!r}",
@@ -30,27 +30,30 @@ def checked(model: CapturedModel, values: Any, workers: WorkerPool) -> dict[str,
             if key in tensors and not torch.equal(tensors[key], tensor):
                 raise _refusal(f"{key} is given two values, under names that are tied", "Give one")
             tensors[key] = tensor
-        return sorted(tensors)
+        return tensors, set(tensors)
 
-    first, *others = workers.together("set_parameters", read, START_UP_SECONDS)
-    if differing := sorted({key for each in others for key in set(each) ^ set(first)}):
+    tensors, keys_by_rank = workers.run_and_gather("set_parameters", read, START_UP_SECONDS)
+    differing = sorted(set.union(*keys_by_rank) - set.intersection(*keys_by_rank))
+    if differing:
         raise _refusal(f"Only some ranks set {printing.some(differing)}", "Set the same on all")
     return tensors
 
 
-def _named(model: CapturedModel, values: Any) -> Iterator[tuple[str, Any]]:
-    keepers = {named.prefix: named.part.keeper for named in model.parts}
-    if "" in keepers:
-        yield from keepers[""].named(values)
+def _by_key(model: CapturedModel, values: Any) -> Iterator[tuple[str, Any]]:
+    """Flattens `values`. For a composed model, they may be nested by part or have dotted names."""
+    adapters = {named.prefix: named.part.keeper for named in model.parts}
+    if "" in adapters:
+        yield from adapters[""].named(values)
         return
     if not isinstance(values, Mapping):
         raise _refusal(f"It was given {type(values).__name__}", "Give a dict by the parts' names")
-    for name, own in values.items():
+    for name, given in values.items():
         part, dot, rest = str(name).partition(".")
-        if keeper := keepers.get(f"{part}."):
-            yield from ((f"{part}.{k}", v) for k, v in keeper.named({rest: own} if dot else own))
+        if adapter := adapters.get(f"{part}."):
+            for key, value in adapter.named({rest: given} if dot else given):
+                yield f"{part}.{key}", value
         else:
-            yield name, own
+            yield name, given
 
 
 def _converted(key: str, value: Any, array: Array) -> torch.Tensor:
@@ -67,14 +70,15 @@ def _converted(key: str, value: Any, array: Array) -> torch.Tensor:
     if tuple(tensor.shape) != array.shape:
         shapes = f"{list(array.shape)}, not {list(tensor.shape)}"
         raise _refusal(f"{key} has the shape {shapes}", "Give the whole array")
-    fits = torch.can_cast(tensor.dtype, dtype_of(array))
-    if not fits or not (
-        is_float(array) or torch.equal(tensor.to(dtype_of(array)).to(tensor), tensor)
-    ):
+    dtype = dtype_of(array)
+    fits = torch.can_cast(tensor.dtype, dtype)
+    if fits and not is_float(array):  # a narrower integer must hold each value exactly
+        fits = torch.equal(tensor.to(dtype).to(tensor), tensor)
+    if not fits:
         raise _refusal(
             f"{key} is {array.dtype}, which cannot hold the values given", "Convert them"
         )
-    return tensor.to(dtype_of(array))
+    return tensor.to(dtype)
 
 
 def _refusal(problem: str, repair: str) -> PiperError:

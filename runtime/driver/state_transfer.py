@@ -1,261 +1,209 @@
-"""A plan's state in its workers: how it gets there, and how it is taken out again."""
+"""Moves a plan's weights and optimizer state into its workers, and out of them again."""
 
 import functools
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
-from piper.errors import CheckpointError
 from piper.frontends.captured.model import CapturedModel
 from piper.frontends.state.shard_spec import OPTIMIZER, ShardMetadata, joined
 from piper.frontends.state.state_dict import Reader
 from piper.graph import ir_of
+from piper.ir.regions import Array
 from piper.plan import Plan, programs_of
-from piper.runtime.checkpoint import generations, loading, locks, manifest, weight_files
+from piper.runtime.checkpoint import loading
 from piper.runtime.checkpoint.loading import Progress
-from piper.runtime.checkpoint.saving import Encoder, PendingSave, distinct, drafting, storable
-from piper.runtime.checkpoint.state_source import StateSource, Value, at_hand, portion_of
-from piper.runtime.checkpoint.tensors import StoredArray, writing
-from piper.runtime.control.pool import START_UP_SECONDS, Request, WorkerPool
+from piper.runtime.checkpoint.state_source import LazyArray, StateSource, in_memory, shard_of
+from piper.runtime.checkpoint.tensors import StoredArray
+from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
+from piper.runtime.control.requests import Request, WorkerInterface
 from piper.runtime.driver.worker_spec import allotments, assignment, channels
 
-Wanted = dict[str, list[tuple[int, ShardMetadata]]]
-"""By key: each device that needs some of the array, and what."""
+Destinations = dict[str, list[tuple[int, ShardMetadata]]]
+"""By the key of an array: each device that holds some of it, with the shard that it holds."""
 
 
 class StateTransfer:
+    """The driver's access to the state that one plan keeps in its workers.
+
+    Making one only works out what each local worker is to hold. `fill` then gives it to them. All
+    ranks call its methods together; `call` is the user's call, which they must all be in.
+    """
+
     def __init__(self, plan: Plan, workers: WorkerPool) -> None:
-        """Only works out what each of this process's workers is to hold."""
-        model = ir_of(plan.graph).model
-        assert isinstance(model, CapturedModel)
-        self.plan, self.model, self.workers = plan, model, workers
-        self._allotments = allotments(plan, model, workers.own)
-        self.witnesses = ir_of(plan.graph).dag.flow.witnesses[0]
+        ir = ir_of(plan.graph)
+        assert isinstance(ir.model, CapturedModel)
+        self.plan, self.model, self.workers = plan, ir.model, workers
+        self._specs = allotments(plan, self.model, workers.local_devices)
+        self.witnesses = ir.dag.flow.witnesses[0]
         """Devices that own every weight once between them."""
         self.host: dict[str, torch.Tensor] = {}
-        """The weights that this process computes with."""
-        self._on_host = defaultdict(list)
-        for name in model.on_host:
-            self._on_host[model.portions[name].key].append(name)
+        """The weights and buffers that the driver itself computes with, by name."""
+        self._host_names = defaultdict(list)
+        for name in self.model.on_host:
+            self._host_names[self.model.portions[name].key].append(name)
 
-    def _wanted_weights(self) -> Wanted:
-        found: Wanted = defaultdict(list)
-        for device, allotment in self._allotments.items():
-            _want(found, device, allotment.bare.portions.values())
-        return found
+    def _weight_arrays(self) -> dict[str, Array]:
+        return {shard.key: shard.whole for shard in self.model.portions.values()}
 
-    def wanted(self, stock: StateSource) -> Wanted:
-        found = self._wanted_weights()
-        states = [stock.optimizer(named.prefix) for named in self.model.parts]
-        for device, allotment in self._allotments.items():
-            for named, holding, state in zip(
-                self.model.parts, allotment.by_part, states, strict=True
-            ):
-                own = named.part.keeper.state_portions(holding, state)
-                _want(found, device, (each.under(OPTIMIZER + named.prefix) for each in own))
-        return found
+    def _weight_destinations(self) -> Destinations:
+        destinations: Destinations = defaultdict(list)
+        for device, spec in self._specs.items():
+            _add_destinations(destinations, device, spec.bare.portions.values())
+        return destinations
 
-    def check_fit(self, stock: StateSource, progress: Progress, what: str) -> None:
-        """Refuses a stock that it cannot be filled from. `what` names that."""
+    def _destinations(self, source: StateSource) -> Destinations:
+        """Works out where the weights and the source's optimizer state go."""
+        destinations, parts = self._weight_destinations(), self.model.parts
+        states = [source.optimizer(named.prefix) for named in parts]
+        for device, spec in self._specs.items():
+            for named, params, state in zip(parts, spec.by_part, states, strict=True):
+                shards = named.part.keeper.state_portions(params, state)
+                prefixed = (shard.under(OPTIMIZER + named.prefix) for shard in shards)
+                _add_destinations(destinations, device, prefixed)
+        return destinations
+
+    def check_fit(self, source: StateSource, progress: Progress, what: str) -> None:
+        """Refuses a source that the workers cannot be filled from. `what` names it in the error."""
 
         def check() -> None:
-            loading.check_fit(self.model, stock, progress, what)
-            self.wanted(stock)
+            loading.check_fit(self.model, source, progress, what)
+            self._destinations(source)
 
-        self.workers.together("the check of the state", check)
+        self.workers.run_on_all_ranks("the check of the state", check)
 
-    def fill(self, stock: StateSource) -> None:
+    def fill(self, source: StateSource) -> None:
         """Replaces whatever the workers hold. A few arrays at a time pass through this process."""
-        plan, workers, wanted = self.plan, self.workers, self.wanted(stock)
-        needed = channels(plan)
+        plan, workers = self.plan, self.workers
+        destinations, groups = self._destinations(source), channels(plan)
         # NCCL allocates outside torch's cache, so the old plan's memory goes before new groups come.
-        workers.ask(dict.fromkeys(workers.devices, ("vacate", (needed,))), START_UP_SECONDS)
-        workers.connect(needed)
-        requests: dict[int, Request] = {}
+        workers.ask_all(Request(WorkerInterface.release_state, groups), START_UP_SECONDS)
+        workers.connect(groups)
+        requests = {}
         for program in programs_of(plan):
-            for device in set(program.devices).intersection(workers.own):
-                given = (self._allotments[device].holdings, stock.notes, assignment(plan, program))
-                requests[device] = ("settle", given)
-        workers.tell(requests, START_UP_SECONDS)
-        for keys in stock.groups(key for key in stock.arrays if key not in stock.zeros):
-            self._send(keys, stock.take(keys), wanted)
-        workers.together("the start of the run", lambda: None, START_UP_SECONDS)
+            for device in set(program.devices).intersection(workers.local_devices):
+                spec = self._specs[device].holdings
+                requests[device] = Request(
+                    WorkerInterface.init_state, spec, source.notes, assignment(plan, program)
+                )
+        workers.ask_local(requests, START_UP_SECONDS)
+        self._send(source, (key for key in source.arrays if key not in source.zeros), destinations)
+        workers.barrier("the start of the run", START_UP_SECONDS)
 
     def put(self, keys: Sequence[str], read: Reader, rank: int, call: str) -> None:
         """Replaces these weights and nothing else, with what `read` gives on that rank."""
-        workers, wanted = self.workers, self._wanted_weights()
 
-        def take(keys: Sequence[str]) -> Mapping[str, Value]:
-            def own() -> dict[str, torch.Tensor]:
-                return {key: read(key) for key in keys} if workers.ranks.rank == rank else {}
+        def take(keys: Sequence[str]) -> Mapping[str, LazyArray]:
+            return in_memory(
+                self.workers.broadcast(call, lambda: {key: read(key) for key in keys}, rank)
+            )
 
-            return at_hand(workers.together(call, own, START_UP_SECONDS)[rank])
-
-        stock = StateSource(
-            {each.key: each.whole for each in self.model.portions.values()}, take, {}
-        )
+        source = StateSource(self._weight_arrays(), take, notes={})
+        destinations = self._weight_destinations()
         try:
-            for group in stock.groups(keys):
-                self._send(group, take(group), wanted)
+            self._send(source, keys, destinations)
         except BaseException as error:  # replicas may be left with different weights
-            workers.close(error)
+            self.workers.close(error)
             raise
 
-    def _send(self, keys: Sequence[str], values: Mapping[str, Value], wanted: Wanted) -> None:
-        parcels = defaultdict(list)
+    def _send(self, source: StateSource, keys: Iterable[str], destinations: Destinations) -> None:
+        for group in source.groups(keys):
+            self._send_group(group, source.take(group), destinations)
+
+    def _send_group(
+        self, keys: Sequence[str], arrays: Mapping[str, LazyArray], destinations: Destinations
+    ) -> None:
+        """Gives each local worker its shards of these arrays. What is in files, it reads itself."""
+        by_device = defaultdict(list)
         for key in keys:
-            value = values[key]
-            value = value if isinstance(value, StoredArray) else functools.cache(value)
-            for device, portion in wanted.get(key, ()):
-                sent = value if isinstance(value, StoredArray) else portion_of(value, portion)
-                parcels[device].append((portion, sent))
-            for name in self._on_host[key]:
-                self.host[name] = portion_of(value, self.model.portions[name]).clone()
-        self.workers.tell({d: ("put", (own,)) for d, own in parcels.items()}, START_UP_SECONDS)
+            array = arrays[key]
+            if not isinstance(array, StoredArray):
+                array = functools.cache(array)
+            for device, shard in destinations.get(key, ()):
+                value = array if isinstance(array, StoredArray) else shard_of(array, shard)
+                by_device[device].append((shard, value))
+            for name in self._host_names[key]:
+                self.host[name] = shard_of(array, self.model.portions[name]).clone()
+        requests = {d: Request(WorkerInterface.put, values) for d, values in by_device.items()}
+        self.workers.ask_local(requests, START_UP_SECONDS)
 
     def descriptions(self) -> dict[str, Any]:
+        """Returns the settings of each part's optimizer, by the part's prefix."""
         return {named.prefix: named.part.keeper.describe() for named in self.model.parts}
 
-    def _state_on_host(self) -> dict[ShardMetadata, torch.Tensor]:
+    def host_buffers(self) -> dict[ShardMetadata, torch.Tensor]:
+        """Returns the buffers that a step changes, of which the driver has the only current copy."""
         return {self.model.portions[name]: self.host[name] for name in self.model.state_names}
 
     @contextmanager
-    def stock(self, call: str, optimizer: bool, everywhere: bool = True) -> Iterator[StateSource]:
-        """The present state. It stays to be had inside the block, even if the workers are filled anew.
+    def staged(self, call: str, optimizer: bool, everywhere: bool = True) -> Iterator[StateSource]:
+        """Gives the present state as a source, which lasts even if the workers are filled anew.
 
-        Without `everywhere`, only rank 0 gets its values.
+        Without `everywhere`, only rank 0 gets the values of its arrays.
         """
-        workers, state = self.workers, self._state_on_host()
-        workers.together(call, lambda: None)
+        workers, buffers = self.workers, self.host_buffers()
+
+        def take(keys: Sequence[str]) -> Mapping[str, LazyArray]:
+            fetch = Request(WorkerInterface.fetch_staged, set(keys))
+            answers = workers.ask(
+                dict.fromkeys(self.witnesses, fetch), START_UP_SECONDS, everywhere
+            )
+            shards = [(shard, x.clone()) for shard, x in buffers.items() if shard.key in keys]
+            for fetched in answers.values():
+                shards += fetched.items()
+            return in_memory(joined(shards))
+
+        workers.barrier(call)
         try:
-            shelves = workers.ask(dict.fromkeys(self.witnesses, ("shelve", (optimizer,))))
-            arrays = {each.key: each.whole for each in self.model.portions.values()}
+            stage = Request(WorkerInterface.stage_state, optimizer)
+            answers = workers.ask(dict.fromkeys(self.witnesses, stage))
+            arrays = self._weight_arrays()
             notes: dict[str, dict[str, Any]] = {named.prefix: {} for named in self.model.parts}
             for device in self.witnesses:
-                arrays |= {portion.key: portion.whole for portion in shelves[device][0]}
-                for prefix, own in shelves[device][1].items():
-                    notes[prefix] |= own
-
-            def take(keys: Sequence[str]) -> Mapping[str, Value]:
-                requests = dict.fromkeys(self.witnesses, ("fetch", (set(keys),)))
-                answers = workers.ask(requests, START_UP_SECONDS, everywhere).values()
-                own = ((portion, x.clone()) for portion, x in state.items() if portion.key in keys)
-                return at_hand(joined([*own, *(each for a in answers for each in a.items())]))
-
+                shards, device_notes = answers[device]
+                arrays |= {shard.key: shard.whole for shard in shards}
+                for prefix, part_notes in device_notes.items():
+                    notes[prefix] |= part_notes
             yield StateSource(arrays, take, notes)
         finally:
             if workers.alive:
-                workers.tell(dict.fromkeys(self.witnesses, ("clear_shelf", ())))
+                clear = Request(WorkerInterface.clear_staged)
+                workers.ask_local(dict.fromkeys(self.witnesses, clear))
 
     def weights(self) -> dict[str, torch.Tensor]:
-        with self.stock("parameters", optimizer=False) as stock:
-            return {
-                k: each for keys in stock.groups(stock.arrays) for k, each in _taken(stock, keys)
-            }
+        """Returns copies of all the weights, whole."""
+        with self.staged("parameters", optimizer=False) as source:
+            return dict(source.read(source.arrays))
 
     def some_weights(self, keys: Sequence[str], call: str) -> Iterator[tuple[str, torch.Tensor]]:
+        """Yields copies of these weights, fetching a few at a time."""
         if keys:
-            with self.stock(call, optimizer=False) as stock:
-                for group in stock.groups(keys):
-                    yield from _taken(stock, group)
+            with self.staged(call, optimizer=False) as source:
+                yield from source.read(keys)
 
     def buffers(self) -> dict[str, Any]:
+        """Returns copies of the buffers that a step changes, as arrays of the model's framework."""
         model = self.model
         parts = {name: model.parts[model.all_weights[name].part].part for name in model.state_names}
         return {name: part.keeper.native(self.host[name].clone()) for name, part in parts.items()}
 
     def write_back(self) -> Any:
-        with self.stock("write_back", optimizer=False) as stock:
+        """Puts the weights into the user's model, and returns that."""
+        with self.staged("write_back", optimizer=False) as source:
             return self.model.by_part(
-                lambda each: each.part.keeper.write_back(lambda key: stock.whole(each.prefix + key))
+                lambda named: named.part.keeper.write_back(
+                    lambda key: source.whole(named.prefix + key)
+                )
             )
 
-    def export(self, folder: Path) -> None:
-        workers, parts = self.workers, self.model.parts
 
-        def on_first(action: Any, *arguments: Any) -> None:
-            def attempt() -> None:
-                with writing(folder):
-                    action(*arguments)
-
-            workers.from_first("export", attempt)
-
-        def reserve() -> None:
-            """Files are replaced one by one, so other exports and launches from here must wait."""
-            folder.mkdir(parents=True, exist_ok=True)
-            held.enter_context(locks.holding(folder, exclusive=True))
-
-        with self.stock("export", optimizer=False, everywhere=False) as stock, ExitStack() as held:
-            on_first(reserve)
-            keys = [each.prefix + key for each in parts for key in each.part.keeper.file_names()]
-            total = sum(stock.arrays[key].nbytes for key in keys)
-            groups = list(stock.groups(keys, weight_files.file_bytes(total)))
-            files = weight_files.Export(folder, groups)
-            try:
-                on_first(files.begin)
-                for position, group in enumerate(groups):
-                    taken = (each for own in stock.groups(group) for each in _taken(stock, own))
-                    on_first(files.write, position, dict(taken))
-                beside = parts[0].part.keeper.export if not parts[0].prefix else lambda _: None
-                on_first(files.finish, total, beside)
-            finally:
-                if workers.ranks.rank == 0:
-                    files.discard()
-
-    def save(self, folder: Path, progress: Progress, extra: Any) -> None:
-        workers = self.workers
-
-        def checked() -> Any:
-            Encoder()(extra, "extra")
-            return extra
-
-        extras = workers.together("save", checked)
-        try:
-            with ExitStack() as held:
-                draft = workers.from_first(
-                    "save", lambda: held.enter_context(drafting(folder, progress.step_count))
-                )
-                self._write(draft, progress, extras)
-        except CheckpointError as error:
-            error.args = (f"{error}\nThe run goes on, and any earlier checkpoint is whole.",)
-            raise
-
-    def _write(self, draft: PendingSave, progress: Progress, extras: Sequence[Any]) -> None:
-        with self.stock("save", optimizer=True) as stock:
-            names = {device: draft.file(f"device-{device}") for device in self.witnesses}
-            requests = {d: ("write", (draft.root / name,)) for d, name in names.items()}
-            written = self.workers.ask(requests, START_UP_SECONDS)
-
-        def commit() -> None:
-            encode, own = Encoder(), draft.file(generations.DRIVER)
-            parts = {
-                prefix: {"description": storable(each), "notes": stock.notes[prefix]}
-                for prefix, each in progress.descriptions.items()
-            }
-            fields = {
-                "step_count": progress.step_count,
-                "seed": progress.seed,
-                "extra": [encode(each, "extra") for each in distinct(extras)],
-                "optimizers": encode(parts, "The optimizer's state"),
-            }
-            with writing(draft.target):
-                contents = self._state_on_host() | encode.tensors
-                files = {own: manifest.write_portions(draft.root / own, contents)}
-            draft.commit(files | {names[d]: each for d, each in written.items()}, fields)
-
-        self.workers.from_first("save", commit)
-
-
-def _want(wanted: Wanted, device: int, portions: Iterable[ShardMetadata]) -> None:
-    for portion in portions:
-        if not portion.piece or portion.piece.elements:
-            wanted[portion.key].append((device, portion))
-
-
-def _taken(stock: StateSource, keys: Sequence[str]) -> Iterator[tuple[str, torch.Tensor]]:
-    for key, value in stock.take(keys).items():
-        yield key, portion_of(value, ShardMetadata(key, stock.arrays[key]))
+def _add_destinations(
+    destinations: Destinations, device: int, shards: Iterable[ShardMetadata]
+) -> None:
+    for shard in shards:
+        is_empty = shard.piece and not shard.piece.elements
+        if not is_empty:
+            destinations[shard.key].append((device, shard))

@@ -1,8 +1,7 @@
-"""Walks through one plan on live workers: deals out a batch, and puts the results together."""
+"""The driver's side of a step: splits the batch, has the workers run, and joins their results."""
 
 import math
-from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,203 +17,230 @@ from piper.graph import ir_of
 from piper.ir.instructions import Load
 from piper.plan import Plan, programs_of
 from piper.profiling.recording import timeline_of
-from piper.runtime.control.pool import START_UP_SECONDS, Request, WorkerPool
-from piper.runtime.driver import consistency
+from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
+from piper.runtime.control.requests import Request, WorkerInterface
+from piper.runtime.driver.consistency import StepRequest, StepSummary, check_step
 from piper.runtime.driver.worker_spec import binding
 from piper.runtime.messages import StepInput, StepOutput
 from piper.timelines.timeline import Timeline
 from piper.util import printing
 from piper.util.progress import working
 
-
-@dataclass(frozen=True)
-class StepRequest:
-    """What one pass is asked for."""
-
-    name: str
-    """The user's call, which all ranks must be in."""
-    seed: int
-    step: int
-    local: bool = False
-    update: bool = False
-    gradients: bool = False
-    profile: bool | str = False
+Settings = Sequence[Any] | None
+"""The settings of each part's optimizer, such as its learning rate. None for no update."""
 
 
 @dataclass(frozen=True)
 class StepOutcome:
-    pieces: Sequence[Microbatch]
+    """All that the driver learns from one run of a plan."""
+
+    microbatches: Sequence[Microbatch]
     returned: Any
-    """By the user's function, for the whole batch."""
+    """What the user's function returns, for the whole batch."""
     grad_norm: float
     updated: bool
     dropped: int
     timeline: Timeline | None
     gradients: dict[str, torch.Tensor]
-    state: Tensors
-    """The weights on the host, as they would be afterwards."""
+    host_state: Tensors
+    """The buffers that the driver keeps, as they would be after the step."""
 
 
 class StepRunner:
-    def __init__(self, plan: Plan, workers: WorkerPool, number: int | None = None) -> None:
-        """`number` is that of an evaluation in the workers."""
-        graph, model = plan.graph, ir_of(plan.graph).model
-        assert isinstance(model, CapturedModel)
-        self.plan, self.model, self.number, self._workers = plan, model, number, workers
-        self._dealer = BatchSplitter(
-            model,
-            ir_of(graph).trace,
-            ir_of(graph).strategy.replicas,
-            ir_of(graph).strategy.microbatches,
+    """Runs one plan on live workers, a batch at a time.
+
+    `evaluation` is the number by which the workers know a forward-only plan, or None for training.
+    """
+
+    def __init__(self, plan: Plan, workers: WorkerPool, evaluation: int | None = None) -> None:
+        ir = ir_of(plan.graph)
+        assert isinstance(ir.model, CapturedModel)
+        self.plan, self.model, self.evaluation = plan, ir.model, evaluation
+        self._workers = workers
+        self._splitter = BatchSplitter(
+            ir.model, ir.trace, ir.strategy.replicas, ir.strategy.microbatches
         )
-        self._bound: OrderedDict[int, None] = OrderedDict()
-        self._programs = {device: each for each in programs_of(plan) for device in each.devices}
-        self._own = [device for device in workers.own if device in self._programs]
+        self._tensor_degree = ir.strategy.tensor
+        self._witnesses = ir.dag.flow.witnesses[0]
+        """Devices that own every weight once between them."""
+        self._bound: list[int] = []
+        """The variants that the workers have kernels for, from the least recently used on."""
+        programs = programs_of(plan)
+        self._programs = {device: program for program in programs for device in program.devices}
+        self._local_devices = [d for d in workers.local_devices if d in self._programs]
         self._loads = {
             program.devices: [each.slot for each in program.instructions if isinstance(each, Load)]
-            for program in programs_of(plan)
+            for program in programs
         }
 
     def seat(self, device: int) -> tuple[int, int]:
-        """Its replica, and its place in that replica's tensor-parallel group."""
-        return divmod(
-            self._programs[device].devices.index(device), ir_of(self.plan.graph).strategy.tensor
-        )
+        """Returns the device's replica, and its rank in that replica's tensor-parallel group."""
+        return divmod(self._programs[device].devices.index(device), self._tensor_degree)
 
-    def run(self, batch: Any, turn: StepRequest, host: Tensors, data_rank: int) -> StepOutcome:
-        trains = self.number is None
-        pieces, settings = self._deal(batch, turn, host, data_rank, own_data=not trains)
-        metrics = None
-        if trains and any(not piece.share and not piece.empty for piece in pieces):
-            if any(each != "weighted" for each in self.model.combinations[len(pieces)]):
-                # Their rows of `aux` are wanted, but their own data could spoil the gradients.
-                metrics, _ = self._deal(batch, turn, host, data_rank, own_data=True)
-        if metrics:
-            outputs = self._walk(metrics, StepRequest(turn.name, turn.seed, turn.step), host, None)
-            returned = self.model.result(metrics, self._reports(metrics, outputs))
-        offsets = self._workers.clock_offsets() if turn.profile else {}
-        outputs = self._walk(pieces, turn, host, settings)
-        reports = self._reports(pieces, outputs)
-        counted = [outputs[device] for device in ir_of(self.plan.graph).dag.flow.witnesses[0]]
-        recordings = {d: o.recording for d, o in outputs.items() if o.recording}
+    def run(self, batch: Any, request: StepRequest, host: Tensors, data_rank: int) -> StepOutcome:
+        """Runs the plan on `batch`. `host` has the weights that the driver itself computes with."""
+        trains = self.evaluation is None
+        microbatches, settings = self._split(batch, request, host, data_rank, own_data=not trains)
+        runs_twice = trains and self._needs_run_for_aux(microbatches)
+        if runs_twice:
+            for_aux, _ = self._split(batch, request, host, data_rank, own_data=True)
+            no_update = StepRequest(request.name, request.seed, request.step)
+            outputs = self._execute(for_aux, no_update, host, None)
+            returned = self.model.result(for_aux, self._reports(for_aux, outputs))
+
+        offsets = self._workers.clock_offsets() if request.profile else {}
+        outputs = self._execute(microbatches, request, host, settings)
+        reports = self._reports(microbatches, outputs)
+        if not runs_twice:
+            returned = self.model.result(microbatches, reports)
+        timeline = None
+        if request.profile:
+            recordings = {d: output.recording for d, output in outputs.items() if output.recording}
+            timeline = timeline_of(self.plan, recordings, offsets, self._workers.kind)
+        of_owners = [outputs[device] for device in self._witnesses]
         return StepOutcome(
-            pieces,
-            returned if metrics else self.model.result(pieces, reports),
-            math.sqrt(sum(output.squared_norm for output in counted)),
-            counted[0].updated,
-            counted[0].faults.dropped,
-            timeline_of(self.plan, recordings, offsets, self._workers.kind)
-            if turn.profile
-            else None,
-            joined(each for output in counted for each in output.gradients.items()),
-            results.next_state(pieces, reports, host),
+            microbatches=microbatches,
+            returned=returned,
+            grad_norm=math.sqrt(sum(output.squared_norm for output in of_owners)),
+            updated=of_owners[0].updated,
+            dropped=of_owners[0].faults.dropped,
+            timeline=timeline,
+            gradients=joined(shard for output in of_owners for shard in output.gradients.items()),
+            host_state=results.next_state(microbatches, reports, host),
         )
 
-    def _deal(
-        self, given: Any, turn: StepRequest, host: Tensors, data_rank: int, own_data: bool
-    ) -> tuple[list[Microbatch], Sequence[Any] | None]:
-        """No worker starts the step until every rank has found nothing wrong with its batch."""
-        dealer, workers, kept = self._dealer, self._workers, list[Any]()
-        several = workers.ranks.size > 1
-        local = turn.local and several
+    def _needs_run_for_aux(self, microbatches: Sequence[Microbatch]) -> bool:
+        """Whether `aux` takes a run of its own, with no update.
 
-        def prepare() -> consistency.StepSummary | None:
-            if self.number is None:
+        A microbatch with no share of the loss trains on another's data, as its own could spoil the
+        gradients. Its rows of `aux` are wanted all the same.
+        """
+        has_stand_ins = any(not each.share and not each.empty for each in microbatches)
+        return has_stand_ins and any(
+            combination != "weighted" for combination in self.model.combinations[len(microbatches)]
+        )
+
+    def _split(
+        self, given: Any, request: StepRequest, host: Tensors, data_rank: int, own_data: bool
+    ) -> tuple[list[Microbatch], Settings]:
+        """Splits a batch into the microbatches of all replicas, and reads the optimizers' settings.
+
+        No worker starts the step until every rank has found nothing wrong with its batch.
+        """
+        splitter, several_ranks = self._splitter, self._workers.ranks.size > 1
+        local = request.local and several_ranks
+
+        def prepare() -> tuple[tuple[list[Microbatch], Settings], StepSummary | None]:
+            if self.evaluation is None:
                 staleness.refuse_changes(self.model)
             batch = given if isinstance(given, Batch) else self.model.read(given)
-            drafts = dealer.drafts(batch, 1 if local else dealer.replicas, own_data)
-            settings = (
-                [named.part.settings() for named in self.model.parts] if turn.update else None
-            )
-            kept[:] = drafts, settings
-            if not several:
-                return None
-            outlines = dealer.outlines(drafts, host)  # so that a bad label is everybody's error
-            return consistency.StepSummary.of(
-                batch, turn, settings, data_rank, outlines if local else ()
-            )
+            drafts = splitter.drafts(batch, 1 if local else splitter.replicas, own_data)
+            settings, summary = None, None
+            if request.update:
+                settings = [named.part.settings() for named in self.model.parts]
+            if several_ranks:
+                outlines = splitter.outlines(drafts, host)  # so that a bad label fails on all ranks
+                shared = outlines if local else ()
+                summary = StepSummary.of(batch, request, settings, data_rank, shared)
+            return (drafts, settings), summary
 
-        offers = workers.together(turn.name, prepare)
-        drafts, settings = kept
-        if several:
-            outlines = consistency.check_offers(offers)
-            drafts = dealer.with_others(drafts, data_rank, outlines) if local else drafts
+        prepared, by_rank = self._workers.run_and_gather(request.name, prepare)
+        drafts, settings = prepared
+        summaries = [summary for summary in by_rank if summary]
+        if several_ranks:
+            check_step(summaries)
+        if local:
+            outlines = {summary.data_rank: summary.outlines for summary in summaries}
+            drafts = splitter.with_others(drafts, data_rank, outlines)
         results.check_shapes(drafts, self.model.combinations[len(drafts)])
-        return dealer.settled(drafts, turn.seed, turn.step), settings
+        return splitter.settled(drafts, request.seed, request.step), settings
 
     def _indices(self, device: int) -> range:
-        """Of the device's pieces."""
-        first = self.seat(device)[0] * self._dealer.microbatches
-        return range(first, first + self._dealer.microbatches)
+        """Returns the positions of the device's microbatches among those of all replicas."""
+        replica, _ = self.seat(device)
+        count = self._splitter.microbatches
+        return range(replica * count, (replica + 1) * count)
 
-    def _bind(self, pieces: Sequence[Microbatch]) -> None:
-        """Workers make the kernels for a new shape before they start the step."""
-        used = {piece.variant.serial: piece.variant.trace for piece in pieces}
+    def _bind(self, microbatches: Sequence[Microbatch]) -> None:
+        """Has the workers make the kernels for new shapes, before they start the step."""
+        used = {each.variant.serial: each.variant.trace for each in microbatches}
         new = {serial: trace for serial, trace in used.items() if serial not in self._bound}
+        unused = [serial for serial in self._bound if serial not in used]
         if new:
-            spare = [serial for serial in self._bound if serial not in used]
-            dropped = spare[: max(0, len(spare) + len(used) - MOST_VARIANTS)]
-            requests: dict[int, Request] = {}
+            excess = max(0, len(unused) + len(used) - MOST_VARIANTS)
+            dropped, unused = unused[:excess], unused[excess:]
+            requests: dict[int, Request[None]] = {}
             for program in programs_of(self.plan):
-                if own := set(program.devices).intersection(self._own):
+                devices = set(program.devices).intersection(self._local_devices)
+                if devices:
                     bindings = {serial: binding(trace, program) for serial, trace in new.items()}
-                    requests |= dict.fromkeys(own, ("bind", (bindings, dropped, self.number)))
-            for serial in dropped:
-                del self._bound[serial]
+                    bind = Request(WorkerInterface.bind, bindings, dropped, self.evaluation)
+                    requests |= dict.fromkeys(devices, bind)
+            self._bound = [serial for serial in self._bound if serial not in dropped]
             with working("making the kernels for a new shape"):
-                self._workers.tell(requests, START_UP_SECONDS)
-        for serial in used:  # only now, as Ctrl-C before this leaves the run open
-            self._bound[serial] = None
-            self._bound.move_to_end(serial)
+                self._workers.ask_local(requests, START_UP_SECONDS)
+        self._bound = [*unused, *used]  # only now, as Ctrl-C before this leaves the run open
 
-    def _walk(
+    def _execute(
         self,
-        pieces: Sequence[Microbatch],
-        turn: StepRequest,
+        microbatches: Sequence[Microbatch],
+        request: StepRequest,
         host: Tensors,
-        settings: Sequence[Any] | None,
+        settings: Settings,
     ) -> dict[int, StepOutput]:
-        self._bind(pieces)
-        wanted, feeds = {i for d in self._own for i in self._indices(d)}, dict[int, Any]()
+        """Sends each worker its inputs, and returns the outputs of all, by device."""
+        self._bind(microbatches)
+        wanted = {index for device in self._local_devices for index in self._indices(device)}
         # Time spent on a new shape, by any rank, does not count against the step's.
-        self._workers.together(
-            turn.name, lambda: feeds.update(batches.feeds(pieces, host, wanted)), START_UP_SECONDS
+        feeds = self._workers.run_on_all_ranks(
+            request.name, lambda: batches.feeds(microbatches, host, wanted), START_UP_SECONDS
         )
-        largest = max(pieces, key=lambda p: sum(x.numel() for x in p.data.leaves)).variant.serial
-        witnesses, requests = ir_of(self.plan.graph).dag.flow.witnesses[0], {}
-        for device in self._own:
-            indices, rank = self._indices(device), self.seat(device)[1]
-            own = [pieces[index] for index in indices]
-            given = StepInput(
-                variants=[piece.variant.serial for piece in own],
-                largest=largest,
-                seeds=[piece.seed for piece in own],
+        largest = max(microbatches, key=lambda each: sum(x.numel() for x in each.data.leaves))
+        requests = {}
+        for device in self._local_devices:
+            indices = self._indices(device)
+            _, rank = self.seat(device)
+            device_feeds = {}
+            for slot in self._loads[self._programs[device].devices]:
+                index = indices[slot.microbatch]
+                whole = feeds[index][slot.value]
+                device_feeds[slot] = microbatches[index].for_rank(rank, slot.value, whole)
+            step_input = StepInput(
+                variants=[microbatches[index].variant.serial for index in indices],
+                largest=largest.variant.serial,
+                seeds=[microbatches[index].seed for index in indices],
                 rank=rank,
-                feeds={
-                    slot: own[at].for_rank(rank, value, feeds[indices[at]][value])
-                    for slot in self._loads[self._programs[device].devices]
-                    for value, at in [slot]
-                },
+                feeds=device_feeds,
                 settings=settings,
-                report_gradients=turn.gradients and device in witnesses,
-                profile=turn.profile,
+                report_gradients=request.gradients and device in self._witnesses,
+                profile=request.profile,
             )
-            requests[device] = ("step", (given, self.number))
-        outputs: dict[int, StepOutput] = self._workers.ask(requests)
-        if (faults := outputs[witnesses[0]].faults).refused:
-            raise BatchError(
-                f"{faults.strays} of the chosen experts do not exist. Nothing was changed."
-                if faults.strays
-                else f"{printing.count(faults.overflowed, 'token')} found no room at their experts, so "
-                "nothing was changed.\nRaise shard's capacity, leave it out, or allow it with drop=True."
-            )
+            requests[device] = Request(WorkerInterface.step, step_input, self.evaluation)
+        outputs = self._workers.ask(requests)
+        _check_faults(outputs[self._witnesses[0]])
         return outputs
 
     def _reports(
-        self, pieces: Sequence[Microbatch], outputs: dict[int, StepOutput]
+        self, microbatches: Sequence[Microbatch], outputs: Mapping[int, StepOutput]
     ) -> list[dict[int, torch.Tensor]]:
-        reports: list[dict[int, torch.Tensor]] = [{} for _ in pieces]
+        """Sorts the values that the workers reported, such as losses, by microbatch."""
+        reports: list[dict[int, torch.Tensor]] = [{} for _ in microbatches]
         for device, output in sorted(outputs.items()):
             for slot, tensor in output.reports.items():
                 reports[self._indices(device)[slot.microbatch]][slot.value] = tensor
         return reports
+
+
+def _check_faults(output: StepOutput) -> None:
+    """Raises if the workers refused the step, because tokens could not reach their experts."""
+    faults = output.faults
+    if not faults.refused:
+        return
+    if faults.strays:
+        raise BatchError(
+            f"{faults.strays} of the chosen experts do not exist. Nothing was changed."
+        )
+    raise BatchError(
+        f"{printing.count(faults.overflowed, 'token')} found no room at their experts, so "
+        "nothing was changed.\nRaise shard's capacity, leave it out, or allow it with drop=True."
+    )

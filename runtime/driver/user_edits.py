@@ -1,4 +1,4 @@
-"""What the user writes to the model and its optimizer while the workers train copies of them."""
+"""Carries over to the workers what the user writes to the model during a run, or warns of it."""
 
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
@@ -18,94 +18,100 @@ from piper.util.source_info import warn
 
 
 class _Originals:
-    """One part's arrays, as they were when the run last looked."""
+    """A watch on the user's own arrays of one part of the model, from the moment that it is made."""
 
-    def __init__(self, keeper: StateDictAdapter) -> None:
-        self.keeper, self.arrays, self._slots = keeper, keeper.originals(), keeper.slots()
-        self.probes = Probes({k: each for k, each in self.arrays.items() if is_mutable_array(each)})
-        self.empty = {key for key, each in self.arrays.items() if not keeper.has_values(each)}
+    def __init__(self, adapter: StateDictAdapter) -> None:
+        self.adapter, self.arrays, self._slots = adapter, adapter.originals(), adapter.slots()
+        self.probes = Probes(
+            {k: array for k, array in self.arrays.items() if is_mutable_array(array)}
+        )
+        self.empty = {key for key, array in self.arrays.items() if not adapter.has_values(array)}
 
     def written(self) -> dict[str, bool] | None:
         """As `Probes.written`, with the arrays that were replaced. None if all is as it was."""
         written = self.probes.written()
         if self._slots.are_unchanged():
             return written or None
-        now = self.keeper.originals()
+        now = self.adapter.originals()
         return written | {key: True for key in now if now[key] is not self.arrays.get(key)}
 
-    def was(self, key: str, value: torch.Tensor) -> bool:
+    def had_value(self, key: str, value: torch.Tensor) -> bool:
         """Whether the array held `value`, as far as can be told."""
         old = self.arrays[key]
         if not is_mutable_array(old):
-            return _equal(self.keeper.on_host(key, old), value)
+            return _equal(self.adapter.on_host(key, old), value)
         if isinstance(old, torch.Tensor):
             return self.probes.could_be(key, value)
-        native = np.asarray(self.keeper.native(value))
+        native = np.asarray(self.adapter.native(value))
         return native.dtype != old.dtype or self.probes.could_be(key, native)
 
 
 class _Edit(NamedTuple):
+    """The new value of an array that the user has written to."""
+
     originals: _Originals
     key: str
-    """Within its part."""
+    """The array's key within its part."""
     value: torch.Tensor
 
 
 class UserEdits:
-    """A write takes effect where the model's array was the run's until then: always for one that steps
-    leave alone, and for the others from `write_back` to the next step. Any other was made to an
-    array that is out of date, and is warned of."""
+    """Tracks the user's writes to the model and its optimizer, while the workers train copies of them.
+
+    A write takes effect if the model's array equalled the run's until then. That is always so for
+    an array that steps leave alone, and for the others from `write_back` to the next step. Any
+    other write was made to an array that is out of date, and is warned of.
+    """
 
     def __init__(self, model: CapturedModel) -> None:
         self._model = model
-        portions = model.portions
-        self._trained = {portions[n].key for n, each in model.weights.items() if each.trainable}
-        self._stepped = self._trained | {portions[name].key for name in model.state_names}
-        self._arrays = {portion.key: portion.whole for portion in portions.values()}
-        self._level: set[str] = set()
+        shards = model.portions
+        self._trained = {shards[n].key for n, weight in model.weights.items() if weight.trainable}
+        self._changed_by_steps = self._trained | {shards[name].key for name in model.state_names}
+        self._arrays = {shard.key: shard.whole for shard in shards.values()}
+        self._in_sync: set[str] = set()
         """The arrays that are known to be the same in the model and in the run."""
         self._has_seen_weights = True
         """Whether the user has had the present trained weights from the run."""
         self._warned: set[object] = set()
         self._removed: list[str] = []
-        self._look()
+        self._watch_model()
         self._optimizers = [named.part.keeper.watch_optimizer() for named in model.parts]
 
-    def _look(self) -> None:
+    def _watch_model(self) -> None:
         with TRACING:
             self._originals = {p.prefix: _Originals(p.part.keeper) for p in self._model.parts}
 
     def note_step(self) -> None:
         self._has_seen_weights = False
-        if not self._level.isdisjoint(self._stepped):
-            self._level -= self._stepped
+        if not self._in_sync.isdisjoint(self._changed_by_steps):
+            self._in_sync -= self._changed_by_steps
 
     def note_parameters(self) -> None:
         self._has_seen_weights = True
 
     def note_set(self, keys: Collection[str]) -> None:
-        self._level.difference_update(keys)
+        self._in_sync.difference_update(keys)
 
     def note_write_back(self, returned: Any) -> None:
         parts = self._model.parts
         self._has_seen_weights = True
         for named in parts:
-            own = returned[named.prefix.rstrip(".")] if named.prefix else returned
-            if own is named.part.keeper.model:
-                self._level.update(key for key in self._arrays if key.startswith(named.prefix))
-        self._look()
+            written_model = returned[named.prefix.rstrip(".")] if named.prefix else returned
+            if written_model is named.part.keeper.model:
+                self._in_sync.update(key for key in self._arrays if key.startswith(named.prefix))
+        self._watch_model()
 
-    def apply(self, residence: StateTransfer, call: str, but: Collection[str] = ()) -> None:
-        """Brings the run up to date with the model, except for the keys in `but`, before `call`."""
-        edits: dict[str, _Edit] = {}
+    def apply(self, state: StateTransfer, call: str, ignored: Collection[str] = ()) -> None:
+        """Brings the run up to date with the model, except for the keys in `ignored`, before `call`."""
 
-        def find() -> dict[str, bool]:
-            edits.update({key: edit for key, edit in self._find().items() if key not in but})
-            return {key: self._takes_effect(key, edit) for key, edit in edits.items()}
+        def find() -> tuple[dict[str, _Edit], dict[str, bool]]:
+            edits = {key: edit for key, edit in self._find().items() if key not in ignored}
+            return edits, {key: self._takes_effect(key, edit) for key, edit in edits.items()}
 
-        by_rank = residence.workers.together(call, find, START_UP_SECONDS)
+        edits, by_rank = state.workers.run_and_gather(call, find, START_UP_SECONDS)
         if any(by_rank):
-            self._settle(residence, call, edits, by_rank)
+            self._reconcile(state, call, edits, by_rank)
         self._warn_once(
             self._removed,
             "Your model no longer has {}, which the workers go on using.\nCapture again and launch.",
@@ -118,60 +124,72 @@ class UserEdits:
             )
 
     def _find(self) -> dict[str, _Edit]:
+        """Returns the edits since the last look, by key."""
         edits = {}
         with TRACING:
             for prefix, originals in list(self._originals.items()):
-                if (written := originals.written()) is None:
+                written = originals.written()
+                if written is None:
                     continue
-                keeper = originals.keeper
-                now = self._originals[prefix] = _Originals(keeper)
+                adapter = originals.adapter
+                now = self._originals[prefix] = _Originals(adapter)
                 self._removed += (prefix + k for k in originals.arrays if k not in now.arrays)
+                # The user's own forward pass may have updated buffers, such as BatchNorm's.
                 incidental: Collection[str] = ()
                 if self._trained.isdisjoint(prefix + key for key in written):
                     incidental = [
-                        k for k in keeper.statistics(written) if prefix + k in self._stepped
+                        k
+                        for k in adapter.statistics(written)
+                        if prefix + k in self._changed_by_steps
                     ]
-                self._level.difference_update(prefix + key for key in incidental)
+                self._in_sync.difference_update(prefix + key for key in incidental)
                 for key in sorted((written.keys() & now.arrays.keys()) - {*incidental, *now.empty}):
                     if not originals.probes.has_only_moved(key, now.arrays[key]):
                         edits[prefix + key] = _Edit(
-                            originals, key, keeper.on_host(key, now.arrays[key])
+                            originals, key, adapter.on_host(key, now.arrays[key])
                         )
         return edits
 
     def _takes_effect(self, key: str, edit: _Edit) -> bool:
         if array_of(edit.value) != self._arrays[key] or edit.key in edit.originals.empty:
             return False
-        return key in self._level or key not in self._stepped
+        return key in self._in_sync or key not in self._changed_by_steps
 
-    def _settle(
+    def _reconcile(
         self,
-        residence: StateTransfer,
+        state: StateTransfer,
         call: str,
         edits: Mapping[str, _Edit],
         by_rank: list[dict[str, bool]],
     ) -> None:
-        sources = {k: r for r, own in reversed([*enumerate(by_rank)]) for k in own if own[k]}
-        level = residence.workers.together(call, lambda: self._level & sources.keys())[0]
-        doubtful = sorted({key for own in by_rank for key in own} - level)
+        """Sends the workers the edits that take effect, and warns of the others.
+
+        `by_rank` tells for each rank's edits whether they take effect. The lowest such rank's is sent.
+        """
+        sources: dict[str, int] = {}
+        for rank, takes_effect in reversed(list(enumerate(by_rank))):
+            sources |= {key: rank for key in takes_effect if takes_effect[key]}
+        in_sync = state.workers.all_gather(call, lambda: self._in_sync & sources.keys())[0]
+        doubtful = sorted({key for edited in by_rank for key in edited} - in_sync)
         lost, behind, equal = [], [], set()
-        for key, theirs in residence.some_weights(doubtful, call):
+        for key, in_run in state.some_weights(doubtful, call):
             if edit := edits.get(key):
-                if _equal(edit.value, theirs):
+                if _equal(edit.value, in_run):
                     equal.add(key)
                 elif key not in sources:
                     lost.append(key)
-                elif not edit.originals.was(edit.key, theirs):
+                elif not edit.originals.had_value(edit.key, in_run):
                     behind.append(key)
         for rank in sorted(set(sources.values())):
             keys = sorted(key for key in sources if sources[key] == rank)
-            residence.put(keys, lambda key: edits[key].value, rank, call)
-        self._level = (self._level - set(lost)) | equal | (sources.keys() & edits.keys())
+            state.put(keys, lambda key: edits[key].value, rank, call)
+        self._in_sync = (self._in_sync - set(lost)) | equal | (sources.keys() & edits.keys())
         if call == "write_back":  # a model on meta may have been given memory for it
             lost = [key for key in lost if edits[key].key not in edits[key].originals.empty]
         self._warn_of(lost, behind, [key for key in sources if key in edits and key not in equal])
 
     def _warn_of(self, lost: list[str], behind: list[str], sent: list[str]) -> None:
+        """Warns of edits that were `lost`, made to values that were `behind`, or `sent` too early."""
         self._warn_once(
             lost,
             "The change to {} in your model does not reach the workers, which train copies of their own."
@@ -183,7 +201,7 @@ class UserEdits:
             "you changed it.\nIf the new ones follow from the old, call run.write_back() first.",
         )
         if not self._has_seen_weights:
-            shapes = {self._arrays[key].shape for key in self._trained - self._level}
+            shapes = {self._arrays[key].shape for key in self._trained - self._in_sync}
             matrices = (key for key in sent if len(self._arrays[key].shape) > 1)
             self._warn_once(
                 [key for key in matrices if self._arrays[key].shape in shapes],
@@ -199,6 +217,7 @@ class UserEdits:
 
 
 def _equal(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """Whether two tensors have the same values, with NaN equal to NaN."""
     if ours.shape != theirs.shape:
         return False
     theirs = theirs.to(ours.dtype)

@@ -1,11 +1,11 @@
 """The kernels that a worker has made, kept for later shapes and plans that need the same ones."""
 
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
 
 import torch
+from cachetools import LRUCache
 
 from piper.frontends.protocol import Arrays, Code, Compilable, Kernels
 from piper.ir.expert_kernels import ExpertKernels
@@ -17,22 +17,21 @@ AnyCode = Code | Repeated | ExpertKernels
 
 
 class KernelCache:
+    """The kernels that were last loaded on a device, by their code. With `compiles`, compiled ones."""
+
     def __init__(self, device: torch.device, compiles: bool = False) -> None:
         self._device, self._compiles = device, compiles
-        self._kernels: OrderedDict[tuple[type, str], Kernels] = OrderedDict()
+        self._kernels: LRUCache[tuple[type, str], Kernels] = LRUCache(MOST_KERNELS)
 
     def load(self, code: AnyCode) -> Kernels:
         if isinstance(code, ExpertKernels):
             return Tiled(code, {size: self.load(cast(Code, t)) for size, t in code.tiles.items()})
         if isinstance(code, Repeated):
-            return _Repeating(self.load(cast(Code, code.inner)))
+            return _Recomputing(self.load(cast(Code, code.inner)))
         key = type(code), code.key
         if key not in self._kernels:
             load = cast(Compilable, code).load_compiled if self._compiles else code.load
             self._kernels[key] = load(self._device)
-            if len(self._kernels) > MOST_KERNELS:
-                self._kernels.popitem(last=False)
-        self._kernels.move_to_end(key)
         return self._kernels[key]
 
     def forget(self, codes: Iterable[AnyCode], but: Iterable[AnyCode]) -> None:
@@ -42,6 +41,7 @@ class KernelCache:
 
 
 def _keys(codes: Iterable[AnyCode]) -> Iterator[tuple[type, str]]:
+    """Yields the cache's keys for these codes and the codes within them."""
     for code in codes:
         if isinstance(code, ExpertKernels):
             yield from _keys(cast(Code, tile) for tile in code.tiles.values())
@@ -52,27 +52,30 @@ def _keys(codes: Iterable[AnyCode]) -> Iterator[tuple[type, str]]:
 
 
 @dataclass(frozen=True)
-class _Repeating:
-    """Saves only the inputs and the seed, which are enough to run the forward pass again."""
+class _Recomputing:
+    """Kernels with activation recomputation.
+
+    The forward pass saves only its inputs and the seed, which are enough to run it again.
+    """
 
     inner: Kernels
 
     def forward(self, inputs: Arrays, weights: Arrays, seed: int) -> tuple[Arrays, Any]:
         return self.inner.forward(inputs, weights, seed)[0], (inputs, seed)
 
-    def _again(self, saved: Any, weights: Arrays) -> Any:
+    def _recompute(self, saved: Any, weights: Arrays) -> Any:
         inputs, seed = saved
         return self.inner.forward(inputs, weights, seed)[1]
 
     def backward(
         self, saved: Any, cotangents: Arrays, weights: Arrays, gradients: Arrays
     ) -> tuple[Arrays, Arrays]:
-        return self.inner.backward(self._again(saved, weights), cotangents, weights, gradients)
+        return self.inner.backward(self._recompute(saved, weights), cotangents, weights, gradients)
 
     def backward_inputs(
         self, saved: Any, cotangents: Arrays, weights: Arrays
     ) -> tuple[Arrays, Any]:
-        return self.inner.backward_inputs(self._again(saved, weights), cotangents, weights)
+        return self.inner.backward_inputs(self._recompute(saved, weights), cotangents, weights)
 
     def backward_weights(self, rest: Any, gradients: Arrays) -> Arrays:
         return self.inner.backward_weights(rest, gradients)

@@ -14,15 +14,17 @@ from typing import Any, NoReturn
 
 import torch
 
+from piper.costs.measured import Handover
 from piper.errors import CheckpointError
 from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.util import torch_settings
+from piper.profiling.calibration import Exchange
 from piper.runtime.checkpoint import manifest
 from piper.runtime.checkpoint.tensors import StoredArray, writing
 from piper.runtime.control import rpc
 from piper.runtime.control.gpus import GpuInfo
-from piper.runtime.control.pool import LaunchOptions
 from piper.runtime.control.rendezvous import host_identity
+from piper.runtime.control.requests import LaunchOptions, Request, ShardValues, WorkerInterface
 from piper.runtime.devices import open_device
 from piper.runtime.devices.base import Membership, ProcessGroupKey
 from piper.runtime.messages import Assignment, Binding, StepInput, StepOutput
@@ -32,16 +34,19 @@ from piper.runtime.worker.microbenchmarks import hardware, time_handover, time_l
 from piper.runtime.worker.state import Notes, State, StateSpec
 
 
-class Worker:
+class Worker(WorkerInterface):
+    """One device's state, and an executor for each plan that runs on it."""
+
     def __init__(self) -> None:
         self.executors: dict[int | None, Executor] = {}
         """That of training under None, and those of evaluations by their numbers."""
-        self.shelf: dict[ShardMetadata, torch.Tensor] = {}
-        """The state that the driver is taking out."""
-        self.doing: str | None = None
+        self.current_request: str | None = None
+        self._staged: dict[ShardMetadata, torch.Tensor] = {}
+        self._snapshot: tuple[Notes, ShardValues] | None = None
 
     @property
     def executor(self) -> Executor:
+        """The executor of the training plan."""
         return self.executors[None]
 
     def inspect_gpu(self, number: int) -> GpuInfo:
@@ -56,90 +61,104 @@ class Worker:
         self.device = open_device(kind, member)
         self.kernels = KernelCache(self.device.where, options.compile_kernels)
 
-    def connect(self, channels: Sequence[ProcessGroupKey]) -> None:
-        self.device.connect(channels)
+    def connect(self, groups: Sequence[ProcessGroupKey]) -> None:
+        self.device.connect(groups)
 
-    def disconnect(self, channels: Sequence[ProcessGroupKey]) -> None:
-        self.device.disconnect(channels)
+    def disconnect(self, groups: Sequence[ProcessGroupKey]) -> None:
+        self.device.disconnect(groups)
 
     def empty_cache(self) -> None:
         self.device.empty_cache()
 
-    def vacate(self, needed: Sequence[ProcessGroupKey] = ()) -> None:
-        """Drops the state, to make room for a plan that needs these channels.
+    def leave(self) -> None:
+        self.device.close()
+        sys.stdout.flush()
 
-        What is on the shelf stays, in the host's memory.
-        """
-        self.shelf = {portion: tensor.cpu() for portion, tensor in self.shelf.items()}
-        self.executors.clear()
-        self.device.make_room(needed)
-
-    def settle(self, holdings: StateSpec, notes: Notes, assignment: Assignment) -> None:
-        state = State(holdings, self.device.where)
-        state.resume(notes)
-        self.executors[None] = Executor(self.device, assignment, state, self.kernels)
-
-    def put(self, parcel: Sequence[tuple[ShardMetadata, torch.Tensor | StoredArray]]) -> None:
-        for portion, value in parcel:
-            self.executor.state.put(
-                portion, value.read(portion) if isinstance(value, StoredArray) else value
-            )
-
-    def add_evaluation(self, number: int, assignment: Assignment, alive: Collection[int]) -> None:
-        for old in [n for n in self.executors if n is not None and n not in alive]:
+    def add_evaluation(
+        self, evaluation: int, assignment: Assignment, keep: Collection[int | None]
+    ) -> None:
+        for old in [n for n in self.executors if n is not None and n not in keep]:
             codes = self.executors.pop(old).codes()
-            self.kernels.forget(codes, but=(c for e in self.executors.values() for c in e.codes()))
-            self._release()
-        self.executors[number] = Executor(
+            in_use = (code for executor in self.executors.values() for code in executor.codes())
+            self.kernels.forget(codes, but=in_use)
+            self._free_dropped_kernels()
+        self.executors[evaluation] = Executor(
             self.device, assignment, self.executor.state, self.kernels
         )
 
-    def bind(self, new: Mapping[int, Binding], dropped: Sequence[int], number: int | None) -> None:
-        self.executors[number].bind(new, dropped)
+    def bind(
+        self, new: Mapping[int, Binding], dropped: Sequence[int], evaluation: int | None
+    ) -> None:
+        self.executors[evaluation].bind(new, dropped)
         if dropped:
-            self._release()
+            self._free_dropped_kernels()
 
-    def _release(self) -> None:
+    def _free_dropped_kernels(self) -> None:
         """Frees what the frameworks keep of kernels that have been dropped."""
         for trainer in self.executor.state.trainers:
-            if clear_caches := getattr(trainer, "clear_caches", None):
-                clear_caches()
+            if hasattr(trainer, "clear_caches"):
+                trainer.clear_caches()
         gc.collect()  # a graph is full of cycles
 
-    def step(self, given: StepInput, number: int | None) -> StepOutput:
-        return self.executors[number].step(given)
+    def step(self, step_input: StepInput, evaluation: int | None) -> StepOutput:
+        return self.executors[evaluation].step(step_input)
 
-    def shelve(self, optimizer: bool) -> tuple[list[ShardMetadata], Notes]:
+    def release_state(self, needed: Sequence[ProcessGroupKey] = ()) -> None:
+        self._staged = {shard: tensor.cpu() for shard, tensor in self._staged.items()}
+        self.executors.clear()
+        self.device.make_room(needed)
+
+    def init_state(self, spec: StateSpec, notes: Notes, assignment: Assignment) -> None:
+        state = State(spec, self.device.where)
+        state.resume(notes)
+        self.executors[None] = Executor(self.device, assignment, state, self.kernels)
+
+    def put(self, values: ShardValues) -> None:
+        for shard, value in values:
+            self.executor.state.put(
+                shard, value.read(shard) if isinstance(value, StoredArray) else value
+            )
+
+    def stage_state(self, optimizer: bool) -> tuple[list[ShardMetadata], Notes]:
         state = self.executor.state
-        self.shelf = state.contents(state.owned, optimizer)
-        return list(self.shelf), state.notes(state.owned) if optimizer else {}
+        self._staged = state.contents(state.owned, optimizer)
+        return list(self._staged), state.notes(state.owned) if optimizer else {}
 
-    def fetch(self, keys: Collection[str]) -> dict[ShardMetadata, torch.Tensor]:
-        return {portion: tensor for portion, tensor in self.shelf.items() if portion.key in keys}
+    def fetch_staged(self, keys: Collection[str]) -> dict[ShardMetadata, torch.Tensor]:
+        return {shard: tensor for shard, tensor in self._staged.items() if shard.key in keys}
 
-    def write(self, path: Path) -> manifest.WrittenFile:
+    def write_staged(self, path: Path) -> manifest.WrittenFile:
         with writing(path):
-            return manifest.write_portions(path, self.shelf)
+            return manifest.write_shards(path, self._staged)
 
-    def clear_shelf(self) -> None:
-        self.shelf = {}
+    def clear_staged(self) -> None:
+        self._staged = {}
 
     def snapshot(self) -> None:
         state = self.executor.state
         contents = state.contents(state.names, optimizer=True).items()
-        copies = [(portion, tensor.to("cpu", copy=True)) for portion, tensor in contents]
-        self._snapshots = [(state.notes(state.names), copies)]
+        copies = [(shard, tensor.to("cpu", copy=True)) for shard, tensor in contents]
+        self._snapshot = state.notes(state.names), copies
 
     def restore(self) -> None:
-        notes, copies = self._snapshots.pop()
+        assert self._snapshot
+        notes, copies = self._snapshot
+        self._snapshot = None
         self.executor.state.resume(notes)
         self.put(copies)
 
-    def time_link(self, *args: Any) -> Any:
-        return time_link(self.device, *args)
+    def time_link(
+        self,
+        groups: Sequence[ProcessGroupKey],
+        kind: str,
+        elements: int,
+        repeats: int,
+        together: bool,
+    ) -> Exchange:
+        return time_link(self.device, groups, kind, elements, repeats, together)
 
-    def time_handovers(self) -> list[Any]:
-        return [time_handover(self.device, each) for each in self.executor.state.trainers]
+    def time_handovers(self) -> list[Handover]:
+        return [time_handover(self.device, trainer) for trainer in self.executor.state.trainers]
 
     def host(self) -> str:
         return host_identity()
@@ -148,58 +167,62 @@ class Worker:
         return hardware(self.device)
 
     def visit(self, function: Callable[..., Any], *args: Any) -> Any:
-        """For measurements and tests that have to be made inside the process."""
         return function(self, *args)
 
-    def leave(self) -> None:
-        self.device.close()
-        sys.stdout.flush()
-
     def status(self) -> str:
-        in_step = next(
-            filter(None, (each.status() for each in list(self.executors.values()))), None
-        )
-        return in_step or (f"busy with {self.doing}" if self.doing else "has done its part")
+        """Says what the main thread is doing. It is called from another thread."""
+        for executor in list(self.executors.values()):
+            if in_step := executor.status():
+                return in_step
+        return f"busy with {self.current_request}" if self.current_request else "has done its part"
 
 
-def _leave(folder: str) -> NoReturn:
+def _exit(folder: str) -> NoReturn:
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(1)
 
 
-def _attend(worker: Worker, questions: socket.socket, driver: int, folder: str) -> NoReturn:
-    """A driver that is killed cannot end its workers, which may be blocked in a collective."""
-    questions.settimeout(0.5)  # a fork of the driver may keep the socket open
+def _watch_driver(worker: Worker, status: socket.socket, driver_pid: int, folder: str) -> NoReturn:
+    """Answers the driver's questions about the worker's status, and exits once the driver has gone.
+
+    A driver that is killed cannot end its workers, which may be blocked in a collective.
+    """
+    status.settimeout(0.5)  # a fork of the driver may keep the socket open
     with suppress(EOFError):
-        while os.getppid() == driver:
+        while os.getppid() == driver_pid:
             with suppress(TimeoutError):
-                rpc.receive(questions)
+                rpc.receive(status)
                 try:
-                    rpc.offer(questions, worker.status())
+                    rpc.try_send(status, worker.status())
                 except Exception as error:
-                    rpc.offer(questions, f"cannot tell: {error!r}")
-    _leave(folder)
+                    rpc.try_send(status, f"cannot tell: {error!r}")
+    _exit(folder)
 
 
-def main(requests: int, questions: int, driver: int, folder: str) -> None:
+def main(requests: int, status: int, driver_pid: int, folder: str) -> None:
+    """Serves requests forever. `requests` and `status` are the descriptors of inherited sockets.
+
+    Each answer is a pair: whether the run can go on, and the result or the traceback.
+    """
     gc.freeze()  # looking for garbage among the imports would take a quarter of their time
     gc.enable()
     connection, worker = socket.socket(fileno=requests), Worker()
-    attending = (worker, socket.socket(fileno=questions), driver, folder)
-    threading.Thread(target=_attend, args=attending, daemon=True).start()
+    arguments = (worker, socket.socket(fileno=status), driver_pid, folder)
+    threading.Thread(target=_watch_driver, args=arguments, daemon=True).start()
     try:
         while True:
             try:
-                worker.doing, arguments = rpc.receive(connection)
-                answer = rpc.encode((True, getattr(worker, str(worker.doing))(*arguments)))
-                del arguments
+                request: Request[Any] = rpc.receive(connection)
+                worker.current_request = request.name
+                answer = rpc.encode((True, request.run_on(worker)))
+                del request  # its tensors need not wait for the next one
             except CheckpointError as error:  # which has changed nothing
                 answer = rpc.encode((True, error))
             except Exception as error:
                 # It stays alive, or its peers would fail too and might be heard first.
                 answer = rpc.encode((False, "".join(traceback.format_exception(error))))
-            worker.doing = None
+            worker.current_request = None
             connection.sendall(answer)
             del answer
     except OSError:  # the driver has gone
-        _leave(folder)
+        _exit(folder)

@@ -18,7 +18,7 @@ from piper.frontends import experts, shapes
 from piper.frontends.pytorch import transformer
 from piper.plan import programs_of
 from piper.runtime.control.control_plane import Ranks
-from piper.runtime.control.pool import LaunchOptions
+from piper.runtime.control.requests import LaunchOptions
 from piper.runtime.driver import preflight
 from piper.runtime.worker.moe.tiled_experts import tiles_for
 from support import jax_models, models, nccl

@@ -1,7 +1,8 @@
 """Workers that run one plan after another: starting them takes longer than most tests."""
 
 from piper.graph import ir_of
-from piper.runtime.control.pool import LaunchOptions, WorkerPool
+from piper.runtime.control.pool import WorkerPool
+from piper.runtime.control.requests import LaunchOptions
 from piper.runtime.driver.initial_weights import InitialWeights
 from piper.runtime.driver.run import Run
 from piper.testing import check_run

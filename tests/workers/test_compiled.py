@@ -11,7 +11,8 @@ from torch import nn
 import piper
 from piper import recipe
 from piper.frontends.pytorch import transformer
-from piper.runtime.control.pool import LaunchOptions, WorkerPool
+from piper.runtime.control.pool import WorkerPool
+from piper.runtime.control.requests import LaunchOptions
 from piper.runtime.driver.run import Run
 from support import models
 from support.plain import adam, piper_outcome, plain_outcome

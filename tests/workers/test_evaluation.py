@@ -102,7 +102,7 @@ def test_experts_drop_nothing_and_a_lambda_in_a_loop_is_traced_once(pool):
     run = pool.launch(piper.compile(graph, piper.chain(recipe(dp=2, zero=3), capped)))
     for _ in range(2):
         got = run.evaluate(batch, lambda m, b: {"logits": m(b["tokens"])}).outputs["logits"]
-    assert len(run._evaluations._passes) == 1
+    assert len(run._evaluations._runners) == 1
     with torch.no_grad():
         assert relative(got, model(batch["tokens"])) < 1e-5
     for scale in (1, 2):

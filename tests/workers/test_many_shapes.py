@@ -30,7 +30,7 @@ def test_a_worker_holds_as_much_after_more_shapes(pool, twin, monkeypatch):
     for rows in range(3, 9):
         run.step(example.new_ones(rows, 2))
         if rows in (5, 8):
-            found.append(run._workers.ask({0: ("visit", (held,))})[0])
+            found.append(run._workers.visit(held)[0])
     assert all(after <= before for before, after in zip(*found, strict=True))
 
 

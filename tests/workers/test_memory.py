@@ -51,7 +51,7 @@ def warmed_up(pool, graph, strategy, batch):
 
 
 def drop_state(worker):
-    worker.vacate()
+    worker.release_state()
     return at_rest()
 
 

@@ -213,7 +213,7 @@ def test_close_ends_a_step_of_another_thread(monkeypatch):
     plan = plan_of(lambda m, b: obey(m(b[0]), b[1]).mean(), (X, torch.tensor(0.0)))
     started = threading.Event()
     with ThreadPoolExecutor(1) as threads, piper.launch(plan, "cpu") as run:
-        once_after(monkeypatch, run._passes, "_bind", started.set)
+        once_after(monkeypatch, run._runner, "_bind", started.set)
         stalled = threads.submit(run.step, (X, torch.tensor(600.0)))
         started.wait()
         run.close()

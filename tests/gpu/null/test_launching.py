@@ -49,9 +49,9 @@ def test_a_switch_to_more_devices_frees_the_old_workers_first_and_survives_a_fai
     with piper.launch(piper.compile(graph)) as run:
         old, loss = run._workers, run.evaluate(batch).loss
 
-        def failing_in_new_workers(residence, stock):
-            if residence.workers is old:
-                return fill(residence, stock)
+        def failing_in_new_workers(state, source):
+            if state.workers is old:
+                return fill(state, source)
             held.append(old.visit(lambda worker: len(worker.executors))[0])
             raise LaunchError("out of memory")
 
