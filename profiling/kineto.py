@@ -8,23 +8,16 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from piper.profiling.recording import Stamp
+from piper.profiling.recording import KinetoEvent, Stamp
 from piper.profiling.traces import Ranges, TraceEvent, kernels, operators
 
 PREFIX = "piper:"
 NO_NODE = ""
 _ANCHOR = "piper anchor"
-
-
-class KinetoEvent(NamedTuple):
-    name: str
-    node: str
-    start: float
-    end: float
 
 
 def attribute(events: Sequence[TraceEvent], prefix: str, on_gpu: bool) -> list[KinetoEvent]:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,15 +14,21 @@ from piper.timelines.launch_holds import Hold, Launch, find_holds
 from piper.timelines.timeline import Counter, Details, Kernel, Origin, Timeline
 from piper.timelines.tracks import Span
 
-if TYPE_CHECKING:
-    from piper.profiling.kineto import KinetoEvent
-
 
 class Stamp(NamedTuple):
     """When a node was issued and when it ended, by its host's `time.perf_counter`."""
 
     node: str
     lane: Lane
+    start: float
+    end: float
+
+
+class KinetoEvent(NamedTuple):
+    """A kernel or operator that `torch.profiler` saw, and the node that launched it."""
+
+    name: str
+    node: str
     start: float
     end: float
 
@@ -38,7 +44,7 @@ class StepRecording(NamedTuple):
     start: float
     stamps: Sequence[Stamp]
     counts: Sequence[MemorySample] = ()
-    records: "Sequence[KinetoEvent]" = ()
+    records: Sequence[KinetoEvent] = ()
     samples: Mapping[str, Sequence[tuple[float, float]]] = {}
     host: Mapping[str, float] = {}
     """By node: the host's seconds for starting communication, or for upkeep before a kernel."""

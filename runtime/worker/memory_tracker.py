@@ -19,15 +19,15 @@ WATCHED_TIMES = 2
 
 
 def blocks(value: Any, on_cpu: bool) -> Iterator[tuple[Hashable, int]]:
-    """The memory that `value` keeps alive: where each block is, and its bytes."""
+    """Yields the address and the bytes of each block of memory that `value` keeps alive."""
     if isinstance(value, torch.Tensor):
         storage = value.untyped_storage()
         yield storage.data_ptr(), storage.nbytes()
     elif isinstance(value, FlatTensor):
         yield from blocks(value.tensor, on_cpu)
     elif isinstance(value, list | tuple):
-        for each in value:
-            yield from blocks(each, on_cpu)
+        for item in value:
+            yield from blocks(item, on_cpu)
     elif hasattr(value, "__dlpack__"):
         # On a GPU, to ask for the address would be to wait for the array.
         address = getattr(value, "unsafe_buffer_pointer", None) if on_cpu else None
@@ -38,21 +38,37 @@ def blocks(value: Any, on_cpu: bool) -> Iterator[tuple[Hashable, int]]:
 
 @dataclasses.dataclass
 class Observations:
-    """What the allocator has told, in this step and in earlier ones."""
+    """What the allocator has reported in this step and earlier ones, so that it need not be asked again.
 
-    workspaces: dict[Hashable, list[int]] = dataclasses.field(default_factory=dict)
+    Steps are told apart by `shapes`, the shapes of their microbatches.
+    """
+
+    workspaces: dict[Hashable, int] = dataclasses.field(default_factory=dict)
+    """The most bytes that each kind of kernel allocates while it runs."""
+    kernels_watched: Counter[Hashable] = dataclasses.field(default_factory=Counter)
     steps: Counter[Hashable] = dataclasses.field(default_factory=Counter)
-    """By the shapes of their microbatches."""
     others: dict[int, int] = dataclasses.field(default_factory=dict)
-    """What it held beyond the step's values, by their total."""
+    """The bytes that the allocator held beyond the step's values, by the total of those."""
     updates: Counter[Hashable] = dataclasses.field(default_factory=Counter)
     """The steps that changed the weights. The optimizer has its state from the second on."""
     settled: dict[Hashable, list[MemorySample]] = dataclasses.field(default_factory=dict)
-    """The counts that every further step of those shapes would give."""
+    """The samples that every further step of those shapes would give."""
+
+
+@dataclasses.dataclass
+class _Block:
+    """An allocation, which several values may share."""
+
+    category: str
+    nbytes: int
+    holders: int = 0
 
 
 class MemoryTracker:
-    """Near the peak, what the allocator has beyond the step's values counts as "other"."""
+    """Follows the executor's `values` through one step, and samples their bytes at each kernel.
+
+    Near the peak, what the allocator has beyond those values counts as "other".
+    """
 
     def __init__(
         self,
@@ -62,82 +78,104 @@ class MemoryTracker:
         observed: Observations,
         shapes: Hashable,
     ) -> None:
-        self._device, self._values, self._workspaces = device, values, observed.workspaces
+        self._device, self._values = device, values
         self._observed, self._shapes = observed, shapes
         observed.steps[shapes] += 1
-        self._others, self._asks = observed.others, observed.steps[shapes] <= WATCHED_TIMES
+        self._asks_allocator = observed.steps[shapes] <= WATCHED_TIMES
         self._on_cpu = device.where.type == "cpu"
-        self._blocks: dict[Hashable, list[Any]] = {}
-        """Each one's category, bytes, and number of holders."""
-        self._held: dict[str, list[Hashable]] = {}
-        self._roles: dict[str, str] = {}
+        self._blocks: dict[Hashable, _Block] = {}
+        self._addresses: dict[str, list[Hashable]] = {}
+        """The blocks of each value that is counted."""
+        self._categories: dict[str, str] = {}
+        """The categories of the values that are not activations."""
         self._bytes: Counter[str] = Counter()
-        self._most, self._asked = 0, set[int]()
-        self.counts: list[MemorySample] = []
+        self._peak = 0
+        self._totals_asked: set[int] = set()
+        self._samples: list[MemorySample] = []
         for category, arrays in state.lasting().items():
             self._hold(arrays, category)
-        self._offset = ((device.in_use() or 0) if self._asks else 0) - self._bytes.total()
+        in_use = (device.in_use() or 0) if self._asks_allocator else 0
+        self._baseline = in_use - self._bytes.total()
 
     def _hold(self, value: Any, category: str) -> list[Hashable]:
-        found = dict(blocks(value, self._on_cpu))
-        for address, nbytes in found.items():
-            block = self._blocks.setdefault(address, [category, nbytes, 0])
-            self._bytes[block[0]] += 0 if block[2] else nbytes
-            block[2] += 1
-        return list(found)
+        """Counts the blocks of `value`, and returns their addresses."""
+        sizes = dict(blocks(value, self._on_cpu))
+        for address, nbytes in sizes.items():
+            if address not in self._blocks:
+                self._blocks[address] = _Block(category, nbytes)
+                self._bytes[category] += nbytes
+            self._blocks[address].holders += 1
+        return list(sizes)
 
     def _release(self, name: str) -> None:
-        for address in self._held.pop(name):
+        for address in self._addresses.pop(name):
             block = self._blocks[address]
-            block[2] -= 1
-            if not block[2]:
-                self._bytes[block[0]] -= self._blocks.pop(address)[1]
+            block.holders -= 1
+            if block.holders == 0:
+                self._bytes[block.category] -= block.nbytes
+                del self._blocks[address]
 
     def note(self, instruction: Instruction) -> None:
-        """What the values of any instruction other than a kernel are for."""
+        """Notes the category of the values that an instruction other than a kernel makes."""
         if isinstance(instruction, Allocate):
             is_weights = instruction.buffer.role == "weights"
-            self._roles[instruction.value] = "weights" if is_weights else "gradients"
+            self._categories[instruction.value] = "weights" if is_weights else "gradients"
         elif isinstance(instruction, Receive | Collective):
-            self._roles |= dict.fromkeys(getattr(instruction, "writes", ()), "communication")
+            self._categories |= dict.fromkeys(getattr(instruction, "writes", ()), "communication")
 
     def _count(self, workspace: int = 0) -> dict[str, int]:
-        for name in self._held.keys() - self._values.keys():
+        """Catches up with the executor's values, and returns the bytes by category."""
+        for name in self._addresses.keys() - self._values.keys():
             self._release(name)
-        for name in self._values.keys() - self._held.keys():
-            self._held[name] = self._hold(self._values[name], self._roles.get(name, "activations"))
-        self._most = max(self._most, total := self._bytes.total() + workspace)
-        if self._asks and total > 0.95 * self._most and total not in self._asked:
-            self._asked.add(total)
-            if (in_use := self._device.in_use()) is not None:
-                self._others[total] = max(0, in_use - self._offset - self._bytes.total())
-        return {**self._bytes, "other": self._others.get(total, 0)}
+        for name in self._values.keys() - self._addresses.keys():
+            category = self._categories.get(name, "activations")
+            self._addresses[name] = self._hold(self._values[name], category)
+        total = self._bytes.total() + workspace
+        self._peak = max(self._peak, total)
+        if self._asks_allocator and total > 0.95 * self._peak and total not in self._totals_asked:
+            self._totals_asked.add(total)
+            in_use = self._device.in_use()
+            if in_use is not None:
+                self._observed.others[total] = max(0, in_use - self._baseline - self._bytes.total())
+        return {**self._bytes, "other": self._observed.others.get(total, 0)}
+
+    def _count_as_activation(self, name: str) -> None:
+        """What was received becomes an activation once a kernel reads it."""
+        for address in self._addresses.get(name, ()):
+            block = self._blocks[address]
+            if block.category == "communication":
+                self._bytes.update({"communication": -block.nbytes, "activations": block.nbytes})
+                block.category = "activations"
+        self._categories.pop(name, None)
 
     @contextmanager
     def kernel(self, instruction: Compute | Update, kind: Hashable) -> Iterator[None]:
-        """`kind` is equal for kernels that need the same workspace."""
-        for name in (name for operand in instruction.reads for name in operand):
-            for block in map(self._blocks.__getitem__, self._held.get(name, ())):
-                if block[0] == "communication":
-                    self._bytes.update({"communication": -block[1], "activations": block[1]})
-                    block[0] = "activations"
-            self._roles.pop(name, None)
-        seen = self._workspaces.setdefault(kind, [])
-        before = self._count(seen[-1] if seen else 0)
-        if len(seen) < WATCHED_TIMES:
+        """Samples the kernel in the block. `kind` is equal for those that need the same workspace."""
+        for operand in instruction.reads:
+            for name in operand:
+                self._count_as_activation(name)
+        workspaces, watched = self._observed.workspaces, self._observed.kernels_watched
+        before = self._count(workspaces.get(kind, 0))
+        if watched[kind] < WATCHED_TIMES:
             start = self._device.in_use() or 0
-            with self._device.watching_memory() as most:
+            with self._device.watching_memory() as peak:
                 yield
-            # A first call also compiles, and an optimizer's makes its state.
-            seen[:] = [max(0, most() - start)] * (len(seen) + 1)
+            # The last counts: a first call also compiles, and an optimizer's makes its state.
+            workspaces[kind] = max(0, peak() - start)
+            watched[kind] += 1
         else:
             yield
-        self.counts.append(MemorySample(instruction.node, before | {"workspace": seen[-1]}))
+        sample = MemorySample(instruction.node, before | {"workspace": workspaces[kind]})
+        self._samples.append(sample)
 
     def finish(self, repeats: bool) -> list[MemorySample]:
-        """`repeats`: whether the step updated the weights, and no size in it depends on the data."""
-        counts, observed = [*self.counts, MemorySample(None, self._count())], self._observed
-        observed.updates[self._shapes] += repeats
+        """Returns the step's samples.
+
+        `repeats` says whether the step updated the weights, and no size in it depends on the data.
+        """
+        samples, observed = [*self._samples, MemorySample(None, self._count())], self._observed
+        if repeats:
+            observed.updates[self._shapes] += 1
         if observed.updates[self._shapes] >= WATCHED_TIMES:
-            observed.settled[self._shapes] = counts
-        return counts
+            observed.settled[self._shapes] = samples
+        return samples

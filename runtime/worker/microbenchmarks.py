@@ -22,49 +22,55 @@ _RUNS, _ARRAYS, _ELEMENTS = 9, 8, 2**17
 
 def time_link(
     device: Backend,
-    channels: Sequence[ProcessGroupKey],
+    groups: Sequence[ProcessGroupKey],
     kind: str,
     elements: int,
     repeats: int,
     together: bool,
 ) -> Exchange:
-    """The medians for one message of float32 `elements`, on each of `channels`."""
+    """Returns the median times for one message of float32 `elements`, sent on each of `groups`."""
     # Each has memory of its own, as a step finds none of its messages in a cache.
-    memory = torch.zeros(repeats + 1, len(channels), 2, elements, device=device.where)
-    found = []
-    for own_memory in memory:  # the first warms up
-        buffers = dict(zip(channels, own_memory, strict=True))
+    memory = torch.zeros(repeats + 1, len(groups), 2, elements, device=device.where)
+    timings = []
+    for of_repeat in memory:  # the first warms up
+        buffers = dict(zip(groups, of_repeat, strict=True))
         start, used = time.perf_counter(), time.process_time()
-        turns = [buffers] if together else [{channel: own} for channel, own in buffers.items()]
-        launch = sum(device.exchange(each, kind) for each in turns)
-        found.append((time.perf_counter() - start, time.process_time() - used, launch))
+        rounds = [buffers] if together else [{group: buffers[group]} for group in groups]
+        launch = sum(device.exchange(at_once, kind) for at_once in rounds)
+        timings.append((time.perf_counter() - start, time.process_time() - used, launch))
     return Exchange(
-        *(statistics.median(each) / len(channels) for each in zip(*found[1:], strict=True))
+        *(statistics.median(column) / len(groups) for column in zip(*timings[1:], strict=True))
     )
 
 
 def time_handover(device: Backend, trainer: Trainer) -> Handover:
-    """In runs of a layer's length, between which as many bytes pass through the caches."""
+    """Times the passing of one array from torch to a trainer's framework and back.
+
+    It takes as many arrays at once as a layer has, so that as many bytes pass through the caches.
+    """
     if not isinstance(trainer, Foreign):
         return Handover()
-    memory, found = torch.zeros(_RUNS, 2, _ARRAYS, _ELEMENTS, device=device.where), []
+    memory, timings = torch.zeros(_RUNS, 2, _ARRAYS, _ELEMENTS, device=device.where), []
     for lent, sums in memory:
         device.begin(profile=False)
         start = time.perf_counter()
-        adopted = [trainer.adopt(each) for each in sums]
+        adopted = [trainer.adopt(tensor) for tensor in sums]
         taken = time.perf_counter()
         results = list(map(as_tensor, adopted))
         returned = time.perf_counter()
         for into, result in zip(lent, results, strict=True):
             into.copy_(result)
         device.finish()
-        found.append((taken - start, returned - taken, time.perf_counter() - returned))
-    taking, returning, copying = (statistics.median(t) / _ARRAYS for t in zip(*found, strict=True))
+        timings.append((taken - start, returned - taken, time.perf_counter() - returned))
+    taking, returning, copying = (
+        statistics.median(t) / _ARRAYS for t in zip(*timings, strict=True)
+    )
     # A sum cannot be made in place in another framework's memory, so it is written twice.
     return Handover(taking, returning, 2 * copying / (4 * _ELEMENTS))
 
 
 def hardware(device: Backend) -> dict[str, Any]:
+    """Describes the device and its host, as measured costs record them."""
     name = platform.processor() or platform.machine()
     with suppress(OSError, StopIteration):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
