@@ -17,11 +17,33 @@ T = TypeVar("T")
 
 
 class _Terminal:
+    """A line on standard error that is rewritten in place. Empty text removes it."""
+
+    def __init__(self) -> None:
+        self._live: Any = None
+
     def show(self, text: str) -> None:
-        print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+        # Imported only now, as most work ends before anything is shown.
+        from rich.console import Console
+        from rich.live import Live
+
+        if self._live is None:
+            self._live = Live(
+                console=Console(stderr=True, markup=False, highlight=False),
+                auto_refresh=False,
+                transient=True,
+                redirect_stdout=False,
+                redirect_stderr=False,
+            )
+            self._live.start()
+        self._live.update(text, refresh=True)
+        if not text:
+            self._live.stop()
 
 
 class _Notebook:
+    """An output of the running cell that is updated in place. Empty text removes it."""
+
     def __init__(self) -> None:
         self._handle: Any = None
 
@@ -38,9 +60,11 @@ def is_first_rank() -> bool:
 
 
 def _audience() -> _Terminal | _Notebook | None:
+    """Returns where progress is shown, or None if nobody is watching."""
     if os.environ.get("PIPER_PROGRESS") == "0" or not is_first_rank():
         return None
-    if (ipython := sys.modules.get("IPython")) and hasattr(ipython.get_ipython(), "kernel"):
+    ipython = sys.modules.get("IPython")
+    if ipython and hasattr(ipython.get_ipython(), "kernel"):
         return _Notebook()
     return _Terminal() if sys.stderr and sys.stderr.isatty() else None
 
@@ -50,36 +74,41 @@ _under_way: ContextVar[list[str] | None] = ContextVar("piper progress", default=
 
 @contextmanager
 def working(activity: str) -> Iterator[None]:
-    """After a second, a line shows the activity, those within it and the time. It goes at the end."""
-    if (activities := _under_way.get()) is not None:
+    """Names what the block does, for the progress line.
+
+    After a second, the line shows this activity, those within it and the time. It goes at the end.
+    """
+    activities = _under_way.get()
+    if activities is not None:
         activities.append(activity)
         try:
             yield
         finally:
             activities.pop()
         return
-    if (audience := _audience()) is None:
+    audience = _audience()
+    if audience is None:
         yield
         return
-    own, start, done = [activity], time.monotonic(), threading.Event()
+    nested, start, done = [activity], time.monotonic(), threading.Event()
 
-    def tell() -> None:
+    def report() -> None:
         if done.wait(QUIET_SECONDS):
             return
         while not done.is_set():
-            line = ": ".join([own[0].capitalize(), *own[1:]])
+            line = ": ".join([nested[0].capitalize(), *nested[1:]])
             audience.show(f"{line} ({time.monotonic() - start:.0f} s)")
             done.wait(0.5)
         audience.show("")
 
-    token, teller = _under_way.set(own), threading.Thread(target=tell, daemon=True)
-    teller.start()
+    token, reporter = _under_way.set(nested), threading.Thread(target=report, daemon=True)
+    reporter.start()
     try:
         yield
     finally:
         _under_way.reset(token)
         done.set()
-        teller.join()
+        reporter.join()
 
 
 def announced(activity: str) -> Callable[[Callable[P, T]], Callable[P, T]]:

@@ -1,6 +1,8 @@
 """Graphviz pictures, schedule charts, frames and notebook views."""
 
+import io
 import re
+import sys
 import time
 import xml.etree.ElementTree as ElementTree
 from collections import Counter
@@ -193,6 +195,23 @@ def test_long_work_says_so_and_then_clears_its_line(monkeypatch):
         while not any(line.startswith("Calibrating: step 1 of 5 (") for line in lines):
             time.sleep(0.01)
     assert lines[-1] == ""
+
+
+def test_a_terminal_shows_the_line_and_erases_it(monkeypatch):
+    terminal = io.StringIO()
+    terminal.isatty = lambda: True
+    monkeypatch.setattr(sys, "stderr", terminal)
+    monkeypatch.setattr(progress, "QUIET_SECONDS", 0.01)
+    monkeypatch.setenv("TERM", "xterm")
+    monkeypatch.delenv("PIPER_PROGRESS", raising=False)
+    with progress.working("reading [bold]"):
+        deadline = time.monotonic() + 30
+        while not terminal.getvalue().endswith(" s)") and time.monotonic() < deadline:
+            time.sleep(0.01)
+        assert "Reading [bold] (" in terminal.getvalue() and sys.stderr is terminal
+    after = terminal.getvalue().rpartition(" s)")[2]
+    erase_line, show_cursor = "\x1b[2K", "\x1b[?25h"
+    assert erase_line in after and show_cursor in after
 
 
 def test_refusals(tmp_path, monkeypatch):
