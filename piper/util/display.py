@@ -1,15 +1,16 @@
-"""The two ways from the compiler's objects to the folders above it. Both import on first use."""
+"""Lazy imports, by which the compiler's objects reach the folders above it, such as `viz`."""
 
 import importlib
 from typing import Any
 
 
 def above(module: str) -> Any:
+    """Imports a module of Piper that lies in a higher layer than the caller."""
     return importlib.import_module(f"piper.{module}")
 
 
 class Displayed:
-    """Shows itself in a notebook."""
+    """The base of objects that have a view in notebooks."""
 
     __slots__ = ()
 

@@ -1,4 +1,4 @@
-"""What stored files have in common: a name and a version, and how they are written and read."""
+"""Reading and writing stored files, with errors that name the file and the cause."""
 
 import gzip
 import io
@@ -18,6 +18,7 @@ _MOST_COMPRESSION = 200
 def checked(
     contents: object, path: object, name: str, version: int, error: type[PiperError] = PiperError
 ) -> dict[str, Any]:
+    """Returns the `contents` of a file if they are in the format `name` of this version."""
     if not isinstance(contents, dict) or contents.get("format") != name:
         raise error(f"{path} is not in the format {name!r}.")
     if contents.get("version") != version:
@@ -29,6 +30,7 @@ def checked(
 
 
 def path_of(path: object) -> Path:
+    """Returns a path that the user gave, with `~` expanded. Refuses what is no path."""
     if not isinstance(path, str | os.PathLike):
         raise PiperError(f"Expected the path of a file, not {type(path).__name__}.")
     if "\0" in str(path):
@@ -37,15 +39,16 @@ def path_of(path: object) -> Path:
 
 
 def with_format(path: object, known: Sequence[str]) -> tuple[Path, str]:
-    """The path, and which of these its suffix names."""
+    """Returns the path, and which of the `known` formats its suffix names."""
     path = path_of(path)
-    if (format_ := path.suffix.lower().lstrip(".")) not in known:
+    format_ = path.suffix.lower().lstrip(".")
+    if format_ not in known:
         raise PiperError(f"{path.name} must end in one of .{', .'.join(known)}.")
     return path, format_
 
 
 def write(path: str | os.PathLike[str], data: bytes) -> Path:
-    """All of it or nothing. A name that ends in .gz is compressed."""
+    """Writes a file atomically, and makes its folder. A name that ends in .gz is compressed."""
     path = path_of(path)
     unfinished = path.parent / f".{path.name}.{os.getpid()}.unfinished"
     try:
@@ -63,7 +66,7 @@ def write(path: str | os.PathLike[str], data: bytes) -> Path:
 
 
 def read(path: str | os.PathLike[str]) -> bytes:
-    """Gzipped or not, whatever its name."""
+    """Returns a file's bytes, unpacked if they are gzipped, whatever its name."""
     try:
         data = path_of(path).read_bytes()
     except OSError as error:
@@ -78,7 +81,8 @@ def _decompressed(data: bytes, path: object) -> bytes:
     most, plain = max(2**28, _MOST_COMPRESSION * len(data)), io.BytesIO()
     with gzip.open(io.BytesIO(data)) as file:
         while block := file.read(2**22):
-            if plain.tell() + plain.write(block) > most:
+            plain.write(block)
+            if plain.tell() > most:
                 raise PiperError(
                     f"{path} cannot be read: it unpacks to over {_MOST_COMPRESSION} times its size."
                     "\nIf it is sound, unpack it first."
@@ -93,8 +97,8 @@ def read_json(path: str | os.PathLike[str]) -> Any:
     try:
         return json.loads(text, strict=False)
     except (ValueError, RecursionError) as error:
-        looks_right = text.lstrip().startswith(("{", "["))
-        fault = (
-            f"cut short or damaged ({error})" if looks_right else "not JSON" if data else "empty"
-        )
+        if text.lstrip().startswith(("{", "[")):
+            fault = f"cut short or damaged ({error})"
+        else:
+            fault = "not JSON" if data else "empty"
         raise PiperError(f"{path} cannot be read: it is {fault}.") from error

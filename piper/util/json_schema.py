@@ -12,16 +12,20 @@ from piper.util.limits import LARGEST_AMOUNT
 
 
 class Rule(NamedTuple):
+    """The form of a single value: a test, and the words for what passes it."""
+
     what: str
     holds: Callable[[Any], bool]
 
 
 class Values(NamedTuple):
+    """The form of an object with any keys, whose values all have `form`."""
+
     form: Any
 
 
 class Maybe(NamedTuple):
-    """The form, or null."""
+    """A form that also allows null."""
 
     form: Any
 
@@ -38,7 +42,7 @@ def one_of(*choices: str) -> Rule:
 
 
 def check(value: Any, form: Any, place: tuple[str | int, ...] = ()) -> None:
-    """Raises ValueError. A key that is missing counts as null."""
+    """Raises ValueError unless `value` has the form. A key that is missing counts as null."""
     parts: Iterable[tuple[str | int, Any, Any]]
     match form, value:
         case Maybe(inner), _:

@@ -23,10 +23,11 @@ LARGEST_AMOUNT = 1e100
 
 
 def listed(items: Iterable[T], error: type[PiperError] = StrategyError) -> list[T]:
-    """`list(items)`, but for an iterable that is endless or nearly so."""
-    if len(found := list(islice(items, MOST_ITEMS + 1))) > MOST_ITEMS:
+    """Returns `list(items)`, but refuses an iterable that is endless or nearly so."""
+    taken = list(islice(items, MOST_ITEMS + 1))
+    if len(taken) > MOST_ITEMS:
         raise error(f"An argument has more than {MOST_ITEMS:,} items.\nGive only those you mean.")
-    return found
+    return taken
 
 
 def check_printable(value: object, error: type[PiperError] = StrategyError) -> None:
@@ -36,7 +37,8 @@ def check_printable(value: object, error: type[PiperError] = StrategyError) -> N
         if any(isinstance(each, int) and abs(each) >= LARGEST_AMOUNT for each in level):
             raise error("An argument has a number of more than 100 digits.\nGive a smaller one.")
         inner = (item for each in level for item in _items(each))
-        if not (level := listed(inner, error)):
+        level = listed(inner, error)
+        if not level:
             return
     raise error(f"An argument is nested more than {DEEPEST} deep.\nGive a flat list.")
 
@@ -65,7 +67,10 @@ def check_devices(count: int) -> None:
 
 
 def bulk(function: Callable[P, T]) -> Callable[P, T]:
-    """Pauses the cycle collector, which would go through millions of lasting objects many times."""
+    """Pauses the cycle collector while the decorated function runs.
+
+    It would go through millions of lasting objects many times.
+    """
 
     @functools.wraps(function)
     def paused(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -20,7 +20,7 @@ _applying: ContextVar[str | None] = ContextVar("piper directive", default=None)
 
 
 def line(filename: str, number: int | None) -> str:
-    """A place in the source, as messages show it."""
+    """Formats a place in the source, as messages show it."""
     if "ipykernel_" in filename or filename.startswith("<ipython"):
         return f"line {number} of a notebook cell"
     return f"{os.path.basename(filename)}:{number}"

@@ -44,12 +44,13 @@ def load_strategy(path: str | os.PathLike[str]) -> Directive:
         raise StrategyError(f"load_strategy takes the path of a file, not {type(path).__name__}.")
     with blame(os.fspath(path)):
         entries = _parse(Path(path))
-    found: list[tuple[int, Directive]] = []
+    by_phase: list[tuple[int, Directive]] = []
     for number, given in enumerate(entries, 1):
         with blame(f"{os.fspath(path)}, entry {number}"):
             entry = _Entry(given)
-            found.append((_PHASES[entry.op], getattr(entry, entry.op)()))
-    return chain(*(each for _, each in sorted(found, key=lambda pair: pair[0])))
+            by_phase.append((_PHASES[entry.op], entry.to_directive()))
+    by_phase.sort(key=lambda pair: pair[0])
+    return chain(*(each for _, each in by_phase))
 
 
 @directive
@@ -62,16 +63,17 @@ def replicate_on(graph: Graph, /, sel: Selector, on: list[int], **options: Any) 
 
 @directive
 def shard_on(graph: Graph, sel: Selector, on: list[int], stream: str | None = None) -> Graph:
+    """`shard` as the format has it, which repeats the devices that the work was placed on."""
     sharded = shard(sel, stream=stream)(graph)
     _check_placed(graph, sel, on, "shards")
     return sharded
 
 
 def _check_placed(graph: Graph, sel: Selector, on: list[int], verb: str) -> None:
-    lists = dict.fromkeys(node.devices for node in graph.select(sel & where(KIND="compute")))
-    if sorted(on) not in map(sorted, lists):
+    placements = dict.fromkeys(node.devices for node in graph.select(sel & where(KIND="compute")))
+    if sorted(on) not in map(sorted, placements):
         raise StrategyError(
-            f"This {verb} on {on}, but {sel!r} is on {printing.some(list(map(list, lists)))}.\n"
+            f"This {verb} on {on}, but {sel!r} is on {printing.some(list(map(list, placements)))}.\n"
             'Give the work a "place" entry with the same devices.'
         )
 
@@ -112,7 +114,8 @@ def _choices(wrong: str, known: Collection[str]) -> str:
 
 
 class _Entry:
-    """Has a method for each operation, which makes its directive."""
+    """One entry of the file, with its keys checked. Each operation has a method that makes its
+    directive."""
 
     def __init__(self, given: Any) -> None:
         self.fields = fields = dict(values.as_object(given, "An entry"))
@@ -127,8 +130,9 @@ class _Entry:
             if "devices" in fields:
                 raise StrategyError('"device" and "devices" are the same key.\nGive one of them.')
             fields["devices"] = fields.pop("device")
+        known = (*required, *optional)
         for key in fields:
-            if key not in (known := (*required, *optional)):
+            if key not in known:
                 raise StrategyError(
                     f"{self.op} has no key {values.shown(key)}.\n{_choices(key, known)}"
                 )
@@ -137,15 +141,27 @@ class _Entry:
                 raise StrategyError(f'{self.op} needs the key "{key}".')
 
     def read(self, key: str, convert: Callable[[Any], Any]) -> Any:
-        """An optional key may be absent or null."""
-        if self.fields.get(key) is None and key in KEYS[self.op][1]:
+        """Returns the converted value of `key`, or None if it is optional, and absent or null."""
+        _, optional = KEYS[self.op]
+        if key in optional and self.fields.get(key) is None:
             return None
         with values.within(f'"{key}"'):
             return convert(self.fields[key])
 
     def options(self, **converters: Callable[[Any], Any]) -> dict[str, Any]:
+        """Returns the converted values of those optional keys that are given."""
         read = {key: self.read(key, convert) for key, convert in converters.items()}
         return {key: value for key, value in read.items() if value is not None}
+
+    def to_directive(self) -> Directive:
+        makers = {
+            "split": self.split,
+            "place": self.place,
+            "replicate": self.replicate,
+            "shard": self.shard,
+            "order": self.order,
+        }
+        return makers[self.op]()
 
     def split(self) -> Directive:
         if self.read("filter", values.as_filter) not in (None, where()):
@@ -155,7 +171,8 @@ class _Entry:
         count = self.read(
             "num_microbatches", lambda n: arguments.positive(values.as_number(n), "it")
         )
-        check_tag(tag := self.read("dim_name", values.as_text), StrategyError)
+        tag = self.read("dim_name", values.as_text)
+        check_tag(tag, StrategyError)
         return split(count, tag=tag)
 
     def place(self) -> Directive:
@@ -170,7 +187,11 @@ class _Entry:
         sel, on = self.read("filter", values.as_filter), self.read("devices", values.as_devices)
         gradients = self.read("shard_grads", values.as_flag)
         weights = self.read("shard_params", values.as_flag)
-        options = {"zero": 3 if weights else 2 if gradients else 0}
+        options = {"zero": 0}
+        if weights:
+            options["zero"] = 3
+        elif gradients:
+            options["zero"] = 2
         options |= self.options(
             reduce_stream=values.as_stream,
             gather_stream=values.as_stream,

@@ -1,4 +1,7 @@
-"""The values of an entry, however they were typed. Each `as_` function says what else it expected."""
+"""Converts the values of a JSON entry, however they were typed.
+
+Each `as_` function returns its kind of value, or raises an error that says what it expected.
+"""
 
 import json
 import re
@@ -17,7 +20,7 @@ _NUMBER = re.compile(r"[+-]?[0-9]{1,18}(\.[0-9]*)?([eE][+-]?[0-9]{1,2})?")
 
 
 class Object(dict[str, Any]):
-    """Remembers a key that was given twice, of which `json` would keep only the last value."""
+    """A JSON object that remembers a key that was given twice, of which `json` keeps only the last."""
 
     def __init__(self, pairs: list[tuple[str, Any]]) -> None:
         super().__init__(pairs)
@@ -26,12 +29,14 @@ class Object(dict[str, Any]):
 
 
 def shown(value: Any) -> str:
+    """Returns a value as JSON for a message, cut short if it is long."""
     text = json.dumps(value, ensure_ascii=False)
     return text if len(text) <= 60 else f"{text[:57]}..."
 
 
 @contextmanager
 def within(place: str) -> Iterator[None]:
+    """Prefixes errors in the block with the place in the entry that it reads."""
     try:
         yield
     except StrategyError as error:
@@ -79,16 +84,14 @@ def as_stream(value: Any) -> str:
 
 def as_devices(value: Any) -> list[int]:
     devices = list(map(as_number, value if isinstance(value, list) else [value]))
-    if (
-        not devices
-        or any(type(d) is not int or d < 0 for d in devices)
-        or len(set(devices)) < len(devices)
-    ):
+    are_numbers = all(type(device) is int and device >= 0 for device in devices)
+    if not devices or not are_numbers or len(set(devices)) < len(devices):
         raise StrategyError(f"give distinct numbers from 0, as in [0, 1], not {shown(value)}.")
     return devices
 
 
 def as_filter(value: Any) -> Selector:
+    """Returns the selector for a filter, in which "*" is any value of a tag and "-" its absence."""
     present: list[str] = []
     absent: list[str] = []
     values: dict[str, TagValue] = {}
@@ -116,6 +119,7 @@ def as_filter(value: Any) -> Selector:
 
 
 def as_groups(value: Any) -> list[Any]:
+    """Returns the steps of an `order`: a selector for a group of one filter, and else a `together`."""
     if not isinstance(value, list) or not value:
         raise StrategyError(f"give a list of groups, each a list of filters, not {shown(value)}.")
     steps: list[Any] = []

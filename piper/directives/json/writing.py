@@ -33,13 +33,17 @@ def save_strategy(
     """
     with blame(origin_of("save_strategy")):
         entries: list[Entry] = []
-        for each in flattened([chain(strategy)]):
-            before, basic = graph, isinstance(each, _Configured) and each._module in _BASIC
-            with blame(each._origin if isinstance(each, _Configured) else None):
-                if isinstance(each, _Configured) and basic:
-                    entries += _entries(each._name, each._options)
-                graph = graph and chain(each)(graph)
-                entries += [] if basic else _orders(each, before, graph)
+        for directive in flattened([chain(strategy)]):
+            before, is_basic = (
+                graph,
+                isinstance(directive, _Configured) and directive._module in _BASIC,
+            )
+            with blame(directive._origin if isinstance(directive, _Configured) else None):
+                if isinstance(directive, _Configured) and is_basic:
+                    entries += _entries(directive._name, directive._options)
+                graph = graph and chain(directive)(graph)
+                if not is_basic:
+                    entries += _orders(directive, before, graph)
         if not entries:
             raise StrategyError("The strategy is empty.")
         entries = [
@@ -49,11 +53,12 @@ def save_strategy(
         return io.write(path, ("[\n" + ",\n".join(lines) + "\n]\n").encode())
 
 
-def _unsayable(what: str, repair: str = "Keep this strategy as Python.") -> StrategyError:
+def _inexpressible(what: str, repair: str = "Keep this strategy as Python.") -> StrategyError:
     return StrategyError(f"The format has no way to say {what}.\n{repair}")
 
 
 def _entries(name: str, given: dict[str, Any]) -> list[Entry]:
+    """Returns the entries for the basic directive `name` with the arguments `given`."""
     if name == "split":
         count = arguments.positive(given["n"], "The number of microbatches")
         tag = given.get("tag", "MB")
@@ -62,9 +67,9 @@ def _entries(name: str, given: dict[str, Any]) -> list[Entry]:
         return [_order(given.get("steps", ()))]
     if name == "stages":
         repair = "Apply it to the graph, and save the directives that follow it."
-        raise _unsayable("stages, as it takes the tags from the model", repair)
+        raise _inexpressible("stages, as it takes the tags from the model", repair)
     if name not in ("place", "shard", "shard_on", "replicate", "replicate_on"):
-        raise _unsayable(name)
+        raise _inexpressible(name)
 
     options = {**given, **given.get("options", {})}
     options = {
@@ -81,9 +86,15 @@ def _entries(name: str, given: dict[str, Any]) -> list[Entry]:
     for key in ("stream", "reduce_stream", "gather_stream", "bucket_mb"):
         if key in options:
             fields["bucket_size" if key == "bucket_mb" else key] = options.pop(key)
-    if zero == 1 or options:
-        raise _unsayable("zero=1" if zero == 1 else "{}={!r}".format(*options.popitem()))
-    fields |= dict.fromkeys(("shard_grads", "shard_params")[: max(0, zero - 1)], True)
+    if zero == 1:
+        raise _inexpressible("zero=1")
+    if options:
+        key, value = options.popitem()
+        raise _inexpressible(f"{key}={value!r}")
+    if zero >= 2:
+        fields["shard_grads"] = True
+    if zero >= 3:
+        fields["shard_params"] = True
     return [{"op": name.removesuffix("_on"), "filter": each, **fields} for each in filters]
 
 
@@ -93,15 +104,19 @@ def _order(steps: Sequence[Selector | Together]) -> Entry:
 
 
 def _one_filter(member: Selector) -> Filter:
-    if len(filters := _filters(member)) != 1:  # several would take turns, as in `together`
-        raise _unsayable(
+    filters = _filters(member)
+    if len(filters) != 1:  # several would alternate, as in `together`
+        raise _inexpressible(
             f"{member!r} as one step of an order", "Give each value a step of its own."
         )
     return filters[0]
 
 
 def _applies(entry: Entry, graph: Graph) -> bool:
-    """One directive may have become several entries, of which some mean nothing to `graph`."""
+    """Whether an entry matches any work of `graph`.
+
+    One directive may have become several entries, of which some do not.
+    """
     if "devices" not in entry:
         return True
     nodes = graph.select(as_filter(Object(list(entry["filter"].items()))) & where(KIND="compute"))
@@ -109,9 +124,9 @@ def _applies(entry: Entry, graph: Graph) -> bool:
     return bool(nodes) if entry["op"] == "place" else any(placed)
 
 
-def _orders(each: Directive, before: Graph | None, after: Graph | None) -> list[Entry]:
-    """Those that a directive added, if that is all it did."""
-    name = getattr(each, "__name__", None) or repr(each)
+def _orders(directive: Directive, before: Graph | None, after: Graph | None) -> list[Entry]:
+    """Returns entries for the orders that a directive added. Refuses one that did more."""
+    name = getattr(directive, "__name__", None) or repr(directive)
     if before is None or after is None:
         raise StrategyError(
             f"What {name} does depends on the graph.\nGive it: save_strategy(strategy, path, graph)."
@@ -121,63 +136,71 @@ def _orders(each: Directive, before: Graph | None, after: Graph | None) -> list[
         replayed = replayed.order(*order.steps)
     again, wanted = ir_of(replayed), ir_of(after)
     if (again.strategy.tasks, again.rewrites) != (wanted.strategy.tasks, wanted.rewrites):
-        raise _unsayable(f"what {name} does beside ordering")
+        raise _inexpressible(f"what {name} does beside ordering")
     return [_order(order.steps) for order in orders]
 
 
 def _with_devices(entries: Sequence[Entry]) -> Iterator[Entry]:
-    """`replicate` and `shard` name their devices, so one becomes an entry for each `place` it meets."""
+    """Fills in the devices of `replicate` and `shard` entries, which the format demands.
+
+    Such an entry becomes one for each `place` that it meets, unless all have the same devices.
+    """
     places = [entry for entry in entries if entry["op"] == "place"]
     for entry in entries:
         if entry.get("devices", ()) is not None:
             yield entry
             continue
-        met = [(_both(entry["filter"], place["filter"]), place["devices"]) for place in places]
-        met = [  # without those that a later place overrides altogether
-            (both, on)
-            for at, (both, on) in enumerate(met)
-            if both is None
-            or all(_both(both, later["filter"]) != both for later in places[at + 1 :])
-        ]
-        lists = {tuple(devices) for both, devices in met if both is not None}
-        if not lists:
+        met: list[tuple[Filter, list[int]]] = []
+        for position, place in enumerate(places):
+            overlap = _intersection(entry["filter"], place["filter"])
+            if overlap is None:
+                continue
+            later = places[position + 1 :]
+            is_overridden = any(_intersection(overlap, each["filter"]) == overlap for each in later)
+            if not is_overridden:
+                met.append((overlap, place["devices"]))
+        if not met:
             raise StrategyError(f"A {entry['op']} names work that no place does.\nPlace it too.")
-        if len(lists) == 1:
-            met = [(entry["filter"], list(*lists))]
-        yield from (entry | {"filter": both, "devices": on} for both, on in met if both is not None)
+        _, first_devices = met[0]
+        if all(devices == first_devices for _, devices in met):
+            met = [(entry["filter"], first_devices)]
+        yield from (entry | {"filter": overlap, "devices": devices} for overlap, devices in met)
 
 
 def _filters(selector: Selector) -> list[Filter]:
-    """Filters that between them match what `selector` does."""
+    """Returns filters that between them match what `selector` does."""
     match check_selector(selector):
         case _Where(conditions):
-            found: list[Filter] = [{}]
+            filters: list[Filter] = [{}]
             for tag, given in conditions:
                 values = None if given is None else listed(given)
                 named = [v for v in values or () if isinstance(v, str) and tag != "PASS"]
                 if tag == "KIND" or named:
-                    raise _unsayable(f"{selector!r}: a filter has only indices and PASS")
-                found = _all(found, [{tag: v} for v in (["*"] if values is None else values)])
-            return found
+                    raise _inexpressible(f"{selector!r}: a filter has only indices and PASS")
+                filters = _intersections(
+                    filters, [{tag: v} for v in (["*"] if values is None else values)]
+                )
+            return filters
         case _Combined(first, steps):
-            found = _filters(first)
+            filters = _filters(first)
             for symbol, operand in steps:
                 others = _filters(~operand if symbol == "-" else operand)
-                found = found + others if symbol == "|" else _all(found, others)
-            return found
+                filters = filters + others if symbol == "|" else _intersections(filters, others)
+            return filters
         case _Not(_Where([(tag, None)])):
             return [{tag: "-"}]
-    raise _unsayable(f"{selector!r}: a filter can exclude only a whole tag")
+    raise _inexpressible(f"{selector!r}: a filter can exclude only a whole tag")
 
 
-def _all(left: Sequence[Filter], right: Sequence[Filter]) -> list[Filter]:
+def _intersections(left: Sequence[Filter], right: Sequence[Filter]) -> list[Filter]:
     if len(left) * len(right) > MOST_TASKS:
-        raise _unsayable(f"a selector in fewer than {MOST_TASKS:,} entries")
-    return [both for pair in product(left, right) if (both := _both(*pair)) is not None]
+        raise _inexpressible(f"a selector in fewer than {MOST_TASKS:,} entries")
+    overlaps = (_intersection(*pair) for pair in product(left, right))
+    return [overlap for overlap in overlaps if overlap is not None]
 
 
-def _both(left: Filter, right: Filter) -> Filter | None:
-    """What matches both, or None if nothing can."""
+def _intersection(left: Filter, right: Filter) -> Filter | None:
+    """Returns the filter for what matches both, or None if nothing can."""
     both = dict(left)
     for tag, value in right.items():
         pair = {both.get(tag, value), value}
