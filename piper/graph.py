@@ -19,6 +19,7 @@ from piper.passes.dag import DeferredRewrite, bound
 from piper.passes.graph_ir import GraphIR
 from piper.passes.ordering import Order, Together, together
 from piper.util import limits, printing
+from piper.util.arguments import positive
 from piper.util.display import Displayed
 from piper.util.source_info import blame, origin_of
 
@@ -167,7 +168,7 @@ class Graph(Displayed):
         origin = origin_of("graph.shard_tensor")
         with blame(origin):
             ways, work, before = (
-                arguments.positive(ways, "ways"),
+                positive(ways, "ways"),
                 self._ir.strategy,
                 self._ir.model.cuts,
             )
@@ -191,7 +192,7 @@ class Graph(Displayed):
         """The edit behind the directive `split`."""
         origin = origin_of("graph.split")
         with blame(origin):
-            count = arguments.positive(count, "The number of microbatches")
+            count = positive(count, "The number of microbatches")
             limits.check_tasks(
                 len(self._ir.strategy.regions), self._ir.strategy.microbatches * count
             )

@@ -18,7 +18,7 @@ from piper import (
     where,
 )
 from piper.errors import StrategyError
-from piper.ir.arguments import positive
+from piper.util.arguments import positive
 from piper.util.limits import check_devices, check_printable, check_tasks, listed
 from piper.util.source_info import blame, origin_of
 

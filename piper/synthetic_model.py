@@ -5,7 +5,6 @@ from typing import NoReturn
 
 from piper.errors import StrategyError
 from piper.graph import Graph, graph_for, ir_of
-from piper.ir.arguments import positive
 from piper.ir.regions import (
     Array,
     Footprint,
@@ -18,6 +17,7 @@ from piper.ir.regions import (
 )
 from piper.ir.sharding import Cuts
 from piper.ir.tags import Tags
+from piper.util.arguments import positive
 from piper.util.limits import check_tasks
 from piper.util.printing import brief
 from piper.util.source_info import blame, origin_of

@@ -12,9 +12,9 @@ from piper.autotune.results import Candidate, Candidates
 from piper.autotune.space import Point, Space
 from piper.costs.base import Costs, check_costs, check_number
 from piper.errors import PiperError, StrategyError
-from piper.ir.arguments import positive
 from piper.synthetic_model import is_synthetic
 from piper.util import printing
+from piper.util.arguments import positive
 from piper.util.limits import check_devices
 from piper.util.progress import working
 from piper.util.source_info import blame, origin_of

@@ -6,9 +6,9 @@ from typing import Literal
 from piper.directives.base import directive
 from piper.errors import StrategyError
 from piper.graph import Graph
-from piper.ir.arguments import positive
 from piper.ir.selectors import Selector, where
 from piper.passes.ordering import Together
+from piper.util.arguments import positive
 from piper.util.limits import listed
 
 

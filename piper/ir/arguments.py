@@ -9,14 +9,8 @@ from piper.errors import StrategyError
 from piper.ir.nodes import COMPUTE_STREAM, Devices, interned
 from piper.ir.strategy import Replication, Sharding
 from piper.ir.streams import StreamConfig
-from piper.util.limits import LARGEST_AMOUNT, check_devices, check_printable, listed
-
-
-def positive(number: Any, what: str, least: int = 1) -> int:
-    check_printable(number)
-    if isinstance(number, bool) or not hasattr(number, "__index__") or number < least:
-        raise StrategyError(f"{what} must be a whole number of at least {least}, not {number!r}.")
-    return operator.index(number)
+from piper.util.arguments import positive
+from piper.util.limits import LARGEST_AMOUNT, check_devices, listed
 
 
 def mesh(on: Any) -> Devices:

@@ -12,10 +12,10 @@ from piper.directives.basic import order, place, replicate, shard, split
 from piper.directives.json import values
 from piper.errors import PiperError, StrategyError
 from piper.graph import Graph
-from piper.ir import arguments
 from piper.ir.selectors import Selector, where
 from piper.ir.tags import check_tag
 from piper.util import io, printing
+from piper.util.arguments import positive
 from piper.util.limits import check_printable
 from piper.util.source_info import blame
 
@@ -152,9 +152,7 @@ class _Entry:
             raise StrategyError(
                 'Microbatches go through the whole model.\nGive split "filter": {}.'
             )
-        count = self.read(
-            "num_microbatches", lambda n: arguments.positive(values.as_number(n), "it")
-        )
+        count = self.read("num_microbatches", lambda n: positive(values.as_number(n), "it"))
         check_tag(tag := self.read("dim_name", values.as_text), StrategyError)
         return split(count, tag=tag)
 

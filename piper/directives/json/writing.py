@@ -15,6 +15,7 @@ from piper.ir import arguments
 from piper.ir.selectors import Selector, _Combined, _Not, _Where, check_selector, where
 from piper.passes.ordering import Together, together
 from piper.util import io
+from piper.util.arguments import positive
 from piper.util.limits import MOST_TASKS, listed
 from piper.util.source_info import blame, origin_of
 
@@ -55,7 +56,7 @@ def _unsayable(what: str, repair: str = "Keep this strategy as Python.") -> Stra
 
 def _entries(name: str, given: dict[str, Any]) -> list[Entry]:
     if name == "split":
-        count = arguments.positive(given["n"], "The number of microbatches")
+        count = positive(given["n"], "The number of microbatches")
         tag = given.get("tag", "MB")
         return [{"op": name, "filter": {}, "dim_name": tag, "num_microbatches": count}]
     if name == "order":
