@@ -8,6 +8,7 @@ from pathlib import Path
 import piper
 from piper import recipe
 from piper.costs import Cluster, Fixed, Roofline
+from piper.timelines.timeline import data_of
 from piper.util import printing
 
 SIZES = {"saved_bytes": 2**20, "boundary_bytes": 2**20, "weight_bytes": 2**20}
@@ -29,7 +30,9 @@ def traces(folder):
     # No two replicas are alike, as in a recording.
     cluster = Cluster.h100(device_speeds={device: 1 - device / 100 for device in range(4)})
     both = piper.compare(*(piper.simulate(plan, Roofline(cluster)) for _ in "ab"))
-    slices = sum(len(row.nodes) for each in (both.predicted, both.actual) for row in each._rows)
+    slices = sum(
+        len(row.nodes) for each in (both.predicted, both.actual) for row in data_of(each).rows
+    )
     timed(
         f"a comparison of {slices:,} events",
         lambda: piper.viz.to_perfetto(both, folder / "a.pftrace"),

@@ -21,7 +21,7 @@ from piper.costs.measured import (
 )
 from piper.graph import ir_of
 from piper.plan import Plan
-from piper.timelines.timeline import Event, Timeline
+from piper.timelines.timeline import Event, Timeline, data_of
 
 _LARGE = 2**20  # float32 elements
 
@@ -110,7 +110,7 @@ def measured_costs(
     for timeline in timelines:
         timed.append([])
         events = [event for event in timeline.events if not graph[event.node].communicates]
-        upkeep += (timeline._details.host[event.device, event.node] for event in events)
+        upkeep += (data_of(timeline).details.host[event.device, event.node] for event in events)
         for event, duration in zip(events, _alone(events, room), strict=True):
             node = graph[event.node]
             seconds = duration / slowdown(graph, node, hardware["sms"])

@@ -10,8 +10,9 @@ from piper.graph import ir_of
 from piper.ir.instructions import Communication, Lane
 from piper.plan import Plan, programs_of
 from piper.simulation.memory import CATEGORIES, Memory
+from piper.timelines.data import Counter, Details, KernelEvent, Origin, TimelineData
 from piper.timelines.launch_holds import Hold, Launch, find_holds
-from piper.timelines.timeline import Counter, Details, Kernel, Origin, Timeline
+from piper.timelines.timeline import Timeline
 from piper.timelines.tracks import Span
 
 if TYPE_CHECKING:
@@ -72,7 +73,7 @@ def timeline_of(
     expected = {} if kind == "cpu" else find_holds(launches)
 
     holds: dict[tuple[int, str], Hold] = {}
-    rows, memory, details = [], dict[int, Memory](), Details({}, [], {}, {}, holds)
+    rows, memory, details = [], dict[int, Memory](), Details(holds=holds)
     for device, recording in sorted(recordings.items()):
         zero, spans = first + offsets[device], {}
         for id, lane, issued, end in recording.stamps:
@@ -90,14 +91,14 @@ def timeline_of(
         memory |= {device: _memory(recording.counts, spans)} if recording.counts else {}
         details.host.update({(device, id): seconds for id, seconds in recording.host.items()})
         details.kernels.extend(
-            Kernel(name, id, device, start - zero, end - zero)
+            KernelEvent(name, id, device, start - zero, end - zero)
             for name, id, start, end in recording.records
         )
         for name, samples in recording.samples.items():
             times, values = np.array(samples).T
             details.counters.setdefault(device, {})[name] = Counter(times - zero, values)
     origin = Origin(plan, kind == "cpu", target="traced" if kind == "cpu" else "fused")
-    return Timeline("actual", rows, origin, memory, details)
+    return Timeline(TimelineData("actual", rows, origin, memory, details))
 
 
 def _ready(stamps: Sequence[Stamp], zero: float) -> dict[str, float]:

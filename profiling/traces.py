@@ -12,7 +12,8 @@ from piper.errors import PiperError
 from piper.ir.instructions import Lane
 from piper.ir.nodes import Node
 from piper.ir.tags import Tags
-from piper.timelines.timeline import Origin, Timeline
+from piper.timelines.data import Origin, TimelineData
+from piper.timelines.timeline import Timeline
 from piper.timelines.tracks import Span
 from piper.util import io, printing
 from piper.util.limits import bulk, listed
@@ -115,9 +116,8 @@ def read(paths: File | Iterable[File], step: int | None) -> Timeline:
                     "Give one file for each rank."
                 )
             devices[device] = rank, [each for each in work if each.gpu == gpu]
-    return Timeline(
-        "trace" if step is None else f"trace, step {step}", _rows(devices), Origin(foreign=True)
-    )
+    label = "trace" if step is None else f"trace, step {step}"
+    return Timeline(TimelineData(label, _rows(devices), Origin(foreign=True)))
 
 
 def _rows(

@@ -7,8 +7,8 @@ from typing import Any
 
 from piper.errors import PiperError
 from piper.ir.nodes import Node
-from piper.timelines.comparison import Comparison
-from piper.timelines.timeline import Event, Timeline
+from piper.timelines.comparison import Comparison, is_foreign
+from piper.timelines.timeline import Event, Timeline, data_of
 from piper.util.limits import listed
 from piper.util.printing import brief
 from piper.viz.labelled import flattened, numbered, waiting
@@ -64,11 +64,11 @@ def _figures(timeline: Timeline) -> Record:
     own |= {"bubble": timeline.bubble, "span_bubble": timeline.span_bubble, "mfu": timeline.mfu}
     own["peak_memory"] = max(timeline.peak_memory.values(), default=None)
     own |= {waiting(cause): seconds for cause, seconds in timeline.idle.items()}
-    return own | timeline._overlap({*timeline.communication})._asdict()
+    return own | data_of(timeline).overlap({*timeline.communication})._asdict()
 
 
 def _compared(comparison: Comparison) -> Iterator[Record]:
-    if comparison._foreign:
+    if is_foreign(comparison):
         raise PiperError("Another program's trace has no nodes to match.\nConvert each timeline.")
     predicted = {(each.device, each.node): each.duration for each in comparison.predicted.events}
     for event in comparison.actual.events:

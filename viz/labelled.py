@@ -9,7 +9,7 @@ from typing import NamedTuple
 from piper.errors import PiperError
 from piper.timelines.comparison import Comparison
 from piper.timelines.critical_path import HELD, OVERHEAD
-from piper.timelines.timeline import Timeline
+from piper.timelines.timeline import Timeline, data_of
 from piper.timelines.tracks import Row
 from piper.util import printing
 from piper.util.limits import check_printable
@@ -37,7 +37,7 @@ def flattened(given: object) -> list[Shown]:
 
 def _flattened(given: object, name: str) -> list[Shown]:
     if isinstance(given, Timeline):
-        return [Shown(name or given._label, given)]
+        return [Shown(name or data_of(given).label, given)]
     if isinstance(given, Comparison):
         both = {"predicted": given.predicted, "actual": given.actual}
         return [Shown(f"{name} {label}".strip(), each, 0.0, given) for label, each in both.items()]
@@ -71,8 +71,8 @@ def numbered(shown: Sequence[Shown]) -> list[Shown]:
 def alike(timelines: Sequence[Timeline]) -> list[list[int]]:
     """Sets of devices that do the same at the same times, in all of these."""
     groups: dict[tuple[Row | None, ...], list[int]] = defaultdict(list)
-    for device in sorted({device for each in timelines for device in each._row_of}):
-        groups[tuple(each._row_of.get(device) for each in timelines)].append(device)
+    for device in sorted({device for each in timelines for device in data_of(each).row_of}):
+        groups[tuple(data_of(each).row_of.get(device) for each in timelines)].append(device)
     return list(groups.values())
 
 
@@ -109,7 +109,7 @@ def diagnosis(timeline: Timeline) -> str:
     ]
     working = f"{1 - sum(idle.values()) / step:.0%} of the step computing"
     said = f"The mean device spends {', '.join([working, *lost[:3]])}."
-    busy = {row: row.covered("compute", "update") for row in timeline._rows}
+    busy = {row: row.covered("compute", "update") for row in data_of(timeline).rows}
     most = max(busy.values())
     slow = [d for row, seconds in busy.items() if seconds >= 0.97 * most for d in row.devices]
     others = [

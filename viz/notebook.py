@@ -10,14 +10,14 @@ from functools import singledispatch
 from html import escape
 from itertools import islice
 
-from piper.autotune.results import Candidate, Candidates
+from piper.autotune.results import Candidate, Candidates, ranking_table
 from piper.errors import PiperError
 from piper.graph import Graph
 from piper.ir.nodes import Selection
 from piper.plan import Plan, costs_of, programs_of
-from piper.timelines.comparison import Comparison
+from piper.timelines.comparison import Comparison, error_table
 from piper.timelines.simulator import simulate
-from piper.timelines.timeline import Timeline
+from piper.timelines.timeline import Timeline, data_of
 from piper.util import printing
 from piper.viz import palette
 from piper.viz.charts.schedule_chart import Chart, chart
@@ -129,7 +129,7 @@ def _budgets(shown: Sequence[Shown]) -> str:
 def _button(shown: Sequence[Shown]) -> str:
     timelines = [each.timeline for each in shown]
     slices = sum(
-        len(each.kernels) + sum(len(row.nodes) for row in each._rows) for each in timelines
+        len(each.kernels) + sum(len(row.nodes) for row in data_of(each).rows) for each in timelines
     )
     if slices > MOST_SLICES:
         return _note(f"For all {slices:,} slices, write a trace with piper.viz.to_perfetto.")
@@ -154,7 +154,7 @@ def _(timeline: Timeline) -> str:
 
 @_view.register
 def _(comparison: Comparison) -> str:
-    table = _folded("Where the error comes from", _table(comparison._table()))
+    table = _folded("Where the error comes from", _table(error_table(comparison)))
     return _title(comparison) + _budgets(flattened(comparison)) + _view(chart(comparison)) + table
 
 
@@ -231,7 +231,7 @@ def _(candidates: Candidates) -> str:
     return (
         _title(candidates)
         + _view(plot(candidates))
-        + _table(candidates._table(10))
+        + _table(ranking_table(candidates))
         + winner
         + refused
     )

@@ -60,21 +60,26 @@ class Candidates(Sequence[Candidate], Displayed):
     def __len__(self) -> int:
         return len(self.fitting)
 
-    def __repr__(self) -> str:
+    def _counts(self) -> str:
         counts = {"fit": self.fitting, "too large": self.too_large, "refused": self.refused}
         told = ", ".join(f"{len(each)} {what}" for what, each in counts.items() if each)
-        return f"<Candidates: {told}{'' if self.finished else '; time ran out'}>"
+        return told if self.finished else f"{told}; time ran out"
 
-    def _table(self, most: int) -> list[list[str]]:
-        return [["step", "peak", "bubble", "strategy"]] + [
-            [
-                printing.duration(each.step_time),
-                printing.size(each.peak_memory),
-                f"{each.timeline.bubble:.1%}",
-                each.name,
-            ]
-            for each in self.fitting[:most]
-        ]
+    def __repr__(self) -> str:
+        return f"<Candidates: {self._counts()}>"
 
     def __str__(self) -> str:
-        return f"{repr(self)[1:-1]}\n{printing.table(self._table(10))}"
+        return f"Candidates: {self._counts()}\n{printing.table(ranking_table(self))}"
+
+
+def ranking_table(candidates: Candidates) -> list[list[str]]:
+    """The cells of a table of the ten fastest."""
+    return [["step", "peak", "bubble", "strategy"]] + [
+        [
+            printing.duration(candidate.step_time),
+            printing.size(candidate.peak_memory),
+            f"{candidate.timeline.bubble:.1%}",
+            candidate.name,
+        ]
+        for candidate in candidates[:10]
+    ]

@@ -19,6 +19,7 @@ from piper.errors import PiperError
 from piper.graph import ir_of
 from piper.plan import programs_of
 from piper.timelines import serialize
+from piper.timelines.timeline import Timeline
 from piper.util import io, printing
 from piper.util.limits import check_devices
 from piper.util.progress import is_first_rank
@@ -213,7 +214,8 @@ def open_trace(
     if name.lower().endswith(_TIMELINES):
         contents = io.read_json(file)
         if isinstance(contents, dict) and "format" in contents:
-            data = traces.encoded(labelled.flattened(serialize.from_json(contents, file)))
+            timeline = Timeline(serialize.from_json(contents, file))
+            data = traces.encoded(labelled.flattened(timeline))
             name += ".pftrace"
     elif not data.startswith((b"\n", b"\x1f\x8b")):  # a packet's tag, or gzip's
         raise PiperError(f"{file} is no trace.\nGive a .pftrace, .json or .json.gz file.")

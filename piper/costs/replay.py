@@ -10,7 +10,8 @@ from piper.errors import PiperError
 from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
 from piper.kernel_model.regions import Target
-from piper.timelines.timeline import Timeline
+from piper.timelines.timeline import Timeline, data_of
+from piper.timelines.tracks import ByRow
 
 if TYPE_CHECKING:
     from piper.costs.cluster import Device
@@ -34,7 +35,7 @@ class Replay(Costs):
 
     @property
     def _host_computes(self) -> bool:
-        return self.timeline._origin.host_computes
+        return data_of(self.timeline).origin.host_computes
 
     @property
     def _sms(self) -> None:
@@ -42,29 +43,29 @@ class Replay(Costs):
 
     @property
     def _target(self) -> Target:
-        return self.timeline._origin.target
+        return data_of(self.timeline).origin.target
 
     @property
     def _topology(self) -> Topology:
-        return self.timeline._topology
+        return ByRow(data_of(self.timeline).row_of)
 
     @property
     def _peak(self) -> "Device | None":
-        return self.timeline._origin.peak
+        return data_of(self.timeline).origin.peak
 
     def _unlimited(self, graph: Graph) -> Pricing:
         timeline = self.timeline
-        known = timeline._details.host if self._host_computes else {}
+        known = data_of(timeline).details.host if self._host_computes else {}
         for mesh in ir_of(graph).strategy.meshes:
             wanted = {node.id for node in ir_of(graph).dag.nodes if mesh in node.meshes}
-            for row in {timeline._row_of.get(device) for device in mesh}:
+            for row in {data_of(timeline).row_of.get(device) for device in mesh}:
                 if row is None or wanted != row.times.keys():
                     raise PiperError(
                         "This timeline is of another plan.\nReplay it with the plan that it is of."
                     )
 
         def price(node: Node, site: Site) -> Cost:
-            rows = dict.fromkeys(timeline._row_of[device] for device in site.groups[0])
+            rows = dict.fromkeys(data_of(timeline).row_of[device] for device in site.groups[0])
             seconds = [end - start for start, end in (row.times[node.id] for row in rows)]
             host = fmean(known.get((device, node.id), 0.0) for device in site.groups[0])
             if node.kind == "transfer":

@@ -9,10 +9,11 @@ from piper.costs.base import Costs
 from piper.costs.replay import Replay
 from piper.errors import PiperError
 from piper.ir.selectors import Selector
-from piper.ir.tags import PASSES, Tags
+from piper.ir.tags import PASSES
 from piper.timelines.critical_path import OVERHEAD
+from piper.timelines.data import Origin, TimelineData
 from piper.timelines.simulator import simulate
-from piper.timelines.timeline import Timeline
+from piper.timelines.timeline import Timeline, data_of
 from piper.util import printing
 from piper.util.display import Displayed
 
@@ -39,10 +40,6 @@ class Comparison(Displayed):
     actual: Timeline
 
     @property
-    def _foreign(self) -> bool:
-        return self.predicted._origin.foreign or self.actual._origin.foreign
-
-    @property
     def error(self) -> float:
         """(predicted - actual) / actual, of the step time."""
         return Difference(self.predicted.step_time, self.actual.step_time).error
@@ -50,7 +47,7 @@ class Comparison(Displayed):
     @property
     def by_node(self) -> dict[str, Difference]:
         """Each node's duration, averaged over its devices. Another program's trace has no nodes."""
-        if self._foreign:
+        if is_foreign(self):
             return {}
         return _paired(_durations(self.predicted), _durations(self.actual))
 
@@ -70,14 +67,12 @@ class Comparison(Displayed):
     @property
     def exposed(self) -> dict[str, Difference]:
         """By kind: communication while the device computes nothing."""
-        both = self.predicted.communication, self.actual.communication
-        return _paired(*({kind: each.exposed for kind, each in own.items()} for own in both))
+        return _paired(_exposed(self.predicted), _exposed(self.actual))
 
     @property
     def hidden(self) -> dict[str, Difference]:
         """By kind: communication under compute."""
-        both = self.predicted.communication, self.actual.communication
-        return _paired(*({kind: each.hidden for kind, each in own.items()} for own in both))
+        return _paired(_hidden(self.predicted), _hidden(self.actual))
 
     @property
     def critical(self) -> dict[str, Difference]:
@@ -87,8 +82,8 @@ class Comparison(Displayed):
     @property
     def peak_memory(self) -> dict[int, Difference]:
         """For the devices whose memory both timelines have."""
-        ours, theirs = self.predicted.peak_memory, self.actual.peak_memory
-        return {d: Difference(peak, theirs[d]) for d, peak in ours.items() if d in theirs}
+        predicted, actual = self.predicted.peak_memory, self.actual.peak_memory
+        return {d: Difference(peak, actual[d]) for d, peak in predicted.items() if d in actual}
 
     def replay(self) -> Timeline:
         """The step simulated with its actual durations. Its error is the simulator's, not the costs'."""
@@ -99,13 +94,14 @@ class Comparison(Displayed):
         return self._simulate(Replay(self.actual).faster(selector, times))
 
     def _simulate(self, costs: Costs) -> Timeline:
-        if self.actual._origin.plan is None:
+        plan = data_of(self.actual).origin.plan
+        if plan is None:
             raise PiperError(
                 "Another program's trace has no plan to simulate again."
-                if self._foreign
+                if is_foreign(self)
                 else "Neither timeline knows its plan.\nCompare with one from simulate."
             )
-        return simulate(self.actual._origin.plan, costs)
+        return simulate(plan, costs)
 
     def __repr__(self) -> str:
         return (
@@ -113,30 +109,41 @@ class Comparison(Displayed):
             f"actual {printing.duration(self.actual.step_time)}, error {self.error:+.1%}>"
         )
 
-    def _table(self) -> list[list[str]]:
-        both = self.predicted, self.actual
-        sections = {"": {"step": Difference(*(each.step_time for each in both)), **self.by_kind}}
-        sections["idle, waiting for"] = self.idle
-        if all(each._findings.path for each in both):
-            sections["on the critical path"] = self.critical
-        nodes = sorted(self.by_node.items(), key=lambda each: -abs(each[1][0] - each[1][1]))
-        sections |= {"exposed": self.exposed, "hidden": self.hidden}
-        sections["the worst nodes"] = {id: each for id, each in nodes[:3] if each.error}
-        rows = [["", "predicted", "actual", "error"]]
-        for title, section in sections.items():
-            rows += [[f"{title}:", "", "", ""]] if title and section else []
-            rows += [
-                ["  " * bool(title) + name, *map(printing.duration, each), _percent(each)]
-                for name, each in section.items()
-            ]
-        rows.append(["slowest device", *(str(each.slowest_device) for each in both), ""])
-        if peaks := self.peak_memory:
-            most = Difference(*map(max, zip(*peaks.values(), strict=True)))
-            rows.append(["peak memory", *map(printing.size, most), _percent(most)])
-        return rows
-
     def __str__(self) -> str:
-        return printing.table(self._table())
+        return printing.table(error_table(self))
+
+
+def is_foreign(comparison: Comparison) -> bool:
+    """Whether either timeline is from another program's trace, and so has no nodes to match."""
+    return any(data_of(side).origin.foreign for side in (comparison.predicted, comparison.actual))
+
+
+def error_table(comparison: Comparison) -> list[list[str]]:
+    """The cells of the table that shows where a prediction's error comes from."""
+    predicted, actual = comparison.predicted, comparison.actual
+    sections = {"idle, waiting for": comparison.idle}
+    if data_of(predicted).findings.path and data_of(actual).findings.path:
+        sections["on the critical path"] = comparison.critical
+    sections |= {"exposed": comparison.exposed, "hidden": comparison.hidden}
+    by_node = comparison.by_node
+    worst = sorted(by_node, key=lambda id: -abs(by_node[id].predicted - by_node[id].actual))[:3]
+    sections["the worst nodes"] = {id: by_node[id] for id in worst if by_node[id].error}
+
+    def row(name: str, difference: Difference) -> list[str]:
+        return [name, *map(printing.duration, difference), _percent(difference)]
+
+    rows = [["", "predicted", "actual", "error"]]
+    rows.append(row("step", Difference(predicted.step_time, actual.step_time)))
+    rows += [row(kind, difference) for kind, difference in comparison.by_kind.items()]
+    for title, section in sections.items():
+        if section:
+            rows.append([f"{title}:", "", "", ""])
+            rows += [row(f"  {name}", difference) for name, difference in section.items()]
+    rows.append(["slowest device", str(predicted.slowest_device), str(actual.slowest_device), ""])
+    if peaks := comparison.peak_memory:
+        most = Difference(*map(max, zip(*peaks.values(), strict=True)))
+        rows.append(["peak memory", *map(printing.size, most), _percent(most)])
+    return rows
 
 
 def compare(predicted: Timeline, actual: Timeline) -> Comparison:
@@ -147,23 +154,35 @@ def compare(predicted: Timeline, actual: Timeline) -> Comparison:
                 f"compare takes two timelines, not {type(timeline).__name__}.\n"
                 "They come from simulate(plan, costs) and run.step(batch, profile=True).timeline."
             )
-    if actual._label == "predicted" != predicted._label:
+    prediction, recording = data_of(predicted), data_of(actual)
+    if recording.label == "predicted" and prediction.label != "predicted":
         raise PiperError(
             "compare has a recording as its prediction, and a prediction as its recording.\n"
             "Swap them: compare(predicted, actual)."
         )
-    if (unlike := Comparison(predicted, actual))._foreign:
-        return unlike
-    devices = sorted({*predicted.devices, *actual.devices}, reverse=True)
-    pairs = {(predicted._row_of.get(d), actual._row_of.get(d)): d for d in devices}
-    for rows, device in pairs.items():
-        ours, theirs = (set(row.times if row else ()) for row in rows)
-        if ours != theirs:
+    if prediction.origin.foreign or recording.origin.foreign:
+        return Comparison(predicted, actual)
+    _check_same_plan(prediction, recording)
+    return Comparison(
+        _completed(predicted, recording.origin), _completed(actual, prediction.origin)
+    )
+
+
+def _completed(timeline: Timeline, other: Origin) -> Timeline:
+    data = data_of(timeline).completed_by(other)
+    return timeline if data is data_of(timeline) else Timeline(data)
+
+
+def _check_same_plan(prediction: TimelineData, recording: TimelineData) -> None:
+    devices = sorted({*prediction.row_of, *recording.row_of}, reverse=True)
+    first_device = {(prediction.row_of.get(d), recording.row_of.get(d)): d for d in devices}
+    for rows, device in first_device.items():
+        predicted, recorded = (set(row.times if row else ()) for row in rows)
+        if predicted != recorded:
             raise PiperError(
-                f"These timelines are of different plans: only one has {min(ours ^ theirs)} on "
-                f"device {device}.\nSimulate the plan that was launched."
+                f"These timelines are of different plans: only one has {min(predicted ^ recorded)} "
+                f"on device {device}.\nSimulate the plan that was launched."
             )
-    return Comparison(predicted._knowing(actual._origin), actual._knowing(predicted._origin))
 
 
 def _percent(difference: Difference) -> str:
@@ -176,24 +195,28 @@ def _paired(predicted: Mapping[str, float], actual: Mapping[str, float]) -> dict
     }
 
 
+def _exposed(timeline: Timeline) -> dict[str, float]:
+    return {kind: overlap.exposed for kind, overlap in timeline.communication.items()}
+
+
+def _hidden(timeline: Timeline) -> dict[str, float]:
+    return {kind: overlap.hidden for kind, overlap in timeline.communication.items()}
+
+
 def _durations(timeline: Timeline) -> dict[str, float]:
     seconds: dict[str, float] = defaultdict(float)
     devices: dict[str, int] = defaultdict(int)
-    for row in timeline._rows:
+    for row in data_of(timeline).rows:
         for id, (start, end) in row.times.items():
             seconds[id] += (end - start) * len(row.devices)
             devices[id] += len(row.devices)
     return {id: total / devices[id] for id, total in seconds.items()}
 
 
-def _kind(tags: Tags) -> str:
-    return str(tags["PASS" if tags["KIND"] == "compute" else "KIND"])
-
-
 def _totals(timeline: Timeline) -> dict[str, float]:
     seconds: dict[str, float] = defaultdict(float)
-    for row in timeline._rows:
-        share = len(row.devices) / len(timeline._row_of)
+    for row in data_of(timeline).rows:
+        share = len(row.devices) / len(data_of(timeline).row_of)
         for node, duration in zip(row.nodes, (row.end - row.start).tolist(), strict=True):
             seconds[node.activity] += duration * share
     computing = {kind: seconds.pop(kind) for kind in (*PASSES, "update") if kind in seconds}
@@ -206,7 +229,9 @@ def _along_path(timeline: Timeline) -> dict[str, float]:
     for event in timeline.critical_path:
         if event.start > reached:
             seconds[OVERHEAD] += event.start - reached
-        if event.end > (start := max(reached, event.start)):
-            seconds[_kind(event.tags)] += event.end - start
+        start = max(reached, event.start)
+        if event.end > start:
+            activity = event.tags["PASS" if event.tags["KIND"] == "compute" else "KIND"]
+            seconds[str(activity)] += event.end - start
         reached = max(reached, event.end)
     return seconds

@@ -1,19 +1,18 @@
 """Why a step took as long as it did: what each wait was a wait for."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from piper.costs.symmetry import Sites
 from piper.graph import Graph, ir_of
-from piper.plan import programs_of
-from piper.simulation.event_graph import EventGraph
-from piper.timelines.tracks import Row
-
-if TYPE_CHECKING:
-    from piper.plan import Plan
-    from piper.timelines.timeline import Timeline
+from piper.ir.nodes import Node
+from piper.plan import Plan, programs_of
+from piper.simulation.event_graph import EventGraph, Showing, Vertex
+from piper.timelines.launch_holds import Hold
+from piper.timelines.tracks import ByRow, Row
 
 ELSEWHERE, OVERHEAD = "other devices", "overhead"
 HELD = "held behind "
@@ -38,36 +37,52 @@ class Findings(NamedTuple):
     path: Sequence[tuple[int, str]] | None = None
     """The critical path's devices and nodes."""
     shapes: Mapping[str, str] = {}
-    """By node: those of its values."""
+    """By node: the shapes of its values."""
     pairs: Mapping[str, str] = {}
-    """By node: equal for the members of one `together`."""
+    """By node: a label that is equal for the members of one `together`."""
     mfu: float | None = None
 
 
-def explain(timeline: "Timeline", plan: "Plan") -> Findings:
-    laid, pairs = _Overlay(timeline, plan), ir_of(plan.graph).dag.constraints.pairs
-    path = list(laid.critical_path())[::-1]
-    return Findings(_joined(laid.gaps()), path, _shapes(plan.graph), pairs, timeline.mfu)
+def explain(
+    plan: Plan,
+    row_of: Mapping[int, Row],
+    holds: Mapping[tuple[int, str], Hold],
+    host_computes: bool,
+    step_time: float,
+) -> Findings:
+    """The gaps and the critical path of a step, by what its plan says waits for what."""
+    overlay = _Overlay(plan, row_of, holds, host_computes)
+    return Findings(
+        _joined(overlay.gaps(step_time)),
+        list(overlay.critical_path())[::-1],
+        _shapes(plan.graph),
+        ir_of(plan.graph).dag.constraints.pairs,
+    )
 
 
-def guess(timeline: "Timeline") -> Findings:
-    """With no plan, a gap goes to the communication that is then under way on the same device."""
-    step_time = timeline.step_time
-    return Findings(_joined(gap for row in timeline._rows for gap in _beside(row, step_time)))
+def guess(rows: Sequence[Row], step_time: float) -> Findings:
+    """The gaps of a step with no plan: each goes to the communication that is then under way."""
+    return Findings(_joined(gap for row in rows for gap in _guessed_gaps(row, step_time)))
 
 
-def _beside(row: Row, step_time: float) -> Iterator[Gap]:
+def _guessed_gaps(row: Row, step_time: float) -> Iterator[Gap]:
+    """Where several kinds are under way, the last by name is the cause. A copy yields to all."""
     moments = np.unique(np.concatenate([[0.0, step_time], row.start, row.end]))
     starts, ends = moments[:-1], moments[1:]
-    kinds = sorted(set(row.kinds.tolist()) - {"compute", "update"}, key=lambda k: (k != "copy", k))
-    causes = np.zeros(len(starts), dtype=int)
-    for number, chosen in enumerate([*([kind] for kind in kinds), ["compute", "update"]], 1):
-        begun, ended = (np.searchsorted(each, starts, "right") for each in row.during(*chosen))
-        causes[begun > ended] = number
-    names = [OVERHEAD, *kinds]
-    for cause, start, end in zip(causes.tolist(), starts.tolist(), ends.tolist(), strict=True):
-        if cause < len(names):
-            yield Gap(row.devices[0], names[cause], start, end)
+
+    def under_way(*kinds: str) -> NDArray[np.bool_]:
+        begun, ended = (np.searchsorted(times, starts, "right") for times in row.during(*kinds))
+        return begun > ended
+
+    causes = np.full(len(starts), OVERHEAD, dtype=object)
+    communication = set(row.kinds.tolist()) - {"compute", "update"}
+    for kind in sorted(communication, key=lambda kind: (kind != "copy", kind)):
+        causes[under_way(kind)] = kind
+    idle = ~under_way("compute", "update")
+    for cause, start, end in zip(
+        causes[idle], starts[idle].tolist(), ends[idle].tolist(), strict=True
+    ):
+        yield Gap(row.devices[0], cause, start, end)
 
 
 def _joined(gaps: Iterator[Gap]) -> list[Gap]:
@@ -86,92 +101,112 @@ def _continues(first: Gap, second: Gap) -> bool:
 
 
 def _shapes(graph: Graph) -> dict[str, str]:
-    """As in the example batch."""
-    trace = ir_of(graph).trace
+    """By node: the shapes of what it takes and gives, for the example batch."""
+    ir = ir_of(graph)
+    trace = ir.trace
 
     def listed(values: Sequence[int]) -> str:
         return ", ".join(str(trace.values[value]) for value in values)
 
     regions = [f"({listed(each.inputs)}) -> ({listed(each.outputs)})" for each in trace.regions]
-    found = {}
-    for id, action in ir_of(graph).dag.actions.items():
-        if array := action.array or (action.like and trace.values[action.like.value]):
-            found[id] = str(array)
-        elif action.node.region is not None and not action.node.communicates:
-            found[id] = regions[action.node.region]
-    return found
+    shapes = {}
+    for node_id, op in ir.dag.actions.items():
+        if array := op.array or (op.like and trace.values[op.like.value]):
+            shapes[node_id] = str(array)
+        elif op.node.region is not None and not op.node.communicates:
+            shapes[node_id] = regions[op.node.region]
+    return shapes
+
+
+class _Observed(NamedTuple):
+    """The node that ends with some vertex, as it ran on the device where it ended last."""
+
+    node: Node
+    device: int
+    start: float
+    end: float
 
 
 class _Overlay:
-    """Lays a timeline, predicted or actual, over the network of its plan."""
+    """A timeline, predicted or actual, laid over the event graph of its plan.
 
-    def __init__(self, timeline: "Timeline", plan: "Plan") -> None:
-        self._sites = sites = Sites(plan.graph, timeline._topology)
-        self._network = EventGraph(
-            plan.graph, programs_of(plan), sites, timeline._origin.host_computes
-        )
-        self._rows = [timeline._row_of[devices[0]] for devices in sites.classes]
-        self._step_time, self._graph, self._hold = timeline.step_time, plan.graph, timeline._hold
-        vertices = self._network.vertices
-        times: dict[int, tuple[float, float]] = {}
-        self._shown_on: dict[int, int] = {}
-        for number, shown in enumerate(self._network.shown):
+    Vertices go by their numbers in that graph.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        row_of: Mapping[int, Row],
+        holds: Mapping[tuple[int, str], Hold],
+        host_computes: bool,
+    ) -> None:
+        sites = Sites(plan.graph, ByRow(row_of))
+        event_graph = EventGraph(plan.graph, programs_of(plan), sites, host_computes)
+        self._graph, self._row_of, self._holds = plan.graph, row_of, holds
+        self._shown: dict[Row, list[Showing]] = {}
+        self._observed: dict[int, _Observed] = {}
+        for (device, *_), shown in zip(sites.classes, event_graph.shown, strict=True):
+            self._shown[row_of[device]] = shown
             for showing in shown:
-                last, (start, end) = showing.last, self._rows[number].times[showing.node.id]
-                if last not in times or end > times[last][1]:
-                    times[last], self._shown_on[last] = (start, end), number
-        self._times = times
-        # A join passes on the last of what it needs, so that only nodes are ever blamed.
-        self._latest: list[int | None] = []
-        self._blocker: list[int | None] = []
-        for at, vertex in enumerate(vertices):
+                start, end = row_of[device].times[showing.node.id]
+                known = self._observed.get(showing.last)
+                if known is None or end > known.end:
+                    self._observed[showing.last] = _Observed(showing.node, device, start, end)
+        self._blocker = self._find_blockers(event_graph.vertices)
+        self._last = max(self._observed, key=self._by_end)
+
+    def _by_end(self, vertex: int) -> tuple[float, int]:
+        return self._observed[vertex].end, vertex
+
+    def _find_blockers(self, vertices: Sequence[Vertex]) -> list[int | None]:
+        """For each vertex: the last to end of the nodes that it waited for.
+
+        A join passes on its own blocker, so that only nodes are ever blamed.
+        """
+        blockers: list[int | None] = []
+        passed_on: list[int | None] = []
+        for number, vertex in enumerate(vertices):
             needs = vertices[vertex.needs[0]].needs if vertex.role == "arrive" else vertex.needs
-            nodes = [each for need in needs if (each := self._latest[need]) is not None]
-            self._blocker.append(max(nodes, key=self._rank, default=None))
-            self._latest.append(at if at in times else self._blocker[at])
-        self._last = max(times, key=self._rank)
+            awaited = [each for each in map(passed_on.__getitem__, needs) if each is not None]
+            blockers.append(max(awaited, key=self._by_end, default=None))
+            passed_on.append(number if number in self._observed else blockers[number])
+        return blockers
 
-    def _rank(self, at: int) -> tuple[float, int]:
-        return self._times[at][1], at
-
-    def _chain(self, at: int | None) -> Iterator[int]:
-        """A vertex, the one that it waited for, and so on back to the start."""
-        while at is not None:
-            yield at
-            at = self._blocker[at]
+    def _chain(self, vertex: int | None) -> Iterator[_Observed]:
+        """A vertex's node, the one that it waited for, and so on back to the start."""
+        while vertex is not None:
+            yield self._observed[vertex]
+            vertex = self._blocker[vertex]
 
     def critical_path(self) -> Iterator[tuple[int, str]]:
         """Backwards: a device, and a node's id."""
-        for at in self._chain(self._last):
-            node = self._network.vertices[at].node
-            assert node
-            yield self._sites.classes[self._shown_on[at]][0], node.id
+        return ((observed.device, observed.node.id) for observed in self._chain(self._last))
 
-    def gaps(self) -> Iterator[Gap]:
-        """Each gap in a device's compute goes to whatever was then under way on the way to its end."""
-        for row, shown in dict(zip(self._rows, self._network.shown, strict=True)).items():
-            since = 0.0
-            kernels = [each.last for each in shown if not each.node.communicates]
-            gaps = [(self._blocker[at], *self._times[at]) for at in kernels]
-            for awaited, until, end in (*gaps, (self._last, self._step_time, self._step_time)):
-                yield from reversed(list(self._blame(row.devices[0], awaited, since, until)))
-                since = max(since, end)
+    def gaps(self, step_time: float) -> Iterator[Gap]:
+        """The gaps in compute, each blamed on whatever was then under way on the way to its end."""
+        for row, shown in self._shown.items():
+            device, since = row.devices[0], 0.0
+            for vertex in (showing.last for showing in shown if not showing.node.communicates):
+                kernel = self._observed[vertex]
+                parts = list(self._blame(device, self._blocker[vertex], since, kernel.start))
+                yield from reversed(parts)
+                since = max(since, kernel.end)
+            yield from reversed(list(self._blame(device, self._last, since, step_time)))
 
     def _blame(self, device: int, awaited: int | None, since: float, until: float) -> Iterator[Gap]:
         """The parts of one gap, from its end backwards."""
-        for at in self._chain(awaited):
+        for observed in self._chain(awaited):
             if until <= since:
                 return
-            start, end = (min(until, max(since, each)) for each in self._times[at])
-            node = self._network.vertices[at].node
-            assert node
+            node = observed.node
+            start, end = (min(until, max(since, time)) for time in (observed.start, observed.end))
             if end < until:
                 yield Gap(device, OVERHEAD, end, until)
             if start < end:
                 yield Gap(device, node.kind if node.communicates else ELSEWHERE, start, end)
             until = start
-            if hold := self._hold(self._sites.classes[self._shown_on[at]][0], node.id):
-                ready = max(since, self._times[at][0] - hold.seconds)
+            if hold := self._holds.get((self._row_of[observed.device].devices[0], node.id)):
+                ready = max(since, observed.start - hold.seconds)
                 if ready < until:
                     cause = HELD + self._graph[hold.behind].kind
                     yield Gap(device, cause, ready, until, hold.behind)

@@ -30,9 +30,9 @@ def find_holds(launches: Mapping[int, Sequence[Launch]]) -> dict[tuple[int, str]
     """The holds, by device and node. `launches` has each device's in the order of its program."""
     ready: dict[Hashable, float] = defaultdict(float)
     awaited: dict[Hashable, Launch] = {}  # of each meeting: the last to get ready, up to its own
-    for own in launches.values():
+    for program in launches.values():
         latest: Launch | None = None
-        for launch in own:
+        for launch in program:
             if latest is None or launch.ready >= latest.ready:
                 latest = launch
             ready[launch.meeting] = max(ready[launch.meeting], launch.ready)
@@ -40,8 +40,8 @@ def find_holds(launches: Mapping[int, Sequence[Launch]]) -> dict[tuple[int, str]
                 awaited[launch.meeting] = latest
 
     holds = {}
-    for device, own in launches.items():
-        for launch in own:
+    for device, program in launches.items():
+        for launch in program:
             holder = awaited[launch.meeting]
             seconds = holder.ready - ready[launch.meeting]
             if seconds > holder.ready * ROUNDING:

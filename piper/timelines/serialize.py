@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -14,20 +14,20 @@ from piper.ir.nodes import Node, interned
 from piper.ir.tags import KINDS, PASSES, Tags
 from piper.simulation.memory import Memory
 from piper.timelines.critical_path import ELSEWHERE, HELD, OVERHEAD, Findings, Gap
+from piper.timelines.data import Counter, Details, KernelEvent, Origin, TimelineData
 from piper.timelines.launch_holds import Hold
-from piper.timelines.timeline import Counter, Details, Kernel, Origin, Timeline
 from piper.timelines.tracks import Span
 from piper.util import io, json_schema
 from piper.util.json_schema import AMOUNT, FLAG, INDEX, NUMBER, TEXT, Maybe, Rule, Values
 from piper.util.limits import LARGEST_AMOUNT, bulk
 
 FORMAT, VERSION = "piper timeline", 2
-_PLAIN = ("id", "stream", "source", "region", "microbatch", "nbytes", "keeps", "label")
+_NODE_FIELDS = ("id", "stream", "source", "region", "microbatch", "nbytes", "keeps", "label")
 
 _TAG = Rule("a tag's value", lambda value: type(value) in (int, str))
 _ANY_FLOAT = Rule("a number", lambda value: type(value) is float or NUMBER.holds(value))
 _BYTES = Rule("a number of bytes", lambda value: type(value) is int and abs(value) < 2**63)
-_FORM = {
+_SCHEMA = {
     "label": TEXT,
     "mfu": Maybe(NUMBER),
     "origin": {"host_computes": FLAG, "target": TEXT, "foreign": FLAG},
@@ -74,17 +74,17 @@ class _Table(dict[T, int], Generic[T]):
 
 
 @bulk
-def save(timeline: Timeline, path: str | os.PathLike[str]) -> Path:
-    nodes = {node.id: node for row in timeline._rows for node in row.nodes}
-    numbers = {id: at for at, id in enumerate(nodes)}
+def save(data: TimelineData, path: str | os.PathLike[str]) -> Path:
+    nodes = {node.id: node for row in data.rows for node in row.nodes}
+    numbers = {id: number for number, id in enumerate(nodes)}
     meshes, lanes, memories = _Table[tuple[int, ...]](), _Table[Lane](), _Table[Memory]()
-    origin, details, findings = timeline._origin, timeline._details, timeline._findings
+    origin, details, findings = data.origin, data.details, data.findings
     contents: dict[str, Any] = {
-        "label": timeline._label,
-        "mfu": timeline.mfu,
+        "label": data.label,
+        "mfu": data.mfu,
         "origin": {name: getattr(origin, name) for name in ("host_computes", "target", "foreign")},
         "nodes": [
-            {name: getattr(node, name) for name in (*_PLAIN, "tags", "weights")}
+            {name: getattr(node, name) for name in (*_NODE_FIELDS, "tags", "weights")}
             | {"meshes": [meshes[mesh] for mesh in node.meshes]}
             for node in nodes.values()
         ],
@@ -97,17 +97,17 @@ def save(timeline: Timeline, path: str | os.PathLike[str]) -> Path:
                 "start": row.start.tolist(),
                 "end": row.end.tolist(),
             }
-            for row in timeline._rows
+            for row in data.rows
         ],
-        "memory": [[device, memories[each]] for device, each in timeline.memory.items()],
+        "memory": [[device, memories[each]] for device, each in data.memory.items()],
         "waits": [[*key, seconds] for key, seconds in details.waits.items()],
         "host": [[*key, seconds] for key, seconds in details.host.items()],
         "holds": [[*key, *hold] for key, hold in details.holds.items()],
         "kernels": details.kernels,
         "counters": [
-            [device, name, each.times.tolist(), each.values.tolist()]
-            for device, own in details.counters.items()
-            for name, each in own.items()
+            [device, name, counter.times.tolist(), counter.values.tolist()]
+            for device, counters in details.counters.items()
+            for name, counter in counters.items()
         ],
         "gaps": findings.gaps,
         "path": findings.path,
@@ -117,26 +117,26 @@ def save(timeline: Timeline, path: str | os.PathLike[str]) -> Path:
     contents["lanes"] = [[stream, direction, meshes[peer]] for stream, direction, peer in lanes]
     contents["meshes"] = list(meshes)
     contents["memories"] = [
-        [each.times.tolist(), {name: sizes.tolist() for name, sizes in each.categories.items()}]
-        for each in memories
+        [memory.times.tolist(), {name: sizes.tolist() for name, sizes in memory.categories.items()}]
+        for memory in memories
     ]
     text = json.dumps({"format": FORMAT, "version": VERSION, **contents}, separators=(",", ":"))
     return io.write(path, text.encode())
 
 
 @bulk
-def load(path: str | os.PathLike[str]) -> Timeline:
+def load(path: str | os.PathLike[str]) -> TimelineData:
     return from_json(io.read_json(path), path)
 
 
 @bulk
-def from_json(contents: object, path: str | os.PathLike[str]) -> Timeline:
+def from_json(contents: object, path: str | os.PathLike[str]) -> TimelineData:
     if isinstance(contents, dict) and "traceEvents" in contents:
         raise PiperError(f"{path} is a profiler's trace.\nRead it with Timeline.from_trace.")
-    own = io.checked(_migrated(contents), path, FORMAT, VERSION)
+    stored = io.checked(_migrated(contents), path, FORMAT, VERSION)
     try:
-        json_schema.check(own, _FORM)
-        return _timeline(own)
+        json_schema.check(stored, _SCHEMA)
+        return _data(stored)
     except (LookupError, TypeError, ValueError, AttributeError, PiperError) as error:
         raise PiperError(f"{path} is damaged: {type(error).__name__}: {error}") from error
 
@@ -148,17 +148,17 @@ def _migrated(contents: object) -> object:
     return contents
 
 
-def _timeline(own: dict[str, Any]) -> Timeline:
-    meshes = [interned(tuple(mesh)) for mesh in own["meshes"]]
-    lanes = [Lane(stream, direction, meshes[peer]) for stream, direction, peer in own["lanes"]]
+def _data(stored: dict[str, Any]) -> TimelineData:
+    meshes = [interned(tuple(mesh)) for mesh in stored["meshes"]]
+    lanes = [Lane(stream, direction, meshes[peer]) for stream, direction, peer in stored["lanes"]]
     nodes = [
         Node(
-            tags=Tags(each["tags"], KIND=each["tags"]["KIND"]),
-            meshes=tuple(meshes[at] for at in each["meshes"]),
-            weights=tuple(each["weights"]),
-            **{name: each[name] for name in _PLAIN},
+            tags=Tags(entry["tags"], KIND=entry["tags"]["KIND"]),
+            meshes=tuple(meshes[number] for number in entry["meshes"]),
+            weights=tuple(entry["weights"]),
+            **{name: entry[name] for name in _NODE_FIELDS},
         )
-        for each in own["nodes"]
+        for entry in stored["nodes"]
     ]
 
     def spans(row: dict[str, Any]) -> Iterable[Span]:
@@ -172,35 +172,57 @@ def _timeline(own: dict[str, Any]) -> Timeline:
             _check_lane(nodes[node], lanes[lane], last_replica)
             yield Span(nodes[node], lanes[lane], start, end)
 
-    waits, host = ({(d, id): float(s) for d, id, s in own[name]} for name in ("waits", "host"))
-    holds = {(d, id): Hold(float(seconds), behind) for d, id, seconds, behind in own["holds"]}
+    memories = [Memory(*entry) for entry in stored["memories"]]
+    data = TimelineData(
+        str(stored["label"]),
+        [(tuple(row["devices"]), row["replicas"], spans(row)) for row in stored["rows"]],
+        Origin(**stored["origin"], findings=_findings(stored, nodes)),
+        {device: memories[number] for device, number in stored["memory"]},
+        _details(stored, nodes),
+    )
+    _check_references(data)
+    return data
+
+
+def _details(stored: dict[str, Any], nodes: Sequence[Node]) -> Details:
+    waits, host = ({(d, id): float(s) for d, id, s in stored[name]} for name in ("waits", "host"))
+    holds = {(d, id): Hold(float(seconds), behind) for d, id, seconds, behind in stored["holds"]}
     if strangers := {hold.behind for hold in holds.values()} - {node.id for node in nodes}:
         raise ValueError(f"a launch is held behind {strangers.pop()!r}, which is no node")
-    details = Details(waits, [Kernel(*each) for each in own["kernels"]], {}, host, holds)
-    for device, name, *series in own["counters"]:
-        if not series[0]:
+    counters: dict[int, dict[str, Counter]] = {}
+    for device, name, times, values in stored["counters"]:
+        if not times:
             raise ValueError(f"the counter {name} has no readings")
-        details.counters.setdefault(device, {})[name] = Counter(*np.array(series, dtype=float))
-    path = own["path"] and [(device, id) for device, id in own["path"]]
-    gaps, mfu = [Gap(*each) for each in own["gaps"]], own["mfu"] and float(own["mfu"])
+        counters.setdefault(device, {})[name] = Counter(*np.array([times, values], dtype=float))
+    return Details(
+        waits, [KernelEvent(*entry) for entry in stored["kernels"]], counters, host, holds
+    )
+
+
+def _findings(stored: dict[str, Any], nodes: Sequence[Node]) -> Findings:
+    path = stored["path"] and [(device, id) for device, id in stored["path"]]
+    gaps, mfu = [Gap(*each) for each in stored["gaps"]], stored["mfu"] and float(stored["mfu"])
     json_schema.check(list(map(list, gaps)), [(INDEX, TEXT, NUMBER, NUMBER, TEXT)], ("gaps",))
-    findings = Findings(gaps, path, dict(own["shapes"]), dict(own["pairs"]), mfu)
     kinds = {*(node.activity for node in nodes), *(gap.cause.removeprefix(HELD) for gap in gaps)}
     if unknown := kinds - {*KINDS, *PASSES, "copy", "collective", ELSEWHERE, OVERHEAD}:
         raise ValueError(f"{unknown.pop()!r} is no kind of work")
-    memories = [Memory(*each) for each in own["memories"]]
-    timeline = Timeline(
-        str(own["label"]),
-        [(tuple(row["devices"]), row["replicas"], spans(row)) for row in own["rows"]],
-        Origin(**own["origin"], findings=findings),
-        {device: memories[at] for device, at in own["memory"]},
-        details,
-    )
-    if len(timeline.devices) > len(set(timeline.devices)):
+    return Findings(gaps, path, dict(stored["shapes"]), dict(stored["pairs"]), mfu)
+
+
+def _check_references(data: TimelineData) -> None:
+    """What refers to a device or a node that is not there fails now, and not in some later view."""
+    if not data.rows:
+        raise ValueError("it has no rows")
+    if sum(len(row.devices) for row in data.rows) > len(data.row_of):
         raise ValueError("a device is in two rows")
-    # What refers to a device or a node that is not there fails now, and not in some later view.
-    _ = timeline.step_time, timeline.idle, path and timeline.critical_path
-    return timeline
+    for gap in data.findings.gaps:
+        if gap.device not in data.row_of:
+            raise ValueError(f"a gap is on device {gap.device}, which has no row")
+    for device, node_id in data.findings.path or ():
+        if device not in data.row_of or node_id not in data.row_of[device].times:
+            raise ValueError(
+                f"the critical path has {node_id!r} on device {device}, and no row has"
+            )
 
 
 def _check_lane(node: Node, lane: Lane, last_replica: int) -> None:

@@ -1,4 +1,4 @@
-"""A timeline's columns: what some devices have in common."""
+"""The rows of a timeline: the spans that some devices have in common."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
@@ -16,6 +16,8 @@ Intervals = tuple[NDArray[np.float64], NDArray[np.float64]]
 
 
 class Span(NamedTuple):
+    """One node on one lane, from its start to its end."""
+
     node: Node
     lane: Lane
     start: float
@@ -73,6 +75,8 @@ class Row:
 
 
 class ByRow(Topology):
+    """The topology in which devices are alike if they share a row."""
+
     def __init__(self, rows: Mapping[int, Row]) -> None:
         self._rows = rows
 

@@ -9,6 +9,7 @@ import piper
 from piper import chain, place, recipe, replicate, where
 from piper.costs import Cluster, Connection, Device, Fixed, Roofline
 from piper.costs.cluster import Wiring
+from piper.timelines.timeline import data_of
 
 # A synthetic pass is 1e10 FLOPs, and so takes 1 s. Communication takes 20 of the 100 SMs.
 TOY = Device("toy", {"bfloat16": 1e10}, bandwidth=1e30, memory=2**30, sms=100)
@@ -116,7 +117,7 @@ def test_a_slow_device_holds_up_its_replicas():
     assert timeline.step_time == pytest.approx(12) and timeline.slowest_device == 37
     assert [e.device for e in timeline.critical_path[:2]] == [37, 37]
     assert timeline.idle == pytest.approx({"other devices": 9 * 63 / 64})
-    assert len(timeline._rows) == 2
+    assert len(data_of(timeline).rows) == 2
 
 
 class EachAlone(Roofline):
@@ -145,7 +146,7 @@ def test_one_device_of_each_class_stands_for_all(options, layout):
     graph = piper.synthetic(4, boundary_bytes=150, weight_bytes=512)
     plan = piper.compile(graph, strategy)
     few, all_ = (piper.simulate(plan, toy(kind, **options)) for kind in (Roofline, EachAlone))
-    assert len(few._rows) < len(all_._rows) == 16
+    assert len(data_of(few).rows) < len(data_of(all_).rows) == 16
     ends = [{(e.node, e.device): e.end for e in each.events} for each in (few, all_)]
     assert ends[0] == pytest.approx(ends[1])
 
@@ -153,7 +154,7 @@ def test_one_device_of_each_class_stands_for_all(options, layout):
 def test_replicas_add_nothing_to_simulate():
     strategy = recipe(4, 256, microbatches=4, over="LAYER")
     timeline = predict(strategy, Roofline(Cluster.h100()), layers=4, weight_bytes=2**20)
-    assert len(timeline._rows) == 4 and len(timeline.peak_memory) == 4 * 256
+    assert len(data_of(timeline).rows) == 4 and len(timeline.peak_memory) == 4 * 256
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,8 @@ import pytest
 import piper
 from piper import recipe, where
 from piper.costs import Cluster, Fixed, Replay, Roofline
-from piper.timelines.timeline import Timeline
+from piper.timelines.data import TimelineData
+from piper.timelines.timeline import Timeline, data_of
 from piper.timelines.tracks import Span
 
 COSTS = Fixed(1, 1, 1, latency=0.25)
@@ -24,12 +25,12 @@ def pipeline(stages=2, microbatches=1, costs=COSTS, **options):
 def as_recorded(timeline, stretch=lambda seconds: seconds):
     """As workers report it: device by device, and with no plan."""
     rows = []
-    for row in timeline._rows:
+    for row in data_of(timeline).rows:
         spans = list(map(Span, row.nodes, row.lanes, stretch(row.start), stretch(row.end)))
         rows += [
             ([d], [replica], spans) for d, replica in zip(row.devices, row.replicas, strict=True)
         ]
-    return Timeline("actual", rows)
+    return Timeline(TimelineData("actual", rows))
 
 
 def test_one_microbatch_goes_there_and_back():

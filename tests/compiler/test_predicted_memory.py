@@ -6,7 +6,8 @@ import pytest
 import piper
 from piper import Memory, recipe
 from piper.costs import Fixed
-from piper.timelines.timeline import Timeline
+from piper.timelines.data import TimelineData
+from piper.timelines.timeline import Timeline, data_of
 
 COSTS = Fixed(1, 1, 1)
 
@@ -77,7 +78,7 @@ def test_the_limit_is_the_predicted_peak():
 
 def test_a_measured_series_stands_beside_the_predicted():
     predicted = predict(piper.synthetic(1, saved_bytes=902))
-    [row] = predicted._rows
+    [row] = data_of(predicted).rows
     rows = [
         (
             [0],
@@ -85,10 +86,12 @@ def test_a_measured_series_stands_beside_the_predicted():
             list(map(piper.timelines.timeline.Span, row.nodes, row.lanes, row.start, row.end)),
         )
     ]
-    assert Timeline("actual", rows).peak_memory == {}
+    assert Timeline(TimelineData("actual", rows)).peak_memory == {}
     memory = Memory([0, 1, 2], {"weights": [10, 10, 10], "other": [0, 990, 5]})
     assert (memory.peak_time, memory.at_peak) == (1, {"weights": 10, "other": 990})
-    comparison = piper.compare(predicted, Timeline("actual", rows, memory={0: memory}))
+    comparison = piper.compare(
+        predicted, Timeline(TimelineData("actual", rows, memory={0: memory}))
+    )
     assert comparison.peak_memory[0].error == pytest.approx(-0.09, abs=0.005)
     assert "peak memory" in str(comparison)
     for times, categories in [([1, 0], {"other": [1, 1]}), ([0], {"other": []}), ([0], {"x": [1]})]:

@@ -4,7 +4,8 @@ import numpy as np
 
 import piper
 from piper.costs import Fixed
-from piper.timelines.timeline import Counter, Details, Kernel, Timeline
+from piper.timelines.data import Counter, Details, KernelEvent, TimelineData
+from piper.timelines.timeline import Timeline, data_of
 from piper.timelines.tracks import Span
 
 ODD = '</title><script>alert("x")</script> \'a\\N&lt; $x$ 层 é\\'
@@ -24,8 +25,8 @@ def odd_plan():
 
 def recorded(plan, costs=Fixed(2, 1, 1, 0.5)):  # noqa: B008
     """As workers report it: device by device, with kernels, waits and counters."""
-    model, rows, details = piper.simulate(plan, costs), [], Details({}, [], {}, {})
-    for row in model._rows:
+    model, rows, details = piper.simulate(plan, costs), [], Details()
+    for row in data_of(model).rows:
         for device, replica in zip(row.devices, row.replicas, strict=True):
             rows.append(([device], [replica], list(map(Span._make, row.spans))))
             power = Counter(np.array([-0.01, 1.0, 2.0]), np.array([90.0, 300.5 + device, 95.0]))
@@ -33,11 +34,11 @@ def recorded(plan, costs=Fixed(2, 1, 1, 0.5)):  # noqa: B008
     for event in model.events:
         if event.name == "F 0":
             details.kernels.append(
-                Kernel("gemm", event.node, event.device, event.start, event.start + 1)
+                KernelEvent("gemm", event.node, event.device, event.start, event.start + 1)
             )
             details.kernels.append(
-                Kernel(ODD, event.node, event.device, event.end - 0.5, event.end + 9)
+                KernelEvent(ODD, event.node, event.device, event.end - 0.5, event.end + 9)
             )
         elif event.name == "recv F 0":
             details.waits[event.device, event.node] = 0.25
-    return Timeline("actual", rows, model._origin, model.memory, details)
+    return Timeline(TimelineData("actual", rows, data_of(model).origin, model.memory, details))

@@ -12,6 +12,7 @@ from piper.costs import Fixed
 from piper.ir.instructions import Receive
 from piper.plan import programs_of
 from piper.profiling.recording import Recording, Stamp, timeline_of
+from piper.timelines.timeline import data_of
 from piper.viz import to_pandas, to_perfetto
 from support.perfetto import read
 
@@ -90,7 +91,7 @@ def recorded(plan, timeline, kind, gather_end=4.0):
         issued = 0.0 if span.lane.direction == "from" else span.start
         return Stamp(span.node.id, span.lane, issued, span.end)
 
-    rows = {device: timeline._row_of[device] for device in plan.devices}
+    rows = {device: data_of(timeline).row_of[device] for device in plan.devices}
     recordings = {d: Recording(0.0, list(map(stamp, row.spans))) for d, row in rows.items()}
     return timeline_of(plan, recordings, dict.fromkeys(plan.devices, 0.0), kind)
 

@@ -12,6 +12,7 @@ import pytest
 import piper
 from piper import where
 from piper.costs import Fixed
+from piper.timelines.timeline import data_of
 from piper.util import progress
 from piper.viz import chart, dag, to_graphviz, to_pandas
 from piper.viz.charts import cells
@@ -115,9 +116,9 @@ def test_pairs_are_marked_and_a_large_chart_stays_small(tmp_path):
 
 
 def test_a_chart_does_not_fill_small_gaps_until_a_row_looks_busy():
-    row = piper.simulate(plan_of(piper.synthetic(400), pp=1, microbatches=1), Fixed(1, 1, 1))._rows[
-        0
-    ]
+    row = data_of(
+        piper.simulate(plan_of(piper.synthetic(400), pp=1, microbatches=1), Fixed(1, 1, 1))
+    ).rows[0]
     row.end = (row.start + row.end) / 2
     assert sum(cell.end - cell.start for cell in cells.computing(row, {}, slack=5)) == 600
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from piper.ir.tags import TagValue, common
 from piper.simulation.memory import Memory
-from piper.timelines.timeline import Timeline
+from piper.timelines.timeline import Timeline, data_of
 from piper.timelines.tracks import Row, Span
 from piper.util import printing
 from piper.viz.palette import spoken
@@ -121,11 +121,12 @@ def chosen_rows(timeline: Timeline, devices: Sequence[int] | None) -> list[tuple
     """Of very many, those at even distances and the slowest."""
     wanted = None if devices is None else set(devices)
     rows = [
-        (row, [d for d in row.devices if wanted is None or d in wanted]) for row in timeline._rows
+        (row, [d for d in row.devices if wanted is None or d in wanted])
+        for row in data_of(timeline).rows
     ]
     rows = sorted(((row, own) for row, own in rows if own), key=lambda each: min(each[1]))
     if wanted is not None or len(rows) <= MOST_ROWS:
         return rows
     kept = set(np.linspace(0, len(rows) - 1, MOST_ROWS - 1).round().astype(int).tolist())
-    slowest = timeline._row_of[timeline.slowest_device]
+    slowest = data_of(timeline).row_of[timeline.slowest_device]
     return [each for at, each in enumerate(rows) if at in kept or each[0] is slowest]

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from piper.errors import PiperError
-from piper.timelines.timeline import Timeline
+from piper.timelines.timeline import Timeline, data_of
 from piper.timelines.tracks import Row
 from piper.util import io, printing
 from piper.util.display import Displayed
@@ -125,8 +125,8 @@ class _Layout:
     def _panel(self, shown: Shown, rows: Sequence[tuple[Row, list[int]]]) -> None:
         timeline, label = shown.timeline, palette.printable(shown.label, 60)
         about = headline(timeline)
-        if self._chart._devices is None and len(rows) < len(timeline._rows):
-            about += f"; {len(rows)} of {len(timeline._rows):,} rows"
+        if self._chart._devices is None and len(rows) < len(data_of(timeline).rows):
+            about += f"; {len(rows)} of {len(data_of(timeline).rows):,} rows"
         self._add(Text(self._left, self._y + 15, label, 12, bold=True))
         self._y += 14 * (text_width(label, 12) + text_width(about, 10) + 10 > self._columns)
         self._add(Text(self._left + self._columns, self._y + 15, about, anchor="end"))
@@ -143,7 +143,7 @@ class _Layout:
         self._add(Box(self._left, top, timeline.step_time / pixel, _ROW, PAGE_INK, opacity=0.08))
         stages = dict.fromkeys(node.tags.get("PP") for node in row.nodes if node.kind == "compute")
         second = set(sorted(stages, key=lambda stage: (str(type(stage)), stage))[1::2])
-        for cell in self._fitted(cells.computing(row, timeline._findings.pairs, 2 * pixel)):
+        for cell in self._fitted(cells.computing(row, data_of(timeline).findings.pairs, 2 * pixel)):
             self._cell(cell, top, second, name)
         strip = self._fitted(cells.communicating(row, pixel))
         for cell in strip:
@@ -157,7 +157,7 @@ class _Layout:
         if self._chart._critical_path:
             self._legend["critical path"].add(palette.ACCENT)
             for event in timeline.critical_path:
-                if timeline._row_of[event.device] is row:
+                if data_of(timeline).row_of[event.device] is row:
                     width = event.duration / pixel
                     self._add(Box(self._x(event.start), top + _ROW - 3, width, 3, palette.ACCENT))
         self._y += _ROW + (_STRIP + 3 if strip else 2)

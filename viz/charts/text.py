@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from piper.timelines.timeline import data_of
 from piper.util import printing
 from piper.viz.charts import cells
 from piper.viz.charts.cells import Cell
@@ -34,7 +35,7 @@ def lettered(
         timeline, slack = each.timeline, seconds / columns / 2
         lines.append(f"{printable(each.label)}: {headline(timeline)}")
         for row, own in chosen:
-            work = cells.computing(row, timeline._findings.pairs, slack)
+            work = cells.computing(row, data_of(timeline).findings.pairs, slack)
             both = cells.at_columns([*cells.communicating(row, slack), *work], seconds, columns)
             used.update(_fill(cell) for cell in both if cell)
             lines.append(f"{group_name(own):{margin}} |{''.join(_letters(both))}|")

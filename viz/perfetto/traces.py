@@ -11,7 +11,8 @@ import numpy as np
 from piper.errors import PiperError
 from piper.ir.nodes import COMPUTE_STREAM, Node
 from piper.timelines.critical_path import OVERHEAD, Gap
-from piper.timelines.timeline import Counter, Kernel
+from piper.timelines.data import Counter, KernelEvent
+from piper.timelines.timeline import data_of
 from piper.timelines.tracks import Span
 from piper.util import io
 from piper.util.limits import bulk
@@ -62,7 +63,7 @@ def encoded(shown: Sequence[Shown]) -> bytes:
         source.overview(steps[source.label], paths.get(source.label))
     for devices in groups:
         group, device = packets.track(group_name(devices), root), devices[0]
-        present = [source for source in sources if device in source.timeline._row_of]
+        present = [source for source in sources if device in data_of(source.timeline).row_of]
         own = {source: source.streams(device) for source in present}
         computing = {name for each in own.values() for name, computes in each.items() if computes}
         others = {name for each in own.values() for name in each} - computing
@@ -112,7 +113,11 @@ class _Source:
 
     def __init__(self, packets: Packets, shown: Shown, first_of: Mapping[int, int]) -> None:
         self.label, self.timeline, self.offset = shown.label, shown.timeline, shown.offset
-        self._packets, self._first_of, self.findings = packets, first_of, shown.timeline._findings
+        self._packets, self._first_of, self.findings = (
+            packets,
+            first_of,
+            data_of(shown.timeline).findings,
+        )
         self._comparison = shown.comparison
         self._differences = shown.comparison.by_node if shown.comparison else {}
         self._gaps: dict[int, list[Gap]] = defaultdict(list)
@@ -120,7 +125,7 @@ class _Source:
         for gap in self.findings.gaps:
             if gap.cause != OVERHEAD or gap.end - gap.start >= least:
                 self._gaps[gap.device].append(gap)
-        self._kernels: dict[tuple[int, str], list[Kernel]] = defaultdict(list)
+        self._kernels: dict[tuple[int, str], list[KernelEvent]] = defaultdict(list)
         for kernel in self.timeline.kernels:
             self._kernels[kernel.device, kernel.node].append(kernel)
         self._described: dict[tuple[str, str], bytes] = {}
@@ -135,7 +140,7 @@ class _Source:
 
     def streams(self, device: int) -> dict[str, bool]:
         """Whether each has any compute."""
-        row, found = self.timeline._row_of[device], dict[str, bool]()
+        row, found = data_of(self.timeline).row_of[device], dict[str, bool]()
         used = set(zip(row.lanes, row.kinds.tolist(), strict=True))
         for lane, kind in used:
             name = lane.label(row.replica(device))
@@ -160,15 +165,19 @@ class _Source:
             path.slice(self.time(event.start), self.time(event.end), details)
 
     def slices(self, device: int, tracks: Mapping[str | None, Lanes]) -> None:
-        packets, row, place = self._packets, self.timeline._row_of[device], self._place(device)
-        replica, waits = row.replica(device), self.timeline._details.waits
+        packets, row, place = (
+            self._packets,
+            data_of(self.timeline).row_of[device],
+            self._place(device),
+        )
+        replica, waits = row.replica(device), data_of(self.timeline).details.waits
         by_lane = {lane: tracks[lane.label(replica)] for lane in set(row.lanes)}
         for span in row.spans:
             node, start, end = span.node, self.time(span.start), self.time(span.end)
             details = place + self._describe(span)
             if waited := waits.get((device, node.id)):
                 details += packets.arguments([("waited", waited)])
-            if hold := self.timeline._hold(device, node.id):
+            if hold := data_of(self.timeline).hold(device, node.id):
                 details += packets.arguments([("held", hold.seconds), ("held_behind", hold.behind)])
             if span.lane.direction == "to":
                 flows = [self._flows[node.id, each] for each in self._receivers(node)[device]]
@@ -187,7 +196,7 @@ class _Source:
             tracks[None].slice(self.time(gap.start), self.time(gap.end), details)
 
     def _nest(
-        self, track: int, kernels: Sequence[Kernel], since: int, end: int, place: bytes
+        self, track: int, kernels: Sequence[KernelEvent], since: int, end: int, place: bytes
     ) -> None:
         """Their clock is another, and NCCL's also wait for their peers, so they are cut to their node."""
         for kernel in kernels:
