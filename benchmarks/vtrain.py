@@ -20,6 +20,7 @@ from scipy.optimize import least_squares
 import piper
 from piper import chain, recipe, replicate, where
 from piper.costs import Cluster, Roofline
+from piper.costs.base import platform_of, pricing_of
 from piper.costs.symmetry import Sites
 from piper.plan import programs_of
 from piper.simulation.event_graph import EventGraph
@@ -117,11 +118,12 @@ def check_deepening():
 def predictor(run):
     """`error` as a function of the constants. What waits for what does not depend on them."""
     plan, costs = plan_of(run), costs_of(run, START)
-    sites = Sites(plan.graph, costs._topology)
-    vertices = EventGraph(plan.graph, programs_of(plan), sites, False, costs._stops_host).vertices
+    platform = platform_of(costs)
+    sites = Sites(plan.graph, platform.topology)
+    vertices = EventGraph(plan.graph, programs_of(plan), sites, False, platform.stops_host).vertices
 
     def predict(constants):
-        _, ends = schedule(vertices, costs_of(run, constants)._pricing(plan.graph))
+        _, ends = schedule(vertices, pricing_of(costs_of(run, constants), plan.graph))
         return max(ends) / run.seconds - 1
 
     return predict

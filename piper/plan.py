@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from piper.costs.base import Costs, check_costs, check_number
+from piper.costs.base import Costs, check_costs, platform_of, pricing_of
 from piper.costs.estimated import Estimated
 from piper.costs.symmetry import Sites
 from piper.directives.base import Directive, chain
@@ -19,6 +19,7 @@ from piper.lowering.list_scheduler import total_order
 from piper.lowering.validate import check_placement
 from piper.simulation.memory_limit import check_fit
 from piper.util import printing
+from piper.util.arguments import check_number
 from piper.util.display import Displayed
 from piper.util.limits import bulk
 from piper.util.progress import announced
@@ -84,7 +85,8 @@ def compile(
         check_number("memory_limit, the bytes that each device has,", memory_limit)
     graph = (chain() if strategy is None else chain(strategy))(graph)
     check_placement(ir_of(graph).strategy)
-    dag, price, sites = ir_of(graph).dag, costs._pricing(graph), Sites(graph, costs._topology)
+    platform, price = platform_of(costs), pricing_of(costs, graph)
+    dag, sites = ir_of(graph).dag, Sites(graph, platform.topology)
 
     def seconds(node: Node) -> float:
         """One order serves all replicas, so it is chosen for the slowest."""
@@ -96,9 +98,9 @@ def compile(
             shares[mesh].append(node)
     declarations = Declarations(ir_of(graph).trace, ir_of(graph).strategy, dag.flow)
     programs = tuple(project(dag, declarations, shares[mesh], mesh) for mesh in sorted(shares))
-    if not costs._host_computes:  # gloo has no launch order
-        programs = order_launches(graph, programs, sites, costs, price)
+    if not platform.host_computes:  # gloo has no launch order
+        programs = order_launches(graph, programs, sites, platform, price)
     verify(programs)
     if memory_limit is not None:
-        check_fit(graph, programs, costs._target, memory_limit)
+        check_fit(graph, programs, platform.target, memory_limit)
     return Plan(graph, programs, costs)

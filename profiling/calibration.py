@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from piper.costs.base import slowdown
-from piper.costs.estimated import estimate, kernels_run_by, weight_bytes
+from piper.costs.estimated import estimate
 from piper.costs.measured import (
     Handover,
     LinearFit,
@@ -19,6 +19,7 @@ from piper.costs.measured import (
     handing_over,
     model_of,
 )
+from piper.costs.workload import kernels_run_by, weight_bytes
 from piper.graph import ir_of
 from piper.plan import Plan
 from piper.timelines.timeline import Event, Timeline, data_of

@@ -10,11 +10,11 @@ import piper
 from piper import Directive, Graph
 from piper.autotune.results import Candidate, Candidates
 from piper.autotune.space import Point, Space
-from piper.costs.base import Costs, check_costs, check_number
+from piper.costs.base import Costs, check_costs
 from piper.errors import PiperError, StrategyError
 from piper.synthetic_model import is_synthetic
 from piper.util import printing
-from piper.util.arguments import positive
+from piper.util.arguments import check_number, positive
 from piper.util.limits import check_devices
 from piper.util.progress import working
 from piper.util.source_info import blame, origin_of

@@ -1,3 +1,4 @@
+from .base import Cost as Cost
 from .base import Costs as Costs
 from .cluster import Cluster as Cluster
 from .cluster import Connection as Connection

@@ -1,13 +1,19 @@
-"""What the compiler and the simulator ask of any cost model."""
+"""`Costs`, the base of all cost models, and how the compiler and the simulator read one.
 
-import math
+Users write `Costs.pricing`. Piper's other layers call `pricing_of` and `platform_of`.
+"""
+
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import NamedTuple
 
-from piper.costs.symmetry import Site, Topology
+import numpy as np
+
+from piper.costs.cluster import Device
+from piper.costs.symmetry import Distinct, Site, Topology
 from piper.errors import PiperError, SelectionError
 from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
@@ -15,41 +21,84 @@ from piper.ir.ops import Op
 from piper.ir.selectors import Selector, check_selector, no_match
 from piper.ir.streams import StreamConfig
 from piper.kernel_model.regions import Target
-from piper.util.limits import check_printable
+from piper.util.limits import LARGEST_AMOUNT, check_printable
 from piper.util.printing import brief
-
-if TYPE_CHECKING:
-    from piper.costs.cluster import Device
 
 H100_SMS = 132
 
 
 class Cost(NamedTuple):
-    """What one node takes, in seconds, if one of its groups has the hardware to itself."""
+    """What one node takes on one group of devices, if it has the hardware to itself."""
 
     busy: float
-    """How long it occupies its stream."""
+    """The seconds for which it occupies its stream."""
     latency: float = 0.0
-    """For a transfer: how much later its result arrives."""
+    """For a transfer: how many seconds later its result arrives. The stream is free by then."""
     launch: float = 0.0
-    """How long the host spends starting it. See `Costs._host_computes` and `_stops_host`."""
+    """The seconds that the host spends starting it."""
     loads: tuple[tuple[Hashable, float], ...] = ()
-    """The share that all its groups take of each link, core or other resource. Where the shares of
-    the nodes under way add up to more than 1, all of them slow down by that sum."""
+    """Pairs of a link, core or other resource, under any name, and the share that it takes of it.
+    Where the shares of the nodes under way add up to more than 1, all slow down by that sum."""
     share: float = 0.0
     """Of a device's compute: what communication takes away, or what a kernel can do without."""
 
     @property
     def seconds(self) -> float:
-        """Until its result has arrived. Its own groups may already overload a resource."""
+        """Until its result has arrived. Its own loads may already be too much for a resource."""
         return self.busy * max([1.0, *(load for _, load in self.loads)]) + self.latency
 
 
+GroupPricing = Callable[[Node, tuple[int, ...]], Cost]
+"""The cost of a node on one group of devices."""
+
 Pricing = Callable[[Node, Site], Cost]
+"""The cost of a node on groups of devices that are alike, with the loads of all of them."""
+
+
+@dataclass(frozen=True)
+class Platform:
+    """What a cost model says of the hardware, beside the costs of nodes."""
+
+    host_computes: bool = False
+    """Whether the thread that launches communication also does the compute, as on a CPU."""
+    stops_host: Callable[[Op], bool] | None = None
+    """Whose results a host that runs ahead of its GPU waits for. None if launches take no time."""
+    is_rough: bool = False
+    """Whether the costs only guess at the hardware, so that a plan should leave room for error."""
+    sms: int | None = H100_SMS
+    """A device's multiprocessors. None if a stream's budget of them has no effect."""
+    target: Target = "traced"
+    """Whose kernels the memory is predicted for."""
+    topology: Topology | None = None
+    """How devices and links differ. None if they do not."""
+    peak: Device | None = None
+    """The device whose peak rate MFU is measured against."""
 
 
 class Costs(ABC):
-    """The base of all cost models."""
+    """A cost model: how long each node takes. It guides `compile` and drives `simulate`.
+
+    To write one, subclass this or one of the built-in models, and define `pricing`:
+
+        class SlowLinks(Costs):
+            def pricing(self, graph):
+                def price(node, devices):
+                    return Cost(node.nbytes / 1e9 if node.communicates else 1e-3)
+
+                return price
+    """
+
+    uniform = False
+    """For a subclass that defines `pricing`: True promises that it gives all replicas the same
+    costs, so that only one of them has to be priced and simulated."""
+
+    @abstractmethod
+    def pricing(self, graph: Graph) -> GroupPricing:
+        """A function `price(node, devices)` that returns the `Cost` of any node of `graph`.
+
+        `devices` is one device for compute, the sender and the receiver for a transfer, and one
+        group for a collective. Piper itself slows the nodes of a stream that has a budget of SMs.
+        """
 
     def faster(self, selector: Selector, times: float) -> "Costs":
         """These costs, with the selected nodes `times` as fast. Below 1 is slower; `math.inf` is free.
@@ -67,65 +116,51 @@ class Costs(ABC):
             return _Faster(self._base, (*self._changes, change))
         return _Faster(self, (change,))
 
-    @property
-    def _host_computes(self) -> bool:
-        """Whether the thread that launches communication also does the compute, as on a CPU."""
-        return False
 
-    @property
-    def _is_rough(self) -> bool:
-        """Whether they only guess at the hardware, so that a plan should leave room for error."""
-        return False
-
-    @property
-    def _stops_host(self) -> Callable[[Op], bool] | None:
-        """If a host issues work ahead of its device, and that takes time: whose results it waits for."""
-        return None
-
-    @property
-    def _sms(self) -> int | None:
-        """Of the device, if it is a GPU."""
-        return H100_SMS
-
-    @property
-    def _target(self) -> Target:
-        """Whose kernels the memory is predicted for."""
-        return "traced"
-
-    @property
-    def _topology(self) -> Topology | None:
-        """None if all devices are alike, and all links."""
-        return None
-
-    @property
-    def _peak(self) -> "Device | None":
-        """What MFU is measured against."""
-        return None
+class BuiltInCosts(Costs):
+    """A cost model that knows its platform, and so can price groups that are alike all at once."""
 
     @abstractmethod
-    def _unlimited(self, graph: Graph) -> Pricing:
+    def _platform(self) -> Platform: ...
+
+    @abstractmethod
+    def _site_pricing(self, graph: Graph) -> Pricing:
         """As if no stream had a budget."""
 
-    def _pricing(self, graph: Graph) -> Pricing:
-        price = self._unlimited(graph)
+    def pricing(self, graph: Graph) -> GroupPricing:
+        price, site_of = self._site_pricing(graph), cache(Site.alone)
+        return lambda node, devices: price(node, site_of(tuple(devices)))
 
-        def within_budget(node: Node, site: Site) -> Cost:
-            cost, times = price(node, site), slowdown(graph, node, self._sms)
-            if times == 1:
-                return cost
-            loads = tuple((resource, load / times) for resource, load in cost.loads)
-            share = cost.share / times if node.communicates else 1 - 1 / times
-            return cost._replace(busy=cost.busy * times, loads=loads, share=share)
 
-        return within_budget if ir_of(graph).streams else price
+def platform_of(costs: Costs) -> Platform:
+    """The hardware that `costs` describe. A user's model has that of the class it extends."""
+    platform = costs._platform() if isinstance(costs, BuiltInCosts) else Platform()
+    if not _has_own_pricing(costs):
+        return platform
+    if not platform.host_computes and not platform.stops_host:  # so that `Cost.launch` counts
+        platform = replace(platform, stops_host=lambda op: False)
+    return platform if costs.uniform else replace(platform, topology=Distinct(platform.topology))
+
+
+def pricing_of(costs: Costs, graph: Graph) -> Pricing:
+    """The costs of the nodes of `graph`, within their streams' budgets."""
+    price, sms = _unbudgeted(costs, graph), platform_of(costs).sms
+
+    def within_budget(node: Node, site: Site) -> Cost:
+        cost, times = price(node, site), slowdown(graph, node, sms)
+        if times == 1:
+            return cost
+        loads = tuple((resource, load / times) for resource, load in cost.loads)
+        share = cost.share / times if node.communicates else 1 - 1 / times
+        return cost._replace(busy=cost.busy * times, loads=loads, share=share)
+
+    return within_budget if ir_of(graph).streams else price
 
 
 def slowdown(graph: Graph, node: Node, device_sms: int | None) -> float:
-    return (
-        ir_of(graph)
-        .streams.get(node.stream, StreamConfig())
-        .slowdown(node.communicates, device_sms)
-    )
+    """How many times as long `node` takes for the budget of its stream."""
+    stream = ir_of(graph).streams.get(node.stream, StreamConfig())
+    return stream.slowdown(node.communicates, device_sms)
 
 
 def check_costs(costs: object) -> Costs:
@@ -137,57 +172,95 @@ def check_costs(costs: object) -> Costs:
     return costs
 
 
-def check_number(what: str, value: object, may_be_zero: bool = False) -> None:
-    check_printable(value, PiperError)
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        if 0 < value < math.inf or (may_be_zero and value == 0):
-            return
-    wanted = "0 or more" if may_be_zero else "above 0"
-    raise PiperError(f"{what} is {value!r}.\nGive a finite number that is {wanted}.")
+def _has_own_pricing(costs: Costs) -> bool:
+    return type(costs).pricing is not BuiltInCosts.pricing
+
+
+def _unbudgeted(costs: Costs, graph: Graph) -> Pricing:
+    if isinstance(costs, BuiltInCosts) and not _has_own_pricing(costs):
+        return costs._site_pricing(graph)
+    model, price = type(costs).__name__, costs.pricing(graph)
+    if not callable(price):
+        raise PiperError(
+            f"{model}.pricing returned {brief(price)}.\nReturn a function price(node, devices)."
+        )
+
+    def checked(node: Node, site: Site) -> Cost:
+        devices = site.groups[0]
+        cost = price(node, devices)
+        if fault := _fault(cost, node):
+            raise PiperError(f"For {node.id} on devices {brief(list(devices))}, {model} {fault}")
+        loads = tuple((resource, float(load)) for resource, load in cost.loads)
+        seconds = float(cost.busy), float(cost.latency), float(cost.launch)
+        return Cost(*seconds, loads, float(cost.share))
+
+    return checked
+
+
+def _fault(cost: object, node: Node) -> str | None:
+    """What is wrong with a cost that a user's model has returned, if anything is."""
+    if not isinstance(cost, Cost):
+        return f"returned {brief(cost)}.\nReturn a piper.costs.Cost, as in Cost(busy=0.001)."
+    for name, seconds in (("busy", cost.busy), ("latency", cost.latency), ("launch", cost.launch)):
+        if not _is_amount(seconds):
+            return f"gave {name}={brief(seconds)}.\nGive a finite number of seconds, 0 or more."
+    if cost.latency and node.kind != "transfer":
+        return f"gave latency={cost.latency!r}, which only a transfer has.\nAdd it to busy."
+    if not _is_amount(cost.share) or cost.share >= 1:
+        return f"gave share={brief(cost.share)}.\nGive a number that is 0 or more, and below 1."
+    if not _are_loads(cost.loads):
+        return (
+            f"gave loads={brief(cost.loads)}.\nGive pairs of a resource's name and a share of it, "
+            "each resource once, as in loads=(('switch', 0.5),)."
+        )
+    return None
+
+
+def _is_amount(value: object) -> bool:
+    if isinstance(value, np.integer | np.floating):
+        value = float(value)
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        return False
+    return 0 <= value < LARGEST_AMOUNT
+
+
+def _are_loads(loads: object) -> bool:
+    if not isinstance(loads, Sequence):
+        return False
+    try:
+        shares = dict(loads)
+    except (TypeError, ValueError):
+        return False
+    return len(shares) == len(loads) and all(map(_is_amount, shares.values()))
 
 
 @dataclass(frozen=True, repr=False)
-class _Faster(Costs):
+class _Faster(BuiltInCosts):
+    """What `faster` returns: other costs, with some nodes' times divided."""
+
     _base: Costs
     _changes: tuple[tuple[Selector, float], ...]
 
-    @property
-    def _host_computes(self) -> bool:
-        return self._base._host_computes
+    def _platform(self) -> Platform:
+        return platform_of(self._base)
 
-    @property
-    def _stops_host(self) -> Callable[[Op], bool] | None:
-        return self._base._stops_host
-
-    @property
-    def _sms(self) -> None:
-        return None  # the base has applied the budgets
-
-    @property
-    def _target(self) -> Target:
-        return self._base._target
-
-    @property
-    def _topology(self) -> Topology | None:
-        return self._base._topology
-
-    @property
-    def _peak(self) -> "Device | None":
-        return self._base._peak
-
-    def _unlimited(self, graph: Graph) -> Pricing:
-        price, dag, speeds = self._base._pricing(graph), ir_of(graph).dag, dict[str, float]()
+    def _site_pricing(self, graph: Graph) -> Pricing:
+        price, dag = _unbudgeted(self._base, graph), ir_of(graph).dag
+        speeds: dict[str, float] = {}
         for selector, times in self._changes:
-            if not (chosen := dag.index.find(selector)):
+            positions = dag.index.find(selector)
+            if not positions:
                 raise SelectionError(f"faster(...): {no_match(selector, dag.index)}")
-            for id in (dag.nodes[at].id for at in chosen):
-                speeds[id] = max(speeds.get(id, 1.0) * times, sys.float_info.min)
+            for node in (dag.nodes[position] for position in positions):
+                speeds[node.id] = max(speeds.get(node.id, 1.0) * times, sys.float_info.min)
 
         def scaled(node: Node, site: Site) -> Cost:
-            cost = price(node, site)
-            if (times := speeds.get(node.id)) is None:
+            cost, times = price(node, site), speeds.get(node.id)
+            if times is None:
                 return cost
-            return Cost(cost.busy / times, cost.latency / times, cost.launch / times, *cost[3:])
+            return cost._replace(
+                busy=cost.busy / times, latency=cost.latency / times, launch=cost.launch / times
+            )
 
         return scaled
 

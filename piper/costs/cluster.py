@@ -6,11 +6,12 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple
 
-from piper.costs.base import check_number
 from piper.costs.symmetry import Topology
+from piper.costs.workload import ring_share
 from piper.errors import PiperError
 from piper.ir.nodes import Devices
 from piper.util import printing
+from piper.util.arguments import check_number
 from piper.util.limits import check_devices, check_printable
 
 
@@ -38,14 +39,17 @@ class Device:
         for name in ("bandwidth", "memory", "sms"):
             check_number(f"A device's {name}", getattr(self, name))
 
-    def _rate(self, dtype: str) -> float:
-        usual = "float32" if dtype == "tfloat32" and dtype not in self.flops else dtype
-        if usual not in self.flops:
-            raise PiperError(
-                f"The model has matmuls in {usual}, and {self.name} has a rate only for "
-                f"{', '.join(self.flops)}.\nAdd one to the device's flops."
-            )
-        return self.flops[usual]
+
+def peak_rate(device: Device, dtype: str) -> float:
+    """The FLOPs per second of matmuls in `dtype`."""
+    if dtype == "tfloat32" and dtype not in device.flops:
+        dtype = "float32"
+    if dtype not in device.flops:
+        raise PiperError(
+            f"The model has matmuls in {dtype}, and {device.name} has a rate only for "
+            f"{', '.join(device.flops)}.\nAdd one to the device's flops."
+        )
+    return device.flops[dtype]
 
 
 @dataclass(frozen=True)
@@ -116,10 +120,12 @@ class Cluster:
     def __post_init__(self) -> None:
         check_printable(vars(self), PiperError)
         for name, kind in (("device", Device), ("within", Connection), ("between", Connection)):
-            if not isinstance(value := getattr(self, name), kind):
+            value = getattr(self, name)
+            if not isinstance(value, kind):
                 raise PiperError(f"A cluster's {name} is a costs.{kind.__name__}, not {value!r}.")
         for name in ("devices_per_node", "devices_per_link"):
-            if type(value := getattr(self, name)) is not int or value < 1:
+            value = getattr(self, name)
+            if type(value) is not int or value < 1:
                 raise PiperError(f"{name} is a whole number of at least 1, not {value!r}.")
         check_devices(self.devices_per_link)
         if self.devices_per_node % self.devices_per_link:
@@ -137,6 +143,10 @@ class Cluster:
                 check_number(f"{name}[{device}]", speed)
 
 
+_DIRECTIONS = ("out", "in")
+"""Of a link. A transfer takes the first at its sender, and the second at its receiver."""
+
+
 class Traffic(NamedTuple):
     """What one kind of communication does in some groups at once."""
 
@@ -146,8 +156,24 @@ class Traffic(NamedTuple):
     between: dict[Hashable, float]
 
 
+def _bytes_moved(kind: str, size: int, role: tuple[int, int, int]) -> tuple[float, float]:
+    """What one member of a group moves for each byte of the message: within its node, and out."""
+    in_node, on_link, links = role
+    if kind == "transfer":
+        return (1.0, 0.0) if in_node == size else (0.0, 1.0)
+    if kind == "all_to_all":
+        return (in_node - 1) / size, (size - in_node) / size
+    moved = ring_share(size) * (2 if kind == "all_reduce" else 1)
+    if in_node == size:
+        return moved, 0.0
+    return moved * ring_share(in_node), moved / links / on_link
+
+
 class Wiring(Topology):
-    """Switches never block, so the only links to contend for are the devices' and the nodes' own."""
+    """A cluster's links, and what communication puts on them.
+
+    Switches never block, so the only links to contend for are the devices' and the nodes' own.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
@@ -164,6 +190,7 @@ class Wiring(Topology):
         return self._cluster.device_speeds.get(device, 1), self._cluster.link_speeds.get(device, 1)
 
     def sharing(self, device: int) -> int:
+        """The number of its link out of the node."""
         return device // self._cluster.devices_per_link
 
     def roles(self, group: Devices) -> list[tuple[int, int, int]]:
@@ -181,34 +208,30 @@ class Wiring(Topology):
         within: dict[Hashable, float] = defaultdict(float)
         between: dict[Hashable, float] = defaultdict(float)
         for group in groups:
-            size = len(group)
-            for place, (device, role) in enumerate(zip(group, self.roles(group), strict=True)):
-                near, on_link, links = role
-                if kind == "transfer":
-                    inside, outside = float(near == size), 1.0
-                elif kind == "all_to_all":
-                    inside, outside = (near - 1) / size, (size - near) / size
-                else:
-                    moved = (size - 1) / size * (2 if kind == "all_reduce" else 1)
-                    inside = moved * (1 if near == size else (near - 1) / near)
-                    outside = moved / links / on_link
+            for position, (device, role) in enumerate(zip(group, self.roles(group), strict=True)):
+                inside, outside = _bytes_moved(kind, len(group), role)
                 speed = cluster.link_speeds.get(device, 1)
-                for way in [("out", "in")[place]] if kind == "transfer" else ("out", "in"):
+                directions = [_DIRECTIONS[position]] if kind == "transfer" else _DIRECTIONS
+                for direction in directions:
                     if inside:
-                        within["within", device, way] += inside / cluster.within.bandwidth / speed
-                    if near < size:
-                        link = "between", self.sharing(device), way
+                        link = "within", device, direction
+                        within[link] += inside / cluster.within.bandwidth / speed
+                    if outside:
+                        link = "between", self.sharing(device), direction
                         between[link] += outside / cluster.between.bandwidth / speed
         return Traffic(self._latency(kind, groups[0]), dict(within), dict(between))
 
     def beside(self, devices: Iterable[int]) -> set[int]:
         """These, and all that share a link with one."""
         share = self._cluster.devices_per_link
-        return {self.sharing(device) * share + at for device in devices for at in range(share)}
+        return {
+            self.sharing(device) * share + offset for device in devices for offset in range(share)
+        }
 
     def links_of(self, devices: Iterable[int]) -> set[Hashable]:
+        """The names of the links that these devices use, as `traffic` gives them."""
         links = (link for d in devices for link in (("within", d), ("between", self.sharing(d))))
-        return {(*link, way) for link in links for way in ("out", "in")}
+        return {(*link, direction) for link in links for direction in _DIRECTIONS}
 
     def _latency(self, kind: str, group: Devices) -> float:
         near, far = self._cluster.within.latency, self._cluster.between.latency

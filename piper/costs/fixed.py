@@ -5,16 +5,17 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 
-from piper.costs.base import H100_SMS, Cost, Costs, Pricing
+from piper.costs.base import H100_SMS, BuiltInCosts, Cost, Platform, Pricing
 from piper.costs.symmetry import Site
 from piper.errors import PiperError
 from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
+from piper.ir.regions import Region
 from piper.util.limits import check_printable
 
 
 @dataclass(frozen=True)
-class Fixed(Costs):
+class Fixed(BuiltInCosts):
     """Seconds per layer and microbatch. A fused backward is `BI + BW`, and a repeated forward adds F.
 
     `latency` delays each hop between devices, and hops never queue. All else is free. A layer is a
@@ -28,37 +29,44 @@ class Fixed(Costs):
     sms: int = H100_SMS
     """Of the device. Compute on a stream with fewer takes longer in proportion."""
 
-    @property
-    def _sms(self) -> int:
-        return self.sms
-
     def __post_init__(self) -> None:
-        for field in fields(self):
-            check_printable(value := getattr(self, field.name), PiperError)
+        for field in fields(Fixed):
+            value = getattr(self, field.name)
+            check_printable(value, PiperError)
             if not isinstance(value, int | float) or not 0 <= value < math.inf:
                 raise PiperError(f"Fixed({field.name}={value!r}): a cost is 0 or more seconds.")
 
-    def _unlimited(self, graph: Graph) -> Pricing:
-        regions = ir_of(graph).trace.regions
-        layers: list[object] = [region.tags.get("LAYER") for region in regions]
-        if all(layer is None for layer in layers):
-            layers = [next(iter(region.tags.items()), None) for region in regions]
-        if all(layer is None for layer in layers):
-            layers = [0] * len(regions)
-        uncut = ir_of(graph).trace.uncut
+    def _platform(self) -> Platform:
+        return Platform(sms=self.sms)
+
+    def _site_pricing(self, graph: Graph) -> Pricing:
+        trace = ir_of(graph).trace
+        regions, uncut, layers = trace.regions, trace.uncut, _layers(trace.regions)
         forward = _divisors(layers, uncut, range(len(regions)))
         backward = _divisors(layers, uncut, [i for i, r in enumerate(regions) if r.has_backward])
-        seconds = {"F": self.F, "BI": self.BI, "BW": self.BW, "B": self.BI + self.BW}
+        seconds = {"BI": self.BI, "BW": self.BW, "B": self.BI + self.BW}
 
         def price(node: Node, site: Site) -> Cost:
             if node.region is None or layers[node.region] is None:
                 return Cost(0.0, self.latency if node.kind == "transfer" else 0.0)
             pass_ = str(node.tags["PASS"])
-            repeats = node.keeps == "inputs" and pass_ in ("B", "BI")
-            own = seconds[pass_] / (forward if pass_ == "F" else backward)[node.region]
-            return Cost(own + self.F / forward[node.region] if repeats else own)
+            if pass_ == "F":
+                return Cost(self.F / forward[node.region])
+            busy = seconds[pass_] / backward[node.region]
+            if node.keeps == "inputs" and pass_ != "BW":  # it begins with the forward pass
+                busy += self.F / forward[node.region]
+            return Cost(busy)
 
         return price
+
+
+def _layers(regions: Sequence[Region]) -> Sequence[object]:
+    """The layer of each region, or None for one that lies outside the layers."""
+    if any("LAYER" in region.tags for region in regions):
+        return [region.tags.get("LAYER") for region in regions]
+    if any(region.tags for region in regions):
+        return [next(iter(region.tags.items()), None) for region in regions]
+    return [0] * len(regions)
 
 
 def _divisors(

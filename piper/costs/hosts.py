@@ -7,10 +7,13 @@ from piper.ir.nodes import Devices
 
 
 class Hosts(Topology):
-    """Devices beyond the measured ones are taken to be on further hosts, as large as the first."""
+    """The topology in which links differ only in whether they lie within a host.
+
+    Devices beyond the measured ones are taken to be on further hosts, as large as the first.
+    """
 
     def __init__(self, hosts: Sequence[Sequence[int]]) -> None:
-        self._host_of = {device: at for at, devices in enumerate(hosts) for device in devices}
+        self._host_of = {device: host for host, devices in enumerate(hosts) for device in devices}
         self._size = len(hosts[0])
 
     def _host(self, device: int) -> Hashable:

@@ -6,20 +6,21 @@ import os
 import warnings
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from statistics import NormalDist
 from typing import Any, NamedTuple
 
-from piper.costs.base import Cost, Costs, Pricing
-from piper.costs.estimated import estimate, kernels_run_by, weight_bytes
+from piper.costs import serialize
+from piper.costs.base import BuiltInCosts, Cost, Platform, Pricing
+from piper.costs.estimated import estimate
 from piper.costs.hosts import Hosts
 from piper.costs.symmetry import Site
+from piper.costs.workload import is_last_round, kernels_run_by, ring_of, weight_bytes
 from piper.errors import PiperError
 from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
 from piper.ir.regions import KernelInfo
-from piper.kernel_model.regions import Target
 from piper.util import printing
 
 
@@ -38,9 +39,10 @@ class LinearFit(NamedTuple):
 
 
 class Timing(NamedTuple):
+    """The measured time of a layer's pass, beside the estimate from its operation counts."""
+
     seconds: float
     estimate: float
-    """What its operation counts would suggest."""
 
 
 class Handover(NamedTuple):
@@ -54,32 +56,37 @@ class Handover(NamedTuple):
 
 
 def handing_over(graph: Graph, by_part: Sequence[Handover]) -> Callable[[Node], float]:
-    """The seconds of each pass or update that go to that."""
-    flow, weights = ir_of(graph).dag.flow, ir_of(graph).model.weights
-    lent = {
+    """For each pass or update: the seconds spent handing sharded weights between frameworks."""
+    if not by_part:
+        return lambda node: 0.0
+    ir = ir_of(graph)
+    sharded = {
         name: (array.accumulator.nbytes, bucket)
-        for bucket in flow.buckets
+        for bucket in ir.dag.flow.buckets
         if bucket.pieces > 1
         for name, array in bucket.layout.arrays.items()
     }
 
     def seconds(node: Node) -> float:
-        action, total = flow.actions[node.id], 0.0
-        for name in (name for name in node.weights if by_part and name in lent):
-            own, (nbytes, bucket) = by_part[weights[name].part], lent[name]
-            returning = own.taking + own.returning + nbytes * own.returning_per_byte
+        total = 0.0
+        for name in filter(sharded.__contains__, node.weights):
+            handover = by_part[ir.model.weights[name].part]
+            nbytes, bucket = sharded[name]
+            returning = handover.taking + handover.returning + nbytes * handover.returning_per_byte
             if node.region is not None:
-                total += own.taking * (node.tags["PASS"] != "BW")
-                total += returning * (name in action.gradients)
-            elif bucket.trained and not action.writes:  # the device updates its own shard
-                total += (own.taking + returning) / bucket.layout.ways
+                if node.tags["PASS"] != "BW":
+                    total += handover.taking
+                if name in ir.dag.actions[node.id].gradients:
+                    total += returning
+            elif bucket.trained and is_last_round(graph, node):  # each updates its own shard
+                total += (handover.taking + returning) / bucket.layout.ways
         return total
 
     return seconds
 
 
 def model_of(graph: Graph) -> str:
-    """Equal for graphs of one model, however they are cut."""
+    """A fingerprint of the model's weights, which no strategy changes."""
     weights = [
         (name, str(w.array), w.trainable) for name, w in sorted(ir_of(graph).model.weights.items())
     ]
@@ -87,14 +94,14 @@ def model_of(graph: Graph) -> str:
 
 
 def family_of(graph: Graph, node: Node) -> str:
-    """Equal for the regions of one layer, whatever the size of their microbatch."""
+    """A key for the layer that a node computes, whatever the size of its microbatch."""
     assert node.region is not None
     region = ir_of(graph).trace.regions[node.region]
     return f"{region.part} {region.tags}"
 
 
 @dataclass(frozen=True, repr=False)
-class Measured(Costs):
+class Measured(BuiltInCosts):
     """Kernel and link times from `run.calibrate()`. They serve any plan of the same model.
 
     A kernel that was not timed, because its microbatch has another size, it is cut among devices, or its
@@ -127,34 +134,55 @@ class Measured(Costs):
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes them as JSON."""
-        from piper.costs import serialize
+        contents = {each.name.lstrip("_"): getattr(self, each.name) for each in fields(Measured)}
+        for name in ("families", "links", "network"):
+            contents[name] = {key: record._asdict() for key, record in contents[name].items()}
+        contents["handovers"] = [handover._asdict() for handover in self._handovers]
+        return serialize.write(contents, path)
 
-        return serialize.save(self, path)
-
-    @staticmethod
-    def load(path: str | os.PathLike[str]) -> "Measured":
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Measured":
         """Reads what `save` wrote. It needs neither the hardware nor a run."""
-        from piper.costs import serialize
+        return serialize.read(path, cls._from_json)
 
-        return serialize.load(path)
+    @classmethod
+    def _from_json(cls, stored: Mapping[str, Any]) -> "Measured":
+        hardware = stored["hardware"]
+        at_least_one = {name: max(1, hardware[name]) for name in ("cores", "threads")}
+        return cls(
+            hardware | at_least_one | {"sms": hardware["sms"]},
+            stored["model"],
+            stored["kernels"],
+            {key: Timing(**timing) for key, timing in stored["families"].items()},
+            tuple(stored["update_seconds_per_byte"]),
+            stored["dispatch"],
+            stored["unevenness"],
+            {kind: LinearFit(**line) for kind, line in stored["links"].items()},
+            tuple(Handover(**handover) for handover in stored["handovers"]),
+            stored["jitter"],
+            {kind: LinearFit(**line) for kind, line in stored["network"].items()},
+            tuple(map(tuple, stored["hosts"])),
+        )
 
     @property
-    def _host_computes(self) -> bool:
+    def _on_cpu(self) -> bool:
         return bool(self.hardware["device"] == "cpu")
-
-    @property
-    def _target(self) -> Target:
-        return "traced" if self._host_computes else "fused"
-
-    @property
-    def _sms(self) -> int | None:
-        return self.hardware["sms"]  # type: ignore[no-any-return]
 
     @property
     def _topology(self) -> Hosts | None:
         return Hosts(self._hosts) if len(self._hosts) > 1 else None
 
+    def _platform(self) -> Platform:
+        return Platform(
+            host_computes=self._on_cpu,
+            sms=self.hardware["sms"],
+            target="traced" if self._on_cpu else "fused",
+            topology=self._topology,
+        )
+
     def _kernel(self, family: str, kernels: KernelInfo, pass_: str) -> float:
+        """The seconds of a pass: as timed, or else scaled from the most similar one that was."""
+
         def rough(name: str) -> float:
             return estimate(kernels.footprint.effort(name))
 
@@ -163,26 +191,31 @@ class Measured(Costs):
         }
         if seconds := timed[pass_]:
             return seconds
-        if pass_ != "F" and (whole := timed["B"] or (timed["BI"] or 0) + (timed["BW"] or 0)):
-            return whole * (1 if pass_ == "B" else rough(pass_) / (rough("BI") + rough("BW")))
-        if not (like := self._families.get(f"{pass_[0]} {family}")):
+        backward = timed["B"] or (timed["BI"] or 0) + (timed["BW"] or 0)
+        if backward and pass_ == "B":
+            return backward
+        if backward and pass_ != "F":
+            return backward * (rough(pass_) / (rough("BI") + rough("BW")))
+        like = self._families.get(f"{pass_[0]} {family}")
+        if not like:
             raise PiperError(
                 "These costs were measured on a model with other tags.\nCalibrate a run of this one."
             )
         return like.seconds / like.estimate * rough(pass_) if like.estimate else like.seconds
 
-    def _unlimited(self, graph: Graph) -> Pricing:
+    def _site_pricing(self, graph: Graph) -> Pricing:
         if model_of(graph) != self._model:
             raise PiperError(
                 "These costs were measured on another model.\nCalibrate a run of this one."
             )
-        work, known = ir_of(graph).strategy, dict[object, float]()
+        devices, gpus = sum(map(len, ir_of(graph).strategy.meshes)), self.hardware.get("gpus") or 0
         handover = handing_over(graph, self._handovers)
         # CPU workers are taken to share one host, with as many threads each as were measured.
-        share = self.hardware["threads"] / self.hardware["cores"] if self._host_computes else 0.0
-        crowding = share * sum(map(len, work.meshes))
+        share = self.hardware["threads"] / self.hardware["cores"] if self._on_cpu else 0.0
+        crowding = share * devices
         pace, hosts = self._pace(graph), self._topology
-        if not hosts and sum(map(len, work.meshes)) > (self.hardware.get("gpus") or math.inf) > 1:
+        known: dict[object, float] = {}
+        if not hosts and 1 < gpus < devices:
             warnings.warn(
                 f"These costs were measured on one host with {self.hardware['gpus']} GPUs, and the "
                 "plan needs more. Its links between hosts are priced as if they lay within one. "
@@ -196,12 +229,13 @@ class Measured(Costs):
                 lines = self._network if crosses else self._links
                 return self._communication(graph, node, lines, stealing=crowding >= 1)
             if node.region is None:
-                changes = not ir_of(graph).dag.actions[node.id].writes
                 last, earlier = self._update_seconds_per_byte
-                rate = last if changes else earlier
+                rate = last if is_last_round(graph, node) else earlier
                 seconds = weight_bytes(graph, node) * rate + handover(node)
             else:
-                if (key := (node.region, node.keeps, pass_ := str(node.tags["PASS"]))) not in known:
+                pass_ = str(node.tags["PASS"])
+                key = node.region, node.keeps, pass_
+                if key not in known:
                     alone = self._kernel(family_of(graph, node), kernels_run_by(graph, node), pass_)
                     known[key] = alone + handover(node)
                 seconds = known[key] * pace
@@ -211,30 +245,35 @@ class Measured(Costs):
         return price
 
     def _pace(self, graph: Graph) -> float:
-        """All go at that of the slowest. The more often replicas meet, the less evens out between."""
+        """How many times as long kernels take because all workers wait for the slowest.
+
+        The more often replicas meet, the less of their jitter evens out in between.
+        """
         kinds = Counter(node.kind for node in graph.nodes if node.microbatch is not None)
         meetings = kinds.total() - kinds["compute"] - kinds["transfer"]
         often = min(1.0, meetings / kinds["compute"])
         passing = math.sqrt(often * max(0.0, self._jitter**2 - self._unevenness**2))
         sizes = [len(mesh) for mesh in ir_of(graph).strategy.meshes]
-        return 1 + math.hypot(self._unevenness * _most(sum(sizes)), passing * _most(sizes[0]))
+        return 1 + math.hypot(
+            self._unevenness * _expected_maximum(sum(sizes)), passing * _expected_maximum(sizes[0])
+        )
 
     def _communication(
         self, graph: Graph, node: Node, lines: Mapping[str, LinearFit], stealing: bool
     ) -> Cost:
-        if not (line := lines.get(node.kind)):
+        line = lines.get(node.kind)
+        if not line:
             raise PiperError(
                 "These costs were measured on one device, so they know nothing of links.\n"
                 "Calibrate a run on two devices or more."
             )
         if node.kind == "transfer":
-            moved, latency, steps = float(node.nbytes), line.latency, 0.0
+            moved, latency, hops = float(node.nbytes), line.latency, 0
         else:
-            # In a ring, each of n members moves (n - 1) / n of something. The line is for n = 2.
-            members = len(ir_of(graph).dag.actions[node.id].groups[0])
-            moved = node.nbytes * 2 * (members - 1) / members
-            latency, steps = 0.0, line.latency * (members - 1)
-        busy = (moving := moved * line.seconds_per_byte) + steps
+            hops, moved = ring_of(graph, node)
+            latency = 0.0
+        moving = moved * line.seconds_per_byte
+        busy = moving + line.latency * hops
         link = frozenset(node.meshes), lines is self._network
         loads = ((link, line.load * moving / busy),) if moving else ()
         launch = line.launch + moved * line.launch_per_byte
@@ -252,6 +291,6 @@ class Measured(Costs):
         return f"<Measured costs: {'; '.join(parts)}>"
 
 
-def _most(draws: int) -> float:
+def _expected_maximum(draws: int) -> float:
     """Blom's estimate of the largest of so many standard normal draws."""
     return NormalDist().inv_cdf((draws - 0.375) / (draws + 0.25))

@@ -1,22 +1,20 @@
 """How long a step's arithmetic would take at a device's peak rate."""
 
-from typing import TYPE_CHECKING
-
+from piper.costs.cluster import Device, peak_rate
 from piper.graph import Graph, ir_of
 from piper.kernel_model.regions import RegionOpLists
 
-if TYPE_CHECKING:
-    from piper.costs.cluster import Device
 
-
-def ideal_seconds(graph: Graph, device: "Device") -> float:
+def ideal_seconds(graph: Graph, device: Device) -> float:
     """On all devices together. As in PaLM's MFU (Chowdhery et al., 2022), attention counts in full,
     and work that is repeated, by recomputation or within a tensor-parallel group, counts once."""
-    listings, work = RegionOpLists(graph, "unfused"), ir_of(graph).strategy
-    return work.pieces * sum(
-        each.flops * each.calls / device._rate(each.dtype) * (work.tensor if region.shared else 1)
-        for index, region in enumerate(ir_of(graph).trace.regions)
-        for pass_ in ("F", "B")
-        for each in listings.of_region(index).passes[pass_]
-        if each.flops
-    )
+    ir, op_lists = ir_of(graph), RegionOpLists(graph, "unfused")
+    seconds = 0.0
+    for index, region in enumerate(ir.trace.regions):
+        devices = ir.strategy.tensor if region.shared else 1
+        passes = op_lists.of_region(index).passes
+        for operator in (*passes["F"], *passes["B"]):
+            if operator.flops:
+                rate = peak_rate(device, operator.dtype)
+                seconds += operator.flops * operator.calls / rate * devices
+    return ir.strategy.pieces * seconds

@@ -1,76 +1,87 @@
 """Costs that are one timeline's own durations."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
-from typing import TYPE_CHECKING
+from typing import NamedTuple, Protocol
 
-from piper.costs.base import Cost, Costs, Pricing
-from piper.costs.symmetry import Site, Topology
+from piper.costs.base import BuiltInCosts, Cost, Platform, Pricing
+from piper.costs.symmetry import Site
 from piper.errors import PiperError
 from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
-from piper.kernel_model.regions import Target
-from piper.timelines.timeline import Timeline, data_of
-from piper.timelines.tracks import ByRow
 
-if TYPE_CHECKING:
-    from piper.costs.cluster import Device
+
+class NodeTimes(Protocol):
+    """When the nodes of some devices ran."""
+
+    @property
+    def times(self) -> Mapping[str, tuple[float, float]]:
+        """The start and the end, by the node's id."""
+
+
+class Durations(NamedTuple):
+    """What `Replay` needs of a timeline."""
+
+    platform: Platform
+    row_of: Mapping[int, NodeTimes]
+    """By device. Devices with the same times may share one object."""
+    host: Mapping[tuple[int, str], float]
+    """By device and node: the seconds of the host's own work around the node."""
+
+
+class Replayable(ABC):
+    """A `Timeline`, as the costs see it. Timelines are made from costs, and so lie above them."""
+
+    @abstractmethod
+    def _durations(self) -> Durations: ...
 
 
 @dataclass(frozen=True)
-class Replay(Costs):
+class Replay(BuiltInCosts):
     """Every node takes as long as it did in `timeline`, device by device, but starts when it can.
 
     On a CPU, so does the host's work around each. What such a simulation lacks is all other time.
     """
 
-    timeline: Timeline
+    timeline: Replayable
 
     def __post_init__(self) -> None:
-        if not isinstance(self.timeline, Timeline):
+        if not isinstance(self.timeline, Replayable):
             raise PiperError(
                 f"Replay takes a timeline, not {type(self.timeline).__name__}.\n"
                 "One comes from run.step(batch, profile=True).timeline."
             )
 
-    @property
-    def _host_computes(self) -> bool:
-        return data_of(self.timeline).origin.host_computes
+    def _platform(self) -> Platform:
+        return self.timeline._durations().platform
 
-    @property
-    def _sms(self) -> None:
-        return None  # the durations are already those within the budgets
-
-    @property
-    def _target(self) -> Target:
-        return data_of(self.timeline).origin.target
-
-    @property
-    def _topology(self) -> Topology:
-        return ByRow(data_of(self.timeline).row_of)
-
-    @property
-    def _peak(self) -> "Device | None":
-        return data_of(self.timeline).origin.peak
-
-    def _unlimited(self, graph: Graph) -> Pricing:
-        timeline = self.timeline
-        known = data_of(timeline).details.host if self._host_computes else {}
-        for mesh in ir_of(graph).strategy.meshes:
-            wanted = {node.id for node in ir_of(graph).dag.nodes if mesh in node.meshes}
-            for row in {data_of(timeline).row_of.get(device) for device in mesh}:
-                if row is None or wanted != row.times.keys():
-                    raise PiperError(
-                        "This timeline is of another plan.\nReplay it with the plan that it is of."
-                    )
+    def _site_pricing(self, graph: Graph) -> Pricing:
+        platform, row_of, host = self.timeline._durations()
+        host_seconds = host if platform.host_computes else {}
+        _check_same_plan(graph, row_of)
 
         def price(node: Node, site: Site) -> Cost:
-            rows = dict.fromkeys(data_of(timeline).row_of[device] for device in site.groups[0])
+            devices = site.groups[0]
+            rows = dict.fromkeys(row_of[device] for device in devices)
             seconds = [end - start for start, end in (row.times[node.id] for row in rows)]
-            host = fmean(known.get((device, node.id), 0.0) for device in site.groups[0])
+            launch = fmean(host_seconds.get((device, node.id), 0.0) for device in devices)
             if node.kind == "transfer":
-                return Cost(min(seconds), seconds[-1] - min(seconds), host)
-            # A collective holds its lane until its last member has finished.
-            return Cost(max(seconds), launch=host) if node.communicates else Cost(seconds[0] + host)
+                return Cost(min(seconds), seconds[-1] - min(seconds), launch)
+            if node.communicates:  # a collective holds its lane until its last member has finished
+                return Cost(max(seconds), launch=launch)
+            return Cost(seconds[0] + launch)
 
         return price
+
+
+def _check_same_plan(graph: Graph, row_of: Mapping[int, NodeTimes]) -> None:
+    ir = ir_of(graph)
+    for mesh in ir.strategy.meshes:
+        wanted = {node.id for node in ir.dag.nodes if mesh in node.meshes}
+        for row in {row_of.get(device) for device in mesh}:
+            if row is None or wanted != row.times.keys():
+                raise PiperError(
+                    "This timeline is of another plan.\nReplay it with the plan that it is of."
+                )

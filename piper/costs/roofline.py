@@ -1,33 +1,29 @@
 """Costs from first principles: each kernel is bound by arithmetic, by memory, or by its launch."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from typing import Literal
 
-from piper.costs.base import Cost, Costs, Pricing, check_number
-from piper.costs.cluster import Cluster, Device, Traffic, Wiring
+from piper.costs.base import BuiltInCosts, Cost, Platform, Pricing
+from piper.costs.cluster import Cluster, Traffic, Wiring, peak_rate
 from piper.costs.symmetry import Site
+from piper.costs.workload import brings_counts, is_first_round, is_last_round, updated_shards
 from piper.errors import PiperError
 from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
 from piper.ir.op_lists import Operator, OpList
-from piper.ir.ops import Op
 from piper.ir.streams import LINK_SMS
-from piper.kernel_model.regions import RegionOpLists, Target
+from piper.kernel_model.regions import RegionOpLists
 from piper.util import printing
+from piper.util.arguments import check_number
 
 TILE = 128
 """The rows and columns of a matmul's result that one SM makes at a time."""
 
 
-def _brings_counts(action: Op) -> bool:
-    """Without a capacity, the host has to read how many rows each expert was sent."""
-    return bool(action.routing and action.routing.leg == "open" and not action.routing.capacity)
-
-
 @dataclass(frozen=True)
-class Roofline(Costs):
+class Roofline(BuiltInCosts):
     """Predicts a step on `cluster` from the traced operations alone.
 
     The six constants default to a fit to published runs on A100s (see the benchmarks).
@@ -57,84 +53,78 @@ class Roofline(Costs):
         if self.attention not in ("fused", "unfused"):
             raise PiperError(f"attention is 'fused' or 'unfused', not {self.attention!r}.")
         for part in ("matmul", "memory", "within", "between"):
-            check_number(name := f"{part}_efficiency", value := getattr(self, name))
+            name = f"{part}_efficiency"
+            value = getattr(self, name)
+            check_number(name, value)
             if value > 1:
                 raise PiperError(f"{name}={value!r} is above the peak.\nGive a share, up to 1.")
         for name in ("kernel_overhead", "dispatch"):
             check_number(name, getattr(self, name), may_be_zero=True)
 
-    @property
-    def _sms(self) -> int:
-        return self.cluster.device.sms
-
-    @property
-    def _target(self) -> Target:
-        return self.attention
-
-    @property
-    def _topology(self) -> Wiring:
-        return Wiring(self.cluster)
-
-    @property
-    def _peak(self) -> Device:
-        return self.cluster.device
-
-    @property
-    def _stops_host(self) -> Callable[[Op], bool]:
-        return _brings_counts
+    def _platform(self) -> Platform:
+        return Platform(
+            stops_host=brings_counts,
+            sms=self.cluster.device.sms,
+            target=self.attention,
+            topology=Wiring(self.cluster),
+            peak=self.cluster.device,
+        )
 
     def _streaming(self, nbytes: float) -> float:
+        """The seconds that it takes to read or write so many bytes of memory."""
         return nbytes / (self.cluster.device.bandwidth * self.memory_efficiency)
 
     def _kernel(self, operator: Operator) -> float:
+        """The seconds of one call: those of its memory traffic or of its arithmetic, if more."""
         seconds = self._streaming(operator.moved)
         if operator.flops:
-            rate = self.cluster.device._rate(operator.dtype) * self.matmul_efficiency
+            rate = peak_rate(self.cluster.device, operator.dtype) * self.matmul_efficiency
             if operator.shape:
                 matrices, rows, columns = operator.shape
                 # A fused attention kernel gives each SM some queries, and all of the keys.
                 across = 1 if operator.kind == "attention" else columns / TILE
                 tiles = matrices * rows / TILE * across
-                rate *= tiles / (tiles + self._sms / 2)  # the last wave is half empty, on average
+                rate *= tiles / (
+                    tiles + self.cluster.device.sms / 2
+                )  # the last wave is half empty, on average
             seconds = max(seconds, operator.flops / (2 if operator.causal else 1) / rate)
         return seconds + self.kernel_overhead
 
-    def _pass(self, listing: OpList, pass_: str) -> tuple[float, float]:
-        """Seconds of the device, and of the host."""
-        kernels = [each for each in listing.passes[pass_] if each.kind != "view"]
-        calls = [each.calls for each in kernels]
-        launches = max(calls, default=0) if listing.compiled else sum(calls)
-        return sum(self._kernel(each) * each.calls for each in kernels), launches * self.dispatch
+    def _pass(self, op_list: OpList, pass_: str) -> tuple[float, float]:
+        """The seconds that a pass takes of the device, and of the host."""
+        kernels = [operator for operator in op_list.passes[pass_] if operator.kind != "view"]
+        calls = [kernel.calls for kernel in kernels]
+        launches = max(calls, default=0) if op_list.compiled else sum(calls)
+        seconds = sum(self._kernel(kernel) * kernel.calls for kernel in kernels)
+        return seconds, launches * self.dispatch
 
     def _update(self, graph: Graph, node: Node) -> float:
-        """The first round clears and measures the gradients, and the last applies them."""
-        action, weights, flow = (
-            ir_of(graph).dag.actions[node.id],
-            ir_of(graph).model.weights,
-            ir_of(graph).dag.flow,
-        )
-        upkeep, moved = ir_of(graph).optimizer_costs(on_gpu=True), 0.0
-        for name in (name for name in node.weights if weights[name].trainable):
-            nbytes = weights[name].array.nbytes
-            applying = upkeep[name].moved if name in upkeep else 3 * nbytes
-            own = 2 * nbytes * (not action.reads) + applying * (not action.writes)
-            moved += own / flow.division.ways.get(name, 1)
-        return self._streaming(moved) + self.kernel_overhead if moved else 0.0
+        """The seconds of one round of the update, which is bound by memory."""
+        ir = ir_of(graph)
+        optimizer, total = ir.optimizer_costs(on_gpu=True), 0.0
+        for name, degree in updated_shards(graph, node).items():
+            nbytes, moved = ir.model.weights[name].array.nbytes, 0.0
+            if is_first_round(graph, node):
+                moved += 2 * nbytes
+            if is_last_round(graph, node):
+                moved += optimizer[name].moved if name in optimizer else 3 * nbytes
+            total += moved / degree
+        return self._streaming(total) + self.kernel_overhead if total else 0.0
 
-    def _unlimited(self, graph: Graph) -> Pricing:
-        listings, wiring = RegionOpLists(graph, self.attention), self._topology
+    def _site_pricing(self, graph: Graph) -> Pricing:
+        op_lists, wiring = RegionOpLists(graph, self.attention), Wiring(self.cluster)
         passes = cache(self._pass)
-        share = min(0.5, LINK_SMS / self._sms)
+        share = min(0.5, LINK_SMS / self.cluster.device.sms)
 
         def seconds_per_byte(traffic: Traffic) -> dict[Hashable, float]:
-            within = {link: each / self.within_efficiency for link, each in traffic.within.items()}
-            return within | {
-                k: each / self.between_efficiency for k, each in traffic.between.items()
-            }
+            within = {link: s / self.within_efficiency for link, s in traffic.within.items()}
+            between = {link: s / self.between_efficiency for link, s in traffic.between.items()}
+            return within | between
 
         @cache
         def links(kind: str, site: Site) -> tuple[float, float, dict[Hashable, float]]:
-            """The time is that of one group alone. The groups beside it add to the loads."""
+            """The latency and the seconds per byte of one group alone, and the seconds per byte on
+            each link when the groups beside it run too."""
             alone = wiring.traffic(kind, site.groups[:1])
             wanted, near = wiring.links_of(site.watched), wiring.beside(site.watched)
             groups = [group for group in site.groups if not near.isdisjoint(group)]
@@ -156,7 +146,7 @@ class Roofline(Costs):
             speed = self.cluster.device_speeds.get(site.groups[0][0], 1)
             if node.region is None:
                 return Cost(self._update(graph, node) / speed)
-            device, host = passes(listings.of(node), node.tags["PASS"])
+            device, host = passes(op_lists.of(node), node.tags["PASS"])
             return Cost(device / speed, launch=host)
 
         return price

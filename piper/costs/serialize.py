@@ -1,19 +1,21 @@
-"""Measured costs as JSON."""
+"""The JSON file of measured costs: its schema, and its earlier versions."""
 
 import json
 import os
-from dataclasses import fields
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from piper.costs.measured import Handover, LinearFit, Measured, Timing
 from piper.errors import PiperError
 from piper.util import io, json_schema
 from piper.util.json_schema import AMOUNT, INDEX, TEXT, Maybe, Values
 
 FORMAT, VERSION = "piper costs", 2
 
-_FORM = {
+T = TypeVar("T")
+
+_LINK = ("latency", "seconds_per_byte", "launch", "launch_per_byte", "core", "load")
+_SCHEMA = {
     "hardware": {
         "device": json_schema.one_of("cpu", "cuda"),
         "name": TEXT,
@@ -24,48 +26,29 @@ _FORM = {
     },
     "model": TEXT,
     "kernels": Values(AMOUNT),
-    "families": Values(dict.fromkeys(Timing._fields, AMOUNT)),
+    "families": Values(dict.fromkeys(("seconds", "estimate"), AMOUNT)),
     "update_seconds_per_byte": (AMOUNT, AMOUNT),
     **dict.fromkeys(("dispatch", "unevenness", "jitter"), AMOUNT),
-    **dict.fromkeys(("links", "network"), Values(dict.fromkeys(LinearFit._fields, AMOUNT))),
+    **dict.fromkeys(("links", "network"), Values(dict.fromkeys(_LINK, AMOUNT))),
     "handovers": [Values(AMOUNT)],
     "hosts": [[INDEX]],
 }
 
 
-def save(costs: Measured, path: str | os.PathLike[str]) -> Path:
-    own = {each.name.lstrip("_"): getattr(costs, each.name) for each in fields(costs)}
-    for name in ("families", "links", "network"):
-        own[name] = {key: each._asdict() for key, each in own[name].items()}
-    own["handovers"] = [each._asdict() for each in costs._handovers]
-    text = json.dumps({"format": FORMAT, "version": VERSION, **own}, indent=1)
+def write(contents: Mapping[str, Any], path: str | os.PathLike[str]) -> Path:
+    text = json.dumps({"format": FORMAT, "version": VERSION, **contents}, indent=1)
     return io.write(path, text.encode())
 
 
-def load(path: str | os.PathLike[str]) -> Measured:
-    own = io.checked(_migrated(io.read_json(path)), path, FORMAT, VERSION)
+def read(path: str | os.PathLike[str], build: Callable[[dict[str, Any]], T]) -> T:
+    """What `build` makes of the file's contents, once they are checked and of the latest version."""
+    stored = io.checked(_migrated(io.read_json(path)), path, FORMAT, VERSION)
     try:
-        json_schema.check(own, _FORM)
-        devices = [device for host in own["hosts"] for device in host]
-        if not all(own["hosts"]) or len(set(devices)) < len(devices):
+        json_schema.check(stored, _SCHEMA)
+        devices = [device for host in stored["hosts"] for device in host]
+        if not all(stored["hosts"]) or len(set(devices)) < len(devices):
             raise ValueError("hosts has a host with no device, or a device twice")
-        hardware = own["hardware"]
-        return Measured(
-            hardware
-            | {name: max(1, hardware[name]) for name in ("cores", "threads")}
-            | {"sms": hardware["sms"]},
-            own["model"],
-            own["kernels"],
-            {key: Timing(**each) for key, each in own["families"].items()},
-            tuple(own["update_seconds_per_byte"]),
-            own["dispatch"],
-            own["unevenness"],
-            {kind: LinearFit(**each) for kind, each in own["links"].items()},
-            tuple(Handover(**each) for each in own["handovers"]),
-            own["jitter"],
-            {kind: LinearFit(**each) for kind, each in own["network"].items()},
-            tuple(map(tuple, own["hosts"])),
-        )
+        return build(stored)
     except (KeyError, TypeError, ValueError) as error:
         raise PiperError(f"{path} is damaged: {type(error).__name__}: {error}") from error
 

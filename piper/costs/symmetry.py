@@ -21,7 +21,7 @@ Pattern = tuple[tuple[Devices, ...], bool]
 
 
 class Topology:
-    """How devices differ. As it stands, they do not."""
+    """How devices and their links differ. In this base class, they do not."""
 
     def check(self, devices: Sequence[int]) -> None:
         """Raises if it cannot describe these."""
@@ -39,6 +39,19 @@ class Topology:
         return [None] * len(group)
 
 
+class Distinct(Topology):
+    """The topology in which no two devices are known to be alike."""
+
+    def __init__(self, hardware: Topology | None) -> None:
+        self._hardware = hardware or Topology()
+
+    def check(self, devices: Sequence[int]) -> None:
+        self._hardware.check(devices)
+
+    def kind(self, device: int) -> Hashable:
+        return device
+
+
 @dataclass(frozen=True, eq=False)
 class Site:
     """Where a node runs: those of its groups that start and end at the same times."""
@@ -50,12 +63,19 @@ class Site:
     watched: frozenset[int]
     """One device of each class. Only loads on their resources need be given."""
 
+    @staticmethod
+    def alone(devices: Devices) -> "Site":
+        """One group that stands for no other, outside any simulation."""
+        return Site((devices,), (), frozenset(devices))
+
 
 class Sites:
+    """The classes of a graph's devices, and where among them each node runs."""
+
     def __init__(self, graph: Graph, topology: Topology | None) -> None:
-        self._actions = ir_of(graph).dag.actions
+        self._ops = ir_of(graph).dag.actions
         meshes = ir_of(graph).strategy.meshes
-        self._colours = {device: at for at, mesh in enumerate(meshes) for device in mesh}
+        self._colours = {device: colour for colour, mesh in enumerate(meshes) for device in mesh}
         if topology:
             topology.check(sorted(self._colours))
             self._refine(topology, {self._pattern(node) for node in ir_of(graph).dag.nodes})
@@ -66,7 +86,10 @@ class Sites:
         self.within = {m: sorted({self._colours[device] for device in m}) for m in meshes}
         """The classes of each mesh."""
         self._watched = frozenset(devices[0] for devices in self.classes)
-        self.hosts = [Site(((c[0],),), (at,), self._watched) for at, c in enumerate(self.classes)]
+        self.hosts = [
+            Site(((devices[0],),), (colour,), self._watched)
+            for colour, devices in enumerate(self.classes)
+        ]
         """For each class: where the work of one device's host is done."""
         self._sites: dict[object, list[Site]] = {}
 
@@ -80,30 +103,33 @@ class Sites:
         return self._sites[pattern]
 
     def _pattern(self, node: Node) -> Pattern:
-        groups = self._actions[node.id].groups
+        groups = self._ops[node.id].groups
         return (groups, True) if groups else (node.meshes, False)
 
     def _refine(self, topology: Topology, patterns: Iterable[Pattern]) -> None:
+        """Splits the classes until all devices of one have the same roles in equal groups."""
         sharers: dict[Hashable, list[int]] = defaultdict(list)
         for device in self._colours:
             sharers[topology.sharing(device)].append(device)
         ties: list[Sequence[int]] = [group for group in sharers.values() if len(group) > 1]
         roles: list[Hashable] = [None for group in ties for _ in group]
         for number, (lists, collective) in enumerate(patterns):
-            for group in _groups(lists, collective) if collective or len(lists) > 1 else ():
+            if not collective and len(lists) == 1:  # compute ties no devices together
+                continue
+            for group in _groups(lists, collective):
                 ties.append(group)
                 roles += ((number, role) for role in topology.roles(group))
         # One entry for each device in each of its groups.
-        index = {device: at for at, device in enumerate(self._colours)}
+        index = {device: position for position, device in enumerate(self._colours)}
         member = np.array([index[device] for group in ties for device in group], dtype=int)
         group_of = np.repeat(np.arange(len(ties)), [len(group) for group in ties])
         role = _numbered(roles)
-        colour = _numbered((own, topology.kind(device)) for device, own in self._colours.items())
+        colour = _numbered((mesh, topology.kind(device)) for device, mesh in self._colours.items())
         while ties:
-            own = _paired(colour[member], role)
-            company = _multisets(own, group_of, len(ties))
+            membership = _paired(colour[member], role)
+            company = _multisets(membership, group_of, len(ties))
             finer = _paired(
-                colour, _multisets(_paired(company[group_of], own), member, len(colour))
+                colour, _multisets(_paired(company[group_of], membership), member, len(colour))
             )
             if finer.max() == colour.max():
                 break
@@ -116,6 +142,7 @@ def _groups(lists: tuple[Devices, ...], collective: bool) -> Iterable[Devices]:
 
 
 def _numbered(labels: Iterable[Hashable]) -> Numbers:
+    """Small numbers that are equal where the labels are."""
     numbers: dict[Hashable, int] = {}
     return np.array([numbers.setdefault(label, len(numbers)) for label in labels], dtype=np.int64)
 

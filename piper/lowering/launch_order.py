@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
-from piper.costs.base import Costs, Pricing
+from piper.costs.base import Platform, Pricing
 from piper.costs.symmetry import Sites
 from piper.graph import Graph, ir_of
 from piper.ir.instructions import (
@@ -37,12 +37,12 @@ Starts = Mapping[str, tuple[float, int]]
 
 
 def order_launches(
-    graph: Graph, programs: Sequence[Program], sites: Sites, costs: Costs, price: Pricing
+    graph: Graph, programs: Sequence[Program], sites: Sites, platform: Platform, price: Pricing
 ) -> tuple[Program, ...]:
     """The same programs, with each launch after those that can start before it."""
-    network = EventGraph(graph, programs, sites, False, costs._stops_host, launch_order=False)
+    network = EventGraph(graph, programs, sites, False, platform.stops_host, launch_order=False)
     seconds, ends = schedule(network.vertices, price)
-    if costs._is_rough:
+    if platform.is_rough:
         seconds = _spaced(network.vertices, seconds, ends)
     starts = _by_node(network, seconds)
     return tuple(

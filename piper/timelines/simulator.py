@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from piper.costs.base import Costs, check_costs
+from piper.costs.base import Costs, check_costs, platform_of, pricing_of
 from piper.costs.symmetry import Sites
 from piper.plan import Plan, check_plan, programs_of
 from piper.simulation.event_graph import EventGraph, Showing
@@ -22,9 +22,10 @@ from piper.util.progress import announced
 def simulate(plan: Plan, costs: Costs) -> Timeline:
     """The timeline that `plan` would have if everything took as long as `costs` say."""
     graph = check_plan(plan).graph
-    price, sites = check_costs(costs)._pricing(graph), Sites(graph, costs._topology)
+    platform = platform_of(check_costs(costs))
+    price, sites = pricing_of(costs, graph), Sites(graph, platform.topology)
     event_graph = EventGraph(
-        graph, programs_of(plan), sites, costs._host_computes, costs._stops_host
+        graph, programs_of(plan), sites, platform.host_computes, platform.stops_host
     )
     starts, ends = schedule(event_graph.vertices, price)
     replicas = {
@@ -36,7 +37,10 @@ def simulate(plan: Plan, costs: Costs) -> Timeline:
         (
             devices,
             [replicas[device] for device in devices],
-            [Span(each.node, each.lane, starts[each.first], ends[each.last]) for each in shown],
+            [
+                Span(showing.node, showing.lane, starts[showing.first], ends[showing.last])
+                for showing in shown
+            ],
         )
         for devices, shown in zip(sites.classes, event_graph.shown, strict=True)
     ]
@@ -44,13 +48,13 @@ def simulate(plan: Plan, costs: Costs) -> Timeline:
     @bulk
     def memory(row_of: Mapping[int, Row]) -> dict[int, Memory]:
         by_device: dict[int, Memory] = {}
-        for mesh, held in occupancy(graph, programs_of(plan), costs._target).items():
+        for mesh, held in occupancy(graph, programs_of(plan), platform.target).items():
             by_row = {row: held.over(row) for row in {row_of[device] for device in mesh}}
             by_device |= {device: by_row[row_of[device]] for device in mesh}
         return by_device
 
-    origin = Origin(plan, costs._host_computes, costs._peak, costs._target)
-    holds = {} if costs._host_computes else _holds(event_graph, sites, ends)
+    origin = Origin(plan, platform.host_computes, platform.peak, platform.target)
+    holds = {} if platform.host_computes else _holds(event_graph, sites, ends)
     return Timeline(TimelineData("predicted", rows, origin, memory, Details(holds=holds)))
 
 
@@ -62,7 +66,7 @@ def _holds(
         return Launch(showing.node.id, showing.first, ready)
 
     launches = {
-        devices[0]: [launch(each) for each in shown if each.node.communicates]
+        devices[0]: [launch(showing) for showing in shown if showing.node.communicates]
         for devices, shown in zip(sites.classes, event_graph.shown, strict=True)
     }
     return find_holds(launches)

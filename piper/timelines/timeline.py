@@ -8,12 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import cast
 
+from piper.costs.base import Platform
+from piper.costs.replay import Durations, Replayable
 from piper.errors import PiperError
 from piper.ir.tags import Tags
 from piper.simulation.memory import Memory
 from piper.timelines import serialize
 from piper.timelines.data import Counter, KernelEvent, Overlap, TimelineData
-from piper.timelines.tracks import Span
+from piper.timelines.tracks import ByRow, Span
 from piper.util import printing
 from piper.util.display import Displayed, above
 
@@ -43,7 +45,7 @@ class Event:
         return self.end - self.start
 
 
-class Timeline(Displayed):
+class Timeline(Displayed, Replayable):
     """One step on every device. `simulate` and `run.step(batch, profile=True)` return the same type."""
 
     def __init__(self, data: TimelineData) -> None:
@@ -187,6 +189,17 @@ class Timeline(Displayed):
         row = self._data.row_of[device]
         replica = row.replica(device)
         return tuple(self._event(span, device, replica) for span in row.spans)
+
+    def _durations(self) -> Durations:
+        origin, row_of = self._data.origin, self._data.row_of
+        platform = Platform(
+            host_computes=origin.host_computes,
+            sms=None,  # the durations are already those within the streams' budgets
+            target=origin.target,
+            topology=ByRow(row_of),
+            peak=origin.peak,
+        )
+        return Durations(platform, row_of, self._data.details.host)
 
     def __repr__(self) -> str:
         mfu = "" if self.mfu is None else f", MFU {self.mfu:.1%}"

@@ -8,7 +8,6 @@ import pytest
 import piper
 from piper import chain, place, recipe, replicate, where
 from piper.costs import Cluster, Connection, Device, Fixed, Roofline
-from piper.costs.cluster import Wiring
 from piper.timelines.timeline import data_of
 
 # A synthetic pass is 1e10 FLOPs, and so takes 1 s. Communication takes 20 of the 100 SMs.
@@ -121,11 +120,8 @@ def test_a_slow_device_holds_up_its_replicas():
 
 
 class EachAlone(Roofline):
-    @property
-    def _topology(self):
-        wiring = Wiring(self.cluster)
-        wiring.kind = lambda device: device
-        return wiring
+    def pricing(self, graph):
+        return super().pricing(graph)
 
 
 @pytest.mark.parametrize(

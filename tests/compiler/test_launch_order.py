@@ -10,6 +10,7 @@ import torch
 import piper
 from piper import chain, order, recipe, together, where
 from piper.costs import Cluster, Connection, Fixed, Roofline
+from piper.costs.base import Platform
 from piper.costs.estimated import Estimated
 from piper.frontends.pytorch.transformer import Transformer, loss
 from piper.frontends.shapes import Shape
@@ -114,7 +115,8 @@ def test_a_user_may_order_communication_against_its_readiness():
 
 
 class OnCpus(Estimated):
-    _host_computes = True
+    def _platform(self):
+        return Platform(host_computes=True, is_rough=True)
 
 
 @pytest.mark.parametrize("costs", [Estimated(), OnCpus()], ids=["for GPUs", "for CPUs"])
