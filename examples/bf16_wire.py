@@ -29,8 +29,8 @@ class BFloat16:
 def bf16_on_the_wire(graph, gradients=False, least_bytes=0):
     """Narrows the transfers of the forward pass, and with `gradients` those of the backward too."""
     passes = where(KIND="transfer", PASS=["F", "B"] if gradients else "F")
-    large = {node.tags["PP"] for node in graph.select(passes) if node.nbytes >= least_bytes}
-    return graph.wrap(passes & where(PP=sorted(large)), BFloat16()) if large else graph
+    large = [node for node in graph.select(passes) if node.nbytes >= least_bytes]
+    return graph.wrap(large, BFloat16()) if large else graph
 
 
 if __name__ == "__main__":

@@ -4,69 +4,85 @@ from dataclasses import replace
 
 from piper.errors import StrategyError
 from piper.graph import Graph, ir_of
-from piper.ir.regions import Model, Region
-from piper.ir.strategy import RegionInstance, StrategySpec
-from piper.ir.tags import Tags
+from piper.ir.layouts import Layouts
+from piper.ir.mesh import Mesh
+from piper.ir.model import Model
+from piper.ir.regions import Region
+from piper.ir.strategy import Placed, RegionInstance, StrategySpec
+from piper.ir.types import Routed
 from piper.passes.graph_ir import GraphIR
 from piper.util import printing
 
 
 def beside(training: Graph, model: Model) -> Graph:
-    """`model` has the weights of `training`'s, but may have other regions, and has no backward.
+    """The graph of `model`, which has the weights of `training`'s and no backward pass.
 
-    Orders, codecs and the capacity of experts belong to training, and are left out.
+    It may have other regions. Orders, rules and the capacity of experts belong to training, and are
+    left out.
     """
-    work, regions = ir_of(training).strategy, model.divided(ir_of(training).strategy.pieces).regions
-    parents = [_parent(region, work) for region in regions]
-    homes, tasks = ir_of(training).dag.flow.homes, []
-    for microbatch in range(work.microbatches):
+    ir = ir_of(training)
+    strategy, regions = ir.strategy, model.divided(ir.strategy.pieces).regions
+    parents = [_parent(region, strategy) for region in regions]
+    has_weights, instances = any(region.weights for region in regions), []
+    for microbatch in range(strategy.microbatches):
         for index, (region, parent) in enumerate(zip(regions, parents, strict=True)):
-            task = RegionInstance(index, microbatch, Tags(region.tags))
-            if region.weights:
-                position = microbatch * len(work.regions) + parent
-                placement, replication = work.placed[position]
-                if unknown := [name for name in region.weights if name not in homes]:
-                    raise StrategyError(
-                        f"In evaluation the model uses {printing.some(unknown)} in a way that it does "
-                        "not in training.\nUse a stack of layers one layer at a time in both."
-                    )
-                meshes = (placement.mesh, *work.meshes)
-                able = [m for m in meshes if all(m in homes[name] for name in region.weights)]
-                if not able:
-                    raise StrategyError(
-                        f"In evaluation, the region that starts at {region.source} uses weights that "
-                        f"no device holds together: {printing.some(region.weights)}.\n"
-                        "Put piper.annotate around the work on each."
-                    )
-                sharding = work.tasks[position].sharding if region.experts else None
-                task = replace(
-                    task,
-                    placement=replace(placement, mesh=able[0]),
-                    replication=replication or work.placed[0][1],
-                    sharding=sharding and replace(sharding, capacity=None, drop=False),
-                )
-            elif not any(each.weights for each in regions):
-                task = replace(task, placement=work.placed[0][0], replication=work.placed[0][1])
-            tasks.append(task)
-    _check_experts(regions, training)
-    return Graph(
-        GraphIR(model, StrategySpec(regions, tasks, work.tensor), training=ir_of(training).dag.flow)
+            instance = RegionInstance(index, microbatch, region.tags)
+            if region.weights or not has_weights:  # any other joins its neighbour
+                placed = strategy.placed[
+                    strategy.position(parent, microbatch) if has_weights else 0
+                ]
+                location = placed.location._replace(devices=_home(region, placed.mesh, ir))
+                layouts = _layouts(region, placed, strategy.placed[0])
+                instance = replace(instance, location=location, layouts=layouts)
+            instances.append(instance)
+    _check_experts(regions, ir)
+    forward_only = replace(strategy, regions=regions, instances=tuple(instances))
+    return Graph(GraphIR(model, forward_only, training=ir.dag.flow))
+
+
+def _home(region: Region, preferred: Mesh, training: GraphIR) -> Mesh:
+    """A mesh that holds all the region's weights."""
+    homes = training.dag.flow.homes
+    if unknown := [name for name in region.weights if name not in homes]:
+        raise StrategyError(
+            f"In evaluation the model uses {printing.some(unknown)} in a way that it does "
+            "not in training.\nUse a stack of layers one layer at a time in both."
+        )
+    for mesh in (preferred, *training.strategy.meshes):
+        if all(mesh in homes[name] for name in region.weights):
+            return mesh
+    raise StrategyError(
+        f"In evaluation, the region that starts at {region.source} uses weights that "
+        f"no device holds together: {printing.some(region.weights)}.\n"
+        "Put piper.annotate around the work on each."
     )
 
 
-def _parent(region: Region, work: StrategySpec) -> int:
+def _layouts(region: Region, parent: Placed, first: Placed) -> Layouts:
+    """How the work uses its values. How they are stored is training's to say."""
+    batch, rows = (
+        parent.layouts.batch_used or first.layouts.batch_used,
+        parent.layouts.activations_used,
+    )
+    if not (region.experts and rows and rows.axes):
+        return Layouts(batch)
+    return Layouts(batch, replace(rows, placement=Routed()), parent.layouts.weights_used)
+
+
+def _parent(region: Region, training: StrategySpec) -> int:
     """The region of training that is most like it."""
     weights = set(region.weights)
 
-    def likeness(at: int) -> tuple[int, bool]:
-        other = work.regions[at]
+    def likeness(index: int) -> tuple[int, bool]:
+        other = training.regions[index]
         return len(weights.intersection(other.weights)), other.tags == region.tags
 
-    return max(range(len(work.regions)), key=likeness)
+    return max(range(len(training.regions)), key=likeness)
 
 
-def _check_experts(regions: tuple[Region, ...], training: Graph) -> None:
-    divided = {name for b in ir_of(training).dag.flow.buckets if b.slices > 1 for name in b.weights}
+def _check_experts(regions: tuple[Region, ...], training: GraphIR) -> None:
+    sliced = (bucket for bucket in training.dag.flow.buckets if bucket.layout.sliced)
+    divided = {name for bucket in sliced if not bucket.cuts for name in bucket.weights}
     for region in regions:
         if not region.experts and (names := sorted(divided.intersection(region.weights))):
             raise StrategyError(

@@ -1,29 +1,65 @@
 """The global DAG of one training step, and the edits that directives are written with."""
 
-from collections.abc import Iterable, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
+import piper
 from piper.errors import SelectionError, StrategyError
-from piper.ir import arguments
-from piper.ir.codecs import Codec, forms
-from piper.ir.nodes import COMPUTE_STREAM, Edge, Node, Selection
-from piper.ir.ops import Op
-from piper.ir.regions import Model
-from piper.ir.selectors import Selector, TagIndex, check_selector, no_match, where
-from piper.ir.strategy import DEFAULT_PLACEMENT, Placement, RegionInstance, StrategySpec
-from piper.ir.streams import StreamConfig
+from piper.ir.codecs import Codec
+from piper.ir.layouts import Layout, layout_spec
+from piper.ir.mesh import Axis, Mesh, device_list
+from piper.ir.model import Model
+from piper.ir.nodes import COMPUTE_STREAM, Edge, Node, Selection, node_table
+from piper.ir.rules import Rule
+from piper.ir.selectors import (
+    Selectable,
+    Selector,
+    TagIndex,
+    check_selector,
+    is_only_compute,
+    names_tag,
+    no_match,
+    where,
+)
+from piper.ir.strategy import Location, RegionInstance, StrategySpec
+from piper.ir.streams import StreamConfig, reconfigured, stream_name
 from piper.ir.tags import RESERVED, Tags, TagValue, check_tag
-from piper.passes.dag import DeferredRewrite, bound
+from piper.ir.types import Shard, Type
+from piper.passes.dag import bound
 from piper.passes.graph_ir import GraphIR
 from piper.passes.ordering import Order, Together, together
+from piper.passes.partition import partitioned
+from piper.passes.rewrites import DeferredRewrite, by_rule, to_stream
+from piper.passes.value_types import value_types
 from piper.util import limits, printing
 from piper.util.arguments import positive
 from piper.util.display import Displayed
 from piper.util.source_info import blame, origin_of
 
+P = ParamSpec("P")
+T = TypeVar("T")
+
 _EVERYTHING = where()
+_AS_IN_DIRECTIVES = {"sel": "selector", "n": "count"}
+"""The directives' names for arguments, which the methods take too."""
+
+
+def _method(method: Callable[Concatenate["Graph", P], T]) -> Callable[Concatenate["Graph", P], T]:
+    """Attributes what the method records, and what it raises, to the line that calls it."""
+
+    @functools.wraps(method)
+    def call(graph: "Graph", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        for theirs, ours in _AS_IN_DIRECTIVES.items():
+            if theirs in kwargs and ours not in kwargs and method.__name__ != "tag":
+                kwargs[ours] = kwargs.pop(theirs)
+        with blame(origin_of(f"graph.{method.__name__}")):
+            return method(graph, *args, **kwargs)
+
+    return call
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -31,7 +67,8 @@ class Graph(Displayed):
     """One training step, as an immutable DAG of compute and communication.
 
     `capture` and `synthetic` make graphs, and every edit returns a new one. Edits record where work
-    runs and in what order; transfers, collectives and updates follow from that.
+    runs, how its values are laid out and in what order it goes. Transfers, collectives and updates
+    follow from that.
     """
 
     _ir: GraphIR
@@ -50,238 +87,255 @@ class Graph(Displayed):
 
     def __getitem__(self, id: str) -> Node:
         """The node with this id."""
-        return self._ir.dag.actions[id].node
+        return self._ir.dag.ops[id].node
 
-    def select(self, selector: Selector = _EVERYTHING) -> Selection:
+    @_method
+    def select(self, selector: Selectable = _EVERYTHING) -> Selection:
         """The nodes that `selector` matches, each microbatch's in the order of their data.
 
         With KIND="compute" this is cheap, as no communication has to be derived.
         """
-        if check_selector(selector)._only_compute() and not self._ir.rewrites:
-            work = self._ir.strategy
-            nodes = [
-                work.node(position, pass_)
-                for position, passes in work.find(selector).items()
-                for pass_ in work.passes(work.tasks[position])
-                if pass_ in passes
-            ]
-            return Selection(sorted(nodes, key=_in_order_of_data))
-        return Selection(
-            [self._ir.dag.nodes[at] for at in sorted(selector._find(self._ir.dag.index))]
-        )
+        ir, selector = self._ir, check_selector(selector)
+        if is_only_compute(selector):
+            return Selection(ir.compute_nodes(selector))
+        return Selection([ir.dag.nodes[position] for position in ir.dag.index.find(selector)])
 
-    def values(self, tag: str, selector: Selector = _EVERYTHING) -> tuple[TagValue, ...]:
+    @_method
+    def values(self, tag: str, selector: Selectable = _EVERYTHING) -> tuple[TagValue, ...]:
         """The values that `tag` takes among the selected nodes, in ascending order."""
         if not isinstance(tag, str):
             raise SelectionError(f"A tag is a string such as 'LAYER', not {printing.brief(tag)}.")
-        if tag in RESERVED:
-            return TagIndex([node.tags for node in self.select(selector)]).values(tag)
-        tasks = self._ir.strategy.tasks
-        found = {tasks[position].tags.get(tag) for position in self._ir.strategy.find(selector)}
-        return tuple(value for value in self._ir.strategy.index.values(tag) if value in found)
+        strategy, selector = self._ir.strategy, check_selector(selector)
+        if tag in RESERVED or (names_tag(selector, "KIND") and not is_only_compute(selector)):
+            return TagIndex.of(self.select(selector)).values(tag)
+        taken = {strategy.instances[position].tags.get(tag) for position in strategy.find(selector)}
+        return tuple(value for value in strategy.index.values(tag) if value in taken)
 
-    def devices(self, selector: Selector = _EVERYTHING) -> tuple[int, ...]:
+    @_method
+    def devices(self, selector: Selectable = _EVERYTHING) -> tuple[int, ...]:
         """The devices that compute the selected work, each once, as `place` listed them."""
-        meshes = (
-            self._ir.strategy.placed[position][0].mesh
-            for position in self._ir.strategy.find(selector)
-        )
-        return tuple(dict.fromkeys(device for mesh in dict.fromkeys(meshes) for device in mesh))
+        strategy = self._ir.strategy
+        positions = strategy.find(check_selector(selector))
+        meshes = dict.fromkeys(strategy.placed[position].mesh for position in positions)
+        return tuple(dict.fromkeys(device for mesh in meshes for device in mesh))
 
-    # Edits
+    @_method
+    def types(self, what: str) -> dict[str, Type]:
+        """The type of each of these values: "weights", "gradients" or "optimizer" by the weights'
+        names, as they are stored; "activations" or "saved" by their names in the plan."""
+        return value_types(self._ir, what)
 
-    def tag(self, selector: Selector, /, **tags: TagValue | None) -> "Graph":
+    # Tags and microbatches
+
+    @_method
+    def tag(self, selector: Selectable, /, **tags: TagValue | None) -> "Graph":
         """Sets tags on the selected work, in all of its passes. None removes a tag."""
-        with blame(origin_of("graph.tag")):
-            for tag, value in tags.items():
-                check_tag(tag, StrategyError)
-                if not isinstance(value, int | str | None):
-                    raise StrategyError(
-                        f"{tag}={value!r}: a tag's value is an integer or a string."
-                    )
-            return self._retag(dict.fromkeys(self._ir.strategy.require_whole(selector), tags))
+        for tag, value in tags.items():
+            check_tag(tag, StrategyError)
+            if not isinstance(value, str | None) and not hasattr(value, "__index__"):
+                raise StrategyError(f"{tag}={value!r}: a tag's value is an integer or a string.")
+            if not isinstance(value, int | str | None):
+                tags[tag] = operator.index(value)
+        return self._retag(dict.fromkeys(self._instances(selector), tags))
 
+    @_method
     def spread_tag(self, tag: str) -> "Graph":
         """Gives work that lacks `tag` the value of its neighbour in trace order."""
-        with blame(origin_of("graph.spread_tag")):
-            self._ir.strategy.require(where(tag))
-            values = self._ir.strategy.from_neighbours(lambda task: task.tags.get(tag))
-            return self._retag({at: {tag: value} for at, value in enumerate(values)})
+        self._ir.strategy.require(where(tag))
+        values = self._ir.strategy.from_neighbours(lambda instance: instance.tags.get(tag))
+        return self._retag({position: {tag: value} for position, value in enumerate(values)})
 
+    @_method
+    def split(self, count: int, tag: str = "MB") -> "Graph":
+        """The edit behind the directive `split`."""
+        strategy, count = self._ir.strategy, positive(count, "The number of microbatches")
+        limits.check_tasks(len(strategy.regions), strategy.microbatches * count)
+        check_tag(tag, StrategyError)
+        if self.values(tag):
+            raise StrategyError(
+                f"The graph already has the tag {tag}.\n"
+                "Split once, or name the new microbatches with tag=."
+            )
+        blamed = origin_of("graph.split") if count > 1 else self._ir.split_by
+        return self._with(strategy=strategy.split(count, tag), split_by=blamed)
+
+    # Where work runs, and how its values lie there
+
+    @_method
     def place(
-        self, selector: Selector, on: int | Iterable[int], stream: str | None = None
+        self, selector: Selectable, on: int | Iterable[int] | Mesh, stream: str | None = None
     ) -> "Graph":
         """The edit behind the directive `place`."""
-        origin = origin_of("graph.place")
-        with blame(origin):
-            placement = Placement(
-                arguments.mesh(on), arguments.stream_name(stream, DEFAULT_PLACEMENT.stream), origin
-            )
-            work = self._ir.strategy.edit(
-                self._ir.strategy.require_whole(selector), placement=placement
-            )
-        return self._with(strategy=work)
+        devices = on if isinstance(on, Mesh) else device_list(on, "on")
+        location = Location(devices, stream_name(stream, "transfer"), origin_of("graph.place"))
+        return self._edit(self._instances(selector), location=location)
 
-    def replicate(self, selector: Selector, zero: int = 0, **options: Any) -> "Graph":
-        """The edit behind the directive `replicate`, with the same options."""
-        origin = origin_of("graph.replicate")
-        with blame(origin):
-            earlier = (
-                task.replication.serial for task in self._ir.strategy.tasks if task.replication
-            )
-            replication = replace(
-                arguments.replication(zero, **options),
-                serial=max(earlier, default=0) + 1,
-                origin=origin,
-            )
-            work = self._ir.strategy.edit(
-                self._ir.strategy.require_whole(selector), replication=replication
-            )
-        blamed = self._ir.split_by if work.microbatches > 1 else origin
-        return self._with(strategy=work, split_by=blamed)
+    @_method
+    def lay_out(
+        self,
+        selector: Selectable,
+        what: str,
+        *,
+        stored: Layout | None = None,
+        used: Layout | None = None,
+        per: Sequence[str] | None = None,
+        prefetch: int | None = None,
+        bucket_mb: float | None = None,
+        stream: str | None = None,
+    ) -> "Graph":
+        """Says how one kind of the selected work's values is stored, or how that work uses it.
 
-    def shard(self, selector: Selector, ways: int | None = None, **options: Any) -> "Graph":
-        """The edit behind the directive `shard`, with the same options."""
-        origin = origin_of("graph.shard")
-        with blame(origin):
-            sharding, work = arguments.sharding(origin, ways, **options), self._ir.strategy
-            has_experts = any(region.experts for region in work.regions)
-            found = work.require_whole(selector) if has_experts else []
-            if not (chosen := [at for at in found if work.regions[work.tasks[at].region].experts]):
-                raise SelectionError(
-                    f"{selector!r} matches no experts.\nSelect them with where('EP')."
-                    if has_experts
-                    else "The model has no experts to shard.\nWrite its layers of experts with "
-                    "piper.experts; those of transformers' models are found as they are."
+        A layout is a dict from axes to placements, and replicates along all other axes. Wherever two
+        layouts of a value differ, Piper converts it. The last call for each `what` wins.
+
+            used:    "batch" as Shard(0); for layers of experts, "weights" as Shard(0) together with
+                     "activations" as Routed()
+            stored:  "optimizer" as Shard("flat"), and then "gradients" and "weights" likewise
+
+        Args:
+            selector: The work. A weight that several calls reach takes the last of them.
+            what: The kind of value.
+            stored: Its layout between uses.
+            used: The layout in which kernels compute with it.
+            per: For sharded weights or gradients: the tags, or "microbatch", by which work gets a whole
+                copy of its own. That settles how long a copy lives: by default for all of the step.
+            prefetch: For sharded weights: how many regions ahead a gather starts. By default 1.
+            bucket_mb: For gradients: the most MiB in one collective, unless one weight is larger.
+            stream: For the conversions of weights, gradients or activations.
+        """
+        ir, origin = self._ir, origin_of("graph.lay_out")
+        options = {"per": per, "prefetch": prefetch, "bucket_mb": bucket_mb, "stream": stream}
+        field, spec = layout_spec(what, stored, used, options, ir.strategy.serial + 1, origin)
+        positions = self._instances(selector)
+        if used and what != "batch":
+            regions = (ir.strategy.regions[ir.strategy.instances[at].region] for at in positions)
+            if dense := next((region for region in regions if not region.experts), None):
+                raise StrategyError(
+                    f"The region tagged {dense.tags or 'with nothing'} is no layer of experts, so it "
+                    f"cannot compute with a part of its {what}.\nSelect nodes that have `experts`, or "
+                    "use graph.partition."
                 )
-        return self._with(strategy=work.edit(chosen, sharding=sharding))
+        is_to_blame = what == "batch" and ir.strategy.microbatches == 1
+        strategy = ir.strategy.lay_out(positions, **{field: spec})
+        return self._with(strategy=strategy, split_by=origin if is_to_blame else ir.split_by)
 
+    @_method
+    def partition(
+        self,
+        selector: Selectable,
+        axis: Axis,
+        seeds: Mapping[Shard, str | Sequence[str] | None] | None = None,
+        stream: str | None = None,
+    ) -> "Graph":
+        """Makes the devices along `axis` share the selected work on the same rows.
+
+        Cuts of some weights are followed through the operations, and a region ends wherever the
+        devices have to combine partial results. The devices repeat all other work.
+
+        Args:
+            selector: The work whose weights may be cut.
+            axis: With its size. A plain list of devices gets it as its innermost axis.
+            seeds: For Shard("columns") and Shard("rows"): the patterns of the matrices to cut so, or
+                of their modules. With none, Piper finds those of attention and MLP blocks.
+            stream: For the collectives. By default "tensor".
+        """
+        positions, name = self._instances(selector), stream_name(stream, "tensor")
+        edited = self._edit(positions, partition_stream=name)
+        ir = partitioned(edited._ir, positions, axis, seeds, origin_of("graph.partition"))
+        return Graph(ir) if ir else self
+
+    @_method
+    def reshard_with(self, selector: Selectable, rule: Rule) -> "Graph":
+        """Puts `rule(x, comm)` in the place of each selected transfer or collective.
+
+        The rule is given a `Value` and a `Comm`, and must return a value of the type that the node
+        gave. A later rule replaces nodes that an earlier one has made.
+
+            def in_two_levels(x, comm):
+                part = comm.across(8).all_reduce(comm.within(8).reduce_scatter(x))
+                return comm.within(8).all_gather(part)
+        """
+        if not callable(rule):
+            raise StrategyError(f"A rule is a function of (x, comm), not {printing.brief(rule)}.")
+        selector = check_selector(selector)
+        if not self._ir.dag.index.find(selector, all_nodes=True):
+            raise no_match(selector, self._ir.dag.index)
+        rewrite = DeferredRewrite(selector, by_rule(rule), origin_of("graph.reshard_with"))
+        return self._with(rewrites=(*self._ir.rewrites, rewrite))
+
+    # When work runs
+
+    @_method
+    def split_backward(self, selector: Selectable) -> "Graph":
+        """Replaces B by BI and then BW in the selected work."""
+        return self._edit(self._ir.strategy.require(check_selector(selector)), split_backward=True)
+
+    @_method
+    def order(self, *steps: Selectable | Together) -> "Graph":
+        """The edit behind the directive `order`."""
+        groups = tuple(step if isinstance(step, Together) else together(step) for step in steps)
+        if not groups:
+            raise StrategyError("An order needs at least one selector.")
+        graph = self._naming([selector for group in groups for selector in group.members])
+        return graph._with(orders=(*self._ir.orders, Order(groups, origin_of("graph.order"))))
+
+    @_method
+    def recompute(self, selector: Selectable, keep: str | None = None) -> "Graph":
+        """The edit behind the directive `recompute`."""
+        if keep not in (None, "matmuls"):
+            raise StrategyError(f"keep is None or 'matmuls', not {keep!r}.")
+        return self._edit(self._instances(selector), keeps=keep or "inputs")
+
+    @_method
+    def stream(
+        self, selector: Selectable, name: str, priority: int | None = None, sms: int | None = None
+    ) -> "Graph":
+        """The edit behind the directive `stream`."""
+        if name != COMPUTE_STREAM:
+            stream_name(name, default="")
+        ir, selector = self._ir, check_selector(selector)
+        config = reconfigured(ir.streams.get(name, StreamConfig()), priority, sms)
+        streams = {name: own for name, own in {**ir.streams, name: config}.items() if any(own)}
+        rewrite = DeferredRewrite(bound(selector), to_stream(name), origin_of("graph.stream"), name)
+        return self._naming([selector])._with(rewrites=(*ir.rewrites, rewrite), streams=streams)
+
+    # The library's directives, which are written on the edits above
+
+    @_method
+    def replicate(self, /, selector: Selectable, zero: int = 0, **options: Any) -> "Graph":
+        """Applies the directive `replicate`, with the same options."""
+        return piper.replicate(selector, zero, **options)(self)
+
+    @_method
+    def shard(self, /, selector: Selectable, ways: int | None = None, **options: Any) -> "Graph":
+        """Applies the directive `shard`, with the same options."""
+        return piper.shard(selector, ways, **options)(self)
+
+    @_method
     def shard_tensor(
         self,
-        selector: Selector,
+        selector: Selectable,
         ways: int,
         columns: Any = None,
         rows: Any = None,
         stream: str | None = None,
     ) -> "Graph":
-        """The edit behind the directive `shard_tensor`."""
-        origin = origin_of("graph.shard_tensor")
-        with blame(origin):
-            ways, work, before = (
-                positive(ways, "ways"),
-                self._ir.strategy,
-                self._ir.model.cuts,
-            )
-            if before.ways not in (1, ways):
-                raise StrategyError(
-                    f"ways={ways} differs from the {before.ways} of {before.origin}.\n"
-                    "The same devices share all the work on a replica's rows, so give one number."
-                )
-            positions = work.require_whole(selector)
-            work = work.edit(positions, tensor_stream=arguments.stream_name(stream, "tensor"))
-            if ways == 1:
-                return self
-            among = {
-                name for at in positions for name in work.regions[work.tasks[at].region].weights
-            }
-            model = self._ir.model.cut(ways, among, columns, rows, origin)
-            limits.check_tasks(len(model.whole.regions), work.microbatches)
-        return self._with(model=model, strategy=work.refined(model.whole.regions, ways))
+        """Applies the directive `shard_tensor`."""
+        return piper.shard_tensor(selector, ways, columns, rows, stream)(self)
 
-    def split(self, count: int, tag: str = "MB") -> "Graph":
-        """The edit behind the directive `split`."""
-        origin = origin_of("graph.split")
-        with blame(origin):
-            count = positive(count, "The number of microbatches")
-            limits.check_tasks(
-                len(self._ir.strategy.regions), self._ir.strategy.microbatches * count
-            )
-            check_tag(tag, StrategyError)
-            if self.values(tag):
-                raise StrategyError(
-                    f"The graph already has the tag {tag}.\n"
-                    "Split once, or name the new microbatches with tag=."
-                )
-        tasks = (
-            replace(task, microbatch=task.microbatch * count + i, tags=Tags(task.tags, **{tag: i}))
-            for task in self._ir.strategy.tasks
-            for i in range(count)
-        )
-        work = StrategySpec(
-            self._ir.strategy.regions,
-            sorted(tasks, key=lambda task: task.microbatch),
-            self._ir.strategy.tensor,
-        )
-        blamed = origin if count > 1 else self._ir.split_by
-        return self._with(strategy=work, split_by=blamed)
+    @_method
+    def wrap(self, selector: Selectable, codec: Codec) -> "Graph":
+        """Applies the directive `wrap`."""
+        return piper.wrap(selector, codec)(self)
 
-    def split_backward(self, selector: Selector) -> "Graph":
-        """Replaces B by BI and then BW in the selected work."""
-        with blame(origin_of("graph.split_backward")):
-            work = self._ir.strategy.edit(self._ir.strategy.require(selector), split_backward=True)
-        return self._with(strategy=work)
+    def _instances(self, selector: Selectable) -> list[int]:
+        return self._ir.strategy.require_whole(check_selector(selector))
 
-    def order(self, *steps: Selector | Together) -> "Graph":
-        """The edit behind the directive `order`."""
-        origin = origin_of("graph.order")
-        with blame(origin):
-            groups = tuple(step if isinstance(step, Together) else together(step) for step in steps)
-            if not groups:
-                raise StrategyError("An order needs at least one selector.")
-            graph = self._naming([selector for group in groups for selector in group.members])
-        return graph._with(orders=(*self._ir.orders, Order(groups, origin)))
+    def _with(self, **changes: Any) -> "Graph":
+        return Graph(replace(self._ir, **changes))
 
-    def recompute(self, selector: Selector, keep: str | None = None) -> "Graph":
-        """The edit behind the directive `recompute`."""
-        with blame(origin_of("graph.recompute")):
-            if keep not in (None, "matmuls"):
-                raise StrategyError(f"keep is None or 'matmuls', not {keep!r}.")
-            work = self._ir.strategy.edit(
-                self._ir.strategy.require_whole(selector), keeps=keep or "inputs"
-            )
-        return self._with(strategy=work)
-
-    def stream(
-        self, selector: Selector, name: str, priority: int | None = None, sms: int | None = None
-    ) -> "Graph":
-        """The edit behind the directive `stream`."""
-        origin = origin_of("graph.stream")
-
-        def move(action: Op) -> Op:
-            if action.node.communicates:
-                arguments.stream_name(name, default="")
-            return replace(action, node=replace(action.node, stream=name))
-
-        with blame(origin):
-            if name != COMPUTE_STREAM:
-                arguments.stream_name(name, default="")
-            budget = arguments.budget(self._ir.streams.get(name, StreamConfig()), priority, sms)
-            graph = self._naming([check_selector(selector)])
-        amendment = DeferredRewrite(bound(selector), move, origin)
-        budgets = {n: each for n, each in {**self._ir.streams, name: budget}.items() if any(each)}
-        return graph._with(rewrites=(*self._ir.rewrites, amendment), streams=budgets)
-
-    def wrap(self, selector: Selector, codec: Codec) -> "Graph":
-        """Passes the selected transfers' values through `codec`: encoded to leave, decoded on arrival."""
-        origin = origin_of("graph.wrap")
-        with blame(origin):
-            if isinstance(codec, type) or not isinstance(codec, Codec):
-                raise StrategyError(
-                    f"A codec is an object with the methods describe, encode and decode, not {codec!r}."
-                )
-            if not self.select(transfers := check_selector(selector) & where(KIND="transfer")):
-                raise SelectionError(
-                    f"{selector!r} matches no transfer.\n"
-                    "Place the work on several lists of devices first, and select what leaves one."
-                )
-
-        def encode(action: Op) -> Op:
-            assert action.array
-            codecs = (*action.codecs, codec)
-            node = replace(action.node, nbytes=forms(codecs, action.array)[-1].nbytes)
-            return replace(action, node=node, codecs=codecs)
-
-        return self._with(rewrites=(*self._ir.rewrites, DeferredRewrite(transfers, encode, origin)))
+    def _edit(self, positions: Iterable[int], **changes: Any) -> "Graph":
+        return self._with(strategy=self._ir.strategy.edit(positions, **changes))
 
     def _naming(self, selectors: Sequence[Selector]) -> "Graph":
         """Splits each backward of which a selector names a half, and requires that all then match."""
@@ -291,50 +345,41 @@ class Graph(Displayed):
             for position, passes in self._ir.strategy.find(selector).items()
             if 0 < len(passes - {"F"}) < 3
         ]
-        graph = (
-            self._with(strategy=self._ir.strategy.edit(halves, split_backward=True))
-            if halves
-            else self
-        )
+        graph = self._edit(halves, split_backward=True) if halves else self
         for selector in selectors:
-            if not selector._names("KIND"):
+            if not names_tag(selector, "KIND"):
                 graph._ir.strategy.require(selector)
             elif not graph.select(selector):
                 raise no_match(selector, graph._ir.dag.index)
         return graph
 
-    def _retag(self, changes: dict[int, dict[str, TagValue | None]]) -> "Graph":
-        tasks = list(self._ir.strategy.tasks)
-        changed: set[str] = set()
+    def _retag(self, changes: Mapping[int, Mapping[str, TagValue | None]]) -> "Graph":
+        ir, changed = self._ir, set[str]()
+        instances = list(ir.strategy.instances)
         for position, tags in changes.items():
-            old = tasks[position].tags
+            old = instances[position].tags
             changed.update(tag for tag in tags if old.get(tag) != tags[tag])
             new = Tags({tag: value for tag, value in {**old, **tags}.items() if value is not None})
-            tasks[position] = replace(tasks[position], tags=new)
+            instances[position] = replace(instances[position], tags=new)
         if not changed:
             return self
-        users = [(amendment.selector, amendment.origin) for amendment in self._ir.rewrites]
-        for order in self._ir.orders:
+        users = [(rewrite.selector, rewrite.origin) for rewrite in ir.rewrites]
+        for order in ir.orders:
             users += [(member, order.origin) for step in order.steps for member in step.members]
         for selector, origin in users:
-            if named := sorted(tag for tag in changed if selector._names(tag)):
+            if named := sorted(tag for tag in changed if names_tag(selector, tag)):
                 raise StrategyError(
                     f"This changes the tag {named[0]}, which {origin} has already selected by.\n"
                     "Put this directive before that one."
                 )
-        return self._with(
-            strategy=StrategySpec(self._ir.strategy.regions, tasks, self._ir.strategy.tensor)
-        )
-
-    def _with(self, **changes: Any) -> "Graph":
-        return Graph(replace(self._ir, **changes))
+        return self._with(strategy=replace(ir.strategy, instances=tuple(instances)))
 
     def __repr__(self) -> str:
-        work = self._ir.strategy
-        tags = [tag for tag in work.index.positions if tag not in RESERVED]
+        strategy = self._ir.strategy
+        tags = [tag for tag in strategy.index.positions if tag not in RESERVED]
         parts = [
-            printing.count(len(work.regions), "region"),
-            printing.count(work.microbatches, "microbatch", "microbatches"),
+            printing.count(len(strategy.regions), "region"),
+            printing.count(strategy.microbatches, "microbatch", "microbatches"),
             printing.count(len(self.devices()), "device"),
         ]
         return f"<Graph: {', '.join(parts)}; tags {', '.join(tags) or 'none'}>"
@@ -344,21 +389,16 @@ class Graph(Displayed):
         for edge in self.edges:
             mark = "" if edge.kind == "data" else " (order)"
             needs.setdefault(edge.target, []).append(edge.source + mark)
-        return f"{repr(self)[1:-1]}\n{printing.node_table(self.nodes, needs)}"
+        return f"{repr(self)[1:-1]}\n{node_table(self.nodes, needs)}"
 
 
 def graph_for(model: Model) -> Graph:
     """The graph of `model` on one device, before any directive."""
     regions = model.whole.regions
-    instances = (RegionInstance(index, 0, region.tags) for index, region in enumerate(regions))
+    instances = tuple(RegionInstance(index, 0, region.tags) for index, region in enumerate(regions))
     return Graph(GraphIR(model, StrategySpec(regions, instances)))
 
 
 def ir_of(graph: Graph) -> GraphIR:
     """The inside of `graph`. It is for Piper's own layers, and not public."""
     return graph._ir
-
-
-def _in_order_of_data(node: Node) -> tuple[int | None, bool, int]:
-    backward = node.tags["PASS"] != "F"
-    return node.microbatch, backward, (node.region or 0) * (-1 if backward else 1)

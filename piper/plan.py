@@ -11,8 +11,7 @@ from piper.errors import PiperError
 from piper.graph import Graph, ir_of
 from piper.ir.instructions import Program
 from piper.ir.nodes import Devices, Node
-from piper.lowering.codegen import project
-from piper.lowering.declarations import Declarations
+from piper.lowering.codegen import generate
 from piper.lowering.interleaving import Turns
 from piper.lowering.launch_order import order_launches
 from piper.lowering.list_scheduler import total_order
@@ -84,20 +83,20 @@ def compile(
     if memory_limit is not None:
         check_number("memory_limit, the bytes that each device has,", memory_limit)
     graph = (chain() if strategy is None else chain(strategy))(graph)
-    check_placement(ir_of(graph).strategy)
+    ir = ir_of(graph)
+    check_placement(ir)
     platform, price = platform_of(costs), pricing_of(costs, graph)
-    dag, sites = ir_of(graph).dag, Sites(graph, platform.topology)
+    dag, sites = ir.dag, Sites(graph, platform.topology)
 
     def seconds(node: Node) -> float:
         """One order serves all replicas, so it is chosen for the slowest."""
         return max(price(node, site).seconds for site in sites.of(node))
 
     shares: dict[Devices, list[Node]] = defaultdict(list)
-    for node in total_order(dag, Turns(dag, ir_of(graph).trace.uncut, seconds), seconds):
+    for node in total_order(dag, Turns(dag, ir.trace.uncut, seconds), seconds):
         for mesh in node.meshes:
             shares[mesh].append(node)
-    declarations = Declarations(ir_of(graph).trace, ir_of(graph).strategy, dag.flow)
-    programs = tuple(project(dag, declarations, shares[mesh], mesh) for mesh in sorted(shares))
+    programs = tuple(generate(dag, shares[mesh], mesh) for mesh in ir.strategy.meshes)
     if not platform.host_computes:  # gloo has no launch order
         programs = order_launches(graph, programs, sites, platform, price)
     verify(programs)

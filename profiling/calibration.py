@@ -117,7 +117,7 @@ def measured_costs(
             seconds = duration / slowdown(graph, node, hardware["sms"])
             seconds = max(seconds - handover(node), seconds / 4)  # both are uncertain
             if node.region is None:
-                updates[int(bool(ir_of(graph).dag.actions[node.id].writes))] += (
+                updates[int(bool(ir_of(graph).dag.ops[node.id].writes))] += (
                     seconds,
                     weight_bytes(graph, node),
                 )

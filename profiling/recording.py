@@ -64,7 +64,7 @@ def timeline_of(
     first = min(recording.start - offsets[device] for device, recording in recordings.items())
 
     def meeting(id: str, device: int) -> tuple[str, int]:
-        groups = ir_of(graph).dag.actions[id].groups
+        groups = ir_of(graph).dag.ops[id].groups
         return id, next((group[0] for group in groups if device in group), replicas[device])
 
     starts: dict[Hashable, float] = defaultdict(float)

@@ -2,19 +2,59 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from piper.frontends.protocol import Code
+from piper.frontends.protocol import Code, MakeTrainer
 from piper.frontends.state.shard_spec import ShardMetadata
-from piper.ir.instructions import Program
+from piper.ir.flat_buffer import FlatBuffer
+from piper.ir.instructions import Collective, Communication, Program, Send
 from piper.ir.ops import ValueId
+from piper.ir.primitives import AllReduce
 from piper.ir.recomputation import Kept
 from piper.ir.regions import Array, Region
 from piper.ir.streams import StreamConfig
 from piper.profiling.recording import StepRecording
-from piper.runtime.worker.moe.token_dispatcher import Faults
+from piper.runtime.devices.base import ProcessGroupKey
+
+Notes = Mapping[str, Mapping[str, Any]]
+"""Each part's optimizer state other than arrays, by the part's prefix."""
+
+
+@dataclass(frozen=True)
+class ShardSpec:
+    """The part of a flat buffer of weights that one device stores and updates."""
+
+    flat: FlatBuffer
+    index: int
+    """Which of the shards the device holds."""
+    is_resident: bool
+    """Whether the shard lies within a whole copy, which every gather fills again."""
+    is_cut: bool
+    """Whether its weights are one device's parts of larger matrices."""
+
+
+@dataclass(frozen=True)
+class StateSpec:
+    """One device's weights, as the driver describes them."""
+
+    trainers: Sequence[MakeTrainer]
+    names: dict[str, tuple[int, str]]
+    """Each weight's part, and its name there."""
+    portions: Mapping[str, ShardMetadata]
+    """Where what it holds of each lies in the model's own arrays."""
+    prefixes: Sequence[str]
+    """Of the parts."""
+    owned: tuple[str, ...]
+    """Those that this device speaks for, where several hold them."""
+    whole_gradients: Sequence[tuple[str, ...]]
+    """The weights whose gradients it holds whole, in groups that are reduced together."""
+    shards: Mapping[str, ShardSpec]
+    """By their names in the program."""
+    clip_norm: float | None
+    clip_epsilon: float
+    skip_nonfinite: bool
 
 
 @dataclass(frozen=True)
@@ -22,9 +62,25 @@ class Assignment:
     """What a device is to run, on the state that it has."""
 
     program: Program
-    budgets: Mapping[str, StreamConfig]
-    counts_faults: bool
+    streams: Mapping[str, StreamConfig]
+    can_overflow: bool
     """Whether the update's first round asks if any device has lost rows to a fixed capacity."""
+
+
+def process_group_of(
+    instruction: Communication, program: Program, device: int, streams: Mapping[str, StreamConfig]
+) -> ProcessGroupKey:
+    """The process group in which `device` runs `instruction`."""
+    stream = instruction.lane.stream
+    config = streams.get(stream, StreamConfig())
+    if not isinstance(instruction, Collective):
+        peer = instruction.lane.peer[program.devices.index(device)]
+        ends = (device, peer) if isinstance(instruction, Send) else (peer, device)
+        return ProcessGroupKey(stream, ends, True, config)
+    members = next(group for group in instruction.groups if device in group)
+    if isinstance(instruction.conversion.primitive, AllReduce):  # in which their order is no matter
+        members = tuple(sorted(members))
+    return ProcessGroupKey(stream, members, False, config)
 
 
 @dataclass(frozen=True)
@@ -34,17 +90,19 @@ class Binding:
     values: Sequence[Array]
     regions: Mapping[int, Region]
     codes: Mapping[tuple[int, Kept | None], Code]
+    has_static_shapes: bool
+    """Whether every step makes the same kernels run, whatever the values in its batch."""
 
 
 @dataclass(frozen=True)
 class StepInput:
+    """What one device is given for one step."""
+
     variants: Sequence[int]
     """Which binding each microbatch has the shapes of."""
     largest: int
     """The binding of the largest microbatch on any device."""
     seeds: Sequence[int]
-    rank: int
-    """The device's place in its tensor-parallel group."""
     feeds: Mapping[ValueId, torch.Tensor]
     settings: Sequence[Any] | None
     """For each part's optimizer; None to leave the weights as they are."""
@@ -52,8 +110,24 @@ class StepInput:
     profile: bool | str
 
 
+class Faults(NamedTuple):
+    """The rows that a fixed capacity lost, on all devices together."""
+
+    dropped: int = 0
+    overflowed: int = 0
+    """These were not to be dropped."""
+    strays: int = 0
+    """These chose no expert that there is."""
+
+    @property
+    def refused(self) -> bool:
+        return bool(self.overflowed or self.strays)
+
+
 @dataclass
 class StepOutput:
+    """What one device reports of one step."""
+
     reports: dict[ValueId, torch.Tensor] = field(default_factory=dict)
     gradients: dict[ShardMetadata, torch.Tensor] = field(default_factory=dict)
     squared_norm: float = 0.0

@@ -64,7 +64,7 @@ def handing_over(graph: Graph, by_part: Sequence[Handover]) -> Callable[[Node], 
         name: (array.accumulator.nbytes, bucket)
         for bucket in ir.dag.flow.buckets
         if bucket.pieces > 1
-        for name, array in bucket.layout.arrays.items()
+        for name, array in bucket.flat.arrays.items()
     }
 
     def seconds(node: Node) -> float:
@@ -76,10 +76,10 @@ def handing_over(graph: Graph, by_part: Sequence[Handover]) -> Callable[[Node], 
             if node.region is not None:
                 if node.tags["PASS"] != "BW":
                     total += handover.taking
-                if name in ir.dag.actions[node.id].gradients:
+                if name in ir.dag.ops[node.id].gradients:
                     total += returning
             elif bucket.trained and is_last_round(graph, node):  # each updates its own shard
-                total += (handover.taking + returning) / bucket.layout.ways
+                total += (handover.taking + returning) / bucket.flat.ways
         return total
 
     return seconds

@@ -11,7 +11,7 @@ def ideal_seconds(graph: Graph, device: Device) -> float:
     ir, op_lists = ir_of(graph), RegionOpLists(graph, "unfused")
     seconds = 0.0
     for index, region in enumerate(ir.trace.regions):
-        devices = ir.strategy.tensor if region.shared else 1
+        devices = ir.strategy.partition_size if region.shared else 1
         passes = op_lists.of_region(index).passes
         for operator in (*passes["F"], *passes["B"]):
             if operator.flops:

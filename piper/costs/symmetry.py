@@ -73,7 +73,7 @@ class Sites:
     """The classes of a graph's devices, and where among them each node runs."""
 
     def __init__(self, graph: Graph, topology: Topology | None) -> None:
-        self._ops = ir_of(graph).dag.actions
+        self._ops = ir_of(graph).dag.ops
         meshes = ir_of(graph).strategy.meshes
         self._colours = {device: colour for colour, mesh in enumerate(meshes) for device in mesh}
         if topology:

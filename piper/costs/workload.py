@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
-from piper.ir.ops import Op
+from piper.ir.ops import CommOp, Op
+from piper.ir.primitives import AllToAll
 from piper.ir.recomputation import kernels_of
 from piper.ir.regions import KernelInfo
 
@@ -24,7 +25,7 @@ def ring_share(members: int) -> float:
 
 
 def ring_of(graph: Graph, node: Node) -> Ring:
-    members = len(ir_of(graph).dag.actions[node.id].groups[0])
+    members = len(ir_of(graph).dag.ops[node.id].groups[0])
     return Ring(members - 1, node.nbytes * ring_share(members) / ring_share(2))
 
 
@@ -49,15 +50,20 @@ def weight_bytes(graph: Graph, node: Node) -> int:
 
 def is_first_round(graph: Graph, update: Node) -> bool:
     """Whether this round of the update is the one that clears and measures the gradients."""
-    return not ir_of(graph).dag.actions[update.id].reads
+    return not ir_of(graph).dag.ops[update.id].reads
 
 
 def is_last_round(graph: Graph, update: Node) -> bool:
     """Whether this round of the update is the one that changes the weights."""
-    return not ir_of(graph).dag.actions[update.id].writes
+    return not ir_of(graph).dag.ops[update.id].writes
 
 
 def brings_counts(op: Op) -> bool:
     """Whether the host reads from its result how many tokens each expert was sent. With a capacity,
     it does not have to."""
-    return bool(op.routing and op.routing.leg == "open" and not op.routing.capacity)
+    primitive = op.conversion.primitive if isinstance(op, CommOp) and op.conversion else None
+    return (
+        isinstance(primitive, AllToAll)
+        and primitive.leg == "open"
+        and not primitive.routed.capacity
+    )

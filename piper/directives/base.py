@@ -4,6 +4,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Concatenate, ParamSpec
+from weakref import WeakSet
 
 from piper.errors import StrategyError
 from piper.graph import Graph
@@ -17,9 +18,13 @@ P = ParamSpec("P")
 
 _DEEPEST_CHAIN = 8
 """Chains within chains print as written up to this depth. Deeper ones come from loops."""
+_UNCONFIGURED: "WeakSet[Callable[..., Any]]" = WeakSet()
+"""The functions that `directive` has made, which return directives and are none themselves."""
 
 
-class _Configured(Displayed):
+class Configured(Displayed):
+    """A directive that `directive` has made: a rewrite together with its arguments."""
+
     def __init__(
         self,
         rewrite: Callable[..., Graph],
@@ -28,21 +33,19 @@ class _Configured(Displayed):
         options: dict[str, Any],
         origin: str,
     ) -> None:
-        self._rewrite, self._args, self._kwargs, self._origin = rewrite, args, kwargs, origin
-        self._name, self._module = rewrite.__name__, rewrite.__module__
-        self._options = options
+        self._rewrite, self._args, self._kwargs, self.origin = rewrite, args, kwargs, origin
+        self.name, self.module = rewrite.__name__, rewrite.__module__
+        self.options = options
         """The arguments that were given, by name."""
 
     @bulk
     def __call__(self, graph: Graph) -> Graph:
-        with blame(self._origin):
-            return _apply(
-                lambda g: self._rewrite(g, *self._args, **self._kwargs), graph, self._name
-            )
+        with blame(self.origin):
+            return _apply(lambda g: self._rewrite(g, *self._args, **self._kwargs), graph, self.name)
 
     def __repr__(self) -> str:
         named = (f"{key}={value!r}" for key, value in self._kwargs.items())
-        return f"{self._name}({', '.join([*map(repr, self._args), *named])})"
+        return f"{self.name}({', '.join([*map(repr, self._args), *named])})"
 
 
 def directive(rewrite: Callable[Concatenate[Graph, P], Graph]) -> Callable[P, Directive]:
@@ -77,9 +80,10 @@ def directive(rewrite: Callable[Concatenate[Graph, P], Graph]) -> Callable[P, Di
             except TypeError as error:
                 takes = ", ".join(options.parameters) or "no arguments"
                 raise StrategyError(f"{error}. It takes {takes}.") from None
-        return _Configured(rewrite, args, kwargs, bound.arguments, origin)
+        return Configured(rewrite, args, kwargs, bound.arguments, origin)
 
     configure.__signature__ = options  # type: ignore[attr-defined]
+    _UNCONFIGURED.add(configure)
     return configure
 
 
@@ -88,6 +92,8 @@ def _reusable(argument: Any) -> Any:
 
 
 class _Chain(Displayed):
+    """Several directives as one."""
+
     def __init__(self, directives: Sequence[Directive]) -> None:
         inner = [each for each in directives if isinstance(each, _Chain)]
         self._depth: int = 1 + max((each._depth for each in inner), default=0)
@@ -140,6 +146,9 @@ def _written(each: Directive) -> str:
 
 
 def _apply(rewrite: Directive, graph: Graph, name: str) -> Graph:
+    if inspect.isfunction(rewrite) and rewrite in _UNCONFIGURED:
+        with blame(origin_of(name)):
+            raise StrategyError(f"{name} makes a directive. Call it first: write {name}() here.")
     edited = rewrite(graph)
     if not isinstance(edited, Graph):
         raise StrategyError(

@@ -4,15 +4,16 @@ A device's host thread issues its instructions in order. Each goes to a lane, wh
 runs its own instructions in order and is tied to other lanes only by events.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from piper.ir.codecs import Codec
+from piper.ir.mesh import Mesh, Spans
 from piper.ir.nodes import COMPUTE_STREAM, Devices
-from piper.ir.ops import Buffer, Operand, Routing, ValueId
+from piper.ir.ops import Buffer, ControlDep, Operand, ValueId
+from piper.ir.primitives import AllReduce, Conversion, ReduceScatter
 from piper.ir.recomputation import Kept
-from piper.ir.signatures import Signature, Total
-from piper.passes.ordering import ControlDep
+from piper.ir.signatures import Declared, Signature
 from piper.util import printing
 
 
@@ -75,6 +76,7 @@ class Load:
 
     lane: Lane
     slot: ValueId
+    holds: Declared
 
     def __str__(self) -> str:
         return f"{self.slot} = load"
@@ -86,6 +88,7 @@ class Store:
 
     lane: Lane
     slot: ValueId
+    holds: Declared
 
     def __str__(self) -> str:
         return f"store {self.slot}"
@@ -108,6 +111,8 @@ class Compute:
     weights: tuple[str, ...]
     gradients: tuple[str, ...]
     signature: Signature
+    partitioned: Spans
+    """The axes along which devices with the same rows draw other random numbers."""
 
     def __str__(self) -> str:
         call = f"{_assigned(self.writes)}{self.node}({_sums(self.reads)})"
@@ -124,7 +129,7 @@ class Update:
     reads: tuple[Operand, ...]
     writes: tuple[str, ...]
     borrows: tuple[str, ...]
-    totals: tuple[Total, ...]
+    signature: Signature
 
     def __str__(self) -> str:
         return f"{_assigned(self.writes)}{self.node}({_sums(self.reads)}){_beside(self.borrows)}"
@@ -132,26 +137,27 @@ class Update:
 
 @dataclass(frozen=True, slots=True)
 class Send:
-    """Sends an operand to the lane's peer. With no `like`, it is a signal and sends one byte."""
+    """Sends an operand to the lane's peer. With no conversion, it is a signal and sends one byte."""
 
     node: str
     lane: Lane
     reads: tuple[Operand, ...]
     like: ValueId | None
-    codecs: tuple[Codec, ...]
+    conversion: Conversion | None
 
     def __str__(self) -> str:
-        through = "".join(f" through {type(codec).__name__}" for codec in self.codecs)
-        return f"send {_sums(self.reads) or 'signal'}{through}"
+        return f"send {_sums(self.reads) or 'signal'}{_through(self.conversion)}"
 
 
 @dataclass(frozen=True, slots=True)
 class Receive:
+    """Receives what the lane's peer sends."""
+
     node: str
     lane: Lane
     writes: tuple[str, ...]
     like: ValueId | None
-    codecs: tuple[Codec, ...]
+    conversion: Conversion | None
 
     def __str__(self) -> str:
         return f"{_assigned(self.writes)}receive" + ("" if self.writes else " signal")
@@ -159,66 +165,57 @@ class Receive:
 
 @dataclass(frozen=True, slots=True)
 class Collective:
-    """Runs within each of `groups`. A device's place in its group is the number of its shard."""
+    """Applies a primitive within each group of devices along its axes.
+
+    Its operand is the first that it reads. Its result is the first value that it writes. Where it has
+    no such operand or result, that is the memory that it changes: a value, or the whole `gradients` of
+    some weights as one flat array.
+    """
 
     node: str
     lane: Lane
-    groups: tuple[Devices, ...]
+    reads: tuple[Operand, ...]
+    writes: tuple[str, ...]
     changes: tuple[str, ...]
-
-
-@dataclass(frozen=True, slots=True)
-class AllReduce(Collective):
-    """Sums in place a value, or else a bucket of the gradients that the device holds whole."""
-
     gradients: tuple[str, ...]
+    like: ValueId | None
+    conversion: Conversion
+    accumulates: bool
+    """Whether the result is added to the memory that it changes."""
+
+    @property
+    def groups(self) -> tuple[Devices, ...]:
+        return self.conversion.groups
+
+    @property
+    def works_in_place(self) -> bool:
+        """Whether the backend's own collective does all of it, with no copy."""
+        conversion = self.conversion
+        if self.writes or conversion.before or conversion.after:
+            return False
+        if isinstance(conversion.primitive, AllReduce):
+            return not self.reads
+        return self.accumulates == isinstance(conversion.primitive, ReduceScatter)
 
     def __str__(self) -> str:
-        what = ", ".join(self.changes) or f"gradients of {printing.some(self.gradients, 1)}"
-        return f"all-reduce {what}"
+        primitive = self.conversion.primitive
+        verb = primitive.kind.replace("_", "-")
+        memory = ", ".join(self.changes) or f"gradients of {printing.some(self.gradients, 1)}"
+        operands = _sums(self.reads) or memory
+        if self.writes and isinstance(primitive, AllReduce):
+            text = f"{_assigned(self.writes)}{verb} {primitive.op} of {operands}"
+        elif self.writes:
+            text = f"{_assigned(self.writes)}{verb} {operands}"
+        elif self.accumulates:
+            text = f"{verb} {operands} into {memory}"
+        else:
+            text = f"{verb} {memory}"
+        return text + _through(self.conversion)
 
 
-@dataclass(frozen=True, slots=True)
-class Combine(Collective):
-    """An all-reduce into a new value, as what it reads may be shared with others."""
-
-    reads: tuple[Operand, ...]
-    writes: tuple[str, ...]
-    how: str
-
-    def __str__(self) -> str:
-        return f"{_assigned(self.writes)}all-reduce {self.how} of {_sums(self.reads)}"
-
-
-@dataclass(frozen=True, slots=True)
-class AllGather(Collective):
-    """Fills a buffer with every device's shard of its weights."""
-
-    def __str__(self) -> str:
-        return f"all-gather {self.changes[0]}"
-
-
-@dataclass(frozen=True, slots=True)
-class ReduceScatter(Collective):
-    """Sums the buffers that it reads, and adds this device's shard of the sum to another."""
-
-    reads: tuple[Operand, ...]
-
-    def __str__(self) -> str:
-        return f"reduce-scatter {_sums(self.reads)} into {self.changes[0]}"
-
-
-@dataclass(frozen=True, slots=True)
-class AllToAll(Collective):
-    """Reads rows, and either their counts, to write a route too, or a route to follow."""
-
-    reads: tuple[Operand, ...]
-    writes: tuple[str, ...]
-    like: ValueId
-    routing: Routing
-
-    def __str__(self) -> str:
-        return f"{_assigned(self.writes)}all-to-all {_sums(self.reads)}"
+def _through(conversion: Conversion | None) -> str:
+    functions = (*conversion.before, *conversion.after) if conversion else ()
+    return f" through {', '.join(local.name for local in functions)}" if functions else ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -245,6 +242,8 @@ class Wait:
 
 @dataclass(frozen=True, slots=True)
 class Free:
+    """Drops values that nothing uses any more."""
+
     lane: Lane
     values: tuple[str, ...]
 
@@ -285,9 +284,11 @@ def values_written(instruction: Instruction) -> tuple[str, ...]:
 class Program:
     """What every device of one mesh does."""
 
-    devices: Devices
+    devices: Mesh
     instructions: tuple[Instruction, ...]
-    gates: tuple[ControlDep, ...] = ()
+    state: Mapping[str, Declared]
+    """The values that a device has before the first instruction, and keeps."""
+    control_deps: tuple[ControlDep, ...] = ()
     """What the user's orders ask of it."""
 
     def __repr__(self) -> str:

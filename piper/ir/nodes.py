@@ -1,17 +1,17 @@
 """The nodes and edges of the global DAG."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any, Literal, NamedTuple, TypeVar, overload
 
 from piper.ir.recomputation import Kept
 from piper.ir.tags import Tags
+from piper.util import printing
 from piper.util.display import Displayed
-from piper.util.printing import node_table
 
 Devices = tuple[int, ...]
-"""Devices that do the same work, each on its own replica's data."""
+"""The numbers of some devices, such as a mesh or one group of a collective."""
 
 COMPUTE_STREAM = "compute"
 
@@ -35,8 +35,9 @@ _intern = lru_cache(maxsize=4096)(_Interned)
 
 def interned(items: tuple[T, ...]) -> tuple[T, ...]:
     """An equal tuple that hashes, and compares with its like, in a time that is the same for any
-    number of devices. Meshes and groups are the keys of most lookups."""
-    return items if len(items) < 16 and all(type(each) is int for each in items) else _intern(items)
+    number of devices. Groups are the keys of most lookups."""
+    is_cheap = len(items) < 16 and all(type(item) is int for item in items)
+    return items if is_cheap else _intern(items)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -59,6 +60,10 @@ class Node:
     """Under `recompute`: what is kept from the forward pass for the backward pass."""
     label: str = ""
     """For a kernel in another program's trace: its name."""
+    experts: int = field(default=0, compare=False)
+    """For the compute of a layer of experts: how many it has."""
+    numbering: tuple[int, int] | None = field(default=None, compare=False)
+    """The regions and microbatches of its graph. Ids mean other work once either has changed."""
 
     @property
     def kind(self) -> str:
@@ -82,16 +87,17 @@ class Node:
         """A short label, such as "F 3", "send B 3" or "all-reduce"."""
         if self.label:
             return self.label
-        if self.kind not in ("compute", "transfer"):
-            label = self.kind.replace("_", "-")
-            label += (
-                f" {self.tags['PASS']}" if self.microbatch is not None and not self.weights else ""
-            )
-            return label if self.microbatch is None else f"{label} {self.microbatch}"
         if self.microbatch is None:
-            return "signal"
-        work = f"{self.tags['PASS']} {self.microbatch}"
-        return f"send {work}" if self.kind == "transfer" else work
+            return "signal" if self.kind == "transfer" else self.kind.replace("_", "-")
+        if self.kind == "compute":
+            words = [self.tags["PASS"]]
+        elif self.kind == "transfer":
+            words = ["send", self.tags["PASS"]]
+        elif self.weights:
+            words = [self.kind.replace("_", "-")]
+        else:
+            words = [self.kind.replace("_", "-"), self.tags["PASS"]]
+        return " ".join(map(str, [*words, self.microbatch]))
 
     def __repr__(self) -> str:
         return f"<Node {self.id}: {self.tags}>"
@@ -130,3 +136,17 @@ class Selection(Sequence[Node], Displayed):
 
     def __str__(self) -> str:
         return node_table(self._nodes)
+
+
+def node_table(nodes: Iterable[Node], needs: Mapping[str, Sequence[str]] | None = None) -> str:
+    """A row for each node, with the nodes that it `needs`."""
+
+    def row(node: Node) -> list[str]:
+        meshes = (f"[{printing.some(mesh, 8)}]" for mesh in node.meshes)
+        on = (" > " if node.kind == "transfer" else " + ").join(meshes)
+        traffic = f"{printing.size(node.nbytes)} on {node.stream}" if node.communicates else ""
+        after = needs.get(node.id) if needs else None
+        tags = str(node.tags.without("KIND", "PASS"))
+        return [node.id, tags, on, traffic, f"<- {printing.some(after)}" if after else ""]
+
+    return printing.table(map(row, nodes))

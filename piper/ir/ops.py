@@ -1,11 +1,12 @@
-"""What each node reads, writes and needs: the part of the DAG that only lowering sees."""
+"""Operations: the nodes of the DAG together with the values that they read and write."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from piper.ir.codecs import Codec
+from piper.ir.mesh import Spans
 from piper.ir.nodes import Devices, Node
-from piper.ir.regions import Array
+from piper.ir.primitives import Conversion
+from piper.ir.signatures import Declared, Signature
 
 Operand = tuple[str, ...]
 """The sum of these values. Gradients have several terms where the forward pass fans out."""
@@ -21,25 +22,20 @@ class ValueId(NamedTuple):
         return f"v{self.value}.m{self.microbatch}"
 
 
+Role = Literal["weights", "gradients", "gradient shard"]
+
+
 class Buffer(NamedTuple):
-    """Memory laid out like a bucket, which nodes fill in place."""
+    """Flat memory for several weights or their gradients, which operations fill in place."""
 
-    role: Literal["weights", "gradients", "gradient shard"]
-    bucket: int
-
-
-Leg = Literal["open", "to experts", "to tokens"]
-
-
-class Routing(NamedTuple):
-    """Which all-to-all of a layer of experts. The first opens the route that the others follow."""
-
-    leg: Leg
-    capacity: float | None
-    drop: bool
+    role: Role
+    stored: str
+    """The value in the device's state that is packed in the same way."""
+    holds: Declared
+    """Once it has been filled."""
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, kw_only=True)
 class Op:
     """A node, with its place in the flow of data."""
 
@@ -54,18 +50,56 @@ class Op:
     """The values that it fills, adds to or reduces in place."""
     gradients: tuple[str, ...] = ()
     """The weights whose gradients it adds to or reduces."""
+
+    @property
+    def groups(self) -> tuple[Devices, ...]:
+        """For a collective: the sets of devices within which it runs, all at once."""
+        return ()
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class KernelOp(Op):
+    """One pass of one region over one microbatch."""
+
+    signature: Signature
+    partitioned: Spans
+    """The axes along which the devices of one replica each do another share of the work."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class UpdateOp(Op):
+    """One round of the optimizer's step. All but the last write statistics, which are then summed."""
+
+    signature: Signature
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class CommOp(Op):
+    """A transfer or a collective.
+
+    It converts what it reads, or else what it changes. The result is what it writes, or else goes into
+    what it changes.
+    """
+
+    conversion: Conversion | None
+    """None for a signal, which carries no value."""
     like: ValueId | None = None
-    """For communication of activations or their gradients: the value whose shape it has."""
-    array: Array | None = None
-    """For a transfer: that shape, in the example batch."""
-    codecs: tuple[Codec, ...] = ()
-    """For a transfer: what the value passes through before it travels, first to last."""
-    groups: tuple[Devices, ...] = ()
-    """For a collective: the sets of devices within which it runs, all at once."""
-    routing: Routing | None = None
-    how: str = ""
-    """For an all-reduce within tensor-parallel groups: "sum" or "max"."""
-    prefetch: int | None = None
-    """For a gather: how many users of gathers it starts ahead of its own. None for all."""
-    round: int = 0
-    """For an update: how many sums of statistics come before it."""
+    """For activations and their gradients: the value of the trace whose shape they have."""
+    accumulates: bool = False
+    """Whether the result is added to what it changes."""
+    prefetch: float | None = None
+    """If it needs no kernel's result: how many of their users such operations start ahead."""
+
+    @property
+    def groups(self) -> tuple[Devices, ...]:
+        return self.conversion.groups if self.conversion else ()
+
+
+@dataclass(frozen=True, slots=True)
+class ControlDep:
+    """A control dependency: on one mesh, all of `before` finish before any of `after` starts."""
+
+    before: tuple[str, ...]
+    after: tuple[str, ...]
+    mesh: Devices
+    origin: str

@@ -4,16 +4,13 @@ Nothing here says which framework a region came from.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from piper.ir.op_lists import OpList
 from piper.ir.tags import Tags
-
-if TYPE_CHECKING:
-    from piper.ir.sharding import Cuts
 
 
 @dataclass(frozen=True, slots=True)
@@ -175,34 +172,3 @@ class ParamPartition:
     """Whether they are on several meshes, so that none need hold them all."""
     ways: Mapping[str, int] = field(default_factory=dict)
     """Those that no device updates whole, each with its number of pieces."""
-
-
-class Model(Protocol):
-    """What stands behind a graph."""
-
-    @property
-    def weights(self) -> Mapping[str, Weight]: ...
-
-    @property
-    def whole(self) -> RegionGraph:
-        """The trace of the whole example batch."""
-
-    def divided(self, pieces: int) -> RegionGraph:
-        """The trace of the largest piece, when the example batch is cut into `pieces`."""
-
-    @property
-    def cuts(self) -> "Cuts": ...
-
-    def cut(
-        self, ways: int, among: Collection[str], columns: object, rows: object, origin: str
-    ) -> "Model":
-        """The same model under tensor parallelism, with more of the weights `among` these cut."""
-
-    def upkeep(self, on_gpu: bool) -> Mapping[str, OptimizerCost]:
-        """For the weights that train, as far as their frontend tells."""
-
-    def update_rounds(self, division: ParamPartition) -> int:
-        """How many times the update needs statistics summed over all weights.
-
-        Raises if the update would be wrong under `division`.
-        """

@@ -1,18 +1,21 @@
-"""Selectors name nodes by their tags, independently of any graph."""
+"""Selectors name nodes by their tags, independently of any graph. Nodes themselves select too."""
 
+import copy
 import difflib
 import keyword
 import operator
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NoReturn
 
 from piper.errors import SelectionError
+from piper.ir.nodes import Node
 from piper.ir.tags import KINDS, PASSES, TagValue
 from piper.util.limits import DEEPEST, check_printable, listed
-from piper.util.printing import brief
+from piper.util.printing import brief, some
 
 MOST_TERMS = 2**14
 """Of `where` in one selector."""
@@ -21,7 +24,14 @@ MOST_TERMS = 2**14
 class TagIndex:
     """The positions, in a sequence of tagged things, of each tag and value."""
 
-    def __init__(self, tagged: Sequence[Mapping[str, TagValue]]) -> None:
+    def __init__(
+        self,
+        tagged: Sequence[Mapping[str, TagValue]],
+        keys: Sequence[Hashable],
+        numbering: tuple[int, int] | None,
+    ) -> None:
+        """`keys` say which node each is, as `_key` does, in a graph of that `numbering`."""
+        self._keys, self._numbering, self._whole_instances = keys, numbering, False
         self.everything = frozenset(range(len(tagged)))
         self.positions: dict[str, dict[TagValue, set[int]]] = {}
         self.remembered: dict[object, Set[int]] = {}
@@ -32,9 +42,47 @@ class TagIndex:
                     self.positions[tag] = defaultdict(set)
                 self.positions[tag][value].add(position)
 
-    def find(self, selector: "Selector") -> list[int]:
-        """The positions that `selector` matches, in ascending order."""
+    @staticmethod
+    def of(nodes: Sequence[Node]) -> "TagIndex":
+        numbering = nodes[0].numbering if nodes else None
+        return TagIndex([node.tags for node in nodes], list(map(_key, nodes)), numbering)
+
+    def by_instance(self) -> "TagIndex":
+        """The same index, but that a node of compute selects all passes of its region instance."""
+        index = copy.copy(self)
+        index.remembered, index._whole_instances = {}, True
+        return index
+
+    def find(self, selector: "Selector", all_nodes: bool = False) -> list[int]:
+        """The positions that `selector` matches, in ascending order.
+
+        With `all_nodes`, raises if a node that the selector was made of is not here.
+        """
+        for leaf in selector._leaves() if all_nodes else ():
+            for node in leaf.nodes if isinstance(leaf, Nodes) else ():
+                if not self.locate(node):
+                    raise SelectionError(
+                        f"The graph has no node {node.id}.\nChoose nodes from the graph that is "
+                        "edited, after the directives that place and lay out its work."
+                    )
         return sorted(selector._find(self))
+
+    @cached_property
+    def _position_of(self) -> dict[Hashable, int]:
+        return {key: position for position, key in enumerate(self._keys)}
+
+    def locate(self, node: Node) -> list[int]:
+        """The positions of `node`. A fused backward pass stands for its halves too."""
+        if node.numbering and self._numbering and node.numbering != self._numbering:
+            raise SelectionError(
+                f"{node.id} is of a graph with other regions or microbatches, in which that id meant "
+                "other work.\nChoose nodes after split and shard_tensor, or select them by their tags."
+            )
+        keys = [_key(node)]
+        if node.region is not None and (self._whole_instances or node.activity == "B"):
+            passes = PASSES if self._whole_instances else ("B", "BI", "BW")
+            keys = [(node.region, node.microbatch, pass_) for pass_ in passes]
+        return [self._position_of[key] for key in keys if key in self._position_of]
 
     def having(self, tag: str, values: Iterable[TagValue] | None) -> Set[int]:
         by_value = self.positions.get(tag, {})
@@ -63,6 +111,10 @@ class TagIndex:
         return ", ".join(f"{tag} {_span(self.values(tag))}" for tag in tags)
 
 
+def _key(node: Node) -> Hashable:
+    return node.id if node.region is None else (node.region, node.microbatch, node.activity)
+
+
 def _span(values: Sequence[TagValue]) -> str:
     first = values[0]
     if len(values) > 1 and isinstance(first, int):
@@ -76,7 +128,10 @@ Condition = tuple[str, Sequence[TagValue] | None]
 
 
 class Selector(ABC):
-    """A condition on tags. Make one with `where`, and combine them with `&`, `|`, `-` and `~`."""
+    """A condition on tags. Make one with `where`, and combine them with `&`, `|`, `-` and `~`.
+
+    A `Node`, or any collection of them, goes wherever a selector does.
+    """
 
     _depth: int
     """How deeply other selectors are nested in it."""
@@ -87,33 +142,71 @@ class Selector(ABC):
     def _find(self, index: TagIndex) -> Set[int]: ...
 
     @abstractmethod
-    def _conditions(self) -> Iterator[Condition]: ...
+    def _leaves(self) -> Iterator["Where | Nodes"]: ...
 
     @abstractmethod
     def _only_compute(self) -> bool:
         """Whether it is plain, without a graph, that no derived node can match."""
 
-    def _names(self, tag: str) -> bool:
-        return any(name == tag for name, _ in self._conditions())
-
-    def __and__(self, other: "Selector") -> "Selector":
+    def __and__(self, other: "Selectable") -> "Selector":
         return _combined(self, "&", check_selector(other))
 
-    def __or__(self, other: "Selector") -> "Selector":
+    def __or__(self, other: "Selectable") -> "Selector":
         return _combined(self, "|", check_selector(other))
 
-    def __sub__(self, other: "Selector") -> "Selector":
+    def __sub__(self, other: "Selectable") -> "Selector":
         return _combined(self, "-", check_selector(other))
 
+    def __rand__(self, other: "Selectable") -> "Selector":
+        return check_selector(other) & self
+
+    def __ror__(self, other: "Selectable") -> "Selector":
+        return check_selector(other) | self
+
+    def __rsub__(self, other: "Selectable") -> "Selector":
+        return check_selector(other) - self
+
     def __invert__(self) -> "Selector":
-        return _checked(_Not(self, self._depth + 1, self._terms))
+        return _checked(Not(self, self._depth + 1, self._terms))
 
     def __bool__(self) -> NoReturn:
         raise SelectionError("Combine selectors with & | - ~, not with and, or, not.")
 
 
+Selectable = Selector | Node | Iterable[Node]
+"""Whatever goes where a selector does."""
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Nodes(Selector):
+    """These very nodes."""
+
+    nodes: tuple[Node, ...]
+    _depth, _terms = 0, 1
+
+    @cached_property
+    def conditions(self) -> tuple[Condition, ...]:
+        """It names KIND unless it is all compute, so that `order` and `stream` bind every node."""
+        kinds = tuple(dict.fromkeys(node.kind for node in self.nodes))
+        return () if set(kinds) <= {"compute"} else (("KIND", kinds),)
+
+    def _find(self, index: TagIndex) -> Set[int]:
+        return {position for node in self.nodes for position in index.locate(node)}
+
+    def _leaves(self) -> Iterator["Where | Nodes"]:
+        yield self
+
+    def _only_compute(self) -> bool:
+        return not self.conditions
+
+    def __repr__(self) -> str:
+        return f"[{some([node.id for node in self.nodes])}]"
+
+
 @dataclass(frozen=True, repr=False)
-class _Where(Selector):
+class Where(Selector):
+    """The nodes that meet every condition."""
+
     conditions: tuple[Condition, ...]
     _depth, _terms = 0, 1
 
@@ -124,8 +217,8 @@ class _Where(Selector):
             smallest = smallest & other
         return smallest
 
-    def _conditions(self) -> Iterator[Condition]:
-        return iter(self.conditions)
+    def _leaves(self) -> Iterator["Where | Nodes"]:
+        yield self
 
     def _only_compute(self) -> bool:
         return ("KIND", ("compute",)) in self.conditions
@@ -147,7 +240,7 @@ _OPERATORS = {"&": operator.and_, "|": operator.or_, "-": operator.sub}
 
 
 @dataclass(frozen=True, repr=False)
-class _Combined(Selector):
+class Combined(Selector):
     """`first`, and then each step from left to right. One that is built in a loop stays flat."""
 
     first: Selector
@@ -162,10 +255,10 @@ class _Combined(Selector):
             found = _OPERATORS[symbol](found, operand._find(index))
         return found
 
-    def _conditions(self) -> Iterator[Condition]:
-        yield from self.first._conditions()
+    def _leaves(self) -> Iterator[Where | Nodes]:
+        yield from self.first._leaves()
         for _, operand in self.steps:
-            yield from operand._conditions()
+            yield from operand._leaves()
 
     def _only_compute(self) -> bool:
         left = self.first._only_compute()
@@ -184,14 +277,14 @@ class _Combined(Selector):
 
 def _combined(left: Selector, symbol: str, right: Selector) -> Selector:
     first, steps, depth = left, tuple[tuple[str, Selector], ...](), left._depth + 1
-    if isinstance(left, _Combined):
+    if isinstance(left, Combined):
         first, steps, depth = left.first, left.steps, left._depth
     associative = symbol != "-"
-    if associative and isinstance(right, _Combined) and {s for s, _ in right.steps} == {symbol}:
+    if associative and isinstance(right, Combined) and {s for s, _ in right.steps} == {symbol}:
         steps, depth = (*steps, (symbol, right.first), *right.steps), max(depth, right._depth)
     else:
         steps, depth = (*steps, (symbol, right)), max(depth, right._depth + 1)
-    return _checked(_Combined(first, steps, depth, left._terms + right._terms))
+    return _checked(Combined(first, steps, depth, left._terms + right._terms))
 
 
 def _checked(selector: Selector) -> Selector:
@@ -204,7 +297,9 @@ def _checked(selector: Selector) -> Selector:
 
 
 @dataclass(frozen=True, repr=False)
-class _Not(Selector):
+class Not(Selector):
+    """All nodes but those of `inner`."""
+
     inner: Selector
     _depth: int = field(compare=False)
     _terms: int = field(compare=False)
@@ -214,8 +309,8 @@ class _Not(Selector):
             index.remembered[self] = index.everything - self.inner._find(index)
         return index.remembered[self]
 
-    def _conditions(self) -> Iterator[Condition]:
-        return self.inner._conditions()
+    def _leaves(self) -> Iterator[Where | Nodes]:
+        return self.inner._leaves()
 
     def _only_compute(self) -> bool:
         return False
@@ -225,7 +320,7 @@ class _Not(Selector):
 
 
 def _operand(selector: Selector) -> str:
-    return f"({selector!r})" if isinstance(selector, _Combined) else repr(selector)
+    return f"({selector!r})" if isinstance(selector, Combined) else repr(selector)
 
 
 def where(*present: str, **values: TagValue | Iterable[TagValue]) -> Selector:
@@ -244,7 +339,7 @@ def where(*present: str, **values: TagValue | Iterable[TagValue]) -> Selector:
             check_printable(tag, SelectionError)
             raise SelectionError(f"where({tag!r}): name a tag, as in where('EP') or where(PP=0).")
     conditions = [(tag, _allowed(tag, value)) for tag, value in values.items()]
-    return _Where((*((tag, None) for tag in present), *conditions))
+    return Where((*((tag, None) for tag in present), *conditions))
 
 
 def _allowed(tag: str, given: Any) -> Sequence[TagValue]:
@@ -265,10 +360,39 @@ def _allowed(tag: str, given: Any) -> Sequence[TagValue]:
     return allowed
 
 
-def check_selector(selector: object) -> Selector:
-    if not isinstance(selector, Selector):
-        raise SelectionError(f"Expected a selector such as where(PP=0), not {brief(selector)}.")
-    return selector
+def check_selector(given: object) -> Selector:
+    """`given` as a selector: one itself, a node, or a collection of nodes."""
+    if isinstance(given, Selector):
+        return given
+    is_collection = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
+    items = (
+        listed(given, SelectionError) if isinstance(given, Iterable) and is_collection else [given]
+    )
+    nodes = tuple(item for item in items if isinstance(item, Node))
+    if len(nodes) < len(items):
+        raise SelectionError(
+            f"Expected a selector such as where(PP=0), or nodes of the graph, not {brief(given)}."
+        )
+    return Nodes(nodes)
+
+
+def _conditions(selector: Selector) -> Iterator[Condition]:
+    return (condition for leaf in selector._leaves() for condition in leaf.conditions)
+
+
+def names_tag(selector: Selector, tag: str) -> bool:
+    return any(name == tag for name, _ in _conditions(selector))
+
+
+def is_only_compute(selector: Selector) -> bool:
+    """Whether it is plain, without a graph, that no derived node can match."""
+    return selector._only_compute()
+
+
+def can_match_compute(selector: Selector) -> bool:
+    """False if it asks for other kinds of node."""
+    kinds = (values for tag, values in _conditions(selector) if tag == "KIND")
+    return all(values is None or "compute" in values for values in kinds)
 
 
 _MAKERS = {
@@ -281,7 +405,7 @@ def no_match(selector: Selector, index: TagIndex) -> SelectionError:
     """Explains why `selector` finds nothing in `index`."""
     cause = "No node meets all of its conditions."
     repair = "print(graph) lists the nodes and their tags."
-    for tag, values in selector._conditions():
+    for tag, values in _conditions(selector):
         if tag not in index.positions:
             cause = f"No node has the tag {tag} yet."
             alike = difflib.get_close_matches(tag.upper(), list(index.positions), n=1)

@@ -1,55 +1,43 @@
 """What kernels and updates declare of the values that they take and give.
 
-Declarations come from the model and its placement, and say nothing of communication. The verifier
-works out what the communication really delivers, and holds it to them.
+Declarations come from the model and its layouts, and say nothing of communication. The passes insert
+what converts one kernel's results into another's operands. The verifier works out what the
+instructions really deliver, and holds that to the declarations.
 """
 
 from typing import NamedTuple
 
-from piper.ir.nodes import Devices
+from piper.ir.types import Type
 
 
-class Partial(NamedTuple):
-    """A value of which each device of a tensor-parallel group has only its own term."""
-
-    how: str
-    """How the terms combine: "sum" or "max"."""
-    groups: tuple[Devices, ...]
-
-
-class Type(NamedTuple):
-    """What an activation or its gradient is, and how it lies on its mesh."""
+class Declared(NamedTuple):
+    """What a value is, and its type."""
 
     terms: frozenset[str]
-    """What it is the sum of. A gradient has a term from each region that read the value."""
-    partial: Partial | None = None
-    routed: tuple[Devices, ...] = ()
-    """If its rows are with their experts, and not with their tokens: within which groups."""
+    """What it is the sum of. An activation's gradient has a term from each region that read it."""
+    type: Type
+
+    @staticmethod
+    def of(term: str, type_: Type) -> "Declared":
+        return Declared(frozenset([term]), type_)
 
 
 class Signature(NamedTuple):
-    """The types of a kernel's operands and of its results."""
+    """The operands and results of a kernel or an update."""
 
-    takes: tuple[Type, ...]
-    gives: tuple[Type, ...]
-
-
-class Accumulator(NamedTuple):
-    """Memory in which a device adds up terms: a value, or else the whole gradient of a weight."""
-
-    name: str
-    is_weight: bool = False
-
-
-class Total(NamedTuple):
-    """A sum over devices that an update needs."""
-
-    accumulator: Accumulator
-    description: str
-    groups: tuple[Devices, ...]
-    """Each device needs the terms of its whole group."""
+    takes: tuple[Declared, ...] = ()
+    gives: tuple[Declared, ...] = ()
+    uses: tuple[Declared, ...] = ()
+    """The weights or gradients that it reads, in a buffer that it borrows or in the device's state."""
+    adds_to: tuple[Declared, ...] = ()
+    """The gradients to which it adds its device's term."""
 
 
 def activation(value: int) -> str:
     """The one term of a value of the forward pass."""
     return f"v{value}"
+
+
+def gradient_of(weight: str) -> str:
+    """The term, and the name in a device's state, of a gradient that the device holds whole."""
+    return f"the gradient of {weight}"

@@ -2,80 +2,30 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from typing import Literal, TypeVar
+from functools import cache, cached_property
+from typing import Any, NamedTuple, TypeVar
 
 from piper.errors import SelectionError
-from piper.ir.nodes import Devices, Node, interned
+from piper.ir.layouts import Layouts
+from piper.ir.mesh import REPLICA_AXIS, Axis, Mesh, Spans, mesh_of, size_of, spans, without
+from piper.ir.nodes import Devices, Node
 from piper.ir.recomputation import Kept
 from piper.ir.regions import Region
-from piper.ir.selectors import Selector, TagIndex, check_selector, no_match
+from piper.ir.selectors import Selector, TagIndex, can_match_compute, no_match
 from piper.ir.tags import PASSES, Tags
+from piper.ir.types import Routed
+from piper.util.source_info import blame
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True, slots=True)
-class Placement:
-    mesh: Devices
-    stream: str
+class Location(NamedTuple):
+    """What one `place` said."""
+
+    devices: Devices | Mesh = (0,)
+    stream: str = "transfer"
     """Carries the values that leave this work for other devices."""
-    origin: str | None
-
-
-@dataclass(frozen=True, slots=True)
-class Replication:
-    """What one `replicate` said."""
-
-    zero: int = 0
-    shard_ways: int | None = None
-    bucket_bytes: int | None = None
-    prefetch: int = 1
-    keep_weights: bool | Literal["pass"] = False
-    keep_gradients: bool = False
-    reduce_stream: str = "reduce"
-    gather_stream: str = "gather"
-    serial: int = 0
-    """Higher for one that was applied later."""
     origin: str | None = None
-
-    @property
-    def joinable(self) -> "Replication":
-        """Equal for replications whose weights can share a bucket."""
-        return replace(self, serial=0, origin=None)
-
-
-@dataclass(frozen=True, slots=True)
-class Sharding:
-    """What one `shard` said."""
-
-    ways: int | None
-    stream: str
-    capacity: float | None
-    drop: bool
-    origin: str | None
-
-    def among(self, mesh: Devices, tensor: int) -> tuple[Devices, ...]:
-        """Neighbouring replicas that hold all the experts between them."""
-        return _among(mesh, tensor, self.ways)
-
-
-@lru_cache(maxsize=1024)
-def _among(mesh: Devices, tensor: int, ways: int | None) -> tuple[Devices, ...]:
-    lists = across_replicas(mesh, tensor)
-    return interned(tuple(group for own in lists for group in neighbours(own, ways or len(own))))
-
-
-def across_replicas(mesh: Devices, tensor: int) -> list[Devices]:
-    """For each place in a tensor-parallel group of `tensor` devices, those that have that place."""
-    return [mesh[rank::tensor] for rank in range(tensor)]
-
-
-@lru_cache(maxsize=1024)
-def neighbours(devices: Devices, ways: int) -> tuple[Devices, ...]:
-    """Groups of `ways`, each ascending, because a process group numbers its members so."""
-    starts = range(0, len(devices), ways)
-    return interned(tuple(tuple(sorted(devices[at : at + ways])) for at in starts))
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,150 +35,258 @@ class RegionInstance:
     region: int
     microbatch: int
     tags: Tags
-    placement: Placement | None = None
-    replication: Replication | None = None
-    sharding: Sharding | None = None
-    tensor_stream: str = "tensor"
+    location: Location | None = None
+    layouts: Layouts = Layouts()  # noqa: RUF009
+    partition_stream: str = "tensor"
+    """Carries the collectives between the devices that share its work."""
     split_backward: bool = False
     keeps: Kept | None = None
 
 
-DEFAULT_PLACEMENT = Placement((0,), "transfer", None)
+class Placed(NamedTuple):
+    """Where a region instance runs, once work that was never placed has joined its neighbour."""
+
+    mesh: Mesh
+    location: Location
+    layouts: Layouts
 
 
+class Routing(NamedTuple):
+    """How the rows of a layer of experts reach the devices that hold the experts."""
+
+    axes: Spans
+    routed: Routed
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class StrategySpec:
-    """The tasks of one step, microbatch by microbatch and within each in trace order."""
+    """The region instances of one step, microbatch by microbatch and within each in trace order."""
 
-    def __init__(
-        self, regions: tuple[Region, ...], tasks: Iterable[RegionInstance], tensor: int = 1
-    ) -> None:
-        self.tensor = tensor
-        """How many neighbours in each list of devices make one replica."""
-        self.regions = regions
-        self.tasks = tuple(tasks)
+    regions: tuple[Region, ...]
+    instances: tuple[RegionInstance, ...]
+    partitioned: Axis | None = None
+    """The axis along which the devices of one replica share its work, with its size."""
+    serial: int = 0
+    """How many layouts have been given."""
 
     @property
     def microbatches(self) -> int:
-        return len(self.tasks) // len(self.regions)
+        return len(self.instances) // len(self.regions)
 
-    def passes(self, task: RegionInstance) -> tuple[str, ...]:
-        if not self.regions[task.region].has_backward:
+    def position(self, region: int, microbatch: int) -> int:
+        return microbatch * len(self.regions) + region
+
+    def passes(self, instance: RegionInstance) -> tuple[str, ...]:
+        if not self.regions[instance.region].has_backward:
             return ("F",)
-        return ("F", "BI", "BW") if task.split_backward else ("F", "B")
+        return ("F", "BI", "BW") if instance.split_backward else ("F", "B")
+
+    def node(self, position: int, pass_: str) -> Node:
+        instance = self.instances[position]
+        region = self.regions[instance.region]
+        return Node(
+            id=f"{pass_}.r{instance.region}.m{instance.microbatch}",
+            tags=Tags(instance.tags, PASS=pass_, KIND="compute"),
+            meshes=(self.placed[position].mesh,),
+            source=region.source,
+            region=instance.region,
+            microbatch=instance.microbatch,
+            weights=region.weights,
+            keeps=instance.keeps if region.has_backward else None,
+            experts=region.experts,
+            numbering=self.numbering,
+        )
+
+    @cached_property
+    def numbering(self) -> tuple[int, int]:
+        return len(self.regions), self.microbatches
+
+    # Selection
 
     @cached_property
     def _slots(self) -> tuple[list[tuple[int, str]], TagIndex]:
-        """Every pass that a task has or could have, so that a selector may name BI before it is."""
+        """Every pass that an instance has or could have, so that a selector may name BI before it is."""
         slots = [
             (position, pass_)
-            for position, task in enumerate(self.tasks)
-            for pass_ in (PASSES if self.regions[task.region].has_backward else ("F",))
+            for position, instance in enumerate(self.instances)
+            for pass_ in (PASSES if self.regions[instance.region].has_backward else ("F",))
         ]
-        tags = [{**self.tasks[at].tags, "PASS": pass_, "KIND": "compute"} for at, pass_ in slots]
-        return slots, TagIndex(tags)
+        instances = self.instances
+        tags = [{**instances[at].tags, "PASS": pass_, "KIND": "compute"} for at, pass_ in slots]
+        keys = [(instances[at].region, instances[at].microbatch, pass_) for at, pass_ in slots]
+        return slots, TagIndex(tags, keys, self.numbering)
 
     @property
     def index(self) -> TagIndex:
         return self._slots[1]
 
-    def find(self, selector: Selector) -> dict[int, set[str]]:
-        """The passes that `selector` matches, by position of the task."""
+    def find(self, selector: Selector, by_instance: bool = False) -> dict[int, set[str]]:
+        """The passes that `selector` matches, by position of the instance."""
         slots, index = self._slots
-        found: dict[int, set[str]] = {}
-        for slot in sorted(check_selector(selector)._find(index)):
+        passes: dict[int, set[str]] = {}
+        for slot in (index.by_instance() if by_instance else index).find(selector):
             position, pass_ = slots[slot]
-            found.setdefault(position, set()).add(pass_)
-        return found
+            passes.setdefault(position, set()).add(pass_)
+        return passes
 
-    def require(self, selector: Selector) -> dict[int, set[str]]:
-        found = self.find(selector)
-        if not found:
-            raise no_match(selector, self.index)
-        return found
+    def require(self, selector: Selector, by_instance: bool = False) -> dict[int, set[str]]:
+        """As `find`, but raises if that is nothing."""
+        if passes := self.find(selector, by_instance):
+            return passes
+        if not can_match_compute(selector):
+            raise SelectionError(
+                f"{selector!r} matches no compute, and this applies to compute alone.\n"
+                "Updates and communication follow the compute that they serve: select that."
+            )
+        raise no_match(selector, self.index)
 
     def require_whole(self, selector: Selector) -> list[int]:
-        """The tasks that `selector` matches, for an edit that cannot tell their passes apart."""
-        found = self.require(selector)
-        for position, passes in found.items():
-            if len(passes) < len(PASSES) and self.regions[self.tasks[position].region].has_backward:
+        """The instances that `selector` matches, for an edit that cannot tell their passes apart.
+
+        A node stands for all the passes of its instance.
+        """
+        matched = self.require(selector, by_instance=True)
+        for position, passes in matched.items():
+            has_backward = self.regions[self.instances[position].region].has_backward
+            if has_backward and len(passes) < len(PASSES):
                 raise SelectionError(
                     f"{selector!r} matches only some passes of a region, but this applies to its "
                     "forward and backward alike.\nLeave PASS out of the selector."
                 )
-        return list(found)
+        return list(matched)
 
-    def edit(self, positions: Iterable[int], **changes: object) -> "StrategySpec":
-        """Changes anything but tags, so that the index carries over."""
-        tasks = list(self.tasks)
+    # Edits
+
+    def edit(self, positions: Iterable[int], **changes: Any) -> "StrategySpec":
+        """Changes anything but the tags of some instances."""
+        return self._changed(positions, lambda instance: replace(instance, **changes), self.serial)
+
+    def lay_out(self, positions: Iterable[int], **specs: Any) -> "StrategySpec":
+        """Changes these fields of some instances' `Layouts`."""
+
+        @cache
+        def changed(layouts: Layouts) -> Layouts:
+            return layouts._replace(**specs)
+
+        return self._changed(
+            positions, lambda each: replace(each, layouts=changed(each.layouts)), self.serial + 1
+        )
+
+    def _changed(
+        self,
+        positions: Iterable[int],
+        change: Callable[[RegionInstance], RegionInstance],
+        serial: int,
+    ) -> "StrategySpec":
+        instances = list(self.instances)
         for position in positions:
-            tasks[position] = replace(tasks[position], **changes)  # type: ignore[arg-type]
-        edited = StrategySpec(self.regions, tasks, self.tensor)
-        edited.__dict__["_slots"] = self._slots
-        return edited
+            instances[position] = change(instances[position])
+        changed = replace(self, instances=tuple(instances), serial=serial)
+        changed.__dict__["_slots"] = self._slots  # the tags are the same
+        return changed
 
-    def refined(self, regions: tuple[Region, ...], tensor: int) -> "StrategySpec":
-        """For `regions` that divide the present ones. Each takes over what was said of its own."""
-        parents, at = [], 0
+    def split(self, count: int, tag: str) -> "StrategySpec":
+        """With `count` microbatches, numbered by `tag`, in the place of each."""
+        instances = (
+            replace(
+                old, microbatch=old.microbatch * count + part, tags=Tags(old.tags, **{tag: part})
+            )
+            for old in self.instances
+            for part in range(count)
+        )
+        return replace(self, instances=tuple(sorted(instances, key=lambda each: each.microbatch)))
+
+    def refined(self, regions: tuple[Region, ...], partitioned: Axis) -> "StrategySpec":
+        """For `regions` that divide the present ones. Each takes over what was said of its parent."""
+
+        def identity(region: Region) -> object:
+            return region.part, region.tags, region.experts
+
+        parents, parent = [], 0
         for region in regions:
-            kind = region.part, region.tags, region.experts
-            while (old := self.regions[at]) and (old.part, old.tags, old.experts) != kind:
-                at += 1
-            parents.append(at)
-        tasks = (
-            replace(self.tasks[start + parent], region=index)
-            for start in range(0, len(self.tasks), len(self.regions))
+            while identity(self.regions[parent]) != identity(region):
+                parent += 1
+            parents.append(parent)
+        instances = tuple(
+            replace(self.instances[self.position(parent, microbatch)], region=index)
+            for microbatch in range(self.microbatches)
             for index, parent in enumerate(parents)
         )
-        return StrategySpec(regions, tasks, tensor)
+        return replace(self, regions=regions, instances=instances, partitioned=partitioned)
 
     def from_neighbours(self, read: Callable[[RegionInstance], T | None]) -> list[T | None]:
-        """`read` of each task, or failing that of the one before it in its microbatch.
+        """`read` of each instance, or failing that of the one before it in its microbatch.
 
-        Tasks at the start of a microbatch take the first value there is.
+        Instances at the start of a microbatch take the first value there is.
         """
         values = []
-        for start in range(0, len(self.tasks), len(self.regions)):
-            row = list(map(read, self.tasks[start : start + len(self.regions)]))
+        for start in range(0, len(self.instances), len(self.regions)):
+            row = list(map(read, self.instances[start : start + len(self.regions)]))
             latest = next((value for value in row if value is not None), None)
             for value in row:
                 latest = latest if value is None else value
                 values.append(latest)
         return values
 
-    @cached_property
-    def placed(self) -> tuple[tuple[Placement, Replication | None], ...]:
-        """Where each task runs. One that was never placed joins its neighbour."""
-        hosts = self.from_neighbours(lambda task: task if task.placement else None)
-        return tuple(
-            (host.placement, task.replication or host.replication)
-            if host and host.placement
-            else (DEFAULT_PLACEMENT, task.replication)
-            for task, host in zip(self.tasks, hosts, strict=True)
-        )
+    # Meshes
 
     @cached_property
-    def meshes(self) -> tuple[Devices, ...]:
-        return tuple(sorted({placement.mesh for placement, _ in self.placed}))
+    def placed(self) -> tuple[Placed, ...]:
+        """By position of the instance."""
+
+        @cache
+        def placed(location: Location, own: Layouts, of_host: Layouts) -> Placed:
+            return Placed(self._mesh_of(location.devices), location, own.beside(of_host))
+
+        hosts = self.from_neighbours(lambda instance: instance if instance.location else None)
+        return tuple(
+            placed((host or own).location or Location(), own.layouts, (host or own).layouts)
+            for own, host in zip(self.instances, hosts, strict=True)
+        )
+
+    def _mesh_of(self, devices: Devices | Mesh) -> Mesh:
+        """A plain list is replicas, each of as many neighbours as share its work."""
+        if isinstance(devices, Mesh):
+            return devices
+        replicas, rest = divmod(len(devices), self.partition_size)
+        if not self.partitioned or rest:
+            return mesh_of(devices, ((REPLICA_AXIS, len(devices)),))
+        shape = (REPLICA_AXIS, replicas), (self.partitioned.name, self.partition_size)
+        return mesh_of(devices, shape)
+
+    @cached_property
+    def meshes(self) -> tuple[Mesh, ...]:
+        return tuple(sorted({placed.mesh for placed in self.placed}))
+
+    @property
+    def partition_size(self) -> int:
+        """How many devices share the work of one replica."""
+        return (self.partitioned and self.partitioned.size) or 1
+
+    def partition_axes(self, mesh: Mesh) -> Spans:
+        """The axes along which the devices of `mesh` have the same rows of the batch."""
+        name = self.partitioned and self.partitioned.name
+        return tuple(span for span in spans(mesh) if span.axis == name)
+
+    def batch_axes(self, mesh: Mesh) -> Spans:
+        """The axes along which they have other rows: those of the replicas."""
+        return without(spans(mesh), self.partition_axes(mesh))
 
     @property
     def replicas(self) -> int:
-        return max(1, max(map(len, self.meshes)) // self.tensor)
+        return max(size_of(self.batch_axes(mesh)) for mesh in self.meshes)
 
     @property
     def pieces(self) -> int:
-        """Into how many the batch is cut."""
+        """Into how many microbatches the batch is cut, over all replicas."""
         return self.replicas * self.microbatches
 
-    def node(self, position: int, pass_: str) -> Node:
-        task = self.tasks[position]
-        region = self.regions[task.region]
-        return Node(
-            id=f"{pass_}.r{task.region}.m{task.microbatch}",
-            tags=Tags(task.tags, PASS=pass_, KIND="compute"),
-            meshes=(self.placed[position][0].mesh,),
-            source=region.source,
-            region=task.region,
-            microbatch=task.microbatch,
-            weights=region.weights,
-            keeps=task.keeps if region.has_backward else None,
-        )
+    def routing(self, position: int) -> Routing | None:
+        """None unless the instance is a layer of experts whose rows go to other devices."""
+        mesh, _, layouts = self.placed[position]
+        spec = layouts.activations_used
+        if spec is None or not isinstance(spec.placement, Routed):
+            return None
+        with blame(spec.origin):
+            axes = spec.on(mesh)
+        return Routing(axes, spec.placement) if axes else None

@@ -6,6 +6,7 @@ from typing import Literal
 
 from piper.graph import Graph, ir_of
 from piper.ir.expert_kernels import ExpertKernels
+from piper.ir.mesh import size_of
 from piper.ir.nodes import Node
 from piper.ir.op_lists import Allocation, Operator, Operators, OpList, holding
 from piper.ir.recomputation import Kept
@@ -26,12 +27,12 @@ class RegionOpLists:
 
     def of(self, node: Node) -> OpList:
         assert node.region is not None and node.microbatch is not None
-        work = ir_of(self._graph).strategy
-        sharding = work.tasks[node.microbatch * len(work.regions) + node.region].sharding
-        if sharding is None:
+        strategy = ir_of(self._graph).strategy
+        routing = strategy.routing(strategy.position(node.region, node.microbatch))
+        if routing is None:
             return self.of_region(node.region, node.keeps)
-        ways = sharding.ways or len(node.meshes[0]) // work.tensor
-        return self.of_region(node.region, node.keeps, ways, (ways > 1 and sharding.capacity) or 1)
+        ways, capacity = size_of(routing.axes), routing.routed.capacity or 1
+        return self.of_region(node.region, node.keeps, ways, capacity)
 
     def of_region(
         self, index: int, keeps: Kept | None = None, ways: int = 1, capacity: float = 1

@@ -1,17 +1,15 @@
-"""Projects the total order onto one mesh, and makes every buffer, event, copy and free explicit."""
+"""Turns one mesh's part of the total order into instructions, with every buffer, event and free."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from piper.ir.instructions import (
     COMPUTE,
-    AllGather,
     Allocate,
-    AllReduce,
-    AllToAll,
     Clear,
-    Combine,
+    Collective,
     Communication,
     Compute,
     Free,
@@ -21,7 +19,6 @@ from piper.ir.instructions import (
     Program,
     Receive,
     Record,
-    ReduceScatter,
     Send,
     Store,
     Update,
@@ -31,9 +28,9 @@ from piper.ir.instructions import (
     values_read,
     values_written,
 )
-from piper.ir.nodes import Devices, Node
-from piper.ir.ops import Op
-from piper.lowering.declarations import Declarations
+from piper.ir.mesh import Mesh
+from piper.ir.nodes import Node
+from piper.ir.ops import Buffer, CommOp, KernelOp, Op, UpdateOp
 from piper.lowering.prefetch import WINDOW, delay_gathers, post_receives_early
 from piper.passes.dag import Dag
 
@@ -54,46 +51,57 @@ class _Step:
     after: list[Instruction] = field(default_factory=list)
 
 
-def project(dag: Dag, declarations: Declarations, order: Sequence[Node], mesh: Devices) -> Program:
-    """`order` holds the nodes in which `mesh` takes part."""
+def generate(dag: Dag, order: Sequence[Node], mesh: Mesh) -> Program:
+    """The program of `mesh`. `order` holds the nodes in which it takes part."""
     order = post_receives_early(delay_gathers(dag, order), mesh)
-    return _Projection(dag, declarations, mesh, order).program()
+    return _Generator(dag, mesh, order).program()
 
 
-def _instruction(action: Op, declarations: Declarations, mesh: Devices) -> Instruction:
-    node, lane = action.node, Lane(action.node.stream)
-    if node.kind == "compute":
-        assert node.region is not None and node.microbatch is not None
-        work = (str(node.tags["PASS"]), node.region, node.microbatch, node.keeps)
-        values = (action.reads, action.writes, action.borrows, action.changes)
-        weights = (node.weights, action.gradients)
-        return Compute(node.id, lane, *work, *values, *weights, declarations.signature(node))
-    if node.kind == "update":
-        totals = declarations.totals(action)
-        return Update(node.id, lane, action.reads, action.writes, action.borrows, totals)
-    if action.how:
-        return Combine(node.id, lane, action.groups, (), action.reads, action.writes, action.how)
-    if node.kind == "all_reduce":
-        return AllReduce(node.id, lane, action.groups, action.changes, action.gradients)
-    if node.kind == "all_gather":
-        return AllGather(node.id, lane, action.groups, action.changes)
-    if node.kind == "reduce_scatter":
-        return ReduceScatter(node.id, lane, action.groups, action.changes, action.reads)
-    if action.routing and action.like:
-        rows = (action.reads, action.writes, action.like, action.routing)
-        return AllToAll(node.id, lane, action.groups, (), *rows)
+def _instruction(op: Op, mesh: Mesh) -> Instruction:
+    node, lane = op.node, Lane(op.node.stream)
+    match op:
+        case KernelOp():
+            assert node.region is not None and node.microbatch is not None
+            return Compute(
+                node=node.id,
+                lane=lane,
+                pass_=node.activity,
+                region=node.region,
+                microbatch=node.microbatch,
+                keeps=node.keeps,
+                reads=op.reads,
+                writes=op.writes,
+                borrows=op.borrows,
+                changes=op.changes,
+                weights=node.weights,
+                gradients=op.gradients,
+                signature=op.signature,
+                partitioned=op.partitioned,
+            )
+        case UpdateOp():
+            return Update(node.id, lane, op.reads, op.writes, op.borrows, op.signature)
+        case CommOp(conversion=conversion) if conversion and conversion.groups:
+            return Collective(
+                node=node.id,
+                lane=lane,
+                reads=op.reads,
+                writes=op.writes,
+                changes=op.changes,
+                gradients=op.gradients,
+                like=op.like,
+                conversion=conversion,
+                accumulates=op.accumulates,
+            )
+    assert isinstance(op, CommOp)
     source, target = node.meshes
-    carried = (action.like, action.codecs)
     if mesh == source:
-        return Send(node.id, Lane(node.stream, "to", target), action.reads, *carried)
-    return Receive(node.id, Lane(node.stream, "from", source), action.writes, *carried)
+        return Send(node.id, Lane(node.stream, "to", target), op.reads, op.like, op.conversion)
+    return Receive(node.id, Lane(node.stream, "from", source), op.writes, op.like, op.conversion)
 
 
-class _Projection:
-    def __init__(
-        self, dag: Dag, declarations: Declarations, mesh: Devices, order: Sequence[Node]
-    ) -> None:
-        self.dag, self.declarations, self.mesh = dag, declarations, mesh
+class _Generator:
+    def __init__(self, dag: Dag, mesh: Mesh, order: Sequence[Node]) -> None:
+        self.dag, self.mesh, self.state = dag, mesh, dag.flow.state(mesh)
         self.steps: list[_Step] = []
         computing = COMPUTE
         for event, main in self.mains(order):
@@ -109,20 +117,22 @@ class _Projection:
         yield "start", Clear(tuple(name for bucket in whole for name in bucket.weights))
         allocated = set()
         for node in order:
-            action = self.dag.actions[node.id]
+            op = self.dag.ops[node.id]
             computing = computing if node.communicates else Lane(node.stream)
-            for value in action.changes:
+            for value in op.changes:
                 if value in flow.buffers and value not in allocated:
                     allocated.add(value)
                     yield value, Allocate(computing, value, flow.buffers[value])
-            yield node.id, _instruction(action, self.declarations, self.mesh)
+            yield node.id, _instruction(op, self.mesh)
 
     def program(self) -> Program:
         ordered: dict[str, list[_Step]] = defaultdict(list)
-        gates = tuple(gate for gate in self.dag.constraints.gates if gate.mesh == self.mesh)
-        for gate in gates:
-            latest = _latest(self.by_id[id] for id in gate.before)
-            for id in gate.after:
+        control_deps = tuple(
+            dep for dep in self.dag.constraints.control_deps if dep.mesh == self.mesh
+        )
+        for dependency in control_deps:
+            latest = _latest(self.by_id[id] for id in dependency.before)
+            for id in dependency.after:
                 ordered[id] += latest
         finished_at = dict(
             [*self.finishing_sends(), *self.finishing_reductions(), *self.finishing_exchanges()]
@@ -133,7 +143,8 @@ class _Projection:
         users: dict[str, list[_Step]] = defaultdict(list)
         for step in self.steps:
             for value in (*values_read(step.main), *_altered(step.main)):
-                users[value].append(step)
+                if value not in self.state:
+                    users[value].append(step)
         frees: dict[int, list[str]] = defaultdict(list)
         for value, steps in users.items():
             frees[max(finished_at.get(step, step).position for step in steps)].append(value)
@@ -154,21 +165,21 @@ class _Projection:
             instructions += [*step.before, step.main, *step.stores]
             instructions += [Record(step.event, step.lane)] if step.recorded else []
             instructions += step.after
-        return Program(self.mesh, tuple(instructions), gates)
+        return Program(self.mesh, tuple(instructions), self.state, control_deps)
 
     def needs(self, step: _Step, changed_by: dict[object, _Step]) -> list[_Step]:
         """Those that the graph gives, and whichever step last changed the memory that this uses."""
         main = step.main
         if isinstance(main, Receive | Clear | Allocate):
-            found = []
+            needed = []
         else:
-            ids = self.dag.actions[step.event].needs
-            found = [self.by_id[id] for id in ids if id in self.by_id]
+            ids = self.dag.ops[step.event].needs
+            needed = [self.by_id[id] for id in ids if id in self.by_id]
         sums = [("gradient", name) for name in getattr(main, "gradients", ())]
         used = (*values_read(main), *values_changed(main), *sums)
-        found += [changed_by[each] for each in used if each in changed_by]
+        needed += [changed_by[memory] for memory in used if memory in changed_by]
         changed_by.update(dict.fromkeys((*_altered(main), *sums), step))
-        return [*found, self.steps[0]] if isinstance(main, Update) else found
+        return [*needed, self.steps[0]] if isinstance(main, Update) else needed
 
     def waits(self, lane: Lane, needs: Iterable[_Step]) -> list[Instruction]:
         """What makes `lane` follow `needs`, where it does not yet."""
@@ -185,11 +196,13 @@ class _Projection:
         flow = self.dag.flow
         for value in values_read(step.main):
             if value in flow.feeds and value not in changed_by:
-                step.before.append(Load(step.lane, flow.feeds[value]))
+                feed = flow.feeds[value]
+                step.before.append(Load(step.lane, feed, flow.on_host(feed, self.mesh)))
                 changed_by[value] = step
         for value in values_written(step.main):
             if value in flow.reports:
-                step.stores.append(Store(step.lane, flow.reports[value]))
+                report = flow.reports[value]
+                step.stores.append(Store(step.lane, report, flow.on_host(report, self.mesh)))
 
     def finishing_sends(self) -> Iterator[tuple[_Step, _Step]]:
         """Each send, and the step after which it is waited for, so that its value can be freed.
@@ -200,7 +213,7 @@ class _Projection:
         for step in self.steps:
             main = step.main
             if isinstance(main, Send):
-                node, batches = self.dag.actions[step.event].node, unfinished[step.lane]
+                node, batches = self.dag.ops[step.event].node, unfinished[step.lane]
                 batches.setdefault((node.microbatch, node.tags.get("PASS") == "F"), []).append(step)
                 if len(batches) > WINDOW:
                     yield from ((send, step) for send in batches.pop(next(iter(batches))))
@@ -211,13 +224,16 @@ class _Projection:
             yield from ((send, self.steps[-1]) for sends in batches.values() for send in sends)
 
     def finishing_reductions(self) -> Iterator[tuple[_Step, _Step]]:
-        """A reduce-scatter overlaps the next pass, unless that needs the same memory again."""
+        """A collective of weights or gradients overlaps the next pass before its operand is freed,
+        unless that pass needs the same memory again."""
         buffers = self.dag.flow.buffers
-        unfinished: dict[_Step, object] = {}
-        for previous, step in zip(self.steps, self.steps[1:], strict=False):
+        unfinished: dict[_Step, Buffer | None] = {}
+        for previous, step in pairwise(self.steps):
             main = step.main
-            if isinstance(main, ReduceScatter):
-                unfinished[step] = buffers[main.reads[0][0]]
+            if isinstance(main, Collective) and not main.like:
+                operands = [value for value in values_read(main) if value not in self.state]
+                if operands:
+                    unfinished[step] = buffers.get(operands[0])
             for launch, buffer in list(unfinished.items()):
                 again = isinstance(main, Allocate) and main.buffer == buffer
                 if again or isinstance(main, Compute | Update):
@@ -230,7 +246,7 @@ class _Projection:
         for step in self.steps:
             arrived = (value for value in values_read(step.main) if value in unfinished)
             yield from ((unfinished.pop(value), step) for value in arrived)
-            if isinstance(step.main, AllToAll | Combine):
+            if isinstance(step.main, Collective) and step.main.like:
                 unfinished[step.main.writes[0]] = step
 
 

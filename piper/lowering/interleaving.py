@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
 from piper.ir.nodes import Node
+from piper.ir.ops import CommOp
 from piper.passes.dag import Dag
 
 Turn = tuple[float, int]
@@ -19,7 +20,7 @@ class Turns:
     """`uncut` has for each region the one of which tensor parallelism made it a piece."""
 
     def __init__(self, dag: Dag, uncut: Sequence[int], seconds: Callable[[Node], float]) -> None:
-        self._actions, self._uncut, self._seconds = dag.actions, uncut, seconds
+        self._actions, self._uncut, self._seconds = dag.ops, uncut, seconds
         self.turn: dict[str, Turn] = {}
         for members in dag.constraints.interleaved:
             for member, nodes in enumerate(members):
@@ -39,7 +40,10 @@ class Turns:
     def _resumes(self, node: Node) -> bool:
         """Whether it has to wait for a collective of activations."""
         needs = (self._actions[id] for id in self._actions[node.id].needs)
-        return any((need.routing or need.how) and self._seconds(need.node) for need in needs)
+        return any(
+            isinstance(need, CommOp) and need.like and need.groups and self._seconds(need.node)
+            for need in needs
+        )
 
     def _take_turns(self, member: int, nodes: Sequence[Node]) -> None:
         """A turn is one region, or for a member that waits for collectives, all between two of them."""

@@ -99,11 +99,11 @@ def _launch_order(dag: Dag, program: Program, starts: Starts) -> list[int]:
         if isinstance(instruction, Communication):
             launches[position] = instruction
         elif isinstance(instruction, Compute):
-            for need in dag.actions[instruction.node].needs:
+            for need in dag.ops[instruction.node].needs:
                 first_use.setdefault(need, starts[instruction.node][0])
 
     def is_own_and_later(position: int, receive: int, ready: float) -> bool:
-        node = dag.actions[launches[position].node].node
+        node = dag.ops[launches[position].node].node
         return len(node.meshes) == 1 and position > receive and starts[node.id][0] > ready
 
     order: list[int] = []

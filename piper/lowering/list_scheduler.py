@@ -10,14 +10,14 @@ from itertools import count
 
 from piper.errors import CycleError
 from piper.ir.nodes import Devices, Node
+from piper.ir.ops import ControlDep
 from piper.lowering.interleaving import Turns
 from piper.passes.dag import Dag
-from piper.passes.ordering import ControlDep
 from piper.util import printing
 from piper.util.source_info import blame
 
 Vertex = str | int
-"""A node's id, or a gate's position."""
+"""A node's id, or a control dependency's position."""
 
 # Where orders leave a choice, what frees memory or feeds another device goes first. BW does
 # neither, so it fills the gaps.
@@ -32,12 +32,10 @@ def total_order(dag: Dag, turns: Turns, seconds: Callable[[Node], float]) -> lis
 class _Scheduler:
     def __init__(self, dag: Dag, turns: Turns, seconds: Callable[[Node], float]) -> None:
         self.dag, self.turns, self.seconds = dag, turns, seconds
-        self.needs: dict[Vertex, list[Vertex]] = {
-            id: list(action.needs) for id, action in dag.actions.items()
-        }
-        for position, gate in enumerate(dag.constraints.gates):
-            self.needs[position] = list(gate.before)
-            for id in gate.after:
+        self.needs: dict[Vertex, list[Vertex]] = {id: list(op.needs) for id, op in dag.ops.items()}
+        for position, dependency in enumerate(dag.constraints.control_deps):
+            self.needs[position] = list(dependency.before)
+            for id in dependency.after:
                 self.needs[id].append(position)
         self.followers: dict[Vertex, list[Vertex]] = defaultdict(list)
         for vertex, needs in self.needs.items():
@@ -70,7 +68,7 @@ class _Scheduler:
             if not self.running:
                 break
             self.now = self.running[0][0]
-        if len(self.order) < len(self.dag.actions):
+        if len(self.order) < len(self.dag.ops):
             self.refuse()
         return self.order
 
@@ -78,7 +76,7 @@ class _Scheduler:
         """Takes the most urgent kernel that is ready, unless the region under way can go on."""
         ready, piece = self.ready[mesh], self.next_piece.get(mesh)
         if piece and not self.missing[piece] and piece not in self.chosen:
-            node = self.dag.actions[piece].node
+            node = self.dag.ops[piece].node
         else:
             node = ready[0][2]
         self.chosen.add(node.id)
@@ -90,7 +88,7 @@ class _Scheduler:
     def release(self, vertex: Vertex) -> None:
         if isinstance(vertex, int):
             self.finish(vertex)
-        elif (node := self.dag.actions[vertex].node).communicates:
+        elif (node := self.dag.ops[vertex].node).communicates:
             self.start(node)
         else:
             turn = self.turns.turn.get(vertex, (0.0, 0))
@@ -103,7 +101,7 @@ class _Scheduler:
         heapq.heappush(self.running, (self.now + self.seconds(node), next(self.ticket), node.id))
 
     def finish(self, vertex: Vertex) -> None:
-        node = self.dag.actions[vertex].node if isinstance(vertex, str) else None
+        node = self.dag.ops[vertex].node if isinstance(vertex, str) else None
         if node and not node.communicates:
             self.busy.remove(node.meshes[0])
         for follower in self.followers[vertex]:
@@ -121,24 +119,28 @@ class _Scheduler:
         walked = list(path)
         cycle = walked[walked.index(vertex) :][::-1]
 
-        gates = self.dag.constraints.gates
+        control_deps = self.dag.constraints.control_deps
         first = max(v for v in cycle if isinstance(v, int))
         cycle = cycle[cycle.index(first) + 1 :] + cycle[: cycle.index(first) + 1]
         steps: list[tuple[Node, ControlDep | None]] = []
         for each in cycle:
             if isinstance(each, int):
-                steps[-1] = (steps[-1][0], gates[each])
-            elif not each.startswith(("send.", "signal.")) or not steps:
-                steps.append((self.dag.actions[each].node, None))
+                steps[-1] = (steps[-1][0], control_deps[each])
+            elif self.dag.ops[each].node.kind != "transfer" or not steps:
+                steps.append((self.dag.ops[each].node, None))
         lines = []
-        for position, (node, gate) in enumerate(steps):
-            before, gate_before = steps[position - 1]
-            within_a_run = not gate and not gate_before and before.name == node.name
+        for position, (node, dependency) in enumerate(steps):
+            before, earlier = steps[position - 1]
+            within_a_run = not dependency and not earlier and before.name == node.name
             if within_a_run and before.meshes == node.meshes:
                 continue
-            reason = f"which {gate.origin} puts before" if gate else "whose result is needed for"
+            reason = (
+                f"which {dependency.origin} puts before"
+                if dependency
+                else "whose result is needed for"
+            )
             lines.append(f"  {_describe(node)}, {reason}")
-        with blame(gates[first].origin):
+        with blame(control_deps[first].origin):
             raise CycleError(
                 "\n".join(["This order closes a cycle, so the step could never finish:", *lines])
                 + f"\n  {_describe(steps[0][0])}.\nDrop or turn round one of these orders."

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from piper.ir.nodes import Devices, Node
+from piper.ir.ops import CommOp
 from piper.passes.dag import Dag
 
 WINDOW = 2
@@ -16,26 +17,36 @@ def delay_gathers(dag: Dag, order: Sequence[Node]) -> list[Node]:
     It involves one mesh only, so no other can tell.
     """
     positions = {node.id: position for position, node in enumerate(order)}
-    waiting = {node.id for node in order if node.kind == "all_gather"}
+    ops = (dag.ops[node.id] for node in order)
+    waiting = {
+        op.node.id: op.prefetch for op in ops if isinstance(op, CommOp) and op.prefetch is not None
+    }
     if not waiting:
         return list(order)
     latest: dict[str, int] = {}
-    for gate in dag.constraints.gates:
-        for id in waiting.intersection(gate.before):
-            followers = (positions[each] for each in gate.after if each in positions)
+    for dependency in dag.constraints.control_deps:
+        for id in waiting.keys() & dependency.before:
+            followers = (positions[each] for each in dependency.after if each in positions)
             latest[id] = min(latest.get(id, len(order)), min(followers, default=len(order)))
 
-    users: list[int] = []
     keys = {id: (position, len(order)) for id, position in positions.items()}
+
+    def hold_back(id: str, due: int, user: int) -> None:
+        """With the earlier steps of the same gather, if a rule has made several of it."""
+        due = max(positions[id], min(due, latest.get(id, due)))
+        if due > positions[id]:
+            keys[id] = due, user
+        for need in dag.ops[id].needs:
+            hold_back(need, due, user)
+
+    users: list[int] = []
     for position, node in enumerate(order):
-        wanted = [id for id in dag.actions[node.id].needs if id in waiting]
-        users += [position] if wanted else []
-        waiting.difference_update(wanted)
+        wanted = [id for id in dag.ops[node.id].needs if id in waiting and not node.communicates]
+        if wanted:
+            users.append(position)
         for id in wanted:
-            ahead = dag.actions[id].prefetch
-            due = users[0 if ahead is None else max(0, len(users) - 1 - ahead)]
-            due = min(due, latest.get(id, due))
-            keys[id] = (due, position) if due > positions[id] else keys[id]
+            first_user = max(0, len(users) - 1 - waiting.pop(id))
+            hold_back(id, users[int(first_user)], position)
     return sorted(order, key=lambda node: keys[node.id])
 
 

@@ -1,66 +1,21 @@
-"""Groups weights into buckets, which are stored and communicated as one buffer each."""
+"""Groups weights into buckets, which are stored and communicated as one value each."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property, lru_cache
-from itertools import accumulate
+from functools import cached_property
 from typing import NamedTuple
 
-from piper.errors import StrategyError
-from piper.ir.nodes import Devices, interned
-from piper.ir.regions import Array, Weight
+from piper.ir.flat_buffer import FlatBuffer
+from piper.ir.mesh import Mesh, Spans, coordinate, size_of, spans, stacked, without
+from piper.ir.regions import Array, Region, Weight
 from piper.ir.sharding import Cut
-from piper.ir.strategy import Replication, StrategySpec, across_replicas, neighbours
-from piper.passes.param_sharding import Use
+from piper.ir.signatures import Declared, gradient_of
+from piper.ir.types import FLAT, Partial, Type, Varying, placing, type_of, with_rows
+from piper.passes.param_layouts import ParamLayout
 from piper.util import printing
-from piper.util.source_info import blame
 
 DEFAULT_BYTES = 8 * 2**20
-ALIGNMENT = 64
-"""In bytes. XLA takes no view of memory that is less aligned."""
-LEAST_FROZEN_BYTES = 2**16
-"""Smaller frozen weights, such as a layer's rotary table, are not worth a gather."""
-
-
-@dataclass(frozen=True)
-class FlatBuffer:
-    """A flat buffer of weights, or of their gradients, cut into equal shards wherever that falls."""
-
-    arrays: Mapping[str, Array]
-    ways: int
-
-    @property
-    def element(self) -> Array:
-        first = next(iter(self.arrays.values()))
-        return Array((), first.dtype, first.itemsize)
-
-    def _aligned(self, size: int) -> int:
-        return size + -size % (ALIGNMENT // self.element.itemsize)
-
-    @cached_property
-    def offsets(self) -> dict[str, int]:
-        sizes = (self._aligned(array.size) for array in self.arrays.values())
-        return dict(zip(self.arrays, accumulate(sizes, initial=0), strict=False))
-
-    @cached_property
-    def shard_size(self) -> int:
-        total = sum(self._aligned(array.size) for array in self.arrays.values())
-        return self._aligned(-(-total // self.ways))
-
-    @property
-    def nbytes(self) -> int:
-        return self.shard_size * self.ways * self.element.itemsize
-
-    @cached_property
-    def widening(self) -> int:
-        """How many times as large as the weights their gradients are."""
-        return self.element.accumulator.itemsize // self.element.itemsize
-
-    def elements(self, name: str, shard: int) -> range:
-        """Which elements of the flattened weight lie in `shard`: any number, from none to all."""
-        start, size = shard * self.shard_size - self.offsets[name], self.arrays[name].size
-        return range(*(min(max(end, 0), size) for end in (start, start + self.shard_size)))
 
 
 class ShardCoord(NamedTuple):
@@ -69,159 +24,178 @@ class ShardCoord(NamedTuple):
     slice: int
     shard: int
     copy: int
-    """Counts the devices that hold the same."""
+    """Counts the devices that hold the same. The first speaks for them all."""
 
 
 @dataclass(frozen=True)
 class Bucket:
-    """The `layout` is that of one slice: some of the experts, or one device's part of a cut."""
+    """Weights that are laid out alike, with the types that they and their gradients go through.
 
-    layout: FlatBuffer
-    slices: int
-    tensor: int
+    This is the one definition of what a device holds. The worker and the memory model both read it.
+    """
+
+    number: int
+    flat: FlatBuffer
+    """Of one slice: all of each weight, some of its experts, or one device's part of its cut."""
+    layout: ParamLayout
+    """That of its first weight."""
     cuts: Mapping[str, Cut]
-    meshes: tuple[Devices, ...]
-    replication: Replication
-    trained: bool
-    tied: bool
-    """Whether each of its weights is used by several regions, which may run far apart."""
-    origin: str | None
-    """Of the directive that divides it."""
 
     @cached_property
     def weights(self) -> tuple[str, ...]:
-        return tuple(self.layout.arrays)
+        return tuple(self.flat.arrays)
 
     @property
-    def sharded(self) -> bool:
-        return self.layout.ways > 1
+    def meshes(self) -> tuple[Mesh, ...]:
+        return self.layout.meshes
+
+    @property
+    def trained(self) -> bool:
+        return self.layout.trained
 
     @property
     def pieces(self) -> int:
-        return self.slices * self.layout.ways * (self.tensor if self.cuts else 1)
-
-    def groups(self, mesh: Devices) -> tuple[Devices, ...]:
-        """The devices that gather from each other, in the order of their shards."""
-        return _groups(mesh, self.tensor, self.slices, self.layout.ways)
-
-    @cached_property
-    def copies(self) -> tuple[Devices, ...]:
-        """For each piece in turn, the devices that sum its gradient. The first of them owns it.
-
-        Pieces come round again for each device of a tensor-parallel group that repeats the work.
-        """
-        return _copies(self.meshes, self.tensor, self.slices, self.layout.ways)
+        """Into how many parts each weight is divided for its update. With 1, the frontend holds it."""
+        return size_of(self.layout.sliced) * self.flat.ways
 
     @property
-    def contributors(self) -> tuple[Devices, ...]:
-        """For each slice, the devices whose terms make up its gradient, however it is sharded."""
-        return _copies(self.meshes, self.tensor, self.slices, 1)
+    def stored_name(self) -> str:
+        """In a device's state, if the bucket is divided: the name of the part that the device updates."""
+        return f"p{self.number}"
+
+    @property
+    def is_resident(self) -> bool:
+        """Whether a device keeps room for all shards between steps, which each gather fills again."""
+        return not (self.layout.sharded and self.layout.storage.weights.axes)
+
+    @property
+    def weight_bytes(self) -> int:
+        """What each device holds of the weights from step to step."""
+        return (self.used if self.is_resident else self.stored).array.nbytes
+
+    @property
+    def gradient_bytes(self) -> int:
+        """And of their gradients. Those of a divided bucket are buffers, which last for one step."""
+        return self.term.array.nbytes if self.trained and self.pieces == 1 else 0
+
+    def coordinates(self, device: int) -> ShardCoord:
+        mesh, sliced, sharded = self.used.mesh, self.layout.sliced, self.layout.sharded
+        copies = without(spans(mesh), sliced + sharded)
+        return ShardCoord(*(coordinate(mesh, device, axes) for axes in (sliced, sharded, copies)))
+
+    # Types
 
     @cached_property
-    def seats(self) -> dict[int, ShardCoord]:
-        return {
-            device: ShardCoord(
-                *divmod(piece % self.pieces, self.layout.ways), copy + piece // self.pieces
-            )
-            for piece, holders in enumerate(self.copies)
-            for copy, device in enumerate(holders)
-        }
+    def used(self) -> Type:
+        """Of the weights that kernels compute with."""
+        if self.pieces == 1:
+            size = sum(array.size for array in self.flat.arrays.values())
+        else:
+            size = self.flat.shard_size * self.flat.ways
+        array = replace(self.flat.element, shape=(size,))
+        return type_of(array, stacked(self.meshes), (self.layout.sliced, Varying()))
 
+    @cached_property
+    def stored(self) -> Type:
+        """Of the weights that the optimizer updates."""
+        return self._sharded(self.used)
 
-def _by_slice(mesh: Devices, tensor: int, slices: int, ways: int) -> Iterator[tuple[Devices, ...]]:
-    """For each slice, the groups of devices that hold one copy of it between them."""
-    for replicas in across_replicas(mesh, tensor):
-        for holders in zip(*neighbours(replicas, slices), strict=True):
-            yield neighbours(holders, ways)
+    @cached_property
+    def term(self) -> Type:
+        """Of the gradients that kernels add to."""
+        stages = without(spans(self.used.mesh), spans(self.meshes[0]))
+        summed: Spans = stages + self.layout.summed
+        return placing(self.used._replace(array=self.used.array.accumulator), summed, Partial())
 
+    @cached_property
+    def accumulated(self) -> Type:
+        """Of the gradients that collect over the step's microbatches."""
+        return self._sharded(self.term)
 
-@lru_cache(maxsize=1024)
-def _groups(mesh: Devices, *division: int) -> tuple[Devices, ...]:
-    return interned(tuple(group for groups in _by_slice(mesh, *division) for group in groups))
+    @cached_property
+    def reduced(self) -> Type:
+        """Of the gradients that the optimizer takes."""
+        return self.stored._replace(array=self.stored.array.accumulator)
 
+    def _sharded(self, whole: Type) -> Type:
+        array = with_rows(whole.array, whole.array.size // self.flat.ways)
+        return placing(whole, self.layout.sharded, FLAT)._replace(array=array)
 
-@lru_cache(maxsize=1024)
-def _copies(meshes: tuple[Devices, ...], *division: int) -> tuple[Devices, ...]:
-    slices = zip(*(_by_slice(mesh, *division) for mesh in meshes), strict=True)
-    groups = ([group for own in by_mesh for group in own] for by_mesh in slices)
-    return interned(tuple(holders for each in groups for holders in zip(*each, strict=True)))
+    def weights_as(self, type_: Type) -> Declared:
+        return Declared.of(f"the weights of {printing.some(self.weights, 1)}", type_)
+
+    def gradients_as(self, type_: Type, weights: tuple[str, ...] | None = None) -> list[Declared]:
+        """One value if the bucket is divided, and else one for each weight, or each of `weights`."""
+        if self.pieces > 1:
+            return [Declared.of(f"the gradients of {printing.some(self.weights, 1)}", type_)]
+        names = self.weights if weights is None else [n for n in weights if n in self.flat.arrays]
+        return [Declared.of(gradient_of(name), type_) for name in names]
 
 
 def fill_buckets(
-    work: StrategySpec, weights: Mapping[str, Weight], uses: Mapping[str, Use]
+    regions: tuple[Region, ...], weights: Mapping[str, Weight], layouts: Mapping[str, ParamLayout]
 ) -> list[Bucket]:
     """In the order in which the backward pass finishes with their weights."""
-    trained = {name for region in work.regions for name in region.gradient_weights}
-    filling: dict[object, tuple[list[str], int]] = {}
+    filling: dict[_Kind, tuple[list[str], int]] = {}
     filled: list[list[str]] = []
     # A weight that several regions use is finished by the first of them.
-    for name in reversed(dict.fromkeys(name for region in work.regions for name in region.weights)):
-        weight, use = weights[name], uses[name]
-        replication = use.replication
-        sharded, nbytes = _ways(use, weight, name in trained) > 1, weight.array.nbytes // use.parts
-        if name not in trained and weight.trainable and use.parts > 1:
-            with blame(use.origin):
-                raise StrategyError(
-                    f"The optimizer holds {name}, but no gradient reaches it.\n"
-                    "Freeze it with capture(..., trainable=)."
-                )
-        if name not in trained and not sharded and use.parts == 1:
+    for name in reversed(dict.fromkeys(name for region in regions for name in region.weights)):
+        weight, layout = weights[name], layouts[name]
+        if not (layout.trained or layout.sliced or layout.sharded):
             continue
-        # What is gathered or reduced for each microbatch follows the regions that use it.
-        follows = sharded and replication.zero >= 2
-        by_region = follows and (replication.bucket_bytes is None or len(use.regions) > 1)
-        limit = replication.bucket_bytes or (float("inf") if follows else DEFAULT_BYTES)
-        kind = (
-            *map(frozenset, (use.meshes, use.stages, use.regions if by_region else ())),
-            *(replication.joinable, weight.part, weight.array.dtype, name in trained),
-            *(use.slices, use.tensor, use.parts, sharded),
-        )
+        kind, nbytes = _Kind.of(weight, layout), weight.array.nbytes // size_of(layout.sliced)
         names, held = filling.get(kind, ([], 0))
-        if not names or held + nbytes > limit:
+        if not names or held + nbytes > _most_bytes(layout):
             names, held = [], 0
             filled.append(names)
         names.append(name)
         filling[kind] = names, held + nbytes
 
     buckets = []
-    for names in filled:
-        first, use = names[0], uses[names[0]]
-        arrays = {name: _slice_of(weights[name].array, uses[name]) for name in names}
-        layout = FlatBuffer(arrays, _ways(use, weights[first], first in trained))
-        buckets.append(
-            Bucket(
-                layout,
-                use.slices,
-                use.tensor,
-                {name: cut for name in names if (cut := uses[name].cut)},
-                tuple(sorted(use.meshes)),
-                use.replication,
-                trained=first in trained,
-                tied=len(use.regions) > 1,
-                origin=use.origin if use.parts > 1 else use.replication.origin,
-            )
-        )
+    for number, names in enumerate(filled):
+        arrays = {name: _slice_of(weights[name].array, layouts[name]) for name in names}
+        cuts = {name: cut for name in names if (cut := layouts[name].cut)}
+        layout = layouts[names[0]]
+        buckets.append(Bucket(number, FlatBuffer(arrays, size_of(layout.sharded)), layout, cuts))
     return buckets
 
 
-def _slice_of(array: Array, use: Use) -> Array:
-    if use.cut:
-        return use.cut.local(array, use.tensor)
-    return array if use.slices == 1 else replace(array, shape=(array.size // use.slices,))
+def _follows_regions(layout: ParamLayout) -> bool:
+    """Whether its whole weights or gradients exist only around the regions that use them."""
+    return bool(layout.sharded and (layout.storage.weights.axes or layout.storage.gradients.axes))
 
 
-def _ways(use: Use, weight: Weight, trained: bool) -> int:
-    """Into how many shards ZeRO cuts a weight, or each slice of it."""
-    replication, mesh = use.replication, min(use.meshes)[:: use.tensor]
-    ways = (replication.shard_ways or len(mesh)) if replication.zero else 1
-    if len(mesh) % ways:
-        with blame(replication.origin):
-            raise StrategyError(
-                f"shard_ways={ways} does not divide the {printing.count(len(mesh), 'replica')} on "
-                f"{printing.devices(mesh)}.\nChoose a divisor of {len(mesh)}, or place the work on "
-                "more devices."
-            )
-    large = not weight.trainable and weight.array.nbytes // use.parts >= LEAST_FROZEN_BYTES
-    if trained or (large and replication.zero == 3):
-        return math.gcd(ways, len(mesh) // use.slices)
-    return 1
+def _most_bytes(layout: ParamLayout) -> float:
+    usual = math.inf if _follows_regions(layout) else DEFAULT_BYTES
+    return layout.storage.gradients.bucket_bytes or usual
+
+
+class _Kind(NamedTuple):
+    """What weights must have in common to share a bucket."""
+
+    users: object
+    axes: object
+    options: object
+    part: int
+    dtype: str
+    trained: bool
+
+    @staticmethod
+    def of(weight: Weight, layout: ParamLayout) -> "_Kind":
+        has_size = layout.storage.gradients.bucket_bytes is not None
+        by_region = _follows_regions(layout) and (not has_size or len(layout.regions) > 1)
+        return _Kind(
+            users=(layout.meshes, layout.stages, layout.regions if by_region else None),
+            axes=(layout.sliced, layout.sharded, layout.summed),
+            options=tuple(spec.options for spec in layout.storage),
+            part=weight.part,
+            dtype=weight.array.dtype,
+            trained=layout.trained,
+        )
+
+
+def _slice_of(array: Array, layout: ParamLayout) -> Array:
+    slices = size_of(layout.sliced)
+    if layout.cut:
+        return layout.cut.local(array, slices)
+    return array if slices == 1 else replace(array, shape=(array.size // slices,))

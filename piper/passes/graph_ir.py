@@ -1,15 +1,19 @@
 """`GraphIR`: the inside of a `Graph`, through which all of Piper's other layers read it."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from piper.ir.regions import Model, OptimizerCost, RegionGraph
+from piper.ir.model import Model
+from piper.ir.nodes import Node
+from piper.ir.regions import OptimizerCost, RegionGraph
+from piper.ir.selectors import Selector
 from piper.ir.strategy import StrategySpec
 from piper.ir.streams import StreamConfig
-from piper.passes.dag import Dag, DeferredRewrite
-from piper.passes.insert_comms import Dataflow
+from piper.passes.dag import Dag
+from piper.passes.dataflow import Dataflow
 from piper.passes.ordering import Order
+from piper.passes.rewrites import DeferredRewrite
 from piper.util.source_info import blame
 
 
@@ -44,6 +48,21 @@ class GraphIR:
         flow = Dataflow(self.model, self.trace, self.strategy, self.training)
         return Dag(flow, self.orders, self.rewrites)
 
+    def compute_nodes(self, selector: Selector) -> list[Node]:
+        """The selected compute in the order of its data. It derives no communication, and so is cheap."""
+        strategy = self.strategy
+        moves = [
+            (strategy.find(each.selector), each.stream) for each in self.rewrites if each.stream
+        ]
+        nodes = []
+        for position, passes in strategy.find(selector).items():
+            for pass_ in strategy.passes(strategy.instances[position]):
+                if pass_ in passes:
+                    streams = [name for moved, name in moves if pass_ in moved.get(position, ())]
+                    node = strategy.node(position, pass_)
+                    nodes.append(replace(node, stream=streams[-1]) if streams else node)
+        return sorted(nodes, key=_in_order_of_data)
+
     def optimizer_costs(self, on_gpu: bool) -> Mapping[str, OptimizerCost]:
         """The memory and traffic of the optimizer, for each weight that trains."""
         if on_gpu not in self._optimizer_costs:  # finding out takes a trial of the optimizer
@@ -53,3 +72,10 @@ class GraphIR:
     @cached_property
     def _optimizer_costs(self) -> dict[bool, Mapping[str, OptimizerCost]]:
         return {}
+
+
+def _in_order_of_data(node: Node) -> tuple[int | None, bool, int]:
+    """Forward passes go through the regions upwards, and backward passes downwards."""
+    assert node.region is not None
+    is_backward = node.tags["PASS"] != "F"
+    return node.microbatch, is_backward, -node.region if is_backward else node.region

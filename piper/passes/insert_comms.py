@@ -1,272 +1,232 @@
-"""Derives the communication that a placement needs, and what every node reads and writes.
+"""Derives the nodes of one step: its kernels, and the communication between them.
 
-There is one rule: where a value is not laid out as its consumer needs, a node makes it so. Another
-mesh gives a transfer, a partial sum an all-reduce, and rows bound for sharded experts an all-to-all.
-`replication.py` applies the rule to weights and their gradients.
+Every kernel declares the types that it takes and gives. Wherever a value's type is not the one that is
+needed, `standard_rule` says which primitive converts it, and that becomes a node.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
-from piper.ir.nodes import Devices, Node, interned
-from piper.ir.ops import Leg, Op, Operand, Routing, ValueId
-from piper.ir.regions import Model, ParamPartition, RegionGraph
-from piper.ir.strategy import Replication, StrategySpec, neighbours
-from piper.ir.tags import Tags, common
-from piper.passes.buckets import Bucket, fill_buckets
-from piper.passes.data_parallel import Collectives
-from piper.passes.param_sharding import uses_of
-from piper.util.source_info import blame
+from piper.ir.mesh import Mesh
+from piper.ir.nodes import Node
+from piper.ir.ops import CommOp, KernelOp, Op, Operand, ValueId
+from piper.ir.regions import RegionGraph
+from piper.ir.rules import standard_rule
+from piper.ir.strategy import StrategySpec
+from piper.ir.tags import Tags
+from piper.ir.types import Type
+from piper.passes.kernel_types import KernelTypes
+from piper.passes.param_comms import ParamComms
 
 
-class Dataflow:
-    """All the nodes of one step, each after those it needs."""
+class _Value(NamedTuple):
+    """An activation or a gradient that an operation has written."""
+
+    type: Type
+    writer: Node
+    position: int
+    """Of the region instance that it comes from."""
+
+
+class _Site(NamedTuple):
+    """What a conversion's node is called, and what it takes after."""
+
+    label: str
+    parent: Node
+    stream: str
+
+
+class StepBuilder:
+    """The forward and backward passes of every microbatch, each operation after those that it needs."""
 
     def __init__(
-        self, model: Model, trace: RegionGraph, work: StrategySpec, state: "Dataflow | None" = None
+        self, trace: RegionGraph, strategy: StrategySpec, types: KernelTypes, params: ParamComms
     ) -> None:
-        """With `state`, the step only reads the weights, which lie as that flow laid them out."""
-        self._model, self._trace, self._work = model, trace, work
-        self.trains = state is None
-        self.homes: dict[str, tuple[Devices, ...]]
-        self.buckets: list[Bucket]
-        if state:
-            self.homes, self.buckets = state.homes, state.buckets
-        else:
-            uses = uses_of(work, model.cuts)
-            self.homes = {
-                name: tuple(sorted(uses[name].meshes)) if name in uses else work.meshes[:1]
-                for name in model.weights
-            }
-            self.buckets = fill_buckets(work, model.weights, uses)
-        ways = {name: b.pieces for b in self.buckets if b.pieces > 1 for name in b.weights}
-        self.division = ParamPartition(len(work.meshes) > 1, ways)
-        devices = tuple(sorted(device for mesh in work.meshes for device in mesh))
-        self.witnesses = interned((devices,) if ways else tuple(zip(*work.meshes, strict=False)))
-        """Sets of devices that each hold every gradient between them, and so can sum statistics."""
-
-        self.actions: dict[str, Op] = {}
-        self.feeds: dict[str, ValueId] = {}
-        self.reports: dict[str, ValueId] = {}
-        self._writers: dict[str, Node] = {}
-        self._leaves_on: dict[str, str] = {}
-        """The stream on which each value would leave for another mesh."""
-        self._collectives = Collectives(self.buckets)
-        self.buffers = self._collectives.buffers
-        for microbatch in range(work.microbatches):
-            for into, values in ((self.feeds, trace.feeds), (self.reports, trace.reports)):
-                into.update({str(ValueId(v, microbatch)): ValueId(v, microbatch) for v in values})
+        self._trace, self._strategy, self._types, self._params = trace, strategy, types, params
+        self.ops: dict[str, Op] = {}
+        self.values: dict[str, _Value] = {}
+        """All but those that come from the host, which every mesh loads for itself."""
+        for microbatch in range(strategy.microbatches):
             self._forward(microbatch)
             self._backward(microbatch)
-        self.actions = {each.node.id: each for each in self._collectives.gathers()} | self.actions
-        if self.trains:
-            self.actions |= {each.node.id: each for each in self._collectives.reductions()}
-            self._update()
-
-    def _position(self, region: int, microbatch: int) -> int:
-        return microbatch * len(self._trace.regions) + region
-
-    def _compute(
-        self,
-        node: Node,
-        reads: Sequence[Operand],
-        writes: Sequence[str],
-        gradients: tuple[str, ...] = (),
-    ) -> None:
-        needs = self._needs(name for operand in reads for name in operand)
-        action = Op(node, needs, tuple(reads), tuple(writes), gradients=gradients)
-        self._add(self._collectives.lend(action))
-
-    def _run(
-        self,
-        position: int,
-        node: Node,
-        reads: Sequence[Operand],
-        writes: Sequence[str],
-        gradients: tuple[str, ...] = (),
-    ) -> None:
-        """A pass that takes and gives values. For sharded experts, rows go to them and come back."""
-        self._leaves_on.update(dict.fromkeys(writes, self._work.placed[position][0].stream))
-        sharding = self._work.tasks[position].sharding
-        if not sharding or len(sharding.among(node.meshes[0], self._work.tensor)[0]) == 1:
-            return self._compute(node, reads, writes, gradients)
-        assert node.region is not None and node.microbatch is not None
-        region, forward = self._trace.regions[node.region], node.tags["PASS"] == "F"
-        taken, given = region.inputs[0], region.outputs[0]
-        suffix = f"r{node.region}.m{node.microbatch}"
-        route, there = f"route.{suffix}", f"{'rows' if forward else 'cotangents'}.{suffix}"
-
-        def exchange(
-            leg: Leg, like: int, reads: Sequence[Operand], writes: tuple[str, ...]
-        ) -> None:
-            assert sharding and node.microbatch is not None
-            exchanged = Node(
-                id=f"all_to_all.{node.id}:{'out' if leg == 'to tokens' else 'in'}",
-                tags=Tags(node.tags, KIND="all_to_all"),
-                meshes=node.meshes,
-                stream=sharding.stream,
-                source=node.source,
-                microbatch=node.microbatch,
-                nbytes=round(self._trace.values[like].nbytes * (sharding.capacity or 1)),
-            )
-            needs = self._needs(name for operand in reads for name in operand)
-            routing = Routing(leg, sharding.capacity, sharding.drop)
-            groups = sharding.among(node.meshes[0], self._work.tensor)
-            slot = ValueId(like, node.microbatch)
-            self._add(
-                Op(
-                    exchanged,
-                    needs,
-                    tuple(reads),
-                    writes,
-                    like=slot,
-                    groups=groups,
-                    routing=routing,
-                )
-            )
-
-        if forward:
-            exchange("open", taken, reads, (there, route))
-            reads = [(there,), (route,)]
-        else:
-            exchange("to experts", given, [reads[1], (route,)], (there,))
-            reads = [reads[0], (there,)]
-        if not forward and not region.gradient_inputs:
-            return self._compute(node, reads, writes, gradients)
-        self._compute(node, reads, [answers := f"{writes[0]}'", *writes[1:]], gradients)
-        exchange("to tokens", given if forward else taken, [(answers,), (route,)], (writes[0],))
-
-    def _needs(self, values: Iterable[str]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self._writers[v].id for v in values if v not in self.feeds))
-
-    def _add(self, action: Op) -> None:
-        self.actions[action.node.id] = action
-        for name in action.writes:
-            self._writers[name] = action.node
-
-    @property
-    def counts_faults(self) -> bool:
-        """Whether a capacity can overflow, which the update counts in a round of its own."""
-        return any(action.routing and action.routing.capacity for action in self.actions.values())
-
-    def _bring(self, terms: Sequence[str], label: str, like: ValueId, mesh: Devices) -> Operand:
-        """The sum of `terms` on `mesh`. Terms that are together elsewhere travel as one."""
-        by_mesh: dict[Devices, list[str]] = defaultdict(list)
-        for term in terms:
-            by_mesh[mesh if term in self.feeds else self._writers[term].meshes[0]].append(term)
-        here = by_mesh.pop(mesh, [])
-        for source, parts in by_mesh.items():
-            arrived = f"{label}:{source[0]}>{mesh[0]}"
-            here.append(arrived)
-            if arrived in self._writers:
-                continue
-            producer = self._writers[parts[-1]]
-            array = self._trace.values[like.value]
-            node = Node(
-                id=f"send.{arrived}",
-                tags=Tags(producer.tags, KIND="transfer"),
-                meshes=(source, mesh),
-                stream=self._leaves_on[parts[-1]],
-                source=producer.source,
-                microbatch=like.microbatch,
-                nbytes=array.nbytes,
-            )
-            needs, reads = self._needs(parts), (tuple(parts),)
-            self._add(Op(node, needs, reads, (arrived,), like=like, array=array))
-        return tuple(here)
-
-    def _combine(self, terms: Sequence[str], result: str, like: ValueId, how: str = "sum") -> str:
-        """Adds up `terms`, which are on one mesh, within each of its tensor-parallel groups."""
-        producer, work = self._writers[terms[-1]], self._work
-        assert producer.region is not None
-        node = Node(
-            id=f"all_reduce.{result}",
-            tags=Tags(producer.tags, KIND="all_reduce"),
-            meshes=producer.meshes,
-            stream=work.tasks[self._position(producer.region, like.microbatch)].tensor_stream,
-            source=producer.source,
-            microbatch=like.microbatch,
-            nbytes=self._trace.values[like.value].nbytes,
-        )
-        groups, reads = neighbours(producer.meshes[0], work.tensor), (tuple(terms),)
-        self._add(Op(node, self._needs(terms), reads, (result,), like=like, groups=groups, how=how))
-        self._leaves_on[result] = self._leaves_on[terms[-1]]
-        return result
 
     def _forward(self, microbatch: int) -> None:
         for index, region in enumerate(self._trace.regions):
-            node = self._work.node(position := self._position(index, microbatch), "F")
-            slots = [ValueId(value, microbatch) for value in region.inputs]
-            reads = [self._bring([str(slot)], str(slot), slot, node.meshes[0]) for slot in slots]
+            position = self._strategy.position(index, microbatch)
+            mesh = self._strategy.placed[position].mesh
+            inputs = [ValueId(value, microbatch) for value in region.inputs]
+            reads = [self._bring([str(value)], str(value), value, mesh) for value in inputs]
             combined = dict(region.combined)
-            writes = [str(ValueId(v, microbatch)) + "'" * (v in combined) for v in region.outputs]
+            outputs = {value: str(ValueId(value, microbatch)) for value in region.outputs}
+            writes = [
+                _early(name) if value in combined else name for value, name in outputs.items()
+            ]
             if region.has_backward:
                 writes.append(f"saved.r{index}.m{microbatch}")
-            self._run(position, node, reads, writes)
-            for value, how in region.combined:
-                slot = ValueId(value, microbatch)
-                self._combine([f"{slot}'"], str(slot), slot, how)
+            self._run(position, "F", reads, writes)
+            for value in combined:
+                self._complete([_early(outputs[value])], outputs[value], ValueId(value, microbatch))
 
     def _backward(self, microbatch: int) -> None:
         terms: dict[int, list[str]] = defaultdict(list)
-        partial: dict[int, dict[Devices, list[str]]] = defaultdict(lambda: defaultdict(list))
+        partial: dict[int, dict[Mesh, list[str]]] = defaultdict(lambda: defaultdict(list))
         terms[self._trace.reports[0]].append(str(ValueId(self._trace.feeds[0], microbatch)))
         for index, region in reversed(list(enumerate(self._trace.regions))):
             if not region.has_backward:
                 continue
-            position = self._position(index, microbatch)
-            split = self._work.tasks[position].split_backward
-            node = self._work.node(position, "BI" if split else "B")
-            suffix = f"r{index}.m{microbatch}"
+            position = self._strategy.position(index, microbatch)
+            mesh, suffix = self._strategy.placed[position].mesh, f"r{index}.m{microbatch}"
             reads: list[Operand] = [(f"saved.{suffix}",)]
             for value in region.gradient_outputs:
                 label, like = f"d{value}.m{microbatch}", ValueId(value, microbatch)
-                for mesh, own in partial[value].items():
-                    terms[value].append(self._combine(own, f"{label}:{mesh[0]}", like))
-                reads.append(self._bring(terms[value], label, like, node.meshes[0]))
+                for source, names in partial[value].items():
+                    terms[value].append(self._complete(names, f"{label}:{source[0]}", like))
+                reads.append(self._bring(terms[value], label, like, mesh))
             writes = [f"d{value}.{suffix}" for value in region.gradient_inputs]
             for value, name in zip(region.gradient_inputs, writes, strict=True):
-                whole = value not in region.partial_gradients
-                (terms[value] if whole else partial[value][node.meshes[0]]).append(name)
-            if split:
-                self._run(position, node, reads, [*writes, rest := f"rest.{suffix}"])
-                self._compute(
-                    self._work.node(position, "BW"), [(rest,)], [], region.gradient_weights
+                if value in region.partial_gradients:
+                    partial[value][mesh].append(name)
+                else:
+                    terms[value].append(name)
+            if self._strategy.instances[position].split_backward:
+                self._run(position, "BI", reads, [*writes, f"rest.{suffix}"])
+                self._kernel(
+                    position, self._strategy.node(position, "BW"), [(f"rest.{suffix}",)], []
                 )
             else:
-                self._run(position, node, reads, writes, region.gradient_weights)
+                self._run(position, "B", reads, writes)
 
-    def _update(self) -> None:
-        """Local statistics and their sum over the meshes, as often as needed; then the change."""
-        meshes = self._work.meshes
-        with blame(next((b.origin for b in self.buckets if b.pieces > 1), None)):
-            rounds = self._model.update_rounds(self.division)
-        rounds += self.counts_faults
-        homes = self.homes.items()
-        held = {mesh: tuple(name for name, at in homes if mesh in at) for mesh in meshes}
-        needs: dict[Devices, list[str]] = {mesh: [] for mesh in meshes}
-        tags: dict[Devices, list[Tags]] = {mesh: [] for mesh in meshes}
-        for action in self.actions.values():
-            if action.node.kind == "compute":
-                tags[action.node.meshes[0]].append(action.node.tags.without("PASS"))
-            if action.node.weights:
-                for mesh in action.node.meshes:
-                    needs[mesh].append(action.node.id)
-        shared = {mesh: Tags(common(tags[mesh]), KIND="update") for mesh in meshes}
-        reads: tuple[Operand, ...] = ()
-        for round_ in range(rounds + 1):
-            writes = (f"statistics.{round_}",) if round_ < rounds else ()
-            for mesh in meshes:
-                id = f"update.{round_}:{mesh[0]}"
-                node = Node(id, shared[mesh], (mesh,), weights=held[mesh])
-                shards = self._collectives.shards(mesh)
-                self._add(Op(node, tuple(needs[mesh]), reads, writes, shards, round=round_))
-                needs[mesh] = [id]
-            reads = (writes,)
-            if writes and len(self.witnesses[0]) > 1:
-                id = f"all_reduce:{writes[0]}"
-                stream = Replication().reduce_stream
-                node = Node(id, Tags(KIND="all_reduce"), meshes, stream, nbytes=8)
-                local = tuple(ids[0] for ids in needs.values())
-                self._add(Op(node, local, changes=writes, groups=self.witnesses))
-                needs = {mesh: [id] for mesh in meshes}
+    # Kernels
+
+    def _kernel(
+        self, position: int, node: Node, reads: Sequence[Operand], writes: Sequence[str]
+    ) -> None:
+        pass_, region = (
+            node.activity,
+            self._trace.regions[self._strategy.instances[position].region],
+        )
+        signature, mesh = (
+            self._types.signature(position, pass_),
+            self._strategy.placed[position].mesh,
+        )
+        borrows, gathers = ((), ()) if pass_ == "BW" else self._params.borrow(node)
+        gradients = region.gradient_weights if pass_ in ("B", "BW") else ()
+        self.ops[node.id] = KernelOp(
+            node=node,
+            needs=self._writers(reads) + gathers,
+            reads=tuple(reads),
+            writes=tuple(writes),
+            borrows=borrows,
+            changes=self._params.accumulate(node, gradients),
+            gradients=gradients,
+            signature=signature,
+            partitioned=self._strategy.partition_axes(mesh) if region.shared else (),
+        )
+        for name, declared in zip(writes, signature.gives, strict=True):
+            self.values[name] = _Value(declared.type, node, position)
+
+    def _run(
+        self, position: int, pass_: str, reads: Sequence[Operand], writes: Sequence[str]
+    ) -> None:
+        """A kernel that takes and gives values. If its rows are routed, they go there and come back."""
+        node = self._strategy.node(position, pass_)
+        if not self._strategy.routing(position):
+            return self._kernel(position, node, reads, writes)
+        instance, (mesh, _, layouts) = (
+            self._strategy.instances[position],
+            self._strategy.placed[position],
+        )
+        region, signature = (
+            self._trace.regions[instance.region],
+            self._types.signature(position, pass_),
+        )
+        assert layouts.activations_used and layouts.activations_used.stream
+        going = _Site(f"{node.id}:in", node, layouts.activations_used.stream)
+        suffix = f"r{instance.region}.m{instance.microbatch}"
+        route = f"route.{suffix}"
+        taken = ValueId(region.inputs[0], instance.microbatch)
+        given = ValueId(region.outputs[0], instance.microbatch)
+        if pass_ == "F":  # it reads the rows and their counts
+            rows = f"rows.{suffix}"
+            self._convert(going, reads, (rows, route), taken, mesh, signature.takes[0].type)
+            reads, returning = [(rows,), (route,)], given
+        else:  # it reads the saved activations and the rows' cotangents
+            rows, operands = f"cotangents.{suffix}", [reads[1], (route,)]
+            self._convert(going, operands, (rows,), given, mesh, signature.takes[1].type)
+            reads, returning = [reads[0], (rows,)], taken
+            if not region.gradient_inputs:
+                return self._kernel(position, node, reads, writes)
+        result, *others = writes
+        self._kernel(position, node, reads, [_early(result), *others])
+        coming = going._replace(label=f"{node.id}:out")
+        self._convert(coming, [(_early(result),), (route,)], (result,), returning, mesh)
+
+    # Conversions
+
+    def _bring(self, terms: Sequence[str], label: str, like: ValueId, mesh: Mesh) -> Operand:
+        """The sum of `terms` on `mesh`. Terms that are together elsewhere travel as one."""
+        by_mesh: dict[Mesh, list[str]] = defaultdict(list)
+        for term in terms:
+            by_mesh[self.values[term].type.mesh if term in self.values else mesh].append(term)
+        here = by_mesh.pop(mesh, [])
+        for source, names in by_mesh.items():
+            arrived, last = f"{label}:{source[0]}>{mesh[0]}", self.values[names[-1]]
+            here.append(arrived)
+            if arrived not in self.values:
+                stream = self._strategy.placed[last.position].location.stream
+                site = _Site(arrived, last.writer, stream)
+                self._convert(site, [tuple(names)], (arrived,), like, mesh)
+        return tuple(here)
+
+    def _complete(self, terms: Sequence[str], result: str, like: ValueId) -> str:
+        """Combines partial `terms`, which are on one mesh, into the value `result`."""
+        last = self.values[terms[-1]]
+        site = _Site(result, last.writer, self._strategy.instances[last.position].partition_stream)
+        self._convert(site, [tuple(terms)], (result,), like, last.type.mesh)
+        return result
+
+    def _convert(
+        self,
+        site: _Site,
+        reads: Sequence[Operand],
+        writes: tuple[str, ...],
+        like: ValueId,
+        mesh: Mesh,
+        wanted: Type | None = None,
+    ) -> None:
+        """Converts the first of `reads` to `wanted`, by default to its type between kernels on `mesh`."""
+        usual = self._types.between_kernels(like.value, mesh)
+        source = self.values.get(reads[0][-1])
+        given, wanted = source.type if source else usual, wanted or usual
+        conversion = standard_rule(given, wanted, has_route=len(writes) == 1)
+        kind, parent = conversion.primitive.kind, site.parent
+        node = Node(
+            id=f"{'send' if kind == 'transfer' else kind}.{site.label}",
+            tags=Tags(parent.tags, KIND=kind),
+            meshes=(given.mesh, mesh) if kind == "transfer" else (mesh,),
+            stream=site.stream,
+            source=parent.source,
+            microbatch=like.microbatch,
+            nbytes=conversion.nbytes,
+            numbering=parent.numbering,
+        )
+        self.ops[node.id] = CommOp(
+            node=node,
+            needs=self._writers(reads),
+            reads=tuple(reads),
+            writes=writes,
+            conversion=conversion,
+            like=like,
+        )
+        for name in writes:
+            self.values[name] = _Value(wanted, node, source.position if source else 0)
+
+    def _writers(self, reads: Iterable[Operand]) -> tuple[str, ...]:
+        written = (name for operand in reads for name in operand if name in self.values)
+        return tuple(dict.fromkeys(self.values[name].writer.id for name in written))
+
+
+def _early(name: str) -> str:
+    """The name of a value as its kernel gives it, before the conversion that follows at once."""
+    return f"{name}'"

@@ -7,8 +7,8 @@ from itertools import pairwise
 
 from piper.errors import CycleError, SelectionError
 from piper.ir.nodes import Devices, Node
-from piper.ir.ops import Op
-from piper.ir.selectors import Selector, check_selector
+from piper.ir.ops import CommOp, ControlDep
+from piper.ir.selectors import Selectable, Selector, check_selector
 from piper.ir.tags import Tags, common
 from piper.util.source_info import blame
 
@@ -24,7 +24,7 @@ class Together:
         return f"together({members})" if len(self.members) > 1 else members
 
 
-def together(*members: Selector) -> Together:
+def together(*members: Selectable) -> Together:
     """One step of an `order` whose members take turns, region by region.
 
     A member with all-to-alls, or tensor parallelism's all-reduces, runs from one to the next,
@@ -37,17 +37,9 @@ def together(*members: Selector) -> Together:
 
 @dataclass(frozen=True)
 class Order:
+    """What one `order` said."""
+
     steps: tuple[Together, ...]
-    origin: str
-
-
-@dataclass(frozen=True, slots=True)
-class ControlDep:
-    """On one mesh, all of `before` finish before any of `after` starts."""
-
-    before: tuple[str, ...]
-    after: tuple[str, ...]
-    mesh: Devices
     origin: str
 
 
@@ -59,8 +51,8 @@ class Constraints:
     """
 
     def __init__(self, orders: Iterable[Order], find: Callable[[Selector], Sequence[Node]]) -> None:
-        self.gates: list[ControlDep] = []
-        self.signals: list[Op] = []
+        self.control_deps: list[ControlDep] = []
+        self.signals: list[CommOp] = []
         self.interleaved: list[list[Sequence[Node]]] = []
         """For each `together` of several members: the nodes of each."""
         self.pairs: dict[str, str] = {}
@@ -96,12 +88,11 @@ class Constraints:
             here = [node.id for node in elsewhere.pop(mesh, [])]
             for source, nodes in elsewhere.items():
                 tags = Tags(common(node.tags for node in nodes), KIND="transfer")
-                signal = Node(
-                    f"signal.{label}:{source[0]}>{mesh[0]}", tags, (source, mesh), "signal"
-                )
-                self.signals.append(Op(signal))
-                self.gates.append(
+                id = f"signal.{label}:{source[0]}>{mesh[0]}"
+                signal = Node(id, tags, (source, mesh), "signal", numbering=nodes[0].numbering)
+                self.signals.append(CommOp(node=signal, conversion=None))
+                self.control_deps.append(
                     ControlDep(tuple(n.id for n in nodes), (signal.id,), source, origin)
                 )
                 here.append(signal.id)
-            self.gates.append(ControlDep(tuple(here), tuple(ids), mesh, origin))
+            self.control_deps.append(ControlDep(tuple(here), tuple(ids), mesh, origin))

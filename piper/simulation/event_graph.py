@@ -78,7 +78,7 @@ class EventGraph:
         self.vertices: list[Vertex] = []
         self._sites, self._host_computes = sites, host_computes
         self._devices = [_Device() for _ in sites.classes]
-        actions = ir_of(graph).dag.actions
+        actions = ir_of(graph).dag.ops
         for meeting in walk(programs):
             program, instruction = meeting[0]
             if isinstance(instruction, Record):

@@ -21,24 +21,27 @@ _REPAIRS = {
 
 
 def check_fit(graph: Graph, programs: Sequence[Program], target: Target, limit: float) -> None:
-    found = occupancy(graph, programs, target)
-    peaks = {mesh: int(each.held.sum(axis=1).max()) for mesh, each in found.items()}
+    """Raises if any device would at some time hold more than `limit` bytes."""
+    by_mesh = occupancy(graph, programs, target)
+    peaks = {mesh: int(memory.held.sum(axis=1).max()) for mesh, memory in by_mesh.items()}
     mesh = max(peaks, key=peaks.__getitem__)
     if peaks[mesh] <= limit:
         return
-    at = int(found[mesh].held.sum(axis=1).argmax())
-    parts = sorted(zip(found[mesh].held[at].tolist(), CATEGORIES, strict=True), reverse=True)
-    rows = [[" ", name, printing.size(n), f"{n / peaks[mesh]:.0%}"] for n, name in parts if n]
-    instruction = found[mesh].during[at]
+    held, peak = by_mesh[mesh].held, peaks[mesh]
+    change = int(held.sum(axis=1).argmax())
+    parts = sorted(zip(held[change].tolist(), CATEGORIES, strict=True), reverse=True)
+    rows = [[" ", name, printing.size(n), f"{n / peak:.0%}"] for n, name in parts if n]
+    instruction = by_mesh[mesh].during[change]
     if id := getattr(instruction, "node", None):
         tags = graph[id].tags.without("KIND", "PASS", "MB")
         during = f"during {graph[id].name}{f' of {tags}' if tags else ''}"
     else:
-        during = f"at '{instruction}'" if at else "from the start"
-    others = sum(len(each) for each, peak in peaks.items() if peak > limit and each != mesh)
-    more = f"\nSo would {printing.count(others, 'more device')}." * bool(others)
+        during = f"at '{instruction}'" if change else "from the start"
+    others = sum(len(other) for other in peaks if peaks[other] > limit and other != mesh)
+    more = f"\nSo would {printing.count(others, 'more device')}." if others else ""
+    largest = parts[0][1]
     raise StrategyError(
         f"The plan would exceed memory_limit={printing.size(limit)} on {printing.devices(mesh)}, "
-        f"with {printing.size(peaks[mesh])} {during}:\n{printing.table(rows)}{more}\n"
-        f"The most is {parts[0][1]}. {_REPAIRS[parts[0][1]]}"
+        f"with {printing.size(peak)} {during}:\n{printing.table(rows)}{more}\n"
+        f"The most is {largest}. {_REPAIRS[largest]}"
     )

@@ -7,7 +7,7 @@ depend on how long anything takes. A timeline only says when.
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,99 +17,122 @@ from piper.graph import Graph, ir_of
 from piper.ir.instructions import (
     COMPUTE,
     Allocate,
-    AllToAll,
-    Combine,
+    Collective,
     Compute,
     Free,
     Instruction,
+    Lane,
     Load,
     Program,
     Receive,
-    ReduceScatter,
     Send,
     Update,
     Wait,
+    values_read,
 )
-from piper.ir.nodes import Devices
+from piper.ir.mesh import size_of
+from piper.ir.nodes import Devices, Node
 from piper.ir.op_lists import OpList
 from piper.ir.ops import Operand
+from piper.ir.primitives import AllReduce, AllToAll, Conversion, ReduceScatter
 from piper.kernel_model.liveness import Liveness, holding_of
 from piper.kernel_model.regions import RegionOpLists, Target
+from piper.passes.graph_ir import GraphIR
 from piper.simulation.memory import CATEGORIES, Memory
-from piper.simulation.persistent_memory import is_resident, lasting_state, update_workspace
+from piper.simulation.persistent_memory import persistent_bytes, update_workspace
 from piper.util import printing
-
-if TYPE_CHECKING:
-    from piper.timelines.tracks import Row
 
 _WEIGHTS, _GRADIENTS, _, _ACTIVATIONS, _COMMUNICATION, _WORKSPACE = range(len(CATEGORIES))
 
 
 @dataclass(frozen=True)
 class Occupancy:
+    """The memory that one program holds, change by change."""
+
     held: NDArray[np.int64]
     """Bytes by category, after each change."""
     moments: Sequence[int]
     """Of each change: 0 is the start, 2k + 1 and 2k + 2 are the start and end of kernel k."""
     during: Sequence[Instruction]
 
-    def over(self, row: "Row") -> Memory:
-        kernels = np.array([not node.communicates for node in row.nodes])
-        edges = np.stack([row.start[kernels], row.end[kernels]], axis=1).ravel()
-        times = np.concatenate([[0.0], edges, [row.end.max()]])[np.array(self.moments)]
+    def over(
+        self, nodes: Sequence[Node], starts: NDArray[np.float64], ends: NDArray[np.float64]
+    ) -> Memory:
+        """The same over time, on a device whose `nodes` start and end then."""
+        kernels = np.array([not node.communicates for node in nodes])
+        edges = np.stack([starts[kernels], ends[kernels]], axis=1).ravel()
+        times = np.concatenate([[0.0], edges, [ends.max()]])[np.array(self.moments)]
         return Memory(times, dict(zip(CATEGORIES, self.held.T, strict=True)))
 
 
 def occupancy(
     graph: Graph, programs: Sequence[Program], target: Target
 ) -> dict[Devices, Occupancy]:
-    listings, holdings = RegionOpLists(graph, target), cache(holding_of)
-    return {p.devices: _Follower(graph, p, target, listings, holdings).follow() for p in programs}
+    """What each mesh holds through a step, with the kernels of `target`."""
+    ir, op_lists, liveness = ir_of(graph), RegionOpLists(graph, target), cache(holding_of)
+    return {p.devices: _Follower(ir, p, target, op_lists, liveness).follow() for p in programs}
 
 
 @dataclass(slots=True)
 class _Storage:
+    """One allocation, which several values may share."""
+
     nbytes: int
     category: int
     holders: int = 0
 
 
+class _Held(NamedTuple):
+    """An allocation that a value keeps alive."""
+
+    storage: _Storage
+    for_bw: bool = False
+    """In a bundle of saved activations: whether BW needs it too."""
+
+
 class _Follower:
+    """Walks through one program."""
+
     def __init__(
         self,
-        graph: Graph,
+        ir: GraphIR,
         program: Program,
         target: Target,
-        listings: RegionOpLists,
-        holdings: Callable[[OpList, str], Liveness],
+        op_lists: RegionOpLists,
+        liveness: Callable[[OpList, str], Liveness],
     ) -> None:
-        self.graph, self.program, self.on_gpu = graph, program, target != "traced"
-        self.listings, self.holdings = listings, holdings
-        state = lasting_state(graph, program.devices, self.on_gpu)
-        self.held = [state.get(name, 0) for name in CATEGORIES]
-        self.values: dict[str, list[tuple[_Storage, bool]]] = {}
-        """What each value keeps alive, and of a bundle of activations, whether BW needs it too."""
+        self.ir, self.program, self.on_gpu = ir, program, target != "traced"
+        self.op_lists, self.liveness = op_lists, liveness
+        self.buckets = {bucket.stored_name: bucket for bucket in ir.dag.flow.buckets}
+        persistent = persistent_bytes(ir, program.devices, self.on_gpu)
+        self.held = [persistent.get(name, 0) for name in CATEGORIES]
+        self.values: dict[str, list[_Held]] = {}
+        self.unfinished: dict[Lane, list[str]] = {}
+        """The collectives that compute has not yet waited for."""
         self.kernels = self.moment = 0
         self.log = [(*self.held,)]
         self.moments, self.during = [0], [program.instructions[0]]
 
     def follow(self) -> Occupancy:
         for instruction in self.program.instructions:
-            if isinstance(instruction, Wait):
-                if instruction.lane == COMPUTE:
-                    self.moment = 2 * self.kernels + 1
-            elif isinstance(instruction, Free):
-                for value in instruction.values:
-                    for storage, _ in self.values.pop(value, ()):
-                        self.release(storage)
-            elif isinstance(instruction, Compute):
-                self.compute(instruction)
-            elif isinstance(instruction, Update):
-                last = not instruction.writes
-                workspace = update_workspace(self.graph, self.program.devices, self.on_gpu) * last
-                self.run(instruction, workspace)
-            else:
-                self.move(instruction)
+            match instruction:
+                case Wait(event=event, lane=lane):
+                    if lane == COMPUTE:
+                        self.moment = 2 * self.kernels + 1
+                        self.finish(event)
+                case Free(values=values):
+                    for value in values:
+                        self.free(value)
+                case Compute():
+                    self.compute(instruction)
+                case Update(writes=()):
+                    self.run(
+                        instruction, update_workspace(self.ir, self.program.devices, self.on_gpu)
+                    )
+                case Update():
+                    self.run(instruction, 0)
+                case _:
+                    self.move(instruction)
             self.note(instruction)
         if (most := max(map(sum, self.log))) >= 2**63:
             raise PiperError(
@@ -128,9 +151,19 @@ class _Follower:
         self.held[category] += nbytes
         return _Storage(nbytes, category)
 
-    def hold(self, value: str, storage: _Storage, for_weights: bool = False) -> None:
+    def hold(self, value: str, storage: _Storage, for_bw: bool = False) -> None:
         storage.holders += 1
-        self.values.setdefault(value, []).append((storage, for_weights))
+        self.values.setdefault(value, []).append(_Held(storage, for_bw))
+
+    def free(self, value: str) -> None:
+        for held in self.values.pop(value, ()):
+            self.release(held.storage)
+
+    def finish(self, node: str) -> None:
+        """Frees what a lane's collectives, up to `node`, have held in their own names."""
+        for waiting in self.unfinished.values():
+            while node in waiting:
+                self.free(waiting.pop(0))
 
     def release(self, storage: _Storage) -> None:
         storage.holders -= 1
@@ -142,12 +175,12 @@ class _Follower:
         self.held[category] += storage.nbytes
         storage.category = category
 
-    def read(self, operand: Operand) -> list[tuple[_Storage, bool]]:
+    def read(self, operand: Operand) -> list[_Held]:
         """Several terms are added up in new memory."""
-        found = [each for term in operand for each in self.values.get(term, ())]
-        if len(operand) == 1 or not found:
-            return found
-        return [(self.allocate(max(each.nbytes for each, _ in found), _ACTIVATIONS), False)]
+        terms = [held for term in operand for held in self.values.get(term, ())]
+        if len(operand) == 1 or not terms:
+            return terms
+        return [_Held(self.allocate(max(held.storage.nbytes for held in terms), _ACTIVATIONS))]
 
     def run(self, instruction: Instruction, workspace: int) -> None:
         self.moment = 2 * self.kernels + 1
@@ -158,8 +191,8 @@ class _Follower:
         self.moment += 1
 
     def compute(self, instruction: Compute) -> None:
-        listing = self.listings.of(self.graph[instruction.node])
-        fresh, passed, workspace = self.holdings(listing, instruction.pass_)
+        op_list = self.op_lists.of(self.ir.dag.ops[instruction.node].node)
+        fresh, passed, workspace = self.liveness(op_list, instruction.pass_)
         operands, writes = list(map(self.read, instruction.reads)), instruction.writes
         for operand in operands:
             for storage, _ in operand:
@@ -168,68 +201,76 @@ class _Follower:
                     self.reclassify(storage, _ACTIVATIONS)
         left = [(self.allocate(nbytes, _ACTIVATIONS), share) for share, nbytes in fresh.items()]
         left += [(storage, share) for at, share in passed.items() for storage, _ in operands[at]]
-        for storage, (holders, for_weights) in left:
+        for storage, (holders, for_bw) in left:
             for position in holders:
-                self.hold(writes[position], storage, for_weights)
+                self.hold(writes[position], storage, for_bw)
         if instruction.pass_ == "BI":
             for storage in (storage for storage, needed in operands[0] if needed):
                 self.hold(writes[-1], storage)
-        if listing.compiled and instruction.changes:  # XLA cannot add into memory that it is lent
+        if op_list.compiled and instruction.changes:  # XLA cannot add into memory that it is lent
             workspace += self.gradient_bytes(instruction)
         self.run(instruction, workspace)
         for operand in operands:
             for storage, _ in operand:
                 self.release(storage)
 
-    def gradient_bytes(self, instruction: Compute) -> int:
-        flow, region = (
-            ir_of(self.graph).dag.flow,
-            ir_of(self.graph).trace.regions[instruction.region],
-        )
-        buckets = [flow.buckets[flow.buffers[name].bucket] for name in instruction.changes]
-        return sum(
-            bucket.layout.arrays[name].accumulator.nbytes
-            // ((region.experts // bucket.slices) or 1)
-            for bucket in buckets
-            for name in instruction.gradients
-            if name in bucket.layout.arrays
-        )
+    def gradient_bytes(self, kernel: Compute) -> int:
+        """Of the gradients that one call of its kernel gives. Experts are run one at a time."""
+        experts, total = self.ir.trace.regions[kernel.region].experts, 0
+        for buffer in kernel.changes:
+            bucket = self.buckets[self.ir.dag.flow.buffers[buffer].stored]
+            calls = experts // size_of(bucket.layout.sliced) or 1
+            arrays = (bucket.flat.arrays[n] for n in kernel.gradients if n in bucket.flat.arrays)
+            total += sum(array.accumulator.nbytes // calls for array in arrays)
+        return total
 
     def move(self, instruction: Instruction) -> None:
-        graph = self.graph
         match instruction:
-            case Load(_, slot):
-                nbytes = ir_of(graph).trace.values[slot.value].nbytes
-                self.hold(str(slot), self.allocate(nbytes, _ACTIVATIONS))
-            case Allocate(_, value, (role, number)):
-                bucket = ir_of(graph).dag.flow.buckets[number]
-                nbytes = bucket.layout.nbytes // (bucket.layout.ways if "shard" in role else 1)
-                if role != "weights":
-                    self.hold(value, self.allocate(nbytes * bucket.layout.widening, _GRADIENTS))
-                elif not is_resident(bucket):
+            case Load(slot=slot, holds=holds):
+                self.hold(str(slot), self.allocate(holds.type.array.nbytes, _ACTIVATIONS))
+            case Allocate(value=value, buffer=buffer):
+                nbytes = buffer.holds.type.array.nbytes
+                if buffer.role != "weights":
+                    self.hold(value, self.allocate(nbytes, _GRADIENTS))
+                elif not self.buckets[buffer.stored].is_resident:
                     self.hold(value, self.allocate(nbytes, _WEIGHTS))
-            case Receive(node, _, [value], like, codecs) if like:
-                nbytes = ir_of(graph).trace.values[like.value].nbytes + graph[node].nbytes * bool(
-                    codecs
-                )
-                self.hold(value, self.allocate(nbytes, _COMMUNICATION))
-            case Send(node, _, [operand], _, codecs):
-                if codecs or len(operand) > 1:
-                    self.stage(operand, graph[node].nbytes)
-                elif len(own := self.values.get(operand[0], [])) == 1 == own[0][0].holders:
-                    self.reclassify(own[0][0], _COMMUNICATION)
-            case Combine(node=node, writes=[value]):
-                self.hold(value, self.allocate(graph[node].nbytes, _COMMUNICATION))
-            case AllToAll(node=node, reads=[rows, _], writes=[value, *_], routing=routing):
-                self.hold(value, self.allocate(graph[node].nbytes, _COMMUNICATION))
-                if routing.capacity:  # rows are copied to and from their seats
-                    self.stage(rows, graph[node].nbytes)
-                elif routing.leg == "open" and not self.on_gpu:  # room for all of each peer's rows
-                    self.stage(rows, graph[node].nbytes * (len(instruction.groups[0]) - 1))
-            case ReduceScatter(node=node, reads=[whole], groups=groups) if not self.on_gpu:
-                ways = len(groups[0])  # a CPU receives each peer's term before it adds them
-                self.stage(whole, graph[node].nbytes * (ways - 1) // ways)
+            case Receive(writes=[value], conversion=Conversion() as conversion):
+                self.stage(value, conversion.nbytes)
+                if conversion.after:
+                    self.stage(value, conversion.origin.nbytes)
+            case Send(reads=[operand], conversion=Conversion() as conversion):
+                sent = self.values.get(operand[0], [])
+                if conversion.before or len(operand) > 1:
+                    self.stage(operand[0], conversion.nbytes)
+                elif len(sent) == 1 and sent[0].storage.holders == 1:
+                    self.reclassify(sent[0].storage, _COMMUNICATION)
+            case Collective():
+                self.collective(instruction)
 
-    def stage(self, operand: Operand, nbytes: int) -> None:
-        """Memory that communication holds as long as what it reads."""
-        self.hold(operand[0], self.allocate(nbytes, _COMMUNICATION))
+    def collective(self, collective: Collective) -> None:
+        conversion, members = collective.conversion, len(collective.groups[0])
+        primitive, nbytes = conversion.primitive, conversion.nbytes
+        operands = (value for value in values_read(collective) if value in self.values)
+        holder = next(operands, collective.node)
+        self.unfinished.setdefault(collective.lane, []).append(collective.node)
+        if isinstance(primitive, AllToAll):
+            self.stage(collective.writes[0], nbytes)
+            if primitive.routed.capacity:  # rows are copied to and from their seats
+                self.stage(holder, nbytes)
+            elif primitive.leg == "open" and not self.on_gpu:  # room for all of each peer's rows
+                self.stage(holder, nbytes * (members - 1))
+            return
+        if isinstance(primitive, ReduceScatter) and not self.on_gpu:
+            # A CPU receives each peer's term before it adds them.
+            self.stage(holder, nbytes * (members - 1) // members)
+        if not collective.works_in_place:
+            if not isinstance(primitive, AllReduce):  # which reduces its copy of the operand
+                self.stage(holder, conversion.operand.array.nbytes)
+            result = primitive.describe(conversion.operand.array).nbytes
+            if conversion.after:
+                result += conversion.result(conversion.operand).array.nbytes
+            self.stage(collective.writes[0] if collective.writes else holder, result)
+
+    def stage(self, value: str, nbytes: int) -> None:
+        """Memory of communication's, which is held as long as `value`."""
+        self.hold(value, self.allocate(nbytes, _COMMUNICATION))

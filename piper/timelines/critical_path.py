@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from piper.costs.symmetry import Sites
 from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
+from piper.ir.ops import CommOp
 from piper.plan import Plan, programs_of
 from piper.simulation.event_graph import EventGraph, Showing, Vertex
 from piper.timelines.launch_holds import Hold
@@ -110,9 +111,9 @@ def _shapes(graph: Graph) -> dict[str, str]:
 
     regions = [f"({listed(each.inputs)}) -> ({listed(each.outputs)})" for each in trace.regions]
     shapes = {}
-    for node_id, op in ir.dag.actions.items():
-        if array := op.array or (op.like and trace.values[op.like.value]):
-            shapes[node_id] = str(array)
+    for node_id, op in ir.dag.ops.items():
+        if isinstance(op, CommOp) and op.like:
+            shapes[node_id] = str(trace.values[op.like.value])
         elif op.node.region is not None and not op.node.communicates:
             shapes[node_id] = regions[op.node.region]
     return shapes

@@ -49,7 +49,10 @@ def simulate(plan: Plan, costs: Costs) -> Timeline:
     def memory(row_of: Mapping[int, Row]) -> dict[int, Memory]:
         by_device: dict[int, Memory] = {}
         for mesh, held in occupancy(graph, programs_of(plan), platform.target).items():
-            by_row = {row: held.over(row) for row in {row_of[device] for device in mesh}}
+            by_row = {
+                row: held.over(row.nodes, row.start, row.end)
+                for row in {row_of[device] for device in mesh}
+            }
             by_device |= {device: by_row[row_of[device]] for device in mesh}
         return by_device
 

@@ -1,11 +1,7 @@
-"""Deterministic text for graphs, plans and measurements."""
+"""Deterministic text for counts, sizes, times and tables."""
 
 import reprlib
-from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from piper.ir.nodes import Node
+from collections.abc import Iterable, Sequence
 
 
 def count(number: int, noun: str, plural: str | None = None) -> str:
@@ -48,15 +44,3 @@ def table(rows: Iterable[Sequence[str]]) -> str:
     cells = list(rows)
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
-
-
-def node_table(nodes: Iterable["Node"], needs: Mapping[str, Sequence[str]] | None = None) -> str:
-    def row(node: "Node") -> list[str]:
-        meshes = (f"[{some(mesh, 8)}]" for mesh in node.meshes)
-        on = (" > " if node.kind == "transfer" else " + ").join(meshes)
-        traffic = f"{size(node.nbytes)} on {node.stream}" if node.communicates else ""
-        after = needs.get(node.id) if needs else None
-        tags = str(node.tags.without("KIND", "PASS"))
-        return [node.id, tags, on, traffic, f"<- {some(after)}" if after else ""]
-
-    return table(map(row, nodes))

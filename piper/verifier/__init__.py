@@ -11,7 +11,7 @@ from piper.ir.instructions import Collective, Communication, Instruction, Progra
 from piper.util import printing
 from piper.verifier.activations import check_activations
 from piper.verifier.deadlock import walk
-from piper.verifier.gradients import check_gradients
+from piper.verifier.parameters import check_parameters
 from piper.verifier.races import check_races
 
 
@@ -26,7 +26,7 @@ def verify(programs: Sequence[Program]) -> None:
         if not isinstance(meeting[0][1], Record | Wait):
             meetings.append(meeting)
     check_activations(meetings)
-    check_gradients(meetings)
+    check_parameters(programs, meetings)
     for program in programs:
         check_races(program)
 
@@ -34,5 +34,5 @@ def verify(programs: Sequence[Program]) -> None:
 def _payload(instruction: Instruction) -> object:
     assert isinstance(instruction, Communication)
     if isinstance(instruction, Collective):
-        return instruction.node, instruction.changes, getattr(instruction, "gradients", ())
-    return instruction.node, instruction.like, tuple(map(id, instruction.codecs))
+        return instruction.node, instruction.changes, instruction.gradients, instruction.conversion
+    return instruction.node, instruction.like, instruction.conversion

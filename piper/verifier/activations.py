@@ -1,16 +1,16 @@
-"""Follows what each activation and its gradient is, from kernel to kernel.
+"""Checks the types of activations and their gradients, from kernel to kernel.
 
-A transfer keeps a value's type, an all-reduce completes a partial one, and an all-to-all moves its
-rows. Each kernel must get the types of its signature.
+Each transfer and collective is applied to its operand's type by its primitive's typing rule. Each
+kernel must then get the values of its signature.
 """
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from piper.ir.instructions import (
-    AllToAll,
-    Combine,
+    Collective,
     Compute,
     Instruction,
     Load,
@@ -20,16 +20,23 @@ from piper.ir.instructions import (
     Store,
 )
 from piper.ir.nodes import Devices
-from piper.ir.ops import Operand, ValueId
-from piper.ir.signatures import Partial, Type, activation
+from piper.ir.ops import Operand
+from piper.ir.primitives import Conversion, TypeMismatch
+from piper.ir.signatures import Declared
+from piper.ir.types import Partial, Routed, Type, axes_where, lie_alike
 from piper.util import printing
 from piper.verifier.deadlock import Meeting
 from piper.verifier.refusal import refuse
 
 
 class _Value(NamedTuple):
+    terms: frozenset[str]
     type: Type
     microbatch: int
+
+    def is_like(self, other: "_Value") -> bool:
+        """Whether the two could be added up."""
+        return self.microbatch == other.microbatch and lie_alike(self.type, other.type)
 
 
 Values = dict[str, _Value]
@@ -50,30 +57,29 @@ def check_activations(meetings: Iterable[Meeting]) -> None:
     for meeting in meetings:
         program, instruction = meeting[0]
         own = values[program.devices]
+        needed: Iterable[tuple[Operand, Declared]] = ()
         match instruction:
             case Compute(signature=signature, microbatch=microbatch):
-                for operand, type_ in zip(instruction.reads, signature.takes, strict=True):
-                    if _sum(own, operand) != (wanted := _Value(type_, microbatch)):
-                        mismatches.append(_Mismatch(program, instruction, operand, wanted))
-                for name, type_ in zip(instruction.writes, signature.gives, strict=True):
-                    own[name] = _Value(type_, microbatch)
-            case Load(slot=slot):
-                own[str(slot)] = _whole(slot)
-            case Store(slot=slot) if own.get(str(slot)) != _whole(slot):
-                mismatches.append(_Mismatch(program, instruction, (str(slot),), _whole(slot)))
-            case Combine():
-                _combine(own, instruction)
-            case AllToAll():
-                _route(own, instruction)
+                needed = zip(instruction.reads, signature.takes, strict=True)
+                for name, declared in zip(instruction.writes, signature.gives, strict=True):
+                    own[name] = _Value(*declared, microbatch)
+            case Load(slot=slot, holds=holds):
+                own[str(slot)] = _Value(*holds, slot.microbatch)
+            case Store(slot=slot, holds=holds):
+                needed, microbatch = [((str(slot),), holds)], slot.microbatch
+            case Collective(like=like) if like:
+                # The all-to-all that opens a route converts the counts along with the rows.
+                for operand, name in zip(instruction.reads, instruction.writes, strict=False):
+                    _convert(instruction.conversion, _sum(own, operand), own, name)
             case Send() | Receive():
                 _transfer(values, meeting)
+        for operand, declared in needed:
+            given, wanted = _sum(own, operand), _Value(*declared, microbatch)
+            if not (given and given.terms == wanted.terms and given.is_like(wanted)):
+                mismatches.append(_Mismatch(program, instruction, operand, wanted))
     if mismatches:  # only now is it known what the other meshes have
         first = mismatches[0]
         refuse(first.program, first.instruction, _cause(first, values))
-
-
-def _whole(slot: ValueId) -> _Value:
-    return _Value(Type(frozenset([activation(slot.value)])), slot.microbatch)
 
 
 def _sum(own: Values, operand: Operand) -> _Value | None:
@@ -83,69 +89,59 @@ def _sum(own: Values, operand: Operand) -> _Value | None:
     if not operand or any(name not in own for name in operand):
         return None
     parts = [own[name] for name in operand]
-    terms = [term for part in parts for term in part.type.terms]
-    layouts = {(part.type.partial, part.type.routed, part.microbatch) for part in parts}
-    if len(layouts) > 1 or len(set(terms)) < len(terms):
+    terms = [term for part in parts for term in part.terms]
+    if len(set(terms)) < len(terms) or not all(part.is_like(parts[0]) for part in parts):
         return None
-    partial, routed, microbatch = layouts.pop()
-    return _Value(Type(frozenset(terms), partial, routed), microbatch)
+    return parts[0]._replace(terms=frozenset(terms))
 
 
-def _combine(own: Values, combine: Combine) -> None:
-    value = _sum(own, combine.reads[0])
-    if value and value.type.partial == Partial(combine.how, combine.groups):
-        own[combine.writes[0]] = _Value(value.type._replace(partial=None), value.microbatch)
-
-
-def _route(own: Values, exchange: AllToAll) -> None:
-    """The all-to-all that opens a route takes the counts along with the rows."""
-    is_return = exchange.routing.leg == "to tokens"
-    before, after = (exchange.groups, ()) if is_return else ((), exchange.groups)
-    for operand, name in zip(exchange.reads, exchange.writes, strict=False):
-        value = _sum(own, operand)
-        if value and value.type.routed == before:
-            own[name] = _Value(value.type._replace(routed=after), value.microbatch)
+def _convert(conversion: Conversion, given: _Value | None, into: Values, name: str) -> None:
+    if given and given.type.mesh == conversion.mesh:
+        with suppress(TypeMismatch):
+            into[name] = _Value(given.terms, conversion.result(given.type), given.microbatch)
 
 
 def _transfer(values: dict[Devices, Values], meeting: Meeting) -> None:
     [(source, send)] = [(p.devices, each) for p, each in meeting if isinstance(each, Send)]
     [(target, receive)] = [(p.devices, each) for p, each in meeting if isinstance(each, Receive)]
     for operand, name in zip(send.reads, receive.writes, strict=False):
-        if value := _sum(values[source], operand):
-            values[target][name] = value
+        assert send.conversion
+        _convert(send.conversion, _sum(values[source], operand), values[target], name)
 
 
 def _cause(mismatch: _Mismatch, values: dict[Devices, Values]) -> str:
     """Finds a term that did not arrive as it should, and says how far it got."""
-    mesh, (wanted, microbatch) = mismatch.program.devices, mismatch.wanted
-    lacking = set(wanted.terms)
+    wanted, lacking = mismatch.wanted, set(mismatch.wanted.terms)
     for name in mismatch.operand:
-        given = values[mesh].get(name)
-        if given and given == _Value(wanted._replace(terms=given.type.terms), microbatch):
-            lacking -= given.type.terms
+        given = values[mismatch.program.devices].get(name)
+        if given and given.is_like(wanted):
+            lacking -= given.terms
     if not lacking:
         return f"{' + '.join(mismatch.operand)} is not what it takes, or does not exist yet"
     term = min(lacking)
     copies = [
-        (place, value.type)
-        for place, own in values.items()
+        value.type
+        for own in values.values()
         for value in own.values()
-        if term in value.type.terms and value.microbatch == microbatch
+        if term in value.terms and value.microbatch == wanted.microbatch
     ]
-    return f"it needs {term} of microbatch {microbatch}, {_missing_step(mesh, wanted, copies)}"
+    return (
+        f"it needs {term} of microbatch {wanted.microbatch}, {_missing_step(wanted.type, copies)}"
+    )
 
 
-def _missing_step(mesh: Devices, wanted: Type, copies: Sequence[tuple[Devices, Type]]) -> str:
-    """A value returns from the experts, is completed, is transferred and is routed, in that order."""
+def _missing_step(wanted: Type, copies: Sequence[Type]) -> str:
+    """Names the first step of the standard rule that none of the value's `copies` has taken."""
     if not copies:
         return "which nothing makes"
-    if not wanted.routed and all(type_.routed for _, type_ in copies):
-        return "but no all-to-all brings its rows back from the experts"
-    if all(type_.partial for _, type_ in copies):
+    routed = axes_where(wanted, Routed)
+    if not routed and all(axes_where(copy, Routed) for copy in copies):
+        return "but no all-to-all brings its rows back from where they were routed"
+    if all(axes_where(copy, Partial) for copy in copies):
         return "but each device has only its own term, as no all-reduce combines them"
-    here = [type_ for place, type_ in copies if place == mesh]
+    here = [copy for copy in copies if copy.mesh == wanted.mesh]
     if not here:
-        return f"but no transfer brings it from {printing.devices(copies[0][0])}"
-    if all(type_.routed != wanted.routed for type_ in here):
-        return "but no all-to-all takes its rows to the experts"
-    return "but it reads another value"
+        return f"but no transfer brings it from {printing.devices(copies[0].mesh)}"
+    if all(axes_where(copy, Routed) != routed for copy in here):
+        return "but no all-to-all routes its rows"
+    return f"as {wanted}, but it reads another value"

@@ -6,9 +6,8 @@ from typing import NoReturn
 
 from piper.ir.instructions import (
     COMPUTE,
-    AllGather,
-    AllReduce,
     Clear,
+    Collective,
     Communication,
     Compute,
     Free,
@@ -16,7 +15,6 @@ from piper.ir.instructions import (
     Lane,
     Program,
     Record,
-    ReduceScatter,
     Update,
     Wait,
     lane_of,
@@ -55,12 +53,12 @@ class _Checker:
         self.launched: dict[Lane, int] = {}
         self.positions: dict[str, int] = {}
         """Of the nodes so far."""
-        self.gates: dict[str, list[int]] = defaultdict(list)
-        """By node: the numbers of the gates that it waits at."""
-        for number, gate in enumerate(program.gates):
-            for node in gate.after:
-                self.gates[node].append(number)
-        self.gate_clocks: dict[int, dict[Lane, int]] = {}
+        self.dependencies: dict[str, list[int]] = defaultdict(list)
+        """By node: the numbers of the control dependencies that it waits for."""
+        for number, dependency in enumerate(program.control_deps):
+            for node in dependency.after:
+                self.dependencies[node].append(number)
+        self.dependency_clocks: dict[int, dict[Lane, int]] = {}
 
     def check(self) -> None:
         for position, instruction in enumerate(self.program.instructions):
@@ -68,7 +66,7 @@ class _Checker:
             self.clocks[lane][lane] = self.position
             self.synchronise(instruction, lane)
             self.use_values(instruction, lane)
-            self.use_gradients(instruction, lane)
+            self.use_state(instruction, lane)
         if self.values:
             self.fail(f"the step ends, and {printing.some(list(self.values))} is never freed")
         for lane, position in self.launched.items():
@@ -89,21 +87,25 @@ class _Checker:
                 clock[other] = max(clock.get(other, -1), position)
         elif isinstance(instruction, Communication | Compute | Update):
             self.launched[lane] = self.positions[instruction.node] = self.position
-            for number in self.gates.get(instruction.node, ()):
-                self.pass_gate(number, lane)
+            for number in self.dependencies.get(instruction.node, ()):
+                self.check_dependency(number, lane)
 
-    def pass_gate(self, number: int, lane: Lane) -> None:
+    def check_dependency(self, number: int, lane: Lane) -> None:
         """Checks that `lane` has waited for all that one of the user's orders puts first."""
-        gate, instructions = self.program.gates[number], self.program.instructions
-        if number not in self.gate_clocks:
-            if absent := [node for node in gate.before if node not in self.positions]:
-                self.fail(f"{gate.origin} puts it after {absent[0]}, which has not been issued")
-            positions = sorted(self.positions[node] for node in gate.before)
-            self.gate_clocks[number] = {lane_of(instructions[at]): at for at in positions}
-        for other, position in self.gate_clocks[number].items():
+        dependency, instructions = self.program.control_deps[number], self.program.instructions
+        if number not in self.dependency_clocks:
+            if absent := [node for node in dependency.before if node not in self.positions]:
+                self.fail(
+                    f"{dependency.origin} puts it after {absent[0]}, which has not been issued"
+                )
+            positions = sorted(self.positions[node] for node in dependency.before)
+            self.dependency_clocks[number] = {lane_of(instructions[at]): at for at in positions}
+        for other, position in self.dependency_clocks[number].items():
             if self.clocks[lane].get(other, -1) < position:
                 earlier = instructions[position]
-                self.fail(f"{gate.origin} puts it after '{earlier}', but no event orders the two")
+                self.fail(
+                    f"{dependency.origin} puts it after '{earlier}', but no event orders the two"
+                )
 
     def access(self, name: str, accesses: _Accesses, lane: Lane, changes: bool) -> None:
         for other, position in (accesses.used if changes else accesses.changed).items():
@@ -118,6 +120,8 @@ class _Checker:
         freed = instruction.values if isinstance(instruction, Free) else ()
         changed = (*values_changed(instruction), *freed)
         for value in (*values_read(instruction), *changed):
+            if value in self.program.state:
+                continue  # only the update changes it, and `use_state` orders that
             if value not in self.values:
                 self.fail(f"{value} does not exist yet, or has been freed")
             self.access(value, self.values[value], lane, changes=value in changed)
@@ -128,13 +132,13 @@ class _Checker:
                 self.fail(f"it overwrites {value}")
             self.values[value] = _Accesses({lane: self.position}, {lane: self.position})
 
-    def use_gradients(self, instruction: Instruction, lane: Lane) -> None:
+    def use_state(self, instruction: Instruction, lane: Lane) -> None:
         if isinstance(instruction, Clear):
             self.gradients = {name: _Accesses() for name in instruction.gradients}
-        gathers = isinstance(instruction, AllGather)
+        gathers = any(value in self.program.state for value in values_read(instruction))
         if self.updated and (gathers or (isinstance(instruction, Compute) and instruction.weights)):
             self.fail("it reads weights after their update has begun")
-        if isinstance(instruction, Clear | Compute | AllReduce):
+        if isinstance(instruction, Clear | Compute | Collective):
             lent = isinstance(instruction, Compute) and instruction.changes
             for name in instruction.gradients:
                 if name not in self.gradients:
@@ -144,7 +148,7 @@ class _Checker:
                 if self.updated:
                     self.fail(f"the gradient of {name} has already been applied")
                 self.access(f"the gradient of {name}", self.gradients[name], lane, changes=True)
-        if self.updated and isinstance(instruction, ReduceScatter):
+        if self.updated and isinstance(instruction, Collective) and instruction.accumulates:
             self.fail(f"{instruction.changes[0]} has already been applied")
         if isinstance(instruction, Update):
             self.updated = True

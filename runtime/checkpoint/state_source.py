@@ -11,7 +11,7 @@ from piper.frontends.state.shard_spec import OPTIMIZER, ShardMetadata
 from piper.frontends.state.state_dict import OptimizerState
 from piper.ir.regions import Array
 from piper.runtime.checkpoint.tensors import StoredArray
-from piper.runtime.worker.state import Notes
+from piper.runtime.messages import Notes
 
 AT_ONCE_BYTES = 2**23
 

@@ -20,8 +20,7 @@ from piper.runtime.checkpoint.manifest import WrittenFile
 from piper.runtime.checkpoint.tensors import StoredArray
 from piper.runtime.control.gpus import GpuInfo
 from piper.runtime.devices.base import Membership, ProcessGroupKey
-from piper.runtime.messages import Assignment, Binding, StepInput, StepOutput
-from piper.runtime.worker.state import Notes, StateSpec
+from piper.runtime.messages import Assignment, Binding, Notes, StateSpec, StepInput, StepOutput
 from piper.util.source_info import warn
 
 P = ParamSpec("P")

@@ -23,7 +23,7 @@ class ProcessGroupKey(NamedTuple):
 
     stream: str
     devices: tuple[int, ...]
-    """Sender and receiver, or the members of a collective."""
+    """Sender and receiver, or the members of a collective in the order of their parts."""
     directed: bool
     budget: StreamConfig = StreamConfig()
 
@@ -255,6 +255,10 @@ class Backend(ABC):
     @abstractmethod
     def then(self, function: Callable[[], object]) -> None:
         """Makes `function` the end of the communication that was just issued."""
+
+    @abstractmethod
+    def mark(self) -> Callable[[], None]:
+        """A function to call before the lane's next operation uses the result of its latest."""
 
     @abstractmethod
     def hold(self, value: object) -> None:

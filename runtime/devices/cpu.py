@@ -1,5 +1,6 @@
 """Lanes on a CPU. The host thread computes, while gloo's own threads move the bytes."""
 
+import functools
 import os
 import time
 from collections import defaultdict, deque
@@ -28,8 +29,6 @@ class _Queue:
     def __init__(self) -> None:
         self.pending: deque[Callable[[], Any]] = deque()
         self.finished = 0
-        self.adding = 0
-        """How many must finish before its reduce-scatters have added their results."""
 
     @property
     def issued(self) -> int:
@@ -123,9 +122,7 @@ class CpuBackend(Backend):
 
     def all_reduce(self, tensor: torch.Tensor, channel: ProcessGroupKey, how: str = "sum") -> None:
         assert tensor.is_contiguous(), "gloo would silently reduce the wrong memory"
-        queue = self._queues[self._lane]
-        queue.finish(queue.adding)
-        queue.pending.append(
+        self._queues[self._lane].pending.append(
             dist.all_reduce(
                 tensor, OPERATIONS[how], group=self._groups[channel], async_op=True
             ).wait
@@ -149,7 +146,6 @@ class CpuBackend(Backend):
         terms = {device: torch.empty_like(shard) for device in parts}
         self._swap(channel, (parts, terms))
         self.then(lambda: [shard.add_(term) for term in (own, *terms.values())])
-        self._queues[self._lane].adding = self._queues[self._lane].issued
 
     def all_to_all(
         self,
@@ -210,6 +206,10 @@ class CpuBackend(Backend):
             function()
 
         pending.append(finish)
+
+    def mark(self) -> Callable[[], None]:
+        queue = self._queues[self._lane]
+        return functools.partial(queue.finish, queue.issued)
 
     def empty_cache(self) -> None:
         """The system sees to that."""

@@ -5,8 +5,9 @@ for the counts of a dropless all-to-all, and where torch computes on another fra
 import gc
 import time
 from collections import deque
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -209,15 +210,25 @@ class CudaBackend(Backend):
     def all_gather(
         self, whole: torch.Tensor, shard: torch.Tensor, channel: ProcessGroupKey
     ) -> None:
-        _collective("all_gather")(whole, shard, group=self._groups[channel], async_op=False)
+        group = self._groups[channel]
+        if _is_ascending(channel):
+            _collective("all_gather")(whole, shard, group=group, async_op=False)
+        else:
+            dist.all_gather(
+                _by_rank(whole.view(len(channel.devices), -1).unbind(), channel), shard, group=group
+            )
 
     def reduce_scatter(
         self, shard: torch.Tensor, whole: torch.Tensor, channel: ProcessGroupKey
     ) -> None:
         if whole.is_complex():  # which this collective alone does not see to
             shard, whole = (torch.view_as_real(each).view(-1) for each in (shard, whole))
-        own = whole.view(len(channel.devices), -1)[channel.devices.index(self.index)]
-        _collective("reduce_scatter")(own, whole, group=self._groups[channel], async_op=False)
+        parts, group = whole.view(len(channel.devices), -1), self._groups[channel]
+        own = parts[channel.devices.index(self.index)]
+        if _is_ascending(channel):
+            _collective("reduce_scatter")(own, whole, group=group, async_op=False)
+        else:
+            dist.reduce_scatter(own, _by_rank(parts.unbind(), channel), group=group)
         shard.add_(own)
 
     def all_to_all(
@@ -228,9 +239,15 @@ class CudaBackend(Backend):
         sent: list[int],
         channel: ProcessGroupKey,
     ) -> None:
-        dist.all_to_all_single(
-            into, rows, received, sent, group=self._groups[channel], async_op=False
-        )
+        group = self._groups[channel]
+        if _is_ascending(channel):
+            dist.all_to_all_single(into, rows, received, sent, group=group, async_op=False)
+        else:
+            theirs, ours = (
+                _by_rank(into.split(received), channel),
+                _by_rank(rows.split(sent), channel),
+            )
+            dist.all_to_all(theirs, ours, group=group)
         self.hold(rows)
 
     def dispatch(
@@ -256,6 +273,9 @@ class CudaBackend(Backend):
 
     def then(self, function: Callable[[], object]) -> None:
         function()
+
+    def mark(self) -> Callable[[], None]:
+        return lambda: None  # a stream runs its work in order
 
     def record(self, event: str, lane: Lane) -> None:
         def record() -> None:
@@ -286,6 +306,17 @@ class CudaBackend(Backend):
         while self._in_use and self._in_use[0][0].query():
             self._in_use.popleft()
         self._in_use.append((self._now(), value))
+
+
+def _is_ascending(channel: ProcessGroupKey) -> bool:
+    """torch ranks a group's members in ascending order, whatever the order of their parts."""
+    return all(first < second for first, second in pairwise(channel.devices))
+
+
+def _by_rank(parts: Sequence[torch.Tensor], channel: ProcessGroupKey) -> list[torch.Tensor]:
+    """One part for each member, in the order of torch's ranks."""
+    by_device = dict(zip(channel.devices, parts, strict=True))
+    return [by_device[device] for device in sorted(by_device)]
 
 
 def _collective(name: str) -> Callable[..., Any]:

@@ -60,7 +60,7 @@ def _check_gpus(plan: Plan, ranks: Ranks, may_share: bool) -> None:
         )
     last = plan.devices[-1]
     if ranks.size == 1 and last >= count:
-        placed = next(p for p, _ in ir_of(plan.graph).strategy.placed if last in p.mesh)
+        placed = next(p.location for p in ir_of(plan.graph).strategy.placed if last in p.mesh)
         raise LaunchError(
             f"{placed.origin or 'The plan'} uses device {last}, but this machine has "
             f'{printing.count(count, "GPU")}.\nPass {sharing}device="cpu" to run it on CPU workers.'

@@ -15,6 +15,7 @@ from piper.frontends.captured.model import MOST_VARIANTS, CapturedModel
 from piper.frontends.state.shard_spec import joined
 from piper.graph import ir_of
 from piper.ir.instructions import Load
+from piper.ir.mesh import coordinate
 from piper.plan import Plan, programs_of
 from piper.profiling.recording import timeline_of
 from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
@@ -60,8 +61,8 @@ class StepRunner:
         self._splitter = BatchSplitter(
             ir.model, ir.trace, ir.strategy.replicas, ir.strategy.microbatches
         )
-        self._tensor_degree = ir.strategy.tensor
-        self._witnesses = ir.dag.flow.witnesses[0]
+        self._strategy = ir.strategy
+        self._witnesses = ir.dag.flow.witnesses
         """Devices that own every weight once between them."""
         self._bound: list[int] = []
         """The variants that the workers have kernels for, from the least recently used on."""
@@ -74,8 +75,10 @@ class StepRunner:
         }
 
     def seat(self, device: int) -> tuple[int, int]:
-        """Returns the device's replica, and its rank in that replica's tensor-parallel group."""
-        return divmod(self._programs[device].devices.index(device), self._tensor_degree)
+        """Returns the device's replica, and its place among the devices that share that replica's work."""
+        mesh, strategy = self._programs[device].devices, self._strategy
+        replica = coordinate(mesh, device, strategy.batch_axes(mesh))
+        return replica, coordinate(mesh, device, strategy.partition_axes(mesh))
 
     def run(self, batch: Any, request: StepRequest, host: Tensors, data_rank: int) -> StepOutcome:
         """Runs the plan on `batch`. `host` has the weights that the driver itself computes with."""
@@ -209,7 +212,6 @@ class StepRunner:
                 variants=[microbatches[index].variant.serial for index in indices],
                 largest=largest.variant.serial,
                 seeds=[microbatches[index].seed for index in indices],
-                rank=rank,
                 feeds=device_feeds,
                 settings=settings,
                 report_gradients=request.gradients and device in self._witnesses,

@@ -11,21 +11,20 @@ from piper.frontends.state.shard_spec import FlatShard
 from piper.frontends.state.state_dict import LocalParams
 from piper.graph import ir_of
 from piper.ir.instructions import Communication, Compute, Program
+from piper.ir.mesh import Mesh, size_of
 from piper.ir.recomputation import kernels_of
 from piper.ir.regions import RegionGraph
 from piper.passes.buckets import Bucket, ShardCoord
+from piper.passes.graph_ir import GraphIR
 from piper.plan import Plan, programs_of
 from piper.runtime.devices.base import ProcessGroupKey
-from piper.runtime.messages import Assignment, Binding
-from piper.runtime.worker.communication import channel_of
-from piper.runtime.worker.shards import ShardedBucket
-from piper.runtime.worker.state import StateSpec
+from piper.runtime.messages import Assignment, Binding, ShardSpec, StateSpec, process_group_of
 
 
 def channels(plan: Plan) -> list[ProcessGroupKey]:
     """Every process group that the plan uses, in the one order in which all workers make them."""
     found = {
-        channel_of(instruction, program, device, ir_of(plan.graph).streams)
+        process_group_of(instruction, program, device, ir_of(plan.graph).streams)
         for program in programs_of(plan)
         for instruction in program.instructions
         if isinstance(instruction, Communication)
@@ -35,7 +34,8 @@ def channels(plan: Plan) -> list[ProcessGroupKey]:
 
 
 def assignment(plan: Plan, program: Program) -> Assignment:
-    return Assignment(program, ir_of(plan.graph).streams, ir_of(plan.graph).dag.flow.counts_faults)
+    """What the devices of one mesh are to run."""
+    return Assignment(program, ir_of(plan.graph).streams, ir_of(plan.graph).dag.flow.can_overflow)
 
 
 @dataclass(frozen=True)
@@ -55,42 +55,44 @@ class WorkerSpec:
 
 def allotments(plan: Plan, model: CapturedModel, devices: Sequence[int]) -> dict[int, WorkerSpec]:
     """For those of `devices` that the plan uses. Replicas get the same, unless they hold shards."""
-    found = {}
-    for program in programs_of(plan):
+    ir, specs = ir_of(plan.graph), {}
+    for mesh in ir.strategy.meshes:
         made: dict[int, WorkerSpec] = {}
-        for device in set(devices).intersection(program.devices):
-            replica = (
-                program.devices.index(device) if ir_of(plan.graph).dag.flow.division.ways else 0
-            )
-            if replica not in made:
-                made[replica] = _allotment(plan, model, program, replica)
-            found[device] = made[replica]
-    return found
+        for device in set(devices).intersection(mesh):
+            like = device if ir.dag.flow.division.ways else mesh[0]
+            if like not in made:
+                made[like] = _worker_spec(ir, model, mesh, like)
+            specs[device] = made[like]
+    return specs
 
 
-def _allotment(plan: Plan, model: CapturedModel, program: Program, replica: int) -> WorkerSpec:
-    flow, mesh = ir_of(plan.graph).dag.flow, program.devices
-    ways = flow.division.ways
+def _worker_spec(ir: GraphIR, model: CapturedModel, mesh: Mesh, device: int) -> WorkerSpec:
+    flow = ir.dag.flow
     held = [name for name, homes in flow.homes.items() if mesh in homes]
-    owned = [n for n in held if n not in ways and flow.homes[n][0] == mesh and replica == 0]
+    held_whole = [name for name in held if name not in flow.division.ways]
+    owned = [name for name in held_whole if flow.homes[name][0][0] == device]
     names = {}
     for name in held:
         part = model.weights[name].part
         names[name] = part, name.removeprefix(model.parts[part].prefix)
 
-    whole, sharded, portions = [], {}, {name: model.portions[name] for name in held}
-    pieces: dict[str, FlatShard] = {}
-    for number, bucket in enumerate(flow.buckets):
-        if mesh in bucket.meshes and bucket.pieces == 1:
-            whole.append(bucket.weights)
-        elif mesh in bucket.meshes:
-            seat = bucket.seats[mesh[replica]]
-            own = {n: _piece(bucket, n, seat, model.weights[n].array.shape) for n in bucket.weights}
-            owned += bucket.weights if seat.copy == 0 else ()
-            portions |= {name: portions[name].cut(piece) for name, piece in own.items()}
-            resident = bucket.replication.zero < 3
-            sharded[number] = ShardedBucket(bucket.layout, seat.shard, resident, bool(bucket.cuts))
-            pieces |= own if bucket.trained else {}
+    whole_gradients, shards, portions = [], {}, {name: model.portions[name] for name in held}
+    trained: dict[str, FlatShard] = {}
+    for bucket in (bucket for bucket in flow.buckets if mesh in bucket.meshes):
+        if bucket.pieces == 1:
+            whole_gradients.append(bucket.weights)
+            continue
+        place = bucket.coordinates(device)
+        shards[bucket.stored_name] = ShardSpec(
+            bucket.flat, place.shard, bucket.is_resident, is_cut=bool(bucket.cuts)
+        )
+        for name in bucket.weights:
+            shard = _flat_shard(bucket, name, place, model.weights[name].array.shape)
+            portions[name] = portions[name].cut(shard)
+            if bucket.trained:
+                trained[name] = shard
+            if place.copy == 0:
+                owned.append(name)
 
     def of_part(part: int, some: Sequence[str]) -> tuple[str, ...]:
         return tuple(names[name][1] for name in some if names[name][0] == part)
@@ -98,36 +100,36 @@ def _allotment(plan: Plan, model: CapturedModel, program: Program, replica: int)
     by_part = [
         LocalParams(
             model.division_of(part, flow.division),
-            of_part(part, [name for name in held if name not in ways]),
-            {names[name][1]: piece for name, piece in pieces.items() if names[name][0] == part},
+            of_part(part, held_whole),
+            {names[name][1]: shard for name, shard in trained.items() if names[name][0] == part},
             of_part(part, owned),
         )
         for part in range(len(model.parts))
     ]
-    holdings = StateSpec(
-        (),
-        names,
-        portions,
-        [named.prefix for named in model.parts],
-        tuple(owned),
-        whole,
-        sharded,
-        model.options.clip_norm,
-        model.clip_epsilon,
-        model.options.skip_nonfinite,
+    state = StateSpec(
+        trainers=(),
+        names=names,
+        portions=portions,
+        prefixes=[named.prefix for named in model.parts],
+        owned=tuple(owned),
+        whole_gradients=whole_gradients,
+        shards=shards,
+        clip_norm=model.options.clip_norm,
+        clip_epsilon=model.clip_epsilon,
+        skip_nonfinite=model.options.skip_nonfinite,
     )
-    return WorkerSpec(model, by_part, holdings)
+    return WorkerSpec(model, by_part, state)
 
 
-def _piece(bucket: Bucket, name: str, seat: ShardCoord, shape: Sequence[int]) -> FlatShard:
-    layout = bucket.layout
-    within, before = layout.elements(name, seat.shard), seat.slice * layout.arrays[name].size
-    number = seat.slice * layout.ways + seat.shard
+def _flat_shard(bucket: Bucket, name: str, place: ShardCoord, shape: Sequence[int]) -> FlatShard:
+    """Where one device's part of a weight lies in the whole weight."""
+    elements = bucket.flat.elements(name, place.shard)
+    number = place.slice * bucket.flat.ways + place.shard
     if cut := bucket.cuts.get(name):
-        return FlatShard(
-            number, within, (tuple(shape), cut.axis, tuple(cut.held(seat.slice, bucket.tensor)))
-        )
-    return FlatShard(number, range(before + within.start, before + within.stop))
+        indices = tuple(cut.held(place.slice, size_of(bucket.layout.sliced)))
+        return FlatShard(number, elements, (tuple(shape), cut.axis, indices))
+    start = place.slice * bucket.flat.arrays[name].size
+    return FlatShard(number, range(start + elements.start, start + elements.stop))
 
 
 def binding(trace: RegionGraph, program: Program) -> Binding:
@@ -137,4 +139,5 @@ def binding(trace: RegionGraph, program: Program) -> Binding:
     }
     codes = {key: cast(Code, kernels_of(trace, *key)) for key in wanted}
     regions = {index: replace(trace.regions[index], kernels=None) for index, _ in wanted}  # type: ignore[arg-type]
-    return Binding(trace.values, regions, codes)
+    has_static_shapes = not any(region.experts for region in regions.values())
+    return Binding(trace.values, regions, codes, has_static_shapes)

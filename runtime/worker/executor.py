@@ -14,7 +14,6 @@ from piper.frontends.util.arrays import as_tensor, wait_for
 from piper.ir.instructions import (
     COMPUTE,
     Allocate,
-    AllToAll,
     Clear,
     Collective,
     Compute,
@@ -28,19 +27,23 @@ from piper.ir.instructions import (
     Update,
     Wait,
 )
+from piper.ir.mesh import coordinate
 from piper.ir.ops import Operand
+from piper.ir.primitives import AllToAll
 from piper.ir.recomputation import Kept
 from piper.runtime.devices.base import Backend
 from piper.runtime.messages import Assignment, Binding, StepInput, StepOutput
 from piper.runtime.worker.communication import Communicator
 from piper.runtime.worker.kernels import KernelCache
-from piper.runtime.worker.moe.token_dispatcher import Faults
 from piper.runtime.worker.profiler import Profiler
 from piper.runtime.worker.state import State
+from piper.runtime.worker.update import updating
 from piper.util import printing
 
 
 class Executor:
+    """Runs one program, a step at a time, on a device's state."""
+
     def __init__(
         self, device: Backend, assignment: Assignment, state: State, cache: KernelCache
     ) -> None:
@@ -49,9 +52,14 @@ class Executor:
         self._bindings: dict[int, Binding] = {}
         self._kernels: dict[int, dict[tuple[int, Kept | None], Kernels]] = {}
         computing = {e.lane for e in self.program.instructions if isinstance(e, Compute | Update)}
-        routing = {each.lane for each in self.program.instructions if isinstance(each, AllToAll)}
-        self._several_streams = len(routing) > 1 or computing != {COMPUTE}
-        self._budgets, self._counts_faults = assignment.budgets, assignment.counts_faults
+        # Memory whose size only the devices know comes from the lane that it arrives on.
+        ragged = {
+            each.lane
+            for each in self.program.instructions
+            if isinstance(each, Collective) and isinstance(each.conversion.primitive, AllToAll)
+        }
+        self._several_streams = len(ragged) > 1 or computing != {COMPUTE}
+        self._assignment = assignment
         self._computing, self._profiler = computing, Profiler(device, state)
         self._running: Instruction | None = None
         self._update: Generator[Any, Any, None] | None = None
@@ -75,15 +83,14 @@ class Executor:
         self._values: dict[str, Any] = {}
         self._communicator = Communicator(
             self.device,
-            self.program,
-            self._budgets,
+            self._assignment,
             self.state,
             self._bindings,
             given,
             self._values,
             self._read,
         )
-        self.device.limit(self._budgets, self._computing)
+        self.device.limit(self._assignment.streams, self._computing)
         with (
             self._profiler.step(self._values, tuple(given.variants), given.profile == "kernels")
             if given.profile
@@ -97,8 +104,7 @@ class Executor:
         self._running = None
         self._output.squared_norm = self.state.squared_norm.item()
         if given.profile:
-            regions = self._binding(0).regions.values()
-            repeats = self._output.updated and not any(region.experts for region in regions)
+            repeats = self._output.updated and self._binding(0).has_static_shapes
             self._output.recording = self._profiler.recording(start, stamps, repeats)
         output = self._output
         del self._given, self._output, self._communicator
@@ -174,8 +180,7 @@ class Executor:
                     self._communicator.start(instruction)
             case Allocate(lane, value, buffer):
                 with device.on(lane):
-                    values[value] = self.state.shards[buffer.bucket].allocate(buffer.role)
-                    self._communicator.buckets[value] = buffer.bucket
+                    values[value] = self.state.shards[buffer.stored].allocate(buffer.role)
             case Load(lane, slot):
                 with device.on(lane):
                     values[str(slot)] = device.load(self._given.feeds[slot])
@@ -213,12 +218,7 @@ class Executor:
             for name in (instruction.weights if pass_ != "BW" else ())
         ]
         if pass_ == "F":
-            # The devices of a tensor-parallel group draw the same numbers for the work they repeat.
-            rank = (self._given.rank,) if region.shared else ()
-            seed = (
-                hash((self._given.seeds[instruction.microbatch], instruction.region, *rank)) % 2**63
-            )
-            outputs, saved = kernels.forward(given, weights, seed)
+            outputs, saved = kernels.forward(given, weights, self._seed(instruction))
             return [*outputs, saved] if region.has_backward else outputs
         if pass_ == "BI":
             outputs, rest = kernels.backward_inputs(given[0], given[1:], weights)
@@ -238,28 +238,32 @@ class Executor:
                 lent[name].copy_(as_tensor(total))
         return outputs
 
+    def _seed(self, instruction: Compute) -> int:
+        """Devices draw the same numbers for the work that they repeat, and others for their own."""
+        parts = [self._given.seeds[instruction.microbatch], instruction.region]
+        if instruction.partitioned:
+            parts.append(
+                coordinate(self.program.devices, self.device.index, instruction.partitioned)
+            )
+        return hash(tuple(parts)) % 2**63
+
     def _await_kernel(self, instruction: Compute) -> None:
         """Waits for a kernel of a frontend that returns before its work is on the lane."""
         if instruction.gradients and not instruction.changes:
             wait_for(self.state.gradient(instruction.gradients[0]))
-        elif len(instruction.writes) > (instruction.pass_ == "BI"):
-            wait_for(self._values[instruction.writes[0]])
-
-    def _updating(self, pieces: Mapping[str, torch.Tensor]) -> Generator[Any, Any, None]:
-        if self._counts_faults:
-            totals = yield Faults.tally(self._communicator.faults, self.device.where)
-            self._output.faults = Faults(*map(int, totals.tolist()))
-            if self._output.faults.refused:
-                return
-        if self._given.report_gradients:
-            for name, gradient in self.state.owned_gradients(pieces).items():
-                self._output.gradients[self.state.portions[name]] = self.device.store(gradient)
-        if self._given.settings is not None:
-            self._output.updated = yield from self.state.update(self._given.settings, pieces)
+            return
+        # What BI leaves for BW may be its operands, unchanged.
+        results = instruction.writes[:-1] if instruction.pass_ == "BI" else instruction.writes
+        if results:
+            wait_for(self._values[results[0]])
 
     def _advance_update(self, instruction: Update) -> None:
         if not instruction.reads:
-            self._update = self._updating(self._views(instruction.borrows))
+            capped = self._communicator.capped if self._assignment.can_overflow else None
+            shards = self._views(instruction.borrows)
+            self._update = updating(
+                self.device, self.state, shards, capped, self._given, self._output
+            )
         assert self._update
         try:
             local = self._update.send(

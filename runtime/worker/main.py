@@ -27,11 +27,11 @@ from piper.runtime.control.rendezvous import host_identity
 from piper.runtime.control.requests import LaunchOptions, Request, ShardValues, WorkerInterface
 from piper.runtime.devices import open_device
 from piper.runtime.devices.base import Membership, ProcessGroupKey
-from piper.runtime.messages import Assignment, Binding, StepInput, StepOutput
+from piper.runtime.messages import Assignment, Binding, Notes, StateSpec, StepInput, StepOutput
 from piper.runtime.worker.executor import Executor
 from piper.runtime.worker.kernels import KernelCache
 from piper.runtime.worker.microbenchmarks import hardware, time_handover, time_link
-from piper.runtime.worker.state import Notes, State, StateSpec
+from piper.runtime.worker.state import State
 
 
 class Worker(WorkerInterface):

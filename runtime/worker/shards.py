@@ -1,4 +1,4 @@
-"""A device's share of the sharded buckets. Their memory is flat, so collectives use it as it is."""
+"""The weights that a device stores in flat memory, which collectives use as it is."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,25 +7,14 @@ from typing import Any
 import torch
 
 from piper.frontends.util.arrays import dtype_of
-from piper.passes.buckets import FlatBuffer
-
-
-@dataclass(frozen=True)
-class ShardedBucket:
-    """One bucket on one device, as the driver describes it."""
-
-    layout: FlatBuffer
-    index: int
-    """Which of the shards the device holds."""
-    resident: bool
-    """Whether the shard lies within a whole copy, which every gather fills again."""
-    cut: bool
-    """Whether its weights are one device's parts of larger ones."""
+from piper.ir.flat_buffer import FlatBuffer
+from piper.ir.ops import Role
+from piper.runtime.messages import ShardSpec
 
 
 @dataclass(frozen=True)
 class FlatTensor:
-    """The whole of a bucket's weights or gradients, or with `index` one shard of them."""
+    """A flat buffer of weights or gradients, or with `index` one shard of them."""
 
     tensor: torch.Tensor
     layout: FlatBuffer
@@ -48,24 +37,24 @@ class FlatTensor:
         return views
 
 
-class Shard:
-    def __init__(self, bucket: ShardedBucket, device: torch.device) -> None:
-        self._layout, self._index, self._device = bucket.layout, bucket.index, device
-        self._dtype = dtype_of(bucket.layout.element)
-        self._whole = self._flat(None, torch.zeros, self._dtype) if bucket.resident else None
-        self.weights = (
-            self._whole.shard(bucket.index)
-            if self._whole
-            else self._flat(bucket.index, torch.zeros, self._dtype)
-        )
+class StoredShard:
+    """The weights that a device updates of one flat buffer. It makes the buffers that are packed alike."""
 
-    def _flat(self, index: int | None, make: Any, dtype: torch.dtype) -> FlatTensor:
-        layout = self._layout
-        size = layout.shard_size * (layout.ways if index is None else 1)
-        return FlatTensor(make(size, dtype=dtype, device=self._device), layout, index)
+    def __init__(self, spec: ShardSpec, device: torch.device) -> None:
+        self._flat, self._index, self._device = spec.flat, spec.index, device
+        self._dtype = dtype_of(spec.flat.element)
+        self._whole = self._make(None, torch.zeros, self._dtype) if spec.is_resident else None
+        if self._whole:
+            self.weights = self._whole.shard(spec.index)
+        else:
+            self.weights = self._make(spec.index, torch.zeros, self._dtype)
 
-    def allocate(self, role: str) -> FlatTensor:
+    def _make(self, index: int | None, make: Any, dtype: torch.dtype) -> FlatTensor:
+        size = self._flat.shard_size * (self._flat.ways if index is None else 1)
+        return FlatTensor(make(size, dtype=dtype, device=self._device), self._flat, index)
+
+    def allocate(self, role: Role) -> FlatTensor:
         if role == "weights":
-            return self._whole or self._flat(None, torch.empty, self._dtype)
+            return self._whole or self._make(None, torch.empty, self._dtype)
         index = self._index if role == "gradient shard" else None
-        return self._flat(index, torch.zeros, dtype_of(self._layout.element.accumulator))
+        return self._make(index, torch.zeros, dtype_of(self._flat.element.accumulator))

@@ -11,21 +11,20 @@ import pytest
 import piper
 from piper.errors import PlanError, StrategyError
 from piper.ir.instructions import (
-    AllGather,
     Allocate,
-    AllReduce,
     Communication,
     Compute,
     Free,
     Receive,
-    ReduceScatter,
     Send,
     Wait,
     values_read,
 )
+from piper.ir.primitives import AllGather, AllReduce, ReduceScatter
 from piper.plan import programs_of
 from piper.verifier import verify
 from support import nccl
+from support.instructions import is_a
 from support.random_graphs import random_costs, random_dag, random_strategy
 
 
@@ -89,7 +88,7 @@ def damaged(plan, rng, candidates, edit):
 
 
 def positions(instructions, kind):
-    return [at for at, each in enumerate(instructions) if isinstance(each, kind)]
+    return [at for at, each in enumerate(instructions) if is_a(each, kind)]
 
 
 def sends_on_one_lane(instructions):
@@ -135,7 +134,7 @@ def late_accumulations(instructions):
 
 def waits_for_collectives(instructions):
     """The wait between a gather and the kernel that reads it."""
-    gathered = {each.node: each.changes[0] for each in instructions if isinstance(each, AllGather)}
+    gathered = {each.node: each.changes[0] for each in instructions if is_a(each, AllGather)}
     for at in positions(instructions[:-1], Wait):
         if gathered.get(instructions[at].event) in getattr(instructions[at + 1], "borrows", ()):
             yield (at,)

@@ -7,7 +7,8 @@ import pytest
 import piper
 from piper import chain, place, recipe, recompute, replicate, schedules, split, stream, where
 from piper.costs import Fixed
-from piper.passes.buckets import FlatBuffer
+from piper.ir.flat_buffer import FlatBuffer
+from support.instructions import kind_of
 
 MIB = 2**20
 LAYERS = piper.synthetic(4, weight_bytes=MIB, boundary_bytes=64)
@@ -47,7 +48,9 @@ def test_hsdp_shards_among_neighbours_and_sums_the_shards_between_them():
     strategy = chain(place(where(), range(6)), replicate(where(), zero=1, shard_ways=2))
     [program] = piper.compile(LAYERS, strategy)._programs
     groups = {
-        type(each).__name__: each.groups for each in program.instructions if hasattr(each, "groups")
+        kind_of(each).__name__: each.groups
+        for each in program.instructions
+        if hasattr(each, "groups")
     }
     assert groups["AllGather"] == groups["ReduceScatter"] == ((0, 1), (2, 3), (4, 5))
     assert groups["AllReduce"] == ((0, 2, 4), (1, 3, 5))

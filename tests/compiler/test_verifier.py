@@ -12,22 +12,21 @@ from piper.errors import PlanError
 from piper.frontends.pytorch.transformer import Transformer, loss
 from piper.frontends.shapes import Shape
 from piper.ir.instructions import (
-    AllGather,
-    AllReduce,
-    AllToAll,
-    Combine,
+    Collective,
     Communication,
     Free,
     Receive,
     Record,
-    ReduceScatter,
     Send,
     Wait,
 )
-from piper.passes.data_parallel import Collectives
-from piper.passes.insert_comms import Dataflow
+from piper.ir.mesh import resolve
+from piper.ir.primitives import AllGather, AllReduce, AllToAll, ReduceScatter
+from piper.passes.insert_comms import StepBuilder
+from piper.passes.param_comms import ParamComms
 from piper.plan import programs_of
 from piper.verifier import verify
+from support.instructions import is_a, kind_of
 from support.mixture import mixture
 
 
@@ -68,9 +67,10 @@ PLANS = {
     "signals": (untied, chain(staged(2), order(where(PP=1, MB=0, PASS="F"), where(PP=0, MB=1)))),
     "a captured model": (built_in, staged(2, 2, ep=2, tp=2, microbatches=1)),
 }
+COMBINE = "an all-reduce of activations"
 CAUSES = {
     AllReduce: "lacks the terms of devices? .*no all-reduce adds them",
-    Combine: "only its own term, as no all-reduce combines them",
+    COMBINE: "only its own term, as no all-reduce combines them",
     AllGather: "no all-gather fills it",
     ReduceScatter: "no reduce-scatter",
     AllToAll: "no all-to-all",
@@ -97,10 +97,14 @@ def launches(programs):
     return found
 
 
+def kind(launch):
+    return COMBINE if is_a(launch, AllReduce) and launch.like else kind_of(launch)
+
+
 def cause(launch):
     if launch.node.startswith("signal"):
         return f"order.* puts it after {re.escape(launch.node)}, which has not been issued"
-    return CAUSES[type(launch)]
+    return CAUSES[kind(launch)]
 
 
 def edited(programs, edit):
@@ -120,7 +124,7 @@ def without_a_trace(programs, parts, bypass=False):
     who read a result read the launch's input in its place."""
     node = parts[0].node
     results = [value for part in parts for value in getattr(part, "writes", ())]
-    is_local = isinstance(parts[0], Combine | AllToAll)
+    is_local = isinstance(parts[0], Collective)
     inputs = dict(zip(results, parts[0].reads, strict=False)) if is_local else {}
 
     def rewired(operand):
@@ -166,31 +170,34 @@ def test_the_plans_have_every_kind_of_launch():
     found = [
         each for plan in plans for parts in launches(programs_of(plan)).values() for each in parts
     ]
-    assert set(map(type, found)) == set(CAUSES)
+    assert set(map(kind, found)) == set(CAUSES)
     assert any(each.node.startswith("signal") for each in found)
 
 
 def gradient_all_reduce(programs):
     instructions = programs[0].instructions
-    return next(each for each in instructions if isinstance(each, AllReduce) and each.gradients)
+    return next(each for each in instructions if is_a(each, AllReduce) and each.gradients)
 
 
 @pytest.mark.parametrize(
-    ("groups", "message"),
+    ("axes", "groups", "message"),
     [
-        (((0, 1), (2, 3)), "the gradient of head on device . lacks the terms of device"),
+        ("tp", ((0, 1), (2, 3)), "the gradient of head on device . lacks the terms of device"),
         (
+            ("dp", "tp"),
             ((0, 1, 2, 3),),
             "the gradient of head on device . has terms of devices 1, 3, which do not",
         ),
     ],
 )
-def test_a_reduction_among_the_wrong_devices_is_refused(groups, message):
+def test_a_reduction_among_the_wrong_devices_is_refused(axes, groups, message):
     programs = piper.compile(untied(), recipe(dp=2, tp=2))._programs
     right = gradient_all_reduce(programs)
-    assert right.groups == ((0, 2), (1, 3))
+    primitive = AllReduce(resolve(programs[0].devices, axes))
+    wrong = replace(right, conversion=replace(right.conversion, primitive=primitive))
+    assert (right.groups, wrong.groups) == (((0, 2), (1, 3)), groups)
     with pytest.raises(PlanError, match=message):
-        verify(edited(programs, lambda e: replace(e, groups=groups) if e is right else e))
+        verify(edited(programs, lambda each: wrong if each is right else each))
 
 
 def test_a_reduction_that_is_done_twice_is_refused():
@@ -202,20 +209,26 @@ def test_a_reduction_that_is_done_twice_is_refused():
 
 
 def test_a_compiler_that_derives_no_reduction_is_caught(monkeypatch):
-    monkeypatch.setattr(Collectives, "reductions", lambda self: iter(()))
+    monkeypatch.setattr(ParamComms, "reductions", lambda self: iter(()))
     with pytest.raises(PlanError, match=CAUSES[AllReduce]):
         piper.compile(untied(), recipe(dp=2))
 
 
+def test_a_compiler_that_derives_no_gather_is_caught(monkeypatch):
+    monkeypatch.setattr(ParamComms, "borrow", lambda self, node: ((), ()))
+    with pytest.raises(PlanError, match=CAUSES[AllGather]):
+        piper.compile(untied(), recipe(dp=2, zero=3))
+
+
 def test_a_compiler_that_takes_a_partial_sum_for_the_whole_is_caught(monkeypatch):
-    combine = Dataflow._combine
+    combine = StepBuilder._complete
 
     def forgetful(self, terms, result, *more):
         is_gradient = result.startswith("d")
         return terms[0] if is_gradient else combine(self, terms, result, *more)
 
-    monkeypatch.setattr(Dataflow, "_combine", forgetful)
-    with pytest.raises(PlanError, match=f"the gradient of v.*{CAUSES[Combine]}"):
+    monkeypatch.setattr(StepBuilder, "_complete", forgetful)
+    with pytest.raises(PlanError, match=f"the gradient of v.*{CAUSES[COMBINE]}"):
         piper.compile(untied(), recipe(tp=2))
 
 

@@ -9,7 +9,8 @@ import torch
 
 import piper
 from piper import chain, recipe, where
-from piper.runtime.worker import wire
+from piper.graph import ir_of
+from piper.runtime.worker.local_functions import apply_locals
 from support import jax_models, models
 
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "bf16_wire.py"))
@@ -40,5 +41,7 @@ def test_a_codec_is_held_to_its_description():
         def encode(self, value):
             return value.float()
 
+    graph = TWO_STAGES(models.capture_stack()).wrap(where(), Careless())
+    conversion = ir_of(graph).dag.ops[graph.select(where(KIND="transfer"))[0].id].conversion
     with pytest.raises(ValueError, match=r"returned float32\[3\], but describe says bfloat16\[3\]"):
-        wire.encode(torch.ones(3), [Careless()])
+        apply_locals(conversion.before, torch.ones(3), piper.Array((3,), "float32", 4))

@@ -97,7 +97,7 @@ def test_a_stage_and_a_half_are_frozen(pool, twin):
         state = worker.executor.state
         keys = [portion.key for portion in state.contents(state.names, optimizer=True)]
         optimized = {n for n in state.names if sum(n in key for key in keys) > 1}
-        return optimized, {name for bucket in state._holdings.buckets for name in bucket}
+        return optimized, {name for bucket in state._spec.whole_gradients for name in bucket}
 
     first = run.plan.graph.devices(where(PP=0))
     for device, (optimized, gradients) in pool.workers.visit(memory).items():

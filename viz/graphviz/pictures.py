@@ -134,7 +134,7 @@ def _highlighted(graph: Graph, highlight: Selector | Timeline | None) -> tuple[s
         return "", ((), ())
     if isinstance(highlight, Timeline):
         path = [event.node for event in highlight.critical_path]
-        if stranger := next((id for id in path if id not in ir_of(graph).dag.actions), None):
+        if stranger := next((id for id in path if id not in ir_of(graph).dag.ops), None):
             raise PiperError(f"The timeline is of another graph: this one has no node {stranger}.")
         return "critical path", (set(path), set(pairwise(path)))
     if not (found := graph.select(check_selector(highlight))):

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from piper.directives.base import Directive, chain, directive
-from piper.directives.basic import order, place, replicate, shard, split
+from piper.directives.basic import order, place, split
+from piper.directives.data_parallel import replicate
+from piper.directives.expert_parallel import shard
 from piper.directives.json import values
 from piper.errors import PiperError, StrategyError
 from piper.graph import Graph

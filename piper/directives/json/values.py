@@ -11,8 +11,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from piper.errors import StrategyError
-from piper.ir import arguments
 from piper.ir.selectors import Selector, where
+from piper.ir.streams import stream_name
 from piper.ir.tags import PASSES, TagValue
 from piper.passes.ordering import together
 
@@ -79,7 +79,7 @@ def as_text(value: Any) -> str:
 
 
 def as_stream(value: Any) -> str:
-    return arguments.stream_name(as_text(value), default="")
+    return stream_name(as_text(value), default="")
 
 
 def as_devices(value: Any) -> list[int]:

@@ -7,13 +7,15 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from piper.directives.base import Directive, _Configured, chain, flattened
+from piper.directives.base import Configured, Directive, chain, flattened
+from piper.directives.data_parallel import replicate
 from piper.directives.json.values import Object, as_filter
 from piper.errors import StrategyError
 from piper.graph import Graph, ir_of
-from piper.ir import arguments
-from piper.ir.selectors import Selector, _Combined, _Not, _Where, check_selector, where
+from piper.ir.mesh import REPLICA_AXIS, Mesh, device_list
+from piper.ir.selectors import Combined, Nodes, Not, Selector, Where, check_selector, where
 from piper.passes.ordering import Together, together
+from piper.synthetic_model import synthetic
 from piper.util import io
 from piper.util.arguments import positive
 from piper.util.limits import MOST_TASKS, listed
@@ -21,7 +23,7 @@ from piper.util.source_info import blame, origin_of
 
 Entry = dict[str, Any]
 Filter = dict[str, int | str]
-_BASIC = ("piper.directives.basic", "piper.directives.json.reading")
+_LIBRARY = "piper.directives."
 
 
 def save_strategy(
@@ -35,13 +37,11 @@ def save_strategy(
     with blame(origin_of("save_strategy")):
         entries: list[Entry] = []
         for directive in flattened([chain(strategy)]):
-            before, is_basic = (
-                graph,
-                isinstance(directive, _Configured) and directive._module in _BASIC,
-            )
-            with blame(directive._origin if isinstance(directive, _Configured) else None):
-                if isinstance(directive, _Configured) and is_basic:
-                    entries += _entries(directive._name, directive._options)
+            configured = directive if isinstance(directive, Configured) else None
+            before, is_basic = graph, configured and configured.module.startswith(_LIBRARY)
+            with blame(configured.origin if configured else None):
+                if configured and is_basic:
+                    entries += _entries(configured.name, configured.options)
                 graph = graph and chain(directive)(graph)
                 if not is_basic:
                     entries += _orders(directive, before, graph)
@@ -78,12 +78,14 @@ def _entries(name: str, given: dict[str, Any]) -> list[Entry]:
     }
     filters = _filters(check_selector(options.pop("sel", None)))
     on = options.pop("on", None)
+    if isinstance(on, Mesh) and set(on.axes) != {REPLICA_AXIS}:
+        raise _inexpressible("a mesh with named axes", "Give a plain list of devices.")
     zero = options.pop("zero", 0)
     fields: Entry = {
-        "devices": None if on is None and name != "place" else list(arguments.mesh(on))
+        "devices": None if on is None and name != "place" else list(device_list(on, "on"))
     }
     if name.startswith("replicate"):
-        arguments.replication(zero, **options)
+        replicate(where(), zero, **options)(synthetic(1))  # for its checks of the options
     for key in ("stream", "reduce_stream", "gather_stream", "bucket_mb"):
         if key in options:
             fields["bucket_size" if key == "bucket_mb" else key] = options.pop(key)
@@ -136,7 +138,7 @@ def _orders(directive: Directive, before: Graph | None, after: Graph | None) -> 
     for order in orders:
         replayed = replayed.order(*order.steps)
     again, wanted = ir_of(replayed), ir_of(after)
-    if (again.strategy.tasks, again.rewrites) != (wanted.strategy.tasks, wanted.rewrites):
+    if (again.strategy.instances, again.rewrites) != (wanted.strategy.instances, wanted.rewrites):
         raise _inexpressible(f"what {name} does beside ordering")
     return [_order(order.steps) for order in orders]
 
@@ -171,7 +173,7 @@ def _with_devices(entries: Sequence[Entry]) -> Iterator[Entry]:
 def _filters(selector: Selector) -> list[Filter]:
     """Returns filters that between them match what `selector` does."""
     match check_selector(selector):
-        case _Where(conditions):
+        case Where(conditions):
             filters: list[Filter] = [{}]
             for tag, given in conditions:
                 values = None if given is None else listed(given)
@@ -182,14 +184,16 @@ def _filters(selector: Selector) -> list[Filter]:
                     filters, [{tag: v} for v in (["*"] if values is None else values)]
                 )
             return filters
-        case _Combined(first, steps):
+        case Combined(first, steps):
             filters = _filters(first)
             for symbol, operand in steps:
                 others = _filters(~operand if symbol == "-" else operand)
                 filters = filters + others if symbol == "|" else _intersections(filters, others)
             return filters
-        case _Not(_Where([(tag, None)])):
+        case Not(Where([(tag, None)])):
             return [{tag: "-"}]
+        case Nodes():
+            raise _inexpressible(f"the nodes {selector!r}", "Select them by their tags.")
     raise _inexpressible(f"{selector!r}: a filter can exclude only a whole tag")
 
 

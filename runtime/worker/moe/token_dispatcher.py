@@ -3,7 +3,6 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -19,30 +18,9 @@ def check_counts(counts: np.ndarray, rows: int) -> None:
         raise IndexError(f"{strays} of the chosen experts are outside 0..{counts.size - 1}.")
 
 
-class Faults(NamedTuple):
-    """Rows that a fixed capacity lost, on all devices together."""
-
-    dropped: int = 0
-    overflowed: int = 0
-    """These were not to be dropped."""
-    strays: int = 0
-    """These chose no expert that there is."""
-
-    @property
-    def refused(self) -> bool:
-        return bool(self.overflowed or self.strays)
-
-    @staticmethod
-    def tally(routes: Sequence[tuple[torch.Tensor, bool]], device: torch.device) -> torch.Tensor:
-        """`routes` has each `Capped.faults`, and whether it may drop."""
-        totals = torch.zeros(3, dtype=torch.int64, device=device)
-        for (unseated, strays), drop in routes:
-            totals[0 if drop else 1] += unseated
-            totals[2] += strays
-        return totals
-
-
 class Route(ABC):
+    """The way that one microbatch's rows take to their experts, which their gradients follow."""
+
     counts: np.ndarray
     """How many rows each device of the group sends to each of this device's experts."""
 
@@ -104,9 +82,9 @@ class Dropless(Route):
 class Capped(Route):
     """Every expert is sent the same number of rows by every device, so the host reads nothing."""
 
-    def __init__(self, device: Backend, capacity: float) -> None:
+    def __init__(self, device: Backend, capacity: float, may_drop: bool) -> None:
         super().__init__(device)
-        self._capacity = capacity
+        self._capacity, self.may_drop = capacity, may_drop
 
     def open(
         self,
@@ -148,3 +126,13 @@ class Capped(Route):
             )
         )
         deliver(answers)
+
+
+def count_faults(routes: Sequence[Capped], device: torch.device) -> torch.Tensor:
+    """The fields of `Faults`, for these routes."""
+    totals = torch.zeros(3, dtype=torch.int64, device=device)
+    for route in routes:
+        unseated, strays = route.faults
+        totals[0 if route.may_drop else 1] += unseated
+        totals[2] += strays
+    return totals

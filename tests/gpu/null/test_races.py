@@ -10,8 +10,10 @@ from nullgpu.operators import RaceError
 from nullgpu.pace import keeping_up
 from piper import recipe
 from piper.errors import WorkerError
-from piper.ir.instructions import AllGather, Receive, Wait
+from piper.ir.instructions import Receive, Wait
+from piper.ir.primitives import AllGather
 from support import exact
+from support.instructions import is_a
 
 PIPELINE = recipe(pp=2, microbatches=4, over="LAYER", schedule="gpipe")
 
@@ -52,7 +54,7 @@ def test_the_host_must_wait_for_a_copy():
 def drop_a_wait(worker, kind):
     """Takes out the first wait for communication of this kind."""
     program = worker.executor.program
-    nodes = {each.node for each in program.instructions if isinstance(each, kind)}
+    nodes = {each.node for each in program.instructions if is_a(each, kind)}
     waits = (each for each in program.instructions if isinstance(each, Wait))
     dropped = next(each for each in waits if each.event in nodes)
     kept = tuple(each for each in program.instructions if each is not dropped)

@@ -1,0 +1,102 @@
+"""Data parallelism, and its ZeRO levels (Rajbhandari et al., arXiv 1910.02054).
+
+Every replica computes on its own part of the batch. ZeRO then stores the optimizer's state, the
+gradients and the weights in shards, one after another. The gathers and reductions follow from that.
+"""
+
+from typing import Any, Literal
+
+from piper import Axis, Graph, Selectable, Shard, directive
+from piper.errors import StrategyError
+
+REPLICAS = ("dp", "ep")
+"""The axes of replicas. A mesh may name as "ep" those among which experts are divided."""
+
+
+@directive
+def replicate(
+    graph: Graph,
+    sel: Selectable,
+    zero: int = 0,
+    *,
+    shard_ways: int | None = None,
+    bucket_mb: float | None = None,
+    prefetch: int | None = None,
+    keep_weights: bool | Literal["pass"] = False,
+    keep_gradients: bool = False,
+    reduce_stream: str | None = None,
+    gather_stream: str | None = None,
+) -> Graph:
+    """Data parallelism: each of the placed devices takes its own share of the batch.
+
+        before:  F 0 -> B 0 -> update
+        zero=0:  F 0 -> B 0 -> all_reduce -> update
+        zero=1:  all_gather -> F 0 -> B 0 -> reduce_scatter -> update
+        zero=2:  all_gather -> F 0 -> B 0 -> reduce_scatter 0 -> update
+        zero=3:  all_gather 0 -> F 0 -> all_gather 0 -> B 0 -> reduce_scatter 0 -> update
+
+    A number marks what is done for each microbatch; the rest is done once a step.
+
+    Args:
+        sel: The work. A weight that several `replicate`s reach takes the last of them.
+        zero: What each replica keeps only a shard of: 1 the optimizer's state, 2 the gradients
+            too, 3 the weights too.
+        shard_ways: Shards within groups of this many neighbours, and replicates between the groups.
+        bucket_mb: The most MiB that one collective carries, unless one weight is larger. By default
+            8, or from `zero=2` on each region's weights.
+        prefetch: With `zero=3`, how many regions ahead a gather starts. By default 1.
+        keep_weights: With `zero=3`, True gathers once for all microbatches, and "pass" once for all
+            their forward passes and once for all their backward passes.
+        keep_gradients: From `zero=2` on, reduces once for all microbatches.
+        reduce_stream: For the gradients' collectives. By default "reduce".
+        gather_stream: For the weights'. By default "gather".
+    """
+    _check(
+        zero,
+        shard_ways=shard_ways,
+        gather_stream=gather_stream,
+        keep_gradients=keep_gradients,
+        keep_weights=keep_weights,
+        prefetch=prefetch,
+    )
+    shards = {Axis("shard", shard_ways, of=REPLICAS, argument="shard_ways"): Shard("flat")}
+    gradients: dict[str, Any] = {"stored": {}, "bucket_mb": bucket_mb, "stream": reduce_stream}
+    weights: dict[str, Any] = {"stored": {}, "stream": gather_stream}
+    if zero >= 2:  # whole gradients exist only until they are reduced
+        gradients |= {"stored": shards, "per": [] if keep_gradients else ["microbatch"]}
+    if zero == 3:  # whole weights exist only while they are used
+        per = {False: ["PASS", "microbatch"], "pass": ["PASS"], True: []}[keep_weights]
+        weights |= {"stored": shards, "per": per, "prefetch": prefetch}
+
+    graph = graph.lay_out(sel, "batch", used={REPLICAS: Shard(0)})
+    graph = graph.lay_out(sel, "optimizer", stored=shards if zero >= 1 else {})
+    graph = graph.lay_out(sel, "gradients", **gradients)
+    return graph.lay_out(sel, "weights", **weights)
+
+
+_LEAST_LEVEL = {
+    "shard_ways": 1,
+    "gather_stream": 1,
+    "keep_gradients": 2,
+    "keep_weights": 3,
+    "prefetch": 3,
+}
+
+
+def _check(zero: Any, **options: Any) -> None:
+    """Refuses what `lay_out` does not see: the level itself, and options that it makes meaningless."""
+    if isinstance(zero, bool | float) or zero not in (0, 1, 2, 3):
+        raise StrategyError(f"zero={zero!r} is no ZeRO level.\nChoose 0, 1, 2 or 3.")
+    if options["keep_weights"] not in (False, True, "pass"):
+        raise StrategyError(
+            f"keep_weights is False, True or 'pass', not {options['keep_weights']!r}."
+        )
+    if options["keep_gradients"] not in (False, True):
+        raise StrategyError(f"keep_gradients is False or True, not {options['keep_gradients']!r}.")
+    for option, value in options.items():
+        least = _LEAST_LEVEL[option]
+        if value is not None and value is not False and zero < least:
+            levels = "zero=3" if least == 3 else f"zero={least} or more"
+            raise StrategyError(
+                f"{option}={value!r} has no effect with zero={zero}.\nLeave it out, or use {levels}."
+            )

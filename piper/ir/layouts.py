@@ -1,0 +1,151 @@
+"""What `graph.lay_out` records, and the checks of its arguments."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from piper.errors import StrategyError
+from piper.ir.mesh import Axis, AxisNames, Mesh, Spans, names_in, resolve
+from piper.ir.streams import stream_name
+from piper.ir.types import FLAT, Placement, Replicate, Routed, Shard
+from piper.util import printing
+from piper.util.arguments import positive
+from piper.util.limits import LARGEST_AMOUNT
+
+Layout = Mapping[Any, Placement]
+"""From an `Axis`, an axis' name or a tuple of names, to the placement along it."""
+MICROBATCH = "microbatch"
+"""In `per`: one copy for each microbatch, by whichever tags they are numbered."""
+
+
+@dataclass(frozen=True, eq=False)
+class LayoutSpec:
+    """How one kind of value is stored, or how it is used."""
+
+    axes: tuple[Axis | AxisNames, ...] = ()
+    """Those along which it is not replicated."""
+    placement: Placement = Replicate()  # noqa: RUF009
+    per: tuple[str, ...] = ()
+    prefetch: int | None = None
+    bucket_bytes: int | None = None
+    stream: str | None = None
+    serial: int = 0
+    """Higher for one that was given later."""
+    origin: str | None = None
+
+    def on(self, mesh: Mesh) -> Spans:
+        """Its axes on `mesh`."""
+        resolved = tuple(span for axis in self.axes for span in resolve(mesh, axis))
+        if len({span.axis for span in resolved}) < len(resolved):
+            raise StrategyError("The layout names one of the mesh's axes twice.")
+        return resolved
+
+    @property
+    def options(self) -> object:
+        """Equal for those under which weights can share a bucket."""
+        return self.axes, self.per, self.prefetch, self.bucket_bytes, self.stream
+
+
+class Layouts(NamedTuple):
+    """All that was said of the values of one region in one microbatch. None where nothing was."""
+
+    batch_used: LayoutSpec | None = None
+    activations_used: LayoutSpec | None = None
+    weights_used: LayoutSpec | None = None
+    weights_stored: LayoutSpec | None = None
+    gradients_stored: LayoutSpec | None = None
+    optimizer_stored: LayoutSpec | None = None
+
+    def beside(self, neighbour: "Layouts") -> "Layouts":
+        """For work that joins its neighbour's devices: it takes over how they share batch and state."""
+        shared = neighbour._replace(activations_used=None, weights_used=None)
+        return Layouts(*(own or other for own, other in zip(self, shared, strict=True)))
+
+
+class _Kind(NamedTuple):
+    """What one field of `Layouts` can be given."""
+
+    placement: Placement | type[Placement]
+    options: tuple[str, ...] = ()
+    stream: str | None = None
+
+
+_KINDS = {
+    "batch_used": _Kind(Shard(0)),
+    "activations_used": _Kind(Routed, ("stream",), "experts"),
+    "weights_used": _Kind(Shard(0)),
+    "weights_stored": _Kind(FLAT, ("per", "prefetch", "stream"), "gather"),
+    "gradients_stored": _Kind(FLAT, ("per", "bucket_mb", "stream"), "reduce"),
+    "optimizer_stored": _Kind(FLAT),
+}
+UNSAID = Layouts(*(LayoutSpec(stream=_KINDS[field].stream) for field in Layouts._fields))
+"""What holds where nothing was said."""
+
+
+def layout_spec(
+    what: str, stored: Any, used: Any, options: Mapping[str, Any], serial: int, origin: str
+) -> tuple[str, LayoutSpec]:
+    """The arguments of `lay_out`, checked: the field of `Layouts` that they set, and its value."""
+    if (stored is None) == (used is None):
+        raise StrategyError("Give lay_out either stored= or used=.")
+    how, layout = ("used", used) if stored is None else ("stored", stored)
+    if (field := f"{what}_{how}") not in _KINDS:
+        known = ", ".join(repr(name.partition("_")[0]) for name in _KINDS if name.endswith(how))
+        raise StrategyError(f"{how}= is for {known}, not for {printing.brief(what)}.")
+    kind = _KINDS[field]
+    axes, placement = _checked_layout(layout, kind, f"{what!r} can be {how}")
+    for option, value in options.items():
+        if value is not None and option not in kind.options:
+            raise StrategyError(f"{option}= has no effect on how {what!r} is {how}.\nLeave it out.")
+        if value is not None and option in ("per", "prefetch") and not axes:
+            raise StrategyError(f"{option}= has no effect on {what} that are stored whole.")
+    per, prefetch, bucket_mb = options["per"], options["prefetch"], options["bucket_mb"]
+    is_size = isinstance(bucket_mb, int | float) and 0 < bucket_mb < LARGEST_AMOUNT
+    if bucket_mb is not None and not is_size:
+        raise StrategyError(f"bucket_mb is a positive size in MiB, not {bucket_mb!r}.")
+    return field, LayoutSpec(
+        axes,
+        placement,
+        () if per is None else _checked_scope(per),
+        None if prefetch is None else positive(prefetch, "prefetch", least=0),
+        None if bucket_mb is None else math.ceil(bucket_mb * 2**20),
+        kind.stream and stream_name(options["stream"], kind.stream),
+        serial,
+        origin,
+    )
+
+
+def _checked_layout(
+    layout: Any, kind: _Kind, subject: str
+) -> tuple[tuple[Axis | AxisNames, ...], Placement]:
+    if not isinstance(layout, Mapping):
+        raise StrategyError(
+            "A layout is a dict from axes to placements, such as {'dp': Shard(0)}, not "
+            f"{printing.brief(layout)}."
+        )
+    placed = {axis: placement for axis, placement in layout.items() if placement != Replicate()}
+    for axis, placement in placed.items():
+        if not isinstance(axis, Axis) and not all(isinstance(n, str) for n in names_in(axis)):
+            raise StrategyError(
+                f"An axis is a name, a tuple of names or an Axis, not {printing.brief(axis)}."
+            )
+        if kind.placement not in (placement, type(placement)):
+            allowed = "Routed(...)" if kind.placement is Routed else kind.placement
+            raise StrategyError(
+                f"{subject} as Replicate() or {allowed}, not as {printing.brief(placement)}."
+            )
+    if len(set(placed.values())) > 1:
+        raise StrategyError(
+            f"{subject} in one way only, but the layout has {list(placed.values())}."
+        )
+    return tuple(placed), next(iter(placed.values()), Replicate())
+
+
+def _checked_scope(per: Any) -> tuple[str, ...]:
+    tags = [per] if isinstance(per, str) else per
+    if not isinstance(tags, Sequence) or not all(isinstance(tag, str) for tag in tags):
+        raise StrategyError(
+            f"per is a list of tags, such as ['PASS', {MICROBATCH!r}], not {printing.brief(per)}."
+        )
+    return tuple(dict.fromkeys(tags))

@@ -1,0 +1,38 @@
+"""`Model`: what the compiler asks of a captured or a synthetic model."""
+
+from collections.abc import Collection, Mapping
+from typing import Protocol
+
+from piper.ir.regions import OptimizerCost, ParamPartition, RegionGraph, Weight
+from piper.ir.sharding import Cuts
+
+
+class Model(Protocol):
+    """What stands behind a graph."""
+
+    @property
+    def weights(self) -> Mapping[str, Weight]: ...
+
+    @property
+    def whole(self) -> RegionGraph:
+        """The trace of the whole example batch."""
+
+    def divided(self, pieces: int) -> RegionGraph:
+        """The trace of the largest piece, when the example batch is cut into `pieces`."""
+
+    @property
+    def cuts(self) -> Cuts: ...
+
+    def cut(
+        self, ways: int, among: Collection[str], columns: object, rows: object, origin: str
+    ) -> "Model":
+        """The same model under tensor parallelism, with more of the weights `among` these cut."""
+
+    def upkeep(self, on_gpu: bool) -> Mapping[str, OptimizerCost]:
+        """For the weights that train, as far as their frontend tells."""
+
+    def update_rounds(self, division: ParamPartition) -> int:
+        """How many times the update needs statistics summed over all weights.
+
+        Raises if the update would be wrong under `division`.
+        """

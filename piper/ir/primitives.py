@@ -1,0 +1,212 @@
+"""The closed set of primitives that turn one type into another, each with its typing rule.
+
+They are all that the verifier, the simulator and the runtime know of communication. A primitive names
+axes, never devices, so a plan does not grow with its mesh.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Literal
+
+from piper.errors import StrategyError
+from piper.ir.mesh import Mesh, Spans, groups, label, size_of, spans
+from piper.ir.nodes import Devices
+from piper.ir.regions import Array
+from piper.ir.types import (
+    FLAT,
+    Partial,
+    Placement,
+    Replicate,
+    Routed,
+    Type,
+    Varying,
+    placements_along,
+    placing,
+    type_of,
+    with_rows,
+)
+
+
+class TypeMismatch(StrategyError):
+    """A primitive was given a value of a type that it does not take."""
+
+
+@dataclass(frozen=True)
+class AllReduce:
+    """Partial -> Replicate."""
+
+    kind: ClassVar[str] = "all_reduce"
+    axes: Spans
+    op: str = "sum"
+
+    def describe(self, array: Array) -> Array:
+        return array
+
+    def result(self, operand: Type) -> Type:
+        _require(self, operand, Partial(self.op))
+        return placing(operand, self.axes, Replicate())
+
+
+@dataclass(frozen=True)
+class ReduceScatter:
+    """Partial -> Shard("flat"). Each device gets its part of the first dimension."""
+
+    kind: ClassVar[str] = "reduce_scatter"
+    axes: Spans
+
+    def describe(self, array: Array) -> Array:
+        if not array.shape or array.shape[0] % size_of(self.axes):
+            raise TypeMismatch(
+                f"reduce_scatter cannot cut the first dimension of {array} into "
+                f"{size_of(self.axes)} equal parts.\nPad it first, with comm.local."
+            )
+        return with_rows(array, array.shape[0] // size_of(self.axes))
+
+    def result(self, operand: Type) -> Type:
+        _require(self, operand, Partial())
+        return placing(operand, self.axes, FLAT)._replace(array=self.describe(operand.array))
+
+
+@dataclass(frozen=True)
+class AllGather:
+    """Shard("flat") -> Replicate. The parts are joined along the first dimension."""
+
+    kind: ClassVar[str] = "all_gather"
+    axes: Spans
+
+    def describe(self, array: Array) -> Array:
+        if not array.shape:
+            raise TypeMismatch(f"all_gather joins along the first dimension, which {array} lacks.")
+        return with_rows(array, array.shape[0] * size_of(self.axes))
+
+    def result(self, operand: Type) -> Type:
+        _require(self, operand, FLAT)
+        gathered = placing(operand, self.axes, Replicate())
+        if placing(gathered, self.axes, FLAT) != operand:
+            raise TypeMismatch(
+                "all_gather would join the shards in another order than they were cut in.\n"
+                "Gather first along the axis that was scattered last."
+            )
+        return gathered._replace(array=self.describe(operand.array))
+
+
+@dataclass(frozen=True)
+class AllToAll:
+    """Varying <-> Routed: an all-to-all of as many rows as the model has chosen for each device.
+
+    The leg "open" takes the counts of rows too, and gives a route. "along" sends other rows by that
+    route, and "back" returns rows by it.
+    """
+
+    kind: ClassVar[str] = "all_to_all"
+    axes: Spans
+    routed: Routed
+    leg: Literal["open", "along", "back"]
+
+    def describe(self, array: Array) -> Array:
+        return array  # on average
+
+    def result(self, operand: Type) -> Type:
+        if self.leg == "back":
+            _require(self, operand, self.routed)
+            return placing(operand, self.axes, Varying())
+        _require(self, operand, Varying())
+        return placing(operand, self.axes, self.routed)
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """The same layout on another mesh: each device sends to the one in its place there."""
+
+    kind: ClassVar[str] = "transfer"
+    target: Mesh
+
+    def describe(self, array: Array) -> Array:
+        return array
+
+    def result(self, operand: Type) -> Type:
+        if spans(self.target) != spans(operand.mesh):  # which `compile` refuses
+            return type_of(operand.array, self.target, (spans(self.target), Varying()))
+        return operand._replace(mesh=self.target)
+
+
+CollectivePrimitive = AllReduce | ReduceScatter | AllGather | AllToAll
+Primitive = CollectivePrimitive | Transfer
+
+
+def _require(primitive: CollectivePrimitive, operand: Type, placement: Placement) -> None:
+    if placements_along(operand, primitive.axes) != {placement}:
+        axes = ", ".join(label(operand.mesh, span) for span in primitive.axes)
+        raise TypeMismatch(
+            f"{primitive.kind} takes a value that is {placement} along {axes}, not {operand}."
+        )
+
+
+Form = tuple[Callable[[Array], Array], ...]
+"""How a value's array follows from that of the value being converted, which varies with the batch."""
+
+
+def formed(form: Form, array: Array) -> Array:
+    for describe in form:
+        array = describe(array)
+    return array
+
+
+@dataclass(frozen=True)
+class Local:
+    """A function that each device applies to its own tensor. It is trusted to keep the layout."""
+
+    function: Callable[..., Any]
+    form: Form
+    """Of its result."""
+    restores: bool
+    """Whether it is told the array that it is to give, and its result is cast to that type."""
+
+    @property
+    def name(self) -> str:
+        """As in "BFloat16.encode"."""
+        name = getattr(self.function, "__name__", type(self.function).__name__)
+        owner = getattr(self.function, "__self__", None)
+        return name if owner is None else f"{type(owner).__name__}.{name}"
+
+
+@dataclass(frozen=True, eq=False)
+class Conversion:
+    """One primitive, with the local work on its stream before and after it. It is one node."""
+
+    primitive: Primitive
+    mesh: Mesh
+    """The devices that take part. For a transfer, the senders."""
+    operand: Type
+    """Of what the primitive takes, after `before`."""
+    origin: Array
+    """Of the value from which the forms start, in the example batch."""
+    form: Form = ()
+    """Of what the primitive takes."""
+    before: tuple[Local, ...] = ()
+    after: tuple[Local, ...] = ()
+
+    @cached_property
+    def groups(self) -> tuple[Devices, ...]:
+        """For a collective: the sets of devices within which it runs, all at once."""
+        if isinstance(self.primitive, Transfer):
+            return ()
+        return groups(self.mesh, self.primitive.axes)
+
+    @cached_property
+    def nbytes(self) -> int:
+        """What each device communicates. For a gather or a reduce-scatter, the size of the whole."""
+        array = self.operand.array
+        if isinstance(self.primitive, AllToAll):
+            return round(array.nbytes * (self.primitive.routed.capacity or 1))
+        return max(array.nbytes, self.primitive.describe(array).nbytes)
+
+    def result(self, given: Type) -> Type:
+        """What it makes of a value of the type `given`. Raises `TypeMismatch` if it cannot take that."""
+        if self.before:
+            given = given._replace(array=self.operand.array)
+        result = self.primitive.result(given)
+        if self.after:
+            return result._replace(array=formed(self.after[-1].form, self.origin))
+        return result

@@ -1,0 +1,96 @@
+"""`Dataflow`: every operation of one step, derived from a model and a strategy by a list of passes."""
+
+from functools import cached_property
+
+from piper.ir.mesh import Mesh, groups, stacked
+from piper.ir.model import Model
+from piper.ir.nodes import Devices
+from piper.ir.ops import CommOp, Op, ValueId
+from piper.ir.primitives import AllToAll
+from piper.ir.regions import ParamPartition, RegionGraph
+from piper.ir.signatures import Declared, activation
+from piper.ir.strategy import StrategySpec
+from piper.passes.buckets import Bucket, fill_buckets
+from piper.passes.insert_comms import StepBuilder
+from piper.passes.kernel_types import KernelTypes
+from piper.passes.param_comms import ParamComms
+from piper.passes.param_layouts import param_layouts
+from piper.passes.update import statistics_axes, update_ops
+from piper.util.source_info import blame
+
+
+class Dataflow:
+    """The operations of one step by their ids, each after those that it needs, and the values' types."""
+
+    homes: dict[str, tuple[Mesh, ...]]
+    """The meshes that hold each weight."""
+    buckets: list[Bucket]
+
+    def __init__(
+        self,
+        model: Model,
+        trace: RegionGraph,
+        strategy: StrategySpec,
+        training: "Dataflow | None" = None,
+    ) -> None:
+        """With `training`, the step only reads the weights, which lie as that step laid them out."""
+        self.trains, self._meshes = training is None, strategy.meshes
+        if training:
+            self.homes, self.buckets = training.homes, training.buckets
+        else:
+            layouts = param_layouts(strategy, model)
+            self.homes = dict.fromkeys(model.weights, strategy.meshes[:1])
+            self.homes |= {name: layout.meshes for name, layout in layouts.items()}
+            self.buckets = fill_buckets(strategy.regions, model.weights, layouts)
+        divided = [bucket for bucket in self.buckets if bucket.pieces > 1]
+        ways = {name: bucket.pieces for bucket in divided for name in bucket.weights}
+        self.division = ParamPartition(len(strategy.meshes) > 1, ways)
+
+        self._types = KernelTypes(trace, strategy, self.buckets)
+        params = ParamComms(self.buckets, self._types)
+        step = StepBuilder(trace, strategy, self._types, params)
+        self.ops: dict[str, Op] = {op.node.id: op for op in params.gathers()}
+        self.ops |= step.ops
+        if self.trains:
+            self.ops |= {op.node.id: op for op in params.reductions()}
+            with blame(divided[0].layout.origin if divided else None):
+                rounds = model.update_rounds(self.division)
+            if self.can_overflow:
+                rounds += 1
+            earlier = list(self.ops.values())
+            updates = update_ops(earlier, self.homes, strategy.meshes, self.buckets, params, rounds)
+            self.ops |= {op.node.id: op for op in updates}
+
+        self.buffers = params.buffers
+        self.activations = {name: value.type for name, value in step.values.items()}
+        microbatches = range(strategy.microbatches)
+        feeds = (ValueId(value, microbatch) for microbatch in microbatches for value in trace.feeds)
+        reports = (ValueId(v, microbatch) for microbatch in microbatches for v in trace.reports)
+        self.feeds = {str(value): value for value in feeds}
+        self.reports = {str(value): value for value in reports}
+
+    @cached_property
+    def can_overflow(self) -> bool:
+        """Whether rows are routed with a fixed capacity. The update's first round counts those lost."""
+        comms = (op.conversion for op in self.ops.values() if isinstance(op, CommOp))
+        primitives = (conversion.primitive for conversion in comms if conversion)
+        return any(isinstance(each, AllToAll) and each.routed.capacity for each in primitives)
+
+    @cached_property
+    def witnesses(self) -> Devices:
+        """Some devices that hold every gradient between them, and so can tell the step's statistics."""
+        return groups(stacked(self._meshes), statistics_axes(self._meshes, self.buckets))[0]
+
+    def on_host(self, value: ValueId, mesh: Mesh) -> Declared:
+        """A feed as `mesh` loads it, or a report as it must store it."""
+        return Declared.of(activation(value.value), self._types.between_kernels(value.value, mesh))
+
+    def state(self, mesh: Mesh) -> dict[str, Declared]:
+        """The values that `mesh` has when a step starts: its shards, and its whole gradients."""
+        state = {}
+        for bucket in self.buckets:
+            if mesh in bucket.meshes and bucket.pieces > 1:
+                state[bucket.stored_name] = bucket.weights_as(bucket.stored)
+            elif mesh in bucket.meshes and self.trains:
+                state |= {min(each.terms): each for each in bucket.gradients_as(bucket.term)}
+        return state

@@ -1,0 +1,193 @@
+"""Inserts the conversions of weights and their gradients, between how they are stored and used.
+
+Weights that are stored in shards are gathered into a buffer. Kernels add their terms to a gradient,
+which is reduced into the layout that the optimizer takes.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from piper.errors import StrategyError
+from piper.ir.layouts import MICROBATCH, LayoutSpec
+from piper.ir.mesh import Mesh
+from piper.ir.nodes import Devices, Node
+from piper.ir.ops import Buffer, CommOp, Role
+from piper.ir.primitives import Conversion
+from piper.ir.rules import standard_rule
+from piper.ir.signatures import Declared
+from piper.ir.tags import Tags, common
+from piper.ir.types import Type
+from piper.passes.buckets import Bucket
+from piper.passes.kernel_types import KernelTypes
+from piper.util.source_info import blame
+
+Users = dict[tuple[str, Devices], list[Node]]
+"""The nodes that use each buffer, on each mesh."""
+
+
+class ParamComms:
+    """The buffers and collectives of one step's weights and gradients.
+
+    `borrow` and `accumulate` are told of every kernel. After that, `gathers` and `reductions` are
+    complete. Kernels that name the same buffer share it, so its name settles how long it lives.
+    """
+
+    def __init__(self, buckets: Sequence[Bucket], types: KernelTypes) -> None:
+        self._buckets, self._types = buckets, types
+        self.buffers: dict[str, Buffer] = {}
+        self._bucket_in: dict[str, Bucket] = {}
+        self._readers: Users = defaultdict(list)
+        self._adders: dict[int, Users] = defaultdict(lambda: defaultdict(list))
+
+    def borrow(self, node: Node) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        """The buffers in which a kernel finds its gathered weights, and the nodes that fill them."""
+        names, mesh = [], node.meshes[0]
+        for bucket in self._types.buckets_of(node.weights):
+            if bucket.layout.sharded:
+                name = f"w{bucket.number}{_scope(bucket.layout.storage.weights, bucket, node)}"
+                if name not in self.buffers:
+                    self._declare(name, "weights", bucket, bucket.weights_as(bucket.used))
+                self._readers[name, mesh].append(node)
+                names.append(name)
+        return tuple(names), tuple(_id("all_gather", name, mesh) for name in names)
+
+    def accumulate(self, node: Node, gradients: Sequence[str]) -> tuple[str, ...]:
+        """The buffers to which a kernel adds the gradients that the device does not hold whole."""
+        names = []
+        for bucket in self._types.buckets_of(gradients):
+            name = _accumulator(bucket)
+            if bucket.layout.sharded:
+                name = f"g{bucket.number}{_scope(bucket.layout.storage.gradients, bucket, node)}"
+                if name not in self.buffers:
+                    self._declare(name, "gradients", bucket, *bucket.gradients_as(bucket.term))
+            self._adders[bucket.number][name, node.meshes[0]].append(node)
+            if bucket.pieces > 1:
+                names.append(name)
+        return tuple(names)
+
+    def _declare(self, name: str, role: Role, bucket: Bucket, holds: Declared) -> None:
+        self.buffers[name] = Buffer(role, bucket.stored_name, holds)
+        self._bucket_in[name] = bucket
+
+    def gathers(self) -> Iterator[CommOp]:
+        for (name, mesh), readers in self._readers.items():
+            bucket = self._bucket_in[name]
+            conversion, spec = _on(mesh, bucket.stored, bucket.used), bucket.layout.storage.weights
+            ahead = 1 if spec.prefetch is None else spec.prefetch
+            yield CommOp(
+                node=_node(conversion, name, bucket, readers, spec),
+                reads=((bucket.stored_name,),),
+                changes=(name,),
+                conversion=conversion,
+                prefetch=math.inf if bucket.is_resident else ahead,
+            )
+
+    def reductions(self) -> Iterator[CommOp]:
+        for bucket in self._buckets:
+            if not bucket.trained:
+                continue
+            last = [node for nodes in self._adders[bucket.number].values() for node in nodes]
+            if bucket.pieces > 1:
+                [holds] = bucket.gradients_as(bucket.accumulated)
+                self._declare(_accumulator(bucket), "gradient shard", bucket, holds)
+            if bucket.term != bucket.accumulated:
+                scatters = list(self._scatters(bucket))
+                yield from scatters
+                last = [op.node for op in scatters]
+            if bucket.accumulated != bucket.reduced:
+                yield _all_reduce(bucket, last)
+
+    def _scatters(self, bucket: Bucket) -> Iterator[CommOp]:
+        for (name, mesh), adders in self._adders[bucket.number].items():
+            conversion = _on(mesh, bucket.term, bucket.accumulated)
+            yield CommOp(
+                node=_node(conversion, name, bucket, adders, bucket.layout.storage.gradients),
+                needs=tuple(node.id for node in adders),
+                reads=((name,),),
+                changes=(_accumulator(bucket),),
+                conversion=conversion,
+                accumulates=True,
+            )
+
+    def accumulators(self, mesh: Mesh) -> tuple[str, ...]:
+        """The buffers that end up with `mesh`'s reduced gradients."""
+        divided = (b for b in self._buckets if b.trained and b.pieces > 1 and mesh in b.meshes)
+        return tuple(map(_accumulator, divided))
+
+
+def _accumulator(bucket: Bucket) -> str:
+    return f"s{bucket.number}"
+
+
+def _scope(spec: LayoutSpec, bucket: Bucket, node: Node) -> str:
+    """The end of the name of the copy that `node` uses. Nodes that differ in `spec.per` get other ones."""
+    scope = ""
+    for tag in spec.per:
+        if tag == MICROBATCH:
+            # The regions that share a tied weight may run far apart, so each gets its own copy.
+            is_tied = len(bucket.layout.regions) > 1
+            scope += f".r{node.region}.m{node.microbatch}" if is_tied else f".m{node.microbatch}"
+        elif tag == "PASS":
+            scope += ".F" if node.tags["PASS"] == "F" else ".B"
+        elif tag in node.tags:
+            scope += f".{tag}={node.tags[tag]}"
+        else:
+            with blame(spec.origin):
+                raise StrategyError(
+                    f"per={list(spec.per)} names the tag {tag}, which {node.id} does not have.\n"
+                    f"Its tags are {node.tags}. Name one of those, or {MICROBATCH!r}."
+                )
+    return scope
+
+
+@lru_cache(maxsize=2**12)
+def _on(mesh: Mesh, given: Type, wanted: Type) -> Conversion:
+    """A conversion on one of the meshes that hold the value."""
+    return replace(standard_rule(given, wanted), mesh=mesh)
+
+
+def _id(kind: str, buffer: str, mesh: Devices) -> str:
+    return f"{kind}.{buffer}:{mesh[0]}"
+
+
+def _node(
+    conversion: Conversion, buffer: str, bucket: Bucket, users: Sequence[Node], spec: LayoutSpec
+) -> Node:
+    """The node that fills or empties one mesh's `buffer`."""
+    kind, microbatches = conversion.primitive.kind, {node.microbatch for node in users}
+    assert spec.stream
+    return Node(
+        id=_id(kind, buffer, conversion.mesh),
+        tags=Tags(common(node.tags for node in users), KIND=kind),
+        meshes=(conversion.mesh,),
+        stream=spec.stream,
+        source=users[0].source,
+        microbatch=microbatches.pop() if len(microbatches) == 1 else None,
+        weights=bucket.weights,
+        nbytes=conversion.nbytes,
+        numbering=users[0].numbering,
+    )
+
+
+def _all_reduce(bucket: Bucket, last: Sequence[Node]) -> CommOp:
+    """Sums what the devices with the same part of the bucket have collected, on all its meshes."""
+    conversion = standard_rule(bucket.accumulated, bucket.reduced)
+    stream = bucket.layout.storage.gradients.stream
+    assert stream
+    node = Node(
+        id=f"all_reduce.{bucket.weights[0]}",
+        tags=Tags(common(node.tags for node in last), KIND=conversion.primitive.kind),
+        meshes=bucket.meshes,
+        stream=stream,
+        source=last[0].source,
+        weights=bucket.weights,
+        nbytes=conversion.nbytes,
+        numbering=last[0].numbering,
+    )
+    needs = tuple(node.id for node in last)
+    if bucket.pieces == 1:
+        return CommOp(node=node, needs=needs, gradients=bucket.weights, conversion=conversion)
+    return CommOp(node=node, needs=needs, changes=(_accumulator(bucket),), conversion=conversion)

@@ -1,0 +1,233 @@
+"""Works out where each weight is needed, and along which axes the strategy divides it there."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from piper.errors import StrategyError
+from piper.ir.layouts import UNSAID, LayoutSpec
+from piper.ir.mesh import Axis, Mesh, Spans, resolve, size_of, within, without
+from piper.ir.model import Model
+from piper.ir.regions import Region, Weight
+from piper.ir.sharding import Cut, Cuts
+from piper.ir.strategy import Placed, StrategySpec
+from piper.util import printing
+from piper.util.source_info import blame
+
+LEAST_FROZEN_BYTES = 2**16
+"""Smaller frozen weights, such as a layer's rotary table, are not worth a gather."""
+
+
+class Storage(NamedTuple):
+    """How a weight, its gradient and its optimizer state are stored."""
+
+    weights: LayoutSpec
+    gradients: LayoutSpec
+    optimizer: LayoutSpec
+
+
+@dataclass(frozen=True)
+class ParamLayout:
+    """How one weight lies on its meshes."""
+
+    meshes: tuple[Mesh, ...]
+    regions: frozenset[int]
+    stages: frozenset[object]
+    trained: bool
+    sliced: Spans
+    """Along these, each device computes with a slice of its own: some experts, or its part of a cut."""
+    cut: Cut | None
+    sharded: Spans
+    """Along these, each device updates a flat shard of its slice."""
+    summed: Spans
+    """Along these, each device has its own term of the slice's gradient."""
+    storage: Storage
+    origin: str | None
+    """Of the directive that divides it."""
+
+
+@dataclass
+class _Uses:
+    """What is known so far of the work that uses one weight."""
+
+    meshes: set[Mesh] = field(default_factory=set)
+    regions: set[int] = field(default_factory=set)
+    stages: set[object] = field(default_factory=set)
+    specs: list[Placed] = field(default_factory=list)
+    sliced: Spans = ()
+    origin: str | None = None
+    in_shared_work: set[bool] = field(default_factory=set)
+    """For each kind of work that adds to its gradient: whether a replica's devices each do a share."""
+
+
+def param_layouts(strategy: StrategySpec, model: Model) -> dict[str, ParamLayout]:
+    """For each weight that the step uses."""
+    uses: dict[str, _Uses] = defaultdict(_Uses)
+    instances = zip(strategy.instances, strategy.placed, strict=True)
+    distinct = dict.fromkeys(
+        (each.region, each.tags.get("PP"), placed) for each, placed in instances
+    )
+    for index, stage, placed in distinct:
+        region = strategy.regions[index]
+        _check_partition(strategy, placed.mesh, model.cuts)
+        sliced = _expert_axes(strategy, region, placed)
+        for name in region.weights:
+            own = uses[name]
+            if placed.layouts.weights_used:
+                own.origin = placed.layouts.weights_used.origin
+            if own.regions and own.sliced != sliced:
+                users = [strategy.regions[user] for user in (*own.regions, index)]
+                with blame(own.origin):
+                    raise _sliced_unevenly(name, users, own.sliced, sliced)
+            own.sliced = sliced
+            own.meshes.add(placed.mesh)
+            own.regions.add(index)
+            own.stages.add(stage)
+            own.specs.append(placed)
+            if name in region.gradient_weights:
+                own.in_shared_work.add(region.shared)
+    return {name: _settled(name, own, strategy, model) for name, own in uses.items()}
+
+
+def _check_partition(strategy: StrategySpec, mesh: Mesh, cuts: Cuts) -> None:
+    with blame(cuts.origin):
+        if len(mesh) % cuts.ways:
+            raise StrategyError(
+                f"Groups of {cuts.ways} do not fill {printing.devices(mesh)}.\n"
+                f"Place all the work on lists of {cuts.ways} devices, or of a multiple of that."
+            )
+        if strategy.partitioned:
+            resolve(mesh, strategy.partitioned)
+
+
+def _expert_axes(strategy: StrategySpec, region: Region, placed: Placed) -> Spans:
+    """The axes along which the work has only some of its experts."""
+    weights, activations = placed.layouts.weights_used, placed.layouts.activations_used
+    spec = weights or activations
+    if spec is None:
+        return ()
+    with blame(spec.origin):
+        axes = weights.on(placed.mesh) if weights else ()
+        if axes != (activations.on(placed.mesh) if activations else ()):
+            raise StrategyError(
+                "Rows must go where their experts are.\nLay out the experts' weights as Shard(0) and "
+                "their activations as Routed(), along the same axes."
+            )
+        _check_replicas(axes, strategy, placed.mesh)
+        if region.experts % size_of(axes):
+            module = region.weights[0].rpartition(".")[0] or region.weights[0]
+            argument = (
+                spec.axes[0].argument if isinstance(spec.axes[0], Axis) else "an axis of size"
+            )
+            replicas = size_of(strategy.batch_axes(placed.mesh))
+            raise StrategyError(
+                f"The {region.experts} experts of {module} do not divide among {size_of(axes)} "
+                f"devices.\nGive {argument}={math.gcd(region.experts, replicas)}, or another common "
+                f"divisor of {region.experts} and {replicas}."
+            )
+    return axes
+
+
+def _check_replicas(axes: Spans, strategy: StrategySpec, mesh: Mesh) -> None:
+    if others := without(axes, strategy.batch_axes(mesh)):
+        raise StrategyError(
+            f"The devices along {others[0].axis!r} share the work on the same rows, so state cannot be "
+            "divided among them again.\nName an axis along which the batch is divided."
+        )
+
+
+def _sliced_unevenly(name: str, users: Sequence[Region], old: Spans, new: Spans) -> StrategyError:
+    if whole := next((region for region in users if not region.experts), None):
+        return StrategyError(
+            f"{name} is also used whole, in the region that starts at {whole.source}, "
+            "so it cannot be divided.\nUse it in its experts alone, or use weight decay."
+        )
+    return StrategyError(
+        f"{name} would be divided {size_of(old)} ways for some work and {size_of(new)} for "
+        "other.\nShard all the work that uses it alike, in every microbatch."
+    )
+
+
+def _settled(name: str, uses: _Uses, strategy: StrategySpec, model: Model) -> ParamLayout:
+    mesh, weight, cut = min(uses.meshes), model.weights[name], model.cuts.weights.get(name)
+    trained = bool(uses.in_shared_work)
+    sliced, origin = uses.sliced, uses.origin
+    summed = without(strategy.batch_axes(mesh), sliced)
+    if cut:
+        sliced, origin = strategy.partition_axes(mesh), model.cuts.origin
+    elif len(uses.in_shared_work) > 1:
+        with blame(model.cuts.origin):
+            raise StrategyError(
+                f"{name} is used both on values that are cut and on whole ones.\n"
+                "Leave whole the matrices before it."
+            )
+    elif (
+        True in uses.in_shared_work
+    ):  # a whole weight, such as a norm's, gets a term from every share
+        summed += strategy.partition_axes(mesh)
+    if weight.trainable and sliced and not trained:
+        with blame(origin):
+            raise StrategyError(
+                f"The optimizer holds {name}, but no gradient reaches it.\n"
+                "Freeze it with capture(..., trainable=)."
+            )
+
+    storage = _latest_storage(uses.specs)
+    sharded = _shard_axes(storage, strategy, mesh, sliced)
+    if not trained and not _is_worth_a_gather(weight, sliced, storage):
+        sharded = ()
+    return ParamLayout(
+        tuple(sorted(uses.meshes)),
+        frozenset(uses.regions),
+        frozenset(uses.stages),
+        trained,
+        sliced,
+        cut,
+        sharded,
+        summed,
+        storage,
+        origin if sliced else storage.optimizer.origin,
+    )
+
+
+def _latest_storage(users: Sequence[Placed]) -> Storage:
+    """A weight that several layouts reach takes the last of them."""
+
+    def latest(field: str) -> LayoutSpec:
+        said = (getattr(layouts, field) for layouts in (UNSAID, *(user.layouts for user in users)))
+        spec: LayoutSpec = max(filter(None, said), key=lambda spec: spec.serial)
+        return spec
+
+    return Storage(*(latest(f"{what}_stored") for what in Storage._fields))
+
+
+def _shard_axes(storage: Storage, strategy: StrategySpec, mesh: Mesh, sliced: Spans) -> Spans:
+    """The axes along which the optimizer's state is sharded. Weights and gradients may only follow it."""
+    with blame(storage.optimizer.origin):
+        axes = storage.optimizer.on(mesh)
+        _check_replicas(axes, strategy, mesh)
+    for what, spec in (("weights", storage.weights), ("gradients", storage.gradients)):
+        with blame(spec.origin):
+            if spec.on(mesh) not in ((), axes):
+                raise StrategyError(
+                    f"A device updates the shard that it stores, so {what} can be sharded only as the "
+                    "optimizer's state is.\nLay out 'optimizer' with the same stored=."
+                )
+    if without(axes, sliced) == axes:
+        return axes
+    # Experts have taken some of those devices, so the shards go to the nearest of the others.
+    whole = tuple(
+        span
+        for axis in storage.optimizer.axes
+        for span in resolve(mesh, axis.of if isinstance(axis, Axis) and axis.of else axis)
+    )
+    others = without(whole, sliced)
+    return within(others, math.gcd(size_of(axes), size_of(others)))
+
+
+def _is_worth_a_gather(weight: Weight, sliced: Spans, storage: Storage) -> bool:
+    """Whether a weight with no gradient is sharded."""
+    is_large = weight.array.nbytes // size_of(sliced) >= LEAST_FROZEN_BYTES
+    return not weight.trainable and is_large and bool(storage.weights.axes)

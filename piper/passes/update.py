@@ -1,0 +1,97 @@
+"""Derives the nodes of the optimizer's step: local statistics and their sum, as often as it needs,
+and then the change to the weights."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from piper.ir.layouts import UNSAID
+from piper.ir.mesh import Mesh, Spans, spans, stacked, without
+from piper.ir.nodes import Devices, Node
+from piper.ir.ops import CommOp, Op, Operand, UpdateOp
+from piper.ir.regions import Array
+from piper.ir.rules import standard_rule
+from piper.ir.signatures import Declared, Signature
+from piper.ir.tags import Tags, common
+from piper.ir.types import Partial, type_of
+from piper.passes.buckets import Bucket
+from piper.passes.param_comms import ParamComms
+
+STATISTICS = Array((1,), "float64", 8)
+"""Of what a round yields, for its cost. A few may yield more numbers."""
+
+
+def statistics_axes(meshes: tuple[Mesh, ...], buckets: Sequence[Bucket]) -> Spans:
+    """On the stack of all meshes: the axes along which the devices hold every gradient between them."""
+    everything = spans(stacked(meshes))
+    if any(bucket.pieces > 1 for bucket in buckets):
+        return everything
+    return without(everything, spans(meshes[0]))
+
+
+def update_ops(
+    earlier: Iterable[Op],
+    homes: Mapping[str, tuple[Mesh, ...]],
+    meshes: tuple[Mesh, ...],
+    buckets: Sequence[Bucket],
+    params: ParamComms,
+    rounds: int,
+) -> Iterator[Op]:
+    """The update after the `earlier` operations, in which statistics are summed `rounds` times."""
+    needs: dict[Devices, list[str]] = {mesh: [] for mesh in meshes}
+    computed: dict[Devices, list[Node]] = {mesh: [] for mesh in meshes}
+    for op in earlier:
+        if op.node.kind == "compute":
+            computed[op.node.meshes[0]].append(op.node)
+        for devices in op.node.meshes if op.node.weights else ():
+            needs[devices].append(op.node.id)
+    numbering = computed[meshes[0]][0].numbering
+    tags = {m: common(node.tags for node in computed[m]).without("PASS", "KIND") for m in meshes}
+
+    total = type_of(STATISTICS, stacked(meshes))
+    term = type_of(STATISTICS, stacked(meshes), (statistics_axes(meshes, buckets), Partial()))
+    summed: tuple[str, ...] = ()
+    for round_ in range(rounds + 1):
+        reads: tuple[Operand, ...] = (summed,) if summed else ()
+        writes = (f"statistics.{round_}",) if round_ < rounds else ()
+        for mesh in meshes:
+            held = tuple(name for name, at in homes.items() if mesh in at)
+            node = Node(
+                id=f"update.{round_}:{mesh[0]}",
+                tags=Tags(tags[mesh], KIND="update"),
+                meshes=(mesh,),
+                weights=held,
+                numbering=numbering,
+            )
+            signature = Signature(
+                takes=tuple(Declared.of(name, total) for name in summed),
+                gives=tuple(Declared.of(name, term) for name in writes),
+                uses=() if round_ else _gradients(buckets, mesh),
+            )
+            yield UpdateOp(
+                node=node,
+                needs=tuple(needs[mesh]),
+                reads=reads,
+                writes=writes,
+                borrows=params.accumulators(mesh),
+                signature=signature,
+            )
+            needs[mesh] = [node.id]
+        if writes and term != total:
+            conversion, stream = standard_rule(term, total), UNSAID.gradients_stored
+            assert stream and stream.stream
+            node = Node(
+                id=f"all_reduce:{writes[0]}",
+                tags=Tags(KIND=conversion.primitive.kind),
+                meshes=meshes,
+                stream=stream.stream,
+                nbytes=conversion.nbytes,
+                numbering=numbering,
+            )
+            updates = tuple(ids[0] for ids in needs.values())
+            yield CommOp(node=node, needs=updates, changes=writes, conversion=conversion)
+            needs = {mesh: [node.id] for mesh in meshes}
+        summed = writes
+
+
+def _gradients(buckets: Sequence[Bucket], mesh: Mesh) -> tuple[Declared, ...]:
+    trained = (bucket for bucket in buckets if bucket.trained and mesh in bucket.meshes)
+    return tuple(each for bucket in trained for each in bucket.gradients_as(bucket.reduced))

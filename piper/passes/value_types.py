@@ -1,0 +1,77 @@
+"""The types of a graph's values, one by one, for `graph.types`."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from piper.errors import StrategyError
+from piper.ir.mesh import size_of, stacked
+from piper.ir.ops import KernelOp
+from piper.ir.recomputation import kernels_of
+from piper.ir.regions import Array
+from piper.ir.types import OPAQUE, Shard, Type, placing, type_of
+from piper.passes.buckets import Bucket
+from piper.passes.graph_ir import GraphIR
+from piper.util import printing
+
+
+def value_types(ir: GraphIR, what: str) -> dict[str, Type]:
+    """Values that only a framework can look into have an array of their bytes."""
+    flow = ir.dag.flow
+    trained = [bucket for bucket in flow.buckets if bucket.trained]
+    match what:
+        case "activations":
+            return {name: own for name, own in flow.activations.items() if own.array != OPAQUE}
+        case "saved":
+            return dict(_saved(ir))
+        case "weights":
+            weights = ir.model.weights.items()
+            types = {name: type_of(each.array, stacked(flow.homes[name])) for name, each in weights}
+            for bucket in flow.buckets:
+                types |= _by_weight(bucket, is_sharded=not bucket.is_resident)
+            return types
+        case "gradients":
+            return {
+                name: own._replace(array=own.array.accumulator)
+                for bucket in trained
+                for name, own in _by_weight(
+                    bucket, bool(bucket.layout.storage.gradients.axes)
+                ).items()
+            }
+        case "optimizer":
+            costs = ir.optimizer_costs(on_gpu=False)
+            return {
+                name: own._replace(array=_bytes(costs[name].state // bucket.pieces))
+                for bucket in trained
+                for name, own in _by_weight(bucket, is_sharded=True).items()
+                if name in costs
+            }
+    raise StrategyError(
+        f"There are no values {printing.brief(what)}.\n"
+        "Choose 'weights', 'gradients', 'optimizer', 'activations' or 'saved'."
+    )
+
+
+def _by_weight(bucket: Bucket, is_sharded: bool) -> dict[str, Type]:
+    """A flat shard cuts its bucket wherever that falls, so each weight is given its mean share."""
+    types = {}
+    for name, array in bucket.flat.arrays.items():
+        sliced = Shard(bucket.cuts[name].axis if name in bucket.cuts else 0)
+        own = placing(bucket.stored if is_sharded else bucket.used, bucket.layout.sliced, sliced)
+        if is_sharded and bucket.layout.sharded:
+            array = replace(array, shape=(-(-array.size // size_of(bucket.layout.sharded)),))
+        types[name] = own._replace(array=array)
+    return types
+
+
+def _saved(ir: GraphIR) -> Iterator[tuple[str, Type]]:
+    for op in ir.dag.flow.ops.values():
+        if isinstance(op, KernelOp) and op.writes and op.signature.gives[-1].type.array == OPAQUE:
+            assert op.node.region is not None
+            footprint = kernels_of(ir.trace, op.node.region, op.node.keeps).footprint
+            is_forward = op.node.activity == "F"
+            nbytes = footprint.saved_bytes if is_forward else footprint.saved_for_bw_bytes
+            yield op.writes[-1], op.signature.gives[-1].type._replace(array=_bytes(nbytes))
+
+
+def _bytes(count: int) -> Array:
+    return Array((count,), "uint8", 1)

@@ -1,0 +1,166 @@
+"""Checks the types of weights, gradients and statistics, from a device's state up to the update.
+
+Each collective is applied to its operand's type by its primitive's typing rule. Kernels and updates
+must then find the types that they declare. A gradient is also linear: it is converted exactly once,
+so that no term is lost or counted twice.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NoReturn
+
+from piper.ir.instructions import Allocate, Collective, Compute, Free, Instruction, Program, Update
+from piper.ir.mesh import Spans, groups
+from piper.ir.primitives import AllReduce, Transfer, TypeMismatch
+from piper.ir.signatures import Declared, gradient_of
+from piper.ir.types import Partial, Type, axes_where, lie_alike
+from piper.util import printing
+from piper.verifier.deadlock import Meeting
+from piper.verifier.refusal import refuse
+
+
+def check_parameters(programs: Sequence[Program], meetings: Iterable[Meeting]) -> None:
+    """Raises `PlanError` if a gather or a reduction is missing, repeated or out of place."""
+    checkers = {program.devices: _Checker(program) for program in programs}
+    for meeting in meetings:
+        for program, instruction in meeting:
+            checkers[program.devices].follow(instruction)
+
+
+class _Checker:
+    """The values of one mesh."""
+
+    instruction: Instruction
+
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.values: dict[str, Declared] = dict(program.state)
+        """Those that hold something. A buffer is missing before it is filled, and after it is spent."""
+        self.unconverted: dict[str, None] = {}
+        """The values with terms of a gradient that a collective has yet to pass on."""
+        self.allocated: dict[str, Declared] = {}
+
+    def fail(self, problem: str) -> NoReturn:
+        refuse(self.program, self.instruction, problem)
+
+    def follow(self, instruction: Instruction) -> None:
+        self.instruction = instruction
+        match instruction:
+            case Allocate(value=name, buffer=buffer):
+                self.allocated[name] = buffer.holds
+                if buffer.role != "weights":  # zeros are of any type
+                    self.values[name] = buffer.holds
+                if buffer.role == "gradients":
+                    self.unconverted[name] = None
+            case Compute():
+                self.compute(instruction)
+            case Collective(like=None):
+                self.convert(instruction)
+            case Update():
+                self.update(instruction)
+            case Free(values=names):
+                for name in self.unconverted.keys() & names:
+                    self.fail(f"{name} is freed before it has served, as no reduce-scatter sums it")
+
+    def lent(self, names: Iterable[str]) -> dict[frozenset[str], str]:
+        """The names of these buffers, by what they are for."""
+        return {self.allocated[name].terms: name for name in names if name in self.allocated}
+
+    def compute(self, kernel: Compute) -> None:
+        borrowed = self.lent(kernel.borrows)
+        for wanted in kernel.signature.uses:
+            name = borrowed.get(wanted.terms) or self.stored(wanted)
+            if name not in self.values or not lie_alike(self.values[name].type, wanted.type):
+                self.fail(f"{name} has not been gathered, as no all-gather fills it")
+        changed = self.lent(kernel.changes)
+        for term in kernel.signature.adds_to:
+            name = changed.get(term.terms, min(term.terms))
+            if name not in self.values or not lie_alike(self.values[name].type, term.type):
+                self.fail(f"{name} has already been reduced, or does not exist yet")
+
+    def stored(self, wanted: Declared) -> str:
+        """The name of a weight's shard in the device's state."""
+        names = (name for name, held in self.program.state.items() if held.terms == wanted.terms)
+        return next(names, min(wanted.terms))
+
+    def convert(self, collective: Collective) -> None:
+        memory = [*collective.changes, *map(gradient_of, collective.gradients)]
+        sources = collective.reads[0] if collective.reads else memory
+        for name in sources:
+            if name not in self.values:
+                self.fail(f"{name} is reduced twice, or does not exist yet")
+        operands = [self.values[name] for name in sources]
+        results = [self.result(collective, operand) for operand in operands]
+        is_gradient = any(axes_where(operand.type, Partial) for operand in operands) or any(
+            name in self.unconverted for name in sources
+        )
+        for name in sources if is_gradient else ():
+            del self.values[name]
+            self.unconverted.pop(name, None)
+
+        if collective.writes:
+            terms = frozenset(term for result in results for term in result.terms)
+            self.values[collective.writes[0]] = Declared(terms, results[0].type)
+            if is_gradient:
+                self.unconverted[collective.writes[0]] = None
+        elif collective.accumulates:
+            [name], [result] = memory, results
+            if name not in self.values or not lie_alike(self.values[name].type, result.type):
+                self.fail(f"{name} has already been reduced, or does not exist yet")
+        else:
+            self.deliver(memory, results)
+
+    def deliver(self, memory: Sequence[str], results: Sequence[Declared]) -> None:
+        """Fills `memory`. Whole gradients that travelled as one value become several again."""
+        terms = frozenset(term for result in results for term in result.terms)
+        for name in memory:
+            if name in self.values:
+                self.fail(f"{name} has been filled already")
+            own = self.allocated[name].terms if name in self.allocated else frozenset([name])
+            if not own <= terms:
+                self.fail(f"{name} would be filled with {min(terms)}")
+            self.values[name] = Declared(own, results[0].type)
+
+    def result(self, collective: Collective, operand: Declared) -> Declared:
+        conversion, name = collective.conversion, min(operand.terms)
+        primitive = conversion.primitive
+        assert not isinstance(primitive, Transfer)
+        is_whole_mesh = conversion.mesh == operand.type.mesh
+        is_within = all(span.extent <= len(self.program.devices) for span in primitive.axes)
+        if not (is_whole_mesh or (is_within and conversion.mesh == self.program.devices)):
+            self.fail(f"{name} does not lie on {printing.devices(conversion.mesh)}")
+        try:
+            return Declared(operand.terms, conversion.result(operand.type))
+        except TypeMismatch as mismatch:
+            if isinstance(primitive, AllReduce):
+                self.fail(f"{name} {self.wrong_terms(operand.type, primitive.axes)}")
+            self.fail(str(mismatch))
+
+    def update(self, update: Update) -> None:
+        if self.unconverted:
+            self.fail(f"no reduce-scatter has summed {printing.some(list(self.unconverted))}")
+        borrowed, signature = self.lent(update.borrows), update.signature
+        for wanted in (*signature.takes, *signature.uses):
+            name = borrowed.get(wanted.terms, min(wanted.terms))
+            if name not in self.values:
+                self.fail(f"{name} does not exist yet")
+            if not lie_alike(given := self.values[name].type, wanted.type):
+                self.fail(f"{min(wanted.terms)} {self.wrong_terms(given, ())}")
+        self.values.update(zip(update.writes, signature.gives, strict=True))
+
+    def wrong_terms(self, given: Type, summed: Spans) -> str:
+        """What is wrong with a sum of `given` along `summed`, in terms of one device."""
+        if not (partial := axes_where(given, Partial)):
+            return "is reduced twice" if summed else f"is {given}, which its update does not take"
+        device = self.program.devices[0]
+        wanted, added = (_group_of(device, given, axes) for axes in (partial, summed))
+        if lacking := sorted(wanted - added):
+            return (
+                f"on device {device} lacks the terms of {printing.devices(lacking)}, as no "
+                "all-reduce adds them"
+            )
+        foreign = printing.devices(sorted(added - wanted))
+        return f"on device {device} has terms of {foreign}, which do not belong to it"
+
+
+def _group_of(device: int, type_: Type, axes: Spans) -> set[int]:
+    return set(next(group for group in groups(type_.mesh, axes) if device in group))
