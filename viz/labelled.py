@@ -18,7 +18,7 @@ from piper.viz.palette import spoken
 Timelines = Timeline | Comparison | Mapping[str, "Timelines"] | Sequence["Timelines"]
 
 
-class Shown(NamedTuple):
+class LabelledTimeline(NamedTuple):
     label: str
     timeline: Timeline
     offset: float = 0.0
@@ -29,23 +29,26 @@ class Shown(NamedTuple):
         return self.offset + self.timeline.step_time
 
 
-def flattened(given: object) -> list[Shown]:
+def flattened(given: object) -> list[LabelledTimeline]:
     """The values of a mapping lie side by side, and the items of a list one after another."""
     check_printable(given, PiperError)
     return _flattened(given, "")
 
 
-def _flattened(given: object, name: str) -> list[Shown]:
+def _flattened(given: object, name: str) -> list[LabelledTimeline]:
     if isinstance(given, Timeline):
-        return [Shown(name or data_of(given).label, given)]
+        return [LabelledTimeline(name or data_of(given).label, given)]
     if isinstance(given, Comparison):
         both = {"predicted": given.predicted, "actual": given.actual}
-        return [Shown(f"{name} {label}".strip(), each, 0.0, given) for label, each in both.items()]
+        return [
+            LabelledTimeline(f"{name} {label}".strip(), each, 0.0, given)
+            for label, each in both.items()
+        ]
     if isinstance(given, Mapping) and given:
         named = ((f"{name} {key}".strip(), value) for key, value in given.items())
         return [each for label, value in named for each in _flattened(value, label)]
     if isinstance(given, list | tuple) and given:
-        found, start = list[Shown](), 0.0
+        found, start = list[LabelledTimeline](), 0.0
         for step in given:
             own = [each._replace(offset=each.offset + start) for each in _flattened(step, name)]
             found, start = found + own, max(each.end for each in own)
@@ -57,7 +60,7 @@ def _flattened(given: object, name: str) -> list[Shown]:
     )
 
 
-def numbered(shown: Sequence[Shown]) -> list[Shown]:
+def numbered(shown: Sequence[LabelledTimeline]) -> list[LabelledTimeline]:
     """For views in which the steps of a list do not share a track."""
     totals, counts = Counter(each.label for each in shown), defaultdict[str, Iterator[int]](count)
     return [

@@ -23,7 +23,7 @@ from piper.viz import palette
 from piper.viz.charts.schedule_chart import Chart, chart
 from piper.viz.graphviz import dot, pictures
 from piper.viz.graphviz.pictures import Picture, dag
-from piper.viz.labelled import Shown, diagnosis, flattened, group_name, waiting
+from piper.viz.labelled import LabelledTimeline, diagnosis, flattened, group_name, waiting
 from piper.viz.perfetto import handover
 from piper.viz.perfetto.traces import encoded
 from piper.viz.plots import Plot, plot
@@ -103,7 +103,7 @@ def _hovering(svg: str) -> str:
     )
 
 
-def _budget(shown: Shown, longest: float) -> str:
+def _budget(shown: LabelledTimeline, longest: float) -> str:
     """A bar of the mean device's step."""
     timeline = shown.timeline
     parts = {
@@ -121,12 +121,12 @@ def _budget(shown: Shown, longest: float) -> str:
     return f'<div style="margin-top:4px">{said}</div><div style="display:flex;max-width:944px">{bar}</div>'
 
 
-def _budgets(shown: Sequence[Shown]) -> str:
+def _budgets(shown: Sequence[LabelledTimeline]) -> str:
     longest = max(each.timeline.step_time for each in shown) or 1.0
     return "".join(_budget(each, longest) for each in shown)
 
 
-def _button(shown: Sequence[Shown]) -> str:
+def _button(shown: Sequence[LabelledTimeline]) -> str:
     timelines = [each.timeline for each in shown]
     slices = sum(
         len(each.kernels) + sum(len(row.nodes) for row in data_of(each).rows) for each in timelines

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from piper.cli import commands
-from piper.cli.setting import Framework
+from piper.cli.options import Framework
 from piper.errors import PiperError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)

@@ -13,8 +13,8 @@ from typing import Annotated, Any
 import typer
 
 import piper
-from piper.cli.models import Subject
-from piper.cli.setting import STRATEGY, Report, Setting, command
+from piper.cli.models import ModelAndData
+from piper.cli.options import STRATEGY, CommonOptions, Report, command
 from piper.errors import PiperError
 from piper.graph import ir_of
 from piper.plan import programs_of
@@ -50,7 +50,7 @@ Outputs = Annotated[
 
 @command
 def plan(
-    setting: Setting,
+    setting: CommonOptions,
     instructions: Annotated[bool, typer.Option("--instructions", help="List them.")] = False,
     out: Annotated[
         list[Path] | None, typer.Option(help="The DAG as .svg, .pdf, .png or .dot. Repeatable.")
@@ -78,7 +78,7 @@ def plan(
 
 @command
 def simulate(
-    setting: Setting,
+    setting: CommonOptions,
     costs: Costs = None,
     out: Outputs = None,
 ) -> Report:
@@ -93,7 +93,7 @@ def simulate(
 
 @functools.partial(command, hidden=STRATEGY)
 def search(
-    setting: Setting,
+    setting: CommonOptions,
     devices: Annotated[int, typer.Option(min=1, help="How many to use.")] = 8,
     costs: Annotated[
         str, typer.Option(help="h100, a100, or a file from profile --save-costs.")
@@ -127,7 +127,7 @@ def search(
 
 @command
 def run(
-    setting: Setting,
+    setting: CommonOptions,
     steps: Annotated[int, typer.Option(min=1, help="At most so many.")] = 10,
     device: Device = "auto",
     compile_kernels: Compiles = False,
@@ -160,7 +160,7 @@ def run(
 
 @command
 def profile(
-    setting: Setting,
+    setting: CommonOptions,
     steps: Annotated[int, typer.Option(min=1, help="To calibrate on, and to record.")] = 5,
     device: Device = "auto",
     compile_kernels: Compiles = False,
@@ -227,7 +227,7 @@ def open_trace(
         offer.wait()
 
 
-def _batches(subject: Subject) -> Iterator[Any]:
+def _batches(subject: ModelAndData) -> Iterator[Any]:
     if subject.batches is None:
         model: Any = ir_of(subject.graph).model
         return itertools.repeat(model.example.given.build())
@@ -258,7 +258,7 @@ def _check_outputs(paths: Sequence[Path] | None, suffixes: tuple[str, ...]) -> N
             raise typer.BadParameter(wanted, param_hint="--out")
 
 
-def _show(setting: Setting, shown: Any, timeline: "piper.Timeline") -> None:
+def _show(setting: CommonOptions, shown: Any, timeline: "piper.Timeline") -> None:
     from piper.viz.labelled import diagnosis
 
     if not setting.json:
@@ -266,7 +266,7 @@ def _show(setting: Setting, shown: Any, timeline: "piper.Timeline") -> None:
 
 
 def _write(
-    setting: Setting, paths: Sequence[Path] | None, shown: Any, timeline: "piper.Timeline"
+    setting: CommonOptions, paths: Sequence[Path] | None, shown: Any, timeline: "piper.Timeline"
 ) -> list[str]:
     def write(path: Path) -> Path:
         if path.name.lower().endswith(_TRACES):
@@ -277,7 +277,7 @@ def _write(
     return _told(setting, list(map(write, paths or ())))
 
 
-def _told(setting: Setting, paths: Sequence[Path]) -> list[str]:
+def _told(setting: CommonOptions, paths: Sequence[Path]) -> list[str]:
     for path in paths:
         setting.say(f"Wrote {path}")
     return list(map(str, paths))

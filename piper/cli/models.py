@@ -25,15 +25,17 @@ LEARNING_RATE = 3e-3
 MOST_TOKENS = 2**28
 
 
-class Subject(NamedTuple):
+class ModelAndData(NamedTuple):
     graph: "piper.Graph"
     batches: Iterable[Any] | None = None
     """Without any, each step is on the example batch."""
 
 
-def built_in(name: str, framework: str, layers: int | None, rows: int, trains: bool) -> Subject:
+def built_in(
+    name: str, framework: str, layers: int | None, rows: int, trains: bool
+) -> ModelAndData:
     if name == "synthetic":
-        return Subject(piper.synthetic(layers or 16, 2**20, 2**19, 2**16, weight_bytes=2**20))
+        return ModelAndData(piper.synthetic(layers or 16, 2**20, 2**19, 2**16, weight_bytes=2**20))
     import numpy as np
     import torch
 
@@ -55,7 +57,7 @@ def built_in(name: str, framework: str, layers: int | None, rows: int, trains: b
         return {"tokens": text[:, :-1], "targets": text[:, 1:]}
 
     graph = transformer(shape, framework, batch(), has_values=trains)
-    return Subject(graph, (batch() for _ in itertools.count()))
+    return ModelAndData(graph, (batch() for _ in itertools.count()))
 
 
 def transformer(
@@ -86,7 +88,7 @@ def transformer(
     return piper.capture(function, weights, batch, optimizer=optax.adamw(LEARNING_RATE))
 
 
-def from_file(reference: str) -> Subject:
+def from_file(reference: str) -> ModelAndData:
     """`reference` is file.py:function."""
     file, _, name = reference.rpartition(":")
     if not os.path.isfile(file):
@@ -111,9 +113,9 @@ def from_file(reference: str) -> Subject:
         raise PiperError(f"{reference} is called with no arguments, but is {error}.") from None
     match returned := defined[name]():
         case piper.Graph():
-            return Subject(returned)
+            return ModelAndData(returned)
         case (piper.Graph() as graph, Iterable() as batches) if not hasattr(batches, "keys"):
-            return Subject(graph, batches)
+            return ModelAndData(graph, batches)
     raise PiperError(
         f"{reference} returned {type(returned).__name__}.\n"
         "Return a graph from piper.capture, or that graph and an iterable of batches."

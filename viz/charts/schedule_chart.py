@@ -21,7 +21,14 @@ from piper.viz.charts import cells
 from piper.viz.charts.cells import Cell
 from piper.viz.charts.text import lettered
 from piper.viz.drawing import PAGE_INK, Box, Drawing, Line, Text, text_width, ticks
-from piper.viz.labelled import Shown, Timelines, flattened, group_name, headline, numbered
+from piper.viz.labelled import (
+    LabelledTimeline,
+    Timelines,
+    flattened,
+    group_name,
+    headline,
+    numbered,
+)
 
 FORMATS = ("svg", "pdf", "png", "txt")
 _ROW, _STRIP, _MEMORY = 22, 4, 56
@@ -32,7 +39,7 @@ _PAIR, _OTHERS = "overlapped pair", "total of each other device"
 class Chart(Displayed):
     """It shows itself in a notebook, prints as text, and saves as a file."""
 
-    _shown: Sequence[Shown]
+    _shown: Sequence[LabelledTimeline]
     _devices: Sequence[int] | None
     _memory: bool
     _critical_path: bool
@@ -122,7 +129,7 @@ class _Layout:
     def _x(self, seconds: float) -> float:
         return self._left + seconds / self._seconds * self._columns
 
-    def _panel(self, shown: Shown, rows: Sequence[tuple[Row, list[int]]]) -> None:
+    def _panel(self, shown: LabelledTimeline, rows: Sequence[tuple[Row, list[int]]]) -> None:
         timeline, label = shown.timeline, palette.printable(shown.label, 60)
         about = headline(timeline)
         if self._chart._devices is None and len(rows) < len(data_of(timeline).rows):

@@ -7,7 +7,7 @@ from piper.timelines.timeline import data_of
 from piper.util import printing
 from piper.viz.charts import cells
 from piper.viz.charts.cells import Cell
-from piper.viz.labelled import Shown, group_name, headline
+from piper.viz.labelled import LabelledTimeline, group_name, headline
 from piper.viz.palette import printable
 
 _FILLS = {"F": "░", "B": "▓", "BI": "▓", "BW": "▒", "update": "U"}
@@ -25,7 +25,7 @@ _LEGEND = {
 
 
 def lettered(
-    shown: Sequence[Shown], devices: Sequence[int] | None, memory: bool, width: int
+    shown: Sequence[LabelledTimeline], devices: Sequence[int] | None, memory: bool, width: int
 ) -> str:
     seconds = max(each.timeline.step_time for each in shown) or 1.0
     rows = [cells.chosen_rows(each.timeline, devices) for each in shown]

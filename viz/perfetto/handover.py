@@ -41,7 +41,7 @@ def button(trace: bytes, title: str, style: str) -> str:
     )
 
 
-class Offer:
+class TraceServer:
     """A server for one file. Its address holds a secret, as other users can reach loopback too."""
 
     def __init__(self, data: bytes, name: str, port: int) -> None:
@@ -86,9 +86,9 @@ class Offer:
 
 
 @contextmanager
-def offering(data: bytes, name: str, port: int = PORT) -> Iterator[Offer]:
+def offering(data: bytes, name: str, port: int = PORT) -> Iterator[TraceServer]:
     try:
-        offer = Offer(data, name, port)
+        offer = TraceServer(data, name, port)
     except OSError as error:
         raise PiperError(
             f"Cannot listen on port {port}: {error.strerror}.\n"

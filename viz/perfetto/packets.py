@@ -43,7 +43,7 @@ def _encodable(text: str) -> str:
     return text.encode(errors="replace").decode()
 
 
-class Packets:
+class PacketWriter:
     def __init__(self) -> None:
         self.ids = count(1)
         self._chunks: list[bytes] = []
@@ -152,11 +152,11 @@ class Packets:
         return b"".join([*self._chunks, self._trace.SerializeToString()])
 
 
-class Lanes:
+class TrackPool:
     """Tracks of one name. Perfetto silently swaps the ends of slices that overlap on a track, so those
     get another, which its interface shows together with the first."""
 
-    def __init__(self, packets: Packets, name: str, parent: int) -> None:
+    def __init__(self, packets: PacketWriter, name: str, parent: int) -> None:
         self._packets, self._name, self._parent = packets, name, parent
         self._free = {packets.track(name, parent): 0}
 

@@ -18,7 +18,7 @@ from piper.util import io
 from piper.util.limits import bulk
 from piper.util.progress import announced
 from piper.viz.labelled import (
-    Shown,
+    LabelledTimeline,
     Timelines,
     alike,
     diagnosis,
@@ -27,7 +27,7 @@ from piper.viz.labelled import (
     headline,
     waiting,
 )
-from piper.viz.perfetto.packets import Lanes, Packets, Value, fragment, nanoseconds
+from piper.viz.perfetto.packets import PacketWriter, TrackPool, Value, fragment, nanoseconds
 
 LEAST_OVERHEAD = 1e-3
 """As a share of the step. Some lies between any two kernels, and would hide the other waits."""
@@ -46,15 +46,15 @@ def to_perfetto(timelines: Timelines, path: str | os.PathLike[str]) -> Path:
 
 @bulk
 @announced("writing the trace")
-def encoded(shown: Sequence[Shown]) -> bytes:
-    packets, groups = Packets(), alike([each.timeline for each in shown])
+def encoded(shown: Sequence[LabelledTimeline]) -> bytes:
+    packets, groups = PacketWriter(), alike([each.timeline for each in shown])
     first_of = {device: group[0] for group in groups for device in group}
     sources = [_Source(packets, each, first_of) for each in shown]
     labels = list(dict.fromkeys(each.label for each in shown))
 
-    def lanes(name: str, parent: int, among: Iterable[_Source]) -> dict[str, Lanes]:
+    def lanes(name: str, parent: int, among: Iterable[_Source]) -> dict[str, TrackPool]:
         present = {source.label for source in among}
-        return {at: Lanes(packets, f"{name}, {at}", parent) for at in labels if at in present}
+        return {at: TrackPool(packets, f"{name}, {at}", parent) for at in labels if at in present}
 
     root = packets.track("Piper", None)
     steps = lanes("step", root, sources)
@@ -67,7 +67,7 @@ def encoded(shown: Sequence[Shown]) -> bytes:
         own = {source: source.streams(device) for source in present}
         computing = {name for each in own.values() for name, computes in each.items() if computes}
         others = {name for each in own.values() for name in each} - computing
-        tracks: dict[str | None, dict[str, Lanes]] = {}
+        tracks: dict[str | None, dict[str, TrackPool]] = {}
         for name in (
             *sorted(computing, key=lambda n: (n != COMPUTE_STREAM, n)),
             None,
@@ -84,7 +84,7 @@ def encoded(shown: Sequence[Shown]) -> bytes:
     return packets.finish()
 
 
-def _counters(packets: Packets, group: int, device: int, sources: Sequence["_Source"]) -> None:
+def _counters(packets: PacketWriter, group: int, device: int, sources: Sequence["_Source"]) -> None:
     """The total of memory, then NVML's readings, then in a group of their own the categories."""
     found: dict[tuple[int, str], dict[str, list[Counter]]] = defaultdict(lambda: defaultdict(list))
     for source in sources:
@@ -111,7 +111,9 @@ def _counters(packets: Packets, group: int, device: int, sources: Sequence["_Sou
 class _Source:
     """Writes one timeline."""
 
-    def __init__(self, packets: Packets, shown: Shown, first_of: Mapping[int, int]) -> None:
+    def __init__(
+        self, packets: PacketWriter, shown: LabelledTimeline, first_of: Mapping[int, int]
+    ) -> None:
         self.label, self.timeline, self.offset = shown.label, shown.timeline, shown.offset
         self._packets, self._first_of, self.findings = (
             packets,
@@ -147,7 +149,7 @@ class _Source:
             found[name] = found.get(name, False) or kind in ("compute", "update")
         return found
 
-    def overview(self, step: Lanes, path: Lanes | None) -> None:
+    def overview(self, step: TrackPool, path: TrackPool | None) -> None:
         packets, timeline = self._packets, self.timeline
         about: dict[str, Value] = {"timeline": self.label, "summary": headline(timeline)}
         about |= {f"{waiting(cause)} (s)": seconds for cause, seconds in timeline.idle.items()}
@@ -164,7 +166,7 @@ class _Source:
             details += packets.arguments([("node", event.node)])
             path.slice(self.time(event.start), self.time(event.end), details)
 
-    def slices(self, device: int, tracks: Mapping[str | None, Lanes]) -> None:
+    def slices(self, device: int, tracks: Mapping[str | None, TrackPool]) -> None:
         packets, row, place = (
             self._packets,
             data_of(self.timeline).row_of[device],

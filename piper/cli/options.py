@@ -41,7 +41,7 @@ def _strategy(help: str, *names: str, **more: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Setting:
+class CommonOptions:
     model: Annotated[
         str, typer.Argument(help=f"file.py:function, or one of {', '.join(models.NAMES)}.")
     ]
@@ -87,7 +87,7 @@ class Setting:
         if self.schedule and self.schedule not in (names := (*piper.schedules.NAMES, "auto")):
             raise typer.BadParameter(f"choose one of {', '.join(names)}.", param_hint="--schedule")
 
-    def subject(self, trains: bool, pieces: int = 1) -> models.Subject:
+    def subject(self, trains: bool, pieces: int = 1) -> models.ModelAndData:
         if ":" in self.model:
             return models.from_file(self.model)
         pieces *= (self.dp or 1) * (self.microbatches or 1)
@@ -137,15 +137,17 @@ def _writable(text: str) -> str:
 
 
 def command(function: Callable[..., Report], hidden: Sequence[str] = ()) -> Callable[..., None]:
-    """Puts the fields of `Setting` in the place of the function's first parameter, but for `hidden`."""
+    """Puts the fields of `CommonOptions` in the place of the function's first parameter, but for `hidden`."""
     shared = {
-        n: each for n, each in inspect.signature(Setting).parameters.items() if n not in hidden
+        n: each
+        for n, each in inspect.signature(CommonOptions).parameters.items()
+        if n not in hidden
     }
     own = list(inspect.signature(function).parameters.values())[1:]
 
     @functools.wraps(function)
     def run(**given: Any) -> None:
-        setting = Setting(**{name: given.pop(name) for name in shared})
+        setting = CommonOptions(**{name: given.pop(name) for name in shared})
         try:
             with _output_as_errors() if setting.json else nullcontext():
                 report = function(setting, **given)
