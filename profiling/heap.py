@@ -9,6 +9,8 @@ _FIELDS = "arena ordblks smblks hblks hblkhd usmblks fsmblks uordblks fordblks k
 
 
 class _Info(ctypes.Structure):
+    """glibc's `struct mallinfo2`."""
+
     _fields_ = tuple((name, ctypes.c_size_t) for name in _FIELDS.split())
 
 
@@ -19,24 +21,28 @@ if _mallinfo:
 
 
 def in_use() -> int | None:
-    """None with another C library."""
-    return (info := _mallinfo()).uordblks + info.hblkhd if _mallinfo else None
+    """Returns the bytes that are allocated now, or None with another C library than glibc."""
+    if not _mallinfo:
+        return None
+    info = _mallinfo()
+    return int(info.uordblks + info.hblkhd)
 
 
 @contextmanager
 def watching(interval: float = 2e-4) -> Iterator[Callable[[], int]]:
     """Gives a function for the most that was in use within the block. glibc keeps no such mark."""
-    most, stopped = [in_use() or 0], threading.Event()
+    most, stopped = in_use() or 0, threading.Event()
 
     def poll() -> None:
+        nonlocal most
         while not stopped.wait(interval):
-            most[0] = max(most[0], in_use() or 0)
+            most = max(most, in_use() or 0)
 
     thread = threading.Thread(target=poll, daemon=True)
     thread.start()
     try:
-        yield lambda: most[0]
+        yield lambda: most
     finally:
-        most[0] = max(most[0], in_use() or 0)
+        most = max(most, in_use() or 0)
         stopped.set()
         thread.join()

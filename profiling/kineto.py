@@ -27,17 +27,17 @@ def attribute(events: Sequence[TraceEvent], prefix: str, on_gpu: bool) -> list[K
     on whichever thread. Kineto's own annotations of the GPU would give NCCL's kernels to NCCL's ranges.
     Kineto keeps no launch for the CUDA graphs of XLA, so their kernels get no node here.
     """
-    spans = [each for each in events if each.get("ph") == "X"]
-    marked = (each for each in spans if each.get("cat") == "user_annotation")
-    ranges = Ranges(each for each in marked if each["name"].startswith(prefix))
-    found = []
+    spans = [event for event in events if event.get("ph") == "X"]
+    marked = (event for event in spans if event.get("cat") == "user_annotation")
+    ranges = Ranges(event for event in marked if event["name"].startswith(prefix))
+    attributed = []
     for event, launched in kernels(spans) if on_gpu else operators(spans):
         start, end = event["ts"] / 1e6, (event["ts"] + event["dur"]) / 1e6
         if launched is None:
-            found.append(KinetoEvent(event["name"], NO_NODE, start, end))
+            attributed.append(KinetoEvent(event["name"], NO_NODE, start, end))
         elif name := ranges.innermost(launched):
-            found.append(KinetoEvent(event["name"], name.removeprefix(prefix), start, end))
-    return sorted(found, key=lambda record: record.start)
+            attributed.append(KinetoEvent(event["name"], name.removeprefix(prefix), start, end))
+    return sorted(attributed, key=lambda record: record.start)
 
 
 def attribute_by_time(
@@ -49,28 +49,30 @@ def attribute_by_time(
     enclose one, it belongs to that which ends first: XLA runs one at a time.
     """
     by_end = sorted(computing, key=lambda stamp: stamp.end)
-    found = []
+    attributed = []
     for record in records:
         if record.node != NO_NODE:
-            found.append(record)
+            attributed.append(record)
             continue
         middle = (record.start + record.end) / 2
         unfinished = by_end[bisect.bisect_left(by_end, middle, key=lambda stamp: stamp.end) :]
         if running := next((stamp for stamp in unfinished if stamp.start <= middle), None):
-            found.append(record._replace(node=running.node))
-    return found
+            attributed.append(record._replace(node=running.node))
+    return attributed
 
 
 def marking(node: str) -> AbstractContextManager[Any]:
+    """Returns a context in which all that is launched is attributed to this node."""
     context: AbstractContextManager[Any] = torch.profiler.record_function(PREFIX + node)
     return context
 
 
 @contextmanager
 def recording(on_gpu: bool) -> Iterator[list[KinetoEvent]]:
-    """The list is filled when the block ends, with times by `time.perf_counter`.
+    """Runs `torch.profiler` during the block, and gives a list of what it sees.
 
-    It stays empty if CUPTI gives nothing, as when another profiler holds it.
+    The list is filled when the block ends, with times by `time.perf_counter`. It stays empty if
+    CUPTI gives nothing, as when another profiler holds it.
     """
     kinds, records = torch.profiler.ProfilerActivity, list[KinetoEvent]()
     activities = [kinds.CPU, kinds.CUDA] if on_gpu else [kinds.CPU]
@@ -83,10 +85,13 @@ def recording(on_gpu: bool) -> Iterator[list[KinetoEvent]]:
                 anchored = time.perf_counter()
         yield records
     with tempfile.TemporaryDirectory(prefix="piper-") as folder:
-        profile.export_chrome_trace(str(path := Path(folder) / "trace.json"))
+        path = Path(folder) / "trace.json"
+        profile.export_chrome_trace(str(path))
         events = json.loads(path.read_bytes().decode(errors="replace"))["traceEvents"]
     anchors = (e for e in events if e.get("name") == _ANCHOR and e.get("cat") == "user_annotation")
-    if middles := [each["ts"] + each["dur"] / 2 for each in anchors]:
+    if middles := [event["ts"] + event["dur"] / 2 for event in anchors]:
         shift = anchored - max(middles) / 1e6
-        found = attribute(events, PREFIX, on_gpu)
-        records += (each._replace(start=each.start + shift, end=each.end + shift) for each in found)
+        attributed = attribute(events, PREFIX, on_gpu)
+        records += (
+            event._replace(start=event.start + shift, end=event.end + shift) for event in attributed
+        )

@@ -24,6 +24,8 @@ _COUNTERS: dict[str, Callable[[Any], float]] = {
 
 
 class Counters:
+    """Samples NVML's counters for one GPU. With no UUID or no driver, it samples nothing."""
+
     def __init__(self, uuid: str | None) -> None:
         """NVML's own numbers for GPUs ignore CUDA_VISIBLE_DEVICES, so this goes by the UUID."""
         self._gpu = None
@@ -35,6 +37,7 @@ class Counters:
 
     @contextmanager
     def sampling(self) -> Iterator[Samples]:
+        """Gives samples to which a thread adds until the block ends."""
         samples: Samples = defaultdict(list)
         if self._gpu is None:
             yield samples

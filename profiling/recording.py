@@ -35,18 +35,20 @@ class KinetoEvent(NamedTuple):
 
 
 class MemorySample(NamedTuple):
-    """Bytes by category while a node ran, or with no node after the step."""
+    """A device's bytes by category while a node ran, or with no node after the step."""
 
     node: str | None
     held: Mapping[str, int]
 
 
 class StepRecording(NamedTuple):
+    """All that one worker measured in one step, with times by its host's `time.perf_counter`."""
+
     start: float
     stamps: Sequence[Stamp]
-    counts: Sequence[MemorySample] = ()
-    records: Sequence[KinetoEvent] = ()
-    samples: Mapping[str, Sequence[tuple[float, float]]] = {}
+    memory: Sequence[MemorySample] = ()
+    kernels: Sequence[KinetoEvent] = ()
+    counters: Mapping[str, Sequence[tuple[float, float]]] = {}
     host: Mapping[str, float] = {}
     """By node: the host's seconds for starting communication, or for upkeep before a kernel."""
 
@@ -54,16 +56,20 @@ class StepRecording(NamedTuple):
 def timeline_of(
     plan: Plan, recordings: Mapping[int, StepRecording], offsets: Mapping[int, float], kind: str
 ) -> Timeline:
-    """`offsets` say how far each device's clock is ahead.
+    """Joins the recordings of "cpu" or "cuda" devices. `offsets` say how far each one's clock is
+    ahead.
 
-    Communication starts when its last participant has issued it and has finished what came before it
-    in the lane. On GPUs, their earlier launches must be as far too. Until then it only waits.
+    Communication starts when its last participant has issued it and has finished what came before
+    it in the lane. On GPUs, their earlier launches must be as far too. Until then it only waits.
     """
     graph = plan.graph
-    replicas = {d: at for program in programs_of(plan) for at, d in enumerate(program.devices)}
+    replicas = {
+        d: replica for program in programs_of(plan) for replica, d in enumerate(program.devices)
+    }
     first = min(recording.start - offsets[device] for device, recording in recordings.items())
 
     def meeting(id: str, device: int) -> tuple[str, int]:
+        """Returns a key that is equal for the devices that do this communication together."""
         groups = ir_of(graph).dag.actions[id].groups
         return id, next((group[0] for group in groups if device in group), replicas[device])
 
@@ -94,13 +100,14 @@ def timeline_of(
                 details.waits[device, id] = max(0.0, start - (issued - zero))
             spans[id] = Span(node, lane, start, end - zero)
         rows.append(([device], [replicas[device]], spans.values()))
-        memory |= {device: _memory(recording.counts, spans)} if recording.counts else {}
+        if recording.memory:
+            memory[device] = _memory(recording.memory, spans)
         details.host.update({(device, id): seconds for id, seconds in recording.host.items()})
         details.kernels.extend(
             KernelEvent(name, id, device, start - zero, end - zero)
-            for name, id, start, end in recording.records
+            for name, id, start, end in recording.kernels
         )
-        for name, samples in recording.samples.items():
+        for name, samples in recording.counters.items():
             times, values = np.array(samples).T
             details.counters.setdefault(device, {})[name] = Counter(times - zero, values)
     origin = Origin(plan, kind == "cpu", target="traced" if kind == "cpu" else "fused")
@@ -108,7 +115,7 @@ def timeline_of(
 
 
 def _ready(stamps: Sequence[Stamp], zero: float) -> dict[str, float]:
-    """By node: how long after `zero` it had been issued and its lane was free."""
+    """Returns for each node how long after `zero` it had been issued and its lane was free."""
     ready: dict[str, float] = {}
     free: dict[Lane, float] = {}
     for id, lane, issued, end in sorted(stamps, key=lambda stamp: stamp.start):
@@ -117,14 +124,19 @@ def _ready(stamps: Sequence[Stamp], zero: float) -> dict[str, float]:
     return ready
 
 
-def _memory(counts: Sequence[MemorySample], spans: Mapping[str, Span]) -> Memory:
-    """Between two kernels, a device holds what it does at the start of the second."""
+def _memory(samples: Sequence[MemorySample], spans: Mapping[str, Span]) -> Memory:
+    """Turns samples at kernels into memory over time.
+
+    Between two kernels, a device holds what it does at the start of the second.
+    """
     times, entries, since = [], [], 0.0
-    for node, held in counts:
+    for node, held in samples:
         times.append(since)
         entries.append({**held, "workspace": 0})
         if node:
             times.append(max(since, spans[node].start))
             entries.append(dict(held))
             since = max(times[-1], spans[node].end)
-    return Memory(times, {n: [each.get(n, 0) for each in entries] for n in (*CATEGORIES, "other")})
+    return Memory(
+        times, {n: [entry.get(n, 0) for entry in entries] for n in (*CATEGORIES, "other")}
+    )

@@ -19,6 +19,8 @@ _WIDE_FONTS = ("Noto Sans CJK JP", "Noto Sans CJK SC", "Arial Unicode MS", "Ping
 
 
 class Box(NamedTuple):
+    """A rectangle, from its top left corner. `hint` is its tooltip."""
+
     x: float
     y: float
     width: float
@@ -31,7 +33,7 @@ class Box(NamedTuple):
 
 
 class Text(NamedTuple):
-    """`y` is its baseline."""
+    """A line of text. `y` is its baseline."""
 
     x: float
     y: float
@@ -43,6 +45,8 @@ class Text(NamedTuple):
 
 
 class Line(NamedTuple):
+    """A line through points, or with `fill` a polygon. `hint` is its tooltip."""
+
     points: Sequence[tuple[float, float]]
     stroke: str | None = PAGE_INK
     width: float = 0.5
@@ -52,12 +56,12 @@ class Line(NamedTuple):
 
 
 def text_width(text: str, size: float = 11) -> float:
-    """Roughly, and rather too much."""
+    """Estimates the width of `text`, erring on the wide side."""
     return size * sum(0.56 if ord(character) < 0x2E80 else 1.0 for character in text)
 
 
 def ticks(end: float, most: int) -> list[float]:
-    """Round numbers from 0 on."""
+    """Returns round numbers from 0 to `end`, with at most `most` intervals between them."""
     unit = 10.0 ** math.floor(math.log10(end / most))
     step = unit * next(factor for factor in (1, 2, 5, 10, 20) if unit * factor >= end / most)
     return [count * step for count in range(int(end / step * (1 + 1e-9)) + 1)]
@@ -65,16 +69,18 @@ def ticks(end: float, most: int) -> list[float]:
 
 @dataclass
 class Drawing:
+    """A page of shapes, in points from its top left corner. Later shapes lie on top."""
+
     width: float
     height: float = 0.0
     shapes: list[Box | Text | Line] = field(default_factory=list)
 
     def svg(self, standalone: bool) -> str:
-        """A file has a white page of its own. In a notebook it takes the theme's."""
+        """Returns the SVG. A `standalone` one has a white page; in a notebook it takes the theme's."""
         size = f'viewBox="0 0 {self.width:g} {self.height:g}" width="{self.width:g}"'
         page = f'color="{INK}"' if standalone else 'style="max-width:100%;height:auto"'
         font = f'font-family="{",".join(_FONTS)},sans-serif"'
-        paper = '<rect width="100%" height="100%" fill="white"/>' * standalone
+        paper = '<rect width="100%" height="100%" fill="white"/>' if standalone else ""
         head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} height="{self.height:g}" {page} {font}>'
         return "".join([head, paper, *self._elements(), "</svg>"])
 
@@ -83,7 +89,9 @@ class Drawing:
             if isinstance(shape, Text):
                 x, y, text, size, anchor, colour, bold = shape
                 style = f'font-size="{size:g}" text-anchor="{anchor}" fill="{colour}"'
-                style += ' font-weight="bold"' * bold + ' pointer-events="none"'
+                if bold:
+                    style += ' font-weight="bold"'
+                style += ' pointer-events="none"'
                 yield f'<text x="{x:.1f}" y="{y:.1f}" {style}>{escape(printable(text))}</text>'
                 continue
             if isinstance(shape, Box):
@@ -93,16 +101,18 @@ class Drawing:
                 name, thickness = "polyline", shape.width
                 place = 'points="{}"'.format(" ".join(f"{x:.1f},{y:.1f}" for x, y in shape.points))
             style = f'fill="{shape.fill or "none"}"'
-            style += (
-                f' stroke="{shape.stroke}" stroke-width="{thickness:g}"' if shape.stroke else ""
-            )
-            style += f' opacity="{shape.opacity:g}"' if shape.opacity < 1 else ""
+            if shape.stroke:
+                style += f' stroke="{shape.stroke}" stroke-width="{thickness:g}"'
+            if shape.opacity < 1:
+                style += f' opacity="{shape.opacity:g}"'
             hint = "\n".join(escape(printable(line)) for line in shape.hint.split("\n"))
-            yield f"<{name} {place} {style}" + (
-                f"><title>{hint}</title></{name}>" if hint else "/>"
-            )
+            if hint:
+                yield f"<{name} {place} {style}><title>{hint}</title></{name}>"
+            else:
+                yield f"<{name} {place} {style}/>"
 
     def file(self, format_: str) -> bytes:
+        """Returns the contents of an svg, pdf or png file."""
         if format_ == "svg":
             return self.svg(standalone=True).encode()
         try:
@@ -139,8 +149,9 @@ class Drawing:
                 facecolor=ink(shape.fill), edgecolor=ink(shape.stroke), alpha=shape.opacity
             )
         axes.add_collection(PatchCollection(flat, match_original=True), autolim=False)
+        file = io.BytesIO()
         # Type 42 keeps text as text, and is what publishers accept.
         with matplotlib.rc_context({"pdf.fonttype": 42}), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")
-            figure.savefig(file := io.BytesIO(), format=format_, dpi=144)
+            figure.savefig(file, format=format_, dpi=144)
         return file.getvalue()

@@ -51,8 +51,9 @@ def to_pandas(things: Any) -> Any:
 
 
 def _frame(pandas: Any, records: Iterable[Record]) -> Any:
-    """A tag that some rows lack would turn into floats."""
-    frame = pandas.DataFrame(rows := list(records))
+    """Makes a frame in which whole numbers stay so, though some rows lack them, as with tags."""
+    rows = list(records)
+    frame = pandas.DataFrame(rows)
     for name in frame.columns[frame.isna().any()]:
         if all(type(row.get(name, 0)) is int for row in rows):
             frame[name] = pandas.array([row.get(name) for row in rows], dtype="Int64")
@@ -60,11 +61,11 @@ def _frame(pandas: Any, records: Iterable[Record]) -> Any:
 
 
 def _figures(timeline: Timeline) -> Record:
-    own: Record = {"devices": len(timeline.devices), "step_time": timeline.step_time}
-    own |= {"bubble": timeline.bubble, "span_bubble": timeline.span_bubble, "mfu": timeline.mfu}
-    own["peak_memory"] = max(timeline.peak_memory.values(), default=None)
-    own |= {waiting(cause): seconds for cause, seconds in timeline.idle.items()}
-    return own | data_of(timeline).overlap({*timeline.communication})._asdict()
+    record: Record = {"devices": len(timeline.devices), "step_time": timeline.step_time}
+    record |= {"bubble": timeline.bubble, "span_bubble": timeline.span_bubble, "mfu": timeline.mfu}
+    record["peak_memory"] = max(timeline.peak_memory.values(), default=None)
+    record |= {waiting(cause): seconds for cause, seconds in timeline.idle.items()}
+    return record | data_of(timeline).overlap({*timeline.communication})._asdict()
 
 
 def _compared(comparison: Comparison) -> Iterator[Record]:
@@ -78,6 +79,7 @@ def _compared(comparison: Comparison) -> Iterator[Record]:
 
 
 def _record(item: Any, **more: Any) -> Record:
+    """Returns the row for one item: its fields, then its tags and the leaves of its `aux`."""
     if isinstance(item, Event):
         names = ["name", "node", "device", "stream", "start", "end", "duration"]
         names += ["waited", "held", "held_behind"]
@@ -85,20 +87,24 @@ def _record(item: Any, **more: Any) -> Record:
         names = ["id", "name", "devices", "stream", "nbytes", "source"]
     elif dataclasses.is_dataclass(item):
         names = [field.name for field in dataclasses.fields(item)]
-    elif not (names := list(getattr(item, "_fields", ()))):
+    elif getattr(item, "_fields", ()):
+        names = list(item._fields)
+    else:
         raise PiperError(f"to_pandas cannot make a row of {type(item).__name__}.")
-    own = {name: getattr(item, name) for name in names} | more
-    if isinstance(timeline := own.pop("timeline", None), Timeline):
-        own["step_time"] = timeline.step_time
-    aux = own.pop("aux", None)
+    record = {name: getattr(item, name) for name in names} | more
+    timeline = record.pop("timeline", None)
+    if isinstance(timeline, Timeline):
+        record["step_time"] = timeline.step_time
+    aux = record.pop("aux", None)
     extra = {
         **getattr(item, "tags", {}),
         **dict(_metrics(aux, "" if isinstance(aux, Mapping) else "aux")),
     }
-    return own | {f"{name}_" if name in own else name: value for name, value in extra.items()}
+    return record | {f"{name}_" if name in record else name: value for name, value in extra.items()}
 
 
 def _metrics(aux: Any, path: str) -> Iterator[tuple[str, Any]]:
+    """Yields the leaves of `aux` under their dotted paths."""
     if isinstance(aux, Mapping | list | tuple):
         for key, value in aux.items() if isinstance(aux, Mapping) else enumerate(aux):
             yield from _metrics(value, f"{path}.{key}" if path else str(key))

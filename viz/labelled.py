@@ -1,8 +1,7 @@
 """What traces and charts are made from: timelines, each with a label and a place in time."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import count
+from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
@@ -19,6 +18,8 @@ Timelines = Timeline | Comparison | Mapping[str, "Timelines"] | Sequence["Timeli
 
 
 class LabelledTimeline(NamedTuple):
+    """A timeline as a view shows it: under a label, and starting at `offset` seconds."""
+
     label: str
     timeline: Timeline
     offset: float = 0.0
@@ -30,7 +31,10 @@ class LabelledTimeline(NamedTuple):
 
 
 def flattened(given: object) -> list[LabelledTimeline]:
-    """The values of a mapping lie side by side, and the items of a list one after another."""
+    """Lists the timelines in a nest of `Timelines`.
+
+    The values of a mapping lie side by side, and the items of a list one after another.
+    """
     check_printable(given, PiperError)
     return _flattened(given, "")
 
@@ -48,12 +52,16 @@ def _flattened(given: object, name: str) -> list[LabelledTimeline]:
         named = ((f"{name} {key}".strip(), value) for key, value in given.items())
         return [each for label, value in named for each in _flattened(value, label)]
     if isinstance(given, list | tuple) and given:
-        found, start = list[LabelledTimeline](), 0.0
+        steps: list[LabelledTimeline] = []
+        start = 0.0
         for step in given:
-            own = [each._replace(offset=each.offset + start) for each in _flattened(step, name)]
-            found, start = found + own, max(each.end for each in own)
-        return found
-    what = "an empty " * isinstance(given, Mapping | list | tuple) + type(given).__name__
+            shifted = [each._replace(offset=each.offset + start) for each in _flattened(step, name)]
+            steps += shifted
+            start = max(each.end for each in shifted)
+        return steps
+    what = type(given).__name__
+    if isinstance(given, Mapping | list | tuple):
+        what = f"an empty {what}"
     raise PiperError(
         f"Expected a timeline, a comparison, or a dict or list of them, not {what}.\n"
         "They come from simulate, run.step(batch, profile=True).timeline and compare."
@@ -61,21 +69,23 @@ def _flattened(given: object, name: str) -> list[LabelledTimeline]:
 
 
 def numbered(shown: Sequence[LabelledTimeline]) -> list[LabelledTimeline]:
-    """For views in which the steps of a list do not share a track."""
-    totals, counts = Counter(each.label for each in shown), defaultdict[str, Iterator[int]](count)
-    return [
-        each._replace(label=f"{each.label} {next(counts[each.label])}")
-        if totals[each.label] > 1
-        else each
-        for each in shown
-    ]
+    """Numbers the labels that repeat, for views in which the steps of a list do not share a track."""
+    totals, seen = Counter(labelled.label for labelled in shown), Counter[str]()
+    renamed = []
+    for labelled in shown:
+        label = labelled.label
+        if totals[label] > 1:
+            labelled = labelled._replace(label=f"{label} {seen[label]}")
+        seen[label] += 1
+        renamed.append(labelled)
+    return renamed
 
 
 def alike(timelines: Sequence[Timeline]) -> list[list[int]]:
-    """Sets of devices that do the same at the same times, in all of these."""
+    """Groups the devices that do the same at the same times, in all of these timelines."""
     groups: dict[tuple[Row | None, ...], list[int]] = defaultdict(list)
-    for device in sorted({device for each in timelines for device in data_of(each).row_of}):
-        groups[tuple(data_of(each).row_of.get(device) for each in timelines)].append(device)
+    for device in sorted({device for timeline in timelines for device in data_of(timeline).row_of}):
+        groups[tuple(data_of(timeline).row_of.get(device) for timeline in timelines)].append(device)
     return list(groups.values())
 
 
@@ -89,20 +99,25 @@ def group_name(devices: Sequence[int]) -> str:
 
 
 def headline(timeline: Timeline) -> str:
+    """Gives a timeline's main figures in one line."""
     parts = [printing.duration(timeline.step_time), f"bubble {timeline.bubble:.1%}"]
-    parts += [] if timeline.mfu is None else [f"MFU {timeline.mfu:.1%}"]
+    if timeline.mfu is not None:
+        parts.append(f"MFU {timeline.mfu:.1%}")
     peak = max(timeline.peak_memory.values(), default=0)
-    return ", ".join(parts + ([f"peak {printing.size(peak)}"] if peak else []))
+    if peak:
+        parts.append(f"peak {printing.size(peak)}")
+    return ", ".join(parts)
 
 
 def waiting(cause: str) -> str:
+    """Words one of the causes in `Timeline.idle`, as in "waiting for all-reduce"."""
     if cause == OVERHEAD or cause.startswith(HELD):
         return spoken(cause)
     return f"waiting for {spoken(cause)}"
 
 
 def diagnosis(timeline: Timeline) -> str:
-    """Where the step's time goes, in a few sentences."""
+    """Says where the step's time goes, in a few sentences."""
     step, idle = timeline.step_time, timeline.idle
     if not step:
         return "The step takes no time."
@@ -111,7 +126,7 @@ def diagnosis(timeline: Timeline) -> str:
         f"{seconds / step:.0%} {name}" for name, seconds in named.items() if seconds >= step / 100
     ]
     working = f"{1 - sum(idle.values()) / step:.0%} of the step computing"
-    said = f"The mean device spends {', '.join([working, *lost[:3]])}."
+    text = f"The mean device spends {', '.join([working, *lost[:3]])}."
     busy = {row: row.covered("compute", "update") for row in data_of(timeline).rows}
     most = max(busy.values())
     slow = [d for row, seconds in busy.items() if seconds >= 0.97 * most for d in row.devices]
@@ -120,5 +135,5 @@ def diagnosis(timeline: Timeline) -> str:
     ]
     if others and most > 1.05 * fmean(others) > 0:
         who = f"{group_name(slow).capitalize()} {'computes' if len(slow) == 1 else 'compute'}"
-        said += f" {who} {most / fmean(others):.2f} times as long as the others."
-    return said
+        text += f" {who} {most / fmean(others):.2f} times as long as the others."
+    return text

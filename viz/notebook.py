@@ -19,8 +19,8 @@ from piper.timelines.comparison import Comparison, error_table
 from piper.timelines.simulator import simulate
 from piper.timelines.timeline import Timeline, data_of
 from piper.util import printing
-from piper.viz import palette
-from piper.viz.charts.schedule_chart import Chart, chart
+from piper.viz import palette, plots
+from piper.viz.charts.schedule_chart import Chart, chart, drawing_of, timelines_of
 from piper.viz.graphviz import dot, pictures
 from piper.viz.graphviz.pictures import Picture, dag
 from piper.viz.labelled import LabelledTimeline, diagnosis, flattened, group_name, waiting
@@ -53,6 +53,7 @@ _TIP = (
 
 
 def view(thing: object) -> str:
+    """Returns the HTML for any `Displayed` object."""
     # MathJax would take what lies between two dollar signs for a formula.
     style = "font-family:sans-serif;font-size:13px;line-height:1.5;width:100%"
     return f'<div class="piper tex2jax_ignore mathjax_ignore" style="{style}">{_view(thing)}</div>'
@@ -72,9 +73,9 @@ def _note(text: object) -> str:
 
 def _listing(lines: Iterable[str]) -> str:
     first = list(islice(lines, MOST_LINES + 1))
-    text = "\n".join(
-        [*first[:MOST_LINES], *["... print() lists it all"] * (len(first) > MOST_LINES)]
-    )
+    if len(first) > MOST_LINES:
+        first[-1] = "... print() lists it all"
+    text = "\n".join(first)
     style = "margin:4px 0;padding:6px;background:#8881;color:inherit;overflow:auto;max-height:360px"
     return f'<pre style="{style};white-space:pre;font-family:monospace">{_safe(text)}</pre>'
 
@@ -84,18 +85,22 @@ def _folded(summary: str, content: str) -> str:
 
 
 def _table(rows: Sequence[Sequence[str]], hints: Sequence[str] = ()) -> str:
-    def line(at: int, row: Sequence[str]) -> str:
-        tag, hint = "td" if at else "th", _safe(hints[at - 1]) if at and hints else ""
+    """Makes a table whose first row is its header. `hints` are the tooltips of the others."""
+
+    def line(position: int, row: Sequence[str]) -> str:
+        tag = "th" if position == 0 else "td"
+        hint = _safe(hints[position - 1]) if position > 0 and hints else ""
         style = f"text-align:left;white-space:pre;padding:1px 12px 1px 0;border-bottom:{_RULE}"
         cells = "".join(f'<{tag} style="{style}">{_safe(cell)}</{tag}>' for cell in row)
         return f'<tr title="{hint}" style="background:none">{cells}</tr>'
 
-    body = "".join(line(at, row) for at, row in enumerate(rows))
+    body = "".join(line(position, row) for position, row in enumerate(rows))
     table = f'<table style="border-collapse:collapse;margin:4px 0;color:inherit">{body}</table>'
     return f'<div style="max-height:420px;overflow:auto">{table}</div>'
 
 
 def _hovering(svg: str) -> str:
+    """Wraps an SVG so that its shapes' titles show at once under the pointer."""
     leave = "this.lastElementChild.style.display = 'none'"
     return (
         f'<div style="position:relative" onmousemove="{escape(_ON_HOVER)}" onmouseleave="{leave}">'
@@ -103,8 +108,8 @@ def _hovering(svg: str) -> str:
     )
 
 
-def _budget(shown: LabelledTimeline, longest: float) -> str:
-    """A bar of the mean device's step."""
+def _time_bar(shown: LabelledTimeline, longest: float) -> str:
+    """Draws a bar of how the mean device spends its step. The full width is `longest` seconds."""
     timeline = shown.timeline
     parts = {
         "computing": (timeline.step_time - sum(timeline.idle.values()), palette.ACTIVITIES["F"])
@@ -117,16 +122,20 @@ def _budget(shown: LabelledTimeline, longest: float) -> str:
         f'text-indent:4px;line-height:18px">{name if seconds > longest / 12 else ""}</div>'
         for name, (seconds, colour) in parts.items()
     )
-    said = f"<b>{_safe(shown.label.capitalize())}.</b> {_safe(diagnosis(timeline))}"
-    return f'<div style="margin-top:4px">{said}</div><div style="display:flex;max-width:944px">{bar}</div>'
+    caption = f"<b>{_safe(shown.label.capitalize())}.</b> {_safe(diagnosis(timeline))}"
+    return (
+        f'<div style="margin-top:4px">{caption}</div>'
+        f'<div style="display:flex;max-width:944px">{bar}</div>'
+    )
 
 
-def _budgets(shown: Sequence[LabelledTimeline]) -> str:
+def _time_bars(shown: Sequence[LabelledTimeline]) -> str:
     longest = max(each.timeline.step_time for each in shown) or 1.0
-    return "".join(_budget(each, longest) for each in shown)
+    return "".join(_time_bar(each, longest) for each in shown)
 
 
 def _button(shown: Sequence[LabelledTimeline]) -> str:
+    """Makes the button that opens these timelines in Perfetto, unless they are too large."""
     timelines = [each.timeline for each in shown]
     slices = sum(
         len(each.kernels) + sum(len(row.nodes) for row in data_of(each).rows) for each in timelines
@@ -144,30 +153,30 @@ def _view(strategy: object) -> str:
 
 @_view.register
 def _(drawn: Chart) -> str:
-    return _hovering(drawn._drawing().svg(standalone=False)) + _button(drawn._shown)
+    return _hovering(drawing_of(drawn).svg(standalone=False)) + _button(timelines_of(drawn))
 
 
 @_view.register
 def _(timeline: Timeline) -> str:
-    return _budgets(flattened(timeline)) + _view(chart(timeline))
+    return _time_bars(flattened(timeline)) + _view(chart(timeline))
 
 
 @_view.register
 def _(comparison: Comparison) -> str:
     table = _folded("Where the error comes from", _table(error_table(comparison)))
-    return _title(comparison) + _budgets(flattened(comparison)) + _view(chart(comparison)) + table
+    return _title(comparison) + _time_bars(flattened(comparison)) + _view(chart(comparison)) + table
 
 
 @_view.register
 def _(picture: Picture) -> str:
     if not pictures.can_render():
         return _note("For a picture, install Graphviz or Piper's extra 'pictures'.")
-    svg = pictures.render(picture._source.encode(), "svg").decode()
+    svg = pictures.render(str(picture).encode(), "svg").decode()
     svg = re.sub(r"<title>.*?</title>|<!--.*?-->", "", svg[svg.index("<svg") :], flags=re.DOTALL)
 
     def themed(tag: re.Match[str]) -> str:
-        own = tag[0].replace(f'="{dot.LINE}"', '="currentColor"')
-        return re.sub(r' id="[^"]*"', "", own.replace('fill="white"', 'fill="none"'))
+        recoloured = tag[0].replace(f'="{dot.LINE}"', '="currentColor"')
+        return re.sub(r' id="[^"]*"', "", recoloured.replace('fill="white"', 'fill="none"'))
 
     # It shrinks to fit, until its text would be too small to read. Then it scrolls.
     points = float(re.findall(r'width="([\d.]+)pt"', svg)[0])
@@ -192,8 +201,9 @@ def _nodes(selection: Selection) -> str:
     rows, hints = [["id", "name", "tags", "on", "stream", "bytes"]], []
     for node in selection[:MOST_LINES]:
         on = (" to " if node.kind == "transfer" else " and ").join(map(group_name, node.meshes))
-        tags, size = node.tags.without("KIND", "PASS"), printing.size(node.nbytes)
-        rows.append([node.id, node.name, str(tags), on, node.stream, size * node.communicates])
+        tags = node.tags.without("KIND", "PASS")
+        size = printing.size(node.nbytes) if node.communicates else ""
+        rows.append([node.id, node.name, str(tags), on, node.stream, size])
         hints.append("\n".join(filter(None, [node.source, printing.some(node.weights)])))
     more = len(selection) - MOST_LINES
     return _table(rows, hints) + (_note(f"and {more:,} more") if more > 0 else "")
@@ -205,17 +215,18 @@ def _(plan: Plan) -> str:
     expected = chart({f"by {name} costs": simulate(plan, costs_of(plan))})
     programs = [
         _folded(
-            f"{printing.count(len(each.instructions), 'instruction')} of {group_name(each.devices)}",
-            _listing(map(str, each.instructions)),
+            f"{printing.count(len(program.instructions), 'instruction')} "
+            f"of {group_name(program.devices)}",
+            _listing(map(str, program.instructions)),
         )
-        for each in programs_of(plan)[:16]
+        for program in programs_of(plan)[:16]
     ]
-    return _title(plan) + _hovering(expected._drawing().svg(standalone=False)) + "".join(programs)
+    return _title(plan) + _hovering(drawing_of(expected).svg(standalone=False)) + "".join(programs)
 
 
 @_view.register
 def _(drawn: Plot) -> str:
-    return _hovering(drawn._drawing.svg(standalone=False))
+    return _hovering(plots.drawing_of(drawn).svg(standalone=False))
 
 
 @_view.register

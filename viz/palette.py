@@ -40,10 +40,12 @@ def of_wait(cause: str) -> str:
 
 
 def spoken(activity: str) -> str:
+    """Spells an activity as prose does: "all-reduce" for "all_reduce"."""
     return activity.replace("_", "-")
 
 
 def printable(text: str, most: int = 200) -> str:
-    """Control characters are no XML, and would steer a terminal."""
+    """Cuts `text` short and blanks its control characters, which are no XML and would steer a
+    terminal."""
     shown = "".join(character if character.isprintable() else " " for character in text[:most])
-    return shown + "..." * (len(text) > most)
+    return f"{shown}..." if len(text) > most else shown

@@ -20,7 +20,7 @@ _FITS, _TOO_LARGE = palette.SECOND_STAGE["F"], palette.WAITS["other devices"]
 
 @dataclass(frozen=True, repr=False)
 class Plot(Displayed):
-    """It shows itself in a notebook, and saves as a file."""
+    """A plot of what a search found. It shows itself in a notebook, and saves as a file."""
 
     _drawing: Drawing
 
@@ -31,6 +31,10 @@ class Plot(Displayed):
 
     def __repr__(self) -> str:
         return "<Plot of time against memory>"
+
+
+def drawing_of(plot: Plot) -> Drawing:
+    return plot._drawing
 
 
 def plot(candidates: Candidates) -> Plot:
@@ -46,44 +50,49 @@ def plot(candidates: Candidates) -> Plot:
     tallest = 1.05 * min(max(each.step_time for each in every), 3 * best.step_time) or 1.0
     shown = [each for each in every if each.peak_memory <= widest and each.step_time <= tallest]
 
-    def at(nbytes: float, seconds: float) -> tuple[float, float]:
+    def point(nbytes: float, seconds: float) -> tuple[float, float]:
         return _LEFT + nbytes / widest * _WIDTH, _TOP + (1 - seconds / tallest) * _HEIGHT
 
-    drawing = Drawing(_LEFT + _WIDTH + 30, _TOP + _HEIGHT + 56, list(_axes(at, widest, tallest)))
+    drawing = Drawing(_LEFT + _WIDTH + 30, _TOP + _HEIGHT + 56, list(_axes(point, widest, tallest)))
     add = drawing.shapes.append
     if limit and limit <= widest:
-        add(Line([at(limit, 0), at(limit, tallest)], palette.ACCENT, 1))
-        add(Text(at(limit, 0)[0] - 4, _TOP + _HEIGHT - 6, "limit", 10, "end", palette.ACCENT))
+        add(Line([point(limit, 0), point(limit, tallest)], palette.ACCENT, 1))
+        add(Text(point(limit, 0)[0] - 4, _TOP + _HEIGHT - 6, "limit", 10, "end", palette.ACCENT))
     front: list[Candidate] = []
-    for each in sorted(shown, key=lambda each: (each.peak_memory, each.step_time)):
-        front += [each] * (not front or each.step_time < front[-1].step_time)
-    add(Line([at(each.peak_memory, each.step_time) for each in front], opacity=0.5, width=1))
-    for each in shown:
-        (x, y), side = at(each.peak_memory, each.step_time), 10 if each is best else 6
-        usual = _TOO_LARGE if each in candidates.too_large else _FITS
-        colour = palette.ACCENT if each is best else usual
-        hint = repr(each)[len("<Candidate ") : -1]
+    for candidate in sorted(shown, key=lambda each: (each.peak_memory, each.step_time)):
+        if not front or candidate.step_time < front[-1].step_time:
+            front.append(candidate)
+    add(Line([point(each.peak_memory, each.step_time) for each in front], opacity=0.5, width=1))
+    for candidate in shown:
+        x, y = point(candidate.peak_memory, candidate.step_time)
+        if candidate is best:
+            side, colour = 10, palette.ACCENT
+        else:
+            side, colour = 6, _TOO_LARGE if candidate in candidates.too_large else _FITS
+        seconds, peak = printing.duration(candidate.step_time), printing.size(candidate.peak_memory)
+        hint = f"{candidate.name}: {seconds}, peak {peak}"
         add(Box(x - side / 2, y - side / 2, side, side, colour, PAGE_INK, 0.4, hint=hint))
     add(Text(_LEFT, 14, f"Fastest: {best.name}", 11, bold=True))
-    left_out = f"; {len(every) - len(shown)} lie beyond the axes" * (len(shown) < len(every))
-    note = f"Blue fits{', and grey does not' * bool(candidates.too_large)}{left_out}"
+    note = "Blue fits, and grey does not" if candidates.too_large else "Blue fits"
+    if len(shown) < len(every):
+        note += f"; {len(every) - len(shown)} lie beyond the axes"
     add(Text(_LEFT, _TOP + _HEIGHT + 48, note, 10))
     return Plot(drawing)
 
 
 def _axes(
-    at: Callable[[float, float], tuple[float, float]], widest: float, tallest: float
+    point: Callable[[float, float], tuple[float, float]], widest: float, tallest: float
 ) -> Iterator[Box | Text | Line]:
-    yield Line([at(0, tallest), at(0, 0), at(widest, 0)])
+    yield Line([point(0, tallest), point(0, 0), point(widest, 0)])
     unit = 1024 ** max(0, int(math.log(widest, 1024)))
     for tick in ticks(widest / unit, 6):
-        x, y = at(tick * unit, 0)
+        x, y = point(tick * unit, 0)
         yield from (
             Line([(x, y), (x, y + 4)]),
             Text(x, y + 16, printing.size(tick * unit), 10, "middle"),
         )
     for tick in ticks(tallest, 5):
-        x, y = at(0, tick)
+        x, y = point(0, tick)
         yield from (
             Line([(x - 4, y), (x, y)]),
             Text(x - 7, y + 3.5, printing.duration(tick), 10, "end"),

@@ -50,7 +50,7 @@ Outputs = Annotated[
 
 @command
 def plan(
-    setting: CommonOptions,
+    options: CommonOptions,
     instructions: Annotated[bool, typer.Option("--instructions", help="List them.")] = False,
     out: Annotated[
         list[Path] | None, typer.Option(help="The DAG as .svg, .pdf, .png or .dot. Repeatable.")
@@ -58,9 +58,9 @@ def plan(
 ) -> Report:
     """Compile and verify a strategy."""
     _check_outputs(out, _PICTURES)
-    graph = setting.subject(trains=False).graph
-    directive = setting.directive(graph)
-    compiled, strategy = piper.compile(graph, directive, None, setting.limit), repr(directive)
+    graph = options.load_model(trains=False).graph
+    directive = options.directive(graph)
+    compiled, strategy = piper.compile(graph, directive, None, options.limit), repr(directive)
     rows, programs = [["on", "instructions", "kernels", "messages"]], []
     for program in programs_of(compiled):
         nodes = [node for node in compiled.graph.nodes if program.devices in node.meshes]
@@ -68,32 +68,38 @@ def plan(
         counts = [len(program.instructions), len(nodes) - messages, messages]
         rows.append([printing.devices(program.devices), *(f"{count:,}" for count in counts)])
         programs.append({"devices": program.devices, **dict(zip(rows[0][1:], counts, strict=True))})
-        programs[-1] |= {"listing": list(map(str, program.instructions))} if instructions else {}
-    setting.say(f"{strategy}\n\n{repr(compiled)[1:-1]}, verified")
-    setting.say(compiled if instructions else printing.table(rows))
-    written = _told(setting, [piper.viz.to_graphviz(compiled.graph, path) for path in out or ()])
+        if instructions:
+            programs[-1]["listing"] = list(map(str, program.instructions))
+    options.say(f"{strategy}\n\n{repr(compiled)[1:-1]}, verified")
+    options.say(compiled if instructions else printing.table(rows))
+    written = _announce(
+        options, [piper.viz.to_graphviz(compiled.graph, path) for path in out or ()]
+    )
     report = {"strategy": strategy, "devices": compiled.devices, "nodes": len(compiled.graph.nodes)}
     return report | {"programs": programs, "files": written}
 
 
 @command
 def simulate(
-    setting: CommonOptions,
+    options: CommonOptions,
     costs: Costs = None,
     out: Outputs = None,
 ) -> Report:
     """Predict a step, with no GPU and no worker."""
     _check_outputs(out, (*_TRACES, *_CHARTS, *_TIMELINES))
-    chosen = _costs(named := costs or ("1,1,1" if setting.model == "synthetic" else "h100"))
-    timeline = piper.simulate(setting.compile(setting.subject(trains=False).graph, chosen), chosen)
+    named = costs or ("1,1,1" if options.model == "synthetic" else "h100")
+    chosen = _costs(named)
+    timeline = piper.simulate(
+        options.compile(options.load_model(trains=False).graph, chosen), chosen
+    )
     shown = {f"predicted for {named}": timeline}
-    _show(setting, shown, timeline)
-    return _figures(timeline) | {"costs": named, "files": _write(setting, out, shown, timeline)}
+    _show(options, shown, timeline)
+    return _figures(timeline) | {"costs": named, "files": _write(options, out, shown, timeline)}
 
 
 @functools.partial(command, hidden=STRATEGY)
 def search(
-    setting: CommonOptions,
+    options: CommonOptions,
     devices: Annotated[int, typer.Option(min=1, help="How many to use.")] = 8,
     costs: Annotated[
         str, typer.Option(help="h100, a100, or a file from profile --save-costs.")
@@ -107,27 +113,31 @@ def search(
     """Find the fastest strategy that fits."""
     _check_outputs(out, (".py", ".svg", ".pdf", ".png"))
     check_devices(devices)
-    chosen, graph = _costs(costs), setting.subject(False, 4 * devices).graph
-    found = piper.search(
-        graph, devices, chosen, setting.limit, seconds=seconds, over=setting.over or "LAYER"
+    chosen, graph = _costs(costs), options.load_model(trains=False, multiple=4 * devices).graph
+    candidates = piper.search(
+        graph, devices, chosen, options.limit, seconds=seconds, over=options.over or "LAYER"
     )
-    setting.say(f"{found}\n\n{found[0]}")
+    options.say(f"{candidates}\n\n{candidates[0]}")
     written = [
-        io.write(path, f"{found[0]}\n".encode())
+        io.write(path, f"{candidates[0]}\n".encode())
         if path.suffix.lower() == ".py"
-        else piper.viz.plot(found).save(path)
+        else piper.viz.plot(candidates).save(path)
         for path in out or ()
     ]
     names = ("name", "step_time", "peak_memory")
     listed = [
-        {name: getattr(each, name) for name in names} | {"python": str(each)} for each in found
+        {name: getattr(each, name) for name in names} | {"python": str(each)} for each in candidates
     ]
-    return {"candidates": listed, "finished": found.finished, "files": _told(setting, written)}
+    return {
+        "candidates": listed,
+        "finished": candidates.finished,
+        "files": _announce(options, written),
+    }
 
 
 @command
 def run(
-    setting: CommonOptions,
+    options: CommonOptions,
     steps: Annotated[int, typer.Option(min=1, help="At most so many.")] = 10,
     device: Device = "auto",
     compile_kernels: Compiles = False,
@@ -135,32 +145,36 @@ def run(
     save: Annotated[Path | None, typer.Option(help="A folder for a checkpoint at the end.")] = None,
 ) -> Report:
     """Train."""
-    subject, done = setting.subject(trains=True), list[Report]()
-    compiled = setting.compile(subject.graph)
+    model, records = options.load_model(trains=True), list[Report]()
+    compiled = options.compile(model.graph)
     with piper.launch(
         compiled, device, compile_kernels=compile_kernels, share_gpus=share_gpus
     ) as running:
-        for batch in itertools.islice(_batches(subject), steps):
-            start, result = time.perf_counter(), running.step(batch)
+        for batch in itertools.islice(_batches(model), steps):
+            start = time.perf_counter()
+            result = running.step(batch)
             seconds = time.perf_counter() - start
-            done.append({name: getattr(result, name) for name in ("loss", "grad_norm", "skipped")})
-            done[-1]["seconds"] = seconds
-            setting.say(
-                f"step {len(done):>{len(str(steps))}}  loss {result.loss:.4f}  gradient norm "
-                f"{result.grad_norm:.3f}  {printing.duration(seconds)}{'  skipped' * result.skipped}"
+            records.append(
+                {name: getattr(result, name) for name in ("loss", "grad_norm", "skipped")}
+            )
+            records[-1]["seconds"] = seconds
+            note = "  skipped" if result.skipped else ""
+            options.say(
+                f"step {len(records):>{len(str(steps))}}  loss {result.loss:.4f}  gradient norm "
+                f"{result.grad_norm:.3f}  {printing.duration(seconds)}{note}"
             )
         if save:
             running.save(save)
     return {
         "device": running.device,
-        "steps": done,
-        "files": _told(setting, [save] if save else []),
+        "steps": records,
+        "files": _announce(options, [save] if save else []),
     }
 
 
 @command
 def profile(
-    setting: CommonOptions,
+    options: CommonOptions,
     steps: Annotated[int, typer.Option(min=1, help="To calibrate on, and to record.")] = 5,
     device: Device = "auto",
     compile_kernels: Compiles = False,
@@ -171,26 +185,26 @@ def profile(
 ) -> Report:
     """Calibrate, predict, and set the median of some recorded steps beside the prediction."""
     _check_outputs(out, (*_TRACES, *_CHARTS, *_TIMELINES))
-    subject = setting.subject(trains=True)
-    compiled = setting.compile(subject.graph)
+    model = options.load_model(trains=True)
+    compiled = options.compile(model.graph)
     with piper.launch(
         compiled, device, compile_kernels=compile_kernels, share_gpus=share_gpus
     ) as running:
         costs = running.calibrate(steps)
         results = [
             running.step(batch, profile="kernels" if kernels else True)
-            for batch in itertools.islice(_batches(subject), steps)
+            for batch in itertools.islice(_batches(model), steps)
         ]
     if not is_first_rank():
         return {}
     recorded = sorted(filter(None, (each.timeline for each in results)), key=lambda t: t.step_time)
-    both = piper.compare(piper.simulate(compiled, costs), recorded[len(recorded) // 2])
-    _show(setting, both, both.actual)
-    setting.say(f"\n{both}")
-    written = _write(setting, out, both, both.actual)
-    written += _told(setting, [costs.save(save_costs)] if save_costs else [])
-    sides = {"predicted": _figures(both.predicted), "actual": _figures(both.actual)}
-    return {"device": running.device, "error": both.error, **sides, "files": written}
+    comparison = piper.compare(piper.simulate(compiled, costs), recorded[len(recorded) // 2])
+    _show(options, comparison, comparison.actual)
+    options.say(f"\n{comparison}")
+    written = _write(options, out, comparison, comparison.actual)
+    written += _announce(options, [costs.save(save_costs)] if save_costs else [])
+    sides = {"predicted": _figures(comparison.predicted), "actual": _figures(comparison.actual)}
+    return {"device": running.device, "error": comparison.error, **sides, "files": written}
 
 
 def open_trace(
@@ -219,19 +233,20 @@ def open_trace(
             name += ".pftrace"
     elif not data.startswith((b"\n", b"\x1f\x8b")):  # a packet's tag, or gzip's
         raise PiperError(f"{file} is no trace.\nGive a .pftrace, .json or .json.gz file.")
-    with handover.offering(data, name, port) as offer:
-        print(f"Waiting for a browser to open\n{offer.link}", flush=True)
+    with handover.serving(data, name, port) as server:
+        print(f"Waiting for a browser to open\n{server.link}", flush=True)
         if browser:  # some browsers return only when they are closed
             os.environ.pop("TERM", None)  # or one that runs in the terminal would be chosen
-            threading.Thread(target=webbrowser.open, args=[offer.link], daemon=True).start()
-        offer.wait()
+            threading.Thread(target=webbrowser.open, args=[server.link], daemon=True).start()
+        server.wait()
 
 
-def _batches(subject: ModelAndData) -> Iterator[Any]:
-    if subject.batches is None:
-        model: Any = ir_of(subject.graph).model
-        return itertools.repeat(model.example.given.build())
-    batches = iter(subject.batches)
+def _batches(model: ModelAndData) -> Iterator[Any]:
+    """Returns the model's batches, or its example batch over and over."""
+    if model.batches is None:
+        captured: Any = ir_of(model.graph).model
+        return itertools.repeat(captured.example.given.build())
+    batches = iter(model.batches)
     for first in batches:
         return itertools.chain([first], batches)
     raise PiperError("The model's function returned no batches.")
@@ -251,22 +266,22 @@ def _costs(named: str) -> "piper.costs.Costs":
 
 
 def _check_outputs(paths: Sequence[Path] | None, suffixes: tuple[str, ...]) -> None:
-    """Before the work, which would else be lost."""
+    """Refuses a file name of another kind now, so that the work is not lost at the end."""
     for path in paths or ():
         if not path.name.lower().endswith(suffixes):
             wanted = f"{path.name} must end in one of {', '.join(suffixes)}."
             raise typer.BadParameter(wanted, param_hint="--out")
 
 
-def _show(setting: CommonOptions, shown: Any, timeline: "piper.Timeline") -> None:
+def _show(options: CommonOptions, shown: Any, timeline: "piper.Timeline") -> None:
     from piper.viz.labelled import diagnosis
 
-    if not setting.json:
-        setting.say(f"{piper.viz.chart(shown)}\n\n{diagnosis(timeline)}")
+    if not options.json:
+        options.say(f"{piper.viz.chart(shown)}\n\n{diagnosis(timeline)}")
 
 
 def _write(
-    setting: CommonOptions, paths: Sequence[Path] | None, shown: Any, timeline: "piper.Timeline"
+    options: CommonOptions, paths: Sequence[Path] | None, shown: Any, timeline: "piper.Timeline"
 ) -> list[str]:
     def write(path: Path) -> Path:
         if path.name.lower().endswith(_TRACES):
@@ -274,12 +289,13 @@ def _write(
         is_timeline = path.name.lower().endswith(_TIMELINES)
         return timeline.save(path) if is_timeline else piper.viz.chart(shown).save(path)
 
-    return _told(setting, list(map(write, paths or ())))
+    return _announce(options, list(map(write, paths or ())))
 
 
-def _told(setting: CommonOptions, paths: Sequence[Path]) -> list[str]:
+def _announce(options: CommonOptions, paths: Sequence[Path]) -> list[str]:
+    """Tells which files were written, and returns their names for the report."""
     for path in paths:
-        setting.say(f"Wrote {path}")
+        options.say(f"Wrote {path}")
     return list(map(str, paths))
 
 

@@ -35,6 +35,7 @@ def read_text(path: Path | None) -> bytes:
 
 
 def batches(text: bytes) -> Iterator[dict[str, torch.Tensor]]:
+    """Yields random windows of `text` forever, with each next byte as the target."""
     windows = torch.frombuffer(bytearray(text), dtype=torch.uint8).unfold(0, SHAPE.sequence + 1, 1)
     generator = torch.Generator().manual_seed(0)
     while True:

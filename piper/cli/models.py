@@ -26,6 +26,8 @@ MOST_TOKENS = 2**28
 
 
 class ModelAndData(NamedTuple):
+    """A model's graph, and the batches to train it on."""
+
     graph: "piper.Graph"
     batches: Iterable[Any] | None = None
     """Without any, each step is on the example batch."""
@@ -34,6 +36,7 @@ class ModelAndData(NamedTuple):
 def built_in(
     name: str, framework: str, layers: int | None, rows: int, trains: bool
 ) -> ModelAndData:
+    """Makes one of the models in `NAMES`, with endless batches of so many rows."""
     if name == "synthetic":
         return ModelAndData(piper.synthetic(layers or 16, 2**20, 2**19, 2**16, weight_bytes=2**20))
     import numpy as np
@@ -63,6 +66,7 @@ def built_in(
 def transformer(
     shape: "Shape", framework: str, batch: Any, has_values: bool = True
 ) -> "piper.Graph":
+    """Captures the built-in transformer with AdamW, in "torch" or "jax"."""
     import torch
 
     if framework == "torch":
@@ -80,16 +84,16 @@ def transformer(
     import jax
     import optax
 
-    from piper.frontends.jax import transformer as twin
+    from piper.frontends.jax import transformer as jax_transformer
 
     jax.config.update("jax_platforms", "cpu")  # any GPUs are for the workers
-    weights = twin.init(shape) if has_values else twin.outline(shape)
-    function = functools.partial(twin.loss, shape=shape)
+    weights = jax_transformer.init(shape) if has_values else jax_transformer.outline(shape)
+    function = functools.partial(jax_transformer.loss, shape=shape)
     return piper.capture(function, weights, batch, optimizer=optax.adamw(LEARNING_RATE))
 
 
 def from_file(reference: str) -> ModelAndData:
-    """`reference` is file.py:function."""
+    """Calls the user's function, which `reference` names as file.py:function."""
     file, _, name = reference.rpartition(":")
     if not os.path.isfile(file):
         raise PiperError(f"There is no file {file}.")
@@ -101,17 +105,20 @@ def from_file(reference: str) -> ModelAndData:
     sys.argv = [file]
     defined = runpy.run_path(file, run_name="__piper_model__")
     if not callable(defined.get(name)):
-        own = [
-            n for n, each in defined.items() if getattr(each, "__module__", "") == "__piper_model__"
+        names = [
+            n
+            for n, value in defined.items()
+            if getattr(value, "__module__", "") == "__piper_model__"
         ]
         raise PiperError(
-            f"{file} has no function {name}. It defines {printing.some(own) or 'none'}."
+            f"{file} has no function {name}. It defines {printing.some(names) or 'none'}."
         )
     try:
         inspect.signature(defined[name]).bind()
     except TypeError as error:
         raise PiperError(f"{reference} is called with no arguments, but is {error}.") from None
-    match returned := defined[name]():
+    returned = defined[name]()
+    match returned:
         case piper.Graph():
             return ModelAndData(returned)
         case (piper.Graph() as graph, Iterable() as batches) if not hasattr(batches, "keys"):

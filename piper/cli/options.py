@@ -42,6 +42,8 @@ def _strategy(help: str, *names: str, **more: Any) -> Any:
 
 @dataclass(frozen=True)
 class CommonOptions:
+    """The options that choose a model and a strategy. Each field is one on the command line."""
+
     model: Annotated[
         str, typer.Argument(help=f"file.py:function, or one of {', '.join(models.NAMES)}.")
     ]
@@ -81,37 +83,46 @@ class CommonOptions:
             self._refuse(("stages",), "it goes with --strategy. A recipe has --pp.")
         else:
             self._refuse(_RECIPE, "it is for a recipe, and --strategy takes the place of that.")
-            self._refuse(
-                () if self.stages else ("over",), "with --strategy, it goes with --stages."
-            )
-        if self.schedule and self.schedule not in (names := (*piper.schedules.NAMES, "auto")):
+            if not self.stages:
+                self._refuse(("over",), "with --strategy, it goes with --stages.")
+        names = (*piper.schedules.NAMES, "auto")
+        if self.schedule and self.schedule not in names:
             raise typer.BadParameter(f"choose one of {', '.join(names)}.", param_hint="--schedule")
 
-    def subject(self, trains: bool, pieces: int = 1) -> models.ModelAndData:
+    def load_model(self, trains: bool, multiple: int = 1) -> models.ModelAndData:
+        """Captures the model. Unless it `trains`, a built-in one gets no values for its weights.
+
+        By default, its batch divides into `multiple` times as many microbatches as the options ask
+        for.
+        """
         if ":" in self.model:
             return models.from_file(self.model)
-        pieces *= (self.dp or 1) * (self.microbatches or 1)
-        rows = self.rows or pieces * math.ceil(16 / pieces)
+        multiple *= (self.dp or 1) * (self.microbatches or 1)
+        rows = self.rows or multiple * math.ceil(16 / multiple)
         return models.built_in(self.model, self.framework or "torch", self.layers, rows, trains)
 
     @property
     def limit(self) -> float | None:
+        """The memory limit in bytes."""
         return None if self.memory_limit is None else self.memory_limit * 2**30
 
     def directive(self, graph: "piper.Graph", costs: Any = None) -> "piper.Directive":
-        schedule = self.schedule and (
-            piper.schedules.auto(costs or Estimated(), self.limit)
-            if self.schedule == "auto"
-            else getattr(piper.schedules, self.schedule)()
-        )
+        """Returns the strategy that the options describe: a recipe, or a file with what it lacks."""
+        schedule = None
+        if self.schedule == "auto":
+            schedule = piper.schedules.auto(costs or Estimated(), self.limit)
+        elif self.schedule:
+            schedule = getattr(piper.schedules, self.schedule)()
         if self.strategy:
             before = [piper.stages(self.stages, over=self.over or "LAYER")] if self.stages else []
             after = [piper.split(self.microbatches)] if self.microbatches else []
-            after += [schedule] if schedule else []
+            if schedule:
+                after.append(schedule)
             return piper.chain(*before, piper.load_strategy(self.strategy), *after)
         names = (*_RECIPE, "microbatches", "schedule", "over")
-        given = {name: value for name in names if (value := getattr(self, name)) is not None}
-        given |= {"schedule": schedule} if schedule else {}
+        given = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        if schedule:
+            given["schedule"] = schedule
         if given and not graph.values("PP") and graph.values("LAYER"):
             given.setdefault("over", "LAYER")
         return piper.recipe(**given) if given else piper.chain()
@@ -120,6 +131,7 @@ class CommonOptions:
         return piper.compile(graph, self.directive(graph, costs), costs, self.limit)
 
     def say(self, text: object) -> None:
+        """Prints for a person: on the first rank only, and not under --json."""
         if not self.json and is_first_rank():
             try:
                 print(_writable(str(text)), flush=True)
@@ -128,6 +140,7 @@ class CommonOptions:
 
 
 def _writable(text: str) -> str:
+    """Replaces the characters that standard output's encoding lacks."""
     try:
         text.encode(sys.stdout.encoding)
     except UnicodeEncodeError:
@@ -137,37 +150,41 @@ def _writable(text: str) -> str:
 
 
 def command(function: Callable[..., Report], hidden: Sequence[str] = ()) -> Callable[..., None]:
-    """Puts the fields of `CommonOptions` in the place of the function's first parameter, but for `hidden`."""
+    """Makes a command of a function that takes `CommonOptions` first, and returns a report for --json.
+
+    In its signature, which typer reads, the fields that are not `hidden` take the first parameter's
+    place.
+    """
     shared = {
-        n: each
-        for n, each in inspect.signature(CommonOptions).parameters.items()
-        if n not in hidden
+        name: parameter
+        for name, parameter in inspect.signature(CommonOptions).parameters.items()
+        if name not in hidden
     }
-    own = list(inspect.signature(function).parameters.values())[1:]
+    specific = list(inspect.signature(function).parameters.values())[1:]
 
     @functools.wraps(function)
     def run(**given: Any) -> None:
-        setting = CommonOptions(**{name: given.pop(name) for name in shared})
+        options = CommonOptions(**{name: given.pop(name) for name in shared})
         try:
-            with _output_as_errors() if setting.json else nullcontext():
-                report = function(setting, **given)
+            with _stdout_to_stderr() if options.json else nullcontext():
+                report = function(options, **given)
         except BaseException as error:
-            if setting.json and not isinstance(error, typer.BadParameter):
+            if options.json and not isinstance(error, typer.BadParameter):
                 print(json.dumps({"error": type(error).__name__, "message": str(error)}))
             raise
-        if setting.json and is_first_rank():
+        if options.json and is_first_rank():
             print(json.dumps(_finite(report), indent=1))
 
-    parameters = [*shared.values(), *own]
+    parameters = [*shared.values(), *specific]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-    run.__annotations__ = {each.name: each.annotation for each in parameters}
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     del run.__wrapped__
     return run
 
 
 @contextmanager
-def _output_as_errors() -> Iterator[None]:
-    """That of native code and of the workers too."""
+def _stdout_to_stderr() -> Iterator[None]:
+    """Sends standard output to standard error, including that of native code and of the workers."""
     sys.stdout.flush()
     saved = os.dup(1)
     os.dup2(2, 1)
@@ -180,9 +197,9 @@ def _output_as_errors() -> Iterator[None]:
 
 
 def _finite(value: Any) -> Any:
-    """JSON has no NaN."""
+    """Replaces infinities and NaN, which JSON lacks, with None."""
     if isinstance(value, dict):
-        return {key: _finite(each) for key, each in value.items()}
+        return {key: _finite(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_finite, value))
     return None if isinstance(value, float) and not math.isfinite(value) else value

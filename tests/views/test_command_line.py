@@ -176,7 +176,7 @@ def test_open_serves_one_file_on_loopback(tmp_path):
             for other in ("/", "/a%20b.json", "/secret.txt", f"{url.path}/../secret.txt"):
                 assert get(other).status == 404
             with pytest.raises(piper.PiperError, match="Cannot listen"):
-                handover.offering(b"", "a", url.port).__enter__()
+                handover.serving(b"", "a", url.port).__enter__()
             answer = get(url.path)
             assert answer.getheader("Access-Control-Allow-Origin") == handover.ORIGIN
             assert len(read(answer.read()).of("node")) == len(timeline.events)

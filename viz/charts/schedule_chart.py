@@ -19,7 +19,7 @@ from piper.util.limits import bulk, listed
 from piper.viz import palette
 from piper.viz.charts import cells
 from piper.viz.charts.cells import Cell
-from piper.viz.charts.text import lettered
+from piper.viz.charts.text import as_text
 from piper.viz.drawing import PAGE_INK, Box, Drawing, Line, Text, text_width, ticks
 from piper.viz.labelled import (
     LabelledTimeline,
@@ -37,7 +37,7 @@ _PAIR, _OTHERS = "overlapped pair", "total of each other device"
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Chart(Displayed):
-    """It shows itself in a notebook, prints as text, and saves as a file."""
+    """A schedule chart. It shows itself in a notebook, prints as text, and saves as a file."""
 
     _shown: Sequence[LabelledTimeline]
     _devices: Sequence[int] | None
@@ -50,21 +50,26 @@ class Chart(Displayed):
         path, format_ = io.with_format(path, FORMATS)
         if format_ == "txt":
             return io.write(path, f"{self._text(self._width // 8)}\n".encode())
-        return io.write(path, self._drawing().file(format_))
-
-    @bulk
-    def _drawing(self) -> Drawing:
-        return _Layout(self).drawing
+        return io.write(path, drawing_of(self).file(format_))
 
     @bulk
     def _text(self, columns: int) -> str:
-        return lettered(self._shown, self._devices, self._memory, columns)
+        return as_text(self._shown, self._devices, self._memory, columns)
 
     def __str__(self) -> str:
         return self._text(shutil.get_terminal_size((120, 24)).columns)
 
     def __repr__(self) -> str:
         return f"<Chart of {printing.some([each.label for each in self._shown])}>"
+
+
+@bulk
+def drawing_of(chart: Chart) -> Drawing:
+    return _Layout(chart).drawing
+
+
+def timelines_of(chart: Chart) -> Sequence[LabelledTimeline]:
+    return chart._shown
 
 
 def chart(
@@ -97,33 +102,34 @@ def chart(
         raise PiperError(
             f"There is no device {printing.brief(missing[0])}, only {printing.devices(known)}."
         )
-    for each in shown:  # refusals come now, and not when a notebook shows it
-        if not cells.chosen_rows(each.timeline, wanted):
-            own = printing.devices(each.timeline.devices)
-            raise PiperError(f"devices={wanted} leaves nothing of {each.label!r}, which has {own}.")
-        _ = critical_path and each.timeline.critical_path
+    for label, timeline, *_ in shown:  # refusals come now, and not when a notebook shows it
+        if not cells.chosen_rows(timeline, wanted):
+            present = printing.devices(timeline.devices)
+            raise PiperError(f"devices={wanted} leaves nothing of {label!r}, which has {present}.")
+        if critical_path:
+            _ = timeline.critical_path  # which raises if it has none
     return Chart(shown, wanted, memory, critical_path, width)
 
 
 class _Layout:
-    """Draws from the top down."""
+    """Lays out a chart's drawing from the top down. A column is one point wide."""
 
     def __init__(self, chart: Chart) -> None:
         self.drawing, self._chart = Drawing(chart._width), chart
         self._add, self._legend = self.drawing.shapes.append, defaultdict[str, set[str]](set)
-        rows = [cells.chosen_rows(each.timeline, chart._devices) for each in chart._shown]
-        names = [group_name(own) for chosen in rows for _, own in chosen]
+        rows = [cells.chosen_rows(labelled.timeline, chart._devices) for labelled in chart._shown]
+        names = [group_name(devices) for chosen in rows for _, devices in chosen]
         self._left = 10 + max(map(text_width, [*names, "999.9 MiB"]))
         self._columns = int(chart._width - self._left - 16)
-        self._seconds = max(each.timeline.step_time for each in chart._shown) or 1.0
-        self._most = max(
-            max(each.timeline.peak_memory.values(), default=0) for each in chart._shown
+        self._seconds = max(labelled.timeline.step_time for labelled in chart._shown) or 1.0
+        self._most_bytes = max(
+            max(labelled.timeline.peak_memory.values(), default=0) for labelled in chart._shown
         )
         self._y = 0.0
-        for each, chosen in zip(chart._shown, rows, strict=True):
-            self._panel(each, chosen)
+        for labelled, chosen in zip(chart._shown, rows, strict=True):
+            self._panel(labelled, chosen)
         self._axis()
-        self._key()
+        self._draw_legend()
         self.drawing.height = self._y + 2
 
     def _x(self, seconds: float) -> float:
@@ -135,7 +141,8 @@ class _Layout:
         if self._chart._devices is None and len(rows) < len(data_of(timeline).rows):
             about += f"; {len(rows)} of {len(data_of(timeline).rows):,} rows"
         self._add(Text(self._left, self._y + 15, label, 12, bold=True))
-        self._y += 14 * (text_width(label, 12) + text_width(about, 10) + 10 > self._columns)
+        if text_width(label, 12) + text_width(about, 10) + 10 > self._columns:
+            self._y += 14  # the figures go below the label
         self._add(Text(self._left + self._columns, self._y + 15, about, anchor="end"))
         self._y += 21
         for row, devices in rows:
@@ -149,13 +156,14 @@ class _Layout:
         self._add(Text(self._left - 6, top + 15, name, anchor="end"))
         self._add(Box(self._left, top, timeline.step_time / pixel, _ROW, PAGE_INK, opacity=0.08))
         stages = dict.fromkeys(node.tags.get("PP") for node in row.nodes if node.kind == "compute")
-        second = set(sorted(stages, key=lambda stage: (str(type(stage)), stage))[1::2])
+        second_stages = set(sorted(stages, key=lambda stage: (str(type(stage)), stage))[1::2])
         for cell in self._fitted(cells.computing(row, data_of(timeline).findings.pairs, 2 * pixel)):
-            self._cell(cell, top, second, name)
+            self._cell(cell, top, second_stages, name)
         strip = self._fitted(cells.communicating(row, pixel))
         for cell in strip:
             kind, width = cell.passes[0].activity, max(0.75, (cell.end - cell.start) / pixel)
-            self._legend[palette.spoken(kind)].add(colour := palette.ACTIVITIES[kind])
+            colour = palette.ACTIVITIES[kind]
+            self._legend[palette.spoken(kind)].add(colour)
             self._add(
                 Box(
                     self._x(cell.start), top + _ROW + 1, width, _STRIP, colour, hint=cell.hint(name)
@@ -169,31 +177,35 @@ class _Layout:
                     self._add(Box(self._x(event.start), top + _ROW - 3, width, 3, palette.ACCENT))
         self._y += _ROW + (_STRIP + 3 if strip else 2)
 
-    def _fitted(self, found: list[Cell]) -> list[Cell]:
-        """No more cells than there is room for."""
-        if len(found) <= self._columns // 2:
-            return found
-        fitted, at, pixel = [], 0, self._seconds / self._columns
-        columns = cells.at_columns(found, self._seconds, self._columns)
+    def _fitted(self, unfitted: list[Cell]) -> list[Cell]:
+        """Merges cells column by column, if there are more than there is room for."""
+        if len(unfitted) <= self._columns // 2:
+            return unfitted
+        fitted, column, pixel = [], 0, self._seconds / self._columns
+        columns = cells.at_columns(unfitted, self._seconds, self._columns)
         for passes, group in groupby(columns, key=lambda cell: cell.passes if cell else ()):
             run = list(group)
             if passes and run[0]:
-                fitted.append(Cell(passes, at * pixel, (at + len(run)) * pixel, run[0].spans))
-            at += len(run)
+                fitted.append(
+                    Cell(passes, column * pixel, (column + len(run)) * pixel, run[0].spans)
+                )
+            column += len(run)
         return fitted
 
-    def _cell(self, cell: Cell, top: float, second: Container[object], device: str) -> None:
+    def _cell(self, cell: Cell, top: float, second_stages: Container[object], device: str) -> None:
         x, width = self._x(cell.start), self._x(cell.end) - self._x(cell.start)
         height, hint = _ROW / len(cell.passes), cell.hint(device)
-        for at, (activity, _, stage) in enumerate(cell.passes):
-            if len(cell.passes) > 1 and cell.passes[at] not in cell.present:
+        for position, (activity, _, stage) in enumerate(cell.passes):
+            if len(cell.passes) > 1 and cell.passes[position] not in cell.present:
                 continue
             colour = palette.ACTIVITIES[activity]
-            colour = palette.SECOND_STAGE.get(activity, colour) if stage in second else colour
+            colour = (
+                palette.SECOND_STAGE.get(activity, colour) if stage in second_stages else colour
+            )
             self._legend[activity].add(colour)
-            edge, y = "#555555" if width > 3 else None, top + at * height
+            edge, y = "#555555" if width > 3 else None, top + position * height
             self._add(Box(x, y, max(width, 0.05), height, colour, edge, 0.4, hint=hint))
-            number = cell.passes[at].number
+            number = cell.passes[position].number
             size = min(11, height - 1.5, (width - 1) / max(0.1, text_width(number, 1)))
             if number and size >= 6:
                 baseline = y + height / 2 + size * 0.36
@@ -205,44 +217,57 @@ class _Layout:
             self._add(Box(x, top, width, _ROW, None, PAGE_INK, min(1.3, width / 8)))
 
     def _memory(self, timeline: Timeline, devices: Sequence[int]) -> None:
-        """The fullest device by category, and a line for each of the others."""
-        held = {device: timeline.memory[device] for device in devices if device in timeline.memory}
-        if not any(each.peak for each in held.values()):
+        """Draws the fullest device's memory by category, and a line for each of the others."""
+        by_device = {
+            device: timeline.memory[device] for device in devices if device in timeline.memory
+        }
+        if not any(memory.peak for memory in by_device.values()):
             return
-        fullest = max(held, key=lambda device: held[device].peak)
+        fullest = max(by_device, key=lambda device: by_device[device].peak)
         bottom = self._y + 6 + _MEMORY
-        ends = max(1, round(timeline.step_time / self._seconds * self._columns))
+        step_columns = max(1, round(timeline.step_time / self._seconds * self._columns))
 
         def outline(sizes: Iterable[int]) -> list[tuple[float, float]]:
             points, x = [], self._left
             for size, run in groupby(sizes):
-                y, start, x = bottom - size / self._most * _MEMORY, x, x + len(list(run))
-                points += [(start, y), (x, y)]
+                y, end = bottom - size / self._most_bytes * _MEMORY, x + len(list(run))
+                points += [(x, y), (end, y)]
+                x = end
             return points
 
         entries = {
-            d: cells.peaks(each, self._seconds, self._columns)[:ends] for d, each in held.items()
+            d: cells.peaks(memory, self._seconds, self._columns)[:step_columns]
+            for d, memory in by_device.items()
         }
-        below = np.zeros(ends, dtype=np.int64)
-        for name, sizes in held[fullest].categories.items():
+        below = np.zeros(step_columns, dtype=np.int64)
+        for name, sizes in by_device[fullest].categories.items():
             if sizes.any():
                 above = below + sizes[entries[fullest]]
                 hint = f"{name} on device {fullest}\nat most {printing.size(int(sizes.max()))}"
-                self._legend[name].add(colour := palette.MEMORY[name])
+                colour = palette.MEMORY[name]
+                self._legend[name].add(colour)
                 points = outline(above.tolist()) + outline(below.tolist())[::-1]
                 self._add(Line(points, None, fill=colour, hint=hint))
                 below = above
-        for device in held.keys() - {fullest}:
-            hint = f"device {device}\nat most {printing.size(held[device].peak)}"
+        for device in by_device.keys() - {fullest}:
+            hint = f"device {device}\nat most {printing.size(by_device[device].peak)}"
             self._legend.setdefault(_OTHERS, set())
-            totals = held[device].total[entries[device]].tolist()
+            totals = by_device[device].total[entries[device]].tolist()
             self._add(Line(outline(totals), width=0.7, opacity=0.55, hint=hint))
         self._add(
             Line(
-                [(self._left, bottom - _MEMORY), (self._left, bottom), (self._left + ends, bottom)]
+                [
+                    (self._left, bottom - _MEMORY),
+                    (self._left, bottom),
+                    (self._left + step_columns, bottom),
+                ]
             )
         )
-        labels = {8 - _MEMORY: printing.size(self._most), -15: "memory of", -3: f"device {fullest}"}
+        labels = {
+            8 - _MEMORY: printing.size(self._most_bytes),
+            -15: "memory of",
+            -3: f"device {fullest}",
+        }
         for y, text in labels.items():
             self._add(Text(self._left - 6, bottom + y, text, 10, "end"))
         self._y = bottom + 2
@@ -255,22 +280,24 @@ class _Layout:
             self._add(Text(x, self._y + 15, text, 10, "middle"))
         self._y += 24
 
-    def _key(self) -> None:
-        """A line for the schedule, and one for the memory."""
+    def _draw_legend(self) -> None:
+        """Draws a line of the legend for the schedule, and one for the memory."""
         work = [*map(palette.spoken, palette.ACTIVITIES), _PAIR, "critical path"]
         for names in (work, [*palette.MEMORY, _OTHERS]):
             x = self._left
             for name in filter(self._legend.__contains__, names):
                 colours = sorted(self._legend[name], reverse=True)
                 swatch = 12 * max(1, len(colours))
-                if x + (width := swatch + 16 + text_width(name, 9.5)) > self.drawing.width:
+                width = swatch + 16 + text_width(name, 9.5)
+                if x + width > self.drawing.width:
                     x, self._y = self._left, self._y + 15
-                for at, colour in enumerate(colours):
-                    self._add(Box(x + 12 * at, self._y, 12, 10, colour))
+                for position, colour in enumerate(colours):
+                    self._add(Box(x + 12 * position, self._y, 12, 10, colour))
                 if name == _PAIR:
                     self._add(Box(x, self._y, 12, 10, None, PAGE_INK, 1.3))
                 elif name == _OTHERS:
                     self._add(Line([(x, self._y + 5), (x + 12, self._y + 5)], width=0.7))
                 self._add(Text(x + swatch + 4, self._y + 9, name, 10))
                 x += width
-            self._y += 15 * (x > self._left)
+            if x > self._left:
+                self._y += 15

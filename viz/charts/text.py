@@ -24,30 +24,40 @@ _LEGEND = {
 }
 
 
-def lettered(
+def as_text(
     shown: Sequence[LabelledTimeline], devices: Sequence[int] | None, memory: bool, width: int
 ) -> str:
-    seconds = max(each.timeline.step_time for each in shown) or 1.0
-    rows = [cells.chosen_rows(each.timeline, devices) for each in shown]
-    margin = max(len(group_name(own)) for chosen in rows for _, own in chosen)
+    """Draws the chart in lines of `width` characters."""
+    seconds = max(labelled.timeline.step_time for labelled in shown) or 1.0
+    rows = [cells.chosen_rows(labelled.timeline, devices) for labelled in shown]
+    margin = max(len(group_name(members)) for chosen in rows for _, members in chosen)
     columns, lines, used = max(20, width - margin - 3), list[str](), set[str]()
-    for each, chosen in zip(shown, rows, strict=True):
-        timeline, slack = each.timeline, seconds / columns / 2
-        lines.append(f"{printable(each.label)}: {headline(timeline)}")
-        for row, own in chosen:
+    for labelled, chosen in zip(shown, rows, strict=True):
+        timeline, slack = labelled.timeline, seconds / columns / 2
+        lines.append(f"{printable(labelled.label)}: {headline(timeline)}")
+        for row, members in chosen:
             work = cells.computing(row, data_of(timeline).findings.pairs, slack)
-            both = cells.at_columns([*cells.communicating(row, slack), *work], seconds, columns)
-            used.update(_fill(cell) for cell in both if cell)
-            lines.append(f"{group_name(own):{margin}} |{''.join(_letters(both))}|")
-        held = {own[0]: timeline.memory[own[0]] for _, own in chosen if own[0] in timeline.memory}
-        if memory and (most := max((m.peak for m in held.values()), default=0)):
+            by_column = cells.at_columns(
+                [*cells.communicating(row, slack), *work], seconds, columns
+            )
+            used.update(_fill(cell) for cell in by_column if cell)
+            lines.append(f"{group_name(members):{margin}} |{''.join(_letters(by_column))}|")
+        by_device = {
+            members[0]: timeline.memory[members[0]]
+            for _, members in chosen
+            if members[0] in timeline.memory
+        }
+        most = max((usage.peak for usage in by_device.values()), default=0)
+        if memory and most:
             lines.append(f"memory, up to {printing.size(most)}")
-            ends = max(1, round(timeline.step_time / seconds * columns))
-            for _, own in chosen:
-                if found := held.get(own[0]):
-                    sizes = found.total[cells.peaks(found, seconds, columns)][:ends].tolist()
+            step_columns = max(1, round(timeline.step_time / seconds * columns))
+            for _, members in chosen:
+                if usage := by_device.get(members[0]):
+                    sizes = usage.total[cells.peaks(usage, seconds, columns)][
+                        :step_columns
+                    ].tolist()
                     levels = "".join(_LEVELS[-(-size * 8 // most)] for size in sizes)
-                    lines.append(f"{group_name(own):{margin}} |{levels:{columns}}|")
+                    lines.append(f"{group_name(members):{margin}} |{levels:{columns}}|")
     lines.append(f"{'':{margin}} 0{printing.duration(seconds):>{columns + 1}}")
     lines.append("  ".join(f"{fill} {name}" for fill, name in _LEGEND.items() if fill in used))
     return "\n".join(lines)
@@ -58,6 +68,7 @@ def _fill(cell: Cell) -> str:
 
 
 def _letters(columns: Sequence[Cell | None]) -> Iterator[str]:
+    """Yields each cell's characters: the longest label that fits, and then its fill."""
     for _, run in groupby(columns, key=id):
         cell, *rest = run
         width = 1 + len(rest)

@@ -21,6 +21,8 @@ _MARKED = {"color": palette.ACCENT, "penwidth": "2.5"}
 
 
 class Panel(NamedTuple):
+    """One graph of a picture. Its arrows and marks name boxes by their positions."""
+
     title: str
     boxes: Sequence[Box]
     arrows: Arrows
@@ -33,6 +35,7 @@ def _text(text: str) -> str:
 
 
 def _span(values: Collection[Any]) -> str:
+    """Writes tag values as a range if they are consecutive, and else as a short list."""
     if all(isinstance(value, int) for value in values) and max(values) - min(values) < len(values):
         return "..".join(map(str, dict.fromkeys([min(values), max(values)])))
     return printing.some(sorted(values, key=lambda value: (isinstance(value, str), value)), 3)
@@ -42,23 +45,25 @@ def _label(box: Box) -> str:
     exchanges = [node for node in box if is_within_a_pass(node) and not box[0].communicates]
     box = [node for node in box if not node.communicates] if exchanges else box
     name, shared = box[0].name, common(node.tags for node in box)
-    if len(pieces := {node.microbatch for node in box} - {None}) > 1:
-        name = f"{name.rpartition(' ')[0]} {_span(pieces)}"
+    microbatches = {node.microbatch for node in box} - {None}
+    if len(microbatches) > 1:
+        name = f"{name.rpartition(' ')[0]} {_span(microbatches)}"
     details = [str(shared.without("KIND", "PASS", "MB"))]
     if box[0].communicates:
-        details = [printing.size(sum(node.nbytes for node in box))]
-        details[0] += f" in {len(box)}" if len(box) > 1 else ""
+        size = printing.size(sum(node.nbytes for node in box))
+        details = [f"{size} in {len(box)}" if len(box) > 1 else size]
     else:
         varying = dict.fromkeys(tag for node in box for tag in node.tags if tag not in shared)
         for tag in (tag for tag in varying if tag != "MB"):
             details.append(f"{tag}={_span({node.tags[tag] for node in box if tag in node.tags})}")
-        details += ["recomputed"] * any(node.keeps for node in box)
+        if any(node.keeps for node in box):
+            details.append("recomputed")
     kinds = Counter(node.kind for node in exchanges)
     details += [printing.count(count, palette.spoken(kind)) for kind, count in kinds.items()]
     return str("\\n".join(map(_text, filter(None, [name, *details]))))
 
 
-def _home(box: Box) -> tuple[Devices, ...]:
+def _cluster_of(box: Box) -> tuple[Devices, ...]:
     """The meshes whose cluster it lies in: none for what passes between them."""
     if any(len(node.meshes) > 1 for node in box):
         return ()
@@ -66,36 +71,39 @@ def _home(box: Box) -> tuple[Devices, ...]:
 
 
 def _draw(dot: Any, panel: Panel, prefix: str) -> None:
-    homes: dict[tuple[Devices, ...], list[int]] = defaultdict(list)
-    for at, box in enumerate(panel.boxes):
-        homes[_home(box)].append(at)
-    for number, (meshes, members) in enumerate(homes.items()):
+    clusters: dict[tuple[Devices, ...], list[int]] = defaultdict(list)
+    for position, box in enumerate(panel.boxes):
+        clusters[_cluster_of(box)].append(position)
+    for number, (meshes, members) in enumerate(clusters.items()):
         with dot.subgraph(name=f"cluster_{prefix}{number}" if meshes else None) as cluster:
             if meshes:
                 devices = [device for mesh in meshes for device in mesh]
                 name = group_name(devices) if len(meshes) == 1 else f"{len(devices)} more devices"
                 cluster.attr(label=name, tooltip=name, labeljust="l", labelloc="t", fontsize="11")
                 cluster.attr(style="filled,rounded", color="#88888866", fillcolor="#88888814")
-            for at in members:
-                box = panel.boxes[at]
+            for position in members:
+                box = panel.boxes[position]
                 hint = (
                     f"{printing.some([node.id for node in box])} on {box[0].stream} {box[0].source}"
                 )
                 cluster.node(
-                    f"{prefix}{at}",
+                    f"{prefix}{position}",
                     graphviz.nohtml(_label(box)),
                     fillcolor=palette.ACTIVITIES[box[0].activity],
                     tooltip=graphviz.nohtml(_text(hint)),
-                    **(_MARKED if at in panel.marked else {}),
+                    **(_MARKED if position in panel.marked else {}),
                 )
     for (source, target), kind in panel.arrows.items():
-        style = {"tooltip": kind} | (_ORDER if kind == "order" else {})
-        style |= _MARKED if (source, target) in panel.marked_arrows else {}
+        style = {"tooltip": kind}
+        if kind == "order":
+            style |= _ORDER
+        if (source, target) in panel.marked_arrows:
+            style |= _MARKED
         dot.edge(f"{prefix}{source}", f"{prefix}{target}", **style)
 
 
 def source(panels: Sequence[Panel], meaning: str) -> str:
-    """`meaning` is what the marks stand for."""
+    """Returns the DOT source of a picture. `meaning` is what its marks stand for."""
     font = {"fontname": "Helvetica", "fontsize": "11"}
     spacing = {"rankdir": "LR", "ranksep": "0.25", "nodesep": "0.2", "newrank": "true"}
     # Placing the boxes is what takes long, and its last iterations gain nothing that one can see.
@@ -121,7 +129,8 @@ def source(panels: Sequence[Panel], meaning: str) -> str:
         if name in present
     ]
     notes = {"solid: data": LINE, "dashed: order": _ORDER["color"]}
-    notes |= {f"bold: {meaning}": palette.ACCENT} if meaning else {}
+    if meaning:
+        notes[f"bold: {meaning}"] = palette.ACCENT
     cells += [f'<td><font color="{colour}"> {note} </font></td>' for note, colour in notes.items()]
     legend = f'<<table border="0" cellspacing="4"><tr>{"".join(cells)}</tr></table>>'
     dot.attr(label=legend, labeljust="l")

@@ -13,33 +13,41 @@ UNFOLDED, FOLDED = 48, 300
 
 Box = list[Node]
 Key = Callable[[Node], Hashable]
+"""Nodes with the same key share a box."""
 Arrows = dict[tuple[int, int], str]
+"""The kind of edge from one box to another, by their positions."""
 T = TypeVar("T", bound=Hashable)
 
 
 def is_within_a_pass(node: Node) -> bool:
+    """Whether a node is a collective in the midst of a pass, as for experts or tensor parallelism."""
     return node.kind in ("all_to_all", "all_reduce") and node.microbatch is not None
 
 
 def boxes(nodes: Iterable[Node], key: Key) -> list[Box]:
-    found: dict[Hashable, Box] = defaultdict(list)
+    by_key: dict[Hashable, Box] = defaultdict(list)
     for node in nodes:
-        found[key(node)].append(node)
-    return list(found.values())
+        by_key[key(node)].append(node)
+    return list(by_key.values())
 
 
 def by_tags(tags: Sequence[str]) -> Key:
-    """Nodes that differ in nothing else share a box."""
+    """Returns the key by which nodes that differ only in `tags` share a box."""
 
     def key(node: Node) -> Hashable:
-        own = node.tags.without(*tags)
-        return (own, node.meshes, bool(node.weights) and node.communicates) if tags else node.id
+        other_tags = node.tags.without(*tags)
+        return (
+            (other_tags, node.meshes, bool(node.weights) and node.communicates) if tags else node.id
+        )
 
     return key
 
 
 def automatic(nodes: Sequence[Node]) -> Key:
-    """First the layers of each stage, then the middle microbatches, then the middle stages."""
+    """Returns the key that folds just enough.
+
+    It folds first the layers of each stage, then the middle microbatches, then the middle stages.
+    """
     if len(nodes) <= UNFOLDED:
         return by_tags(())
     passes = [box[0] for box in boxes(nodes, _staged(nodes, None, None))]
@@ -51,7 +59,7 @@ def automatic(nodes: Sequence[Node]) -> Key:
 
 
 def _ends(values: Iterable[T], kept: int | None) -> Callable[[T], object]:
-    """Tells apart only the first and the last few."""
+    """Returns a function that tells apart only the first `kept` values, and half as many last ones."""
     if kept is None:
         return lambda value: value
     ordered = list(dict.fromkeys(values))
@@ -60,8 +68,9 @@ def _ends(values: Iterable[T], kept: int | None) -> Callable[[T], object]:
 
 
 def _staged(nodes: Sequence[Node], microbatches: int | None, stages: int | None) -> Key:
+    """Returns the key with a box for each pass of a stage. The counts are as `_ends` keeps them."""
     computing = [node for node in nodes if node.kind == "compute"] or nodes
-    piece = _ends(sorted({node.microbatch or 0 for node in computing}), microbatches)
+    microbatch = _ends(sorted({node.microbatch or 0 for node in computing}), microbatches)
     stage = _ends((node.tags.get("PP") for node in computing), stages)
     mesh = _ends((node.meshes[0] for node in computing), stages)
 
@@ -73,7 +82,7 @@ def _staged(nodes: Sequence[Node], microbatches: int | None, stages: int | None)
         return (
             kind,
             node.tags.get("PASS") if kind in ("compute", "transfer", "all_gather") else None,
-            None if node.microbatch is None else piece(node.microbatch),
+            None if node.microbatch is None else microbatch(node.microbatch),
             tuple(map(mesh, node.meshes)),
             stage(node.tags.get("PP")),
             node.id if kind == "update" and stages is None else None,
@@ -82,9 +91,9 @@ def _staged(nodes: Sequence[Node], microbatches: int | None, stages: int | None)
     return key
 
 
-def arrows(graph: Graph, found: Sequence[Box]) -> Arrows:
-    """Leaves out the arrows into an update or a collective that other arrows imply."""
-    box_of = {node.id: at for at, box in enumerate(found) for node in box}
+def arrows(graph: Graph, folded: Sequence[Box]) -> Arrows:
+    """Returns the arrows between boxes, less those into an update or a collective that others imply."""
+    box_of = {node.id: position for position, box in enumerate(folded) for node in box}
     drawn: Arrows = {}
     sources: dict[int, set[int]] = defaultdict(set)
     for edge in graph.edges:
@@ -97,7 +106,7 @@ def arrows(graph: Graph, found: Sequence[Box]) -> Arrows:
         for target in TopologicalSorter(sources).static_order():
             implied = set().union(*(earlier[source] for source in sources[target]))
             earlier[target] = implied | sources[target]
-            if found[target][0].microbatch is None:
+            if folded[target][0].microbatch is None:
                 for source in sources[target] & implied:
                     del drawn[source, target]
     except CycleError:

@@ -34,14 +34,15 @@ _DRAW = (
 
 @dataclass(frozen=True, repr=False)
 class Picture(Displayed):
-    """It shows itself in a notebook, prints as DOT, and saves as a file."""
+    """A picture of a graph. It shows itself in a notebook, prints as DOT, and saves as a file."""
 
     _source: str
     _boxes: int
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """The suffix chooses svg, png, pdf or dot."""
-        (path, format_), source = io.with_format(path, FORMATS), self._source.encode()
+        path, format_ = io.with_format(path, FORMATS)
+        source = self._source.encode()
         return io.write(path, source if format_ == "dot" else render(source, format_))
 
     def __str__(self) -> str:
@@ -80,9 +81,9 @@ def dag(
             its layers, then its middle microbatches, and then its middle stages.
     """
     graphs = {"": graph} if before is None else {"before": before, "after": graph}
-    for each in graphs.values():
-        if not isinstance(each, Graph):
-            raise PiperError(f"Expected a graph, such as plan.graph, not {type(each).__name__}.")
+    for given in graphs.values():
+        if not isinstance(given, Graph):
+            raise PiperError(f"Expected a graph, such as plan.graph, not {type(given).__name__}.")
     if before is not None and highlight is not None:
         raise PiperError("With before=, the marks show what changed.\nLeave out highlight=.")
     check_printable([device, fold], PiperError)
@@ -97,8 +98,9 @@ def dag(
             f"There is no tag {unknown[0]} to fold.\nTags present: {ir_of(graph).dag.index}."
         )
     key = folding.automatic(max(nodes.values(), key=len)) if tags is None else folding.by_tags(tags)
-    boxes = {title: folding.boxes(own, key) for title, own in nodes.items()}
-    if (count := sum(map(len, boxes.values()))) > MOST_BOXES:
+    boxes = {title: folding.boxes(chosen, key) for title, chosen in nodes.items()}
+    count = sum(map(len, boxes.values()))
+    if count > MOST_BOXES:
         raise PiperError(
             f"{count:,} boxes are too many to lay out; the limit is {MOST_BOXES:,}.\n"
             "Fold more tags, or draw a part, for example with only=where(MB=range(4))."
@@ -107,8 +109,11 @@ def dag(
         meaning, marks = _highlighted(graph, highlight)
         panels = [_panel("", graph, boxes[""], *marks)]
     else:
-        meaning, pairs = "changed", {"before": (before, graph), "after": (graph, before)}
-        panels = [_panel(t, both[0], boxes[t], *_differences(*both)) for t, both in pairs.items()]
+        meaning = "changed"
+        panels = [
+            _panel("before", before, boxes["before"], *_differences(before, graph)),
+            _panel("after", graph, boxes["after"], *_differences(graph, before)),
+        ]
     return Picture(dot.source(panels, meaning), count)
 
 
@@ -117,6 +122,7 @@ Marks = tuple[Collection[str], Collection[tuple[str, str]]]
 
 
 def _chosen(graph: Graph, only: Selector | None, device: int | None, strict: bool) -> list[Node]:
+    """Returns the nodes to draw. With `strict`, it is an error if there are none."""
     nodes = list(graph.nodes if only is None else graph.select(only))
     if strict and only is not None and not nodes:
         raise no_match(only, ir_of(graph).dag.index)
@@ -130,16 +136,18 @@ def _chosen(graph: Graph, only: Selector | None, device: int | None, strict: boo
 
 
 def _highlighted(graph: Graph, highlight: Selector | Timeline | None) -> tuple[str, Marks]:
+    """Returns the legend's words for `highlight`, and what it marks."""
     if highlight is None:
         return "", ((), ())
     if isinstance(highlight, Timeline):
         path = [event.node for event in highlight.critical_path]
-        if stranger := next((id for id in path if id not in ir_of(graph).dag.actions), None):
-            raise PiperError(f"The timeline is of another graph: this one has no node {stranger}.")
+        if missing := next((id for id in path if id not in ir_of(graph).dag.actions), None):
+            raise PiperError(f"The timeline is of another graph: this one has no node {missing}.")
         return "critical path", (set(path), set(pairwise(path)))
-    if not (found := graph.select(check_selector(highlight))):
+    selected = graph.select(check_selector(highlight))
+    if not selected:
         raise no_match(highlight, ir_of(graph).dag.index)
-    return "selected", ({node.id for node in found}, ())
+    return "selected", ({node.id for node in selected}, ())
 
 
 def _differences(graph: Graph, other: Graph) -> Marks:
@@ -155,7 +163,7 @@ def _panel(
     nodes: Collection[str],
     edges: Collection[tuple[str, str]],
 ) -> dot.Panel:
-    box_of = {node.id: at for at, box in enumerate(boxes) for node in box}
+    box_of = {node.id: position for position, box in enumerate(boxes) for node in box}
     marked = {box_of[id] for id in nodes if id in box_of}
     between = {(box_of[a], box_of[b]) for a, b in edges if a in box_of and b in box_of}
     return dot.Panel(title, boxes, folding.arrows(graph, boxes), marked, between)
@@ -167,6 +175,7 @@ def can_render() -> bool:
 
 @announced("laying out the picture")
 def render(source: bytes, format_: str) -> bytes:
+    """Has Graphviz lay out DOT source, and returns the contents of the file."""
     if not can_render():
         raise PiperError(
             "Drawing needs Graphviz.\nInstall it, or Piper's extra 'pictures', or write a .dot file."

@@ -5,7 +5,7 @@ import gzip
 import http.server
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from html import escape
 from typing import Any
 from urllib.parse import quote
@@ -34,6 +34,7 @@ window.addEventListener('message', answer);
 
 
 def button(trace: bytes, title: str, style: str) -> str:
+    """Returns an HTML button that holds a trace, and passes it to a new window of Perfetto."""
     packed = base64.b64encode(gzip.compress(trace, 6, mtime=0)).decode()
     return (
         f'<button type="button" style="{style}" data-title="{escape(title)}" data-trace="{packed}" '
@@ -45,31 +46,31 @@ class TraceServer:
     """A server for one file. Its address holds a secret, as other users can reach loopback too."""
 
     def __init__(self, data: bytes, name: str, port: int) -> None:
-        path, offer = f"/{secrets.token_urlsafe(16)}/{quote(name, safe='')}", self
+        path, server = f"/{secrets.token_urlsafe(16)}/{quote(name, safe='')}", self
         self.taken = False
 
         class Handler(http.server.BaseHTTPRequestHandler):
             timeout = 60
 
             def answer(self) -> bool:
-                found = secrets.compare_digest(self.path.encode(), path.encode())
-                self.send_response(200 if found else 404)
-                if found:
+                is_right = secrets.compare_digest(self.path.encode(), path.encode())
+                self.send_response(200 if is_right else 404)
+                if is_right:
                     self.send_header("Access-Control-Allow-Origin", ORIGIN)
                     self.send_header("Access-Control-Allow-Private-Network", "true")
                     self.send_header("Content-Type", "application/octet-stream")
                     self.send_header("Cache-Control", "no-store")
-                has_body = found and self.command != "OPTIONS"
+                has_body = is_right and self.command != "OPTIONS"
                 self.send_header("Content-Length", str(len(data) if has_body else 0))
                 self.end_headers()
-                return found
+                return is_right
 
             do_HEAD = do_OPTIONS = answer
 
             def do_GET(self) -> None:
                 if self.answer():
                     self.wfile.write(data)
-                    offer.taken = True
+                    server.taken = True
 
             def log_message(self, *arguments: Any) -> None:
                 pass
@@ -84,15 +85,19 @@ class TraceServer:
         while not self.taken:
             self._server.handle_request()
 
+    def close(self) -> None:
+        self._server.server_close()
+
 
 @contextmanager
-def offering(data: bytes, name: str, port: int = PORT) -> Iterator[TraceServer]:
+def serving(data: bytes, name: str, port: int = PORT) -> Iterator[TraceServer]:
+    """Listens on a loopback port during the block. `wait` on the result serves the file."""
     try:
-        offer = TraceServer(data, name, port)
+        server = TraceServer(data, name, port)
     except OSError as error:
         raise PiperError(
             f"Cannot listen on port {port}: {error.strerror}.\n"
             f"End what uses it, or drop the file on {ORIGIN}."
         ) from error
-    with offer._server:
-        yield offer
+    with closing(server):
+        yield server

@@ -29,13 +29,14 @@ _TIMESTAMP = TracePacket.TIMESTAMP_FIELD_NUMBER << 3
 
 
 def nanoseconds(seconds: float) -> int:
-    if not 0 <= (time := round(seconds * 1e9)) < 2**63:
+    time = round(seconds * 1e9)
+    if not 0 <= time < 2**63:
         raise PiperError(f"A trace holds times from 0 to 292 years, not {seconds:.4g} seconds.")
     return time
 
 
 def fragment(**fields: Any) -> bytes:
-    """A part of a `TrackEvent`."""
+    """Encodes some fields of a `TrackEvent`, to be joined with others."""
     return bytes(TracePacket(track_event=fields).SerializeToString())
 
 
@@ -44,6 +45,11 @@ def _encodable(text: str) -> str:
 
 
 class PacketWriter:
+    """Builds a trace out of tracks, slices and counters. Times are in nanoseconds.
+
+    The `details` of a slice are fragments, such as `named` and `arguments` return.
+    """
+
     def __init__(self) -> None:
         self.ids = count(1)
         self._chunks: list[bytes] = []
@@ -57,7 +63,8 @@ class PacketWriter:
 
     def _intern(self, table: str, text: str) -> int:
         if (table, text) not in self._interned:
-            self._interned[table, text] = iid = len(self._interned) + 1
+            iid = len(self._interned) + 1
+            self._interned[table, text] = iid
             entry = {"iid": iid, "name": _encodable(text)}
             self._packets.add(interned_data={table: [entry]}, **_SEQUENCE)
         return self._interned[table, text]
@@ -82,12 +89,12 @@ class PacketWriter:
             annotation["int_value"] = int(value)
         else:
             annotation["string_value"] = _encodable(str(value))
-        self._arguments[name, value, type(value)] = encoded = fragment(
-            debug_annotations=[annotation]
-        )
+        encoded = fragment(debug_annotations=[annotation])
+        self._arguments[name, value, type(value)] = encoded
         return encoded
 
     def track(self, name: str, parent: int | None, counter: Any = None) -> int:
+        """Adds a track below those that `parent` has so far, and returns its id."""
         uuid = next(self.ids)
         track = TrackDescriptor(
             uuid=uuid,
@@ -101,14 +108,15 @@ class PacketWriter:
         return uuid
 
     def counter(self, name: str, parent: int, in_bytes: bool, scale: str) -> int:
-        """Counters of one name for `scale` are drawn to the same height."""
+        """Adds a counter's track. Counters with the same `scale` share their vertical axis."""
         unit = CounterDescriptor.UNIT_SIZE_BYTES if in_bytes else None
         return self.track(
             name, parent, CounterDescriptor(unit=unit, y_axis_share_key=_encodable(scale))
         )
 
     def _add(self, track: int, type_: int, time: int, details: bytes) -> None:
-        if (mark := self._marks.get((track, type_))) is None:
+        mark = self._marks.get((track, type_))
+        if mark is None:
             packet = TracePacket(track_event={"track_uuid": track, "type": type_}, **_SEQUENCE)
             mark = self._marks[track, type_] = packet.SerializeToString()
         if len(self._packets) > _FLUSH_ABOVE:
@@ -127,7 +135,11 @@ class PacketWriter:
         self._add(track, TrackEvent.TYPE_INSTANT, time, details)
 
     def samples(self, track: int, times: NDArray[np.int64], values: NDArray[np.float64]) -> None:
-        """All at once, as packets of one length: an integer may be padded, as Perfetto's own are."""
+        """Adds a counter's values.
+
+        numpy encodes them all at once, as packets of one length: a varint may be padded, as
+        Perfetto's own are.
+        """
         event = {"track_uuid": track, "type": TrackEvent.TYPE_COUNTER, "double_counter_value": 1.0}
         packet = TracePacket(track_event=event, **_SEQUENCE)
         head = packet.SerializeToString()[:-8]  # less the value
@@ -153,14 +165,18 @@ class PacketWriter:
 
 
 class TrackPool:
-    """Tracks of one name. Perfetto silently swaps the ends of slices that overlap on a track, so those
-    get another, which its interface shows together with the first."""
+    """Tracks of one name, as many as it takes for no two slices to overlap on one.
+
+    Perfetto silently swaps the ends of slices that overlap. Its interface shows these tracks as
+    one.
+    """
 
     def __init__(self, packets: PacketWriter, name: str, parent: int) -> None:
         self._packets, self._name, self._parent = packets, name, parent
         self._free = {packets.track(name, parent): 0}
 
     def take(self, start: int, end: int) -> int:
+        """Returns a track that is free from `start`, and books it until `end`."""
         for track, since in self._free.items():  # noqa: B007
             if since <= start:
                 break
@@ -170,5 +186,6 @@ class TrackPool:
         return track
 
     def slice(self, start: int, end: int, details: bytes) -> None:
-        self._packets.begin(track := self.take(start, end), start, details)
+        track = self.take(start, end)
+        self._packets.begin(track, start, details)
         self._packets.end(track, end)
