@@ -19,8 +19,7 @@ from piper.costs.measured import (
     handing_over,
     model_of,
 )
-from piper.costs.workload import kernels_run_by, weight_bytes
-from piper.graph import ir_of
+from piper.costs.workload import is_last_round, kernels_run_by, weight_bytes
 from piper.plan import Plan
 from piper.timelines.timeline import Event, Timeline, data_of
 
@@ -28,7 +27,7 @@ _LARGE = 2**20  # float32 elements
 
 
 class Exchange(NamedTuple):
-    """Seconds for one message."""
+    """The seconds that one message takes: by the clock, of processor time, and to launch it."""
 
     wall: float
     processor: float
@@ -37,7 +36,7 @@ class Exchange(NamedTuple):
 
 
 class Links(NamedTuple):
-    """The lines of each kind of communication, and the devices of each host."""
+    """The fitted times of each kind of communication, and the devices of each host."""
 
     within_host: Mapping[str, LinearFit]
     between_hosts: Mapping[str, LinearFit]
@@ -45,10 +44,15 @@ class Links(NamedTuple):
 
 
 def fit_line(time: Callable[[int, int, bool], Exchange], directed: bool) -> LinearFit:
-    """`time(elements, repeats, together)` sends in both directions, in turn or together."""
-    small, large = time(2, 16, False), time(elements := _LARGE, 4, False)
+    """Fits latency and bandwidth to a small message and a large one.
+
+    `time(elements, repeats, together)` sends in both directions, in turn or together.
+    """
+    elements = _LARGE
+    small, large = time(2, 16, False), time(elements, 4, False)
     if large.wall < 2 * small.wall:  # the bytes' time would be lost in the latency's noise
-        large = time(elements := 8 * _LARGE, 4, False)
+        elements *= 8
+        large = time(elements, 4, False)
     moving = max(0.0, large.wall - small.wall)
     load = time(elements, 4, True).wall / large.wall if directed else 1.0
     core = min(1.0, large.processor / large.wall)
@@ -63,7 +67,7 @@ def fit_line(time: Callable[[int, int, bool], Exchange], directed: bool) -> Line
 
 
 def _alone(events: Sequence[Event], room: float) -> list[float]:
-    """Each one's duration, had no more than `room` of them been running at once."""
+    """Returns each event's duration, had it not shared cores that have `room` for so many at once."""
     moments = np.array([[event.start, event.end] for event in events])
     order = moments.ravel().argsort(kind="stable")
     times, running = moments.ravel()[order], np.where(order % 2, -1, 1).cumsum()
@@ -100,34 +104,38 @@ def measured_costs(
     links: Links,
     handovers: Sequence[Handover],
 ) -> Measured:
-    """Takes each kernel's mean time while all workers are busy. Minimum times underpredict."""
+    """Fits costs to the timelines of profiled steps of `plan`.
+
+    It takes each kernel's mean time while all workers are busy, as minimum times underpredict.
+    """
     graph, on_cpu = plan.graph, hardware["device"] == "cpu"
     room = hardware["cores"] / hardware["threads"] if on_cpu else len(plan.devices)
     kernels: dict[str, list[float]] = defaultdict(list)
     families: dict[str, Any] = defaultdict(lambda: np.zeros(2))
-    updates, upkeep = np.zeros((2, 2)), list[float]()
+    # Seconds and bytes: of the last rounds of updates, and of the rounds before.
+    updates = np.zeros((2, 2))
+    overheads: list[float] = []
     handover = handing_over(graph, handovers)
     timed: list[list[tuple[int, str, float]]] = []
     for timeline in timelines:
         timed.append([])
         events = [event for event in timeline.events if not graph[event.node].communicates]
-        upkeep += (data_of(timeline).details.host[event.device, event.node] for event in events)
+        overheads += (data_of(timeline).details.host[event.device, event.node] for event in events)
         for event, duration in zip(events, _alone(events, room), strict=True):
             node = graph[event.node]
             seconds = duration / slowdown(graph, node, hardware["sms"])
             seconds = max(seconds - handover(node), seconds / 4)  # both are uncertain
             if node.region is None:
-                updates[int(bool(ir_of(graph).dag.actions[node.id].writes))] += (
-                    seconds,
-                    weight_bytes(graph, node),
-                )
+                row = 0 if is_last_round(graph, node) else 1
+                updates[row] += seconds, weight_bytes(graph, node)
                 continue
-            own, pass_ = kernels_run_by(graph, node), str(node.tags["PASS"])
-            kernels[name := f"{pass_} {own.key}"].append(seconds)
+            code, pass_ = kernels_run_by(graph, node), str(node.tags["PASS"])
+            name = f"{pass_} {code.key}"
+            kernels[name].append(seconds)
             timed[-1].append((event.device, name, seconds))
             families[f"{pass_[0]} {family_of(graph, node)}"] += (
                 seconds,
-                estimate(own.footprint.effort(pass_)),
+                estimate(code.footprint.effort(pass_)),
             )
     unevenness, jitter = _spreads(timed)
     return Measured(
@@ -136,7 +144,7 @@ def measured_costs(
         {key: fmean(times) for key, times in kernels.items()},
         {key: Timing(*sums.tolist()) for key, sums in families.items()},
         tuple((updates[:, 0] / np.maximum(updates[:, 1], 1)).tolist()),
-        fmean(upkeep) if on_cpu else 0.0,  # a GPU's wait for its host lies within its nodes
+        fmean(overheads) if on_cpu else 0.0,  # a GPU's wait for its host lies within its nodes
         unevenness,
         links.within_host,
         tuple(handovers),
