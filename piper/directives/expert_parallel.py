@@ -5,8 +5,10 @@ chosen those. The all-to-alls before and after it follow from that.
 """
 
 from piper import Axis, Graph, Routed, Selectable, Shard, directive, where
-from piper.directives.data_parallel import REPLICAS
 from piper.errors import SelectionError
+
+REPLICAS = ("dp", "ep")
+"""The axes of replicas, as for `replicate`."""
 
 
 @directive

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from piper.ir.mesh import Mesh, Spans
+from piper.ir.mesh import Mesh, SubAxes
 from piper.ir.nodes import COMPUTE_STREAM, Devices
 from piper.ir.ops import Buffer, ControlDep, Operand, ValueId
 from piper.ir.primitives import AllReduce, Conversion, ReduceScatter
@@ -111,7 +111,7 @@ class Compute:
     weights: tuple[str, ...]
     gradients: tuple[str, ...]
     signature: Signature
-    partitioned: Spans
+    partitioned: SubAxes
     """The axes along which devices with the same rows draw other random numbers."""
 
     def __str__(self) -> str:
@@ -208,6 +208,8 @@ class Collective:
             text = f"{_assigned(self.writes)}{verb} {operands}"
         elif self.accumulates:
             text = f"{verb} {operands} into {memory}"
+        elif self.reads and self.conversion.form:  # the last of a rule's steps
+            text = f"{memory} = {verb} {operands}"
         else:
             text = f"{verb} {memory}"
         return text + _through(self.conversion)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from piper.errors import StrategyError
-from piper.ir.mesh import Axis, AxisNames, Mesh, Spans, names_in, resolve
+from piper.ir.mesh import Axis, AxisNames, Mesh, SubAxes, names_in, resolve
 from piper.ir.streams import stream_name
 from piper.ir.types import FLAT, Placement, Replicate, Routed, Shard
 from piper.util import printing
@@ -34,10 +34,10 @@ class LayoutSpec:
     """Higher for one that was given later."""
     origin: str | None = None
 
-    def on(self, mesh: Mesh) -> Spans:
+    def on(self, mesh: Mesh) -> SubAxes:
         """Its axes on `mesh`."""
-        resolved = tuple(span for axis in self.axes for span in resolve(mesh, axis))
-        if len({span.axis for span in resolved}) < len(resolved):
+        resolved = tuple(part for axis in self.axes for part in resolve(mesh, axis))
+        if len({part.name for part in resolved}) < len(resolved):
             raise StrategyError("The layout names one of the mesh's axes twice.")
         return resolved
 

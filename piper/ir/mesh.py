@@ -62,7 +62,7 @@ class Mesh(tuple[int, ...]):
     def __eq__(self, other: object) -> bool:
         if self is other:
             return True
-        if isinstance(other, Mesh) and (self._hash, spans(self)) != (other._hash, spans(other)):
+        if isinstance(other, Mesh) and (self._hash, axes_of(self)) != (other._hash, axes_of(other)):
             return False
         return tuple.__eq__(self, other)
 
@@ -111,7 +111,7 @@ def stacked(meshes: tuple[Mesh, ...]) -> Mesh:
     if len(meshes) == 1:
         return meshes[0]
     # Directives may look at a graph whose meshes do not fit together yet. `compile` refuses it.
-    alike = [mesh for mesh in meshes if spans(mesh) == spans(meshes[0])]
+    alike = [mesh for mesh in meshes if axes_of(mesh) == axes_of(meshes[0])]
     devices = tuple(device for mesh in alike for device in mesh)
     return mesh_of(devices, ((STAGE_AXIS, len(alike)), *meshes[0].axes.items()))
 
@@ -149,10 +149,10 @@ def names_in(names: AxisNames) -> tuple[str, ...]:
     return names if isinstance(names, tuple) else (names,)
 
 
-class Span(NamedTuple):
+class SubAxis(NamedTuple):
     """An axis of one mesh, or a part of it: `size` devices that lie `stride` apart in the mesh."""
 
-    axis: str
+    name: str
     stride: int
     size: int
 
@@ -160,34 +160,34 @@ class Span(NamedTuple):
     def extent(self) -> int:
         return self.stride * self.size
 
-    def contains(self, other: "Span") -> bool:
+    def contains(self, other: "SubAxis") -> bool:
         return self.stride <= other.stride and other.extent <= self.extent
 
 
-Spans = tuple[Span, ...]
-"""Several spans taken as one axis, outermost first. None has size 1."""
+SubAxes = tuple[SubAxis, ...]
+"""Several sub-axes taken as one axis, outermost first. None has size 1."""
 
 
-def spans(mesh: Mesh) -> Spans:
+def axes_of(mesh: Mesh) -> SubAxes:
     """All the axes of `mesh`."""
-    return _spans(mesh._shape)
+    return _axes_of(mesh._shape)
 
 
 @lru_cache(maxsize=1024)
-def _spans(shape: Shape) -> Spans:
+def _axes_of(shape: Shape) -> SubAxes:
     inner_first, stride = [], 1
     for name, size in reversed(shape):
         if size > 1:
-            inner_first.append(Span(name, stride, size))
+            inner_first.append(SubAxis(name, stride, size))
         stride *= size
     return tuple(reversed(inner_first))
 
 
-def size_of(axes: Spans) -> int:
-    return math.prod(span.size for span in axes)
+def size_of(axes: SubAxes) -> int:
+    return math.prod(axis.size for axis in axes)
 
 
-def resolve(mesh: Mesh, axis: Axis | AxisNames) -> Spans:
+def resolve(mesh: Mesh, axis: Axis | AxisNames) -> SubAxes:
     """What `axis` means on `mesh`. Raises if the mesh has no such axis."""
     if not isinstance(axis, Axis):
         names = names_in(axis)
@@ -196,15 +196,15 @@ def resolve(mesh: Mesh, axis: Axis | AxisNames) -> Spans:
                 f"The mesh of {printing.devices(mesh)} has no axis {' or '.join(map(repr, names))}, "
                 f"only {_written(mesh._shape)}.\nPlace the work on a Mesh that has it."
             )
-        return tuple(span for name in names for span in spans(mesh) if span.axis == name)
+        return tuple(own for name in names for own in axes_of(mesh) if own.name == name)
     if axis.name in mesh.axes or not axis.of:
-        own = resolve(mesh, axis.name)
-        if axis.size not in (None, size_of(own)):
+        named = resolve(mesh, axis.name)
+        if axis.size not in (None, size_of(named)):
             raise StrategyError(
-                f"{axis.argument}={axis.size} differs from the {axis.name}={size_of(own)} of the mesh "
+                f"{axis.argument}={axis.size} differs from the {axis.name}={size_of(named)} of the mesh "
                 f"of {printing.devices(mesh)}.\nGive both the same size."
             )
-        return own
+        return named
     whole = resolve(mesh, axis.of)
     if size_of(whole) % (axis.size or 1):
         raise StrategyError(
@@ -215,75 +215,75 @@ def resolve(mesh: Mesh, axis: Axis | AxisNames) -> Spans:
     return within(whole, axis.size or size_of(whole))
 
 
-def within(axes: Spans, count: int) -> Spans:
+def within(axes: SubAxes, count: int) -> SubAxes:
     """The innermost part of `axes`, of `count` neighbours."""
     inner_first, needed = [], count
-    for span in reversed(axes):
-        taken = min(span.size, needed)
-        if span.size % taken or needed % taken:
+    for axis in reversed(axes):
+        taken = min(axis.size, needed)
+        if axis.size % taken or needed % taken:
             break
         if taken > 1:
-            inner_first.append(span._replace(size=taken))
+            inner_first.append(axis._replace(size=taken))
         needed //= taken
     if needed > 1:
-        sizes = " x ".join(str(span.size) for span in axes) or "1"
+        sizes = " x ".join(str(axis.size) for axis in axes) or "1"
         raise StrategyError(
             f"Groups of {count} neighbours do not fit evenly into axes of {sizes} devices."
         )
     return tuple(reversed(inner_first))
 
 
-def without(axes: Spans, removed: Spans) -> Spans:
+def without(axes: SubAxes, removed: SubAxes) -> SubAxes:
     """What is left of `axes` beside `removed`."""
-    parts = (part for span in axes for part in cut_at(span, removed))
-    return tuple(part for part in parts if not any(span.contains(part) for span in removed))
+    parts = (part for axis in axes for part in cut_at(axis, removed))
+    return tuple(part for part in parts if not any(axis.contains(part) for axis in removed))
 
 
-def cut_at(span: Span, others: Iterable[Span]) -> Spans:
-    """`span` in parts, outermost first, each of which lies wholly inside or outside each of `others`."""
+def cut_at(axis: SubAxis, others: Iterable[SubAxis]) -> SubAxes:
+    """`axis` in parts, outermost first, each of which lies wholly inside or outside each of `others`."""
     edges = {edge for other in others for edge in (other.stride, other.extent)}
-    parts, extent = [], span.extent
-    for edge in sorted((e for e in edges if span.stride < e < extent), reverse=True):
-        if extent % edge or edge % span.stride:
+    parts, extent = [], axis.extent
+    for edge in sorted((e for e in edges if axis.stride < e < extent), reverse=True):
+        if extent % edge or edge % axis.stride:
             raise StrategyError(
-                f"The axis {span.axis} would be cut into groups that do not fit into each other.\n"
+                f"The axis {axis.name} would be cut into groups that do not fit into each other.\n"
                 "Choose sizes of which one divides the other."
             )
-        parts.append(Span(span.axis, edge, extent // edge))
+        parts.append(SubAxis(axis.name, edge, extent // edge))
         extent = edge
-    return (*parts, Span(span.axis, span.stride, extent // span.stride))
+    return (*parts, SubAxis(axis.name, axis.stride, extent // axis.stride))
 
 
-def _offsets(axes: Spans) -> Sequence[int]:
+def _offsets(axes: SubAxes) -> Sequence[int]:
     offsets = [0]
-    for span in axes:
-        offsets = [start + step * span.stride for start in offsets for step in range(span.size)]
+    for axis in axes:
+        offsets = [start + step * axis.stride for start in offsets for step in range(axis.size)]
     return offsets
 
 
 @lru_cache(maxsize=1024)
-def groups(mesh: Mesh, axes: Spans) -> tuple[Devices, ...]:
+def groups(mesh: Mesh, axes: SubAxes) -> tuple[Devices, ...]:
     """The sets of devices that differ only along `axes`, each in the order of their coordinates."""
-    members, starts = _offsets(axes), _offsets(without(spans(mesh), axes))
+    members, starts = _offsets(axes), _offsets(without(axes_of(mesh), axes))
     return interned(
         tuple(interned(tuple(mesh[start + member] for member in members)) for start in starts)
     )
 
 
-def coordinate(mesh: Mesh, device: int, axes: Spans) -> int:
+def coordinate(mesh: Mesh, device: int, axes: SubAxes) -> int:
     """The place of `device` in its group along `axes`."""
     position, place = mesh.index(device), 0
-    for span in axes:
-        place = place * span.size + position // span.stride % span.size
+    for axis in axes:
+        place = place * axis.size + position // axis.stride % axis.size
     return place
 
 
-def label(mesh: Mesh, span: Span) -> str:
-    """A span as a rule would name it: "dp", "dp.within(8)" or "dp.across(8)"."""
-    [whole] = resolve(mesh, span.axis)
-    name = span.axis
-    if span.stride > whole.stride:
-        name += f".across({span.stride // whole.stride})"
-    if span.extent < whole.extent:
-        name += f".within({span.size})"
+def label(mesh: Mesh, axis: SubAxis) -> str:
+    """A sub-axis as a rule would name it: "dp", "dp.within(8)" or "dp.across(8)"."""
+    [whole] = resolve(mesh, axis.name)
+    name = axis.name
+    if axis.stride > whole.stride:
+        name += f".across({axis.stride // whole.stride})"
+    if axis.extent < whole.extent:
+        name += f".within({axis.size})"
     return name

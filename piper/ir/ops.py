@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from piper.ir.mesh import Spans
+from piper.ir.mesh import SubAxes
 from piper.ir.nodes import Devices, Node
 from piper.ir.primitives import Conversion
 from piper.ir.signatures import Declared, Signature
@@ -62,7 +62,7 @@ class KernelOp(Op):
     """One pass of one region over one microbatch."""
 
     signature: Signature
-    partitioned: Spans
+    partitioned: SubAxes
     """The axes along which the devices of one replica each do another share of the work."""
 
 

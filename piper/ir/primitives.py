@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any, ClassVar, Literal
 
 from piper.errors import StrategyError
-from piper.ir.mesh import Mesh, Spans, groups, label, size_of, spans
+from piper.ir.mesh import Mesh, SubAxes, axes_of, groups, label, size_of
 from piper.ir.nodes import Devices
 from piper.ir.regions import Array
 from piper.ir.types import (
@@ -37,7 +37,7 @@ class AllReduce:
     """Partial -> Replicate."""
 
     kind: ClassVar[str] = "all_reduce"
-    axes: Spans
+    axes: SubAxes
     op: str = "sum"
 
     def describe(self, array: Array) -> Array:
@@ -53,7 +53,7 @@ class ReduceScatter:
     """Partial -> Shard("flat"). Each device gets its part of the first dimension."""
 
     kind: ClassVar[str] = "reduce_scatter"
-    axes: Spans
+    axes: SubAxes
 
     def describe(self, array: Array) -> Array:
         if not array.shape or array.shape[0] % size_of(self.axes):
@@ -73,7 +73,7 @@ class AllGather:
     """Shard("flat") -> Replicate. The parts are joined along the first dimension."""
 
     kind: ClassVar[str] = "all_gather"
-    axes: Spans
+    axes: SubAxes
 
     def describe(self, array: Array) -> Array:
         if not array.shape:
@@ -100,7 +100,7 @@ class AllToAll:
     """
 
     kind: ClassVar[str] = "all_to_all"
-    axes: Spans
+    axes: SubAxes
     routed: Routed
     leg: Literal["open", "along", "back"]
 
@@ -126,8 +126,8 @@ class Transfer:
         return array
 
     def result(self, operand: Type) -> Type:
-        if spans(self.target) != spans(operand.mesh):  # which `compile` refuses
-            return type_of(operand.array, self.target, (spans(self.target), Varying()))
+        if axes_of(self.target) != axes_of(operand.mesh):  # which `compile` refuses
+            return type_of(operand.array, self.target, (axes_of(self.target), Varying()))
         return operand._replace(mesh=self.target)
 
 
@@ -137,7 +137,7 @@ Primitive = CollectivePrimitive | Transfer
 
 def _require(primitive: CollectivePrimitive, operand: Type, placement: Placement) -> None:
     if placements_along(operand, primitive.axes) != {placement}:
-        axes = ", ".join(label(operand.mesh, span) for span in primitive.axes)
+        axes = ", ".join(label(operand.mesh, axis) for axis in primitive.axes)
         raise TypeMismatch(
             f"{primitive.kind} takes a value that is {placement} along {axes}, not {operand}."
         )

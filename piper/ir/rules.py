@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 from piper.errors import StrategyError
-from piper.ir.mesh import Mesh, Spans, size_of, within, without
+from piper.ir.mesh import Mesh, SubAxes, size_of, within, without
 from piper.ir.primitives import (
     AllGather,
     AllReduce,
@@ -23,7 +23,7 @@ from piper.ir.primitives import (
     Transfer,
 )
 from piper.ir.regions import Array
-from piper.ir.types import FLAT, Partial, Routed, Type, axes_where, placements_along
+from piper.ir.types import FLAT, Partial, Routed, Type, axes_where, placements_along, placing
 from piper.util import printing
 from piper.util.arguments import positive
 
@@ -56,7 +56,7 @@ def standard_rule(given: Type, wanted: Type, has_route: bool = True) -> Conversi
     return Conversion(primitive, given.mesh, given, given.array)
 
 
-def _only(type_: Type, axes: Spans) -> Any:
+def _only(type_: Type, axes: SubAxes) -> Any:
     [placement] = placements_along(type_, axes)
     return placement
 
@@ -91,7 +91,7 @@ class Comm:
     other. Collectives work along the first dimension.
     """
 
-    def __init__(self, axes: Spans, target: Mesh | None) -> None:
+    def __init__(self, axes: SubAxes, target: Mesh | None) -> None:
         self._axes, self._target = axes, target
 
     @property
@@ -197,10 +197,7 @@ def apply_rule(rule: Rule, replaced: Conversion) -> list[Conversion]:
         else Comm(primitive.axes, None)
     )
     result = _checked(rule(Value(replaced.operand, replaced.form, ()), comm))
-    if result.type != (wanted := primitive.result(replaced.operand)):
-        raise StrategyError(
-            f"The rule returns {result.type}, but the {primitive.kind} that it replaces gives {wanted}."
-        )
+    _check_result(result.type, replaced)
     conversions, waiting = [], replaced.before
     for step in result._steps:
         if isinstance(step.operation, Local):
@@ -214,3 +211,19 @@ def apply_rule(rule: Rule, replaced: Conversion) -> list[Conversion]:
         )
         waiting = ()
     return [*conversions[:-1], replace(conversions[-1], after=(*waiting, *replaced.after))]
+
+
+def _check_result(result: Type, replaced: Conversion) -> None:
+    kind, wanted = replaced.primitive.kind, replaced.primitive.result(replaced.operand)
+    if result == wanted:
+        return
+    axes = axes_where(wanted, FLAT)
+    if result.array == wanted.array and axes and placing(result, axes, FLAT) == wanted:
+        if placements_along(result, axes) == {FLAT}:
+            raise StrategyError(
+                f"The rule cuts its shards in another order than the {kind} that it replaces.\n"
+                "Scatter first along comm.across(n), and then along comm.within(n)."
+            )
+    raise StrategyError(
+        f"The rule returns {result}, but the {kind} that it replaces gives {wanted}."
+    )

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from piper.errors import SelectionError
 from piper.ir.layouts import Layouts
-from piper.ir.mesh import REPLICA_AXIS, Axis, Mesh, Spans, mesh_of, size_of, spans, without
+from piper.ir.mesh import REPLICA_AXIS, Axis, Mesh, SubAxes, axes_of, mesh_of, size_of, without
 from piper.ir.nodes import Devices, Node
 from piper.ir.recomputation import Kept
 from piper.ir.regions import Region
@@ -54,7 +54,7 @@ class Placed(NamedTuple):
 class Routing(NamedTuple):
     """How the rows of a layer of experts reach the devices that hold the experts."""
 
-    axes: Spans
+    axes: SubAxes
     routed: Routed
 
 
@@ -263,14 +263,14 @@ class StrategySpec:
         """How many devices share the work of one replica."""
         return (self.partitioned and self.partitioned.size) or 1
 
-    def partition_axes(self, mesh: Mesh) -> Spans:
+    def partition_axes(self, mesh: Mesh) -> SubAxes:
         """The axes along which the devices of `mesh` have the same rows of the batch."""
         name = self.partitioned and self.partitioned.name
-        return tuple(span for span in spans(mesh) if span.axis == name)
+        return tuple(axis for axis in axes_of(mesh) if axis.name == name)
 
-    def batch_axes(self, mesh: Mesh) -> Spans:
+    def batch_axes(self, mesh: Mesh) -> SubAxes:
         """The axes along which they have other rows: those of the replicas."""
-        return without(spans(mesh), self.partition_axes(mesh))
+        return without(axes_of(mesh), self.partition_axes(mesh))
 
     @property
     def replicas(self) -> int:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from piper.errors import StrategyError
-from piper.ir.mesh import Mesh, Span, Spans, cut_at, label, spans
+from piper.ir.mesh import Mesh, SubAxes, SubAxis, axes_of, cut_at, label
 from piper.ir.regions import Array
 from piper.util import printing
 from piper.util.limits import LARGEST_AMOUNT
@@ -96,32 +96,32 @@ class Type(NamedTuple):
     array: Array
     """What each device holds."""
     mesh: Mesh
-    placements: tuple[tuple[Span, Placement], ...]
+    placements: tuple[tuple[SubAxis, Placement], ...]
     """For every part of the mesh's axes. Flat shards come last, in the order in which they were cut."""
 
     @property
     def layout(self) -> dict[str, Placement]:
         """The placement along each axis, or part of one, that has more than one device."""
         outermost_first = sorted(self.placements, key=lambda entry: -entry[0].stride)
-        return {label(self.mesh, span): placement for span, placement in outermost_first}
+        return {label(self.mesh, axis): placement for axis, placement in outermost_first}
 
     def __repr__(self) -> str:
         layout = "".join(f", {axis}: {placement}" for axis, placement in self.layout.items())
         return f"<{self.array} on {printing.devices(self.mesh)}{layout}>"
 
 
-def type_of(array: Array, mesh: Mesh, *placed: tuple[Spans, Placement]) -> Type:
+def type_of(array: Array, mesh: Mesh, *placed: tuple[SubAxes, Placement]) -> Type:
     """A type that is replicated but along the `placed` axes. A later placement overrides an earlier."""
-    result = Type(array, mesh, tuple((span, Replicate()) for span in spans(mesh)))
+    result = Type(array, mesh, tuple((axis, Replicate()) for axis in axes_of(mesh)))
     for axes, placement in placed:
         result = placing(result, axes, placement)
     return result
 
 
-def placing(type_: Type, axes: Spans, placement: Placement) -> Type:
+def placing(type_: Type, axes: SubAxes, placement: Placement) -> Type:
     """`type_` with `placement` along `axes`."""
     entries = [entry for entry in _cut(type_, axes) if not _is_inside(entry[0], axes)]
-    entries += [(span, placement) for span in axes]
+    entries += [(axis, placement) for axis in axes]
     ordered = sorted((e for e in entries if e[1] != FLAT), key=lambda entry: -entry[0].stride)
     ordered += [entry for entry in entries if entry[1] == FLAT]
     return type_._replace(placements=_joined(ordered))
@@ -132,35 +132,35 @@ def lie_alike(first: Type, second: Type) -> bool:
     return first is second or (first.mesh == second.mesh and first.placements == second.placements)
 
 
-def placements_along(type_: Type, axes: Spans) -> set[Placement]:
-    return {placement for span, placement in _cut(type_, axes) if _is_inside(span, axes)}
+def placements_along(type_: Type, axes: SubAxes) -> set[Placement]:
+    return {placement for axis, placement in _cut(type_, axes) if _is_inside(axis, axes)}
 
 
-def axes_where(type_: Type, placement: Placement | type[Placement]) -> Spans:
+def axes_where(type_: Type, placement: Placement | type[Placement]) -> SubAxes:
     """The axes along which `type_` has this placement, or one of this class."""
-    return tuple(span for span, own in type_.placements if placement in (own, type(own)))
+    return tuple(axis for axis, own in type_.placements if placement in (own, type(own)))
 
 
 def with_rows(array: Array, rows: int) -> Array:
     return replace(array, shape=(rows, *array.shape[1:]))
 
 
-def _cut(type_: Type, axes: Spans) -> list[tuple[Span, Placement]]:
-    return [(part, own) for span, own in type_.placements for part in cut_at(span, axes)]
+def _cut(type_: Type, axes: SubAxes) -> list[tuple[SubAxis, Placement]]:
+    return [(part, own) for axis, own in type_.placements for part in cut_at(axis, axes)]
 
 
-def _is_inside(span: Span, axes: Spans) -> bool:
-    return any(axis.contains(span) for axis in axes)
+def _is_inside(part: SubAxis, axes: SubAxes) -> bool:
+    return any(axis.contains(part) for axis in axes)
 
 
-def _joined(entries: Iterable[tuple[Span, Placement]]) -> tuple[tuple[Span, Placement], ...]:
+def _joined(entries: Iterable[tuple[SubAxis, Placement]]) -> tuple[tuple[SubAxis, Placement], ...]:
     """With neighbouring parts of an axis as one where they are placed alike, so that types compare."""
-    joined: list[tuple[Span, Placement]] = []
-    for span, placement in entries:
+    joined: list[tuple[SubAxis, Placement]] = []
+    for axis, placement in entries:
         if joined:
             outer, outer_placement = joined[-1]
-            if (outer.axis, outer.stride, outer_placement) == (span.axis, span.extent, placement):
+            if (outer.name, outer.stride, outer_placement) == (axis.name, axis.extent, placement):
                 joined.pop()
-                span = span._replace(size=span.size * outer.size)
-        joined.append((span, placement))
+                axis = axis._replace(size=axis.size * outer.size)
+        joined.append((axis, placement))
     return tuple(joined)

@@ -1,7 +1,7 @@
 """Refuses placements that the directives allow one by one but that together make no plan."""
 
 from piper.errors import StrategyError
-from piper.ir.mesh import REPLICA_AXIS, Mesh, spans, without
+from piper.ir.mesh import REPLICA_AXIS, Mesh, axes_of, without
 from piper.ir.strategy import Placed, RegionInstance, StrategySpec
 from piper.passes.graph_ir import GraphIR
 from piper.util import printing
@@ -30,13 +30,13 @@ def _check_batch(strategy: StrategySpec, placed: Placed, instance: RegionInstanc
         divided = spec.on(mesh) if spec else ()
         if both := without(divided, strategy.batch_axes(mesh)):
             raise StrategyError(
-                f"The devices along {both[0].axis!r} share the work on the same rows, so the batch "
+                f"The devices along {both[0].name!r} share the work on the same rows, so the batch "
                 "cannot be divided along it.\nName another axis."
             )
     if not (unsaid := without(strategy.batch_axes(mesh), divided)):
         return
     what = f"the work tagged {instance.tags}" if instance.tags else "untagged work"
-    axis = unsaid[0].axis
+    axis = unsaid[0].name
     if axis == REPLICA_AXIS:
         advice = "it.\nAdd replicate(where()) to give each its own part of the batch."
     else:
@@ -61,7 +61,7 @@ def _check_meshes(origins: dict[Mesh, str | None]) -> None:
                     f"{list(mesh)} and {list(first)}, from {origins[first] or 'the default'}, differ "
                     "in length.\nEvery list needs one device for each replica."
                 )
-            if spans(mesh) != spans(first):
+            if axes_of(mesh) != axes_of(first):
                 raise StrategyError(
                     f"{mesh!r} and {first!r}, from {origins[first] or 'the default'}, differ in their "
                     "axes.\nGive every mesh the same axes, in the same order."

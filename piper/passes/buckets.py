@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from piper.ir.flat_buffer import FlatBuffer
-from piper.ir.mesh import Mesh, Spans, coordinate, size_of, spans, stacked, without
+from piper.ir.mesh import Mesh, SubAxes, axes_of, coordinate, size_of, stacked, without
 from piper.ir.regions import Array, Region, Weight
 from piper.ir.sharding import Cut
 from piper.ir.signatures import Declared, gradient_of
@@ -80,7 +80,7 @@ class Bucket:
 
     def coordinates(self, device: int) -> ShardCoord:
         mesh, sliced, sharded = self.used.mesh, self.layout.sliced, self.layout.sharded
-        copies = without(spans(mesh), sliced + sharded)
+        copies = without(axes_of(mesh), sliced + sharded)
         return ShardCoord(*(coordinate(mesh, device, axes) for axes in (sliced, sharded, copies)))
 
     # Types
@@ -103,8 +103,8 @@ class Bucket:
     @cached_property
     def term(self) -> Type:
         """Of the gradients that kernels add to."""
-        stages = without(spans(self.used.mesh), spans(self.meshes[0]))
-        summed: Spans = stages + self.layout.summed
+        stages = without(axes_of(self.used.mesh), axes_of(self.meshes[0]))
+        summed: SubAxes = stages + self.layout.summed
         return placing(self.used._replace(array=self.used.array.accumulator), summed, Partial())
 
     @cached_property

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from piper.ir.mesh import Mesh, spans
+from piper.ir.mesh import Mesh, axes_of
 from piper.ir.regions import RegionGraph
 from piper.ir.signatures import Declared, Signature, activation
 from piper.ir.strategy import Routing, StrategySpec
@@ -41,7 +41,7 @@ class KernelTypes:
     def between_kernels(self, value: int, mesh: Mesh) -> Type:
         """The type in which a value of the trace, or its gradient, is complete and can travel."""
         if (value, mesh) not in self._between:
-            varying = spans(mesh) if value in self._shares else self._strategy.batch_axes(mesh)
+            varying = axes_of(mesh) if value in self._shares else self._strategy.batch_axes(mesh)
             self._between[value, mesh] = type_of(
                 self._trace.values[value], mesh, (varying, Varying())
             )
@@ -65,7 +65,7 @@ class KernelTypes:
                 type_ = placing(type_, partitioned, Partial(partial))
             return placing(type_, *routing) if routing else type_
 
-        varying = spans(mesh) if region.shared else self._strategy.batch_axes(mesh)
+        varying = axes_of(mesh) if region.shared else self._strategy.batch_axes(mesh)
         bundle = type_of(OPAQUE, mesh, (varying, Varying()))
         saved = Declared.of(f"what region {index} saved for its backward pass", bundle)
         rest = Declared.of(f"what region {index} left for its weights' gradients", bundle)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from piper.errors import StrategyError
 from piper.ir.layouts import UNSAID, LayoutSpec
-from piper.ir.mesh import Axis, Mesh, Spans, resolve, size_of, within, without
+from piper.ir.mesh import Axis, Mesh, SubAxes, resolve, size_of, within, without
 from piper.ir.model import Model
 from piper.ir.regions import Region, Weight
 from piper.ir.sharding import Cut, Cuts
@@ -36,12 +36,12 @@ class ParamLayout:
     regions: frozenset[int]
     stages: frozenset[object]
     trained: bool
-    sliced: Spans
+    sliced: SubAxes
     """Along these, each device computes with a slice of its own: some experts, or its part of a cut."""
     cut: Cut | None
-    sharded: Spans
+    sharded: SubAxes
     """Along these, each device updates a flat shard of its slice."""
-    summed: Spans
+    summed: SubAxes
     """Along these, each device has its own term of the slice's gradient."""
     storage: Storage
     origin: str | None
@@ -56,7 +56,7 @@ class _Uses:
     regions: set[int] = field(default_factory=set)
     stages: set[object] = field(default_factory=set)
     specs: list[Placed] = field(default_factory=list)
-    sliced: Spans = ()
+    sliced: SubAxes = ()
     origin: str | None = None
     in_shared_work: set[bool] = field(default_factory=set)
     """For each kind of work that adds to its gradient: whether a replica's devices each do a share."""
@@ -102,7 +102,7 @@ def _check_partition(strategy: StrategySpec, mesh: Mesh, cuts: Cuts) -> None:
             resolve(mesh, strategy.partitioned)
 
 
-def _expert_axes(strategy: StrategySpec, region: Region, placed: Placed) -> Spans:
+def _expert_axes(strategy: StrategySpec, region: Region, placed: Placed) -> SubAxes:
     """The axes along which the work has only some of its experts."""
     weights, activations = placed.layouts.weights_used, placed.layouts.activations_used
     spec = weights or activations
@@ -127,18 +127,21 @@ def _expert_axes(strategy: StrategySpec, region: Region, placed: Placed) -> Span
                 f"devices.\nGive {argument}={math.gcd(region.experts, replicas)}, or another common "
                 f"divisor of {region.experts} and {replicas}."
             )
-    return axes
+    # Rows are routed to the devices in the mesh's order, however the layout names the axes.
+    return tuple(sorted(axes, key=lambda axis: -axis.stride))
 
 
-def _check_replicas(axes: Spans, strategy: StrategySpec, mesh: Mesh) -> None:
+def _check_replicas(axes: SubAxes, strategy: StrategySpec, mesh: Mesh) -> None:
     if others := without(axes, strategy.batch_axes(mesh)):
         raise StrategyError(
-            f"The devices along {others[0].axis!r} share the work on the same rows, so state cannot be "
+            f"The devices along {others[0].name!r} share the work on the same rows, so state cannot be "
             "divided among them again.\nName an axis along which the batch is divided."
         )
 
 
-def _sliced_unevenly(name: str, users: Sequence[Region], old: Spans, new: Spans) -> StrategyError:
+def _sliced_unevenly(
+    name: str, users: Sequence[Region], old: SubAxes, new: SubAxes
+) -> StrategyError:
     if whole := next((region for region in users if not region.experts), None):
         return StrategyError(
             f"{name} is also used whole, in the region that starts at {whole.source}, "
@@ -203,7 +206,7 @@ def _latest_storage(users: Sequence[Placed]) -> Storage:
     return Storage(*(latest(f"{what}_stored") for what in Storage._fields))
 
 
-def _shard_axes(storage: Storage, strategy: StrategySpec, mesh: Mesh, sliced: Spans) -> Spans:
+def _shard_axes(storage: Storage, strategy: StrategySpec, mesh: Mesh, sliced: SubAxes) -> SubAxes:
     """The axes along which the optimizer's state is sharded. Weights and gradients may only follow it."""
     with blame(storage.optimizer.origin):
         axes = storage.optimizer.on(mesh)
@@ -219,15 +222,15 @@ def _shard_axes(storage: Storage, strategy: StrategySpec, mesh: Mesh, sliced: Sp
         return axes
     # Experts have taken some of those devices, so the shards go to the nearest of the others.
     whole = tuple(
-        span
+        part
         for axis in storage.optimizer.axes
-        for span in resolve(mesh, axis.of if isinstance(axis, Axis) and axis.of else axis)
+        for part in resolve(mesh, axis.of if isinstance(axis, Axis) and axis.of else axis)
     )
     others = without(whole, sliced)
     return within(others, math.gcd(size_of(axes), size_of(others)))
 
 
-def _is_worth_a_gather(weight: Weight, sliced: Spans, storage: Storage) -> bool:
+def _is_worth_a_gather(weight: Weight, sliced: SubAxes, storage: Storage) -> bool:
     """Whether a weight with no gradient is sharded."""
     is_large = weight.array.nbytes // size_of(sliced) >= LEAST_FROZEN_BYTES
     return not weight.trainable and is_large and bool(storage.weights.axes)

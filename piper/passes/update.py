@@ -4,7 +4,7 @@ and then the change to the weights."""
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from piper.ir.layouts import UNSAID
-from piper.ir.mesh import Mesh, Spans, spans, stacked, without
+from piper.ir.mesh import Mesh, SubAxes, axes_of, stacked, without
 from piper.ir.nodes import Devices, Node
 from piper.ir.ops import CommOp, Op, Operand, UpdateOp
 from piper.ir.regions import Array
@@ -19,12 +19,12 @@ STATISTICS = Array((1,), "float64", 8)
 """Of what a round yields, for its cost. A few may yield more numbers."""
 
 
-def statistics_axes(meshes: tuple[Mesh, ...], buckets: Sequence[Bucket]) -> Spans:
+def statistics_axes(meshes: tuple[Mesh, ...], buckets: Sequence[Bucket]) -> SubAxes:
     """On the stack of all meshes: the axes along which the devices hold every gradient between them."""
-    everything = spans(stacked(meshes))
+    everything = axes_of(stacked(meshes))
     if any(bucket.pieces > 1 for bucket in buckets):
         return everything
-    return without(everything, spans(meshes[0]))
+    return without(everything, axes_of(meshes[0]))
 
 
 def update_ops(

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import NoReturn
 
 from piper.ir.instructions import Allocate, Collective, Compute, Free, Instruction, Program, Update
-from piper.ir.mesh import Spans, groups
+from piper.ir.mesh import SubAxes, groups
 from piper.ir.primitives import AllReduce, Transfer, TypeMismatch
 from piper.ir.signatures import Declared, gradient_of
 from piper.ir.types import Partial, Type, axes_where, lie_alike
@@ -125,7 +125,7 @@ class _Checker:
         primitive = conversion.primitive
         assert not isinstance(primitive, Transfer)
         is_whole_mesh = conversion.mesh == operand.type.mesh
-        is_within = all(span.extent <= len(self.program.devices) for span in primitive.axes)
+        is_within = all(axis.extent <= len(self.program.devices) for axis in primitive.axes)
         if not (is_whole_mesh or (is_within and conversion.mesh == self.program.devices)):
             self.fail(f"{name} does not lie on {printing.devices(conversion.mesh)}")
         try:
@@ -147,7 +147,7 @@ class _Checker:
                 self.fail(f"{min(wanted.terms)} {self.wrong_terms(given, ())}")
         self.values.update(zip(update.writes, signature.gives, strict=True))
 
-    def wrong_terms(self, given: Type, summed: Spans) -> str:
+    def wrong_terms(self, given: Type, summed: SubAxes) -> str:
         """What is wrong with a sum of `given` along `summed`, in terms of one device."""
         if not (partial := axes_where(given, Partial)):
             return "is reduced twice" if summed else f"is {given}, which its update does not take"
@@ -162,5 +162,5 @@ class _Checker:
         return f"on device {device} has terms of {foreign}, which do not belong to it"
 
 
-def _group_of(device: int, type_: Type, axes: Spans) -> set[int]:
+def _group_of(device: int, type_: Type, axes: SubAxes) -> set[int]:
     return set(next(group for group in groups(type_.mesh, axes) if device in group))

@@ -1,5 +1,6 @@
 """The manual's whole programs run, and its links lead somewhere."""
 
+import doctest
 import inspect
 import re
 import subprocess
@@ -11,6 +12,7 @@ import pytest
 import piper
 
 ROOT = Path(__file__).parents[2]
+FOLDERS = ("piper", "frontends", "runtime", "profiling", "viz", "tests")
 
 
 def blocks(page):
@@ -45,6 +47,19 @@ def test_a_schedule_of_ones_own(tmp_path):
 def test_a_cost_model_of_ones_own(tmp_path):
     within, across, roofline = map(float, run("".join(blocks("docs/costs.md")), tmp_path).split())
     assert (within, across) == (15.5, 25.0) and roofline > 0
+
+
+@pytest.mark.parametrize("page", ["layouts.md", "architecture.md"])
+def test_examples_print_what_the_page_shows(page):
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    outcome = doctest.testfile(str(ROOT / "docs" / page), module_relative=False, optionflags=flags)
+    assert outcome.attempted and not outcome.failed
+
+
+def test_the_files_that_the_architecture_names_exist():
+    named = re.findall(r"`([\w/]+(?:\.py|/))`", (ROOT / "docs/architecture.md").read_text())
+    paths = [f"/{path.relative_to(ROOT)}" for top in FOLDERS for path in (ROOT / top).rglob("*.py")]
+    assert named and not [name for name in named if not any(f"/{name}" in path for path in paths)]
 
 
 def test_getting_started(tmp_path):

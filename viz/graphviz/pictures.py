@@ -14,7 +14,7 @@ from typing import Any
 from piper.errors import PiperError
 from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
-from piper.ir.selectors import Selector, check_selector, no_match
+from piper.ir.selectors import Selectable, check_selector, no_match
 from piper.ir.tags import RESERVED
 from piper.timelines.timeline import Timeline
 from piper.util import io, printing
@@ -53,7 +53,7 @@ class Picture(Displayed):
 
 
 def to_graphviz(
-    graph: Graph, path: str | os.PathLike[str], only: Selector | None = None, **options: Any
+    graph: Graph, path: str | os.PathLike[str], only: Selectable | None = None, **options: Any
 ) -> Path:
     """Saves `dag(graph, only, **options)` as svg, png, pdf or dot, and returns the file's path."""
     return dag(graph, only, **options).save(path)
@@ -62,10 +62,10 @@ def to_graphviz(
 @bulk
 def dag(
     graph: Graph,
-    only: Selector | None = None,
+    only: Selectable | None = None,
     *,
     device: int | None = None,
-    highlight: Selector | Timeline | None = None,
+    highlight: Selectable | Timeline | None = None,
     before: Graph | None = None,
     fold: str | Sequence[str] | None = None,
 ) -> Picture:
@@ -121,11 +121,11 @@ Marks = tuple[Collection[str], Collection[tuple[str, str]]]
 """Nodes and edges, by their ids."""
 
 
-def _chosen(graph: Graph, only: Selector | None, device: int | None, strict: bool) -> list[Node]:
+def _chosen(graph: Graph, only: Selectable | None, device: int | None, strict: bool) -> list[Node]:
     """Returns the nodes to draw. With `strict`, it is an error if there are none."""
     nodes = list(graph.nodes if only is None else graph.select(only))
     if strict and only is not None and not nodes:
-        raise no_match(only, ir_of(graph).dag.index)
+        raise no_match(check_selector(only), ir_of(graph).dag.index)
     if device is not None:
         meshes = {mesh for mesh in ir_of(graph).strategy.meshes if device in mesh}
         nodes = [node for node in nodes if not meshes.isdisjoint(node.meshes)]
@@ -135,7 +135,7 @@ def _chosen(graph: Graph, only: Selector | None, device: int | None, strict: boo
     return nodes
 
 
-def _highlighted(graph: Graph, highlight: Selector | Timeline | None) -> tuple[str, Marks]:
+def _highlighted(graph: Graph, highlight: Selectable | Timeline | None) -> tuple[str, Marks]:
     """Returns the legend's words for `highlight`, and what it marks."""
     if highlight is None:
         return "", ((), ())
@@ -146,7 +146,7 @@ def _highlighted(graph: Graph, highlight: Selector | Timeline | None) -> tuple[s
         return "critical path", (set(path), set(pairwise(path)))
     selected = graph.select(check_selector(highlight))
     if not selected:
-        raise no_match(highlight, ir_of(graph).dag.index)
+        raise no_match(check_selector(highlight), ir_of(graph).dag.index)
     return "selected", ({node.id for node in selected}, ())
 
 
