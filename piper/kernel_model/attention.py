@@ -4,74 +4,88 @@ from collections.abc import Iterator
 
 from piper.ir.op_lists import Allocation, Operator, Operators, OpList
 
-_WIDTH = {"float64": 8, "float32": 4, "tfloat32": 4}
+_ITEMSIZE = {"float64": 8, "float32": 4, "tfloat32": 4}
 
 
-def fused(listing: OpList) -> OpList:
-    """The scores never reach memory, and the backward pass works them out again (Dao, 2023)."""
-    scores = _scores(listing)
+def fused(op_list: OpList) -> OpList:
+    """The operators with attention as one kernel, as in FlashAttention (Dao, 2023).
+
+    The scores never reach memory, and the backward pass works them out again.
+    """
+    scores = _scores(op_list)
     if not scores:
-        return listing
+        return op_list
     # On a CPU, PyTorch widens 16-bit attention with dropout. A fused kernel does not.
-    types = (each.dtype for each in listing.passes["F"] if each.kind == "matmul")
-    dtype = min(types, key=lambda name: _WIDTH.get(name, 2))
+    types = (operator.dtype for operator in op_list.passes["F"] if operator.kind == "matmul")
+    dtype = min(types, key=lambda name: _ITEMSIZE.get(name, 2))
 
     def rewrite(pass_: str, operators: Operators) -> Iterator[Operator]:
-        for each in operators:
-            touched = scores.intersection((*each.reads, *each.writes))
+        for operator in operators:
+            touched = scores.intersection((*operator.reads, *operator.writes))
             if not touched:
-                yield each
-            elif each.kind == "matmul":
-                yield each._replace(
+                yield operator
+            elif operator.kind == "matmul":
+                yield operator._replace(
                     kind="attention",
-                    moved=max(0, each.moved - listing.nbytes(touched)),
-                    flops=each.flops if pass_ == "F" else each.flops * 5 // 4,
+                    moved=max(0, operator.moved - op_list.nbytes(touched)),
+                    flops=operator.flops if pass_ == "F" else operator.flops * 5 // 4,
                     dtype=dtype,
                     shape=None,
                 )
             else:
-                yield Operator("view", each.reads, each.writes)
+                yield Operator("view", operator.reads, operator.writes)
 
-    blocks = [Allocation(0, 0) if at in scores else each for at, each in enumerate(listing.blocks)]
-    return listing.rewritten(blocks, rewrite)
+    blocks = [
+        Allocation(0, 0) if number in scores else block
+        for number, block in enumerate(op_list.blocks)
+    ]
+    return op_list.rewritten(blocks, rewrite)
 
 
-def _scores(listing: OpList) -> set[int]:
+def _scores(op_list: OpList) -> set[int]:
     """The blocks that lie between two matmuls of activations, around a softmax, in all passes."""
-    forward, constant = listing.passes["F"], set(listing.weights)
-    for each in forward:
-        if each.reads and constant.issuperset(each.reads):
-            constant.update(each.writes)
+    forward, constant = op_list.passes["F"], set(op_list.weights)
+    for operator in forward:
+        if operator.reads and constant.issuperset(operator.reads):
+            constant.update(operator.writes)
     matmuls = [m for m in forward if m.kind == "matmul" and constant.isdisjoint(m.reads[-2:])]
-    others = [each for each in (*forward, *listing.passes["B"]) if each.kind != "matmul"]
-    boundary = {*listing.inputs, *listing.outputs, *listing.weights, *listing.input_gradients}
-    found: set[int] = set()
+    softmaxes = [operator for operator in forward if operator.kind == "softmax"]
+    boundary = {*op_list.inputs, *op_list.outputs, *op_list.weights, *op_list.input_gradients}
+    scores: set[int] = set()
     for first in matmuls:
-        own, size = set(first.writes), listing.blocks[first.writes[0]].elements
-        while more := {
-            block
-            for each in others
-            if not own.isdisjoint(blocks := (*each.reads, *each.writes))
-            for block in blocks
-            if listing.blocks[block].elements == size and block not in own
-        }:
-            own |= more - boundary
-            if more <= boundary:
-                break
-        softmax = any(each.kind == "softmax" and own.issuperset(each.writes) for each in forward)
-        if softmax and any(not own.isdisjoint(second.reads) for second in matmuls):
-            found |= own - boundary
-    return found
+        blocks = _connected(op_list, first, boundary)
+        has_softmax = any(blocks.issuperset(softmax.writes) for softmax in softmaxes)
+        if has_softmax and any(not blocks.isdisjoint(second.reads) for second in matmuls):
+            scores |= blocks - boundary
+    return scores
 
 
-def unfused(listing: OpList) -> OpList:
-    """The probabilities take the place of the statistics that a fused kernel keeps."""
-    blocks = list(listing.blocks)
+def _connected(op_list: OpList, matmul: Operator, boundary: set[int]) -> set[int]:
+    """A matmul's result, and the blocks of its size that other kinds of operators link to it."""
+    operators = (*op_list.passes["F"], *op_list.passes["B"])
+    links = [
+        (*operator.reads, *operator.writes) for operator in operators if operator.kind != "matmul"
+    ]
+    blocks, size = set(matmul.writes), op_list.blocks[matmul.writes[0]].elements
+    while True:
+        linked = {block for link in links if not blocks.isdisjoint(link) for block in link}
+        new = {b for b in linked - blocks - boundary if op_list.blocks[b].elements == size}
+        if not new:
+            return blocks
+        blocks |= new
+
+
+def unfused(op_list: OpList) -> OpList:
+    """The operators with each fused attention spelled out as matmuls around a softmax.
+
+    The probabilities take the place of the statistics that a fused kernel keeps.
+    """
+    blocks = list(op_list.blocks)
 
     def spelled_out(fused: Operator, forward: bool) -> Iterator[Operator]:
         assert fused.shape
         matrices, rows, columns = fused.shape
-        scores = Allocation(matrices * rows * columns, _WIDTH.get(fused.dtype, 2))
+        scores = Allocation(matrices * rows * columns, _ITEMSIZE.get(fused.dtype, 2))
         flops = fused.flops // (2 if forward else 5)
         narrow = matrices, rows, flops // max(1, 2 * scores.elements)
         moved = scores.nbytes + fused.moved // (2 if forward else 4)
@@ -91,15 +105,17 @@ def unfused(listing: OpList) -> OpList:
         else:
             blocks.append(scores)
             yield Operator("reduction", (*fused.reads, raw), (raw + 1,), 3 * scores.nbytes)
-            for at in range(3):
-                yield matmul((*fused.reads, raw + 1), fused.writes[at : at + 1], wide=False)
+            for gradient in range(3):  # of the queries, the keys and the values
+                yield matmul(
+                    (*fused.reads, raw + 1), fused.writes[gradient : gradient + 1], wide=False
+                )
 
     def rewrite(pass_: str, operators: Operators) -> Iterator[Operator]:
-        for each in operators:
-            if each.kind == "attention" and each.shape:
-                yield from spelled_out(each, forward=len(each.writes) == 2)
+        for operator in operators:
+            if operator.kind == "attention" and operator.shape:
+                yield from spelled_out(operator, forward=len(operator.writes) == 2)
             else:
-                yield each
+                yield operator
 
-    passes = listing.rewritten((), rewrite)
+    passes = op_list.rewritten((), rewrite)
     return passes.rewritten(blocks, lambda pass_, operators: operators)

@@ -1,13 +1,14 @@
-"""What one pass of a listing allocates at most, and what it leaves behind in which value."""
+"""What one pass of an `OpList` allocates at most, and what it leaves behind in which value."""
 
 from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from piper.ir.op_lists import OpList
 
 
 class Holders(NamedTuple):
-    """Memory that the same values hold."""
+    """The values that keep a block alive."""
 
     holders: tuple[int, ...]
     """Positions among what the pass writes: its results, and last what it keeps."""
@@ -16,6 +17,8 @@ class Holders(NamedTuple):
 
 
 class Liveness(NamedTuple):
+    """The memory of one pass: what outlives it, and what it needs only while it runs."""
+
     fresh: dict[Holders, int]
     """The bytes that it allocates and leaves."""
     passed: dict[int, Holders]
@@ -24,31 +27,52 @@ class Liveness(NamedTuple):
     """The most that it holds beyond `fresh`."""
 
 
-def holding_of(listing: OpList, pass_: str) -> Liveness:
-    operators, results = listing.passes[pass_], listing.results(pass_)
-    kept, for_weights = listing.kept(pass_), listing.kept("BI")
-    holders: dict[int, tuple[int, ...]] = defaultdict(tuple)
-    for position, block in (*enumerate(results), *((len(results), each) for each in kept)):
-        holders[block] += (position,)
-    # BW reads a block that BI has worked out again, if it has, and not the one that F made.
-    remade = {block for each in listing.passes["BI"] for block in each.writes}
-    shares = {b: Holders(own, b in for_weights and b not in remade) for b, own in holders.items()}
-
-    last = {block: at for at, each in enumerate(operators) for block in (*each.reads, *each.writes)}
+def holding_of(op_list: OpList, pass_: str) -> Liveness:
+    """Runs through a pass, freeing each block after its last use unless the pass leaves it behind."""
+    operators, holders = op_list.passes[pass_], _holders(op_list, pass_)
+    last_use: dict[int, int] = {}
+    for position, operator in enumerate(operators):
+        last_use.update(dict.fromkeys((*operator.reads, *operator.writes), position))
     live: set[int] = set()
     held = peak = 0
-    for at, each in enumerate(operators):
-        new = set(each.writes) - live
+    for position, operator in enumerate(operators):
+        new = set(operator.writes) - live
         live |= new
-        held += listing.nbytes(new)
-        peak = peak if each.in_place else max(peak, held)
-        dead = {b for b in (*each.reads, *each.writes) if last[b] == at and b not in shares} & live
+        held += op_list.nbytes(new)
+        if not operator.in_place:
+            peak = max(peak, held)
+        used = live.intersection((*operator.reads, *operator.writes))
+        dead = {block for block in used if last_use[block] == position and block not in holders}
         live -= dead
-        held -= listing.nbytes(dead)
+        held -= op_list.nbytes(dead)
 
     fresh: dict[Holders, int] = defaultdict(int)
     for block in live:
-        fresh[shares[block]] += listing.blocks[block].nbytes
-    operands = enumerate(listing.inputs) if pass_ == "F" else enumerate(listing.cotangents, 1)
-    passed = {at: shares[block] for at, block in operands if block in shares and pass_ != "BW"}
+        fresh[holders[block]] += op_list.blocks[block].nbytes
+    passed = {
+        position: holders[block]
+        for position, block in _operands(op_list, pass_)
+        if block in holders
+    }
     return Liveness(dict(fresh), passed, peak - held)
+
+
+def _holders(op_list: OpList, pass_: str) -> dict[int, Holders]:
+    """By block, for those that the pass leaves behind."""
+    results = op_list.results(pass_)
+    positions: dict[int, tuple[int, ...]] = defaultdict(tuple)
+    for position, block in enumerate(results):
+        positions[block] += (position,)
+    for block in op_list.kept(pass_):
+        positions[block] += (len(results),)
+    # BW reads a block that BI has worked out again, if it has, and not the one that F made.
+    remade = {block for operator in op_list.passes["BI"] for block in operator.writes}
+    for_weights = op_list.kept("BI") - remade
+    return {block: Holders(positions[block], block in for_weights) for block in positions}
+
+
+def _operands(op_list: OpList, pass_: str) -> Iterable[tuple[int, int]]:
+    """The blocks that a pass is given, by position. A backward pass's first is what F saved."""
+    if pass_ == "BW":
+        return ()
+    return enumerate(op_list.inputs) if pass_ == "F" else enumerate(op_list.cotangents, 1)

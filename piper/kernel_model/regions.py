@@ -1,4 +1,4 @@
-"""The listing of what a node really runs: on which kind of device, recomputed, or expert by expert."""
+"""The operators that a node really runs: on which kind of device, recomputed, or expert by expert."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,73 +9,88 @@ from piper.ir.expert_kernels import ExpertKernels
 from piper.ir.nodes import Node
 from piper.ir.op_lists import Allocation, Operator, Operators, OpList, holding
 from piper.ir.recomputation import Kept
-from piper.ir.regions import Array, Footprint, KernelInfo
+from piper.ir.regions import Array, Footprint, KernelInfo, Region
 from piper.kernel_model import attention, fusion
 
 Target = Literal["traced", "fused", "unfused"]
 """The CPU's kernels, or a GPU's with fused or unfused attention."""
 
+Boundary = list[tuple[Array, ...]]
+"""A region's inputs, outputs, cotangents and input gradients."""
+
 
 class RegionOpLists:
-    """Those of one graph. Regions with the same kernels get the same object."""
+    """The `OpList` of each region of one graph. Regions with the same kernels get the same object."""
 
     def __init__(self, graph: Graph, target: Target) -> None:
-        self._graph, self._target = graph, target
+        self._ir, self._target = ir_of(graph), target
         self._by_region: dict[object, OpList] = {}
         self._by_kernels: dict[object, OpList] = {}
 
     def of(self, node: Node) -> OpList:
+        """That of a node of compute, with its recomputation and its share of the experts."""
         assert node.region is not None and node.microbatch is not None
-        work = ir_of(self._graph).strategy
-        sharding = work.tasks[node.microbatch * len(work.regions) + node.region].sharding
+        strategy = self._ir.strategy
+        sharding = strategy.tasks[node.microbatch * len(strategy.regions) + node.region].sharding
         if sharding is None:
             return self.of_region(node.region, node.keeps)
-        ways = sharding.ways or len(node.meshes[0]) // work.tensor
-        return self.of_region(node.region, node.keeps, ways, (ways > 1 and sharding.capacity) or 1)
+        degree = sharding.ways or len(node.meshes[0]) // strategy.tensor
+        capacity = sharding.capacity if degree > 1 else None
+        return self.of_region(node.region, node.keeps, degree, capacity or 1)
 
     def of_region(
-        self, index: int, keeps: Kept | None = None, ways: int = 1, capacity: float = 1
+        self, index: int, keeps: Kept | None = None, degree: int = 1, capacity: float = 1
     ) -> OpList:
-        if found := self._by_region.get((index, keeps, ways, capacity)):
-            return found
-        trace = ir_of(self._graph).trace
-        region = trace.regions[index]
-        sides = region.inputs, region.outputs, region.gradient_outputs, region.gradient_inputs
-        arrays = [tuple(trace.values[value] for value in side) for side in sides]
-        key = (region.kernels.key, region.part, keeps, ways, capacity, *arrays)
-        if key not in self._by_kernels:
-            kernels = region.kernels.keeping_matmuls() if keeps == "matmuls" else region.kernels
-            if isinstance(kernels, ExpertKernels):
-                rows = kernels.result.shape[0] * capacity * ways / region.experts
-                size = max((each for each in kernels.tiles if each <= rows), default=0)
-                size = size or min(kernels.tiles)
-                share = size / kernels.result.shape[0]
-                tile = self._plain(kernels.tiles[size], [side[:1] for side in arrays], share)
-                listing = _tiled(tile, region.experts // ways * max(1.0, rows / size), arrays)
-            else:
-                listing = self._plain(kernels, arrays)
-            self._by_kernels[key] = _repeated(listing) if keeps == "inputs" else listing
-        self._by_region[index, keeps, ways, capacity] = self._by_kernels[key]
-        return self._by_kernels[key]
+        """That of a region whose experts, if it has any, are divided among `degree` devices."""
+        options = keeps, degree, capacity
+        if (index, options) not in self._by_region:
+            trace = self._ir.trace
+            region = trace.regions[index]
+            sides = region.inputs, region.outputs, region.gradient_outputs, region.gradient_inputs
+            arrays = [tuple(trace.values[value] for value in side) for side in sides]
+            key = (region.kernels.key, region.part, options, *arrays)
+            if key not in self._by_kernels:
+                self._by_kernels[key] = self._build(region, arrays, *options)
+            self._by_region[index, options] = self._by_kernels[key]
+        return self._by_region[index, options]
 
-    def _plain(
-        self, kernels: KernelInfo, arrays: list[tuple[Array, ...]], share: float = 1
+    def _build(
+        self, region: Region, arrays: Boundary, keeps: Kept | None, degree: int, capacity: float
     ) -> OpList:
-        listing = kernels.footprint.listing or _from_totals(kernels.footprint, arrays, share)
+        kernels = region.kernels.keeping_matmuls() if keeps == "matmuls" else region.kernels
+        if isinstance(kernels, ExpertKernels):
+            tokens = kernels.result.shape[0]
+            per_expert = tokens * capacity * degree / region.experts
+            size = max((s for s in kernels.tiles if s <= per_expert), default=min(kernels.tiles))
+            tile = self._on_target(
+                kernels.tiles[size], [side[:1] for side in arrays], size / tokens
+            )
+            op_list = _tiled(tile, region.experts // degree * max(1.0, per_expert / size), arrays)
+        else:
+            op_list = self._on_target(kernels, arrays)
+        return _recomputed(op_list) if keeps == "inputs" else op_list
+
+    def _on_target(self, kernels: KernelInfo, arrays: Boundary, share: float = 1) -> OpList:
+        """The traced operators, fused as the device fuses them. They see `share` of each array."""
+        op_list = kernels.footprint.listing or _from_totals(kernels.footprint, arrays, share)
         if self._target != "traced":
-            listing = fusion.with_fused_dropout(listing.on_gpu or listing)
-            listing = (attention.fused if self._target == "fused" else attention.unfused)(listing)
-        return fusion.as_compiled(listing) if listing.compiled else listing
+            op_list = fusion.with_fused_dropout(op_list.on_gpu or op_list)
+            op_list = (attention.fused if self._target == "fused" else attention.unfused)(op_list)
+        return fusion.as_compiled(op_list) if op_list.compiled else op_list
 
 
 def _add(blocks: list[Allocation], arrays: tuple[Array, ...], share: float = 1) -> tuple[int, ...]:
+    """Appends a block for each array, and returns their numbers."""
     blocks += [Allocation(round(array.size * share), array.itemsize) for array in arrays]
     return tuple(range(len(blocks) - len(arrays), len(blocks)))
 
 
-def _from_totals(footprint: Footprint, arrays: list[tuple[Array, ...]], share: float) -> OpList:
-    """For kernels of which only the sums are known. What they keep is taken to be all their own, and
-    what BW needs to be a part of what F saved, as far as that goes."""
+def _from_totals(footprint: Footprint, arrays: Boundary, share: float) -> OpList:
+    """One operator for each pass, for kernels of which only the sums are known.
+
+    What they keep is taken to be all their own, and what BW needs to be a part of what F saved, as
+    far as that goes.
+    """
     both = min(footprint.saved_bytes, footprint.saved_for_bw_bytes)
     sizes = footprint.saved_bytes - both, both, footprint.saved_for_bw_bytes - both
     blocks, saved, rest = [Allocation(size, 1) for size in sizes], (0, 1), (1, 2)
@@ -83,9 +98,9 @@ def _from_totals(footprint: Footprint, arrays: list[tuple[Array, ...]], share: f
     dtype = next((a.dtype for a in arrays[1] if "float" in a.dtype and a.shape), "bfloat16")
 
     def whole(pass_: str, reads: tuple[int, ...], writes: tuple[int, ...]) -> Operators:
-        effort = footprint.effort(pass_)
-        calls = max(1, effort.operations)
-        counts = effort.bytes_moved // calls, effort.flops // calls
+        totals = footprint.effort(pass_)
+        calls = max(1, totals.operations)
+        counts = totals.bytes_moved // calls, totals.flops // calls
         return (Operator("other", reads, writes, *counts, dtype, calls=calls),)
 
     passes = {
@@ -99,24 +114,27 @@ def _from_totals(footprint: Footprint, arrays: list[tuple[Array, ...]], share: f
     return OpList(tuple(blocks), passes, inputs, frozenset(), outputs, cotangents, gradients)
 
 
-def _repeated(listing: OpList) -> OpList:
-    """The backward pass runs all of the forward pass again, and holds its results to the end."""
-    forward, saved = listing.passes["F"], listing.kept("F")
-    again = (*forward, holding((*saved, *listing.outputs)))
+def _recomputed(op_list: OpList) -> OpList:
+    """The operators if the backward pass runs the forward pass again, and holds all to its end."""
+    forward, saved = op_list.passes["F"], op_list.kept("F")
+    again = (*forward, holding((*saved, *op_list.outputs)))
     passes = {
-        name: (*again, *listing.passes[name], holding((*saved, *listing.inputs)))
+        name: (*again, *op_list.passes[name], holding((*saved, *op_list.inputs)))
         for name in ("B", "BI")
     }
-    return replace(listing, passes={**listing.passes, **passes, "F": again})
+    return replace(op_list, passes={**op_list.passes, **passes, "F": again})
 
 
-def _tiled(tile: OpList, calls: float, arrays: list[tuple[Array, ...]]) -> OpList:
-    """Rows are copied into tiles, and the tiles' results joined and put back in the rows' order."""
+def _tiled(tile: OpList, calls: float, arrays: Boundary) -> OpList:
+    """The operators of experts that run as `calls` tiles.
+
+    Tokens are copied into tiles, and the tiles' results joined and put back in the tokens' order.
+    """
     lasting = {*tile.inputs, *tile.outputs, *tile.cotangents, *tile.input_gradients}
     lasting |= tile.kept("F") | tile.kept("BI")
     blocks = [
-        Allocation(round(block.elements * calls), block.itemsize) if at in lasting else block
-        for at, block in enumerate(tile.blocks)
+        Allocation(round(block.elements * calls), block.itemsize) if number in lasting else block
+        for number, block in enumerate(tile.blocks)
     ]
     inputs, outputs, cotangents, gradients = (_add(blocks, side) for side in arrays)
 
@@ -128,17 +146,17 @@ def _tiled(tile: OpList, calls: float, arrays: list[tuple[Array, ...]]) -> OpLis
         if operators and pass_ != "BW":
             yield copy(given[0], padded[0])
         # Every tile but the last has left its results by the time that the last one peaks.
-        made = {block for each in operators for block in each.writes}
+        made = {block for operator in operators for block in operator.writes}
         early = made.intersection((*tile.results(pass_), *tile.kept(pass_)) if calls > 1 else ())
         yield Operator("view", (), tuple(early))
-        for each in operators:
-            writes = tuple(block for block in each.writes if block not in early)
-            yield each._replace(writes=writes, calls=each.calls * calls)
-        for found in tile.results(pass_):
-            blocks.append(blocks[found])
-            yield copy(found, len(blocks) - 1)
+        for operator in operators:
+            writes = tuple(block for block in operator.writes if block not in early)
+            yield operator._replace(writes=writes, calls=operator.calls * calls)
+        for result in tile.results(pass_):
+            blocks.append(blocks[result])
+            yield copy(result, len(blocks) - 1)
             yield copy(len(blocks) - 1, (outputs if pass_ == "F" else gradients)[0])
-            yield holding((found, *padded))
+            yield holding((result, *padded))
 
     passes = tile.rewritten((), rewrite).passes
     sides = outputs, cotangents, gradients
