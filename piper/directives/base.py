@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec
 
 from piper.errors import StrategyError
@@ -19,23 +20,39 @@ _DEEPEST_CHAIN = 8
 """Chains within chains print as written up to this depth. Deeper ones come from loops."""
 
 
-class _Configured(Displayed):
+class Configured(Displayed, ABC):
+    """A directive that remembers the call that made it: one of `chain`, or of a `directive`.
+
+    `place(sel, on=0).function` is `place`, and its `arguments` are `{"sel": sel, "on": 0}`.
+    """
+
+    function: Callable[..., Directive]
+    arguments: Mapping[str, Any]
+    """Those that were given, by name. A chain has one: `directives`."""
+    origin: str
+    """The call, with its file and line, as errors name it."""
+
+    @abstractmethod
+    def __call__(self, graph: Graph) -> Graph: ...
+
+
+class _Rewrite(Configured):
     def __init__(
         self,
+        function: Callable[..., Directive],
         rewrite: Callable[..., Graph],
         args: Any,
         kwargs: Any,
-        options: dict[str, Any],
+        arguments: Mapping[str, Any],
         origin: str,
     ) -> None:
-        self._rewrite, self._args, self._kwargs, self._origin = rewrite, args, kwargs, origin
-        self._name, self._module = rewrite.__name__, rewrite.__module__
-        self._options = options
-        """The arguments that were given, by name."""
+        self.function, self.arguments, self.origin = function, arguments, origin
+        self._rewrite, self._args, self._kwargs = rewrite, args, kwargs
+        self._name = rewrite.__name__
 
     @bulk
     def __call__(self, graph: Graph) -> Graph:
-        with blame(self._origin):
+        with blame(self.origin):
             return _apply(
                 lambda g: self._rewrite(g, *self._args, **self._kwargs), graph, self._name
             )
@@ -77,7 +94,7 @@ def directive(rewrite: Callable[Concatenate[Graph, P], Graph]) -> Callable[P, Di
             except TypeError as error:
                 takes = ", ".join(options.parameters) or "no arguments"
                 raise StrategyError(f"{error}. It takes {takes}.") from None
-        return _Configured(rewrite, args, kwargs, bound.arguments, origin)
+        return _Rewrite(configure, rewrite, args, kwargs, bound.arguments, origin)
 
     configure.__signature__ = options  # type: ignore[attr-defined]
     return configure
@@ -87,8 +104,8 @@ def _reusable(argument: Any) -> Any:
     return listed(argument) if isinstance(argument, Iterator | list) else argument
 
 
-class _Chain(Displayed):
-    def __init__(self, directives: Sequence[Directive]) -> None:
+class _Chain(Configured):
+    def __init__(self, directives: Sequence[Directive], origin: str) -> None:
         inner = [each for each in directives if isinstance(each, _Chain)]
         self._depth: int = 1 + max((each._depth for each in inner), default=0)
         self._length: int = len(directives) + sum(each._length - 1 for each in inner)
@@ -97,6 +114,7 @@ class _Chain(Displayed):
         if self._depth > _DEEPEST_CHAIN:
             directives, self._depth = list(flattened(directives)), 1
         self._directives = tuple(directives)
+        self.function, self.arguments, self.origin = chain, {"directives": self._directives}, origin
 
     @bulk
     def __call__(self, graph: Graph) -> Graph:
@@ -115,7 +133,8 @@ class _Chain(Displayed):
 
 def chain(*directives: Directive) -> Directive:
     """The directives, applied in the order written. A chain is a directive too."""
-    with blame(origin_of("chain")):
+    origin = origin_of("chain")
+    with blame(origin):
         for each in directives:
             if not callable(each):
                 several = isinstance(each, list | tuple | Iterator)
@@ -123,7 +142,7 @@ def chain(*directives: Directive) -> Directive:
                     f"A directive is a function from Graph to Graph, not {brief(each)}."
                     + ("\nUnpack it: chain(*directives)." if several else "")
                 )
-        return _Chain(directives)
+        return _Chain(directives, origin)
 
 
 def flattened(directives: Iterable[Directive]) -> Iterator[Directive]:

@@ -7,7 +7,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from piper.directives.base import Directive, _Configured, chain, flattened
+from piper.directives.base import Configured, Directive, chain, flattened
 from piper.directives.json.values import Object, as_filter
 from piper.errors import StrategyError
 from piper.graph import Graph, ir_of
@@ -35,10 +35,13 @@ def save_strategy(
     with blame(origin_of("save_strategy")):
         entries: list[Entry] = []
         for each in flattened([chain(strategy)]):
-            before, basic = graph, isinstance(each, _Configured) and each._module in _BASIC
-            with blame(each._origin if isinstance(each, _Configured) else None):
-                if isinstance(each, _Configured) and basic:
-                    entries += _entries(each._name, each._options)
+            before, basic = (
+                graph,
+                isinstance(each, Configured) and each.function.__module__ in _BASIC,
+            )
+            with blame(each.origin if isinstance(each, Configured) else None):
+                if isinstance(each, Configured) and basic:
+                    entries += _entries(each.function.__name__, dict(each.arguments))
                 graph = graph and chain(each)(graph)
                 entries += [] if basic else _orders(each, before, graph)
         if not entries:
