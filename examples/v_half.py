@@ -5,38 +5,36 @@ microbatch's pattern, repeated every six slots: two stages on a device have six 
 """
 
 import piper
-from piper import chain, place, split, stages, where
+from piper.schedules import V_SHAPE, order_each_device, schedule
+
+DOWN, UP = 0, 1  # a device's two chunks, on either side of the V
 
 
-@piper.directive
+def steps(device, p, v, m):
+    # Two slots for each hop away from device 0 and one for each hop back, as in the paper. The
+    # pause before the backward pass keeps a device's four passes in different slots.
+    turn = 3 * p + (3 if p % 2 == 0 else 0)
+    pattern = {
+        ("F", DOWN): 2 * device,
+        ("F", UP): 3 * p - 2 - device,
+        ("BI", UP): turn + 2 * device - 1,
+        ("BI", DOWN): turn + 3 * p - 2 - device,
+    }
+    for chunk in (UP, DOWN):  # each BW takes the first free slot after its BI
+        taken = {slot % 6 for slot in pattern.values()}
+        start = pattern["BI", chunk]
+        pattern["BW", chunk] = next(s for s in range(start, start + 6) if s % 6 not in taken)
+    slots = {slot + 6 * mb: step for step, slot in pattern.items() for mb in range(m)}
+    return [slots[slot] for slot in sorted(slots)]
+
+
+@schedule(V_SHAPE)
 def v_half(graph):
-    p, microbatches = len(graph.values("PP")) // 2, graph.values("MB")
-    orders = []
-    for device in range(p):
-        down, up = device, 2 * p - 1 - device
-        # Two slots for each hop away from device 0 and one for each hop back, as in the paper. The
-        # pause before the backward pass keeps a device's four passes in different slots.
-        turn = 3 * p + (3 if p % 2 == 0 else 0)
-        pattern = {
-            ("F", down): 2 * device,
-            ("F", up): 3 * p - 2 - device,
-            ("BI", up): turn + 2 * device - 1,
-            ("BI", down): turn + 3 * p - 2 - device,
-        }
-        for stage in (up, down):  # each BW takes the first free slot after its BI
-            taken = {slot % 6 for slot in pattern.values()}
-            start = pattern["BI", stage]
-            pattern["BW", stage] = next(s for s in range(start, start + 6) if s % 6 not in taken)
-        slots = {slot + 6 * mb: (*key, mb) for key, slot in pattern.items() for mb in microbatches}
-        orders.append([where(PASS=a, PP=b, MB=c) for _, (a, b, c) in sorted(slots.items())])
-    for steps in orders:
-        graph = graph.order(*steps)
-    return graph
+    return order_each_device(graph, V_SHAPE, steps)
 
 
 def strategy(devices, microbatches):
-    placed = [place(where(PP=[d, 2 * devices - 1 - d]), on=d) for d in range(devices)]
-    return chain(stages(2 * devices), *placed, split(microbatches), v_half())
+    return piper.recipe(devices, microbatches=microbatches, over="LAYER", schedule=v_half())
 
 
 if __name__ == "__main__":

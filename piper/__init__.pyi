@@ -6,6 +6,7 @@ from . import viz as viz
 from .autotune.local_search import search as search
 from .autotune.results import Candidate as Candidate
 from .autotune.results import Candidates as Candidates
+from .directives.base import Configured as Configured
 from .directives.base import Directive as Directive
 from .directives.base import chain as chain
 from .directives.base import directive as directive
@@ -37,6 +38,7 @@ from .ir.regions import Array as Array
 from .ir.selectors import Selector as Selector
 from .ir.selectors import where as where
 from .ir.tags import annotate as annotate
+from .passes.ordering import Together as Together
 from .passes.ordering import together as together
 from .plan import Plan as Plan
 from .plan import compile as compile
@@ -48,6 +50,7 @@ from .runtime.driver.run import Evaluation as Evaluation
 from .runtime.driver.run import Run as Run
 from .runtime.driver.run import StepResult as StepResult
 from .simulation.memory import Memory as Memory
+from .synthetic_model import is_synthetic as is_synthetic
 from .synthetic_model import synthetic as synthetic
 from .testing import Check as Check
 from .testing import check as check

@@ -1,12 +1,14 @@
 """The usual chain of directives, in one call."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Literal
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, Literal
 
 import piper
 from piper import (
+    Configured,
     Directive,
+    Node,
     Selector,
     chain,
     place,
@@ -22,9 +24,6 @@ from piper.util.arguments import positive
 from piper.util.limits import check_devices, check_printable, check_tasks, listed
 from piper.util.source_info import blame, origin_of
 
-_IN_A_V = ("zero_bubble_v", "dualpipe_v")
-_IN_TURN = ("interleaved", "layer_major")
-
 
 def recipe(
     pp: int = 1,
@@ -37,7 +36,7 @@ def recipe(
     schedule: str | Directive = "one_f_one_b",
     over: str | None = None,
     chunks: int | None = None,
-    recompute: bool | Literal["matmuls"] | Selector = False,
+    recompute: bool | Literal["matmuls"] | Selector | Node | Collection[Node] = False,
     layout: Sequence[str] = ("pp", "dp", "tp"),
     stage_sizes: Sequence[int] | None = None,
     bucket_mb: float | None = None,
@@ -51,11 +50,11 @@ def recipe(
         tp: The devices that make one replica of a stage, by tensor parallelism.
         zero: The ZeRO level.
         microbatches: For each replica.
-        schedule: The name of one in `piper.schedules`, which is given the placement it needs, or a
-            directive.
+        schedule: The name of one in `piper.schedules`, or a directive. The stages get the
+            placement that it asks for, also from within a chain.
         over: The tag of the layers to group into stages. Without it, the model's own PP tags are.
         chunks: The stages on each device list: by default 2 where the schedule needs several.
-        recompute: True for everything, "matmuls" to keep their results, or a selector.
+        recompute: True for everything, "matmuls" to keep their results, or a selector or nodes.
         layout: Numbers the devices, outermost axis first. By default a replica's devices are neighbours.
         stage_sizes: The layers of each stage. By default they are shared out evenly.
         bucket_mb: As for `replicate`.
@@ -67,28 +66,17 @@ def recipe(
         if dp % positive(ep, "ep"):
             raise StrategyError(f"ep={ep} must divide dp={dp}: experts are divided among replicas.")
         microbatches = positive(microbatches, "microbatches")
-        if isinstance(schedule, str) and schedule not in schedules.NAMES:
-            known = ", ".join(schedules.NAMES)
-            raise StrategyError(f"There is no schedule {schedule!r}.\nChoose one of {known}.")
-        ordering = getattr(schedules, schedule)() if isinstance(schedule, str) else schedule
+        ordering = _named(schedule) if isinstance(schedule, str) else schedule
         if schedule == "layer_major" and over and (pp, chunks or 1) == (1, 1):
-            ordering = schedules.layer_major(over)
-        name = repr(ordering).partition("(")[0]
-        check_tasks(pp * positive(1 if chunks is None else chunks, "chunks"), microbatches)
-        homes = _homes(name, pp, chunks)
-        lists = _device_lists({"pp": pp, "dp": dp, "tp": tp}, layout)
+            ordering = schedules.layer_major(over)  # with one stage, it goes layer by layer
+        placement = schedules.placement_of(ordering)
+        chunks = placement.chunks if chunks is None else positive(chunks, "chunks")
+        check_tasks(pp * chunks, microbatches)
+        _check_chunks(ordering, placement, chunks)
+        ranks = placement.stage_ranks(pp, chunks)
+        meshes = _device_lists({"pp": pp, "dp": dp, "tp": tp}, layout)
 
-        staged = len(homes) > 1 or over is not None
-        if stage_sizes is not None and (
-            not isinstance(stage_sizes, Sequence) or len(listed(stage_sizes)) != len(homes)
-        ):
-            raise StrategyError(
-                f"stage_sizes={stage_sizes!r} must have {len(homes)} sizes, one a stage."
-            )
-        staged = staged or stage_sizes is not None
-        directives = [stages(stage_sizes or len(homes), over=over or "PP")] if staged else []
-        for stage, home in enumerate(homes):
-            directives.append(place(where(PP=stage) if staged else where(), on=lists[home]))
+        directives = _placed([meshes[rank] for rank in ranks], over, stage_sizes)
         if tp > 1:
             directives.append(piper.shard_tensor(where(), tp))
         if bucket_mb is not None:
@@ -98,36 +86,66 @@ def recipe(
         if ep > 1:
             directives.append(shard(where("EP"), ways=ep))
         directives.append(split(microbatches))
-        if name == "dualpipe" and microbatches > 1 and pp > 1:
+        if placement.bidirectional and microbatches > 1 and pp > 1:
             later = range((microbatches + 1) // 2, microbatches)
-            directives += [place(where(PP=s, MB=later), on=lists[-1 - s]) for s in range(pp)]
-        if isinstance(recompute, Selector):
-            directives.append(piper.recompute(recompute))
-        elif recompute:
-            directives.append(
-                piper.recompute(where(), keep=None if recompute is True else recompute)
-            )
-        return chain(*directives, ordering)
+            for stage, rank in enumerate(ranks):
+                directives.append(place(where(PP=stage, MB=later), on=meshes[pp - 1 - rank]))
+        return chain(*directives, *_recomputation(recompute), ordering)
 
 
-def _homes(schedule: str, pp: int, chunks: int | None) -> list[int]:
-    """Each stage's device list."""
-    usual = 2 if schedule in (*_IN_A_V, "interleaved") else 1
-    chunks = usual if chunks is None else positive(chunks, "chunks")
-    if chunks != usual and schedule in schedules.NAMES and schedule not in _IN_TURN:
-        raise StrategyError(
-            f"{schedule} has {usual} of the stages on each device, not chunks={chunks}.\n"
-            "Leave chunks out, or use the schedule 'interleaved'."
-        )
-    return [*range(pp), *reversed(range(pp))] if schedule in _IN_A_V else [*range(pp)] * chunks
+def _named(schedule: str) -> Directive:
+    if schedule not in schedules.NAMES:
+        known = ", ".join(schedules.NAMES)
+        raise StrategyError(f"There is no schedule {schedule!r}.\nChoose one of {known}.")
+    ordering: Directive = getattr(schedules, schedule)()
+    return ordering
 
 
-def _device_lists(sizes: dict[str, int], layout: Sequence[str]) -> list[list[int]]:
+def _check_chunks(ordering: Directive, placement: schedules.StagePlacement, chunks: int) -> None:
+    if chunks == placement.chunks or placement.any_chunks:
+        return
+    name = "The schedule"
+    if isinstance(ordering, Configured) and ordering.function is not chain:
+        name = ordering.function.__name__
+    raise StrategyError(
+        f"{name} has {placement.chunks} of the stages on each device, not chunks={chunks}.\n"
+        "Leave chunks out, or use the schedule 'interleaved'."
+    )
+
+
+def _device_lists(degrees: dict[str, int], layout: Sequence[str]) -> list[list[int]]:
+    """The devices of each pipeline rank, numbered along the axes of `layout`."""
     axes = listed(layout) if isinstance(layout, Iterable) else []
-    if sizes["tp"] == 1 and "tp" not in axes:
+    if degrees["tp"] == 1 and "tp" not in axes:
         axes.append("tp")
-    if sorted(axes, key=str) != sorted(sizes):
+    if sorted(axes, key=str) != sorted(degrees):
         raise StrategyError(f"layout={layout!r} must name 'pp', 'dp' and 'tp' once each.")
-    strides = {axis: math.prod(sizes[x] for x in axes[at + 1 :]) for at, axis in enumerate(axes)}
-    pp, dp, tp = (range(0, sizes[axis] * strides[axis], strides[axis]) for axis in sizes)
-    return [[stage + replica + rank for replica in dp for rank in tp] for stage in pp]
+
+    def offsets(axis: str) -> range:
+        stride = math.prod(degrees[inner] for inner in axes[axes.index(axis) + 1 :])
+        return range(0, degrees[axis] * stride, stride)
+
+    within_rank = [replica + member for replica in offsets("dp") for member in offsets("tp")]
+    return [[first + offset for offset in within_rank] for first in offsets("pp")]
+
+
+def _placed(
+    meshes: Sequence[list[int]], over: str | None, sizes: Sequence[int] | None
+) -> list[Directive]:
+    """The directives that make one stage for each of `meshes`, and put it there."""
+    if sizes is None:
+        if len(meshes) == 1 and over is None:
+            return [place(where(), on=meshes[0])]
+    elif not isinstance(sizes, Sequence) or len(listed(sizes)) != len(meshes):
+        raise StrategyError(f"stage_sizes={sizes!r} must have {len(meshes)} sizes, one a stage.")
+    places = [place(where(PP=stage), on=mesh) for stage, mesh in enumerate(meshes)]
+    return [stages(sizes or len(meshes), over=over or "PP"), *places]
+
+
+def _recomputation(recompute: Any) -> list[Directive]:
+    if not isinstance(recompute, int | str | None):
+        return [piper.recompute(recompute)]
+    if not recompute:
+        return []
+    keep: Any = None if recompute is True else recompute
+    return [piper.recompute(where(), keep=keep)]

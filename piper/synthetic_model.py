@@ -52,6 +52,7 @@ class _Model:
 
 
 def is_synthetic(graph: Graph) -> bool:
+    """Whether `graph` comes from `synthetic`, so that its sizes do not depend on the microbatch."""
     return isinstance(ir_of(graph).model, _Model)
 
 

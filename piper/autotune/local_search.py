@@ -1,4 +1,4 @@
-"""`search`: climbs from each arrangement of the devices, always on from the most promising so far."""
+"""`search`: a best-first local search, from each arrangement of the devices."""
 
 import math
 import time
@@ -10,9 +10,8 @@ import piper
 from piper import Directive, Graph
 from piper.autotune.results import Candidate, Candidates
 from piper.autotune.space import Point, Space
-from piper.costs.base import Costs, check_costs
+from piper.costs import Costs, Fixed
 from piper.errors import PiperError, StrategyError
-from piper.synthetic_model import is_synthetic
 from piper.util import printing
 from piper.util.arguments import check_number, positive
 from piper.util.limits import check_devices
@@ -21,7 +20,7 @@ from piper.util.source_info import blame, origin_of
 
 _WORTH_A_LOOK = 1.3
 """A strategy that is so many times as slow as the best has its neighbours left untried."""
-_BAR = 20
+_BAR_WIDTH = 20
 
 
 def search(
@@ -62,129 +61,93 @@ def search(
             raise StrategyError("There is nothing to try.\nGive devices=, strategies= or both.")
         if devices is not None:
             check_devices(positive(devices, "devices, the number of them,"))
-            if graph.values("MB") or graph.devices() != (0,):
-                raise StrategyError("This graph is already placed or split.\nGive it as captured.")
-            if isinstance(costs, piper.costs.Fixed) or is_synthetic(graph):
-                raise StrategyError(
-                    "With Fixed costs or a synthetic graph, a smaller microbatch takes no less time, so "
-                    "one microbatch would always win.\nCapture a model and use Roofline or measured "
-                    "costs, or leave out devices= and give strategies=."
-                )
-            if over != "LAYER" and not graph.values(over):
-                raise StrategyError(f"No node has the tag {over}; the graph is {graph!r}.")
-        climb = _Climb(graph, devices, check_costs(costs), memory_limit, seconds)
-        with working("searching"):
-            finished = climb.own(strategies) and (
-                not devices or climb.run(Space(graph, devices, over))
+            _check_searchable(graph, costs, over)
+        if not isinstance(costs, Costs):
+            raise PiperError(
+                "Expected costs such as costs.Roofline(cluster) or run.calibrate(), not "
+                f"{printing.brief(costs)}."
             )
-        return climb.results(finished)
+        trials = _Trials(graph, devices, costs, memory_limit or math.inf, seconds)
+        with working("searching"):
+            finished = _try_each(strategies, trials)
+            if finished and devices:
+                finished = _LocalSearch(Space(graph, devices, over), trials).run()
+        return trials.results(finished)
 
 
-@dataclass
-class _Foothold:
-    candidate: Candidate
-    moves: Iterator[Point]
-    tried: int = 0
+def _check_searchable(graph: Graph, costs: object, over: str) -> None:
+    if graph.values("MB") or graph.devices() != (0,):
+        raise StrategyError("This graph is already placed or split.\nGive it as captured.")
+    if isinstance(costs, Fixed) or piper.is_synthetic(graph):
+        raise StrategyError(
+            "With Fixed costs or a synthetic graph, a smaller microbatch takes no less time, so "
+            "one microbatch would always win.\nCapture a model and use Roofline or measured "
+            "costs, or leave out devices= and give strategies=."
+        )
+    if over != "LAYER" and not graph.values(over):
+        raise StrategyError(f"No node has the tag {over}; the graph is {graph!r}.")
 
 
-class _Climb:
+class _Trials:
+    """Simulates strategies, and keeps their results and the time that they took."""
+
     def __init__(
-        self, graph: Graph, devices: int | None, costs: Costs, limit: float | None, seconds: float
+        self, graph: Graph, devices: int | None, costs: Costs, limit: float, seconds: float
     ) -> None:
-        self.graph, self.devices, self.costs, self.seconds = graph, devices, costs, seconds
-        self.limit, self.start = limit or math.inf, time.monotonic()
-        self.traced: set[object] = set()
+        self._graph, self._devices, self._costs = graph, devices, costs
+        self.limit, self.seconds, self._start = limit, seconds, time.monotonic()
         self.longest = {True: 0.0, False: 0.0}
-        """Of the attempts that had the model traced at a new shape, and of the others."""
-        self.found: list[Candidate] = []
-        self.refused: list[tuple[str, str]] = []
+        """The seconds of the longest trial, by whether it had the model traced at a new shape."""
         self.best = math.inf
+        """The least step time of those that fit."""
+        self._candidates: list[Candidate] = []
+        self._refused: list[tuple[str, str]] = []
+
+    @property
+    def elapsed(self) -> float:
+        return time.monotonic() - self._start
 
     def has_time(self, traces: bool = False) -> bool:
-        return not self.found or time.monotonic() - self.start + self.longest[traces] < self.seconds
+        return not self._candidates or self.elapsed + self.longest[traces] < self.seconds
 
     def attempt(
         self, name: str, strategy: Directive, space: Space | None = None, traces: bool = False
     ) -> Candidate | None:
+        """Simulates a strategy, and lets `space` learn from it. None if it does not compile."""
         began = time.monotonic()
-        done = min(_BAR, int((began - self.start) / self.seconds * _BAR))
-        status = f"[{'#' * done:{_BAR}}] {len(self.found)} tried"
-        status += f", best {printing.duration(self.best)}" if self.best < math.inf else ""
         try:
-            with working(status):
-                plan = piper.compile(self.graph, strategy, self.costs)
-                if self.devices and len(plan.devices) > self.devices:
-                    raise StrategyError(f"It uses {len(plan.devices)} devices, not {self.devices}.")
-                timeline = piper.simulate(plan, self.costs)
+            with working(self._status()):
+                plan = piper.compile(self._graph, strategy, self._costs)
+                if self._devices and len(plan.devices) > self._devices:
+                    raise StrategyError(
+                        f"It uses {len(plan.devices)} devices, not {self._devices}."
+                    )
+                timeline = piper.simulate(plan, self._costs)
                 peak = max(timeline.peak_memory.values())
         except PiperError as error:
-            self.refused.append((name, str(error)))
+            self._refused.append((name, str(error)))
             return None
         finally:
             self.longest[traces] = max(self.longest[traces], time.monotonic() - began)
         if space:
             space.learn(plan.graph, timeline)
-        self.found.append(Candidate(name, strategy, timeline, timeline.step_time, peak))
-        self.best = min(self.best, timeline.step_time if peak <= self.limit else math.inf)
-        return self.found[-1]
+        if peak <= self.limit:
+            self.best = min(self.best, timeline.step_time)
+        self._candidates.append(Candidate(name, strategy, timeline, timeline.step_time, peak))
+        return self._candidates[-1]
 
-    def own(self, strategies: Iterable[Directive]) -> bool:
-        for number, strategy in enumerate(strategies):
-            if not self.has_time():
-                return False
-            piper.chain(strategy)  # what is no directive is an error, and no mere refusal
-            self.attempt(getattr(strategy, "__name__", f"strategies[{number}]"), strategy)
-        return True
-
-    def promise(self, foothold: _Foothold) -> float:
-        """Lower is better. Until something fits, only memory counts."""
-        candidate = foothold.candidate
-        excess = max(1.0, candidate.peak_memory / self.limit)
-        own = candidate.step_time * excess**0.5 if self.best < math.inf else excess
-        return float(own * 1.01**foothold.tried)
-
-    def is_due(self, start: Point) -> bool:
-        """Where tracing takes much of the time, a start that needs it waits until nothing else helps."""
-        is_stuck = self.best == math.inf and time.monotonic() - self.start > self.seconds / 2
-        return start.shape in self.traced or self.longest[True] < self.seconds / 10 or is_stuck
-
-    def run(self, space: Space) -> bool:
-        starts, footholds, seen = deque(space.starts()), list[_Foothold](), set[str]()
-        skipped = False
-        while self.has_time():
-            footholds = [f for f in footholds if f.candidate.step_time <= self.best * _WORTH_A_LOOK]
-            if is_start := bool(starts and (not footholds or self.is_due(starts[0]))):
-                point = starts.popleft()
-            elif footholds:
-                foothold = min(footholds, key=self.promise)
-                if (move := next(foothold.moves, None)) is None:
-                    footholds.remove(foothold)
-                    continue
-                point = move
-            else:
-                return not skipped
-            if (name := space.name(point)) in seen:
-                continue
-            if not self.has_time(traces := point.shape not in self.traced):
-                skipped = True
-                continue
-            seen.add(name)
-            self.traced.add(point.shape)
-            if not is_start:
-                foothold.tried += 1
-            if candidate := self.attempt(name, space.strategy(point), space, traces):
-                moves = space.around(point, candidate.peak_memory <= self.limit)
-                footholds.append(_Foothold(candidate, moves))
-            elif is_start and point.microbatches > 1:  # the batch may be too small for so many
-                starts.appendleft(point._replace(microbatches=point.microbatches // 2))
-        return False
+    def _status(self) -> str:
+        filled = min(_BAR_WIDTH, int(self.elapsed / self.seconds * _BAR_WIDTH))
+        status = f"[{'#' * filled:{_BAR_WIDTH}}] {len(self._candidates)} tried"
+        return f"{status}, best {printing.duration(self.best)}" if self.best < math.inf else status
 
     def results(self, finished: bool) -> Candidates:
-        if not self.found:
-            name, why = self.refused[0] if self.refused else ("strategies", "It is empty.")
+        if not self._candidates:
+            name, why = self._refused[0] if self._refused else ("strategies", "It is empty.")
             raise StrategyError(f"No strategy compiled. For {name}:\n{why}")
-        by_size = sorted(self.found, key=lambda each: each.peak_memory)
-        if not (fitting := [each for each in self.found if each.peak_memory <= self.limit]):
+        by_size = sorted(self._candidates, key=lambda each: each.peak_memory)
+        fitting = [each for each in self._candidates if each.peak_memory <= self.limit]
+        if not fitting:
             raise StrategyError(
                 f"None of {printing.count(len(by_size), 'strategy', 'strategies')} fits memory_limit="
                 f"{printing.size(self.limit)}. The smallest peak is "
@@ -194,4 +157,96 @@ class _Climb:
         # Of those that are as fast, the first found has the fewest options.
         fitting.sort(key=lambda each: float(f"{each.step_time:.6g}"))
         limit = None if self.limit == math.inf else self.limit
-        return Candidates(fitting, by_size[len(fitting) :], self.refused, limit, finished)
+        return Candidates(fitting, by_size[len(fitting) :], self._refused, limit, finished)
+
+
+def _try_each(strategies: Iterable[Directive], trials: _Trials) -> bool:
+    """Tries the user's own strategies, and returns whether there was time for all."""
+    for number, strategy in enumerate(strategies):
+        if not trials.has_time():
+            return False
+        piper.chain(strategy)  # what is no directive is an error, and no mere refusal
+        trials.attempt(getattr(strategy, "__name__", f"strategies[{number}]"), strategy)
+    return True
+
+
+@dataclass
+class _Visited:
+    """A point that has been simulated, and its neighbours that are still to be."""
+
+    candidate: Candidate
+    neighbours: Iterator[Point]
+    tried: int = 0
+
+
+class _LocalSearch:
+    """Tries each start, and in between the neighbours of the most promising point so far."""
+
+    def __init__(self, space: Space, trials: _Trials) -> None:
+        self._space, self._trials = space, trials
+        self._starts = deque(space.starts())
+        self._frontier: list[_Visited] = []
+        self._names: set[str] = set()
+        self._traced: set[tuple[int, int]] = set()
+        self._has_skipped = False
+
+    def run(self) -> bool:
+        """Returns whether it ran out of things to try, and not out of time."""
+        while self._trials.has_time():
+            slowest = self._trials.best * _WORTH_A_LOOK
+            self._frontier = [v for v in self._frontier if v.candidate.step_time <= slowest]
+            if self._starts and (not self._frontier or self._is_due(self._starts[0])):
+                self._try_start(self._starts.popleft())
+            elif self._frontier:
+                self._try_neighbour(min(self._frontier, key=self._promise))
+            else:
+                return not self._has_skipped
+        return False
+
+    def _try_start(self, point: Point) -> None:
+        if self._claim(point) and not self._visit(point) and point.microbatches > 1:
+            # The batch may be too small for so many.
+            self._starts.appendleft(point._replace(microbatches=point.microbatches // 2))
+
+    def _try_neighbour(self, visited: _Visited) -> None:
+        point = next(visited.neighbours, None)
+        if point is None:
+            self._frontier.remove(visited)
+        elif self._claim(point):
+            visited.tried += 1
+            self._visit(point)
+
+    def _claim(self, point: Point) -> bool:
+        """Marks a point as tried, and returns True, if it is new and there is time for it."""
+        name = self._space.name(point)
+        if name in self._names:
+            return False
+        if not self._trials.has_time(traces=point.shape not in self._traced):
+            self._has_skipped = True
+            return False
+        self._names.add(name)
+        return True
+
+    def _visit(self, point: Point) -> bool:
+        """Simulates a point and adds it to the frontier. Returns whether it compiled."""
+        space, traces = self._space, point.shape not in self._traced
+        self._traced.add(point.shape)
+        candidate = self._trials.attempt(space.name(point), space.strategy(point), space, traces)
+        if candidate is None:
+            return False
+        fits = candidate.peak_memory <= self._trials.limit
+        self._frontier.append(_Visited(candidate, space.neighbours(point, fits)))
+        return True
+
+    def _promise(self, visited: _Visited) -> float:
+        """A score of which lower is better. Until something fits, only memory counts."""
+        candidate = visited.candidate
+        excess = max(1.0, candidate.peak_memory / self._trials.limit)
+        score = candidate.step_time * excess**0.5 if self._trials.best < math.inf else excess
+        return float(score * 1.01**visited.tried)
+
+    def _is_due(self, start: Point) -> bool:
+        """Whether to try a start now. If it needs a slow trace, it waits until nothing else helps."""
+        trials = self._trials
+        is_stuck = trials.best == math.inf and trials.elapsed > trials.seconds / 2
+        return start.shape in self._traced or trials.longest[True] < trials.seconds / 10 or is_stuck

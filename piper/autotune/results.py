@@ -1,12 +1,11 @@
 """What `search` returns."""
 
-import re
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import overload
 
 import piper
-from piper import Directive, Timeline
+from piper import Configured, Directive, Selector, Timeline, Together, together, where
 from piper.util import printing
 from piper.util.display import Displayed
 
@@ -22,24 +21,47 @@ class Candidate(Displayed):
     peak_memory: int
     """On the fullest device."""
 
-    def __repr__(self) -> str:
+    def _summary(self) -> str:
         figures = f"{printing.duration(self.step_time)}, peak {printing.size(self.peak_memory)}"
-        return f"<Candidate {self.name}: {figures}>"
+        return f"{self.name}: {figures}"
+
+    def __repr__(self) -> str:
+        return f"<Candidate {self._summary()}>"
 
     def __str__(self) -> str:
         written = getattr(self.strategy, "__name__", None) or repr(self.strategy)
-        called = set(re.findall(r"(\w+)\(", written))
-        imports = [
-            f"from {module.__name__} import {', '.join(names)}"
-            for module in (piper, piper.schedules)
-            if (names := sorted(called.intersection(module.__all__)))
-        ]
-        return "\n".join([*imports, "", f"# {repr(self)[11:-1]}", f"strategy = {written}"]).lstrip()
+        called = list(_functions_in(self.strategy))
+        imports = []
+        for module in (piper, piper.schedules):
+            names = {
+                function.__name__
+                for function in called
+                if getattr(module, function.__name__, None) is function
+            }
+            if names:
+                imports.append(f"from {module.__name__} import {', '.join(sorted(names))}")
+        return "\n".join([*imports, "", f"# {self._summary()}", f"strategy = {written}"]).lstrip()
+
+
+def _functions_in(value: object) -> Iterator[Callable[..., object]]:
+    """The functions that it takes to write a directive, or one of its arguments, in Python."""
+    if isinstance(value, Configured):
+        yield value.function
+        yield from _functions_in(list(value.arguments.values()))
+    elif isinstance(value, Selector):
+        yield where
+    elif isinstance(value, Together):
+        yield from (together, where)
+    elif isinstance(value, dict):
+        yield from _functions_in(list(value.values()))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from _functions_in(item)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Candidates(Sequence[Candidate], Displayed):
-    """Those that fit, the fastest first. They print as a table."""
+    """The result of `search`: the strategies that fit, the fastest first. They print as a table."""
 
     fitting: Sequence[Candidate]
     too_large: Sequence[Candidate]
@@ -62,7 +84,7 @@ class Candidates(Sequence[Candidate], Displayed):
 
     def _counts(self) -> str:
         counts = {"fit": self.fitting, "too large": self.too_large, "refused": self.refused}
-        told = ", ".join(f"{len(each)} {what}" for what, each in counts.items() if each)
+        told = ", ".join(f"{len(members)} {what}" for what, members in counts.items() if members)
         return told if self.finished else f"{told}; time ran out"
 
     def __repr__(self) -> str:

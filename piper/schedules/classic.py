@@ -1,11 +1,13 @@
 """The schedules with a fused backward pass."""
 
-from piper import Graph, Selector, directive, where
+from piper import Graph, Selector, where
 from piper.errors import StrategyError
-from piper.schedules.pipeline import Steps, order_each_device, order_each_stage, round_robin
+from piper.schedules.pipeline import Steps, microbatches_of, order_each_device, order_each_stage
+from piper.schedules.placement import INTERLEAVED, LINEAR, ROUND_ROBIN, schedule
+from piper.util.arithmetic import even_split
 
 
-@directive
+@schedule(LINEAR)
 def gpipe(graph: Graph) -> Graph:
     """All forward passes, then all backward passes (Huang et al., 2019).
 
@@ -17,7 +19,7 @@ def gpipe(graph: Graph) -> Graph:
     return order_each_stage(graph, lambda stage, p, m: [("F", 0)] * m + [("B", 0)] * m)
 
 
-@directive
+@schedule(LINEAR)
 def one_f_one_b(graph: Graph) -> Graph:
     """One forward pass, then one backward pass, once the pipeline is full (Narayanan et al., 2021).
 
@@ -34,7 +36,7 @@ def one_f_one_b(graph: Graph) -> Graph:
     return order_each_stage(graph, steps)
 
 
-@directive
+@schedule(INTERLEAVED)
 def interleaved(graph: Graph) -> Graph:
     """1F1B over v stages on each device, which divides the bubble by v (Narayanan et al., 2021).
 
@@ -42,20 +44,19 @@ def interleaved(graph: Graph) -> Graph:
     """
 
     def steps(device: int, p: int, v: int, m: int) -> Steps:
-        count = max(1, m // p)
-        groups = [m // count + (group < m % count) for group in range(count)]
+        groups = even_split(m, max(1, m // p))
         chunks = [chunk for size in groups for chunk in range(v) for _ in range(size)]
         ahead = 2 * (p - 1 - device) + (v - 1) * groups[0]
         yield from (("F", chunk) for chunk in chunks[:ahead])  # warm-up
         for position, chunk in enumerate(chunks):
-            yield from (("F", each) for each in chunks[position + ahead :][:1])
+            if position + ahead < len(chunks):
+                yield "F", chunks[position + ahead]
             yield "B", v - 1 - chunk
 
-    needs = "equally many stages on each of p devices, dealt out in turn: stage s on device s mod p"
-    return order_each_device(graph, round_robin, needs, steps)
+    return order_each_device(graph, INTERLEAVED, steps)
 
 
-@directive
+@schedule(ROUND_ROBIN)
 def layer_major(graph: Graph, over: str | None = None) -> Graph:
     """Breadth first (Lamy-Poirier, 2022): every microbatch through one layer, then the next layer.
 
@@ -65,13 +66,9 @@ def layer_major(graph: Graph, over: str | None = None) -> Graph:
         F0 F1 of layer 0,  F0 F1 of layer 1,  B0 B1 of layer 1,  B0 B1 of layer 0
     """
     over = over or ("PP" if len(graph.values("PP")) > 1 else "LAYER")
-    for tag, repair in (
-        ("MB", "Put split(n) before this directive."),
-        (over, "Name it with over=."),
-    ):
-        if not graph.values(tag):
-            raise StrategyError(f"No node has the tag {tag} yet.\n{repair}")
-    layers, microbatches = graph.values(over), graph.values("MB")
+    microbatches, layers = microbatches_of(graph), graph.values(over)
+    if not layers:
+        raise StrategyError(f"No node has the tag {over} yet.\nName it with over=.")
     devices: dict[tuple[int, ...], list[Selector]] = {}
     for pass_, in_order in (("F", layers), ("B", layers[::-1])):
         for layer in in_order:

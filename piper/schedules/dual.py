@@ -1,17 +1,16 @@
 """DualPipe (DeepSeek-AI, 2024): a forward and a backward pass share a device, so that each computes
 while the other communicates."""
 
-from piper import Graph, directive
+from piper import Graph
 from piper.schedules.pipeline import (
-    V_SHAPE,
     Step,
     Steps,
     misplaced,
     order_devices,
     order_each_device,
     pipelines,
-    v_shape,
 )
+from piper.schedules.placement import BIDIRECTIONAL, V_SHAPE, schedule
 
 
 def _phases(rank: int, ranks: int, m: int) -> Steps:
@@ -38,23 +37,19 @@ def _phases(rank: int, ranks: int, m: int) -> Steps:
     yield from (("BW", chunk) for chunk in deferred[inner:])  # 8: the rest of them
 
 
-@directive
+@schedule(V_SHAPE)
 def dualpipe_v(graph: Graph) -> Graph:
     """DualPipeV: half of DualPipe, on two stages for each device in a V. It needs no second copy."""
-    return order_each_device(graph, v_shape, V_SHAPE, lambda device, p, v, m: _phases(device, p, m))
+    return order_each_device(graph, V_SHAPE, lambda device, p, v, m: _phases(device, p, m))
 
 
-@directive
+@schedule(BIDIRECTIONAL)
 def dualpipe(graph: Graph) -> Graph:
     """DualPipe: half the microbatches enter at each end, so each device holds two stages' weights."""
     graph, [down, *others] = pipelines(graph)
     p = len(down.route)
     if p % 2 or len(set(down.route)) < p or [up.route for up in others] != [down.route[::-1]]:
-        raise misplaced(
-            down,
-            "an even number of stages, one on each device, and at least two microbatches, some of "
-            "them placed the other way round",
-        )
+        raise misplaced(down, BIDIRECTIONAL)
     [up] = others
     m = max(down.microbatches, up.microbatches)
     devices = []

@@ -1,17 +1,23 @@
-"""Reads a graph as pipelines of stages, and turns a schedule's steps into orders."""
+"""Reads a graph as pipelines of stages, and turns a schedule's steps into orders.
 
-from collections import Counter
+As in the papers, p counts the stages or the devices, v the stages on a device, and m the microbatches.
+"""
+
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from piper import Graph, Selector, together, where
 from piper.errors import StrategyError
+from piper.schedules.placement import StagePlacement, check_stage_placement
+from piper.util.limits import listed
+from piper.util.printing import brief
 
 Step = tuple[str, int]
 """A pass, and which of a device's chunks. Each takes its chunk's next microbatch for that pass."""
 
 Steps = Iterable[Step | list[Step]]
-"""A list of steps is done together."""
+"""One device's steps, in order. Those of a list are done `together`."""
 
 Chunk = Sequence[Selector]
 """One stage's work on each of its microbatches."""
@@ -24,6 +30,7 @@ class Pipeline:
     route: tuple[tuple[int, ...], ...]
     """Each stage's devices."""
     stages: Sequence[Chunk]
+    """For each stage: a selector for each microbatch."""
 
     @property
     def microbatches(self) -> int:
@@ -32,9 +39,7 @@ class Pipeline:
 
 def pipelines(graph: Graph) -> tuple[Graph, list[Pipeline]]:
     """The graph with all of its work in some stage, and its pipelines: usually there is one."""
-    microbatches = [where(MB=value) for value in graph.values("MB")]
-    if not microbatches:
-        raise StrategyError("No node has the tag MB yet.\nPut split(n) before this directive.")
+    microbatches = [where(MB=value) for value in microbatches_of(graph)]
     if graph.values("PP"):
         graph = graph.spread_tag("PP")
         stages = [where(PP=stage) for stage in graph.values("PP")]
@@ -45,96 +50,130 @@ def pipelines(graph: Graph) -> tuple[Graph, list[Pipeline]]:
         )
     else:
         stages = [~where("PP")]
-    routes: dict[tuple[tuple[int, ...], ...], list[Selector]] = {}
+    by_route: dict[tuple[tuple[int, ...], ...], list[Selector]] = {}
     for microbatch in microbatches:
         route = tuple(graph.devices(stage & microbatch) for stage in stages)
-        routes.setdefault(route, []).append(microbatch)
+        by_route.setdefault(route, []).append(microbatch)
     return graph, [
-        Pipeline(route, [[stage & microbatch for microbatch in own] for stage in stages])
-        for route, own in routes.items()
+        Pipeline(route, [[stage & microbatch for microbatch in members] for stage in stages])
+        for route, members in by_route.items()
     ]
 
 
-def order_devices(graph: Graph, devices: Iterable[tuple[Sequence[Chunk], Steps]]) -> Graph:
-    """Orders each device's chunks by its steps.
-
-    A step beyond a chunk's last microbatch is left out, so a schedule that needs some number of
-    them can be written for that many. So is the backward pass of a frozen stage, which has none.
-    """
-    orders = []
-    for chunks, steps in devices:
-        trains = [bool(graph.select(own[0] & where(PASS="B", KIND="compute"))) for own in chunks]
-        started: Counter[Step] = Counter()
-        unfinished: list[list[int]] = [[] for _ in chunks]
-        groups = []
-        for step in steps:
-            members = []
-            for pass_, chunk in step if isinstance(step, list) else [step]:
-                if pass_ == "BW":
-                    microbatch = unfinished[chunk].pop(0)
-                else:
-                    microbatch = started[pass_[0], chunk]
-                    started[pass_[0], chunk] += 1
-                    unfinished[chunk] += [microbatch] if pass_ == "BI" else []
-                if microbatch < len(chunks[chunk]) and (pass_ == "F" or trains[chunk]):
-                    members.append(chunks[chunk][microbatch] & where(PASS=pass_))
-            groups += [together(*members)] if members else []
-        orders.append(groups)
-    for groups in orders:
-        graph = graph.order(*groups)
-    return graph
-
-
 def order_each_stage(graph: Graph, steps: Callable[[int, int, int], Steps]) -> Graph:
-    """`steps(stage, stages, microbatches)` orders a stage as the only chunk, number 0."""
-    graph, found = pipelines(graph)
+    """Orders each stage by `steps(stage, p, m)`, as chunk 0, wherever the stages are placed.
+
+    order_each_stage(graph, lambda stage, p, m: [("F", 0)] * m + [("B", 0)] * m)  # GPipe
+    """
+    graph, all_pipelines = pipelines(graph)
     return order_devices(
         graph,
         [
             ([chunk], steps(stage, len(pipeline.stages), pipeline.microbatches))
-            for pipeline in found
+            for pipeline in all_pipelines
             for stage, chunk in enumerate(pipeline.stages)
         ],
     )
 
 
 def order_each_device(
-    graph: Graph,
-    layout: Callable[[int, int], list[int]],
-    needs: str,
-    steps: Callable[[int, int, int, int], Steps],
+    graph: Graph, placement: StagePlacement, steps: Callable[[int, int, int, int], Steps]
 ) -> Graph:
-    """For one pipeline with several stages on each device.
+    """Orders each device's stages by `steps(device, p, v, m)`, if they lie as `placement` says.
 
-    `layout(devices, stages)` gives each stage's device, which `needs` puts in words.
-    `steps(device, devices, chunks, microbatches)` orders a device.
+    `device` is a pipeline rank, and its chunks are its stages, numbered from 0 in the model's order.
     """
+    check_stage_placement(placement)
+    if placement.bidirectional:
+        raise StrategyError(
+            "order_each_device orders one pipeline, and a bidirectional placement makes two.\n"
+            "Use pipelines and order_devices."
+        )
     graph, [pipeline, *others] = pipelines(graph)
-    lists = list(dict.fromkeys(pipeline.route))
-    placed = [lists.index(devices) for devices in pipeline.route]
-    if others or placed != layout(len(lists), len(placed)):
-        raise misplaced(pipeline, needs)
+    held = Counter(pipeline.route)
+    p = len(held)
+    ranks = placement.stage_ranks(p, max(held.values()) if placement.any_chunks else None)
+    devices_of = dict(zip(ranks, pipeline.route, strict=False))
+    if others or tuple(map(devices_of.get, ranks)) != pipeline.route:
+        raise misplaced(pipeline, placement)
     devices = []
-    for device in range(len(lists)):
-        chunks = [chunk for chunk, at in zip(pipeline.stages, placed, strict=True) if at == device]
-        devices.append((chunks, steps(device, len(lists), len(chunks), pipeline.microbatches)))
+    for device in range(p):
+        chunks = [pipeline.stages[stage] for stage, rank in enumerate(ranks) if rank == device]
+        devices.append((chunks, steps(device, p, len(chunks), pipeline.microbatches)))
     return order_devices(graph, devices)
 
 
-def misplaced(pipeline: Pipeline, needs: str) -> StrategyError:
-    found = ", ".join(str(list(devices)) for devices in pipeline.route)
+def order_devices(graph: Graph, devices: Iterable[tuple[Sequence[Chunk], Steps]]) -> Graph:
+    """Orders each device's chunks, which are stages of `pipelines(graph)`, by its steps.
+
+    A step beyond a chunk's last microbatch is left out, so a schedule that needs some number of
+    them can be written for that many. So is the backward pass of a frozen stage, which has none.
+    """
+    orders = []
+    for chunks, steps in devices:
+        if not isinstance(steps, Iterable):
+            raise StrategyError(f"A device's steps are a list or a generator, not {brief(steps)}.")
+        progress, order = _Progress(graph, chunks), []
+        for group in listed(steps):
+            selectors = map(progress.take, group if isinstance(group, list) else [group])
+            if members := [selector for selector in selectors if selector is not None]:
+                order.append(together(*members))
+        orders.append(order)
+    for order in filter(None, orders):
+        graph = graph.order(*order)
+    return graph
+
+
+class _Progress:
+    """How far each of one device's chunks has got with each pass."""
+
+    def __init__(self, graph: Graph, chunks: Sequence[Chunk]) -> None:
+        backward = where(PASS="B", KIND="compute")
+        self._chunks = chunks
+        self._trains = [bool(graph.select(chunk[0] & backward)) for chunk in chunks]
+        self._forwards, self._backwards = [0] * len(chunks), [0] * len(chunks)
+        self._awaiting_bw: list[deque[int]] = [deque() for _ in chunks]
+
+    def take(self, step: Step) -> Selector | None:
+        """The work of the next such step, or None if there is none."""
+        match step:
+            case ("F" | "B" | "BI" | "BW" as pass_, chunk) if chunk in range(len(self._chunks)):
+                microbatch = self._next_microbatch(pass_, int(chunk))
+            case _:
+                raise StrategyError(
+                    f"{brief(step)} is no step.\nGive a pass (F, B, BI or BW) and a chunk, here "
+                    f"from 0 to {len(self._chunks) - 1}, as in ('F', 0)."
+                )
+        if microbatch >= len(self._chunks[chunk]) or (pass_ != "F" and not self._trains[chunk]):
+            return None
+        return self._chunks[chunk][microbatch] & where(PASS=pass_)
+
+    def _next_microbatch(self, pass_: str, chunk: int) -> int:
+        if pass_ == "BW":
+            if not self._awaiting_bw[chunk]:
+                raise StrategyError(
+                    f"The step ('BW', {chunk}) has no microbatch.\nPut a ('BI', {chunk}) before each."
+                )
+            return self._awaiting_bw[chunk].popleft()
+        started = self._forwards if pass_ == "F" else self._backwards
+        microbatch = started[chunk]
+        started[chunk] += 1
+        if pass_ == "BI":
+            self._awaiting_bw[chunk].append(microbatch)
+        return microbatch
+
+
+def microbatches_of(graph: Graph) -> tuple[int | str, ...]:
+    """The values of the tag MB, without which there is nothing to schedule."""
+    microbatches = graph.values("MB")
+    if not microbatches:
+        raise StrategyError("No node has the tag MB yet.\nPut split(n) before this directive.")
+    return microbatches
+
+
+def misplaced(pipeline: Pipeline, placement: StagePlacement) -> StrategyError:
+    route = ", ".join(str(list(devices)) for devices in pipeline.route)
     return StrategyError(
-        f"This schedule needs {needs}, but the first microbatch's stages are on {found}.\n"
-        "Place them before it, or let recipe(..., schedule=...) do so."
+        f"This schedule needs {placement.description}, but the first microbatch's stages are on "
+        f"{route}.\nPlace them before it, or let recipe(..., schedule=...) do so."
     )
-
-
-V_SHAPE = "two stages on each of p devices, in a V: stage s and stage 2p - 1 - s on device s"
-
-
-def v_shape(devices: int, stages: int) -> list[int]:
-    return [*range(devices), *reversed(range(devices))]
-
-
-def round_robin(devices: int, stages: int) -> list[int]:
-    return [*range(devices)] * (stages // devices)

@@ -1,7 +1,8 @@
 """Schedules that put off weight gradients to fill the bubble (Qi et al., arXiv 2401.10241)."""
 
-from piper import Graph, directive
-from piper.schedules.pipeline import V_SHAPE, Steps, order_each_device, order_each_stage, v_shape
+from piper import Graph
+from piper.schedules.pipeline import Steps, order_each_device, order_each_stage
+from piper.schedules.placement import LINEAR, V_SHAPE, schedule
 
 
 def _deferring(graph: Graph, spacing: int) -> Graph:
@@ -17,7 +18,7 @@ def _deferring(graph: Graph, spacing: int) -> Graph:
     return order_each_stage(graph, steps)
 
 
-@directive
+@schedule(LINEAR)
 def zero_bubble(graph: Graph) -> Graph:
     """ZB-H1: a third of 1F1B's bubble where F, BI and BW are equal, in the same peak memory.
 
@@ -27,13 +28,13 @@ def zero_bubble(graph: Graph) -> Graph:
     return _deferring(graph, spacing=1)
 
 
-@directive
+@schedule(LINEAR)
 def zero_bubble_h2(graph: Graph) -> Graph:
     """ZB-H2: no device is idle between its first and last task, for 2p - 1 microbatches of memory."""
     return _deferring(graph, spacing=2)
 
 
-@directive
+@schedule(V_SHAPE)
 def zero_bubble_v(graph: Graph) -> Graph:
     """ZB-V: no bubble in 1F1B's memory, with two stages on each device in a V.
 
@@ -51,4 +52,4 @@ def zero_bubble_v(graph: Graph) -> Graph:
         yield from [("BI", 0), ("BW", 0)] * later
         yield from [("BW", 1)] * device + [("BW", 0)] * device
 
-    return order_each_device(graph, v_shape, V_SHAPE, steps)
+    return order_each_device(graph, V_SHAPE, steps)

@@ -42,6 +42,10 @@ def test_a_schedule_of_ones_own(tmp_path):
     assert run_program("docs/inventing.md", tmp_path) == [33, 30]
 
 
+def test_a_schedule_with_the_helpers(tmp_path):
+    assert run("".join(blocks("docs/schedules.md")), tmp_path).split() == ["54.0", "51.0"]
+
+
 def test_a_cost_model_of_ones_own(tmp_path):
     within, across, roofline = map(float, run("".join(blocks("docs/costs.md")), tmp_path).split())
     assert (within, across) == (15.5, 25.0) and roofline > 0

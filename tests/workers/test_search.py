@@ -8,7 +8,7 @@ import torch
 
 import piper
 from piper import chain, place, recipe, split, where
-from piper.autotune.space import _balanced
+from piper.autotune.space import balanced_sizes
 from piper.costs import Cluster, Fixed, Roofline
 
 COSTS = Roofline(Cluster.a100())
@@ -106,8 +106,11 @@ def test_refusals(uneven):
 
 
 def test_balanced_stages():
-    assert _balanced([5, 1, 1, 1, 1, 1], 2) == (1, 5) and _balanced([1, 1, 1, 1, 1, 4], 3)[-1] == 1
-    assert _balanced([0] * 4, 4) == (1,) * 4
+    assert (
+        balanced_sizes([5, 1, 1, 1, 1, 1], 2) == (1, 5)
+        and balanced_sizes([1, 1, 1, 1, 1, 4], 3)[-1] == 1
+    )
+    assert balanced_sizes([0] * 4, 4) == (1,) * 4
 
 
 def test_what_auto_orders_trains_rightly(pool, twin):

@@ -1,17 +1,17 @@
 """`auto`: a schedule for the graph, the costs and the memory at hand."""
 
 import math
-from collections.abc import Iterator
-from itertools import islice
 from typing import Literal, NamedTuple
 
 import piper
 from piper import Directive, Graph, Timeline, directive, where
 from piper.errors import PiperError, StrategyError
-from piper.schedules.auto_schedule.heuristic import Draft, Drafter
-from piper.schedules.auto_schedule.task_graph import Tasks, tasks_of
+from piper.schedules.auto_schedule.gap_filling import Draft
+from piper.schedules.auto_schedule.heuristic import drafts, lower_bound
+from piper.schedules.auto_schedule.task_graph import TaskGraph, task_graph
 from piper.schedules.classic import gpipe, interleaved, layer_major, one_f_one_b
 from piper.schedules.dual import dualpipe, dualpipe_v
+from piper.schedules.pipeline import microbatches_of
 from piper.schedules.zero_bubbles import zero_bubble, zero_bubble_h2, zero_bubble_v
 from piper.util import printing
 
@@ -20,6 +20,8 @@ _SMALL = 1000
 
 
 class _Trial(NamedTuple):
+    """An ordered graph, with its prediction. `seconds` is the objective."""
+
     graph: Graph
     timeline: Timeline
     seconds: float
@@ -49,34 +51,33 @@ def auto(
     limit = math.inf if memory_limit is None else memory_limit
     if isinstance(limit, bool) or not isinstance(limit, int | float) or not limit > 0:
         raise StrategyError(f"memory_limit is a number of bytes above 0, not {memory_limit!r}.")
-    if not graph.values("MB"):
-        raise StrategyError("No node has the tag MB yet.\nPut split(n) before this directive.")
+    microbatches_of(graph)
     contest = _Contest(graph, costs, limit, objective)
     fused = contest.learn(one_f_one_b(), graph)
     split = contest.learn(zero_bubble(), graph.split_backward(where()))
     for schedule in (zero_bubble_h2, zero_bubble_v, dualpipe_v, dualpipe):
         contest.enter(schedule())
-    contest.draft(split)
+    contest.enter_drafts(split)
     if contest.could_gain(fused):
         for schedule in (gpipe, interleaved, layer_major):
             contest.enter(schedule())
-        contest.draft(fused)
+        contest.enter_drafts(fused)
     if contest.best is None:
         raise StrategyError(
             f"No order fits memory_limit={printing.size(limit)}: the smallest peak found is "
-            f"{printing.size(contest.smallest)}.\nUse recompute(...), smaller microbatches, more "
+            f"{printing.size(contest.smallest_peak)}.\nUse recompute(...), smaller microbatches, more "
             "stages or a higher ZeRO level."
         )
     return contest.best.graph
 
 
 class _Contest:
-    """Whatever the drafts promise, the simulator decides."""
+    """Simulates built-in schedules and drafts, and keeps the fastest that fits."""
 
     def __init__(self, graph: Graph, costs: "piper.costs.Costs", limit: float, objective: str):
         self._graph, self._costs, self._limit, self._objective = graph, costs, limit, objective
         self.best: _Trial | None = None
-        self.smallest = math.inf
+        self.smallest_peak = math.inf
 
     def _judge(self, graph: Graph) -> _Trial:
         timeline = piper.simulate(piper.compile(graph, costs=self._costs), self._costs)
@@ -84,68 +85,77 @@ class _Contest:
         if self._objective == "span" and timeline.span_bubble < 1:
             seconds *= (1 - timeline.bubble) / (1 - timeline.span_bubble)
         trial = _Trial(graph, timeline, seconds, max(timeline.peak_memory.values()))
-        self.smallest = min(self.smallest, trial.peak)
-        if trial.peak <= self._limit and (
-            not self.best or seconds < self.best.seconds * (1 - 1e-9)
-        ):
+        self.smallest_peak = min(self.smallest_peak, trial.peak)
+        is_faster = self.best is None or seconds < self.best.seconds * (1 - 1e-9)
+        if is_faster and trial.peak <= self._limit:
             self.best = trial
         return trial
 
     def enter(self, schedule: Directive) -> _Trial | None:
-        """None if the placement, or an earlier order, rules it out."""
+        """Tries a schedule. None if the placement, or an earlier order, rules it out."""
         try:
             return self._judge(schedule(self._graph))
         except PiperError:
             return None
 
-    def learn(self, schedule: Directive, unordered: Graph) -> Tasks:
+    def learn(self, schedule: Directive, unordered: Graph) -> TaskGraph:
+        """Tries a schedule, or failing that no order at all, and reads the tasks off its timeline."""
         trial = self.enter(schedule) or self._judge(unordered)
-        return tasks_of(self._graph, trial.graph, trial.timeline)
+        return task_graph(self._graph, trial.graph, trial.timeline)
 
-    def could_gain(self, tasks: Tasks) -> bool:
+    def could_gain(self, graph: TaskGraph) -> bool:
+        """Whether some order of these tasks might beat the best so far."""
         if self.best is None or len(self.best.graph.nodes) <= _SMALL:
             return True
-        # That bounds a span only if one device has both the first task and the last.
-        sources = {task.device for task in tasks.tasks if not task.needs}
-        needed = {need for task in tasks.tasks for need in task.needs}
-        sinks = {task.device for at, task in enumerate(tasks.tasks) if at not in needed}
+        # The bound holds for a span only if one device has both the first task and the last.
+        sources = {task.device for task in graph.tasks if not task.needs}
+        needed = {need for task in graph.tasks for need in task.needs}
+        sinks = {task.device for number, task in enumerate(graph.tasks) if number not in needed}
         is_bound = self._objective == "step" or (len(sources) == 1 and sources == sinks)
-        return not is_bound or Drafter(tasks.tasks, ()).least() < self.best.seconds
+        return not is_bound or lower_bound(graph) < self.best.seconds
 
-    def draft(self, tasks: Tasks) -> None:
-        """What a draft holds beyond the model's account is taken from the room of the next."""
-        base, wanted = list(tasks.base), 4 if len(tasks.graph.nodes) <= _SMALL else 1
+    def enter_drafts(self, graph: TaskGraph) -> None:
+        """Tries the best drafts. If one needs more memory than the model said, drafts again in less."""
+        other_bytes = list(graph.other_bytes)
         for _ in range(4):
-            drafts = self._drafts(tasks, [self._limit - each for each in base])
-            for draft in islice(drafts, wanted):
-                if not (trial := self._ordered(tasks, draft)):
-                    return
-                if trial.peak > self._limit:
-                    break
-                if math.isclose(trial.timeline.step_time, draft.step):
-                    return  # the model is exact, and so the rest are worse
-            else:
+            observed = self._try_drafts(graph, [self._limit - other for other in other_bytes])
+            if observed is None:
                 return
-            peaks = (trial.timeline.peak_memory[device] for device in tasks.devices)
-            found = [peak - held for peak, held in zip(peaks, draft.held, strict=True)]
-            if (corrected := list(map(max, base, found))) == base:
+            corrected = list(map(max, other_bytes, observed))
+            if corrected == other_bytes:
                 return
-            base = corrected
+            other_bytes = corrected
 
-    def _drafts(self, tasks: Tasks, room: list[float]) -> Iterator[Draft]:
+    def _try_drafts(self, graph: TaskGraph, room: list[float]) -> list[float] | None:
+        """Stops at a draft that does not fit, and returns each device's bytes beyond its tasks'."""
+        count = 4 if len(graph.tagged.nodes) <= _SMALL else 1
+        for draft in self._ranked_drafts(graph, room)[:count]:
+            trial = self._enter_draft(graph, draft)
+            if trial is None:
+                break
+            if trial.peak > self._limit:
+                peaks = trial.timeline.peak_memory
+                return [peaks[d] - held for d, held in zip(graph.devices, draft.held, strict=True)]
+            if math.isclose(trial.timeline.step_time, draft.step):
+                break  # the model is exact, and so the rest are worse
+        return None
+
+    def _ranked_drafts(self, graph: TaskGraph, room: list[float]) -> list[Draft]:
         def rank(draft: Draft) -> tuple[float, ...]:
-            excess = max(0.0, *(held - own for held, own in zip(draft.held, room, strict=True)))
-            times = (draft.step, draft.span)[:: 1 if self._objective == "step" else -1]
-            return excess, *(float(f"{seconds:.9g}") for seconds in times), max(draft.held)
+            excess = max(0.0, *(held - limit for held, limit in zip(draft.held, room, strict=True)))
+            step, span = (float(f"{seconds:.9g}") for seconds in (draft.step, draft.span))
+            times = (step, span) if self._objective == "step" else (span, step)
+            return excess, *times, max(draft.held)
 
-        ranked = {rank(draft): draft for draft in Drafter(tasks.tasks, room).drafts()}
-        return (ranked[key] for key in sorted(ranked))
+        by_rank = {rank(draft): draft for draft in drafts(graph, room)}
+        return [by_rank[key] for key in sorted(by_rank)]
 
-    def _ordered(self, tasks: Tasks, draft: Draft) -> _Trial | None:
-        graph = tasks.graph
+    def _enter_draft(self, graph: TaskGraph, draft: Draft) -> _Trial | None:
+        """None if it contradicts an order that the graph already had."""
+        ordered = graph.tagged
         try:
             for order in filter(None, draft.orders):
-                graph = graph.order(*(tasks.selectors[at] for at in order))
-            return self._judge(graph)
-        except StrategyError:  # it contradicts an order that the graph already had
+                ordered = ordered.order(*(graph.tasks[number].selector for number in order))
+            return self._judge(ordered)
+        except StrategyError:
             return None

@@ -3,96 +3,154 @@
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
 from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
 from piper import Event, Graph, Memory, Selector, Timeline, where
 from piper.errors import StrategyError
 
-_Key = tuple[int | str | None, int | str, int | str]
-"""A stage, a pass and a microbatch."""
-
 
 @dataclass(slots=True)
 class Task:
+    """One pass of one stage over one microbatch."""
+
     stage: int
     """Microbatches that take different routes have different stages."""
     device: int
     """The number of its list of devices."""
     pass_: str
     microbatch: int
+    selector: Selector
     seconds: float = 0.0
     grows: float = 0.0
     """How many more bytes its device holds after it than before."""
     needs: dict[int, float] = field(default_factory=dict)
     """The tasks whose results it uses, and how long those take to arrive."""
 
+    @property
+    def direction(self) -> str:
+        return "forward" if self.pass_ == "F" else "backward"
+
 
 @dataclass(frozen=True)
-class Tasks:
-    graph: Graph
-    """With the tags that `selectors` go by."""
+class TaskGraph:
+    """The tasks of one step, which go by their numbers, and the memory that lies outside them."""
+
+    tagged: Graph
+    """The graph with the tags that the tasks' selectors go by."""
     tasks: Sequence[Task]
     """Each comes after all that it needs."""
-    selectors: Sequence[Selector]
     devices: Sequence[int]
     """The first of each list."""
-    base: Sequence[float]
+    other_bytes: Sequence[float]
     """By list: the bytes at its peak that no task accounts for."""
 
+    @cached_property
+    def followers(self) -> list[list[tuple[int, float]]]:
+        """For each task: those but BW that use its results, and how long these take to arrive."""
+        followers: list[list[tuple[int, float]]] = [[] for _ in self.tasks]
+        for number, task in enumerate(self.tasks):
+            if task.pass_ != "BW":
+                for need, delay in task.needs.items():
+                    followers[need].append((number, delay))
+        return followers
 
-def tasks_of(graph: Graph, compiled: Graph, timeline: Timeline) -> Tasks:
-    """Learns them from the `timeline` of `graph` under any order, of which `compiled` is the DAG."""
+    @cached_property
+    def forwards(self) -> dict[int, list[Task]]:
+        """Each stage's forward passes."""
+        forwards: dict[int, list[Task]] = defaultdict(list)
+        for task in self.tasks:
+            if task.pass_ == "F":
+                forwards[task.stage].append(task)
+        return forwards
+
+    @cached_property
+    def weight_gradient(self) -> dict[int, int]:
+        """For each BI: its BW."""
+        numbers = {(t.stage, t.microbatch, t.pass_): number for number, t in enumerate(self.tasks)}
+        return {
+            numbers[stage, microbatch, "BI"]: number
+            for (stage, microbatch, pass_), number in numbers.items()
+            if pass_ == "BW"
+        }
+
+
+class _Kernels(NamedTuple):
+    """What a timeline tells of the nodes of compute, by their ids."""
+
+    seconds: Mapping[str, float]
+    grows: Mapping[str, float]
+    needs: Mapping[str, Mapping[str, float]]
+
+
+class _Key(NamedTuple):
+    """The tags that the nodes of one task share."""
+
+    stage: int | str | None
+    pass_: int | str
+    microbatch: int | str
+
+
+def task_graph(graph: Graph, compiled: Graph, timeline: Timeline) -> TaskGraph:
+    """The tasks of `graph`, learnt from its `timeline` under any order, whose DAG is `compiled`."""
     devices = sorted({node.meshes[0][0] for node in compiled.nodes})
-    events = {device: timeline.events_on(device) for device in devices}
     seconds: dict[str, float] = defaultdict(float)
-    for event in (event for own in events.values() for event in own):
-        seconds[event.node] = max(seconds[event.node], event.duration)
     grows: dict[str, float] = {}
-    base = [_follow(events[device], timeline.memory[device], grows) for device in devices]
-    needs = _needs(compiled, seconds)
+    other_bytes = []
+    for device in devices:
+        events, memory = timeline.events_on(device), timeline.memory[device]
+        for event in events:
+            seconds[event.node] = max(seconds[event.node], event.duration)
+        levels = _activations_after(events, memory)
+        grows.update(zip(levels, np.diff([0, *levels.values()]).tolist(), strict=True))
+        other_bytes.append(memory.peak - max(levels.values()))
+    kernels = _Kernels(seconds, grows, _needs(compiled, seconds))
     if any(node.tags.get("PASS") == "BI" for node in compiled.nodes):
         graph = graph.split_backward(where())
     for tagged, tag in _stagings(graph):
-        if found := _grouped(tagged, tag, devices, needs, seconds, grows):
-            return Tasks(tagged, *found, devices, base)
+        if tasks := _tasks(tagged, tag, devices, kernels):
+            return TaskGraph(tagged, tasks, devices, other_bytes)
     raise StrategyError(
         "No tag divides the work into stages that are each on one list of devices.\n"
         "Put stages(n, over=...) before this directive, or tag the work as it is placed."
     )
 
 
-def _follow(events: Sequence[Event], memory: Memory, grows: dict[str, float]) -> float:
-    """Fills in what each kernel leaves behind, and returns what else the peak holds."""
+def _activations_after(events: Sequence[Event], memory: Memory) -> dict[str, float]:
+    """For each kernel of a device, in order: the fewest bytes of activations until the next."""
     kernels = [event for event in events if event.tags["KIND"] == "compute"]
     held, times = memory.categories["activations"], memory.times
     firsts = np.searchsorted(times, [event.end for event in kernels], "left") - 1
     lasts = np.searchsorted(times, [*(event.start for event in kernels[1:]), np.inf], "right")
-    levels = [float(held[max(0, a) : b].min()) for a, b in zip(firsts, lasts, strict=True)]
-    grows.update(zip((e.node for e in kernels), np.diff(levels, prepend=0).tolist(), strict=True))
-    return memory.peak - max(levels)
+    return {
+        kernel.node: float(held[max(0, first) : last].min())
+        for kernel, first, last in zip(kernels, firsts, lasts, strict=True)
+    }
 
 
 def _needs(graph: Graph, seconds: Mapping[str, float]) -> dict[str, dict[str, float]]:
-    """For each kernel: those before it, and the time of the communication in between."""
+    """For each kernel: those whose results it uses, and the time of the communication in between."""
     sources: dict[str, list[str]] = defaultdict(list)
     for source, target, kind in graph.edges:
         if kind == "data":
             sources[target].append(source)
     kernels = {node.id for node in graph.nodes if node.kind == "compute"}
 
-    def before(id: str) -> dict[str, float]:
-        found: dict[str, float] = {}
+    def kernels_before(id: str) -> dict[str, float]:
+        delays: dict[str, float] = {}
         for source in sources[id]:
-            through = {source: 0.0} if source in kernels else before(source)
-            for kernel, delay in through.items():
-                delay += 0.0 if source in kernels else seconds[source]
-                found[kernel] = max(found.get(kernel, 0.0), delay)
-        return found
+            if source in kernels:
+                delays.setdefault(source, 0.0)
+                continue
+            for kernel, delay in kernels_before(source).items():
+                delays[kernel] = max(delays.get(kernel, 0.0), delay + seconds[source])
+        return delays
 
-    return {id: before(id) for id in kernels}
+    return {id: kernels_before(id) for id in kernels}
 
 
 def _stagings(graph: Graph) -> Iterator[tuple[Graph, str]]:
@@ -106,54 +164,80 @@ def _stagings(graph: Graph) -> Iterator[tuple[Graph, str]]:
         yield graph, tag
 
 
-def _grouped(
-    graph: Graph,
-    tag: str,
-    devices: Sequence[int],
-    needs: Mapping[str, Mapping[str, float]],
-    seconds: Mapping[str, float],
-    grows: Mapping[str, float],
-) -> tuple[list[Task], list[Selector]] | None:
-    """None if a value of `tag` is on two lists of devices, or its work waits for work that needs it."""
+def _tasks(graph: Graph, tag: str, devices: Sequence[int], kernels: _Kernels) -> list[Task] | None:
+    """The tasks if each value of `tag` is a stage.
+
+    None if one is on two lists of devices, or its work waits for work that needs it.
+    """
     members: dict[_Key, list[str]] = defaultdict(list)
-    homes: dict[_Key, int] = {}
+    device_of: dict[_Key, int] = {}
     for node in graph.select(where(KIND="compute")):
-        key = node.tags.get(tag), node.tags["PASS"], node.tags["MB"]
+        key = _Key(node.tags.get(tag), node.tags["PASS"], node.tags["MB"])
         members[key].append(node.id)
-        if homes.setdefault(key, node.meshes[0][0]) != node.meshes[0][0]:
+        device = node.meshes[0][0]
+        if device_of.setdefault(key, device) != device:
             return None
-    owner = {id: key for key, ids in members.items() for id in ids}
-    sources = {key: {owner[each]: 0 for id in ids for each in needs[id] if owner[each] != key}
-               for key, ids in members.items()}  # fmt: skip
-    try:
-        numbers = {key: at for at, key in enumerate(TopologicalSorter(sources).static_order())}
-    except CycleError:
+    keys = _in_order_of_data(members, kernels)
+    if keys is None:
         return None
-    microbatches = {value: at for at, value in enumerate(graph.values("MB"))}
+    number_of = {id: number for number, key in enumerate(keys) for id in members[key]}
+    microbatches = {value: number for number, value in enumerate(graph.values("MB"))}
     stages: dict[Hashable, int] = {}
-    tasks, selectors, sizes = [], [], defaultdict(list)
-    for key, at in numbers.items():
-        (value, pass_, microbatch), ids = key, members[key]
-        stage = stages.setdefault((value, homes[key]), len(stages))
-        task = Task(stage, devices.index(homes[key]), str(pass_), microbatches[microbatch])
-        for id in ids:
-            within = [0.0]
-            for each, delay in needs[id].items():
-                if (source := numbers[owner[each]]) == at:
-                    within.append(delay)
+    tasks = []
+    for number, key in enumerate(keys):
+        stage = stages.setdefault((key.stage, device_of[key]), len(stages))
+        device, microbatch = devices.index(device_of[key]), microbatches[key.microbatch]
+        task = Task(stage, device, str(key.pass_), microbatch, _selector(key, tag))
+        for id in members[key]:
+            own_communication = 0.0
+            for need, delay in kernels.needs[id].items():
+                source = number_of[need]
+                if source == number:
+                    own_communication = max(own_communication, delay)
                 else:
                     task.needs[source] = max(task.needs.get(source, 0.0), delay)
-            task.seconds += seconds[id] + max(within)
-        sizes[stage, pass_].append(sum(grows[id] for id in ids))
-        own = where(PASS=pass_, MB=microbatch, **({} if value is None else {tag: value}))
-        selectors.append(own - where(tag) if value is None else own)
+            task.seconds += kernels.seconds[id] + own_communication
+        task.grows = sum(kernels.grows[id] for id in members[key])
         tasks.append(task)
-    # The batch of the next microbatch blurs single measurements. What a stage takes, it gives back.
-    usual = {key: median(each) for key, each in sizes.items()}
-    for stage, pass_ in usual:
-        if pass_ in ("B", "BW"):
-            usual[stage, pass_] = -usual[stage, "F"] - usual.get((stage, "BI"), 0.0)
+    _even_out_memory(tasks)
+    return tasks
+
+
+def _in_order_of_data(
+    members: Mapping[_Key, Sequence[str]], kernels: _Kernels
+) -> list[_Key] | None:
+    """The keys, each after those that it needs. None if they need one another."""
+    key_of = {id: key for key, ids in members.items() for id in ids}
+    sorter: TopologicalSorter[_Key] = TopologicalSorter()
+    for key, ids in members.items():
+        sources = dict.fromkeys(key_of[need] for id in ids for need in kernels.needs[id])
+        sorter.add(key, *(source for source in sources if source != key))
+    try:
+        return list(sorter.static_order())
+    except CycleError:
+        return None
+
+
+def _selector(key: _Key, tag: str) -> Selector:
+    if key.stage is None:
+        return where(PASS=key.pass_, MB=key.microbatch) - where(tag)
+    return where(PASS=key.pass_, MB=key.microbatch, **{tag: key.stage})
+
+
+def _even_out_memory(tasks: Sequence[Task]) -> None:
+    """Gives all microbatches the median of `grows`, and has each stage give back what it takes.
+
+    The batch of the next microbatch blurs single measurements.
+    """
+    measured: dict[tuple[int, str], list[float]] = defaultdict(list)
     for task in tasks:
-        has_backward = (task.stage, "B") in usual or (task.stage, "BI") in usual
-        task.grows = usual[task.stage, task.pass_] * has_backward
-    return tasks, selectors
+        measured[task.stage, task.pass_].append(task.grows)
+    usual = {key: median(sizes) for key, sizes in measured.items()}
+    trained = {task.stage for task in tasks if task.pass_ != "F"}
+    for task in tasks:
+        if task.stage not in trained:
+            task.grows = 0.0
+        elif task.pass_ in ("B", "BW"):
+            task.grows = -usual[task.stage, "F"] - usual.get((task.stage, "BI"), 0.0)
+        else:
+            task.grows = usual[task.stage, task.pass_]
