@@ -200,8 +200,9 @@ def _details(stored: dict[str, Any], nodes: Sequence[Node]) -> Details:
 
 
 def _findings(stored: dict[str, Any], nodes: Sequence[Node]) -> Findings:
-    path = stored["path"] and [(device, id) for device, id in stored["path"]]
-    gaps, mfu = [Gap(*each) for each in stored["gaps"]], stored["mfu"] and float(stored["mfu"])
+    path = None if stored["path"] is None else [(device, id) for device, id in stored["path"]]
+    mfu = None if stored["mfu"] is None else float(stored["mfu"])
+    gaps = [Gap(*entry) for entry in stored["gaps"]]
     json_schema.check(list(map(list, gaps)), [(INDEX, TEXT, NUMBER, NUMBER, TEXT)], ("gaps",))
     kinds = {*(node.activity for node in nodes), *(gap.cause.removeprefix(HELD) for gap in gaps)}
     if unknown := kinds - {*KINDS, *PASSES, "copy", "collective", ELSEWHERE, OVERHEAD}:

@@ -105,6 +105,21 @@ def test_refusals(uneven):
             call()
 
 
+def test_it_goes_by_a_cost_model_of_ones_own(uneven):
+    class SlowCollectives(Roofline):
+        def pricing(self, graph):
+            usual = super().pricing(graph)
+
+            def price(node, devices):
+                is_collective = node.communicates and node.kind != "transfer"
+                return piper.costs.Cost(100) if is_collective else usual(node, devices)
+
+            return price
+
+    candidates = piper.search(uneven, 2, SlowCollectives(Cluster.a100()), seconds=600)
+    assert candidates[0].name.startswith("PP2") and candidates[-1].step_time > 100
+
+
 def test_balanced_stages():
     assert (
         balanced_sizes([5, 1, 1, 1, 1, 1], 2) == (1, 5)
