@@ -1,15 +1,14 @@
 """The usual chain of directives, in one call."""
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 import piper
 from piper import (
     Configured,
     Directive,
-    Node,
-    Selector,
+    Selectable,
     chain,
     place,
     replicate,
@@ -36,7 +35,7 @@ def recipe(
     schedule: str | Directive = "one_f_one_b",
     over: str | None = None,
     chunks: int | None = None,
-    recompute: bool | Literal["matmuls"] | Selector | Node | Collection[Node] = False,
+    recompute: bool | Literal["matmuls"] | Selectable = False,
     layout: Sequence[str] = ("pp", "dp", "tp"),
     stage_sizes: Sequence[int] | None = None,
     bucket_mb: float | None = None,

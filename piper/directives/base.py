@@ -5,6 +5,7 @@ import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec
+from weakref import WeakSet
 
 from piper.errors import StrategyError
 from piper.graph import Graph
@@ -18,6 +19,8 @@ P = ParamSpec("P")
 
 _DEEPEST_CHAIN = 8
 """Chains within chains print as written up to this depth. Deeper ones come from loops."""
+_UNCONFIGURED: "WeakSet[Callable[..., Any]]" = WeakSet()
+"""The functions that `directive` has made, which return directives and are none themselves."""
 
 
 class Configured(Displayed, ABC):
@@ -37,6 +40,8 @@ class Configured(Displayed, ABC):
 
 
 class _Rewrite(Configured):
+    """A directive that `directive` has made: a rewrite together with its arguments."""
+
     def __init__(
         self,
         function: Callable[..., Directive],
@@ -97,6 +102,7 @@ def directive(rewrite: Callable[Concatenate[Graph, P], Graph]) -> Callable[P, Di
         return _Rewrite(configure, rewrite, args, kwargs, bound.arguments, origin)
 
     configure.__signature__ = options  # type: ignore[attr-defined]
+    _UNCONFIGURED.add(configure)
     return configure
 
 
@@ -105,6 +111,8 @@ def _reusable(argument: Any) -> Any:
 
 
 class _Chain(Configured):
+    """Several directives as one."""
+
     def __init__(self, directives: Sequence[Directive], origin: str) -> None:
         inner = [each for each in directives if isinstance(each, _Chain)]
         self._depth: int = 1 + max((each._depth for each in inner), default=0)
@@ -159,6 +167,9 @@ def _written(each: Directive) -> str:
 
 
 def _apply(rewrite: Directive, graph: Graph, name: str) -> Graph:
+    if inspect.isfunction(rewrite) and rewrite in _UNCONFIGURED:
+        with blame(origin_of(name)):
+            raise StrategyError(f"{name} makes a directive. Call it first: write {name}() here.")
     edited = rewrite(graph)
     if not isinstance(edited, Graph):
         raise StrategyError(

@@ -6,6 +6,7 @@ from typing import Literal
 
 from piper.graph import Graph, ir_of
 from piper.ir.expert_kernels import ExpertKernels
+from piper.ir.mesh import size_of
 from piper.ir.nodes import Node
 from piper.ir.op_lists import Allocation, Operator, Operators, OpList, holding
 from piper.ir.recomputation import Kept
@@ -31,12 +32,11 @@ class RegionOpLists:
         """That of a node of compute, with its recomputation and its share of the experts."""
         assert node.region is not None and node.microbatch is not None
         strategy = self._ir.strategy
-        sharding = strategy.tasks[node.microbatch * len(strategy.regions) + node.region].sharding
-        if sharding is None:
+        routing = strategy.routing(strategy.position(node.region, node.microbatch))
+        if routing is None:
             return self.of_region(node.region, node.keeps)
-        degree = sharding.ways or len(node.meshes[0]) // strategy.tensor
-        capacity = sharding.capacity if degree > 1 else None
-        return self.of_region(node.region, node.keeps, degree, capacity or 1)
+        degree, capacity = size_of(routing.axes), routing.routed.capacity or 1
+        return self.of_region(node.region, node.keeps, degree, capacity)
 
     def of_region(
         self, index: int, keeps: Kept | None = None, degree: int = 1, capacity: float = 1

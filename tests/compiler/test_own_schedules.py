@@ -162,4 +162,5 @@ def test_recipe_passes_on_what_to_recompute():
     assert "recompute(where(LAYER=1))" in repr(recipe(recompute=where(LAYER=1)))
     assert "keep='matmuls'" in repr(recipe(recompute="matmuls"))
     nodes = GRAPH.select(where(LAYER=1))
-    assert recipe(recompute=nodes).arguments["directives"][-2].arguments == {"sel": nodes}
+    graph = recipe(microbatches=2, recompute=nodes)(GRAPH)
+    assert {(n.tags["LAYER"], n.tags["MB"]) for n in graph.nodes if n.keeps} == {(1, 0), (1, 1)}

@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from piper.directives.base import Configured, Directive, chain, flattened
+from piper.directives.data_parallel import replicate
 from piper.directives.json.values import Object, as_filter
 from piper.errors import StrategyError
 from piper.graph import Graph, ir_of
-from piper.ir import arguments
-from piper.ir.selectors import Selector, _Combined, _Not, _Where, check_selector, where
+from piper.ir.mesh import REPLICA_AXIS, Mesh, device_list
+from piper.ir.selectors import Combined, Nodes, Not, Selector, Where, check_selector, where
 from piper.passes.ordering import Together, together
+from piper.synthetic_model import synthetic
 from piper.util import io
 from piper.util.arguments import positive
 from piper.util.limits import MOST_TASKS, listed
@@ -21,7 +23,7 @@ from piper.util.source_info import blame, origin_of
 
 Entry = dict[str, Any]
 Filter = dict[str, int | str]
-_BASIC = ("piper.directives.basic", "piper.directives.json.reading")
+_LIBRARY = "piper.directives."
 
 
 def save_strategy(
@@ -34,16 +36,18 @@ def save_strategy(
     """
     with blame(origin_of("save_strategy")):
         entries: list[Entry] = []
-        for each in flattened([chain(strategy)]):
-            before, basic = (
+        for directive in flattened([chain(strategy)]):
+            configured = directive if isinstance(directive, Configured) else None
+            before, is_basic = (
                 graph,
-                isinstance(each, Configured) and each.function.__module__ in _BASIC,
+                configured and configured.function.__module__.startswith(_LIBRARY),
             )
-            with blame(each.origin if isinstance(each, Configured) else None):
-                if isinstance(each, Configured) and basic:
-                    entries += _entries(each.function.__name__, dict(each.arguments))
-                graph = graph and chain(each)(graph)
-                entries += [] if basic else _orders(each, before, graph)
+            with blame(configured.origin if configured else None):
+                if configured and is_basic:
+                    entries += _entries(configured.function.__name__, dict(configured.arguments))
+                graph = graph and chain(directive)(graph)
+                if not is_basic:
+                    entries += _orders(directive, before, graph)
         if not entries:
             raise StrategyError("The strategy is empty.")
         entries = [
@@ -53,11 +57,12 @@ def save_strategy(
         return io.write(path, ("[\n" + ",\n".join(lines) + "\n]\n").encode())
 
 
-def _unsayable(what: str, repair: str = "Keep this strategy as Python.") -> StrategyError:
+def _inexpressible(what: str, repair: str = "Keep this strategy as Python.") -> StrategyError:
     return StrategyError(f"The format has no way to say {what}.\n{repair}")
 
 
 def _entries(name: str, given: dict[str, Any]) -> list[Entry]:
+    """Returns the entries for the basic directive `name` with the arguments `given`."""
     if name == "split":
         count = positive(given["n"], "The number of microbatches")
         tag = given.get("tag", "MB")
@@ -66,9 +71,9 @@ def _entries(name: str, given: dict[str, Any]) -> list[Entry]:
         return [_order(given.get("steps", ()))]
     if name == "stages":
         repair = "Apply it to the graph, and save the directives that follow it."
-        raise _unsayable("stages, as it takes the tags from the model", repair)
+        raise _inexpressible("stages, as it takes the tags from the model", repair)
     if name not in ("place", "shard", "shard_on", "replicate", "replicate_on"):
-        raise _unsayable(name)
+        raise _inexpressible(name)
 
     options = {**given, **given.get("options", {})}
     options = {
@@ -76,18 +81,26 @@ def _entries(name: str, given: dict[str, Any]) -> list[Entry]:
     }
     filters = _filters(check_selector(options.pop("sel", None)))
     on = options.pop("on", None)
+    if isinstance(on, Mesh) and set(on.axes) != {REPLICA_AXIS}:
+        raise _inexpressible("a mesh with named axes", "Give a plain list of devices.")
     zero = options.pop("zero", 0)
     fields: Entry = {
-        "devices": None if on is None and name != "place" else list(arguments.mesh(on))
+        "devices": None if on is None and name != "place" else list(device_list(on, "on"))
     }
     if name.startswith("replicate"):
-        arguments.replication(zero, **options)
+        replicate(where(), zero, **options)(synthetic(1))  # for its checks of the options
     for key in ("stream", "reduce_stream", "gather_stream", "bucket_mb"):
         if key in options:
             fields["bucket_size" if key == "bucket_mb" else key] = options.pop(key)
-    if zero == 1 or options:
-        raise _unsayable("zero=1" if zero == 1 else "{}={!r}".format(*options.popitem()))
-    fields |= dict.fromkeys(("shard_grads", "shard_params")[: max(0, zero - 1)], True)
+    if zero == 1:
+        raise _inexpressible("zero=1")
+    if options:
+        key, value = options.popitem()
+        raise _inexpressible(f"{key}={value!r}")
+    if zero >= 2:
+        fields["shard_grads"] = True
+    if zero >= 3:
+        fields["shard_params"] = True
     return [{"op": name.removesuffix("_on"), "filter": each, **fields} for each in filters]
 
 
@@ -97,15 +110,19 @@ def _order(steps: Sequence[Selector | Together]) -> Entry:
 
 
 def _one_filter(member: Selector) -> Filter:
-    if len(filters := _filters(member)) != 1:  # several would take turns, as in `together`
-        raise _unsayable(
+    filters = _filters(member)
+    if len(filters) != 1:  # several would alternate, as in `together`
+        raise _inexpressible(
             f"{member!r} as one step of an order", "Give each value a step of its own."
         )
     return filters[0]
 
 
 def _applies(entry: Entry, graph: Graph) -> bool:
-    """One directive may have become several entries, of which some mean nothing to `graph`."""
+    """Whether an entry matches any work of `graph`.
+
+    One directive may have become several entries, of which some do not.
+    """
     if "devices" not in entry:
         return True
     nodes = graph.select(as_filter(Object(list(entry["filter"].items()))) & where(KIND="compute"))
@@ -113,9 +130,9 @@ def _applies(entry: Entry, graph: Graph) -> bool:
     return bool(nodes) if entry["op"] == "place" else any(placed)
 
 
-def _orders(each: Directive, before: Graph | None, after: Graph | None) -> list[Entry]:
-    """Those that a directive added, if that is all it did."""
-    name = getattr(each, "__name__", None) or repr(each)
+def _orders(directive: Directive, before: Graph | None, after: Graph | None) -> list[Entry]:
+    """Returns entries for the orders that a directive added. Refuses one that did more."""
+    name = getattr(directive, "__name__", None) or repr(directive)
     if before is None or after is None:
         raise StrategyError(
             f"What {name} does depends on the graph.\nGive it: save_strategy(strategy, path, graph)."
@@ -124,64 +141,74 @@ def _orders(each: Directive, before: Graph | None, after: Graph | None) -> list[
     for order in orders:
         replayed = replayed.order(*order.steps)
     again, wanted = ir_of(replayed), ir_of(after)
-    if (again.strategy.tasks, again.rewrites) != (wanted.strategy.tasks, wanted.rewrites):
-        raise _unsayable(f"what {name} does beside ordering")
+    if (again.strategy.instances, again.rewrites) != (wanted.strategy.instances, wanted.rewrites):
+        raise _inexpressible(f"what {name} does beside ordering")
     return [_order(order.steps) for order in orders]
 
 
 def _with_devices(entries: Sequence[Entry]) -> Iterator[Entry]:
-    """`replicate` and `shard` name their devices, so one becomes an entry for each `place` it meets."""
+    """Fills in the devices of `replicate` and `shard` entries, which the format demands.
+
+    Such an entry becomes one for each `place` that it meets, unless all have the same devices.
+    """
     places = [entry for entry in entries if entry["op"] == "place"]
     for entry in entries:
         if entry.get("devices", ()) is not None:
             yield entry
             continue
-        met = [(_both(entry["filter"], place["filter"]), place["devices"]) for place in places]
-        met = [  # without those that a later place overrides altogether
-            (both, on)
-            for at, (both, on) in enumerate(met)
-            if both is None
-            or all(_both(both, later["filter"]) != both for later in places[at + 1 :])
-        ]
-        lists = {tuple(devices) for both, devices in met if both is not None}
-        if not lists:
+        met: list[tuple[Filter, list[int]]] = []
+        for position, place in enumerate(places):
+            overlap = _intersection(entry["filter"], place["filter"])
+            if overlap is None:
+                continue
+            later = places[position + 1 :]
+            is_overridden = any(_intersection(overlap, each["filter"]) == overlap for each in later)
+            if not is_overridden:
+                met.append((overlap, place["devices"]))
+        if not met:
             raise StrategyError(f"A {entry['op']} names work that no place does.\nPlace it too.")
-        if len(lists) == 1:
-            met = [(entry["filter"], list(*lists))]
-        yield from (entry | {"filter": both, "devices": on} for both, on in met if both is not None)
+        _, first_devices = met[0]
+        if all(devices == first_devices for _, devices in met):
+            met = [(entry["filter"], first_devices)]
+        yield from (entry | {"filter": overlap, "devices": devices} for overlap, devices in met)
 
 
 def _filters(selector: Selector) -> list[Filter]:
-    """Filters that between them match what `selector` does."""
+    """Returns filters that between them match what `selector` does."""
     match check_selector(selector):
-        case _Where(conditions):
-            found: list[Filter] = [{}]
+        case Where(conditions):
+            filters: list[Filter] = [{}]
             for tag, given in conditions:
                 values = None if given is None else listed(given)
                 named = [v for v in values or () if isinstance(v, str) and tag != "PASS"]
                 if tag == "KIND" or named:
-                    raise _unsayable(f"{selector!r}: a filter has only indices and PASS")
-                found = _all(found, [{tag: v} for v in (["*"] if values is None else values)])
-            return found
-        case _Combined(first, steps):
-            found = _filters(first)
+                    raise _inexpressible(f"{selector!r}: a filter has only indices and PASS")
+                filters = _intersections(
+                    filters, [{tag: v} for v in (["*"] if values is None else values)]
+                )
+            return filters
+        case Combined(first, steps):
+            filters = _filters(first)
             for symbol, operand in steps:
                 others = _filters(~operand if symbol == "-" else operand)
-                found = found + others if symbol == "|" else _all(found, others)
-            return found
-        case _Not(_Where([(tag, None)])):
+                filters = filters + others if symbol == "|" else _intersections(filters, others)
+            return filters
+        case Not(Where([(tag, None)])):
             return [{tag: "-"}]
-    raise _unsayable(f"{selector!r}: a filter can exclude only a whole tag")
+        case Nodes():
+            raise _inexpressible(f"the nodes {selector!r}", "Select them by their tags.")
+    raise _inexpressible(f"{selector!r}: a filter can exclude only a whole tag")
 
 
-def _all(left: Sequence[Filter], right: Sequence[Filter]) -> list[Filter]:
+def _intersections(left: Sequence[Filter], right: Sequence[Filter]) -> list[Filter]:
     if len(left) * len(right) > MOST_TASKS:
-        raise _unsayable(f"a selector in fewer than {MOST_TASKS:,} entries")
-    return [both for pair in product(left, right) if (both := _both(*pair)) is not None]
+        raise _inexpressible(f"a selector in fewer than {MOST_TASKS:,} entries")
+    overlaps = (_intersection(*pair) for pair in product(left, right))
+    return [overlap for overlap in overlaps if overlap is not None]
 
 
-def _both(left: Filter, right: Filter) -> Filter | None:
-    """What matches both, or None if nothing can."""
+def _intersection(left: Filter, right: Filter) -> Filter | None:
+    """Returns the filter for what matches both, or None if nothing can."""
     both = dict(left)
     for tag, value in right.items():
         pair = {both.get(tag, value), value}
