@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from piper import Graph, directive, where
 from piper.errors import StrategyError
 from piper.util.arguments import positive
+from piper.util.arithmetic import even_split
 from piper.util.limits import listed
 
 
@@ -40,7 +41,7 @@ def stages(graph: Graph, count_or_sizes: int | Sequence[int], over: str = "LAYER
                 "values.\nUse fewer stages, or tag finer layers."
             )
         # The last stage also holds the head and the loss, so the first ones take the odd layers.
-        sizes = [len(layers) // count + (stage < len(layers) % count) for stage in range(count)]
+        sizes = even_split(len(layers), count)
 
     if over != "PP":
         graph = graph.tag(where(), PP=None)
