@@ -9,6 +9,7 @@ from piper import (
     Configured,
     Directive,
     Selectable,
+    Selector,
     chain,
     place,
     replicate,
@@ -53,7 +54,8 @@ def recipe(
             placement that it asks for, also from within a chain.
         over: The tag of the layers to group into stages. Without it, the model's own PP tags are.
         chunks: The stages on each device list: by default 2 where the schedule needs several.
-        recompute: True for everything, "matmuls" to keep their results, or a selector or nodes.
+        recompute: True for everything, "matmuls" to keep their results, a selector, or nodes of
+            the graph that the recipe is for.
         layout: Numbers the devices, outermost axis first. By default a replica's devices are neighbours.
         stage_sizes: The layers of each stage. By default they are shared out evenly.
         bucket_mb: As for `replicate`.
@@ -89,7 +91,7 @@ def recipe(
             later = range((microbatches + 1) // 2, microbatches)
             for stage, rank in enumerate(ranks):
                 directives.append(place(where(PP=stage, MB=later), on=meshes[pp - 1 - rank]))
-        return chain(*directives, *_recomputation(recompute), ordering)
+        return chain(*_with_recomputation(directives, recompute), ordering)
 
 
 def _named(schedule: str) -> Directive:
@@ -141,10 +143,14 @@ def _placed(
     return [stages(sizes or len(meshes), over=over or "PP"), *places]
 
 
-def _recomputation(recompute: Any) -> list[Directive]:
+def _with_recomputation(directives: list[Directive], recompute: Any) -> list[Directive]:
+    """A selector may name stages and microbatches, so it goes last. Nodes are of the graph as it
+    was before those were made, so they go first."""
+    if isinstance(recompute, Selector):
+        return [*directives, piper.recompute(recompute)]
     if not isinstance(recompute, int | str | None):
-        return [piper.recompute(recompute)]
+        return [piper.recompute(recompute), *directives]
     if not recompute:
-        return []
+        return directives
     keep: Any = None if recompute is True else recompute
-    return [piper.recompute(where(), keep=keep)]
+    return [*directives, piper.recompute(where(), keep=keep)]
