@@ -6,6 +6,7 @@ from . import viz as viz
 from .autotune.local_search import search as search
 from .autotune.results import Candidate as Candidate
 from .autotune.results import Candidates as Candidates
+from .directives.base import Configured as Configured
 from .directives.base import Directive as Directive
 from .directives.base import chain as chain
 from .directives.base import directive as directive
@@ -61,6 +62,7 @@ from .runtime.driver.results import Evaluation as Evaluation
 from .runtime.driver.results import StepResult as StepResult
 from .runtime.driver.run import Run as Run
 from .simulation.memory import Memory as Memory
+from .synthetic_model import is_synthetic as is_synthetic
 from .synthetic_model import synthetic as synthetic
 from .testing import Check as Check
 from .testing import check as check

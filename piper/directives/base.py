@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Concatenate, ParamSpec
 from weakref import WeakSet
 
@@ -22,30 +23,48 @@ _UNCONFIGURED: "WeakSet[Callable[..., Any]]" = WeakSet()
 """The functions that `directive` has made, which return directives and are none themselves."""
 
 
-class Configured(Displayed):
+class Configured(Displayed, ABC):
+    """A directive that remembers the call that made it: one of `chain`, or of a `directive`.
+
+    `place(sel, on=0).function` is `place`, and its `arguments` are `{"sel": sel, "on": 0}`.
+    """
+
+    function: Callable[..., Directive]
+    arguments: Mapping[str, Any]
+    """Those that were given, by name. A chain has one: `directives`."""
+    origin: str
+    """The call, with its file and line, as errors name it."""
+
+    @abstractmethod
+    def __call__(self, graph: Graph) -> Graph: ...
+
+
+class _Rewrite(Configured):
     """A directive that `directive` has made: a rewrite together with its arguments."""
 
     def __init__(
         self,
+        function: Callable[..., Directive],
         rewrite: Callable[..., Graph],
         args: Any,
         kwargs: Any,
-        options: dict[str, Any],
+        arguments: Mapping[str, Any],
         origin: str,
     ) -> None:
-        self._rewrite, self._args, self._kwargs, self.origin = rewrite, args, kwargs, origin
-        self.name, self.module = rewrite.__name__, rewrite.__module__
-        self.options = options
-        """The arguments that were given, by name."""
+        self.function, self.arguments, self.origin = function, arguments, origin
+        self._rewrite, self._args, self._kwargs = rewrite, args, kwargs
+        self._name = rewrite.__name__
 
     @bulk
     def __call__(self, graph: Graph) -> Graph:
         with blame(self.origin):
-            return _apply(lambda g: self._rewrite(g, *self._args, **self._kwargs), graph, self.name)
+            return _apply(
+                lambda g: self._rewrite(g, *self._args, **self._kwargs), graph, self._name
+            )
 
     def __repr__(self) -> str:
         named = (f"{key}={value!r}" for key, value in self._kwargs.items())
-        return f"{self.name}({', '.join([*map(repr, self._args), *named])})"
+        return f"{self._name}({', '.join([*map(repr, self._args), *named])})"
 
 
 def directive(rewrite: Callable[Concatenate[Graph, P], Graph]) -> Callable[P, Directive]:
@@ -80,7 +99,7 @@ def directive(rewrite: Callable[Concatenate[Graph, P], Graph]) -> Callable[P, Di
             except TypeError as error:
                 takes = ", ".join(options.parameters) or "no arguments"
                 raise StrategyError(f"{error}. It takes {takes}.") from None
-        return Configured(rewrite, args, kwargs, bound.arguments, origin)
+        return _Rewrite(configure, rewrite, args, kwargs, bound.arguments, origin)
 
     configure.__signature__ = options  # type: ignore[attr-defined]
     _UNCONFIGURED.add(configure)
@@ -91,10 +110,10 @@ def _reusable(argument: Any) -> Any:
     return listed(argument) if isinstance(argument, Iterator | list) else argument
 
 
-class _Chain(Displayed):
+class _Chain(Configured):
     """Several directives as one."""
 
-    def __init__(self, directives: Sequence[Directive]) -> None:
+    def __init__(self, directives: Sequence[Directive], origin: str) -> None:
         inner = [each for each in directives if isinstance(each, _Chain)]
         self._depth: int = 1 + max((each._depth for each in inner), default=0)
         self._length: int = len(directives) + sum(each._length - 1 for each in inner)
@@ -103,6 +122,7 @@ class _Chain(Displayed):
         if self._depth > _DEEPEST_CHAIN:
             directives, self._depth = list(flattened(directives)), 1
         self._directives = tuple(directives)
+        self.function, self.arguments, self.origin = chain, {"directives": self._directives}, origin
 
     @bulk
     def __call__(self, graph: Graph) -> Graph:
@@ -121,7 +141,8 @@ class _Chain(Displayed):
 
 def chain(*directives: Directive) -> Directive:
     """The directives, applied in the order written. A chain is a directive too."""
-    with blame(origin_of("chain")):
+    origin = origin_of("chain")
+    with blame(origin):
         for each in directives:
             if not callable(each):
                 several = isinstance(each, list | tuple | Iterator)
@@ -129,7 +150,7 @@ def chain(*directives: Directive) -> Directive:
                     f"A directive is a function from Graph to Graph, not {brief(each)}."
                     + ("\nUnpack it: chain(*directives)." if several else "")
                 )
-        return _Chain(directives)
+        return _Chain(directives, origin)
 
 
 def flattened(directives: Iterable[Directive]) -> Iterator[Directive]:

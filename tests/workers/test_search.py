@@ -8,7 +8,7 @@ import torch
 
 import piper
 from piper import chain, place, recipe, split, where
-from piper.autotune.space import _balanced
+from piper.autotune.space import balanced_sizes
 from piper.costs import Cluster, Fixed, Roofline
 
 COSTS = Roofline(Cluster.a100())
@@ -105,9 +105,27 @@ def test_refusals(uneven):
             call()
 
 
+def test_it_goes_by_a_cost_model_of_ones_own(uneven):
+    class SlowCollectives(Roofline):
+        def pricing(self, graph):
+            usual = super().pricing(graph)
+
+            def price(node, devices):
+                is_collective = node.communicates and node.kind != "transfer"
+                return piper.costs.Cost(100) if is_collective else usual(node, devices)
+
+            return price
+
+    candidates = piper.search(uneven, 2, SlowCollectives(Cluster.a100()), seconds=600)
+    assert candidates[0].name.startswith("PP2") and candidates[-1].step_time > 100
+
+
 def test_balanced_stages():
-    assert _balanced([5, 1, 1, 1, 1, 1], 2) == (1, 5) and _balanced([1, 1, 1, 1, 1, 4], 3)[-1] == 1
-    assert _balanced([0] * 4, 4) == (1,) * 4
+    assert (
+        balanced_sizes([5, 1, 1, 1, 1, 1], 2) == (1, 5)
+        and balanced_sizes([1, 1, 1, 1, 1, 4], 3)[-1] == 1
+    )
+    assert balanced_sizes([0] * 4, 4) == (1,) * 4
 
 
 def test_what_auto_orders_trains_rightly(pool, twin):

@@ -38,10 +38,13 @@ def save_strategy(
         entries: list[Entry] = []
         for directive in flattened([chain(strategy)]):
             configured = directive if isinstance(directive, Configured) else None
-            before, is_basic = graph, configured and configured.module.startswith(_LIBRARY)
+            before, is_basic = (
+                graph,
+                configured and configured.function.__module__.startswith(_LIBRARY),
+            )
             with blame(configured.origin if configured else None):
                 if configured and is_basic:
-                    entries += _entries(configured.name, configured.options)
+                    entries += _entries(configured.function.__name__, dict(configured.arguments))
                 graph = graph and chain(directive)(graph)
                 if not is_basic:
                     entries += _orders(directive, before, graph)
