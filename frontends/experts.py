@@ -10,8 +10,9 @@ from torch import nn
 
 from piper.errors import CaptureError
 from piper.frontends.protocol import Code, Segment
-from piper.frontends.tape import Operation, Tape, ancestors, at
+from piper.frontends.tape import Operation, Tape, at
 from piper.frontends.util.arrays import as_tensor, dtype_of
+from piper.frontends.util.slicing import ancestors
 from piper.frontends.util.trees import Tree, Unpacked
 from piper.ir.expert_kernels import ExpertKernels
 from piper.ir.regions import Array

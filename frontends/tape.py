@@ -1,7 +1,7 @@
 """The forward pass as a flat list of operations, which frontends write and Piper cuts."""
 
 import copy
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -158,19 +158,6 @@ class Tape:
 def at(operation: Operation | None) -> str:
     """For a message: the user's line, if it is known."""
     return f" at {operation.source}" if operation and operation.source else ""
-
-
-def ancestors(
-    operations: Sequence[Operation], values: Iterable[int], given: Container[int] = ()
-) -> list[Operation]:
-    """The operations that computing `values` takes, in order, if those in `given` are at hand."""
-    needed = {value for value in values if value not in given}
-    found = []
-    for operation in reversed(operations):
-        if not needed.isdisjoint(operation.outputs):
-            found.append(operation)
-            needed.update(value for value in operation.inputs if value not in given)
-    return found[::-1]
 
 
 def descendants(operations: Iterable[Operation], values: Iterable[int]) -> set[int]:

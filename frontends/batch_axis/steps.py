@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from piper.frontends.tape import Operation, Tape, descendants
+from piper.frontends.util.slicing import ancestors
 
 Shape = tuple[int, ...]
 Labels = tuple[Hashable, ...]
@@ -253,9 +254,4 @@ def flattened(steps: Iterable[Step]) -> Iterator[Step]:
 
 def behind(steps: Sequence[Step], values: Iterable[int]) -> set[Step]:
     """The steps that computing `values` takes."""
-    needed, found = set(values), []
-    for step in reversed(steps):
-        if not needed.isdisjoint(step.outputs):
-            found.append(step)
-            needed.update(step.inputs)
-    return set(flattened(found))
+    return set(flattened(ancestors(steps, values)))

@@ -31,7 +31,8 @@ from piper.frontends.batch_axis.rules.nesting import Fact
 from piper.frontends.batch_axis.rules.visit import Visit
 from piper.frontends.batch_axis.steps import Step, behind, flattened
 from piper.frontends.batch_axis.twins import Twins
-from piper.frontends.tape import Operation, ancestors
+from piper.frontends.tape import Operation
+from piper.frontends.util.slicing import ancestors
 
 Weighting = Literal["mean", "sum", "function"] | None
 """What `loss_weight` is."""

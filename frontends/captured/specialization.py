@@ -15,12 +15,13 @@ from piper.frontends.batch_axis.reductions import NO_POOLING, Places, Pooling
 from piper.frontends.captured.host import HostFunction
 from piper.frontends.partition.regions import cut, views_of
 from piper.frontends.protocol import Code, Part, Segment
-from piper.frontends.tape import Operation, Tape, ancestors, descendants, free_values
+from piper.frontends.tape import Operation, Tape, descendants, free_values
 from piper.frontends.tensor_parallel.auto_plan import choose
 from piper.frontends.tensor_parallel.axes import Dividers
 from piper.frontends.tensor_parallel.search import Request
 from piper.frontends.tensor_parallel.spmd_partition import Local
 from piper.frontends.util.arrays import dtype_of, is_float
+from piper.frontends.util.slicing import ancestors
 from piper.frontends.util.trees import Tree
 from piper.ir.regions import RegionGraph
 from piper.ir.sharding import Cut, Cuts

@@ -22,7 +22,7 @@ from piper.frontends.jax.capture.trainable import trained_names
 from piper.frontends.jax.capture.unsupported import explain
 from piper.frontends.jax.context import LossContext, running
 from piper.frontends.jax.jaxpr.autocast import narrowed
-from piper.frontends.jax.jaxpr.equations import Atom, Const, Equation, Var, array_of, needed, plain
+from piper.frontends.jax.jaxpr.equations import Atom, Const, Equation, Var, array_of, plain
 from piper.frontends.jax.jaxpr.export import Update
 from piper.frontends.jax.jaxpr.stacks import Stacks, row_name
 from piper.frontends.jax.kernels.code import JaxCode
@@ -38,6 +38,7 @@ from piper.frontends.state.state_dict import LocalParams
 from piper.frontends.tape import KEY, Tape
 from piper.frontends.util import arrays as host
 from piper.frontends.util.patterns import Patterns
+from piper.frontends.util.slicing import ancestors
 from piper.frontends.util.trees import Tree, Unpacked
 from piper.frontends.watching.snapshots import Watch
 from piper.frontends.watching.walk import Walk
@@ -172,7 +173,7 @@ class JaxPart:
         stacks = Stacks(forward.equations, outputs)
         numbers = dict(zip(inputs[len(weights) :], [tape.key(), *values], strict=True))
         numbers |= self._declare(tape, weights, changes, stacks)
-        record(tape, needed(stacks.equations, outputs), numbers)
+        record(tape, ancestors(stacks.equations, outputs), numbers)
         for name, var in changes.items():
             tape.change(name, numbers[var])
         return result.holding(numbers[var] for var in forward.results)
@@ -215,7 +216,7 @@ class JaxPart:
 
     @_as_captured
     def code(self, segment: Segment) -> JaxCode:
-        return JaxCode(segment, self.x64)
+        return JaxCode.of(segment, self.x64)
 
     def whole(self, arrays: Mapping[str, torch.Tensor], names: Sequence[str]) -> dict[str, Any]:
         """The leaves with these names. One that `arrays` lacks is zero."""

@@ -1,1 +1,1 @@
-"""Partitions a tape into regions."""
+"""Partitions a tape into regions, and a region into its passes."""

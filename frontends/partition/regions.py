@@ -8,8 +8,9 @@ from itertools import groupby
 from piper.errors import CaptureError, StrategyError
 from piper.frontends.experts import Routed, per_expert
 from piper.frontends.protocol import Code, Segment
-from piper.frontends.tape import Operation, Tape, ancestors, at, free_values
+from piper.frontends.tape import Operation, Tape, at, free_values
 from piper.frontends.util.arrays import is_float
+from piper.frontends.util.slicing import ancestors
 from piper.ir.regions import Array, Region, RegionGraph
 from piper.ir.tags import Tags
 

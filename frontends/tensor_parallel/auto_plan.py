@@ -8,10 +8,11 @@ import warnings
 from collections.abc import Sequence
 
 from piper.errors import StrategyError
-from piper.frontends.tape import Tape, ancestors
+from piper.frontends.tape import Tape
 from piper.frontends.tensor_parallel.axes import Dividers
 from piper.frontends.tensor_parallel.propagation import Blocked, Spreading
 from piper.frontends.tensor_parallel.search import Lessons, Request, Trial, is_matrix, refusal
+from piper.frontends.util.slicing import ancestors
 from piper.ir.sharding import Cut, Cuts
 from piper.util import printing
 

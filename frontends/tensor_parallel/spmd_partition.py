@@ -11,11 +11,12 @@ from dataclasses import replace
 import torch
 
 from piper.frontends.partition.regions import views_of
-from piper.frontends.tape import Operation, Sharing, Tape, ancestors, descendants
+from piper.frontends.tape import Operation, Sharing, Tape, descendants
 from piper.frontends.tensor_parallel.auto_plan import indivisible
 from piper.frontends.tensor_parallel.axes import Dividers
 from piper.frontends.tensor_parallel.propagation import Blocked, Spreading, Step
 from piper.frontends.tensor_parallel.search import refusal
+from piper.frontends.util.slicing import ancestors
 from piper.ir.regions import Array
 from piper.ir.sharding import Cut, Cuts
 

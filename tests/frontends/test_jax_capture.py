@@ -21,7 +21,7 @@ from piper.frontends.captured import batches
 from piper.frontends.captured.microbatching import BatchSplitter
 from piper.frontends.jax import transformer
 from piper.frontends.jax.jaxpr.dlpack import adopt
-from piper.frontends.jax.kernels.partition import effort
+from piper.frontends.jax.kernels.partition import count_ops
 from piper.frontends.util.arrays import on_host
 from piper.graph import ir_of
 from support import models
@@ -94,7 +94,7 @@ def block_code(wrap=lambda block: block):
 def test_bi_and_bw_do_no_more_arithmetic_than_b(wrap):
     code = block_code(wrap)
     footprint = code.footprint
-    assert footprint.effort("B") == effort(code._partition.body["B"])
+    assert footprint.effort("B") == count_ops(code._passes.bodies["B"])
     assert footprint.backward_weights.flops == 2 * 64 * (4 * 16 * 16 + 3 * 16 * 24)
     flops = {}
     for name, kernel in code.exported.kernels.items():

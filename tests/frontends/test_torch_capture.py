@@ -98,7 +98,7 @@ def test_a_split_backward_does_the_weights_matmuls_in_bw_and_none_twice(regions)
     footprint = regions[1].kernels.footprint
     matrices = 4 * 16 * 16 + 3 * 16 * 24
     assert footprint.backward_weights.flops == 2 * 64 * matrices
-    kernels = regions[1].kernels._partition(torch.device("cpu"))
+    kernels = regions[1].kernels._passes(torch.device("cpu"))
     counts = [
         [kernels.kernel(pass_).code.count(f"aten.{name}.") for name in ("mm", "addmm_")]
         for pass_ in ("B", "BI", "BW")

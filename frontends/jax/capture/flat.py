@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from piper.frontends.jax.capture.forward import Forward
-from piper.frontends.jax.jaxpr.equations import Atom, Equation, Var, needed
+from piper.frontends.jax.jaxpr.equations import Atom, Equation, Var
+from piper.frontends.util.slicing import ancestors
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,7 @@ class FlatLoss:
 
     def reads(self, variables: Sequence[Var]) -> bool:
         """Whether the results depend on any of `variables`."""
-        used = (atom for each in needed(self.equations, self.results) for atom in each.inputs)
+        used = (atom for each in ancestors(self.equations, self.results) for atom in each.inputs)
         return not {*self.results, *used}.isdisjoint(variables)
 
 

@@ -18,10 +18,10 @@ from piper.frontends.jax.jaxpr.equations import (
     Inliner,
     Var,
     line_of,
-    needed,
     nested_equations,
 )
 from piper.frontends.jax.jaxpr.forwarding import forwarded
+from piper.frontends.util.slicing import ancestors
 from piper.ir.tags import Numbering, Tags
 
 
@@ -156,7 +156,7 @@ class Forward(Inliner):
                     emit(maker)
             live.append(equation)
 
-        for equation in needed(self.equations, results):
+        for equation in ancestors(self.equations, results):
             if equation in self._floating and set(results).isdisjoint(equation.outputs):
                 waiting[equation.outputs[0]] = equation
             else:

@@ -158,19 +158,6 @@ class Inliner:
         self.site = outside
 
 
-def needed(
-    equations: Sequence[Equation], atoms: Iterable[Atom], given: Container[Atom] = ()
-) -> list[Equation]:
-    """The equations that computing `atoms` takes, in order, if those in `given` are at hand."""
-    wanted = {atom for atom in atoms if atom not in given}
-    found = []
-    for equation in reversed(equations):
-        if not wanted.isdisjoint(equation.outputs):
-            found.append(equation)
-            wanted.update(atom for atom in equation.inputs if atom not in given)
-    return found[::-1]
-
-
 def value_of(atom: Atom, values: dict[Var, Any]) -> Any:
     return atom.value if isinstance(atom, Const) else typed(values[atom], atom.aval)
 
@@ -183,7 +170,7 @@ def evaluate(equations: Iterable[Equation], values: dict[Var, Any]) -> None:
 
 
 def fingerprint(
-    equations: Sequence[Equation], inputs: Sequence[Var], outputs: Sequence[Atom]
+    equations: Sequence[Equation], inputs: Sequence[Atom], outputs: Sequence[Atom]
 ) -> str:
     """Equal for lists that compute the same. They must not be differentiated again: rules for that
     are Python functions, which are left out."""

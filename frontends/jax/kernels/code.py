@@ -13,17 +13,19 @@ from piper.errors import CaptureError
 from piper.frontends.jax import internals
 from piper.frontends.jax.jaxpr import dlpack
 from piper.frontends.jax.jaxpr.equations import (
+    Atom,
     Equation,
     Inliner,
     Var,
     evaluate,
     fingerprint,
-    needed,
     plain,
     struct_of,
 )
-from piper.frontends.jax.kernels.partition import Kernel, Partition
+from piper.frontends.jax.kernels.partition import JaxPasses, Kernel
+from piper.frontends.partition.passes import JointGraph
 from piper.frontends.protocol import Arrays, Segment
+from piper.frontends.util.slicing import ancestors
 from piper.ir.regions import Array, Footprint
 
 _OPENED = (*internals.CALLS, *internals.CHECKPOINTS, *internals.CUSTOM_RULES)
@@ -73,7 +75,8 @@ def _evaluate_checkpointed(equations: Sequence[Equation], values: dict[Var, Any]
         values.update(zip(outputs, results, strict=True))
 
 
-def _partition(segment: Segment) -> Partition:
+def _joint(segment: Segment) -> JointGraph[Equation, Atom]:
+    """Differentiates the segment."""
     given = [*segment.inputs, *segment.weights]
     arguments = [_var(segment.values[value]) for value in given]
     cotangents = [_var(segment.values[value]) for value in segment.gradient_outputs]
@@ -98,8 +101,8 @@ def _partition(segment: Segment) -> Partition:
     results = inliner.call(joint, *arguments, *cotangents)
     outputs, gradients = results[: len(segment.outputs)], results[len(segment.outputs) :]
     inputs, varied_inputs = len(segment.inputs), len(segment.gradient_inputs)
-    return Partition(
-        needed(inliner.equations, results),
+    return JointGraph(
+        ancestors(inliner.equations, results),
         arguments[:inputs],
         arguments[inputs:],
         cotangents,
@@ -110,47 +113,46 @@ def _partition(segment: Segment) -> Partition:
 
 
 class JaxCode:
-    def __init__(self, segment: Segment, x64: bool) -> None:
-        self._x64 = x64
+    """A region's `Code` in the driver. It is pickled as an `ExportedCode`."""
+
+    def __init__(self, passes: JaxPasses, key: str, x64: bool) -> None:
+        self._passes, self.key, self._x64 = passes, key, x64
+
+    @staticmethod
+    def of(segment: Segment, x64: bool) -> "JaxCode":
         try:
-            self._partition = split = _partition(segment)
+            joint = _joint(segment)
         except Exception as error:
             source = next((op.source for op in segment.operations if op.source), "an unknown line")
             raise CaptureError(
                 f"The backward pass of the region that starts at {source} cannot be traced: "
                 f"{type(error).__name__}: {error}\nCheck that jax.grad takes the loss."
             ) from error
-        groups: tuple[Sequence[Any], ...] = (
-            split.inputs,
-            split.weights,
-            split.outputs,
-            split.input_gradients,
+        groups = joint.inputs, joint.weights, joint.outputs, joint.input_gradients
+        key = f"{list(map(len, groups))}" + fingerprint(
+            joint.statements,
+            [*joint.inputs, *joint.weights, *joint.cotangents],
+            [*joint.outputs, *joint.input_gradients, *joint.weight_gradients],
         )
-        self.key = f"{list(map(len, groups))}" + fingerprint(
-            split.equations,
-            [*split.inputs, *split.weights, *split.cotangents],
-            [*split.outputs, *split.input_gradients, *split.weight_gradients],
-        )
+        return JaxCode(JaxPasses(joint, keeps_matmuls=False), key, x64)
 
     @cached_property
     def footprint(self) -> Footprint:
-        return self._partition.footprint()
+        return self._passes.footprint()
 
     def keeping_matmuls(self) -> "JaxCode":
         return self._keeping_matmuls
 
     @cached_property
     def _keeping_matmuls(self) -> "JaxCode":
-        code = JaxCode.__new__(JaxCode)
-        code._x64, code.key = self._x64, f"{self.key} keeping matmuls"
-        code._partition = replace(self._partition, keeps_matmuls=True)
-        return code
+        passes = JaxPasses(self._passes.joint, keeps_matmuls=True)
+        return JaxCode(passes, f"{self.key} keeping matmuls", self._x64)
 
     @cached_property
     def exported(self) -> "ExportedCode":
         with jax.enable_x64(self._x64):
-            passes = ("F", "B", "BI", "BW") if self._partition.cotangents else ("F",)
-            kernels = {name: self._partition.kernel(name) for name in passes}
+            passes = ("F", "B", "BI", "BW") if self._passes.joint.cotangents else ("F",)
+            kernels = {name: self._passes.kernel(name) for name in passes}
         return ExportedCode(self.key, self.footprint, kernels)
 
     def load(self, device: torch.device) -> "JaxKernels":

@@ -1,4 +1,4 @@
-"""Splits a region's joint equations by reachability into F, BI and BW, and the last two fused."""
+"""JAX's side of the split into passes: what is rematerialised and saved, and each pass as StableHLO."""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,12 +15,12 @@ from piper.frontends.jax.jaxpr.equations import (
     Var,
     array_of,
     evaluate,
-    needed,
     plain,
     struct_of,
     value_of,
 )
 from piper.frontends.jax.jaxpr.export import Shipped
+from piper.frontends.partition.passes import JointGraph, split_passes
 from piper.ir.op_lists import Allocation, Kind, Operator, OpList
 from piper.ir.regions import Footprint, OpCounts
 
@@ -52,118 +52,104 @@ class Kernel:
         return jax.jit(self.function.call, donate_argnums=donated)
 
 
-@dataclass
-class Partition:
-    equations: list[Equation]
-    inputs: list[Var]
-    weights: list[Var]
-    cotangents: list[Var]
-    outputs: list[Atom]
-    input_gradients: list[Atom]
-    weight_gradients: list[Atom]
-    keeps_matmuls: bool = False
+class JaxPasses:
+    """A region's passes as lists of equations."""
 
-    def __post_init__(self) -> None:
-        self.remade: dict[Atom, Equation] = {}
-        of_weights: set[Var] = set(self.weights)
-        for equation in self.equations:
-            cast = equation.name == "convert_element_type" and of_weights.issuperset(
-                equation.variables
-            )
-            if cast or equation.name in _FREE:
-                self.remade[equation.outputs[0]] = equation
-                if of_weights.issuperset(equation.variables):
-                    of_weights.add(equation.outputs[0])
+    def __init__(self, joint: JointGraph[Equation, Atom], keeps_matmuls: bool) -> None:
+        def is_saved(equation: Equation) -> bool:
+            return not keeps_matmuls or _flops(equation.traced) > 0
 
-        self.body: dict[str, list[Equation]] = {}
-        made: set[Atom] = set()
-        wanted = {"F": self.outputs, "BI": self.input_gradients, "BW": self.weight_gradients}
-        for name, results in wanted.items():
-            self.body[name] = needed(self.equations, results, made)
-            sparing = name == "F" and self.keeps_matmuls
-            kept = (each for each in self.body[name] if not sparing or _flops(each.traced))
-            made.update(var for each in kept for var in each.outputs if var not in self.remade)
-        backward = {*self.body["BI"], *self.body["BW"]}
-        self.body["B"] = [equation for equation in self.equations if equation in backward]
-        needs = self._needs(self.body["B"], self.input_gradients + self.weight_gradients)
-        self.saved = [var for var in needs if var not in self.cotangents]
-        self.rest = self._needs(self.body["BW"], self.weight_gradients)
-
-    def _needs(self, body: Sequence[Equation], results: Sequence[Atom]) -> list[Var]:
-        at_hand = {var for equation in body for var in equation.outputs}.union(self.weights)
-        used = dict.fromkeys([*(atom for equation in body for atom in equation.inputs), *results])
-        return [atom for atom in used if isinstance(atom, Var) and atom not in at_hand]
+        self.joint = joint
+        self._passes = split_passes(joint, _rematerialised(joint), is_saved)
+        self.bodies = self._passes.bodies
 
     def footprint(self) -> Footprint:
-        forward, inputs, weights = (effort(self.body[name]) for name in ("F", "BI", "BW"))
-        held = _bytes(self.saved), _bytes(self.rest)
-        return Footprint(forward, inputs, weights, *held, self._listing())
+        return self._passes.footprint(count_ops, _bytes, self._op_list())
 
-    def _listing(self) -> OpList:
+    def _op_list(self) -> OpList:
+        joint = self.joint
         numbers: dict[Atom, int] = {}
-        blocks: list[Allocation] = []
+        allocations: list[Allocation] = []
 
-        def of(atoms: Iterable[Atom]) -> tuple[int, ...]:
-            for atom in (atoms := list(atoms)):
-                if numbers.setdefault(atom, len(blocks)) == len(blocks):
+        def numbered(atoms: Sequence[Atom]) -> tuple[int, ...]:
+            for atom in atoms:
+                if atom not in numbers:
+                    numbers[atom] = len(allocations)
                     array = array_of(atom.aval)
-                    blocks.append(Allocation(array.size, array.itemsize))
+                    allocations.append(Allocation(array.size, array.itemsize))
             return tuple(numbers[atom] for atom in atoms)
 
-        views = {each for each in self.equations if _kind(each) == "view"}
-        for equation in filter(views.__contains__, self.equations):
-            [numbers[equation.outputs[0]]] = of(equation.inputs[:1])
+        views = dict.fromkeys(each for each in joint.statements if _kind(each) == "view")
+        for view in views:
+            [numbers[view.outputs[0]]] = numbered(view.inputs[:1])
 
-        def operators(name: str) -> Iterator[Operator]:
-            added = self.weight_gradients if name in ("B", "BW") else []
-            for each in self.body[name]:
-                reads = of(each.variables)
-                if each in views:
+        def operators(pass_: str) -> Iterator[Operator]:
+            accumulated = self._passes.signature(pass_).accumulated
+            for equation in self.bodies[pass_]:
+                reads = numbered(equation.variables)
+                if equation in views:
                     yield Operator("view", reads, ())
                 else:
-                    yield _operator(each, reads, of(each.outputs))
-                for gradient in (var for var in each.outputs if var in added):
-                    yield Operator("pointwise", of([gradient]), (), 3 * _bytes([gradient]))
+                    yield _operator(equation, reads, numbered(equation.outputs))
+                for gradient in (var for var in equation.outputs if var in accumulated):
+                    yield Operator("pointwise", numbered([gradient]), (), 3 * _bytes([gradient]))
 
-        passes = {name: tuple(operators(name)) for name in self.body}
-        constants = (a for each in views for a in each.inputs if not isinstance(a, Var))
-        inputs, weights = of(self.inputs), frozenset(of([*self.weights, *constants]))
-        sides = of(self.outputs), of(self.cotangents), of(self.input_gradients)
-        return OpList(tuple(blocks), passes, inputs, weights, *sides, compiled=True)
+        passes = {name: tuple(operators(name)) for name in self.bodies}
+        constants = (atom for view in views for atom in view.inputs if not isinstance(atom, Var))
+        inputs, weights = numbered(joint.inputs), frozenset(numbered([*joint.weights, *constants]))
+        sides = map(numbered, (joint.outputs, joint.cotangents, joint.input_gradients))
+        outputs, cotangents, gradients = sides
+        return OpList(
+            tuple(allocations),
+            passes,
+            inputs,
+            weights,
+            outputs,
+            cotangents,
+            gradients,
+            compiled=True,
+        )
 
-    def kernel(self, name: str) -> Kernel:
-        backward = [*self.saved, *self.cotangents]
-        read = {*self.weight_gradients, *(atom for each in self.body["BW"] for atom in each.inputs)}
-        rest = [*self.rest, *(weight for weight in self.weights if weight in read)]
-        given, results, kept = {
-            "F": (self.inputs, self.outputs, self.saved),
-            "B": (backward, self.input_gradients, []),
-            "BI": (backward, self.input_gradients, rest),
-            "BW": (rest, [], []),
-        }[name]
-        gradients = self.weight_gradients if name in ("B", "BW") else []
-        variables = [*given, *(self.weights if name != "BW" else ())]
+    def kernel(self, pass_: str) -> Kernel:
+        signature = self._passes.signature(pass_)
+        arguments, gradients = signature.arguments, signature.accumulated
         # A weight is copied if it is a result, as its memory will be used again.
-        new = [atom for atom in results if atom not in given]
-        new = list(dict.fromkeys([*new, *(atom for atom in kept if atom not in variables)]))
+        passed_on = set(arguments).difference(self.joint.weights)
+        new = [atom for atom in signature.results if atom not in passed_on]
+        new = list(
+            dict.fromkeys([*new, *(each for each in signature.kept if each not in arguments)])
+        )
 
         def function(*arrays: Any) -> list[Any]:
-            values = dict(zip(variables, arrays, strict=False))
-            evaluate(self.body[name], values)
-            totals = zip(arrays[len(variables) :], gradients, strict=True)
+            values: dict[Any, Any] = dict(zip(arguments, arrays, strict=False))
+            evaluate(self.bodies[pass_], values)
+            totals = zip(arrays[len(arguments) :], gradients, strict=True)
             return [
                 *(jnp.asarray(plain(value_of(atom, values))) for atom in new),
                 *(total + value_of(gradient, values) for total, gradient in totals),
             ]
 
-        positions = {atom: position for position, atom in enumerate([*variables, *new])}
+        positions = {atom: position for position, atom in enumerate([*arguments, *new])}
         return Kernel(
-            Shipped(function, [*(each.aval for each in variables), *map(_accumulator, gradients)]),
-            len(variables),
+            Shipped(function, [*(each.aval for each in arguments), *map(_accumulator, gradients)]),
+            len(arguments),
             len(gradients),
-            tuple(positions[atom] for atom in results),
-            tuple(positions[atom] for atom in kept),
+            tuple(positions[atom] for atom in signature.results),
+            tuple(positions[atom] for atom in signature.kept),
         )
+
+
+def _rematerialised(joint: JointGraph[Equation, Atom]) -> set[Equation]:
+    """The equations that do no arithmetic, and the casts of weights."""
+    equations: set[Equation] = set()
+    of_weights = set(joint.weights)
+    for equation in joint.statements:
+        on_weights = of_weights.issuperset(equation.variables)
+        if equation.name in _FREE or (on_weights and equation.name == "convert_element_type"):
+            equations.add(equation)
+            if on_weights:
+                of_weights.update(equation.outputs)
+    return equations
 
 
 def _accumulator(gradient: Atom) -> Any:
@@ -174,7 +160,7 @@ def _bytes(atoms: Iterable[Atom]) -> int:
     return sum(array_of(atom.aval).nbytes for atom in atoms)
 
 
-def effort(equations: Iterable[Equation]) -> OpCounts:
+def count_ops(equations: Iterable[Equation]) -> OpCounts:
     total = OpCounts()
     for equation in equations:
         if equation.name not in _FREE:

@@ -16,9 +16,10 @@ import jax.numpy as jnp
 
 from piper.errors import StrategyError
 from piper.frontends.jax import internals
-from piper.frontends.jax.jaxpr.equations import Atom, Equation, Var, needed
+from piper.frontends.jax.jaxpr.equations import Atom, Equation, Var
 from piper.frontends.jax.jaxpr.unstacking import Rows, RowwiseInliner, Unsupported
 from piper.frontends.jax.optim.flat_shards import SUM, Reduction, keeps_elements, reduction_of, size
+from piper.frontends.util.slicing import ancestors
 
 
 class WeightChange(NamedTuple):
@@ -131,7 +132,7 @@ class Sharing:
             )
             for row, (before, after) in enumerate(zip(_each(old), _each(result), strict=True))
         ]
-        self._whole = needed(inliner.equations, [*new_weights, *(s.after for s in self.state)])
+        self._whole = ancestors(inliner.equations, [*new_weights, *(s.after for s in self.state)])
         self._settle()
 
     @property

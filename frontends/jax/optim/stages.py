@@ -11,7 +11,6 @@ from piper.frontends.jax.jaxpr.equations import (
     Var,
     array_of,
     evaluate,
-    needed,
     plain,
     value_of,
 )
@@ -20,6 +19,7 @@ from piper.frontends.jax.optim.flat_shards import evaluate_piece
 from piper.frontends.jax.optim.partition import Sharing, StateChange, WeightChange
 from piper.frontends.state.shard_spec import FlatShard, ShardMetadata
 from piper.frontends.state.state_dict import LocalParams
+from piper.frontends.util.slicing import ancestors
 
 MOST_STEPS = 16
 LEAST_STEP_BYTES = 2**20
@@ -105,7 +105,7 @@ class Stage:
         return Shipped(flat, likes)
 
     def _compute(self, atoms: Sequence[Atom], values: dict[Var, Any]) -> list[Any]:
-        for equation in needed(self._sharing.equations, atoms):
+        for equation in ancestors(self._sharing.equations, atoms):
             if piece := self._piece(equation.outputs[0]):
                 cut = [atom for atom in equation.inputs if self._piece(atom)]
                 evaluate_piece(equation, values, cut, piece)

@@ -18,11 +18,11 @@ from piper.frontends.jax.jaxpr.equations import (
     Var,
     array_of,
     evaluate,
-    needed,
     plain,
     value_of,
 )
 from piper.frontends.util.arrays import on_host
+from piper.frontends.util.slicing import ancestors
 
 
 class _Opener(Inliner):
@@ -66,7 +66,7 @@ class Lazy:
 
     def value(self, key: str, given: Callable[[str], Any]) -> torch.Tensor:
         result = self._results[key]
-        equations = needed(self._equations, [result])
+        equations = ancestors(self._equations, [result])
         read = {result, *(atom for each in equations for atom in each.inputs)}
         with jax.enable_x64(self._x64):
             values = {var: given(name) for var, name in self._inputs.items() if var in read}

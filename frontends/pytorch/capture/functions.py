@@ -19,7 +19,8 @@ from piper.frontends.pytorch.capture.autograd_internals import (
     run_forward,
 )
 from piper.frontends.pytorch.capture.functionalize import Recorder, Traced
-from piper.frontends.tape import Tape, ancestors, at, descendants, free_values
+from piper.frontends.tape import Tape, at, descendants, free_values
+from piper.frontends.util.slicing import ancestors
 
 
 @torch.library.custom_op("piper::cotangent", mutates_args=())

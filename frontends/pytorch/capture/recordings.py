@@ -11,6 +11,7 @@ import torch
 
 from piper.frontends.experts import Routed
 from piper.frontends.tape import Operation, Tape
+from piper.frontends.util.slicing import ancestors
 
 if TYPE_CHECKING:
     from piper.frontends.pytorch.capture.export import Step
@@ -37,12 +38,7 @@ class Recording:
     @cached_property
     def needed(self) -> list[Operation]:
         """The operations that the results and the buffers take."""
-        wanted, found = {*self.results, *self.changes.values()}, []
-        for operation in reversed(self.operations):
-            if not wanted.isdisjoint(operation.outputs):
-                found.append(operation)
-                wanted.update(operation.inputs)
-        return found[::-1]
+        return ancestors(self.operations, [*self.results, *self.changes.values()])
 
 
 @dataclass(frozen=True)

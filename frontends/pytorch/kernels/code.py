@@ -14,7 +14,7 @@ from torch import fx
 from piper.errors import CaptureError
 from piper.frontends.protocol import Segment
 from piper.frontends.pytorch.kernels.execution import Kernel, TorchKernels, compiled, eager
-from piper.frontends.pytorch.kernels.partition import Partition
+from piper.frontends.pytorch.kernels.partition import TorchPasses
 from piper.frontends.pytorch.ops.calls import Call, Constant
 from piper.frontends.pytorch.ops.default_dtype import default_dtype, spell_out_dtypes
 from piper.frontends.util import torch_internals
@@ -67,7 +67,7 @@ class TorchCode:
     @cached_property
     def footprint(self) -> Footprint:
         try:
-            return self._partition(torch.device("cpu")).footprint()
+            return self._passes(torch.device("cpu")).footprint()
         except Exception as error:
             raise CaptureError(
                 f"The backward pass of the region that starts at {self.source} cannot be traced: "
@@ -93,12 +93,12 @@ class TorchCode:
     def _load(self, device: torch.device, make: Callable[[fx.GraphModule], Kernel]) -> TorchKernels:
         constants = [constant.tensor.to(device) for constant in self.constants]
         random_on = device if self.random else None
-        return TorchKernels(self._partition(device), constants, random_on, make, self.default_dtype)
+        return TorchKernels(self._passes(device), constants, random_on, make, self.default_dtype)
 
-    def _partition(self, device: torch.device) -> Partition:
+    def _passes(self, device: torch.device) -> TorchPasses:
         given = (self.inputs, len(self.given) - self.inputs)
         results = (len(self.outputs), len(self.gradient_inputs))
-        return Partition(self._joint(device), *given, *results, self.keeps_matmuls)
+        return TorchPasses(self._joint(device), *given, *results, self.keeps_matmuls)
 
     def _joint(self, device: torch.device) -> fx.GraphModule:
         """(given, cotangents) -> (outputs, input gradients, weight gradients) as one pure graph."""

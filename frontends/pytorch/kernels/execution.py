@@ -8,7 +8,7 @@ import torch
 from torch import fx
 
 from piper.frontends.protocol import Arrays
-from piper.frontends.pytorch.kernels.partition import Partition
+from piper.frontends.pytorch.kernels.partition import TorchPasses
 from piper.frontends.pytorch.kernels.peephole import tidy
 from piper.frontends.pytorch.kernels.strides import Conforming
 from piper.frontends.pytorch.ops.default_dtype import default_dtype
@@ -104,7 +104,7 @@ class TorchKernels:
 
     def __init__(
         self,
-        partition: Partition,
+        passes: TorchPasses,
         constants: list[torch.Tensor],
         random_on: torch.device | None,
         make: Callable[[fx.GraphModule], Kernel],
@@ -116,7 +116,7 @@ class TorchKernels:
             if random_on.type == "cuda"
             else torch.default_generator
         )
-        self._kernel = functools.cache(lambda name: make(partition.kernel(name)))
+        self._kernel = functools.cache(lambda name: make(passes.kernel(name)))
 
     def forward(self, inputs: Arrays, weights: Arrays, seed: int) -> tuple[Arrays, Any]:
         if self._generator:

@@ -35,7 +35,7 @@ def _flops(name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -
     return 0
 
 
-def effort(nodes: Iterable[fx.Node]) -> OpCounts:
+def count_ops(nodes: Iterable[fx.Node]) -> OpCounts:
     total = OpCounts()
     for node in nodes:
         if not isinstance(node.target, torch_internals.OpOverload):
@@ -125,14 +125,14 @@ def _norm_backward(root: fx.Node, scaled: fx.Node, weighted: bool, widened: bool
     return [*(found - {through[-1]}), *for_weight, through[-1]]
 
 
-class Blocks:
+class Allocations:
     """Numbers the allocations behind nodes, and describes the nodes in those terms."""
 
     def __init__(self, fused: Mapping[fx.Node, Fused]) -> None:
         """`fused` has nodes of the trace, which a kernel's own name as "traced"."""
         self._fused = fused
         self._numbers: dict[int, int] = {}
-        self.found: list[Allocation] = []
+        self.all: list[Allocation] = []
 
     def of(self, nodes: Iterable[fx.Node]) -> tuple[int, ...]:
         return tuple(self._number(tensor) for node in nodes for tensor in _tensors(node))
@@ -144,10 +144,10 @@ class Blocks:
                 self._numbers.setdefault(torch_internals.storage(tensor), number)
 
     def _number(self, tensor: torch.Tensor) -> int:
-        number = self._numbers.setdefault(torch_internals.storage(tensor), len(self.found))
-        if number == len(self.found):
+        number = self._numbers.setdefault(torch_internals.storage(tensor), len(self.all))
+        if number == len(self.all):
             size = tensor.itemsize
-            self.found.append(Allocation(tensor.untyped_storage().nbytes() // size, size))
+            self.all.append(Allocation(tensor.untyped_storage().nbytes() // size, size))
         return number
 
     def operator(self, node: fx.Node) -> Operator:
@@ -159,7 +159,7 @@ class Blocks:
             if sweeps:
                 return Operator("other", reads, writes, sweeps * _tensors(source)[0].nbytes)
             for block in writes:
-                self.found[block] = Allocation(0, 0)
+                self.all[block] = Allocation(0, 0)
         if fused or not isinstance(node.target, torch_internals.OpOverload):
             return Operator("view", reads, writes)
         name = torch_internals.name(node.target).removesuffix("_")
@@ -172,7 +172,7 @@ class Blocks:
         ]
         if name in _LOOKUPS:
             sizes[0] = min(sizes[0], sizes[len(inputs)])
-        flops, shape, causal = effort([node]).flops, None, False
+        flops, shape, causal = count_ops([node]).flops, None, False
         kind: Kind = "pointwise" if torch.Tag.pointwise in node.target.tags else "other"
         if "scaled_dot_product" in name:
             given = torch_internals.arguments(node.target, node.args, node.kwargs)

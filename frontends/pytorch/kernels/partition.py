@@ -1,141 +1,131 @@
-"""Splits a region's joint graph by reachability into F, BI and BW, and the last two fused."""
+"""PyTorch's side of the split into passes: what is rematerialised and saved, and each pass as a graph."""
 
 import operator
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import fx
 
-from piper.frontends.pytorch.kernels.flop_count import Blocks, effort, fused_norms, held_bytes
+from piper.frontends.partition.passes import JointGraph, split_passes
+from piper.frontends.pytorch.kernels.flop_count import (
+    Allocations,
+    count_ops,
+    fused_norms,
+    held_bytes,
+)
 from piper.frontends.pytorch.kernels.peephole import tidy
 from piper.ir.op_lists import Operator, OpList
-from piper.ir.regions import Footprint
+from piper.ir.regions import Footprint, OpCounts
 
 aten = torch.ops.aten
-Nodes = Sequence[fx.Node]
 
 
-class Partition:
-    """F is what the outputs need, BI the rest of what the input gradients need, and BW the remainder.
+@dataclass(frozen=True, eq=False)
+class _Statement:
+    """A call, together with the nodes that take its tuple apart. No pass hands on a tuple."""
 
-    Every kernel takes (its own inputs, the weights, the accumulators if it adds to them) and returns
-    (its results, what it keeps for the next). BW gets the few weights that it needs from BI.
+    node: fx.Node
+    inputs: Sequence[fx.Node]
+    outputs: Sequence[fx.Node]
+
+
+class TorchPasses:
+    """A region's passes as fx graphs.
+
+    Each takes (the arguments of its signature, the accumulators if it adds to them), and returns
+    (its results, what it keeps for the next pass).
     """
 
     def __init__(
         self,
-        joint: fx.GraphModule,
+        module: fx.GraphModule,
         inputs: int,
         weights: int,
         outputs: int,
         input_gradients: int,
         keeps_matmuls: bool,
     ) -> None:
-        self.joint = joint
-        _simplify(joint.graph)
-        self.nodes = list(joint.graph.nodes)
-        given = joint.graph.find_nodes(op="placeholder")
-        self.inputs, self.weights = given[:inputs], given[inputs : inputs + weights]
-        self.cotangents = given[inputs + weights :]
-        results = list(self.nodes[-1].args[0])
-        self.outputs = results[:outputs]
-        self.input_gradients = results[outputs : outputs + input_gradients]
-        self.weight_gradients = results[outputs + input_gradients :]
-
+        """`module` is the joint graph. The numbers say how many values of each kind it has."""
+        self._module = module
+        _simplify(module.graph)
+        self._nodes = list(module.graph.nodes)
+        arguments = module.graph.find_nodes(op="placeholder")
+        results = list(self._nodes[-1].args[0])
+        joint = JointGraph(
+            _statements(self._nodes),
+            inputs=arguments[:inputs],
+            weights=arguments[inputs : inputs + weights],
+            cotangents=arguments[inputs + weights :],
+            outputs=results[:outputs],
+            input_gradients=results[outputs : outputs + input_gradients],
+            weight_gradients=results[outputs + input_gradients :],
+        )
+        self._of_weights = _weights_and_views(self._nodes, joint.weights)
         # A view of a weight is taken again wherever it is needed, so nothing saved aliases one.
-        self.remade = set(self.weights)
-        for node in self.nodes:
-            is_view = getattr(node.target, "is_view", False) or node.target is operator.getitem
-            if node.op == "get_attr" or (is_view and self.remade.issuperset(node.all_input_nodes)):
-                self.remade.add(node)
-        taken = set(given) | self.remade
-        self.body = {"F": self._claim(self.outputs, taken)}
-        if keeps_matmuls:
-            taken -= {node for node in self.body["F"] if not _worth_keeping(node)}
-        self.body["BI"] = self._claim(self.input_gradients, taken)
-        self.body["BW"] = self._claim(self.weight_gradients, taken)
-        backward = {*self.body["BI"], *self.body["BW"]}
-        self.body["B"] = [node for node in self.nodes if node in backward]
-        needed = self._needs(self.body["B"], results[outputs:])
-        self.saved = [node for node in needed if node not in self.cotangents]
-        self.rest = self._needs(self.body["BW"], self.weight_gradients)
+        views = {each for each in joint.statements if each.node in self._of_weights}
+        passes = split_passes(
+            joint, views, lambda each: not keeps_matmuls or _worth_keeping(each.node)
+        )
+        self._passes = replace(  # in the order of the trace
+            passes, saved=sorted(passes.saved), saved_for_bw=sorted(passes.saved_for_bw)
+        )
 
-    def _claim(self, wanted: Nodes, taken: set[fx.Node]) -> list[fx.Node]:
-        """The ancestors of `wanted` that are not yet taken, and the parts of their tuples."""
-        found, pending = set(), list(wanted)
-        while pending:
-            if (node := pending.pop()) not in taken:
-                taken.add(node)
-                found.add(node)
-                pending += node.all_input_nodes
-                pending += [user for user in node.users if user.target is operator.getitem]
-        return [node for node in self.nodes if node in found]
-
-    def _needs(self, body: Nodes, results: Nodes) -> list[fx.Node]:
-        used = {need for node in body for need in node.all_input_nodes}.union(results)
-        used -= {*body, *self.remade}
-        return [node for node in self.nodes if node in used]
-
-    def _weights_behind(self, nodes: Nodes) -> list[fx.Node]:
-        found, pending = set(), [need for node in nodes for need in node.all_input_nodes]
-        while pending:
-            if (node := pending.pop()) in self.remade:
-                found.add(node)
-                pending += node.all_input_nodes
-        return [weight for weight in self.weights if weight in found or weight in nodes]
+    def _computed(self, body: Sequence[_Statement]) -> set[fx.Node]:
+        """The nodes of a pass, without the views of weights."""
+        return {node for statement in body for node in statement.outputs} - self._of_weights
 
     def footprint(self) -> Footprint:
-        """A GPU's listing is of the operators as they were traced, as in the runs that `Roofline` fits."""
-        forward, inputs, weights = (effort(self.body[name]) for name in ("F", "BI", "BW"))
-        held = held_bytes(self.saved), held_bytes(self.rest)
-        on_gpu = self._listing(Blocks(fused_norms(self.nodes)), tidied=False)
-        listing = replace(self._listing(Blocks({}), tidied=True), on_gpu=on_gpu)
-        return Footprint(forward, inputs, weights, *held, listing)
+        """A GPU's op list has the operators as they were traced, as in the runs that `Roofline` fits."""
 
-    def _listing(self, blocks: Blocks, tidied: bool) -> OpList:
+        def count(body: Sequence[_Statement]) -> OpCounts:
+            return count_ops(self._computed(body))
+
+        on_gpu = self._op_list(Allocations(fused_norms(self._nodes)), tidied=False)
+        op_list = replace(self._op_list(Allocations({}), tidied=True), on_gpu=on_gpu)
+        return self._passes.footprint(count, held_bytes, op_list)
+
+    def _op_list(self, allocations: Allocations, tidied: bool) -> OpList:
         def operators(graph: fx.Graph) -> Iterator[Operator]:
             if tidied:
                 [output] = graph.find_nodes(op="output")
                 traced = [node for nodes in output.args[0] for node in nodes]
                 tidy(graph)
-                blocks.equate([node for nodes in output.args[0] for node in nodes], traced)
+                allocations.equate([node for nodes in output.args[0] for node in nodes], traced)
             for node in graph.nodes:
                 if product := node.meta.get("product"):
-                    matmul = blocks.operator(product)
+                    matmul = allocations.operator(product)
                     yield matmul._replace(writes=(), moved=matmul.moved + held_bytes([product]))
                 elif node.target is aten.add_.Tensor and "val" not in node.meta:
                     term = node.all_input_nodes[1]
-                    yield Operator("pointwise", blocks.of([term]), (), 3 * held_bytes([term]))
+                    yield Operator("pointwise", allocations.of([term]), (), 3 * held_bytes([term]))
                 elif node.op == "call_function" and "val" in node.meta:
-                    if node.meta.get("traced") not in self.remade:
-                        yield blocks.operator(node)
+                    if node.meta.get("traced") not in self._of_weights:
+                        yield allocations.operator(node)
 
-        graphs = {name: self._graph(name) for name in self.body}  # which keep their fakes alive
+        joint = self._passes.joint
+        graphs = {name: self._graph(name) for name in self._passes.bodies}  # to keep fakes alive
         passes = {name: tuple(operators(graph)) for name, graph in graphs.items()}
-        inputs, weights = blocks.of(self.inputs), frozenset(blocks.of(self.remade))
-        sides = blocks.of(self.outputs), blocks.of(self.cotangents), blocks.of(self.input_gradients)
-        return OpList(tuple(blocks.found), passes, inputs, weights, *sides)
+        inputs, weights = allocations.of(joint.inputs), frozenset(allocations.of(self._of_weights))
+        outputs, cotangents, gradients = map(
+            allocations.of, (joint.outputs, joint.cotangents, joint.input_gradients)
+        )
+        return OpList(
+            tuple(allocations.all), passes, inputs, weights, outputs, cotangents, gradients
+        )
 
-    def kernel(self, name: str) -> fx.GraphModule:
-        return fx.GraphModule(self.joint, self._graph(name))
+    def kernel(self, pass_: str) -> fx.GraphModule:
+        return fx.GraphModule(self._module, self._graph(pass_))
 
-    def _graph(self, name: str) -> fx.Graph:
-        """Its nodes have their fakes, but for the accumulators and what is done to them."""
-        backward_inputs = [*self.saved, *self.cotangents, *self.weights]
-        rest = [*self.rest, *self._weights_behind([*self.body["BW"], *self.weight_gradients])]
-        given, results, kept = {
-            "F": ([*self.inputs, *self.weights], self.outputs, self.saved),
-            "B": (backward_inputs, self.input_gradients, []),
-            "BI": (backward_inputs, self.input_gradients, rest),
-            "BW": (rest, [], []),
-        }[name]
+    def _graph(self, pass_: str) -> fx.Graph:
+        """One pass. Its nodes have their fakes, but for the accumulators and what is done to them."""
+        signature = self._passes.signature(pass_)
         graph = fx.Graph()
-        copies = {node: graph.placeholder(node.name) for node in given}
+        copies = {node: graph.placeholder(node.name) for node in signature.arguments}
         for node, placeholder in copies.items():
             placeholder.meta["val"] = node.meta["val"]
         accumulators: dict[fx.Node, list[fx.Node]] = {}
-        for position, gradient in enumerate(self.weight_gradients if name in ("B", "BW") else ()):
+        for position, gradient in enumerate(signature.accumulated):
             accumulators.setdefault(gradient, []).append(graph.placeholder(f"gradient_{position}"))
 
         def copy(node: fx.Node) -> fx.Node:
@@ -145,30 +135,54 @@ class Partition:
             return copies[node]
 
         # Each gradient is added as soon as it exists, and a product is added inside its matmul.
-        products = {gradient: _product(gradient, self.body[name]) for gradient in accumulators}
+        body = self._computed(self._passes.bodies[pass_])
+        products = {gradient: _product(gradient, body) for gradient in accumulators}
         folded = {node for chain in products.values() for node in chain}
-        body = set(self.body[name])
-        for node in self.nodes:
+        for node in self._nodes:
             if node in body and node not in folded:
                 copy(node)
             for accumulator in accumulators.get(node, ()):
-                if chain := products[node]:
-                    if len(chain) % 2 == 0:
+                if products[node]:
+                    *transposes, matmul = products[node]
+                    if len(transposes) % 2 == 1:
                         accumulator = graph.call_function(aten.t.default, (accumulator,))
-                    factors = fx.node.map_arg(chain[-1].args, copy)
+                    factors = fx.node.map_arg(matmul.args, copy)
                     adding = graph.call_function(aten.addmm_.default, (accumulator, *factors))
-                    adding.meta["product"] = chain[-1]
+                    adding.meta["product"] = matmul
                 else:
                     graph.call_function(aten.add_.Tensor, (accumulator, copy(node)))
-        graph.output((tuple(map(copy, results)), tuple(map(copy, kept))))
+        graph.output((tuple(map(copy, signature.results)), tuple(map(copy, signature.kept))))
         return graph
+
+
+def _statements(nodes: Iterable[fx.Node]) -> list[_Statement]:
+    return [
+        _Statement(node, node.all_input_nodes, _with_items(node))
+        for node in nodes
+        if node.op not in ("placeholder", "output") and node.target is not operator.getitem
+    ]
+
+
+def _with_items(node: fx.Node) -> list[fx.Node]:
+    """`node` and, if it makes a tuple, the nodes that take its items."""
+    items = (user for user in node.users if user.target is operator.getitem)
+    return [node, *(nested for item in items for nested in _with_items(item))]
+
+
+def _weights_and_views(nodes: Iterable[fx.Node], weights: Iterable[fx.Node]) -> set[fx.Node]:
+    """The weights, the graph's own constants, and the views of either."""
+    of_weights = set(weights)
+    for node in nodes:
+        is_view = getattr(node.target, "is_view", False) or node.target is operator.getitem
+        if node.op == "get_attr" or (is_view and of_weights.issuperset(node.all_input_nodes)):
+            of_weights.add(node)
+    return of_weights
 
 
 def _worth_keeping(node: fx.Node) -> bool:
     """The results of matmuls and their kin, and random numbers, which could not be drawn again."""
-    maker = node.all_input_nodes[0] if node.target is operator.getitem else node
-    random = torch.Tag.nondeterministic_seeded in getattr(maker.target, "tags", ())
-    return random or effort([maker]).flops > 0
+    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return is_random or count_ops([node]).flops > 0
 
 
 def _product(gradient: fx.Node, body: Iterable[fx.Node]) -> list[fx.Node]:
@@ -179,11 +193,8 @@ def _product(gradient: fx.Node, body: Iterable[fx.Node]) -> list[fx.Node]:
     results = next(iter(gradient.graph.find_nodes(op="output"))).args[0]
     alone = all(len(node.users) == 1 for node in chain) and results.count(gradient) == 1
     wide = gradient.meta["val"].itemsize > 2  # or else its accumulator has another type
-    return (
-        chain
-        if alone and wide and chain[-1].target is aten.mm.default and chain[-1] in body
-        else []
-    )
+    is_matmul = chain[-1].target is aten.mm.default and chain[-1] in body
+    return chain if alone and wide and is_matmul else []
 
 
 def _simplify(graph: fx.Graph) -> None:
