@@ -12,7 +12,7 @@ from piper.frontends.captured.batches import LossWeight
 from piper.frontends.captured.model import CapturedModel, CaptureOptions
 from piper.frontends.captured.specialization import NamedPart
 from piper.frontends.protocol import Part
-from piper.frontends.pytorch.capture.recordings import Recording, keeping_recordings
+from piper.frontends.pytorch.capture.recordings import RecordedCall, keeping_recordings
 from piper.frontends.registry import frontend_for
 from piper.frontends.util.patterns import Patterns, as_list
 from piper.frontends.watching.frozen_draws import Draws
@@ -80,7 +80,7 @@ def _faithful(
     """The model, if its trace does what its own code does. `parts` go by their prefixes."""
     named = [NamedPart(prefix, each.open()) for prefix, each in parts.items()]
 
-    def trace() -> tuple[CapturedModel, list[Recording]]:
+    def trace() -> tuple[CapturedModel, list[RecordedCall]]:
         with keeping_recordings() as recordings:
             return _captured(named, batch, options, dtype), recordings
 

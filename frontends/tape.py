@@ -67,7 +67,7 @@ class Operation:
 
 
 @dataclass
-class Sharing:
+class TapeSharding:
     """What tensor parallelism has made of a tape."""
 
     cut: set[int] = field(default_factory=set)
@@ -96,7 +96,7 @@ class Tape:
         self._counts: set[int] = set()
         self._changes: dict[str, int] = {}
         self._known_early: set[int] = set()
-        self._sharing = Sharing()
+        self._sharing = TapeSharding()
 
     def scratch(self) -> "Tape":
         """A copy to rewrite."""

@@ -5,7 +5,7 @@ Each piece would otherwise divide by its own, as in `(losses * mask).sum() / mas
 
 from dataclasses import dataclass, replace
 
-from piper.frontends.batch_axis.reductions import Places, Pooling, Reduction
+from piper.frontends.batch_axis.reductions import InputSites, Pooling, Reduction
 from piper.frontends.tape import Operation, Tape
 from piper.frontends.util.arrays import is_float
 
@@ -23,7 +23,7 @@ class FedCount:
 
 def with_counts_fed(traced: Tape, pooling: Pooling) -> tuple[Tape, dict[int, FedCount]]:
     """A copy of the tape in which feeds take the counts' places, and what each of those stands for."""
-    tape, places = traced.scratch(), Places(traced)
+    tape, places = traced.scratch(), InputSites(traced)
     wanted: dict[Operation, dict[int, FedCount]] = {}
     marked = traced._counts & traced._known_early
     for operation in traced.operations if marked else ():

@@ -43,7 +43,7 @@ class Cause(Enum):
     MADE_UP_GRADIENT = auto()
 
 
-class Use(NamedTuple):
+class CountUse(NamedTuple):
     """An input of a step for which the host can feed the whole batch's count, times `share ** growth`."""
 
     step: Step
@@ -57,7 +57,7 @@ class Finding:
     step: Step
     text: str
     """What the model does, to follow "The loss"."""
-    spoils: frozenset[Use] = field(default=frozenset(), compare=False)
+    spoils: frozenset[CountUse] = field(default=frozenset(), compare=False)
     """The counts behind it, which must then be each piece's own."""
     layers: int = field(default=0, compare=False)
     """If it works on statistics of several numbers: `Trail.layers` of those."""
@@ -174,7 +174,7 @@ class Trail(NamedTuple):
     """What went into a value."""
 
     findings: frozenset[Finding] = frozenset()
-    uses: frozenset[Use] = frozenset()
+    uses: frozenset[CountUse] = frozenset()
     layers: int = 0
     """A bit for each array of weights."""
     late: bool = False

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from piper.frontends.batch_axis.kinds import (
     Cause,
+    CountUse,
     Filling,
     Fragment,
     Index,
@@ -14,9 +15,9 @@ from piper.frontends.batch_axis.kinds import (
     Rows,
     Shared,
     Trail,
-    Use,
     is_zero,
 )
+from piper.frontends.batch_axis.pairing import PairedTraces
 from piper.frontends.batch_axis.rules import indexing, moving, nesting, sizes
 from piper.frontends.batch_axis.rules.arithmetic import follow_map
 from piper.frontends.batch_axis.rules.nesting import Fact
@@ -40,17 +41,16 @@ from piper.frontends.batch_axis.steps import (
     Strided,
     behind,
 )
-from piper.frontends.batch_axis.twins import Twins
 
-MayFeed = Callable[[Use, Mapping[int, Fact]], bool]
+MayFeed = Callable[[CountUse, Mapping[int, Fact]], bool]
 """Whether the host may feed the whole batch's count there, given the facts so far."""
 
 
-class Follower:
+class RowPropagation:
     """Has the `facts` of all values. `split` are the batch's arrays that are cut into pieces."""
 
     def __init__(
-        self, twins: Twins, split: Collection[int], may_feed: MayFeed, trains: bool
+        self, twins: PairedTraces, split: Collection[int], may_feed: MayFeed, trains: bool
     ) -> None:
         self._trains = trains
         self._twins, self._program, self._may_feed = twins, twins.whole, may_feed
@@ -204,7 +204,7 @@ class Follower:
                 continue
             if has_rows and math.prod(visit.shapes[at]) > 1 and not count.growth:
                 continue  # a statistic of each feature, as BatchNorm takes
-            use = Use(visit.step, value, count.growth if rule.powers else 0)
+            use = CountUse(visit.step, value, count.growth if rule.powers else 0)
             if self._may_feed(use, self.facts):
                 visit.kinds[at] = Shared(use.growth)
                 visit.trails[at] = visit.trails[at]._replace(uses=frozenset([use]), late=True)

@@ -14,7 +14,7 @@ from piper.errors import BatchError
 from piper.frontends.tape import Operation, Tape
 
 
-class Place(NamedTuple):
+class InputSite(NamedTuple):
     """An input of an operation."""
 
     name: str
@@ -24,17 +24,17 @@ class Place(NamedTuple):
     position: int
 
 
-class Places:
+class InputSites:
     def __init__(self, tape: Tape) -> None:
         self._lines: dict[tuple[str, str], list[Operation]] = defaultdict(list)
         for operation in reversed(tape.operations):
             self._lines[operation.name, operation.source].append(operation)
 
-    def of(self, operation: Operation, position: int) -> Place:
+    def of(self, operation: Operation, position: int) -> InputSite:
         line = operation.name, operation.source
-        return Place(*line, self._lines[line].index(operation), position)
+        return InputSite(*line, self._lines[line].index(operation), position)
 
-    def operation(self, place: Place) -> Operation:
+    def operation(self, place: InputSite) -> Operation:
         operations = self._lines[place.name, place.source]
         if place.later >= len(operations):
             raise BatchError(
@@ -43,7 +43,7 @@ class Places:
             )
         return operations[place.later]
 
-    def value(self, place: Place) -> int:
+    def value(self, place: InputSite) -> int:
         return self.operation(place).inputs[place.position]
 
 
@@ -85,21 +85,21 @@ def _widened(tensor: torch.Tensor) -> torch.Tensor:
     )
 
 
-Sources = tuple[tuple[Place, Reduction], ...]
+Sources = tuple[tuple[InputSite, Reduction], ...]
 """The sums, means and extremes over the batch from which a value follows."""
 
 
-class Count(NamedTuple):
+class GlobalCount(NamedTuple):
     """An input for which each piece is fed the whole batch's value, times `share ** growth`."""
 
-    place: Place
+    place: InputSite
     growth: float
     sources: Sources
 
 
 @dataclass(frozen=True)
 class Pooling:
-    counts: tuple[Count, ...] = ()
+    counts: tuple[GlobalCount, ...] = ()
     metrics: tuple[tuple[int, Sources], ...] = ()
     """The results that the host computes from their sources, by position."""
     by_loss: bool = False

@@ -14,7 +14,7 @@ from piper.frontends.util.slicing import ancestors
 Shape = tuple[int, ...]
 Labels = tuple[Hashable, ...]
 """One for each axis, as in einsum. None marks an axis whose elements act on one another."""
-Reduction = Literal["sum", "mean", "max", "min", "other"]
+ReduceOp = Literal["sum", "mean", "max", "min", "other"]
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class Map:
 
     inputs: tuple[Labels, ...]
     outputs: tuple[Labels, ...]
-    reduces: Reduction = "other"
+    reduces: ReduceOp = "other"
     """What it does over the labels that no output has."""
     added: tuple[int, ...] = ()
     """The inputs in which it is jointly linear, as a sum is, or `where` in its two choices."""
@@ -169,7 +169,7 @@ class Step:
         return f" at {self.source}" if self.source else ""
 
 
-class Program:
+class RowProgram:
     """The steps of one tape. Its values are the tape's, and further ones with negative numbers."""
 
     def __init__(self, tape: Tape) -> None:

@@ -8,6 +8,7 @@ from piper.errors import BatchError
 from piper.frontends.batch_axis import messages
 from piper.frontends.batch_axis.kinds import (
     Cause,
+    CountUse,
     Finding,
     Fragment,
     Mixed,
@@ -15,14 +16,14 @@ from piper.frontends.batch_axis.kinds import (
     Rows,
     Shared,
     Terms,
-    Use,
 )
-from piper.frontends.batch_axis.propagation import Follower
+from piper.frontends.batch_axis.pairing import PairedTraces
+from piper.frontends.batch_axis.propagation import RowPropagation
 from piper.frontends.batch_axis.reductions import (
     NO_POOLING,
-    Count,
-    Place,
-    Places,
+    GlobalCount,
+    InputSite,
+    InputSites,
     Pooling,
     Reduction,
     Sources,
@@ -30,7 +31,6 @@ from piper.frontends.batch_axis.reductions import (
 from piper.frontends.batch_axis.rules.nesting import Fact
 from piper.frontends.batch_axis.rules.visit import Visit
 from piper.frontends.batch_axis.steps import Step, behind, flattened
-from piper.frontends.batch_axis.twins import Twins
 from piper.frontends.tape import Operation
 from piper.frontends.util.slicing import ancestors
 
@@ -70,15 +70,15 @@ class Verdict:
     has_batch_norm: bool = False
 
 
-def judge(twins: Twins, question: Question) -> Verdict:
+def judge(twins: PairedTraces, question: Question) -> Verdict:
     """Raises `BatchError` if the pieces would give another loss, unless that is accepted or warned of."""
     return _Judge(twins, question).verdict()
 
 
 class _Judge:
-    def __init__(self, twins: Twins, question: Question) -> None:
+    def __init__(self, twins: PairedTraces, question: Question) -> None:
         self._twins, self._question, self._tape = twins, question, twins.whole.tape
-        self._places, self._order = Places(self._tape), dict[Step, int]()
+        self._places, self._order = InputSites(self._tape), dict[Step, int]()
         self._order.update((step, at) for at, step in enumerate(flattened(twins.whole.steps)))
         self._makers = {value: each for each in self._tape.operations for value in each.outputs}
         loss = question.results[:1] if question.has_loss else ()
@@ -86,18 +86,18 @@ class _Judge:
         self._own_counts: set[tuple[Step, int]] = set()
         self._follower = self._follow()
 
-    def _follow(self) -> Follower:
+    def _follow(self) -> RowPropagation:
         """A count is the whole batch's only where nothing after it is taken per microbatch."""
         question = self._question
         while True:
-            follower = Follower(self._twins, question.split, self._may_feed, question.trains)
+            follower = RowPropagation(self._twins, question.split, self._may_feed, question.trains)
             loss = self._findings(follower.facts[question.results[0]]) if question.has_loss else ()
             spoiled = {(use.step, use.value) for each in loss for use in each.spoils}
             if spoiled <= self._own_counts:
                 return follower
             self._own_counts |= spoiled
 
-    def _may_feed(self, use: Use, facts: Mapping[int, Fact]) -> bool:
+    def _may_feed(self, use: CountUse, facts: Mapping[int, Fact]) -> bool:
         operation = use.step.operation
         if operation not in self._in_loss or (use.step, use.value) in self._own_counts:
             return False
@@ -106,13 +106,13 @@ class _Judge:
         is_at_hand = use.value in operation.inputs and use.value in self._tape._known_early
         return is_at_hand and self._count(use, facts) is not None
 
-    def _count(self, use: Use, facts: Mapping[int, Fact]) -> list[Count] | None:
+    def _count(self, use: CountUse, facts: Mapping[int, Fact]) -> list[GlobalCount] | None:
         operation, found = use.step.operation, []
         assert operation is not None
         for position in (at for at, value in enumerate(operation.inputs) if value == use.value):
             if (sources := self._sources(operation, [position], facts, on_host=True)) is None:
                 return None
-            found.append(Count(self._places.of(operation, position), use.growth, sources))
+            found.append(GlobalCount(self._places.of(operation, position), use.growth, sources))
         return found
 
     def _sources(
@@ -123,7 +123,7 @@ class _Judge:
         on_host: bool,
     ) -> Sources | None:
         """Of some of an operation's inputs. With `on_host`, the host has all that is shared."""
-        found: dict[Place, Reduction] = {}
+        found: dict[InputSite, Reduction] = {}
         pending, seen = [(operation, position) for position in positions], set[Operation]()
         while pending:
             reader, position = pending.pop()

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterable
 
-from piper.frontends.batch_axis.steps import Opaque, Program
+from piper.frontends.batch_axis.steps import Opaque, RowProgram
 from piper.frontends.tape import Operation, Tape
-from piper.frontends.tensor_parallel.axes import Dividers
+from piper.frontends.tensor_parallel.axes import RulesByPart
 
 
-def program_of(tape: Tape, dividers: Dividers) -> Program:
-    program = Program(tape)
+def program_of(tape: Tape, dividers: RulesByPart) -> RowProgram:
+    program = RowProgram(tape)
     for operation in tape.operations:
         program.name, program.source, program.operation = (
             operation.name,
@@ -22,7 +22,7 @@ def program_of(tape: Tape, dividers: Dividers) -> Program:
     return program
 
 
-def _by_hints(program: Program, operations: Iterable[Operation]) -> None:
+def _by_hints(program: RowProgram, operations: Iterable[Operation]) -> None:
     for operation in operations:
         program.name, program.source = operation.name, operation.source
         if operation.payload is None:

@@ -14,12 +14,12 @@ from piper.frontends.batch_axis.reductions import NO_POOLING, Pooling
 from piper.frontends.batch_axis.verdict import Combination
 from piper.frontends.captured.batches import Batch, LossWeight, Microbatch, unmatched
 from piper.frontends.captured.results import Reports, results
-from piper.frontends.captured.specialization import NamedPart, Purpose, Specialization
-from piper.frontends.captured.splitting import Splitting
+from piper.frontends.captured.specialization import NamedPart, Specialization, TraceOptions
+from piper.frontends.captured.splitting import SplitChecker
 from piper.frontends.protocol import Code, Part, Rounding, Segment
 from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.tensor_parallel.axes import ShardingRules
-from piper.frontends.tensor_parallel.search import Request
+from piper.frontends.tensor_parallel.search import CutRequest
 from piper.frontends.util.arrays import array_of
 from piper.frontends.util.patterns import as_list, within
 from piper.frontends.util.trees import Tree
@@ -53,7 +53,9 @@ class CapturedModel:
         has_loss: bool = True,
     ) -> None:
         """With `training`, this is an evaluation on that model's weights."""
-        self._purpose = Purpose(self._code, has_loss, training.state_names if training else None)
+        self._purpose = TraceOptions(
+            self._code, has_loss, training.state_names if training else None
+        )
         self.parts, self.options = tuple(parts), options
         self.clip_epsilon = max(named.part.clip_epsilon for named in parts)
         self.cuts, self._uncut = Cuts(), self
@@ -76,7 +78,7 @@ class CapturedModel:
         self.all_weights: Mapping[str, Weight] = (
             training.all_weights if training else self.whole_variant.weights
         )
-        self.splitting = Splitting(self, self._find_summed(strict=not training), not training)
+        self.splitting = SplitChecker(self, self._find_summed(strict=not training), not training)
         self.whole = self.whole_variant.trace
         self.state_names: tuple[str, ...] = self._purpose.state or tuple(self.whole_variant.changes)
         self.weights: Mapping[str, Weight] = {
@@ -129,7 +131,7 @@ class CapturedModel:
             _matching(patterns, names, what)
             for what, patterns in (("columns", columns), ("rows", rows))
         ]
-        request = Request(set(names), *(named if any(named) else (None, None)))
+        request = CutRequest(set(names), *(named if any(named) else (None, None)))
         before = replace(self.cuts, ways=ways, origin=origin)
         weights = self._uncut.whole_variant.choose_cuts(self.divider, before, request)
         return self._under(replace(before, weights=weights))

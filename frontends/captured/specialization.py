@@ -11,15 +11,15 @@ import torch
 
 from piper.errors import CaptureError
 from piper.frontends.batch_axis.counts import with_counts_fed
-from piper.frontends.batch_axis.reductions import NO_POOLING, Places, Pooling
+from piper.frontends.batch_axis.reductions import NO_POOLING, InputSites, Pooling
 from piper.frontends.captured.host import HostFunction
 from piper.frontends.partition.regions import cut, views_of
 from piper.frontends.protocol import Code, Part, Segment
 from piper.frontends.tape import Operation, Tape, descendants, free_values
 from piper.frontends.tensor_parallel.auto_plan import choose
-from piper.frontends.tensor_parallel.axes import Dividers
-from piper.frontends.tensor_parallel.search import Request
-from piper.frontends.tensor_parallel.spmd_partition import Local
+from piper.frontends.tensor_parallel.axes import RulesByPart
+from piper.frontends.tensor_parallel.search import CutRequest
+from piper.frontends.tensor_parallel.spmd_partition import SpmdPartition
 from piper.frontends.util.arrays import dtype_of, is_float
 from piper.frontends.util.slicing import ancestors
 from piper.frontends.util.trees import Tree
@@ -39,7 +39,7 @@ class NamedPart:
 
 
 @dataclass(frozen=True)
-class Purpose:
+class TraceOptions:
     """What a model is traced for."""
 
     code: Callable[[int, Segment], Code]
@@ -54,7 +54,7 @@ class Specialization:
 
     @staticmethod
     def of(
-        parts: Sequence[NamedPart], batch: Tree, split: Sequence[bool], purpose: Purpose
+        parts: Sequence[NamedPart], batch: Tree, split: Sequence[bool], purpose: TraceOptions
     ) -> "Specialization":
         tape = Tape()
         result = _trace(tape, parts, batch)
@@ -73,7 +73,7 @@ class Specialization:
         traced: Tape,
         result: Tree,
         split: Collection[int],
-        purpose: Purpose,
+        purpose: TraceOptions,
         pooling: Pooling = NO_POOLING,
     ) -> None:
         self.serial = next(_serial)
@@ -86,7 +86,7 @@ class Specialization:
         self.result_shapes = [tape.values[value].shape for value in self.result.leaves]
         self.values, self.leaves, self.names = tape.values, tape._leaves, tape._names
         self.keys, self.weights = tape._keys, tape._weights
-        places = Places(traced)
+        places = InputSites(traced)
         self.metrics = {
             position: [(places.value(place), reduction) for place, reduction in sources]
             for position, sources in pooling.metrics
@@ -139,12 +139,14 @@ class Specialization:
         """With the whole batch's counts fed to it, and the sources of its metrics reported."""
         return Specialization(self.traced, self.result, self.split, self._purpose, pooling)
 
-    def choose_cuts(self, dividers: Dividers, before: Cuts, request: Request) -> dict[str, Cut]:
+    def choose_cuts(
+        self, dividers: RulesByPart, before: Cuts, request: CutRequest
+    ) -> dict[str, Cut]:
         return choose(self._tape, self._reports, dividers, before, request)
 
-    def under(self, cuts: Cuts, dividers: Dividers) -> "Specialization":
+    def under(self, cuts: Cuts, dividers: RulesByPart) -> "Specialization":
         """With the regions that one device of a tensor-parallel group runs."""
-        local, variant = Local(self._tape, self._reports, dividers, cuts), copy.copy(self)
+        local, variant = SpmdPartition(self._tape, self._reports, dividers, cuts), copy.copy(self)
         variant.serial, variant.indices = next(_serial), local.indices
         variant._regions = self._cut(local.tape, local.reports)
         numbers = zip(variant.fed, variant.trace.feeds[1:], strict=True)

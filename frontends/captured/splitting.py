@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from piper.errors import BatchError
+from piper.frontends.batch_axis.pairing import PairedTraces
 from piper.frontends.batch_axis.reductions import NO_POOLING, Reduction
-from piper.frontends.batch_axis.steps import Program
-from piper.frontends.batch_axis.twins import Twins
+from piper.frontends.batch_axis.steps import RowProgram
 from piper.frontends.batch_axis.verdict import Combination, Question, Verdict, Weighting, judge
 from piper.frontends.captured.describing import program_of
 from piper.frontends.captured.specialization import Specialization
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from piper.frontends.captured.model import CapturedModel
 
 
-class Splitting:
+class SplitChecker:
     """`summed` says of each result whether the user has asked for it to be added up."""
 
     def __init__(self, model: "CapturedModel", summed: Sequence[bool], trains: bool) -> None:
@@ -60,7 +60,7 @@ class Splitting:
                     warn(text)
 
     @functools.cached_property
-    def _whole(self) -> Program:
+    def _whole(self) -> RowProgram:
         return program_of(self._model.whole_variant.traced, self._model.divider)
 
     def _judge(self, piece: Specialization, rows: int, pieces: int) -> Verdict:
@@ -81,7 +81,7 @@ class Splitting:
             model.options.across_rows == "microbatch",
             pieces,
         )
-        twins = Twins(
+        twins = PairedTraces(
             self._whole, program_of(piece.traced, model.divider), model.example.rows, rows
         )
         verdict = judge(twins, question)

@@ -23,10 +23,10 @@ from piper.frontends.jax.capture.unsupported import explain
 from piper.frontends.jax.context import LossContext, running
 from piper.frontends.jax.jaxpr.autocast import narrowed
 from piper.frontends.jax.jaxpr.equations import Atom, Const, Equation, Var, array_of, plain
-from piper.frontends.jax.jaxpr.export import Update
+from piper.frontends.jax.jaxpr.export import ExportedUpdate
 from piper.frontends.jax.jaxpr.stacks import Stacks, row_name
 from piper.frontends.jax.kernels.code import JaxCode
-from piper.frontends.jax.optim.optimizer_cost import upkeep_of
+from piper.frontends.jax.optim.optimizer_cost import optimizer_costs
 from piper.frontends.jax.optim.optimizers import check_optimizer
 from piper.frontends.jax.optim.trainer import JaxTrainer
 from piper.frontends.jax.reference import JaxReference
@@ -247,13 +247,13 @@ class JaxPart:
 
     @_as_captured
     def upkeep(self, on_gpu: bool) -> dict[str, OptimizerCost]:
-        return upkeep_of(self.keeper.optimizer) if self.keeper.optimizer else {}
+        return optimizer_costs(self.keeper.optimizer) if self.keeper.optimizer else {}
 
     @_as_captured
     def trainer(self, holding: LocalParams) -> MakeTrainer:
         optimizer, portions = self.keeper.optimizer, self.keeper.portions()
         whole = {n: replace(portions[n].whole, shape=portions[n].shape) for n in holding.whole}
-        update = optimizer.update(holding) if optimizer else Update((), (), ())
+        update = optimizer.update(holding) if optimizer else ExportedUpdate((), (), ())
         return functools.partial(JaxTrainer, whole, update, internals.settings())
 
     def settings(self) -> Any:

@@ -18,8 +18,8 @@ from piper.frontends.pytorch.capture.convert import convert
 from piper.frontends.pytorch.capture.dropout import NoDropout
 from piper.frontends.pytorch.capture.export import export
 from piper.frontends.pytorch.kernels.code import TorchCode
-from piper.frontends.pytorch.optim.optimizer_cost import upkeep_of
-from piper.frontends.pytorch.optim.optimizers import Blueprint, check_optimizer, settings_of
+from piper.frontends.pytorch.optim.optimizer_cost import optimizer_costs
+from piper.frontends.pytorch.optim.optimizers import OptimizerSpec, check_optimizer, settings_of
 from piper.frontends.pytorch.optim.separability import check_elementwise, check_separable
 from piper.frontends.pytorch.optim.trainer import TorchTrainer
 from piper.frontends.pytorch.reference import TorchReference
@@ -155,12 +155,14 @@ class TorchPart:
         return 0
 
     def upkeep(self, on_gpu: bool) -> dict[str, OptimizerCost]:
-        return upkeep_of(self.optimizer, self.parameter_names, self.weights, on_gpu)
+        return optimizer_costs(self.optimizer, self.parameter_names, self.weights, on_gpu)
 
     def trainer(self, holding: LocalParams) -> MakeTrainer:
         pieces = {name: piece for name, piece in holding.pieces.items() if piece.elements}
         trained = [*(name for name in holding.whole if self.weights[name].trainable), *pieces]
-        blueprint = replace(Blueprint.of(self.optimizer, self.parameter_names, trained), state={})
+        blueprint = replace(
+            OptimizerSpec.of(self.optimizer, self.parameter_names, trained), state={}
+        )
         whole, portions = {n: self.weights[n].array for n in holding.whole}, self.keeper.portions()
         updated = {name: portions[name].cut(pieces.get(name)) for name in trained}
         return functools.partial(TorchTrainer, whole, updated, blueprint)

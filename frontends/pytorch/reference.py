@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from piper.frontends.pytorch.capture.export import Step
-from piper.frontends.pytorch.optim.optimizers import Blueprint
+from piper.frontends.pytorch.capture.export import LossModule
+from piper.frontends.pytorch.optim.optimizers import OptimizerSpec
 from piper.frontends.util.trees import Tree
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ class TorchReference:
             leaf.detach().to(device).requires_grad_(leaf.is_floating_point())
             for leaf in (carried.leaves if carried else ())
         ]
-        step = Step(part.call, part.model, [batch, carried] if carried else [batch])
+        step = LossModule(part.call, part.model, [batch, carried] if carried else [batch])
         tensors = {f"model.{name}": tensor for name, tensor in self.tensors.items()}
         with part.as_captured(), torch.enable_grad():
             arguments = (*given, *(leaf.clone() for leaf in passed))
@@ -58,7 +58,9 @@ class TorchReference:
     def update(self, gradients: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         part = self.part
         names = list(part.parameter_names.values())
-        optimizer = Blueprint.of(part.optimizer, part.parameter_names, names).build(self.tensors)
+        optimizer = OptimizerSpec.of(part.optimizer, part.parameter_names, names).build(
+            self.tensors
+        )
         for name in names:
             tensor = self.tensors[name]
             tensor.grad = gradients[name].to(tensor, copy=True) if name in gradients else None

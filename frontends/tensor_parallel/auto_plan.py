@@ -9,22 +9,28 @@ from collections.abc import Sequence
 
 from piper.errors import StrategyError
 from piper.frontends.tape import Tape
-from piper.frontends.tensor_parallel.axes import Dividers
-from piper.frontends.tensor_parallel.propagation import Blocked, Spreading
-from piper.frontends.tensor_parallel.search import Lessons, Request, Trial, is_matrix, refusal
+from piper.frontends.tensor_parallel.axes import RulesByPart
+from piper.frontends.tensor_parallel.propagation import Blocked, CutPropagation
+from piper.frontends.tensor_parallel.search import (
+    CutAttempt,
+    CutRequest,
+    SearchState,
+    is_matrix,
+    refusal,
+)
 from piper.frontends.util.slicing import ancestors
 from piper.ir.sharding import Cut, Cuts
 from piper.util import printing
 
 
 def choose(
-    tape: Tape, whole: Sequence[int], dividers: Dividers, before: Cuts, request: Request
+    tape: Tape, whole: Sequence[int], dividers: RulesByPart, before: Cuts, request: CutRequest
 ) -> dict[str, Cut]:
     """The cuts of `before`, and those that `request` adds. `whole` are values that must stay so."""
-    lessons = Lessons(dict(before.weights))
+    lessons = SearchState(dict(before.weights))
     operations = ancestors(tape.operations, whole)
     while True:
-        trial = Trial(tape.scratch(), dividers, before.ways, request, lessons)
+        trial = CutAttempt(tape.scratch(), dividers, before.ways, request, lessons)
         try:
             trial.run(operations, whole)
         except Blocked as failure:
@@ -36,7 +42,7 @@ def choose(
         raise indivisible(trial.uneven[0], before.ways)
     cuts = lessons.settled | trial.chosen
     try:  # a weight may also be used before the matmul that settled its cut
-        Spreading(tape.scratch(), dividers, before.ways, cuts).run(operations, whole)
+        CutPropagation(tape.scratch(), dividers, before.ways, cuts).run(operations, whole)
     except Blocked as failure:
         raise refusal(failure, ".\nSelect other work, or name other weights.") from None
     if trial.finds:
@@ -56,7 +62,7 @@ def choose(
     return cuts
 
 
-def _account_for(left: set[str], request: Request, lessons: Lessons, before: Cuts) -> None:
+def _account_for(left: set[str], request: CutRequest, lessons: SearchState, before: Cuts) -> None:
     """No matrix stays whole unnoticed, unless it is a router's, an adapter's or the like."""
     for name, blocked in lessons.left_whole.items():
         if name in left and name in lessons.of_blocks - lessons.narrow:

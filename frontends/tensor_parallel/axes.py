@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
-from piper.frontends.batch_axis.steps import Program
+from piper.frontends.batch_axis.steps import RowProgram
 from piper.frontends.tape import Operation, Tape
 from piper.ir.regions import Array
 from piper.ir.sharding import Cut
@@ -47,7 +47,7 @@ class ShardingRules(Protocol):
     def axes(self, operation: Operation, values: Sequence[Array]) -> Axes | None:
         """None if no cut can pass through it."""
 
-    def describe(self, operation: Operation, program: Program) -> None:
+    def describe(self, operation: Operation, program: RowProgram) -> None:
         """Adds the steps by which the batch's axis is followed through it."""
 
     def spell_out(self, operation: Operation, tape: Tape) -> Sequence[int]:
@@ -66,7 +66,7 @@ class ShardingRules(Protocol):
         """Adds a selection of `indices` along an axis of `value`."""
 
 
-Dividers = Callable[[int], ShardingRules | None]
+RulesByPart = Callable[[int], ShardingRules | None]
 """By part."""
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
 from piper.frontends.tape import Operation, Tape, at
-from piper.frontends.tensor_parallel.axes import Axes, Dividers, reshaped
+from piper.frontends.tensor_parallel.axes import Axes, RulesByPart, reshaped
 from piper.ir.sharding import Cut
 
 _CHOICES = ("argmax", "argsort", "sort", "top_k", "topk")
@@ -24,7 +24,7 @@ class Blocked(Exception):
 
 
 @dataclass(frozen=True)
-class Step:
+class ShardedOp:
     """An operation that each device does a share of."""
 
     operation: Operation
@@ -36,14 +36,16 @@ class Step:
     reduces: str | None = None
 
 
-class Spreading:
+class CutPropagation:
     """Shapes stay those of the whole arrays. `tape` is a scratch copy, which gains values."""
 
-    def __init__(self, tape: Tape, dividers: Dividers, ways: int, cuts: Mapping[str, Cut]) -> None:
+    def __init__(
+        self, tape: Tape, dividers: RulesByPart, ways: int, cuts: Mapping[str, Cut]
+    ) -> None:
         self.tape, self._dividers, self.ways = tape, dividers, ways
         self.cuts = {value: cuts[name] for value, name in tape._names.items() if name in cuts}
         self.origins = {value: frozenset([tape._names[value]]) for value in self.cuts}
-        self.steps: list[Step | Operation] = []
+        self.steps: list[ShardedOp | Operation] = []
         self.views: dict[int, Operation] = {}
         self.renamed: dict[int, int] = {}
         self.uneven: list[Blocked] = []
@@ -101,9 +103,9 @@ class Spreading:
             return self._spell_out(operation)
         if axes.kind == "reshape":
             shapes = (tape.values[each[0]].shape for each in (operation.inputs, operation.outputs))
-            step, found = Step(operation, None, first), [reshaped(first, *shapes)]
+            step, found = ShardedOp(operation, None, first), [reshaped(first, *shapes)]
         elif label == "sliced":
-            step, found = Step(operation, label, first), self._sliced(first, axes, blocked)
+            step, found = ShardedOp(operation, label, first), self._sliced(first, axes, blocked)
         else:
             step, found = self._along(label, first, operation, axes, blocked)
         if None in found or (step.reduces and not self.may_reduce(operation, axes, weights)):
@@ -119,7 +121,7 @@ class Spreading:
 
     def _along(
         self, label: Hashable, first: Cut, operation: Operation, axes: Axes, blocked: Blocked
-    ) -> tuple[Step, list[Cut | None]]:
+    ) -> tuple[ShardedOp, list[Cut | None]]:
         def fitted(value: int, labels: Sequence[Hashable]) -> Cut | None:
             """The same sections in proportion, as keys have fewer heads than queries."""
             axis, total = labels.index(label), sum(first.sections)
@@ -143,10 +145,10 @@ class Spreading:
                 raise blocked
         if label in axes.outputs[0]:
             pairs = zip(operation.outputs, axes.outputs, strict=True)
-            return Step(operation, label, first, taken), [fitted(*pair) for pair in pairs]
+            return ShardedOp(operation, label, first, taken), [fitted(*pair) for pair in pairs]
         if not axes.reduces or (axes.kind == "lookup" and len(first.sections) > 1):
             raise blocked
-        return Step(operation, label, first, taken, axes.reduces), []
+        return ShardedOp(operation, label, first, taken, axes.reduces), []
 
     def _sliced(self, cut: Cut, axes: Axes, blocked: Blocked) -> list[Cut | None]:
         ends = list(accumulate(cut.sections, initial=0))

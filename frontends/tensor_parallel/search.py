@@ -7,15 +7,15 @@ from itertools import pairwise
 
 from piper.errors import StrategyError
 from piper.frontends.tape import Operation, Tape
-from piper.frontends.tensor_parallel.axes import Axes, Dividers, reshaped
-from piper.frontends.tensor_parallel.propagation import Blocked, Spreading
+from piper.frontends.tensor_parallel.axes import Axes, RulesByPart, reshaped
+from piper.frontends.tensor_parallel.propagation import Blocked, CutPropagation
 from piper.ir.regions import Array
 from piper.ir.sharding import Cut
 from piper.util import printing
 
 
 @dataclass(frozen=True)
-class Request:
+class CutRequest:
     candidates: Collection[str]
     columns: Collection[str] | None
     rows: Collection[str] | None
@@ -33,7 +33,7 @@ def is_matrix(array: Array) -> bool:
 
 
 @dataclass
-class Lessons:
+class SearchState:
     """What earlier trials showed."""
 
     settled: dict[str, Cut]
@@ -48,7 +48,7 @@ class Lessons:
     """The last matrix. Only its cut may end in sums other than a matmul's, as in a cross-entropy."""
     vocabulary: int = 0
 
-    def learn_from(self, blocked: Blocked, trial: "Trial") -> None:
+    def learn_from(self, blocked: Blocked, trial: "CutAttempt") -> None:
         [name, *others] = blocked.weights
         if not others and not self.sections.setdefault(name, set()).issuperset(blocked.sections):
             self.sections[name].update(blocked.sections)
@@ -67,7 +67,7 @@ class Lessons:
             self.vocabulary = 0
             self.settled.pop(self.head, None)
 
-    def learn_from_success(self, trial: "Trial") -> bool:
+    def learn_from_success(self, trial: "CutAttempt") -> bool:
         """Whether another trial would go differently."""
         if trial.finds and not self.head and trial.last:
             self.head = trial.last
@@ -87,11 +87,16 @@ class Lessons:
         return bool(late)
 
 
-class Trial(Spreading):
+class CutAttempt(CutPropagation):
     """One pass over the tape, which cuts each weight as it comes to it."""
 
     def __init__(
-        self, tape: Tape, dividers: Dividers, ways: int, request: Request, lessons: Lessons
+        self,
+        tape: Tape,
+        dividers: RulesByPart,
+        ways: int,
+        request: CutRequest,
+        lessons: SearchState,
     ) -> None:
         super().__init__(tape, dividers, ways, lessons.settled)
         self._request, self._lessons, self.finds = request, lessons, request.columns is None

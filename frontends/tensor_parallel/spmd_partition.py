@@ -11,20 +11,22 @@ from dataclasses import replace
 import torch
 
 from piper.frontends.partition.regions import views_of
-from piper.frontends.tape import Operation, Sharing, Tape, descendants
+from piper.frontends.tape import Operation, Tape, TapeSharding, descendants
 from piper.frontends.tensor_parallel.auto_plan import indivisible
-from piper.frontends.tensor_parallel.axes import Dividers
-from piper.frontends.tensor_parallel.propagation import Blocked, Spreading, Step
+from piper.frontends.tensor_parallel.axes import RulesByPart
+from piper.frontends.tensor_parallel.propagation import Blocked, CutPropagation, ShardedOp
 from piper.frontends.tensor_parallel.search import refusal
 from piper.frontends.util.slicing import ancestors
 from piper.ir.regions import Array
 from piper.ir.sharding import Cut, Cuts
 
 
-class Local:
-    def __init__(self, tape: Tape, reports: Sequence[int], dividers: Dividers, cuts: Cuts) -> None:
+class SpmdPartition:
+    def __init__(
+        self, tape: Tape, reports: Sequence[int], dividers: RulesByPart, cuts: Cuts
+    ) -> None:
         self.tape, self._dividers, self._ways = tape.scratch(), dividers, cuts.ways
-        self._spreading = spreading = Spreading(self.tape, dividers, cuts.ways, cuts.weights)
+        self._spreading = spreading = CutPropagation(self.tape, dividers, cuts.ways, cuts.weights)
         try:
             spreading.run(ancestors(tape.operations, reports), reports)
         except Blocked as blocked:
@@ -39,12 +41,12 @@ class Local:
         self._vectors: dict[tuple[int, ...], int] = {}
         self._renamed: dict[int, int] = {}
         self._shared: set[Operation] = set()
-        self._sharing = tape._sharing = Sharing(cut=set(spreading.cuts))
+        self._sharing = tape._sharing = TapeSharding(cut=set(spreading.cuts))
         for value, cut in spreading.cuts.items():
             tape.values[value] = cut.local(tape.values[value], cuts.ways)
         tape.operations = []
         for step in spreading.steps:
-            if isinstance(step, Step):
+            if isinstance(step, ShardedOp):
                 self._add_share(step)
             else:
                 self._add(step)
@@ -79,7 +81,7 @@ class Local:
             value = output
         return value
 
-    def _add_share(self, step: Step) -> None:
+    def _add_share(self, step: ShardedOp) -> None:
         tape, operation, start = self.tape, step.operation, len(self.tape.operations)
         tape._part = tape._part_of[operation]
         divider = self._dividers(tape._part)

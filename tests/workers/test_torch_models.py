@@ -9,7 +9,7 @@ from torch.nn import functional
 
 import piper
 from piper import annotate, recipe
-from piper.frontends.pytorch.optim.optimizers import Blueprint
+from piper.frontends.pytorch.optim.optimizers import OptimizerSpec
 from support import mixed_precision
 from support.custom_ops import reverse_gradient
 from support.models import Stack, capture_stack, pairs, squared_error
@@ -241,7 +241,7 @@ def test_float32_state_of_16_bit_weights_keeps_its_bits():
     parameter = nn.Parameter(torch.ones(2, dtype=torch.bfloat16))
     optimizer, state = torch.optim.SGD([parameter]), torch.full((2,), 1 + 2**-20)
     optimizer.state[parameter]["master"] = state
-    built = Blueprint.of(optimizer, {id(parameter): "w"}, ["w"]).build({"w": parameter})
+    built = OptimizerSpec.of(optimizer, {id(parameter): "w"}, ["w"]).build({"w": parameter})
     assert torch.equal(built.state[parameter]["master"], state)
 
 

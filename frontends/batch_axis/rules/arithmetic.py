@@ -18,7 +18,7 @@ from piper.frontends.batch_axis.kinds import (
 )
 from piper.frontends.batch_axis.rules import fragments
 from piper.frontends.batch_axis.rules.visit import Visit
-from piper.frontends.batch_axis.steps import Map, Reduction, Step
+from piper.frontends.batch_axis.steps import Map, ReduceOp, Step
 
 
 def follow_map(visit: Visit, rule: Map) -> list[Kind]:
@@ -97,7 +97,7 @@ def note_reuse(visit: Visit, statistic: Pooled) -> None:
     visit.note(cause, "applies {} to the rows and a number pooled over the batch")
 
 
-def pool(visit: Visit, reduces: Reduction, growth: float, shape: Sequence[int]) -> Pooled:
+def pool(visit: Visit, reduces: ReduceOp, growth: float, shape: Sequence[int]) -> Pooled:
     """The result of a reduction over rows."""
     wide, step, tracked = math.prod(shape) > 1, visit.step, visit.updates_state
     if reduces in ("sum", "mean"):

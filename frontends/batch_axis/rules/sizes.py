@@ -15,14 +15,14 @@ from piper.frontends.batch_axis.kinds import (
     Rows,
     Shared,
 )
+from piper.frontends.batch_axis.pairing import PairedTraces, is_same
 from piper.frontends.batch_axis.rules import indexing
 from piper.frontends.batch_axis.rules.arithmetic import follow_map, note_reuse
 from piper.frontends.batch_axis.rules.visit import Visit
 from piper.frontends.batch_axis.steps import Arange, Labels, Map, Opaque, Reshape, Slice, Step
-from piper.frontends.batch_axis.twins import Twins, is_same
 
 
-def of_literal(visit: Visit, twins: Twins, position: int) -> Kind:
+def of_literal(visit: Visit, twins: PairedTraces, position: int) -> Kind:
     ours: np.ndarray[Any, Any] = twins.whole.literals[visit.step.inputs[position]]
     theirs = twins.literal(visit.step, position)
     if is_same(ours, theirs):
@@ -45,7 +45,7 @@ def of_literal(visit: Visit, twins: Twins, position: int) -> Kind:
 class Numbers:
     """The values that are one number in all their elements, with that number in each trace."""
 
-    def __init__(self, twins: Twins) -> None:
+    def __init__(self, twins: PairedTraces) -> None:
         self._twins = twins
         self._known: dict[int, tuple[Any, Any]] = {}
 
@@ -81,7 +81,7 @@ class Numbers:
         return None if growth is None else [Shared(growth)]
 
 
-def resized(visit: Visit, twins: Twins, output: int, kind: Kind) -> Kind:
+def resized(visit: Visit, twins: PairedTraces, output: int, kind: Kind) -> Kind:
     """`kind`, corrected for the output's axes whose sizes depend on the batch's length."""
     step, shape = visit.step, visit.output_shapes[output]
     if not isinstance(kind, Shared | Rows | Pooled) or not shape:
@@ -140,7 +140,7 @@ def _new_axes(visit: Visit, output: int) -> list[int]:
     return [axis for axis, label in labels if label is not None and label not in given]
 
 
-def blank_reshape(visit: Visit, twins: Twins) -> list[Kind] | None:
+def blank_reshape(visit: Visit, twins: PairedTraces) -> list[Kind] | None:
     """For a constant that has as many elements as the rows do, and so may be arranged like any."""
     [kind], [shape], theirs = visit.kinds, visit.output_shapes, twins.shape(visit.step, 0)
     if not (isinstance(kind, Rows) and kind.blank and len(visit.shapes[0]) == 1 and theirs):
@@ -151,7 +151,7 @@ def blank_reshape(visit: Visit, twins: Twins) -> list[Kind] | None:
     return [replace(kind, axis=sized[0], blocks=(shape[sized[0]] // visit.rows,))]
 
 
-def follow_opaque(visit: Visit, twins: Twins, rule: Opaque) -> list[Kind]:
+def follow_opaque(visit: Visit, twins: PairedTraces, rule: Opaque) -> list[Kind]:
     """Takes the axis whose size follows the batch's for that of the rows."""
     hints, kinds = rule.operation, [visit.as_value(kind) for kind in visit.kinds]
     inputs: list[Labels] = []

@@ -30,7 +30,7 @@ _GPU_KERNELS = (
 not load them, but a worker has the same version as its driver."""
 
 
-class Shipped:
+class ExportedFunction:
     """A function from flat arrays to flat arrays, as StableHLO. Jaxprs cannot be pickled."""
 
     def __init__(self, function: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -> None:
@@ -52,7 +52,7 @@ class Shipped:
         ) from for_cpus
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Shipped) and other._data == self._data
+        return isinstance(other, ExportedFunction) and other._data == self._data
 
     def __hash__(self) -> int:
         return hash(self._data)
@@ -71,20 +71,20 @@ class Shipped:
 
 
 @dataclass(frozen=True)
-class Step:
+class UpdateStep:
     """`function` takes (weights, their gradients, changed state, other state, the totals so far)."""
 
-    function: Shipped
+    function: ExportedFunction
     names: tuple[str, ...]
     changed: tuple[int, ...]
     read: tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class Update:
+class ExportedUpdate:
     """One worker's update. A round returns local statistics; a step, new weights and changed state."""
 
     state: tuple[tuple[ShardMetadata, str | None], ...]
     """Each array of the optimizer's state, and the weight that it belongs to."""
-    rounds: tuple[Step, ...]
-    steps: tuple[Step, ...]
+    rounds: tuple[UpdateStep, ...]
+    steps: tuple[UpdateStep, ...]

@@ -32,27 +32,27 @@ class Unsupported(Exception):
 
 
 @dataclass(eq=False)
-class Rows:
+class Unstacked:
     """An array cut along its first axis. Each row keeps that axis, with size 1."""
 
     aval: Any
     rows: list[Atom]
 
     @staticmethod
-    def of(aval: Any, count: int) -> "Rows":
+    def of(aval: Any, count: int) -> "Unstacked":
         row = jax.ShapeDtypeStruct((1, *aval.shape[1:]), aval.dtype)
-        return Rows(aval, [Var(row) for _ in range(count)])
+        return Unstacked(aval, [Var(row) for _ in range(count)])
 
 
 class RowwiseInliner(Inliner):
     def equation(self, traced: Any, operands: list[Any]) -> Sequence[Any]:
-        stack = next((each for each in operands if isinstance(each, Rows)), None)
+        stack = next((each for each in operands if isinstance(each, Unstacked)), None)
         if stack is None or traced.primitive.name in self._opened:
             return super().equation(traced, operands)
         with self.at(traced):
             return self._by_rows(traced, operands, stack)
 
-    def _by_rows(self, traced: Any, operands: list[Any], stack: Rows) -> Sequence[Any]:
+    def _by_rows(self, traced: Any, operands: list[Any], stack: Unstacked) -> Sequence[Any]:
         name = traced.primitive.name
         count, result, params = len(stack.rows), traced.outvars[0].aval, traced.params
         row_shape = (1, *result.shape[1:])
@@ -76,20 +76,22 @@ class RowwiseInliner(Inliner):
         if name in ELEMENTWISE:
             return [type(stack)(result, by_row(same))]
         if keeps_rows and (name in _COMBINERS or params.get("permutation", (1,))[0] == 0):
-            return [Rows(result, by_row(same))]
+            return [Unstacked(result, by_row(same))]
         if keeps_rows and name == "broadcast_in_dim" and params["broadcast_dimensions"][0] == 0:
             axes = params["broadcast_dimensions"]
-            return [Rows(result, by_row(lambda row: lax.broadcast_in_dim(row, row_shape, axes)))]
+            return [
+                Unstacked(result, by_row(lambda row: lax.broadcast_in_dim(row, row_shape, axes)))
+            ]
         if (
             keeps_rows
             and name in ("reshape", "squeeze")
             and (name == "squeeze" or not params["dimensions"])
         ):
-            return [Rows(result, by_row(lambda row: row.reshape(row_shape)))]
+            return [Unstacked(result, by_row(lambda row: row.reshape(row_shape)))]
         raise Unsupported(name, self.site)
 
     def _rows(self, value: Any, count: int) -> list[Atom]:
-        if isinstance(value, Rows):
+        if isinstance(value, Unstacked):
             return value.rows
         if value.aval.shape[:1] in ((), (1,)):  # it is broadcast along the rows
             return [value] * count
@@ -98,11 +100,11 @@ class RowwiseInliner(Inliner):
     def like(self, value: Any, other: Any) -> Any:
         """`value` in rows, if `other` is."""
         return (
-            Rows(value.aval, self._rows(value, len(other.rows)))
-            if isinstance(other, Rows)
+            Unstacked(value.aval, self._rows(value, len(other.rows)))
+            if isinstance(other, Unstacked)
             else value
         )
 
 
-class _Flattened(Rows):
+class _Flattened(Unstacked):
     """A stack as one vector. Its rows are that vector's consecutive parts."""

@@ -22,7 +22,7 @@ from piper.frontends.jax.jaxpr.equations import (
     plain,
     struct_of,
 )
-from piper.frontends.jax.kernels.partition import JaxPasses, Kernel
+from piper.frontends.jax.kernels.partition import ExportedKernel, JaxPasses
 from piper.frontends.partition.passes import JointGraph
 from piper.frontends.protocol import Arrays, Segment
 from piper.frontends.util.slicing import ancestors
@@ -171,7 +171,7 @@ class ExportedCode:
 
     key: str
     footprint: Footprint
-    kernels: dict[str, Kernel]
+    kernels: dict[str, ExportedKernel]
 
     def load(self, device: torch.device) -> "JaxKernels":
         return JaxKernels(self.kernels)
@@ -182,7 +182,7 @@ class ExportedCode:
 class JaxKernels:
     """XLA compiles each kernel at its first call."""
 
-    def __init__(self, kernels: dict[str, Kernel]) -> None:
+    def __init__(self, kernels: dict[str, ExportedKernel]) -> None:
         self._kernels = kernels
         self._compiled = {name: kernel.jitted() for name, kernel in kernels.items()}
 

@@ -19,7 +19,7 @@ from piper.frontends.jax.jaxpr.equations import (
     struct_of,
     value_of,
 )
-from piper.frontends.jax.jaxpr.export import Shipped
+from piper.frontends.jax.jaxpr.export import ExportedFunction
 from piper.frontends.partition.passes import JointGraph, split_passes
 from piper.ir.op_lists import Allocation, Kind, Operator, OpList
 from piper.ir.regions import Footprint, OpCounts
@@ -34,13 +34,13 @@ _UNFUSED = ("cond", "cumsum", "scan", "scatter", "scatter-add", "sort", "top_k",
 
 
 @dataclass(frozen=True)
-class Kernel:
+class ExportedKernel:
     """The function takes (given, accumulators) and returns (new arrays, accumulators).
 
     `results` and `kept` pick from given + new arrays: what passes through XLA unchanged is copied.
     """
 
-    function: Shipped
+    function: ExportedFunction
     given: int
     accumulators: int
     results: tuple[int, ...]
@@ -110,7 +110,7 @@ class JaxPasses:
             compiled=True,
         )
 
-    def kernel(self, pass_: str) -> Kernel:
+    def kernel(self, pass_: str) -> ExportedKernel:
         signature = self._passes.signature(pass_)
         arguments, gradients = signature.arguments, signature.accumulated
         # A weight is copied if it is a result, as its memory will be used again.
@@ -130,8 +130,10 @@ class JaxPasses:
             ]
 
         positions = {atom: position for position, atom in enumerate([*arguments, *new])}
-        return Kernel(
-            Shipped(function, [*(each.aval for each in arguments), *map(_accumulator, gradients)]),
+        return ExportedKernel(
+            ExportedFunction(
+                function, [*(each.aval for each in arguments), *map(_accumulator, gradients)]
+            ),
             len(arguments),
             len(gradients),
             tuple(positions[atom] for atom in signature.results),

@@ -12,7 +12,7 @@ from piper.frontends.jax.jaxpr.unstacking import ELEMENTWISE
 from piper.frontends.state.shard_spec import FlatShard
 
 
-class Reduction(NamedTuple):
+class ShardReduction(NamedTuple):
     """How the pieces' own results combine. Truth values travel as 0 and 1."""
 
     function: Callable[..., Any]
@@ -22,13 +22,13 @@ class Reduction(NamedTuple):
         return self.function(array.astype(jnp.float64), initial=self.identity)
 
 
-SUM = Reduction(jnp.sum, 0.0)
+SUM = ShardReduction(jnp.sum, 0.0)
 _REDUCTIONS = {
     "reduce_sum": SUM,
-    "reduce_max": Reduction(jnp.max, -math.inf),
-    "reduce_min": Reduction(jnp.min, math.inf),
-    "reduce_or": Reduction(jnp.max, 0.0),
-    "reduce_and": Reduction(jnp.min, 1.0),
+    "reduce_max": ShardReduction(jnp.max, -math.inf),
+    "reduce_min": ShardReduction(jnp.min, math.inf),
+    "reduce_or": ShardReduction(jnp.max, 0.0),
+    "reduce_and": ShardReduction(jnp.min, 1.0),
 }
 
 
@@ -36,7 +36,7 @@ def size(atom: Atom) -> int:
     return int(math.prod(atom.aval.shape))
 
 
-def reduction_of(equation: Equation) -> Reduction | None:
+def reduction_of(equation: Equation) -> ShardReduction | None:
     """If the equation reduces all of an array to one number."""
     dtype = equation.outputs[0].aval.dtype
     bitwise = equation.name in ("reduce_or", "reduce_and") and dtype.kind != "b"

@@ -7,7 +7,7 @@ from piper.frontends.jax.optim.optimizers import Optimizer
 from piper.ir.regions import OptimizerCost
 
 
-def upkeep_of(optimizer: Optimizer) -> dict[str, OptimizerCost]:
+def optimizer_costs(optimizer: Optimizer) -> dict[str, OptimizerCost]:
     """The state holds copies of the model's structure, so a leaf's path ends in its weight's."""
     leaves, trained = optimizer.leaves, optimizer.trained
     named = jax.tree.leaves_with_path(leaves.only({name: name for name in trained}))

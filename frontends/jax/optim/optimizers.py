@@ -9,12 +9,12 @@ import optax
 
 from piper.errors import CaptureError
 from piper.frontends.jax.jaxpr.equations import array_of, plain, struct, typed
-from piper.frontends.jax.jaxpr.export import Shipped, Step, Update
+from piper.frontends.jax.jaxpr.export import ExportedFunction, ExportedUpdate, UpdateStep
 from piper.frontends.jax.jaxpr.leaves import Leaves, dotted
 from piper.frontends.jax.jaxpr.stacks import row_name
 from piper.frontends.jax.optim import masks
-from piper.frontends.jax.optim.partition import Sharing
-from piper.frontends.jax.optim.stages import Stage
+from piper.frontends.jax.optim.partition import OptimizerPartition
+from piper.frontends.jax.optim.stages import LocalUpdate
 from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.state.state_dict import LocalParams
 from piper.ir.regions import ParamPartition
@@ -45,7 +45,7 @@ class Optimizer:
             else [name]
             for name, like in trained.items()
         }
-        self._sharing: tuple[Mapping[str, int], Sharing] | None = None
+        self._sharing: tuple[Mapping[str, int], OptimizerPartition] | None = None
         is_linen = isinstance(leaves.model, Mapping) and "params" in leaves.model
         try:
             state = jax.eval_shape(
@@ -85,9 +85,9 @@ class Optimizer:
         leaves = jax.tree.leaves(self.transformation.init(self.leaves.only(arrays)))
         return dict(zip(self.arrays, leaves, strict=True))
 
-    def sharing(self, ways: Mapping[str, int]) -> Sharing:
+    def sharing(self, ways: Mapping[str, int]) -> OptimizerPartition:
         if self._sharing is None or self._sharing[0] != ways:
-            self._sharing = ways, Sharing(self.jaxpr, list(self.rows.values()), ways)
+            self._sharing = ways, OptimizerPartition(self.jaxpr, list(self.rows.values()), ways)
         return self._sharing[1]
 
     def held(self, holding: LocalParams) -> list[tuple[ShardMetadata, str | None]]:
@@ -95,15 +95,17 @@ class Optimizer:
         wholes = [ShardMetadata(*each) for each in self.arrays.items()]
         if holding.division == ParamPartition():
             return [(portion, None) for portion in wholes]
-        return Stage(self.sharing(holding.division.ways), holding).portions(wholes)
+        return LocalUpdate(self.sharing(holding.division.ways), holding).portions(wholes)
 
-    def update(self, holding: LocalParams) -> Update:
+    def update(self, holding: LocalParams) -> ExportedUpdate:
         state = tuple(self.held(holding))
         if holding.division == ParamPartition():
-            return Update(state, (), (self._on_all(),))
-        return Update(state, *Stage(self.sharing(holding.division.ways), holding).steps())
+            return ExportedUpdate(state, (), (self._on_all(),))
+        return ExportedUpdate(
+            state, *LocalUpdate(self.sharing(holding.division.ways), holding).steps()
+        )
 
-    def _on_all(self) -> Step:
+    def _on_all(self) -> UpdateStep:
         """For a worker that holds every weight, and so can run any optimizer as it is."""
         names = [row for rows in self.rows.values() for row in rows]
 
@@ -123,8 +125,8 @@ class Optimizer:
                 lambda leaf, rows=rows: _part(leaf, len(rows)), self.trained[name]
             )
         ]
-        shipped = Shipped(function, [*likes, *likes, *self.state])
-        return Step(shipped, tuple(names), tuple(range(len(self.state))), ())
+        shipped = ExportedFunction(function, [*likes, *likes, *self.state])
+        return UpdateStep(shipped, tuple(names), tuple(range(len(self.state))), ())
 
 
 def _join(rows: Sequence[Any]) -> Any:

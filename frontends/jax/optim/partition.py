@@ -17,8 +17,14 @@ import jax.numpy as jnp
 from piper.errors import StrategyError
 from piper.frontends.jax import internals
 from piper.frontends.jax.jaxpr.equations import Atom, Equation, Var
-from piper.frontends.jax.jaxpr.unstacking import Rows, RowwiseInliner, Unsupported
-from piper.frontends.jax.optim.flat_shards import SUM, Reduction, keeps_elements, reduction_of, size
+from piper.frontends.jax.jaxpr.unstacking import RowwiseInliner, Unstacked, Unsupported
+from piper.frontends.jax.optim.flat_shards import (
+    SUM,
+    ShardReduction,
+    keeps_elements,
+    reduction_of,
+    size,
+)
 from piper.frontends.util.slicing import ancestors
 
 
@@ -39,7 +45,7 @@ class Statistic(NamedTuple):
     """Each holder of a piece of `atom` fills one slot, and all stages reduce the slots to `total`."""
 
     atom: Atom
-    reduction: Reduction
+    reduction: ShardReduction
     slots: int
     total: Var
 
@@ -53,7 +59,7 @@ class _Standing:
 
 class _Opener(RowwiseInliner):
     def equation(self, traced: Any, operands: list[Any]) -> Sequence[Any]:
-        if _is_inner_product(traced) and not any(isinstance(each, Rows) for each in operands):
+        if _is_inner_product(traced) and not any(isinstance(each, Unstacked) for each in operands):
             dtype = traced.outvars[0].aval.dtype
             with self.at(traced):
                 return self.call(lambda a, b: jnp.sum(a.astype(dtype) * b.astype(dtype)), *operands)
@@ -93,7 +99,7 @@ def _refuse(traced: Any, problem: str, shards: bool = False) -> NoReturn:
     )
 
 
-class Sharing:
+class OptimizerPartition:
     def __init__(self, jaxpr: Any, rows: Sequence[Sequence[str]], ways: Mapping[str, int]) -> None:
         """`jaxpr` is (weights, gradients, state) -> (weights, state); `rows` names each leaf's rows."""
         self._ways = ways
@@ -103,7 +109,7 @@ class Sharing:
         while True:
             inliner = _Opener((*internals.CALLS, *internals.CUSTOM_RULES))
             given = [
-                Rows.of(aval, n) if n > 1 else Var(aval)
+                Unstacked.of(aval, n) if n > 1 else Var(aval)
                 for aval, n in zip(avals, lengths, strict=True)
             ]
             try:
@@ -126,7 +132,7 @@ class Sharing:
             zip(names, map(WeightChange, weights, gradients, new_weights), strict=True)
         )
         self.state = [
-            StateChange((position, row if isinstance(old, Rows) else None), before, after)
+            StateChange((position, row if isinstance(old, Unstacked) else None), before, after)
             for position, (old, result) in enumerate(
                 zip(given[2 * count :], results[count:], strict=True)
             )
@@ -196,7 +202,7 @@ class Sharing:
             self._publish(scalar, SUM, self._totals[scalar])
         return self._totals.get(scalar, scalar)
 
-    def _publish(self, atom: Atom, reduction: Reduction, total: Var) -> None:
+    def _publish(self, atom: Atom, reduction: ShardReduction, total: Var) -> None:
         standing = self._of(atom)
         if jnp.issubdtype(atom.aval.dtype, jnp.complexfloating):
             _refuse(None, "joins complex numbers of different weights")
@@ -208,4 +214,4 @@ class Sharing:
 
 
 def _each(value: Any) -> list[Any]:
-    return value.rows if isinstance(value, Rows) else [value]
+    return value.rows if isinstance(value, Unstacked) else [value]

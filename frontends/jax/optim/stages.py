@@ -14,9 +14,9 @@ from piper.frontends.jax.jaxpr.equations import (
     plain,
     value_of,
 )
-from piper.frontends.jax.jaxpr.export import Shipped, Step
+from piper.frontends.jax.jaxpr.export import ExportedFunction, UpdateStep
 from piper.frontends.jax.optim.flat_shards import evaluate_piece
-from piper.frontends.jax.optim.partition import Sharing, StateChange, WeightChange
+from piper.frontends.jax.optim.partition import OptimizerPartition, StateChange, WeightChange
 from piper.frontends.state.shard_spec import FlatShard, ShardMetadata
 from piper.frontends.state.state_dict import LocalParams
 from piper.frontends.util.slicing import ancestors
@@ -25,8 +25,8 @@ MOST_STEPS = 16
 LEAST_STEP_BYTES = 2**20
 
 
-class Stage:
-    def __init__(self, sharing: Sharing, holding: LocalParams) -> None:
+class LocalUpdate:
+    def __init__(self, sharing: OptimizerPartition, holding: LocalParams) -> None:
         self._sharing, self._pieces, self._owned = sharing, holding.pieces, set(holding.owned)
         self._whole = [name for name in holding.whole if name in sharing.weights]
         held = {None, *self._whole, *self._pieces}
@@ -39,7 +39,7 @@ class Stage:
             for (leaf, row), before, _ in self._state
         ]
 
-    def steps(self) -> tuple[tuple[Step, ...], tuple[Step, ...]]:
+    def steps(self) -> tuple[tuple[UpdateStep, ...], tuple[UpdateStep, ...]]:
         """The rounds of statistics, and then the changes."""
         with jax.enable_x64(True):  # statistics travel in float64, which holds any scalar exactly
             rounds = tuple(map(self._round, range(self._sharing.rounds)))
@@ -74,7 +74,7 @@ class Stage:
 
     def _export(
         self, function: Any, names: Sequence[str], state: Sequence[int], rounds: int
-    ) -> Shipped:
+    ) -> ExportedFunction:
         """`function` gets the values of the weights, gradients and state, and of the totals."""
         sharing = self._sharing
         variables = [
@@ -102,7 +102,7 @@ class Stage:
                     start += slots
             return function(values)
 
-        return Shipped(flat, likes)
+        return ExportedFunction(flat, likes)
 
     def _compute(self, atoms: Sequence[Atom], values: dict[Var, Any]) -> list[Any]:
         for equation in ancestors(self._sharing.equations, atoms):
@@ -113,7 +113,7 @@ class Stage:
                 evaluate([equation], values)
         return [jnp.asarray(plain(value_of(atom, values))) for atom in atoms]
 
-    def _round(self, number: int) -> Step:
+    def _round(self, number: int) -> UpdateStep:
         published = self._sharing.published[number]
         ours = [each.atom for each in published if self._sharing.owner(each.atom) in self._owned]
 
@@ -128,9 +128,9 @@ class Stage:
             return [jnp.stack(numbers)]
 
         names, state = (*self._whole, *self._pieces), tuple(range(len(self._state)))
-        return Step(self._export(statistics, names, state, number), names, (), state)
+        return UpdateStep(self._export(statistics, names, state, number), names, (), state)
 
-    def _step(self, names: Sequence[str], owners: set[str | None]) -> Step:
+    def _step(self, names: Sequence[str], owners: set[str | None]) -> UpdateStep:
         changed, read = self._positions(owners), self._positions({None} - owners)
         changes: list[WeightChange | StateChange] = [
             *(self._sharing.weights[name] for name in names),
@@ -147,4 +147,4 @@ class Stage:
             ]
 
         function = self._export(results, names, (*changed, *read), self._sharing.rounds)
-        return Step(function, tuple(names), changed, read)
+        return UpdateStep(function, tuple(names), changed, read)

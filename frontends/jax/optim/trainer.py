@@ -11,7 +11,7 @@ import torch
 from piper.frontends.jax import caches, internals
 from piper.frontends.jax.jaxpr import dlpack
 from piper.frontends.jax.jaxpr.equations import struct_of
-from piper.frontends.jax.jaxpr.export import Shipped, Step, Update
+from piper.frontends.jax.jaxpr.export import ExportedFunction, ExportedUpdate, UpdateStep
 from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.util.arrays import as_tensor, dtype_of
 from piper.frontends.util.norms import squared_norm
@@ -20,7 +20,7 @@ from piper.ir.regions import Array
 _started: set[torch.device] = set()
 
 
-def _scaling(function: Shipped) -> Any:
+def _scaling(function: ExportedFunction) -> Any:
     def call(weights: Any, changed: Any, read: Any, gradients: Any, scale: Any, totals: Any) -> Any:
         if scale is not None:
             gradients = [each * scale.astype(each.dtype) for each in gradients]
@@ -39,7 +39,7 @@ class JaxTrainer:
     def __init__(
         self,
         arrays: Mapping[str, Array],
-        update: Update,
+        update: ExportedUpdate,
         settings: Mapping[str, Any],
         device: torch.device,
         buckets: Sequence[tuple[str, ...]],
@@ -78,7 +78,7 @@ class JaxTrainer:
     adopt = staticmethod(dlpack.adopt)
     clear_caches = staticmethod(caches.clear)
 
-    def _only_pieces(self, step: Step) -> bool:
+    def _only_pieces(self, step: UpdateStep) -> bool:
         return all(name in self._pieces for name in step.names)
 
     def _own(self, tensor: torch.Tensor) -> Any:
@@ -99,7 +99,7 @@ class JaxTrainer:
                 start += like.size
         return found
 
-    def _on_all(self, step: Step) -> Any:
+    def _on_all(self, step: UpdateStep) -> Any:
         """Finds the gradients by name, inside the compiled function, where slices are not copied."""
 
         def call(weights: Any, changed: Any, read: Any, gradients: Any, *rest: Any) -> Any:
@@ -140,7 +140,7 @@ class JaxTrainer:
     ) -> Generator[Any, Any, None]:
         totals: list[torch.Tensor] = []
 
-        def arguments(step: Step, in_order: bool) -> tuple[Any, ...]:
+        def arguments(step: UpdateStep, in_order: bool) -> tuple[Any, ...]:
             lent = [name for name in step.names if name in pieces]
             weights = self.weights | {name: self._pieces[name].view(-1) for name in lent}
             gradients = {name: pieces[name].view(-1) for name in lent}

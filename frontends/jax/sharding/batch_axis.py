@@ -14,7 +14,7 @@ from piper.frontends.batch_axis.steps import (
     CustomBackward,
     Grouped,
     Loop,
-    Program,
+    RowProgram,
 )
 from piper.frontends.experts import Routed
 from piper.frontends.jax import internals
@@ -23,7 +23,7 @@ from piper.frontends.jax.sharding import primitives
 from piper.frontends.tape import Operation
 
 
-def describe(operation: Operation, program: Program) -> None:
+def describe(operation: Operation, program: RowProgram) -> None:
     equation = operation.payload
     if isinstance(equation, Routed):
         program.add(Grouped(), operation.inputs, operation.outputs)
@@ -36,7 +36,7 @@ def describe(operation: Operation, program: Program) -> None:
 
 
 class _Writer:
-    def __init__(self, program: Program, values: dict[Var, int]) -> None:
+    def __init__(self, program: RowProgram, values: dict[Var, int]) -> None:
         self._program, self._values = program, values
 
     def _value(self, atom: Atom) -> int:

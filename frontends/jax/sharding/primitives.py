@@ -15,9 +15,9 @@ from piper.frontends.batch_axis.steps import (
     Lookup,
     Map,
     Opaque,
-    Program,
-    Reduction,
+    ReduceOp,
     Reshape,
+    RowProgram,
     Rule,
     Shape,
     Slice,
@@ -41,7 +41,7 @@ _ON_INTEGERS: dict[str, Any] = {
     "and": np.logical_and, "max": np.maximum, "min": np.minimum,
     "select_n": lambda which, *cases: np.choose(np.asarray(which, int), cases),
 }  # fmt: skip
-_REDUCTIONS: dict[str, Reduction] = {
+_REDUCTIONS: dict[str, ReduceOp] = {
     "reduce_sum": "sum", "reduce_max": "max", "reduce_or": "max", "reduce_min": "min", "reduce_and": "min",
     "reduce_prod": "other", "reduce_xor": "other", "argmax": "other", "argmin": "other", "reduce": "other",
 }  # fmt: skip
@@ -49,7 +49,7 @@ _MATRICES = {"cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "q
 
 
 def describe(
-    equation: Equation, inputs: Sequence[int], outputs: Sequence[int], program: Program
+    equation: Equation, inputs: Sequence[int], outputs: Sequence[int], program: RowProgram
 ) -> None:
     name, params = equation.name, equation.params
     shapes = [program.shapes[value] for value in inputs]

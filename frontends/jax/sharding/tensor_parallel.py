@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from piper.frontends.batch_axis.steps import Program
+from piper.frontends.batch_axis.steps import RowProgram
 from piper.frontends.jax import internals
 from piper.frontends.jax.capture.forward import Checkpoint
 from piper.frontends.jax.capture.operations import record
@@ -50,7 +50,7 @@ class JaxShardingRules:
     def __init__(self, x64: bool) -> None:
         self._x64 = x64
 
-    def describe(self, operation: Operation, program: Program) -> None:
+    def describe(self, operation: Operation, program: RowProgram) -> None:
         with jax.enable_x64(self._x64):
             describe(operation, program)
 

@@ -37,7 +37,7 @@ class _Opener(Inliner):
         return super().equation(traced, operands)
 
 
-class Lazy:
+class LazyResults:
     def __init__(
         self, function: Callable[[Any], Mapping[str, Any]], given: Mapping[str, Any], x64: bool
     ) -> None:

@@ -16,7 +16,7 @@ from piper.frontends.jax.jaxpr.leaves import leaves_of
 from piper.frontends.jax.jaxpr.stacks import row_name
 from piper.frontends.jax.optim.optimizers import Optimizer
 from piper.frontends.jax.state import watching
-from piper.frontends.jax.state.lazy import Lazy
+from piper.frontends.jax.state.lazy import LazyResults
 from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.state.state_dict import (
     LocalParams,
@@ -87,7 +87,7 @@ class JaxStateDict(StateDictAdapter):
         if function is None:
             raise LaunchError(f"{printing.some(keys)}: only a shape, with no values.\n{repair}")
         try:
-            made = Lazy(lambda _: leaves_of(function()).arrays(), {}, self.x64)
+            made = LazyResults(lambda _: leaves_of(function()).arrays(), {}, self.x64)
         except Exception as error:
             raise LaunchError(
                 f"weights= fails when it is traced with no arguments: {type(error).__name__}: {error}"
@@ -125,7 +125,7 @@ class JaxStateDict(StateDictAdapter):
     def optimizer_state(self, weights: Reader) -> OptimizerState:
         if not (optimizer := self.optimizer):
             return OptimizerState()
-        made = Lazy(optimizer.initial_state, optimizer.trained, self.x64)
+        made = LazyResults(optimizer.initial_state, optimizer.trained, self.x64)
         return OptimizerState(
             made.arrays,
             lambda key: made.value(key, lambda name: self.native(weights(name))),

@@ -13,7 +13,7 @@ from piper.errors import CaptureError
 from piper.frontends.pytorch.capture.export import Exported, export
 from piper.frontends.pytorch.capture.functionalize import Recorder, Traced
 from piper.frontends.pytorch.capture.functions import check_no_cotangent_escapes, record_function
-from piper.frontends.pytorch.capture.recordings import Recording, RoutedExperts, keep
+from piper.frontends.pytorch.capture.recordings import RecordedCall, TorchRouted, keep
 from piper.frontends.pytorch.capture.rewrites import record
 from piper.frontends.pytorch.capture.seeds import is_draw, record_seeded
 from piper.frontends.pytorch.capture.unsupported import check_dense, valueless
@@ -72,7 +72,7 @@ def convert(
     trained = [name for name in weights if declared[name].trainable]
     operations, is_seeded = tape.operations[start:], bool(exported.seeded)
     keep(
-        Recording(
+        RecordedCall(
             exported.step, tape, operations, inputs, held, trained, values, changes, is_seeded
         )
     )
@@ -178,7 +178,7 @@ def _route(recorder: Recorder, arguments: dict[str, Any], result: Any) -> Traced
 
     operands = [arguments["rows"], arguments["counts"], *arguments["weights"]]
     inputs = list(map(recorder.read, operands))
-    payload = RoutedExperts(trace, lambda *given: function(None, given))
+    payload = TorchRouted(trace, lambda *given: function(None, given))
     [value] = recorder.emit("experts", payload, inputs, [result], differentiable=recorder.grad)
     return recorder.root(value, result)
 

@@ -37,7 +37,7 @@ from piper.frontends.util.trees import Tree, Unpacked
 from piper.ir.tags import Numbering, annotate, recording
 
 
-class Step(nn.Module):
+class LossModule(nn.Module):
     """The user's function as a module, with flat tensors going in and out."""
 
     def __init__(self, function: Callable[..., Any], model: nn.Module, trees: Sequence[Tree]):
@@ -67,7 +67,7 @@ class Exported:
     experts: Sequence[Expert]
     seeded: Mapping[int, torch.Generator]
     """The streams of random numbers that are the same at every step, by their numbers."""
-    step: Step
+    step: LossModule
     """What was exported, with nothing of Piper's around the function."""
 
 
@@ -119,7 +119,7 @@ def export(
         if assigned:
             with suppress(_Finished):
                 _export(_Twice(function, model, trees), trees, seeds)
-    step = Step(function, model, trees)
+    step = LossModule(function, model, trees)
     return Exported(program, experts=experts, seeded=seeded, step=step, **found)
 
 
@@ -136,7 +136,7 @@ class _InputReshaped(PiperError):
     """Export cannot take `unsqueeze_` and the like on an input, but can on a view of it."""
 
 
-class _OnInputs(Step):
+class _OnInputs(LossModule):
     def forward(self, *leaves: torch.Tensor) -> tuple[torch.Tensor, ...]:
         layouts = list(map(Layout.of, leaves))
         results = super().forward(*leaves)
@@ -145,19 +145,19 @@ class _OnInputs(Step):
         return results
 
 
-class _OnViews(Step):
+class _OnViews(LossModule):
     def forward(self, *leaves: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return super().forward(*(leaf.view(leaf.shape) for leaf in leaves))
 
 
-class _Twice(Step):
+class _Twice(LossModule):
     def forward(self, *leaves: torch.Tensor) -> NoReturn:
         with restoring(self.model):
             check_no_state(self.model, super().forward, leaves, current_line)
         raise _Finished
 
 
-def _export(step: Step, trees: Sequence[Tree], seeds: Seeds) -> torch.export.ExportedProgram:
+def _export(step: LossModule, trees: Sequence[Tree], seeds: Seeds) -> torch.export.ExportedProgram:
     numbering = Numbering()
 
     @contextmanager

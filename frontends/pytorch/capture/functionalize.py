@@ -33,13 +33,13 @@ from piper.ir.tags import Tags
 
 
 @dataclass(eq=False)
-class Family:
+class AliasSet:
     base: int
     fake: torch.Tensor
     fixed: str | None = None
     """What it is, if it must not change."""
     version: int = 0
-    detached: list["Family"] = field(default_factory=list)
+    detached: list["AliasSet"] = field(default_factory=list)
     """Families on the same memory that autograd keeps apart, this one included."""
     stale: bool = False
 
@@ -50,7 +50,7 @@ class Traced:
 
     value: int
     fake: torch.Tensor
-    family: Family
+    family: AliasSet
     version: int = 0
     grad: bool = True
 
@@ -72,7 +72,7 @@ class Recorder:
 
     def root(self, value: int, fake: torch.Tensor, fixed: str | None = None) -> Traced:
         """A tensor with memory of its own."""
-        family = Family(value, fake, fixed)
+        family = AliasSet(value, fake, fixed)
         family.detached.append(family)
         return Traced(value, fake, family)
 
@@ -202,7 +202,7 @@ class Recorder:
         if parent is None or name == "lift_fresh_copy":
             return self.root(value, fake)
         if name == "detach":
-            family = Family(value, fake, parent.family.fixed, detached=parent.family.detached)
+            family = AliasSet(value, fake, parent.family.fixed, detached=parent.family.detached)
             family.detached.append(family)
             return Traced(value, fake, family)
         return Traced(value, fake, parent.family, parent.family.version, parent.grad and self.grad)

@@ -14,14 +14,14 @@ from piper.frontends.tape import Operation, Tape
 from piper.frontends.util.slicing import ancestors
 
 if TYPE_CHECKING:
-    from piper.frontends.pytorch.capture.export import Step
+    from piper.frontends.pytorch.capture.export import LossModule
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedCall:
     """One call of a PyTorch function: a loss, a part of a composed model, or an expert."""
 
-    step: "Step"
+    step: "LossModule"
     tape: Tape
     operations: Sequence[Operation]
     inputs: Sequence[int]
@@ -42,7 +42,7 @@ class Recording:
 
 
 @dataclass(frozen=True)
-class RoutedExperts(Routed):
+class TorchRouted(Routed):
     """A layer of PyTorch experts."""
 
     expert: Callable[..., torch.Tensor]
@@ -54,13 +54,13 @@ class RoutedExperts(Routed):
         return [torch.cat([self.expert(*group) for group in groups])]
 
 
-_kept: ContextVar[list[Recording] | None] = ContextVar("piper recordings", default=None)
+_kept: ContextVar[list[RecordedCall] | None] = ContextVar("piper recordings", default=None)
 
 
 @contextmanager
-def keeping_recordings() -> Iterator[list[Recording]]:
+def keeping_recordings() -> Iterator[list[RecordedCall]]:
     """Collects those that are made inside the block."""
-    kept: list[Recording] = []
+    kept: list[RecordedCall] = []
     token = _kept.set(kept)
     try:
         yield kept
@@ -68,6 +68,6 @@ def keeping_recordings() -> Iterator[list[Recording]]:
         _kept.reset(token)
 
 
-def keep(recording: Recording) -> None:
+def keep(recording: RecordedCall) -> None:
     if (kept := _kept.get()) is not None:
         kept.append(recording)

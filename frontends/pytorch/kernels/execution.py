@@ -10,7 +10,7 @@ from torch import fx
 from piper.frontends.protocol import Arrays
 from piper.frontends.pytorch.kernels.partition import TorchPasses
 from piper.frontends.pytorch.kernels.peephole import tidy
-from piper.frontends.pytorch.kernels.strides import Conforming
+from piper.frontends.pytorch.kernels.strides import StrideCheckedKernel
 from piper.frontends.pytorch.ops.default_dtype import default_dtype
 from piper.frontends.util import torch_internals
 from piper.frontends.util.arrays import as_tensor
@@ -28,7 +28,7 @@ _METHODS = {
 
 def eager(module: fx.GraphModule) -> Kernel:
     tidy(module.graph)
-    return Conforming(_with_methods(module))
+    return StrideCheckedKernel(_with_methods(module))
 
 
 def _with_methods(module: fx.GraphModule) -> fx.GraphModule:

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 
-class Conforming:
+class StrideCheckedKernel:
     """A kernel that watches its first call, and from then on copies just the results that differed.
 
     Strides follow from those of the operands, so later calls are not watched and cost nothing more.

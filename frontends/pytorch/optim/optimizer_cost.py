@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from piper.errors import PiperError
-from piper.frontends.pytorch.optim.optimizers import Blueprint
+from piper.frontends.pytorch.optim.optimizers import OptimizerSpec
 from piper.frontends.util import torch_internals
 from piper.frontends.util.arrays import dtype_of
 from piper.frontends.util.trees import Tree
@@ -63,7 +63,7 @@ class _Trial(NamedTuple):
     peak: int
 
 
-def _try(blueprint: Blueprint, group: int, like: Array, count: int) -> _Trial:
+def _try(blueprint: OptimizerSpec, group: int, like: Array, count: int) -> _Trial:
     """Measures the second step on `count` weights, as the first one makes the state."""
     weights = {
         str(at): torch.nn.Parameter(torch.ones(like.shape, dtype=dtype_of(like), device="cpu"))
@@ -81,10 +81,10 @@ def _try(blueprint: Blueprint, group: int, like: Array, count: int) -> _Trial:
     return _Trial(_tensors(list(state)), meter.moved, meter.peak)
 
 
-def upkeep_of(
+def optimizer_costs(
     optimizer: Optimizer, names: Mapping[int, str], weights: Mapping[str, Weight], on_gpu: bool
 ) -> dict[str, OptimizerCost]:
-    blueprint = replace(Blueprint.of(optimizer, names, names.values()), state={})
+    blueprint = replace(OptimizerSpec.of(optimizer, names, names.values()), state={})
     for settings in blueprint.settings:
         if "capturable" in settings:  # which a CPU refuses
             settings["capturable"] = False

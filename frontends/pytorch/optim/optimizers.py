@@ -56,7 +56,7 @@ def check_optimizer(optimizer: Any, names: Mapping[int, str]) -> None:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class OptimizerSpec:
     """An optimizer without its parameters."""
 
     kind: type[Optimizer]
@@ -67,10 +67,10 @@ class Blueprint:
     state: dict[str, Any]
 
     @staticmethod
-    def of(optimizer: Optimizer, names: Mapping[int, str], held: Iterable[str]) -> "Blueprint":
+    def of(optimizer: Optimizer, names: Mapping[int, str], held: Iterable[str]) -> "OptimizerSpec":
         wanted = set(held)
         groups = [[names[id(p)] for p in group["params"]] for group in optimizer.param_groups]
-        return Blueprint(
+        return OptimizerSpec(
             type(optimizer),
             optimizer.defaults,
             own_attributes(optimizer),
@@ -91,7 +91,9 @@ class Blueprint:
         give_state(optimizer, parameters, copy.deepcopy(self.state))
         return optimizer
 
-    def in_pieces(self, pieces: Mapping[str, FlatShard], arrays: Mapping[str, Any]) -> "Blueprint":
+    def in_pieces(
+        self, pieces: Mapping[str, FlatShard], arrays: Mapping[str, Any]
+    ) -> "OptimizerSpec":
         """With the state of each weight in `pieces` cut like it. `arrays` has the whole weights."""
         state = dict(self.state)
         for name, piece in pieces.items():

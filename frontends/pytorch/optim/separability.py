@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from piper.errors import StrategyError
-from piper.frontends.pytorch.optim.optimizers import Blueprint, has_values
+from piper.frontends.pytorch.optim.optimizers import OptimizerSpec, has_values
 from piper.frontends.state.shard_spec import FlatShard
 
 _ELEMENTWISE = (
@@ -34,8 +34,10 @@ def _with_values(parameter: torch.Tensor) -> torch.Tensor:
     return torch.randn(shape, generator=generator, device="cpu").to(parameter.dtype)
 
 
-def _blueprint(optimizer: Optimizer, names: Mapping[int, str], held: Collection[str]) -> Blueprint:
-    blueprint = Blueprint.of(optimizer, names, held)
+def _blueprint(
+    optimizer: Optimizer, names: Mapping[int, str], held: Collection[str]
+) -> OptimizerSpec:
+    blueprint = OptimizerSpec.of(optimizer, names, held)
     state = {name: own for name, own in blueprint.state.items() if has_values(own)}
     return replace(blueprint, state=state)
 
@@ -46,7 +48,7 @@ def _steps_for(tensors: Mapping[str, torch.Tensor]) -> int:
 
 
 def _after_steps(
-    blueprint: Blueprint,
+    blueprint: OptimizerSpec,
     tensors: Mapping[str, torch.Tensor],
     steps: int,
     cut: Callable[[torch.Tensor], torch.Tensor] = lambda whole: whole,

@@ -10,7 +10,7 @@ import torch
 
 from piper.frontends.pytorch import caches
 from piper.frontends.pytorch.optim.optimizers import (
-    Blueprint,
+    OptimizerSpec,
     Settings,
     fields_of,
     give_state,
@@ -35,7 +35,7 @@ class TorchTrainer:
         self,
         arrays: Mapping[str, Array],
         portions: Mapping[str, ShardMetadata],
-        blueprint: Blueprint,
+        blueprint: OptimizerSpec,
         device: torch.device,
         buckets: Sequence[tuple[str, ...]],
         pieces: Tensors,

@@ -17,8 +17,8 @@ from piper.frontends.batch_axis.steps import (
     Join,
     Map,
     Opaque,
-    Program,
     Reshape,
+    RowProgram,
     Slice,
     Sort,
     Strided,
@@ -39,7 +39,7 @@ _JOINS = {"cat": None, "concat": None, "concatenate": None, "hstack": 1, "vstack
 """With the axis, where no argument gives it."""
 
 
-def describe(operation: Operation, program: Program) -> None:
+def describe(operation: Operation, program: RowProgram) -> None:
     inputs, outputs = operation.inputs, operation.outputs
     match payload := operation.payload:
         case Constant():

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from piper.frontends.batch_axis.steps import Labels, Map, Reduction
+from piper.frontends.batch_axis.steps import Labels, Map, ReduceOp
 from piper.frontends.pytorch.ops.calls import Input
 from piper.frontends.pytorch.sharding import layers
 from piper.frontends.pytorch.sharding.operands import Operands
@@ -51,7 +51,7 @@ _ON_INTEGERS: dict[str, Any] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "floor_divide": np.floor_divide,
     "remainder": np.remainder,
 }  # fmt: skip
-_REDUCTIONS: dict[str, Reduction] = {
+_REDUCTIONS: dict[str, ReduceOp] = {
     "sum": "sum", "nansum": "sum", "count_nonzero": "sum", "mean": "mean",
     "amax": "max", "max": "max", "any": "max", "amin": "min", "min": "min", "all": "min",
     **dict.fromkeys(
@@ -170,7 +170,7 @@ def _reduces(call: Operands) -> None:
     call.map(self=call.labels, out=result, traits=traits)
 
 
-def _reduces_with_places(call: Operands, result: Labels, reduces: Reduction) -> None:
+def _reduces_with_places(call: Operands, result: Labels, reduces: ReduceOp) -> None:
     for output, how in zip(call.outputs, (reduces, "other"), strict=True):
         rule = Map((call.labels,), (result,), how)
         call.program.add(rule, [call.value("self")], [output], call.settings())

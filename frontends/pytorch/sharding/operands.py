@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from piper.frontends.batch_axis.steps import Labels, Map, Program, Rule, Shape, last
+from piper.frontends.batch_axis.steps import Labels, Map, RowProgram, Rule, Shape, last
 from piper.frontends.pytorch.ops.calls import Input, nested
 from piper.frontends.tape import Operation
 from piper.frontends.util import torch_internals
@@ -18,7 +18,7 @@ _SIZES = ("size", "shape", "sizes", "output_size", "repeats", "n", "m", "steps")
 class Operands:
     """Arguments go by the names of the operator's schema. "self" stands for the first tensor."""
 
-    def __init__(self, operation: Operation, program: Program) -> None:
+    def __init__(self, operation: Operation, program: RowProgram) -> None:
         self.program, self.outputs = program, list(operation.outputs)
         call, self._inputs = operation.payload, operation.inputs
         self.op: Any = operator.attrgetter(call.target)(torch.ops)

@@ -11,7 +11,7 @@ import torch
 
 from piper.errors import CaptureError, PiperError
 from piper.frontends.captured.batches import Batch
-from piper.frontends.pytorch.capture.recordings import Recording, keeping_recordings
+from piper.frontends.pytorch.capture.recordings import RecordedCall, keeping_recordings
 from piper.frontends.pytorch.capture.unsupported import line_of
 from piper.frontends.pytorch.state.tensors import tensor_at
 from piper.frontends.pytorch.trace_check.divergence import first_difference
@@ -45,7 +45,9 @@ class _Difference(NamedTuple):
     relative: float
 
 
-def compare(recordings: Sequence[Recording], batch: Batch, trace: Callable[[Tree], object]) -> None:
+def compare(
+    recordings: Sequence[RecordedCall], batch: Batch, trace: Callable[[Tree], object]
+) -> None:
     """`recordings` are of the whole `batch`, and `trace` records the model for some of its rows."""
     experts = set[object]()
     for position, recording in enumerate(recordings):
@@ -54,7 +56,7 @@ def compare(recordings: Sequence[Recording], batch: Batch, trace: Callable[[Tree
                 continue
             experts.add(outline)
 
-        def record_again(rows: Tree, position: int = position) -> Recording | None:
+        def record_again(rows: Tree, position: int = position) -> RecordedCall | None:
             with keeping_recordings() as again:
                 trace(rows)
             return again[position] if position < len(again) else None
@@ -63,7 +65,7 @@ def compare(recordings: Sequence[Recording], batch: Batch, trace: Callable[[Tree
 
 
 def _compare(
-    recording: Recording, batch: Batch, record_again: Callable[[Tree], Recording | None]
+    recording: RecordedCall, batch: Batch, record_again: Callable[[Tree], RecordedCall | None]
 ) -> None:
     if (whole := _trial(recording, batch.tree)) is None:
         return
@@ -189,13 +191,13 @@ def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
     return math.inf if math.isnan(distance) else distance
 
 
-def _tolerance(recording: Recording) -> float:
+def _tolerance(recording: RecordedCall) -> float:
     arrays = (recording.tape.values[v] for each in recording.operations for v in each.outputs)
     types = {array.dtype for array in arrays if is_float(array)}
     return max((_TOLERANCES.get(name, _NARROW_TOLERANCE) for name in types), default=1e-9)
 
 
-def _trial(recording: Recording, batch: Tree, resizing: Resizing | None = None) -> Trial | None:
+def _trial(recording: RecordedCall, batch: Tree, resizing: Resizing | None = None) -> Trial | None:
     """None if the model or the batch has no values. What is not of the batch is made up."""
     tape, generator = recording.tape, torch.Generator().manual_seed(0)
     weights = {name: tensor_at(recording.step.model, name) for name in recording.weights}
@@ -226,13 +228,13 @@ def _trial(recording: Recording, batch: Tree, resizing: Resizing | None = None) 
     return Trial(recording, inputs, weights, device, has_loss and bool(recording.results), resizing)
 
 
-def _rows(recording: Recording, batch: Batch) -> int:
+def _rows(recording: RecordedCall, batch: Batch) -> int:
     """How many the batch has, or 1 if it cannot be made smaller."""
     lengths = {len(leaf) for leaf, cut in zip(batch.tree.leaves, batch.split, strict=True) if cut}
     return lengths.pop() if len(lengths) == 1 and recording.weights else 1
 
 
-def _seconds(recording: Recording, share: float) -> float:
+def _seconds(recording: RecordedCall, share: float) -> float:
     """Roughly how long both runs take on this share of the batch."""
     values, products, elements = recording.tape.values, 0.0, 0
     for operation in recording.operations:

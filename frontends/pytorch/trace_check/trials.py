@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from piper.frontends.pytorch.capture.attributes import restoring
-from piper.frontends.pytorch.capture.recordings import Recording
+from piper.frontends.pytorch.capture.recordings import RecordedCall
 from piper.frontends.pytorch.capture.seeds import UNSEEDED, default_generator
 from piper.frontends.pytorch.ops.calls import Constant
 from piper.frontends.pytorch.ops.default_dtype import default_dtype
@@ -26,7 +26,7 @@ Outcome = dict[str, torch.Tensor]
 class Trial:
     """The values for both runs. Each run takes copies."""
 
-    recording: Recording
+    recording: RecordedCall
     inputs: Sequence[torch.Tensor]
     weights: Mapping[str, torch.Tensor]
     device: torch.device

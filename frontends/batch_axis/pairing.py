@@ -10,8 +10,8 @@ import numpy as np
 from piper.frontends.batch_axis.steps import (
     Join,
     Map,
-    Program,
     Reshape,
+    RowProgram,
     Shape,
     Slice,
     Step,
@@ -19,7 +19,7 @@ from piper.frontends.batch_axis.steps import (
 )
 
 
-def _by_line(program: Program) -> dict[tuple[str, str], list[Step]]:
+def _by_line(program: RowProgram) -> dict[tuple[str, str], list[Step]]:
     found = defaultdict(list)
     for step in flattened(program.steps):
         found[step.name, step.source].append(step)
@@ -32,14 +32,14 @@ def _only_moves(step: Step) -> bool:
     return is_copy or isinstance(step.rule, Reshape | Slice | Join)
 
 
-class Twins:
+class PairedTraces:
     """Steps are paired in order within each line of the model.
 
     A line has other numbers of steps in the two traces if it loops over the rows, or if the piece has one
     row. A step is then paired with one that looks like it, or with none.
     """
 
-    def __init__(self, whole: Program, piece: Program, rows: int, piece_rows: int) -> None:
+    def __init__(self, whole: RowProgram, piece: RowProgram, rows: int, piece_rows: int) -> None:
         self.whole, self.piece, self.rows, self.piece_rows = whole, piece, rows, piece_rows
         self._ours, self._theirs = _by_line(whole), _by_line(piece)
         self.sure: set[Step] = set()
