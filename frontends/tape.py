@@ -80,33 +80,52 @@ class TapeSharding:
     """The phases in which each device does its own share. In the others, all do the same."""
 
 
+@dataclass
+class TapeMetadata:
+    """What a tape has been told besides its operations. Piper reads it; a frontend need not."""
+
+    weights: dict[str, Weight] = field(default_factory=dict)
+    """The declared weights, by their names in the whole model."""
+    weight_names: dict[int, str] = field(default_factory=dict)
+    """The name of each value that is a weight."""
+    batch_leaves: dict[int, int] = field(default_factory=dict)
+    """For each value that is an array of the batch: its position among the batch's leaves."""
+    key_parts: dict[int, int] = field(default_factory=dict)
+    """For each value that is a random key: the part that asked for it."""
+    changes: dict[str, int] = field(default_factory=dict)
+    """The new value of each buffer that the forward pass changes."""
+    pooled_counts: set[int] = field(default_factory=set)
+    """The values that were given to `Tape.pooled`."""
+    known_early: set[int] = field(default_factory=set)
+    """The values that the host can compute before the step, from the batch and small constants."""
+    part_of: dict[Operation, int] = field(default_factory=dict)
+    """The part of a composed model that each operation belongs to."""
+    part: int = 0
+    """The part that is being written."""
+    prefix: str = ""
+    """What goes before the names of that part's weights."""
+    sharding: TapeSharding = field(default_factory=TapeSharding)
+
+    @property
+    def trained(self) -> list[int]:
+        """The values that are trainable weights."""
+        return [value for value, name in self.weight_names.items() if self.weights[name].trainable]
+
+
 class Tape:
     """One microbatch's forward pass. Values are numbers, given out by the methods here."""
 
     def __init__(self) -> None:
         self.values: list[Array] = []
         self.operations: list[Operation] = []
-        self._weights: dict[str, Weight] = {}
-        self._prefix = ""
-        self._part = 0
-        self._part_of: dict[Operation, int] = {}
-        self._leaves: dict[int, int] = {}
-        self._names: dict[int, str] = {}
-        self._keys: dict[int, int] = {}
-        self._counts: set[int] = set()
-        self._changes: dict[str, int] = {}
-        self._known_early: set[int] = set()
-        self._sharing = TapeSharding()
+        self.meta = TapeMetadata()
 
     def scratch(self) -> "Tape":
         """A copy to rewrite."""
-        twin = Tape()
-        vars(twin).update({name: copy.copy(each) for name, each in vars(self).items()})
-        return twin
-
-    @property
-    def _trained(self) -> list[int]:
-        return [value for value, name in self._names.items() if self._weights[name].trainable]
+        tape = Tape()
+        tape.values, tape.operations = list(self.values), list(self.operations)
+        tape.meta = TapeMetadata(**{name: copy.copy(x) for name, x in vars(self.meta).items()})
+        return tape
 
     def value(self, array: Array) -> int:
         """A new value, for an operation to produce."""
@@ -115,35 +134,35 @@ class Tape:
 
     def add(self, operation: Operation) -> None:
         self.operations.append(operation)
-        self._part_of[operation] = self._part
-        if not operation.random and self._known_early.issuperset(operation.read):
-            self._known_early.update(operation.outputs)
+        self.meta.part_of[operation] = self.meta.part
+        if not operation.random and self.meta.known_early.issuperset(operation.read):
+            self.meta.known_early.update(operation.outputs)
 
     def batch(self, leaf: int, array: Array) -> int:
         """The batch's array number `leaf`. Piper casts it to `array`'s type, if no value changes."""
         value = self.value(array)
-        self._leaves[value] = leaf
-        self._known_early.add(value)
+        self.meta.batch_leaves[value] = leaf
+        self.meta.known_early.add(value)
         return value
 
     def weight(self, name: str, weight: Weight) -> int:
         """A parameter or a buffer. Declare each once, used or not, and the same at every trace."""
         value = self.value(weight.array)
-        self._names[value] = self._prefix + name
-        self._weights[self._prefix + name] = replace(weight, part=self._part)
+        self.meta.weight_names[value] = self.meta.prefix + name
+        self.meta.weights[self.meta.prefix + name] = replace(weight, part=self.meta.part)
         if not weight.trainable and len(weight.array.shape) <= 1:  # such as weights of classes
-            self._known_early.add(value)
+            self.meta.known_early.add(value)
         return value
 
     def key(self) -> int:
         """Two random 32-bit words, new for each step, replica and microbatch."""
         value = self.value(KEY)
-        self._keys[value] = self._part
+        self.meta.key_parts[value] = self.meta.part
         return value
 
     def change(self, name: str, value: int) -> None:
         """After this microbatch, the named untrained weight holds `value`."""
-        self._changes[self._prefix + name] = value
+        self.meta.changes[self.meta.prefix + name] = value
 
     def pooled(self, count: int) -> int:
         """What to divide by in place of `count`, for a mean over the whole batch.
@@ -151,7 +170,7 @@ class Tape:
         Microbatches with padding count different numbers of tokens. If the count follows from the
         batch alone, Piper works it out for all of them before the step, even under `loss_weight`.
         """
-        self._counts.add(count)
+        self.meta.pooled_counts.add(count)
         return count
 
 

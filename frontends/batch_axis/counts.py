@@ -25,7 +25,7 @@ def with_counts_fed(traced: Tape, pooling: Pooling) -> tuple[Tape, dict[int, Fed
     """A copy of the tape in which feeds take the counts' places, and what each of those stands for."""
     tape, places = traced.scratch(), InputSites(traced)
     wanted: dict[Operation, dict[int, FedCount]] = {}
-    marked = traced._counts & traced._known_early
+    marked = traced.meta.pooled_counts & traced.meta.known_early
     for operation in traced.operations if marked else ():
         for position, value in enumerate(operation.inputs):
             if value in marked:
@@ -47,5 +47,5 @@ def with_counts_fed(traced: Tape, pooling: Pooling) -> tuple[Tape, dict[int, Fed
                 inputs[position] = tape.value(array)
                 fed[inputs[position]] = count
             tape.operations[at] = replace(operation, inputs=tuple(inputs))
-            tape._part_of[tape.operations[at]] = tape._part_of[operation]
+            tape.meta.part_of[tape.operations[at]] = tape.meta.part_of[operation]
     return tape, fed

@@ -55,20 +55,22 @@ class RowPropagation:
         self._trains = trains
         self._twins, self._program, self._may_feed = twins, twins.whole, may_feed
         tape = twins.whole.tape
-        self._in_state = behind(self._program.steps, tape._changes.values())
+        self._in_state = behind(self._program.steps, tape.meta.changes.values())
         self._numbers = sizes.Numbers(twins)
         self.facts: dict[int, Fact] = {}
         self.pools: dict[Step, int] = {}
         """The reductions over rows, each with the layers behind it."""
-        for value in tape._leaves:
+        for value in tape.meta.batch_leaves:
             self.facts[value] = Fact(Rows(0, (1,)) if value in split else Shared(), Trail(), value)
-        for value in tape._keys:
+        for value in tape.meta.key_parts:
             self.facts[value] = Fact(Shared(), Trail(late=True, fresh=True), value)
-        for bit, (value, name) in enumerate(tape._names.items()):
-            array, trains = tape.values[value], tape._weights[name].trainable
+        for bit, (value, name) in enumerate(tape.meta.weight_names.items()):
+            array, trains = tape.values[value], tape.meta.weights[name].trainable
             # A temperature or fixed weights of classes make no layer.
             is_layer = len(array.shape) > 1 or (trains and array.size > 1)
-            trail = Trail(layers=1 << bit if is_layer else 0, late=value not in tape._known_early)
+            trail = Trail(
+                layers=1 << bit if is_layer else 0, late=value not in tape.meta.known_early
+            )
             self.facts[value] = Fact(Shared(), trail, value)
         self._follow(self._program.steps)
 

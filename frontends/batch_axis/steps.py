@@ -177,7 +177,7 @@ class RowProgram:
         self.steps: list[Step] = []
         self.shapes: dict[int, Shape] = {at: array.shape for at, array in enumerate(tape.values)}
         self.literals: dict[int, np.ndarray[Any, Any]] = {}
-        self.learned = descendants(tape.operations, tape._trained)
+        self.learned = descendants(tape.operations, tape.meta.trained)
         self.name, self.source = "", ""
         self.operation: Operation | None = None
         """With `name` and `source`: what the steps that are added now belong to."""

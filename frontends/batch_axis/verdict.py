@@ -101,9 +101,12 @@ class _Judge:
         operation = use.step.operation
         if operation not in self._in_loss or (use.step, use.value) in self._own_counts:
             return False
-        if self._question.weighting in ("mean", "function") and use.value not in self._tape._counts:
+        if (
+            self._question.weighting in ("mean", "function")
+            and use.value not in self._tape.meta.pooled_counts
+        ):
             return False
-        is_at_hand = use.value in operation.inputs and use.value in self._tape._known_early
+        is_at_hand = use.value in operation.inputs and use.value in self._tape.meta.known_early
         return is_at_hand and self._count(use, facts) is not None
 
     def _count(self, use: CountUse, facts: Mapping[int, Fact]) -> list[GlobalCount] | None:

@@ -15,7 +15,7 @@ def program_of(tape: Tape, dividers: RulesByPart) -> RowProgram:
             operation.source,
             operation,
         )
-        if operation.payload is not None and (divider := dividers(tape._part_of[operation])):
+        if operation.payload is not None and (divider := dividers(tape.meta.part_of[operation])):
             divider.describe(operation, program)
         else:
             _by_hints(program, [operation])

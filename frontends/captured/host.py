@@ -43,7 +43,9 @@ class HostFunction:
         self._stages: list[_Stage] = []
         runs = [
             list(run)
-            for _, run in groupby(operations, lambda op: (tape._part_of[op], op.payload is None))
+            for _, run in groupby(
+                operations, lambda op: (tape.meta.part_of[op], op.payload is None)
+            )
         ]
         wanted = set(outputs).union(*map(free_values, runs))
         for run in runs:
@@ -52,7 +54,9 @@ class HostFunction:
                 continue
             made = tuple(value for each in run for value in each.outputs if value in wanted)
             segment = Segment(tape.values, run, free_values(run), (), made)
-            self._stages.append(_Stage(code(tape._part_of[run[0]], segment), segment.inputs, made))
+            self._stages.append(
+                _Stage(code(tape.meta.part_of[run[0]], segment), segment.inputs, made)
+            )
 
     @property
     def key(self) -> tuple[str | None, ...]:

@@ -63,9 +63,9 @@ class Specialization:
         elif not result.leaves:
             raise CaptureError("outputs= returned no array.")
         if purpose.state is not None:
-            tape._changes.clear()
+            tape.meta.changes.clear()
         return Specialization(
-            tape, result, [v for v, at in tape._leaves.items() if split[at]], purpose
+            tape, result, [v for v, at in tape.meta.batch_leaves.items() if split[at]], purpose
         )
 
     def __init__(
@@ -84,8 +84,12 @@ class Specialization:
         self.result = result
         """The function's result, the loss first, with values of the tape for leaves."""
         self.result_shapes = [tape.values[value].shape for value in self.result.leaves]
-        self.values, self.leaves, self.names = tape.values, tape._leaves, tape._names
-        self.keys, self.weights = tape._keys, tape._weights
+        self.values, self.leaves, self.names = (
+            tape.values,
+            tape.meta.batch_leaves,
+            tape.meta.weight_names,
+        )
+        self.keys, self.weights = tape.meta.key_parts, tape.meta.weights
         places = InputSites(traced)
         self.metrics = {
             position: [(places.value(place), reduction) for place, reduction in sources]
@@ -93,10 +97,12 @@ class Specialization:
         }
         """For each result that the host computes: the reported values that it follows from."""
         self._functions: dict[tuple[int, ...], HostFunction] = {}
-        on_host = purpose.state or tape._changes
-        self.state = {value: name for value, name in tape._names.items() if name in on_host}
+        on_host = purpose.state or tape.meta.changes
+        self.state = {
+            value: name for value, name in tape.meta.weight_names.items() if name in on_host
+        }
         stateful = descendants(tape.operations, self.state)
-        self.reads_state = bool(tape._changes) and not stateful.isdisjoint(self.result.leaves)
+        self.reads_state = bool(tape.meta.changes) and not stateful.isdisjoint(self.result.leaves)
         """Whether each microbatch would need the state that the one before it left."""
         observed = self._plan_folds(set() if self.reads_state else stateful)
 
@@ -160,8 +166,8 @@ class Specialization:
         if (key := (value, *given)) not in self._functions:
             operations = self.traced.operations
             templates = {each.inputs[at] for each in operations for at in each.templates}
-            at_hand = {*given, *(templates - self.traced._known_early)}
-            if value not in self.traced._known_early:
+            at_hand = {*given, *(templates - self.traced.meta.known_early)}
+            if value not in self.traced.meta.known_early:
                 at_hand = set(given)
             self._functions[key] = HostFunction(
                 self.traced, ancestors(operations, [value], at_hand), [value], self._code
@@ -172,7 +178,7 @@ class Specialization:
             if each in given:
                 exact = given[each] if is_float(array) else given[each].double().round()
                 return exact.to(dtype_of(array))
-            if each in self.traced._known_early:
+            if each in self.traced.meta.known_early:
                 return others(each)
             return torch.zeros(array.shape, dtype=dtype_of(array))  # only its shape is used
 
@@ -201,12 +207,14 @@ class Specialization:
     def _plan_folds(self, stateful: set[int]) -> list[int]:
         """Splits the changes of state into the host's share, and the values that it needs."""
         tape = self._tape
-        self.changes = dict(tape._changes)
+        self.changes = dict(tape.meta.changes)
         self.folds: list[tuple[HostFunction, list[int]]] = []
         needed = ancestors(tape.operations, self.changes.values())
         folding = [operation for operation in needed if not stateful.isdisjoint(operation.inputs)]
-        for part in sorted({tape._part_of[operation] for operation in folding}):
-            operations = [operation for operation in folding if tape._part_of[operation] == part]
+        for part in sorted({tape.meta.part_of[operation] for operation in folding}):
+            operations = [
+                operation for operation in folding if tape.meta.part_of[operation] == part
+            ]
             made = {value for operation in operations for value in operation.outputs}
             outputs = [value for value in self.changes.values() if value in made]
             self.folds.append((self._on_host(operations, outputs), outputs))
@@ -231,7 +239,7 @@ def _copy(tape: Tape, value: int, after: Sequence[Operation]) -> int:
 def _trace(tape: Tape, parts: Sequence[NamedPart], batch: Tree) -> Tree:
     result: Tree | None = None
     for index, named in enumerate(parts):
-        tape._part, tape._prefix, start = index, named.prefix, len(tape.operations)
+        tape.meta.part, tape.meta.prefix, start = index, named.prefix, len(tape.operations)
         result = named.part.trace(tape, batch, result)
         if index + 1 < len(parts):
             _check_crossing(tape, result, named, parts[index + 1])
@@ -245,7 +253,7 @@ def _trace(tape: Tape, parts: Sequence[NamedPart], batch: Tree) -> Tree:
 def _check_crossing(tape: Tape, result: Tree, sender: NamedPart, receiver: NamedPart) -> None:
     if type(sender.part) is type(receiver.part):
         return
-    learned = descendants(tape.operations, tape._trained)
+    learned = descendants(tape.operations, tape.meta.trained)
     for name, value in zip(result.names, result.leaves, strict=True):
         if value in learned and tape.values[value].dtype.startswith("complex"):
             raise CaptureError(
@@ -258,7 +266,9 @@ def _check_crossing(tape: Tape, result: Tree, sender: NamedPart, receiver: Named
 
 def _without_weights(tape: Tape, result: Tree, operations: Sequence[Operation]) -> Tree:
     """Copies the results that are weights or views of them, which only their own part can hold."""
-    weights = (value for value, name in tape._names.items() if name not in tape._changes)
+    weights = (
+        value for value, name in tape.meta.weight_names.items() if name not in tape.meta.changes
+    )
     held = views_of(operations, weights)
     return result.holding(_copy(tape, v, operations) if v in held else v for v in result.leaves)
 
@@ -272,7 +282,7 @@ def _tag_part(tape: Tape, start: int, index: int) -> None:
     for position, operation in enumerate(tape.operations[start:], start):
         tags = {tag: int(value) + counts.get(tag, 0) for tag, value in operation.tags.items()}
         tape.operations[position] = replace(operation, tags=Tags({"PART": index, **tags}))
-        tape._part_of[tape.operations[position]] = index
+        tape.meta.part_of[tape.operations[position]] = index
 
 
 class _Placeholder(int):

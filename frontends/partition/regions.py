@@ -27,7 +27,7 @@ def cut(
     `state` are weights that come from the host like the batch. Values are renumbered in order of
     appearance, so that traces of one model at different shapes agree.
     """
-    weights = {value: name for value, name in tape._names.items() if value not in state}
+    weights = {value: name for value, name in tape.meta.weight_names.items() if value not in state}
     runs = _runs(tape, ancestors(tape.operations, reports), set(weights), reports)
     needs = [free_values(operations) for _, _, operations in runs]
     used_later = {value for values in needs for value in values} | set(reports)
@@ -70,7 +70,7 @@ def cut(
         )
         last = operations[-1]
         routed = isinstance(last.payload, Routed)
-        sharing = tape._sharing
+        sharing = tape.meta.sharding
         shared = sharing.phases.get(last.outputs[0]) in sharing.shared
         if any(sharing.sums.get(value) == "max" for value in gradient_outputs):
             raise StrategyError(
@@ -134,11 +134,11 @@ def _runs(
                 adopt(replace(maker, outputs=tuple(copies[v] for v in maker.outputs)), copies, into)
         into.append(replace(operation, inputs=tuple(copies.get(v, v) for v in operation.inputs)))
 
-    phases = tape._sharing.phases
+    phases = tape.meta.sharding.phases
 
     def key(each: Operation) -> tuple[int, Tags, object]:
         return (
-            tape._part_of[each],
+            tape.meta.part_of[each],
             each.tags,
             (isinstance(each.payload, Routed) and each, phases.get(each.outputs[0])),
         )
@@ -155,7 +155,7 @@ def _runs(
 
 def _gradient_flows(tape: Tape, runs: Sequence[Sequence[Operation]], loss: int) -> list[set[int]]:
     """For each run, the values to which its backward pass gives a gradient."""
-    varying = set(tape._trained)
+    varying = set(tape.meta.trained)
     for operation in (operation for run in runs for operation in run):
         if not varying.isdisjoint(operation.varied):
             varying.update(value for value in operation.outputs if is_float(tape.values[value]))

@@ -49,7 +49,7 @@ def choose(
         _account_for(trial.multiplied.difference(cuts), request, lessons, before)
     named = sorted({*(request.columns or ()), *(request.rows or ())})
     if missed := [
-        name for name in named if name not in cuts and is_matrix(tape._weights[name].array)
+        name for name in named if name not in cuts and is_matrix(tape.meta.weights[name].array)
     ]:
         raise StrategyError(
             f"{printing.some(missed)} cannot be cut as asked.\nA matrix in columns= multiplies whole "

@@ -43,8 +43,10 @@ class CutPropagation:
         self, tape: Tape, dividers: RulesByPart, ways: int, cuts: Mapping[str, Cut]
     ) -> None:
         self.tape, self._dividers, self.ways = tape, dividers, ways
-        self.cuts = {value: cuts[name] for value, name in tape._names.items() if name in cuts}
-        self.origins = {value: frozenset([tape._names[value]]) for value in self.cuts}
+        self.cuts = {
+            value: cuts[name] for value, name in tape.meta.weight_names.items() if name in cuts
+        }
+        self.origins = {value: frozenset([tape.meta.weight_names[value]]) for value in self.cuts}
         self.steps: list[ShardedOp | Operation] = []
         self.views: dict[int, Operation] = {}
         self.renamed: dict[int, int] = {}
@@ -69,14 +71,14 @@ class CutPropagation:
         values = self.tape.values
         if operation.payload is None:
             return Axes.elementwise([values[operation.inputs[0]]], values[operation.outputs[0]])
-        divider = self._dividers(self.tape._part_of[operation])
+        divider = self._dividers(self.tape.meta.part_of[operation])
         return divider.axes(operation, values) if divider else None
 
     def visit(self, operation: Operation) -> None:
-        tape, part = self.tape, self.tape._part_of[operation]
+        tape, part = self.tape, self.tape.meta.part_of[operation]
         if not self.renamed.keys().isdisjoint(operation.inputs):
             inputs = tuple(self.renamed.get(value, value) for value in operation.inputs)
-            tape._part_of[operation := replace(operation, inputs=inputs)] = part
+            tape.meta.part_of[operation := replace(operation, inputs=inputs)] = part
         if operation.rearranges:
             self.views[operation.outputs[0]] = operation
         axes = self.axes(operation)
@@ -162,8 +164,8 @@ class CutPropagation:
 
     def _spell_out(self, operation: Operation) -> None:
         tape = self.tape
-        tape._part, tape.operations = tape._part_of[operation], []
-        divider = self._dividers(tape._part)
+        tape.meta.part, tape.operations = tape.meta.part_of[operation], []
+        divider = self._dividers(tape.meta.part)
         assert divider
         results = divider.spell_out(operation, tape)
         for each in tape.operations:

@@ -109,7 +109,7 @@ class CutAttempt(CutPropagation):
         """The matrices that go into a matmul or a loop, as they are or not."""
         self._made_of = {
             value: {name} if is_matrix(tape.values[value]) else set[str]()
-            for value, name in tape._names.items()
+            for value, name in tape.meta.weight_names.items()
         }
         self._results: dict[int, str] = {}
         """The values that are products with a matrix, each with its name."""
@@ -128,15 +128,17 @@ class CutAttempt(CutPropagation):
 
     def may_reduce(self, operation: Operation, axes: Axes, weights: frozenset[str]) -> bool:
         cut = (self.behind(value)[0] for value in operation.inputs if value in self.cuts)
-        if axes.kind in ("product", "lookup") and any(value in self.tape._names for value in cut):
+        if axes.kind in ("product", "lookup") and any(
+            value in self.tape.meta.weight_names for value in cut
+        ):
             return True
         if axes.kind == "product" and any(self._matrix(value) for value in operation.inputs):
             return False  # it would work on a whole copy of that matrix
         return not self.finds or weights <= {self._lessons.head, *self._lessons.settled}
 
     def _matrix(self, value: int) -> str | None:
-        name = self.tape._names.get(self.behind(value)[0])
-        return name if name and is_matrix(self.tape._weights[name].array) else None
+        name = self.tape.meta.weight_names.get(self.behind(value)[0])
+        return name if name and is_matrix(self.tape.meta.weights[name].array) else None
 
     def before(self, operation: Operation, axes: Axes) -> None:
         if axes.kind not in ("product", "lookup"):
@@ -204,7 +206,7 @@ class CutAttempt(CutPropagation):
         return Cut(labels.index(free[0]), (sizes[free[0]],))
 
     def _is_weight(self, value: int) -> bool:
-        return self.behind(value)[0] in self.tape._names
+        return self.behind(value)[0] in self.tape.meta.weight_names
 
     def _cut(self, value: int, wanted: Cut, name: str) -> bool:
         """Cuts the weight so that its view `value` is cut as `wanted`."""

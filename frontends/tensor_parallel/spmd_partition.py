@@ -41,7 +41,7 @@ class SpmdPartition:
         self._vectors: dict[tuple[int, ...], int] = {}
         self._renamed: dict[int, int] = {}
         self._shared: set[Operation] = set()
-        self._sharing = tape._sharing = TapeSharding(cut=set(spreading.cuts))
+        self._sharing = tape.meta.sharding = TapeSharding(cut=set(spreading.cuts))
         for value, cut in spreading.cuts.items():
             tape.values[value] = cut.local(tape.values[value], cuts.ways)
         tape.operations = []
@@ -54,7 +54,7 @@ class SpmdPartition:
         self._number_phases()
 
     def _add(self, operation: Operation) -> None:
-        self.tape._part = self.tape._part_of[operation]
+        self.tape.meta.part = self.tape.meta.part_of[operation]
         self.tape.add(
             replace(operation, inputs=tuple(self._renamed.get(v, v) for v in operation.inputs))
         )
@@ -71,7 +71,7 @@ class SpmdPartition:
     def _entering(self, value: int, user: Operation) -> int:
         """Takes the views of a whole value again, so that all its users share one sum of its gradient."""
         source, views = self._spreading.behind(value)
-        parts = self.tape._part_of
+        parts = self.tape.meta.part_of
         if value in self._spreading.cuts or any(parts[view] != parts[user] for view in views):
             return self._renamed.get(value, value)
         value = self._renamed.get(source, source)
@@ -83,8 +83,8 @@ class SpmdPartition:
 
     def _add_share(self, step: ShardedOp) -> None:
         tape, operation, start = self.tape, step.operation, len(self.tape.operations)
-        tape._part = tape._part_of[operation]
-        divider = self._dividers(tape._part)
+        tape.meta.part = tape.meta.part_of[operation]
+        divider = self._dividers(tape.meta.part)
         inputs = [self._entering(v, operation) for v in operation.inputs]
         assert step.cut
         for position, cut in step.taken.items():
@@ -118,11 +118,14 @@ class SpmdPartition:
         if value not in self._sharing.sums:
             return value
         maker = next(each for each in self.tape.operations if value in each.outputs)
-        self.tape._part, copy = self.tape._part_of[maker], self.tape.value(self.tape.values[value])
+        self.tape.meta.part, copy = (
+            self.tape.meta.part_of[maker],
+            self.tape.value(self.tape.values[value]),
+        )
         self.tape.operations.insert(
             self.tape.operations.index(maker) + 1, made := Operation.copy(value, copy, maker.tags)
         )
-        self.tape._part_of[made] = self.tape._part
+        self.tape.meta.part_of[made] = self.tape.meta.part
         return copy
 
     def _number_phases(self) -> None:
@@ -132,7 +135,10 @@ class SpmdPartition:
         """
         tape, sharing = self.tape, self._sharing
         live = ancestors(tape.operations, self.reports)
-        learned, of_weights = descendants(live, tape._trained), views_of(live, tape._names)
+        learned, of_weights = (
+            descendants(live, tape.meta.trained),
+            views_of(live, tape.meta.weight_names),
+        )
         phase, shared = 0, None
         for operation in live:
             repeated = operation.random or not learned.isdisjoint(operation.outputs)

@@ -68,7 +68,7 @@ def convert(
     }
     for name, value in changes.items():
         tape.change(name, value)
-    check_no_cotangent_escapes(tape, [*values, *tape._changes.values()])
+    check_no_cotangent_escapes(tape, [*values, *tape.meta.changes.values()])
     trained = [name for name in weights if declared[name].trainable]
     operations, is_seeded = tape.operations[start:], bool(exported.seeded)
     keep(

@@ -28,7 +28,7 @@ def record_view(recorder: Recorder, op: Any, arguments: dict[str, Any], result: 
     """Export gives later readers the result of a view taken in place, so a new view does as well."""
     source: Traced = arguments["self"]
     reshapes = op not in (aten.as_strided.default, aten.detach_.default)
-    if reshapes and (name := recorder.tape._names.get(source.value)):
+    if reshapes and (name := recorder.tape.meta.weight_names.get(source.value)):
         recorder.refuse(
             f"The forward pass changes the shape or the strides of {name} in place",
             f"Call {op.overloadpacket.__name__.rstrip('_')}, which returns a new view.",

@@ -207,8 +207,8 @@ def _trial(recording: RecordedCall, batch: Tree, resizing: Resizing | None = Non
         return None
 
     def given(value: int) -> torch.Tensor:
-        if value in tape._leaves:
-            leaf: torch.Tensor = batch.leaves[tape._leaves[value]]
+        if value in tape.meta.batch_leaves:
+            leaf: torch.Tensor = batch.leaves[tape.meta.batch_leaves[value]]
             return leaf
         array = tape.values[value]
         shape = list(array.shape)
