@@ -178,7 +178,9 @@ def test_torch_optimizer_state_is_that_of_the_real_optimizer(make):
     optimizer = make(model.parameters())
     model(torch.ones(2, 32)).backward()
     optimizer.step()
-    upkeep = TorchPart(Block.forward, unborn, make(unborn.parameters()), {}, None).upkeep(False)
+    upkeep = TorchPart(Block.forward, unborn, make(unborn.parameters()), {}, None).optimizer_costs(
+        False
+    )
     for name, weight in model.named_parameters():
         assert upkeep[name].state == sum(each.nbytes for each in optimizer.state[weight].values())
 
@@ -186,7 +188,7 @@ def test_torch_optimizer_state_is_that_of_the_real_optimizer(make):
 def test_adam_needs_room_for_one_weight_on_a_cpu_and_for_all_on_a_gpu():
     model = nn.Linear(100, 100, bias=False)
     part = TorchPart(nn.Linear.forward, model, torch.optim.Adam(model.parameters()), {}, None)
-    cpu, gpu = (part.upkeep(on_gpu)["weight"] for on_gpu in (False, True))
+    cpu, gpu = (part.optimizer_costs(on_gpu)["weight"] for on_gpu in (False, True))
     assert (cpu.scratch, cpu.together, gpu.scratch, gpu.together) == (80_000, 0, 0, 40_000)
 
 
@@ -205,7 +207,7 @@ def test_optax_state_goes_to_the_weights_that_have_it():
 
 
 def test_a_frontend_need_not_tell_of_its_optimizer(monkeypatch):
-    monkeypatch.delattr(TorchPart, "upkeep")
+    monkeypatch.delattr(TorchPart, "optimizer_costs")
     plan = piper.compile(attention("operator"), piper.split(1))
     memory = piper.simulate(plan, Roofline(Cluster.a100())).memory[0]
     assert (memory.at_peak["optimizer"], memory.at_peak["weights"]) == (0, 3 * 4 * WIDTH**2)
