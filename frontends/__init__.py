@@ -3,14 +3,29 @@
 These names are what a frontend is written with. `docs/frontends.md` describes the protocol.
 """
 
-from piper.frontends.protocol import Code, Frontend, Kernels, Part, Reference, Segment, Trainer
+from piper.frontends import arrays as arrays
+from piper.frontends.experts import Routed
+from piper.frontends.protocol import (
+    Code,
+    Frontend,
+    HasOwnStream,
+    Kernels,
+    Part,
+    Reference,
+    Segment,
+    SupportsExperts,
+    SupportsModelArrays,
+    SupportsOptimizerCosts,
+    Trainer,
+)
 from piper.frontends.state.shard_spec import FlatShard, ShardMetadata
 from piper.frontends.state.state_dict import LocalParams, OptimizerState, StateDictAdapter
 from piper.frontends.tape import Operation, Tape
-from piper.frontends.util.arrays import array_of, as_tensor
+from piper.frontends.tensor_parallel.axes import Axes, ShardingRules, SupportsTensorParallel
+from piper.frontends.util.arrays import array_of, as_tensor, wait_for
 from piper.frontends.util.patterns import match_tags
 from piper.frontends.util.trees import Tree
-from piper.ir.regions import Array, Footprint, OpCounts, ParamPartition, Weight
+from piper.ir.regions import Array, Footprint, OpCounts, OptimizerCost, ParamPartition, Weight
 from piper.ir.tags import Numbering, Tags, recording
 
 # The names under which these were first released.
@@ -23,8 +38,11 @@ Plain = Reference
 Portion = ShardMetadata
 
 __all__ = [
-    "Array", "Code", "Division", "Effort", "FlatShard", "Footprint", "Frontend", "Holding", "Keeper",
-    "Kernels", "LocalParams", "Numbering", "OpCounts", "Operation", "OptimizerState", "ParamPartition",
-    "Part", "Piece", "Plain", "Portion", "Reference", "Segment", "ShardMetadata", "StateDictAdapter",
-    "Tags", "Tape", "Trainer", "Tree", "Weight", "array_of", "as_tensor", "match_tags", "recording",
+    "Array", "Axes", "Code", "Division", "Effort", "FlatShard", "Footprint", "Frontend",
+    "HasOwnStream", "Holding", "Keeper", "Kernels", "LocalParams", "Numbering", "OpCounts",
+    "Operation", "OptimizerCost", "OptimizerState", "ParamPartition", "Part", "Piece", "Plain",
+    "Portion", "Reference", "Routed", "Segment", "ShardMetadata", "ShardingRules",
+    "StateDictAdapter", "SupportsExperts", "SupportsModelArrays", "SupportsOptimizerCosts",
+    "SupportsTensorParallel", "Tags", "Tape", "Trainer", "Tree", "Weight", "array_of", "as_tensor",
+    "match_tags", "recording", "wait_for",
 ]  # fmt: skip

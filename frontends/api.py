@@ -1,11 +1,9 @@
 """`capture` and `compose`: from models to a graph."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, runtime_checkable
-
-import torch
+from typing import Any, Literal
 
 from piper.errors import CaptureError
 from piper.frontends.captured.batches import LossWeight
@@ -201,45 +199,28 @@ def compose(
                 "The parts are a dict from names to piper.part(...), in the order that they run, as "
                 "in {'encoder': piper.part(...), 'decoder': piper.part(...)}."
             )
-        _check_apart(parts)
         prefixed = {f"{name}.": each for name, each in parts.items()}
         captured = _faithful(prefixed, batch, options, compute_dtype)
         _check_arrays_apart(captured.parts)  # only a trace tells which arrays change
         return graph_for(captured)
 
 
-def _check_apart(parts: Mapping[str, _Unopened]) -> None:
-    owners: dict[int, str] = {}
-    for name, each in parts.items():
-        shareable = each.model.named_parameters() if isinstance(each.model, torch.nn.Module) else ()
-        for path, parameter in shareable:
-            if (owner := owners.setdefault(id(parameter), name)) != name:
-                raise _shared(owner, name, path)
-
-
-@runtime_checkable
-class _HoldsArrays(Protocol):
-    def originals(self) -> Iterable[tuple[str, Any, bool]]:
-        """Each of the user's own arrays: its path, itself, and whether a step changes it."""
-
-
 def _check_arrays_apart(parts: Sequence[NamedPart]) -> None:
-    owners: dict[int, dict[str, bool]] = {}
+    """Refuses an array that two parts hold, if a step changes it in either."""
+    holders_by_array: dict[int, dict[str, bool]] = {}
     for named in parts:
-        name, part = named.prefix.rstrip("."), named.part
-        for path, array, changes in part.originals() if isinstance(part, _HoldsArrays) else ():
-            holders = owners.setdefault(id(array), {})
-            for owner, changes_there in holders.items():
-                if owner != name and (changes or changes_there):
-                    raise _shared(owner, name, path, " If they only start equal, copy the array.")
+        name = named.prefix.rstrip(".")
+        for path, array, changes in named.model_arrays():
+            holders = holders_by_array.setdefault(id(array), {})
+            for holder, changes_there in holders.items():
+                if holder != name and (changes or changes_there):
+                    shared = f"the parameter {path}" if path else "an array"
+                    raise CaptureError(
+                        f"The parts {holder} and {name} share {shared}, and each would train a copy of "
+                        "its own.\nPut what shares weights in one part. If they only start equal, copy "
+                        "the array."
+                    )
             holders[name] = changes or holders.get(name, False)
-
-
-def _shared(first: str, second: str, path: str, hint: str = "") -> CaptureError:
-    return CaptureError(
-        f"The parts {first} and {second} share {f'the parameter {path}' if path else 'an array'}, "
-        f"and each would train a copy of its own.\nPut what shares weights in one part.{hint}"
-    )
 
 
 def _options(

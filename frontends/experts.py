@@ -1,26 +1,24 @@
 """`experts`: a mixture-of-experts layer that `shard` can spread over devices."""
 
-import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from piper.errors import CaptureError
 from piper.frontends.protocol import Code, Segment
+from piper.frontends.registry import frontend_for_experts
 from piper.frontends.tape import Operation, Tape, at
 from piper.frontends.util.arrays import as_tensor, dtype_of
 from piper.frontends.util.slicing import ancestors
-from piper.frontends.util.trees import Tree, Unpacked
+from piper.frontends.util.trees import Tree
 from piper.ir.expert_kernels import ExpertKernels
 from piper.ir.regions import Array
 
 LEAST_TILE = 16
 _TRIAL_ROWS = 64
 """The trial computes on the host, where a large batch's tile can take minutes."""
-_RESHAPES = ("alias", "contiguous", "copy", "reshape", "squeeze", "unsqueeze", "view")
 
 
 def experts(
@@ -43,7 +41,9 @@ def experts(
         chosen: Each token's experts, `[..., k]`.
         gates: What each of them counts for, `[..., k]`.
     """
-    tree = Tree.of(weights, _parameters)
+    kind: type = type(x)
+    frontend = frontend_for_experts(kind)
+    tree = Tree.of(weights, frontend.unpack)
     counts = {tuple(leaf.shape[:1]) for leaf in tree.leaves}
     if len(counts) != 1 or counts == {()}:
         shapes = ", ".join(str(list(leaf.shape)) for leaf in tree.leaves) or "none"
@@ -56,17 +56,13 @@ def experts(
             f"For tokens x of the shape {list(x.shape)}, chosen and gates both have the shape "
             f"{[*x.shape[:-1], 'k']}, not {list(chosen.shape)} and {list(gates.shape)}."
         )
-    framework = "pytorch" if hasattr(x, "requires_grad") else "jax"
-    layer = importlib.import_module(f"piper.frontends.{framework}.experts")
-    k, width = chosen.shape[-1], x.shape[-1]
-    answers = layer.answers(function, tree, x.reshape(-1, width), chosen.reshape(-1, k))
-    return (answers.reshape(*chosen.shape, -1) * gates[..., None]).sum(-2)
+    return frontend.apply_experts(function, tree, x, chosen, gates)
 
 
-def _parameters(node: Any) -> Unpacked | None:
-    if isinstance(node, nn.ParameterDict):
-        return dict(node.items()), lambda own: dict(zip(node.keys(), own, strict=True))
-    return (dict(enumerate(node)), list) if isinstance(node, nn.ParameterList) else None
+def weighted_answers(answers: Callable[[Any, Any], Any], x: Any, chosen: Any, gates: Any) -> Any:
+    """Each token's weighted sum. `answers(tokens, chosen)` maps matrices to a row for each choice."""
+    rows = answers(x.reshape(-1, x.shape[-1]), chosen.reshape(-1, chosen.shape[-1]))
+    return (rows.reshape(*chosen.shape, -1) * gates[..., None]).sum(-2)
 
 
 def check_answer(answer: Any, rows: int) -> None:
@@ -86,10 +82,14 @@ def not_given() -> CaptureError:
 
 @dataclass(frozen=True)
 class Routed:
-    """The payload of an operation (rows sorted by expert, how many each has, *weights) -> rows."""
+    """The payload of the operation that stands for a layer of experts. Piper makes its kernels.
+
+    The operation takes (the rows sorted by expert, how many each expert has, *the stacked weights), and
+    gives one answer for each row.
+    """
 
     trace: Callable[[Tape, Sequence[int]], int]
-    """Writes one expert to a tape, given the values of some rows and of its own weights."""
+    """Writes one expert to a tape, given the values (some rows, *its weights). Returns the answer."""
 
 
 def per_expert(
@@ -168,7 +168,7 @@ def _weight_behind(
     value: int, views: Sequence[Operation], segment: Segment, routed: Operation
 ) -> int:
     for view in reversed(views):
-        if value in view.outputs and view.name in _RESHAPES:
+        if value in view.outputs and view.role == "reshape":
             value = view.inputs[0]
     if value not in segment.weights:
         raise CaptureError(

@@ -4,9 +4,11 @@
 and sent to the workers, where they make `Kernels` and a `Trainer`. Wherever an array goes in, it is
 the frontend's own, a torch tensor, or another frontend's; wherever one comes out, it needs only to
 support DLPack.
+
+The protocols that are checked at run time are optional: a frontend that lacks one lacks only that feature.
 """
 
-from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -17,7 +19,7 @@ from piper.frontends.state.state_dict import LocalParams, StateDictAdapter
 from piper.frontends.tape import Operation, Tape
 from piper.frontends.util.patterns import Patterns
 from piper.frontends.util.trees import Tree, Unpacked
-from piper.ir.regions import Array, Footprint, ParamPartition
+from piper.ir.regions import Array, Footprint, OptimizerCost, ParamPartition
 
 Arrays = Sequence[Any]
 
@@ -213,6 +215,30 @@ class Rounding(Protocol):
         """A part with the same regions whose products do not."""
 
 
+@runtime_checkable
+class SupportsOptimizerCosts(Protocol):
+    """A `Part` whose optimizer is counted in predicted memory and time."""
+
+    def optimizer_costs(self, on_gpu: bool) -> Mapping[str, OptimizerCost]:
+        """What the optimizer needs for each weight that trains, by its name on the tape."""
+
+
+@runtime_checkable
+class SupportsModelArrays(Protocol):
+    """A `Part` that shows the user's own arrays, so that `compose` can refuse parts that share one."""
+
+    def model_arrays(self) -> Iterable[tuple[str, Any, bool]]:
+        """For each array: its path, the object itself, and whether a step may change it."""
+
+
+@runtime_checkable
+class HasOwnStream(Protocol):
+    """A `Part` whose kernels may run on another GPU stream than torch's current one."""
+
+    has_own_stream: bool
+    """If True, `launch` warns that a stream's priority and SMs do not reach this part's kernels."""
+
+
 class Frontend(Protocol):
     """What an entry point in the group `piper.frontends` names: an object or a module."""
 
@@ -230,3 +256,22 @@ class Frontend(Protocol):
 
     def keep(self, model: Any, optimizer: Any) -> StateDictAdapter:
         """For `load_checkpoint`, which has no loss function. `optimizer` may be None."""
+
+
+@runtime_checkable
+class SupportsExperts(Protocol):
+    """A `Frontend` that serves `piper.experts` for its framework's arrays."""
+
+    def owns_array_type(self, kind: type) -> bool:
+        """Whether tokens of this type are its framework's, inside a trace or outside."""
+
+    def unpack(self, node: Any) -> Unpacked | None:
+        """Opens a container of weights that is no mapping, sequence or dataclass. None for any other."""
+
+    def apply_experts(
+        self, function: Callable[[Any, Any], Any], weights: Tree, x: Any, chosen: Any, gates: Any
+    ) -> Any:
+        """The result of `piper.experts`, which has checked the shapes.
+
+        While a model is traced, it records one operation with a `Routed` payload, under the tag EP.
+        """

@@ -3,12 +3,14 @@
 import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from piper.ir.regions import Array, Weight
 from piper.ir.tags import Tags
 
 KEY = Array((2,), "uint32", 4)
+
+Role = Literal["reshape", "choice", "loop", "attention", "dispatch", "combine"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +51,17 @@ class Operation:
     """If it wraps a function: that function's steps, from the same inputs to the same outputs."""
     rowwise: bool = False
     """It treats each of the batch's rows on its own."""
+    role: Role | None = None
+    """What kind of operation it is, where Piper treats that kind specially.
+
+    - "reshape" keeps the elements of its one input, in their order and type.
+    - "choice" ranks elements, as argmax, sort and top-k do in a router.
+    - "loop" runs a body that the tape does not show.
+    - "attention" is a fused attention.
+    - "dispatch" takes (tokens `[n, width]`, chosen experts `[n, k]`), and gives the `n * k` rows sorted by
+      expert. Only a `Routed` operation may read those.
+    - "combine" takes (that operation's result, chosen experts, gates), and gives each token's weighted sum.
+    """
 
     @property
     def read(self) -> list[int]:

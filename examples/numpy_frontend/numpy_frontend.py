@@ -20,35 +20,67 @@ class Weights(dict):
     """Float64 matrices by name."""
 
 
-# Each operation: its function, and its inputs' gradients given (cotangent, output, inputs).
-RULES = {
-    "dense": (
-        lambda x, w: np.tanh(x @ w),
-        lambda g, y, x, w: ((g * (1 - y * y)) @ w.T, x.T @ (g * (1 - y * y))),
-    ),
-    "squared_error": (
-        lambda x, y: np.mean((x - y) ** 2),
-        lambda g, _, x, y: (g * 2 * (x - y) / x.size, g * 2 * (y - x) / x.size),
-    ),
-}
+class Dense:
+    """An operation's payload: its function, and its inputs' gradients given the cotangent `g`."""
+
+    @staticmethod
+    def forward(x, w):
+        return np.tanh(x @ w)
+
+    @staticmethod
+    def backward(g, output, x, w):
+        g = g * (1 - output**2)
+        return g @ w.T, x.T @ g
+
+
+class SquaredError:
+    @staticmethod
+    def forward(x, y):
+        return np.mean((x - y) ** 2)
+
+    @staticmethod
+    def backward(g, output, x, y):
+        return g * 2 * (x - y) / x.size, g * 2 * (y - x) / x.size
+
+
+class Tracer:
+    """Writes operations to a tape, with the tags of the `piper.annotate` blocks around them."""
+
+    def __init__(self, tape):
+        self.tape, self.numbering = tape, frontends.Numbering()
+
+    @contextmanager
+    def scope(self, tag):
+        self.numbering.enter(tag)
+        yield
+        self.numbering.leave()
+
+    def symbols(self, values):
+        return [Symbol(self, value, self.tape.values[value].shape) for value in values]
+
+    def record(self, name, payload, operands, shape, dtype="float64", **hints):
+        value = self.tape.value(Array(shape, dtype, 8))
+        inputs = tuple(operand.value for operand in operands)
+        self.tape.add(Operation(name, inputs, (value,), payload, self.numbering.tags, **hints))
+        return Symbol(self, value, shape)
 
 
 @dataclass
 class Symbol:
     """A value of the tape. `shape` and `dtype` make Piper take it for an array."""
 
-    record: object
+    tracer: Tracer
     value: int
     shape: tuple
     dtype = "float64"
 
 
 def dense(x, w):
-    return x.record("dense", (x, w), (x.shape[0], w.shape[1]))
+    return x.tracer.record("dense", Dense, (x, w), (x.shape[0], w.shape[1]), rowwise=True)
 
 
 def squared_error(x, y):
-    return x.record("squared_error", (x, y), ())
+    return x.tracer.record("squared_error", SquaredError, (x, y), (), averages=True)
 
 
 def _numpy(array):
@@ -74,18 +106,19 @@ class Code:
         s = self.segment
         values = dict(zip((*s.inputs, *s.weights), map(_numpy, (*inputs, *weights)), strict=True))
         for op in s.operations:
-            values[op.outputs[0]] = np.asarray(RULES[op.payload][0](*map(values.get, op.inputs)))
+            values[op.outputs[0]] = np.asarray(op.payload.forward(*map(values.get, op.inputs)))
         return [values[value] for value in s.outputs], values
 
     def backward_inputs(self, values, cotangents, weights):
         s = self.segment
-        found = dict(zip(s.gradient_outputs, map(_numpy, cotangents), strict=True))
+        grads = dict(zip(s.gradient_outputs, map(_numpy, cotangents), strict=True))
         for op in reversed(s.operations):
-            arguments = map(values.get, (*op.outputs, *op.inputs))
-            gradients = RULES[op.payload][1](found[op.outputs[0]], *arguments)
-            for value, gradient in zip(op.inputs, gradients, strict=True):
-                found[value] = found.get(value, 0) + gradient
-        return [found[v] for v in s.gradient_inputs], [found[v] for v in s.gradient_weights]
+            if op.differentiable and op.outputs[0] in grads:
+                arguments = map(values.get, (*op.outputs, *op.inputs))
+                terms = op.payload.backward(grads[op.outputs[0]], *arguments)
+                for value, term in zip(op.inputs, terms, strict=True):
+                    grads[value] = grads.get(value, 0) + term
+        return [grads[v] for v in s.gradient_inputs], [grads[v] for v in s.gradient_weights]
 
     def backward_weights(self, rest, gradients):
         pairs = zip(map(_numpy, gradients), rest, strict=True)
@@ -148,37 +181,20 @@ class Part:
     clip_epsilon = 0.0
 
     def trace(self, tape, batch, carried):
-        numbering = frontends.Numbering()
-
-        @contextmanager
-        def scope(tag):
-            numbering.enter(tag)
-            yield
-            numbering.leave()
-
-        def record(name, operands, shape):
-            value = tape.value(Array(shape, "float64", 8))
-            inputs = tuple(operand.value for operand in operands)
-            hints = {"averages": True} if name == "squared_error" else {"rowwise": True}
-            tape.add(Operation(name, inputs, (value,), name, numbering.tags, **hints))
-            return Symbol(record, value, shape)
-
-        def symbols(values):
-            return [Symbol(record, value, tape.values[value].shape) for value in values]
-
+        tracer = Tracer(tape)
         weights = [
             tape.weight(n, Weight(Array(w.shape, "float64", 8), True))
             for n, w in self.model.items()
         ]
         leaves = [
-            tape.batch(at, Array(tuple(x.shape), "float64", 8)) for at, x in enumerate(batch.leaves)
+            tape.batch(i, Array(tuple(x.shape), "float64", 8)) for i, x in enumerate(batch.leaves)
         ]
         arguments = [
-            dict(zip(self.model, symbols(weights), strict=True)),
-            batch.build(symbols(leaves)),
+            dict(zip(self.model, tracer.symbols(weights), strict=True)),
+            batch.build(tracer.symbols(leaves)),
         ]
-        arguments += [carried.build(symbols(carried.leaves))] if carried else []
-        with frontends.recording(scope):
+        arguments += [carried.build(tracer.symbols(carried.leaves))] if carried else []
+        with frontends.recording(tracer.scope):
             result = Tree.of(self.function(*arguments))
         return result.holding(symbol.value for symbol in result.leaves)
 
@@ -213,7 +229,7 @@ class Part:
         raise piper.PiperError("This framework computes in float64 only.")
 
     def evaluating(self, function):
-        return Part(function or self.function, self.model, self.rate)
+        return type(self)(function or self.function, self.model, self.rate)
 
     def plain(self):
         raise piper.PiperError(
@@ -222,7 +238,7 @@ class Part:
 
 
 def accepts(model, optimizer):
-    return isinstance(model, Weights)
+    return type(model) is Weights
 
 
 def open(function, model, optimizer, tags, trainable):

@@ -33,6 +33,10 @@ class Map:
     """What it does along an axis with no label, for a message."""
     normalises: Labels = ()
     """The labels over which it takes statistics that it then applies, as softmax does."""
+    is_batch_norm: bool = False
+    """Those statistics are BatchNorm's, which is expected to see one microbatch."""
+    is_addition: bool = False
+    """It is `a + b`, with which a loop over the rows adds up its results."""
     draws: bool = False
     """It makes random numbers or keys from a key among its inputs."""
     on_integers: Callable[..., Any] | None = None

@@ -126,7 +126,13 @@ class CapturedModel:
     def cut(
         self, ways: int, among: Collection[str], columns: object, rows: object, origin: str
     ) -> "CapturedModel":
+        """The same model under tensor parallelism, with more of the weights `among` these cut."""
         names = [name for name in self.weights if name in among]
+        if names and not any(self.divider(self.weights[name].part) for name in names):
+            raise StrategyError(
+                f"The frontend of {printing.some(names)} has no tensor parallelism, as its Part has no "
+                "sharding_rules.\nLeave shard_tensor out, or select other work."
+            )
         named = [
             _matching(patterns, names, what)
             for what, patterns in (("columns", columns), ("rows", rows))
@@ -137,7 +143,7 @@ class CapturedModel:
         return self._under(replace(before, weights=weights))
 
     def divider(self, part: int) -> ShardingRules | None:
-        return getattr(self.parts[part].part, "divider", None)
+        return self.parts[part].sharding_rules
 
     def _under(self, cuts: Cuts) -> "CapturedModel":
         model = copy.copy(self._uncut)
@@ -155,8 +161,7 @@ class CapturedModel:
         return {
             named.prefix + name: each
             for named in self.parts
-            if hasattr(named.part, "upkeep")
-            for name, each in named.part.upkeep(on_gpu).items()
+            for name, each in named.optimizer_costs(on_gpu).items()
         }
 
     def division_of(self, part: int, division: ParamPartition) -> ParamPartition:

@@ -1,7 +1,7 @@
 """A model traced for one shape of microbatch, with what the host computes before and after it."""
 
 import copy
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
@@ -14,16 +14,23 @@ from piper.frontends.batch_axis.counts import with_counts_fed
 from piper.frontends.batch_axis.reductions import NO_POOLING, InputSites, Pooling
 from piper.frontends.captured.host import HostFunction
 from piper.frontends.partition.regions import cut, views_of
-from piper.frontends.protocol import Code, Part, Segment
+from piper.frontends.protocol import (
+    Code,
+    HasOwnStream,
+    Part,
+    Segment,
+    SupportsModelArrays,
+    SupportsOptimizerCosts,
+)
 from piper.frontends.tape import Operation, Tape, descendants, free_values
 from piper.frontends.tensor_parallel.auto_plan import choose
-from piper.frontends.tensor_parallel.axes import RulesByPart
+from piper.frontends.tensor_parallel.axes import RulesByPart, ShardingRules, SupportsTensorParallel
 from piper.frontends.tensor_parallel.search import CutRequest
 from piper.frontends.tensor_parallel.spmd_partition import SpmdPartition
 from piper.frontends.util.arrays import dtype_of, is_float
 from piper.frontends.util.slicing import ancestors
 from piper.frontends.util.trees import Tree
-from piper.ir.regions import RegionGraph
+from piper.ir.regions import OptimizerCost, RegionGraph
 from piper.ir.sharding import Cut, Cuts
 from piper.ir.tags import Tags
 
@@ -32,10 +39,27 @@ _serial = count()
 
 @dataclass(frozen=True)
 class NamedPart:
-    """`prefix` goes before the names of its weights; it is empty unless the model is composed."""
+    """One part of a model, with defaults for the optional members that its frontend lacks."""
 
     prefix: str
+    """Goes before the names of its weights. It is empty unless the model is composed."""
     part: Part
+
+    @property
+    def sharding_rules(self) -> ShardingRules | None:
+        return self.part.sharding_rules if isinstance(self.part, SupportsTensorParallel) else None
+
+    @property
+    def has_own_stream(self) -> bool:
+        return isinstance(self.part, HasOwnStream) and self.part.has_own_stream
+
+    def optimizer_costs(self, on_gpu: bool) -> Mapping[str, OptimizerCost]:
+        if isinstance(self.part, SupportsOptimizerCosts):
+            return self.part.optimizer_costs(on_gpu)
+        return {}
+
+    def model_arrays(self) -> Iterable[tuple[str, Any, bool]]:
+        return self.part.model_arrays() if isinstance(self.part, SupportsModelArrays) else ()
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class SplitChecker:
     def __init__(self, model: "CapturedModel", summed: Sequence[bool], trains: bool) -> None:
         self._model, self._summed, self._trains = model, summed, trains
         self.verdicts: dict[int, Verdict] = {}
+        self._parts = [named.part for named in model.parts]
         self._judged_rows: set[int] = set()
 
     def verdict(self, pieces: int) -> Verdict:
@@ -61,7 +62,7 @@ class SplitChecker:
 
     @functools.cached_property
     def _whole(self) -> RowProgram:
-        return program_of(self._model.whole_variant.traced, self._model.divider)
+        return program_of(self._model.whole_variant.traced, self._parts)
 
     def _judge(self, piece: Specialization, rows: int, pieces: int) -> Verdict:
         model, whole, given = (
@@ -82,7 +83,7 @@ class SplitChecker:
             pieces,
         )
         twins = PairedTraces(
-            self._whole, program_of(piece.traced, model.divider), model.example.rows, rows
+            self._whole, program_of(piece.traced, self._parts), model.example.rows, rows
         )
         verdict = judge(twins, question)
         self._judged_rows.add(rows)

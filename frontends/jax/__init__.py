@@ -1,15 +1,17 @@
 """The JAX frontend: a jaxpr gives the forward pass, and XLA runs the kernels."""
 
+import functools
 import importlib.util
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from piper.errors import CaptureError
+from piper.frontends.experts import weighted_answers
 from piper.frontends.protocol import Part
 from piper.frontends.state.state_dict import StateDictAdapter
 from piper.frontends.util.patterns import Patterns
-from piper.frontends.util.trees import Tree
+from piper.frontends.util.trees import Tree, Unpacked
 
 _LIBRARIES = ("jax", "jaxlib", "optax", "flax", "equinox")
 
@@ -47,3 +49,21 @@ def keep(model: Any, optimizer: Any) -> StateDictAdapter:
     from piper.frontends.jax.state.state_dict import JaxStateDict
 
     return JaxStateDict(model, optimizer)
+
+
+def owns_array_type(kind: type) -> bool:
+    """NumPy's arrays count too, as they do for `jax.numpy`."""
+    return any(base.__module__.split(".")[0] in (*_LIBRARIES, "numpy") for base in kind.__mro__)
+
+
+def unpack(node: Any) -> Unpacked | None:
+    return None
+
+
+def apply_experts(
+    function: Callable[[Any, Any], Any], weights: Tree, x: Any, chosen: Any, gates: Any
+) -> Any:
+    require_extra()
+    from piper.frontends.jax.experts import answers
+
+    return weighted_answers(functools.partial(answers, function, weights), x, chosen, gates)

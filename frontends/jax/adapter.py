@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from piper.errors import CaptureError, PiperError
+from piper.frontends.batch_axis.steps import RowProgram
 from piper.frontends.jax import caches, internals
 from piper.frontends.jax.capture import mutation
 from piper.frontends.jax.capture.flat import flatten
@@ -30,12 +31,13 @@ from piper.frontends.jax.optim.optimizer_cost import optimizer_costs
 from piper.frontends.jax.optim.optimizers import check_optimizer
 from piper.frontends.jax.optim.trainer import JaxTrainer
 from piper.frontends.jax.reference import JaxReference
+from piper.frontends.jax.sharding import batch_axis
 from piper.frontends.jax.sharding.tensor_parallel import JaxShardingRules
 from piper.frontends.jax.state import watching
 from piper.frontends.jax.state.state_dict import JaxStateDict
 from piper.frontends.protocol import MakeTrainer, Segment
 from piper.frontends.state.state_dict import LocalParams
-from piper.frontends.tape import KEY, Tape
+from piper.frontends.tape import KEY, Operation, Tape
 from piper.frontends.util import arrays as host
 from piper.frontends.util.patterns import Patterns
 from piper.frontends.util.slicing import ancestors
@@ -78,7 +80,7 @@ class JaxPart:
         self.function, self.transformation, self.tags = function, optimizer, tags
         self.keeper = keeper = JaxStateDict(model, optimizer)
         self.leaves, self.likes, self.x64 = keeper.leaves, keeper.likes, keeper.x64
-        self.divider = JaxShardingRules(self.x64)
+        self.sharding_rules = JaxShardingRules(self.x64)
         self.trains, self.precision = True, internals.matmul_precision()
         self.compute_dtype: str | None = None
         self.trained = trained_names(self.leaves, trainable)
@@ -218,6 +220,10 @@ class JaxPart:
     def code(self, segment: Segment) -> JaxCode:
         return JaxCode.of(segment, self.x64)
 
+    def describe_rows(self, operation: Operation, program: RowProgram) -> None:
+        with jax.enable_x64(self.x64):
+            batch_axis.describe(operation, program)
+
     def whole(self, arrays: Mapping[str, torch.Tensor], names: Sequence[str]) -> dict[str, Any]:
         """The leaves with these names. One that `arrays` lacks is zero."""
         return {
@@ -229,7 +235,7 @@ class JaxPart:
     def _zeros(self, name: str) -> Any:
         return jnp.zeros(self.likes[name].shape, self.likes[name].dtype)
 
-    def originals(self) -> list[tuple[str, Any, bool]]:
+    def model_arrays(self) -> list[tuple[str, Any, bool]]:
         return [
             (name, leaf, name in self.trained or name in self._changed)
             for name, leaf in self.leaves.arrays().items()
@@ -246,7 +252,7 @@ class JaxPart:
         )
 
     @_as_captured
-    def upkeep(self, on_gpu: bool) -> dict[str, OptimizerCost]:
+    def optimizer_costs(self, on_gpu: bool) -> dict[str, OptimizerCost]:
         return optimizer_costs(self.keeper.optimizer) if self.keeper.optimizer else {}
 
     @_as_captured

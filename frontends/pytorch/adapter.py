@@ -23,6 +23,7 @@ from piper.frontends.pytorch.optim.optimizers import OptimizerSpec, check_optimi
 from piper.frontends.pytorch.optim.separability import check_elementwise, check_separable
 from piper.frontends.pytorch.optim.trainer import TorchTrainer
 from piper.frontends.pytorch.reference import TorchReference
+from piper.frontends.pytorch.sharding import batch_axis
 from piper.frontends.pytorch.sharding.tensor_parallel import TorchShardingRules
 from piper.frontends.pytorch.state.state_dict import TorchStateDict
 from piper.frontends.pytorch.state.tensors import as_if_on_cpu
@@ -42,7 +43,8 @@ SHAPES_BETWEEN_CLEARINGS = 16
 
 class TorchPart:
     clip_epsilon = 1e-6
-    divider = TorchShardingRules()
+    sharding_rules = TorchShardingRules()
+    describe_rows = staticmethod(batch_axis.describe)
 
     def __init__(
         self,
@@ -154,8 +156,11 @@ class TorchPart:
         check_elementwise(self.optimizer, self.parameter_names, division.ways)
         return 0
 
-    def upkeep(self, on_gpu: bool) -> dict[str, OptimizerCost]:
+    def optimizer_costs(self, on_gpu: bool) -> dict[str, OptimizerCost]:
         return optimizer_costs(self.optimizer, self.parameter_names, self.weights, on_gpu)
+
+    def model_arrays(self) -> list[tuple[str, Any, bool]]:
+        return [(name, parameter, True) for name, parameter in self.model.named_parameters()]
 
     def trainer(self, holding: LocalParams) -> MakeTrainer:
         pieces = {name: piece for name, piece in holding.pieces.items() if piece.elements}

@@ -66,7 +66,7 @@ def _account_for(left: set[str], request: CutRequest, lessons: SearchState, befo
     """No matrix stays whole unnoticed, unless it is a router's, an adapter's or the like."""
     for name, blocked in lessons.left_whole.items():
         if name in left and name in lessons.of_blocks - lessons.narrow:
-            heads = f"\nIt takes {before.ways} heads or more." * ("attention" in blocked.problem)
+            heads = f"\nIt takes {before.ways} heads or more." if blocked.in_attention else ""
             raise refusal(
                 blocked,
                 f".{heads}\nName the weights to cut with columns= and rows=, or select less.",

@@ -3,9 +3,8 @@
 import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Literal, Protocol, runtime_checkable
 
-from piper.frontends.batch_axis.steps import RowProgram
 from piper.frontends.tape import Operation, Tape
 from piper.ir.regions import Array
 from piper.ir.sharding import Cut
@@ -16,7 +15,11 @@ Labels = tuple[Hashable, ...]
 
 @dataclass(frozen=True)
 class Axes:
-    """A cut passes from an input's axis to the outputs' axes of the same label."""
+    """An operation's sharding rule, with a label for each axis as in einsum.
+
+    A cut passes from an input's axis to the outputs' axes of the same label. A matmul is
+    `Axes([("i", "k"), ("k", "j")], [("i", "j")], "sum", "product")`.
+    """
 
     inputs: Sequence[Labels | None]
     """None for an input whose elements and shape do not matter."""
@@ -32,6 +35,7 @@ class Axes:
 
     @staticmethod
     def elementwise(inputs: Sequence[Array], output: Array) -> "Axes":
+        """The rule of an operation whose inputs broadcast against one another."""
         return Axes([trailing(array, len(output.shape)) for array in inputs], [trailing(output)])
 
 
@@ -42,16 +46,16 @@ def trailing(array: Array, rank: int | None = None) -> tuple[int, ...]:
 
 
 class ShardingRules(Protocol):
-    """`Part.divider`. A frontend that has none has no tensor parallelism."""
+    """How a frontend's operations are cut for tensor parallelism, and rewritten for one device."""
 
     def axes(self, operation: Operation, values: Sequence[Array]) -> Axes | None:
-        """None if no cut can pass through it."""
-
-    def describe(self, operation: Operation, program: RowProgram) -> None:
-        """Adds the steps by which the batch's axis is followed through it."""
+        """The operation's rule, or None if no cut can pass through it. `values` are the tape's."""
 
     def spell_out(self, operation: Operation, tape: Tape) -> Sequence[int]:
-        """Adds simpler operations that compute the same, and returns their results."""
+        """Adds simpler operations that compute the same, and returns their results.
+
+        It is called only for a wrapper, and for a cut along a label in `Axes.spelled_out`.
+        """
 
     def localise(
         self, operation: Operation, tape: Tape, ways: int, label: Hashable, held: Callable[[], int]
@@ -63,11 +67,19 @@ class ShardingRules(Protocol):
         """
 
     def take(self, like: Operation, tape: Tape, value: int, axis: int, indices: int) -> int:
-        """Adds a selection of `indices` along an axis of `value`."""
+        """Adds and returns a selection of `indices` along an axis of `value`, tagged as `like`."""
+
+
+@runtime_checkable
+class SupportsTensorParallel(Protocol):
+    """A `Part` whose weights `shard_tensor` can cut."""
+
+    @property
+    def sharding_rules(self) -> ShardingRules: ...
 
 
 RulesByPart = Callable[[int], ShardingRules | None]
-"""By part."""
+"""Gives the rules of the part with this number, if it has any."""
 
 
 def reshaped(cut: Cut, old: Sequence[int], new: Sequence[int]) -> Cut | None:

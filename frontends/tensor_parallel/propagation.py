@@ -8,8 +8,6 @@ from piper.frontends.tape import Operation, Tape, at
 from piper.frontends.tensor_parallel.axes import Axes, RulesByPart, reshaped
 from piper.ir.sharding import Cut
 
-_CHOICES = ("argmax", "argsort", "sort", "top_k", "topk")
-
 
 @dataclass
 class Blocked(Exception):
@@ -21,6 +19,7 @@ class Blocked(Exception):
     """If cutting the weights in sections would help: where those begin, as shares of the axis."""
     reduces: bool = False
     """Whether it would have ended in a sum or a choice over the cut axis, as a router's does."""
+    in_attention: bool = False
 
 
 @dataclass(frozen=True)
@@ -96,7 +95,8 @@ class CutPropagation:
 
         weights = frozenset().union(*(self.origins[operation.inputs[each]] for each in cut))
         blocked = Blocked(weights, f"cannot pass through {operation.name}{at(operation)}")
-        blocked.reduces = operation.name in _CHOICES
+        blocked.reduces = operation.role == "choice"
+        blocked.in_attention = operation.role == "attention"
         if axes is None:
             raise blocked
         first = self.cuts[operation.inputs[cut[0]]]

@@ -117,9 +117,9 @@ class CutAttempt(CutPropagation):
     def visit(self, operation: Operation) -> None:
         axes, known = self.axes(operation), [self._made_of.get(v) for v in operation.inputs]
         matrices = set[str]().union(*filter(None, known))
-        if operation.inputs and None not in known and operation.name != "scan":
+        if operation.inputs and None not in known and operation.role != "loop":
             self._made_of.update(dict.fromkeys(operation.outputs, matrices))
-        elif (axes and axes.kind == "product") or operation.name in ("scan", "while"):
+        elif (axes and axes.kind == "product") or operation.role == "loop":
             self.multiplied |= matrices
         super().visit(operation)
         for value in operation.outputs:
@@ -127,10 +127,8 @@ class CutAttempt(CutPropagation):
                 self._results[self.renamed[value]] = self._results[value]
 
     def may_reduce(self, operation: Operation, axes: Axes, weights: frozenset[str]) -> bool:
-        cut = (self.behind(value)[0] for value in operation.inputs if value in self.cuts)
-        if axes.kind in ("product", "lookup") and any(
-            value in self.tape.meta.weight_names for value in cut
-        ):
+        cut = (value for value in operation.inputs if value in self.cuts)
+        if axes.kind in ("product", "lookup") and any(map(self._is_weight, cut)):
             return True
         if axes.kind == "product" and any(self._matrix(value) for value in operation.inputs):
             return False  # it would work on a whole copy of that matrix

@@ -81,7 +81,7 @@ def _on_rows(visit: Visit, rule: Map) -> list[Kind]:
         sort = next((kind.order for kind in held if kind.order), None)
         return visit.mixes("sorts", sort) if sort else visit.mixes("regroups")
     if label in rule.normalises:
-        cause = Cause.BATCH_NORM if "batch_norm" in visit.step.name else Cause.STATISTIC
+        cause = Cause.BATCH_NORM if rule.is_batch_norm else Cause.STATISTIC
         visit.note(cause, "normalises over the batch's rows, with {}")
     rows = replace(first, growth=growth, zero=_gives_zero(kinds, rule))
     return [

@@ -27,7 +27,7 @@ def follow_map(visit: Visit, rule: Map, label: Hashable, growth: float) -> list[
         kind.span == first.span and (kind.axis is None) == (first.axis is None)
         for kind in cuts.values()
     )
-    if label is None and visit.step.name.startswith("add") and all(map(is_zero, others)):
+    if label is None and rule.is_addition and all(map(is_zero, others)):
         addends = tuple(each for at, kind in cuts.items() for each in _addends(visit, at, kind))
         span = first.span if is_together else None
         return visit.all(_completed(visit, replace(first, span=span, addends=addends)))

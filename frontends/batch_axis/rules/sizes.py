@@ -196,4 +196,5 @@ def _with_hints(visit: Visit, labels: Map, hints: Any) -> Map:
         return replace(labels, powers=tuple(1 if at in hints.scales else -1 for at in range(count)))
     if hints.gain is None and not hints.rearranges:
         return labels
-    return replace(labels, reduces="mean", added=tuple(range(count)))
+    is_addition = hints.gain == count and count > 1
+    return replace(labels, reduces="mean", added=tuple(range(count)), is_addition=is_addition)

@@ -10,11 +10,17 @@ from piper.frontends.jax import internals
 from piper.frontends.jax.capture.flat import flatten
 from piper.frontends.jax.jaxpr.autocast import narrowed
 from piper.frontends.jax.jaxpr.equations import Equation, Var, array_of, line_of
-from piper.frontends.tape import Operation, Tape
+from piper.frontends.tape import Operation, Role, Tape
 
 _REARRANGING = (
     "broadcast_in_dim", "convert_element_type", "copy", "reshape", "slice", "squeeze", "transpose",
 )  # fmt: skip
+_ROLES: dict[str, Role] = {
+    **dict.fromkeys(("copy", "reshape", "squeeze"), "reshape"),
+    **dict.fromkeys(("argmax", "sort", "top_k"), "choice"),
+    **dict.fromkeys(("scan", "while"), "loop"),
+    "dot_product_attention_fwd_wrapper": "attention",
+}
 
 
 def record(tape: Tape, equations: Iterable[Equation], values: dict[Var, int]) -> None:
@@ -34,6 +40,7 @@ def _operation(tape: Tape, equation: Equation, values: dict[Var, int]) -> Operat
         line_of(equation.site),
         differentiable=equation.name != "stop_gradient",
         rearranges=equation.name in _REARRANGING and len(equation.variables) == 1,
+        role=_ROLES.get(equation.name),
     )
 
 

@@ -84,6 +84,7 @@ def _traits(equation: Equation) -> dict[str, Any]:
     rounds = after == np.bool_ or (is_integer and jnp.issubdtype(before, jnp.inexact))
     if name in _LINEAR or (name == "convert_element_type" and not rounds):
         traits["added"] = tuple(range(count))
+        traits["is_addition"] = name in ("add", "add_any")
     if name == "select_n":
         traits["added"] = tuple(range(1, count))
     if name in _POWERS and not (name == "div" and is_integer):

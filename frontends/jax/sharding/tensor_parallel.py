@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from piper.frontends.batch_axis.steps import RowProgram
 from piper.frontends.jax import internals
 from piper.frontends.jax.capture.forward import Checkpoint
 from piper.frontends.jax.capture.operations import record
@@ -22,7 +21,6 @@ from piper.frontends.jax.jaxpr.equations import (
     struct_of,
 )
 from piper.frontends.jax.jaxpr.unstacking import ELEMENTWISE
-from piper.frontends.jax.sharding.batch_axis import describe
 from piper.frontends.tape import Operation, Tape
 from piper.frontends.tensor_parallel.axes import Axes, Labels, trailing
 from piper.ir.regions import Array
@@ -49,10 +47,6 @@ def _opens(equation: Equation) -> bool:
 class JaxShardingRules:
     def __init__(self, x64: bool) -> None:
         self._x64 = x64
-
-    def describe(self, operation: Operation, program: RowProgram) -> None:
-        with jax.enable_x64(self._x64):
-            describe(operation, program)
 
     def axes(self, operation: Operation, values: Sequence[Array]) -> Axes | None:
         equation = operation.payload

@@ -16,6 +16,11 @@ _SHAPED_LIKE = {
     "rand_like", "randn_like", "zeros_like",
 }  # fmt: skip
 _AS_OTHER = {"expand_as", "reshape_as", "type_as", "view_as"}
+_ROLES = {
+    **dict.fromkeys(("alias", "contiguous", "reshape", "squeeze", "unsqueeze", "view"), "reshape"),
+    **dict.fromkeys(("argmax", "argsort", "sort", "topk"), "choice"),
+    "scaled_dot_product_attention": "attention",
+}
 _SWITCHES = ("train", "training", "dropout", "dropout_p")
 
 
@@ -28,12 +33,17 @@ def traits(
 ) -> dict[str, Any]:
     """`arguments` have an `Input` for each tensor."""
     name = torch_internals.name(op)
-    template = "self" if name in _SHAPED_LIKE else "other" if name in _AS_OTHER else None
+    template = None
+    if name in _SHAPED_LIKE:
+        template = "self"
+    elif name in _AS_OTHER:
+        template = "other"
     return {
         "differentiable": grad and name != "detach" and name not in _SHAPED_LIKE,
         "random": _is_random(op, arguments),
         "rearranges": name in _REARRANGING and len(inputs) == 1,
         "templates": (arguments[template].position,) if template else (),
+        "role": _ROLES.get(name),
     }
 
 
@@ -41,7 +51,6 @@ def _is_random(op: Any, arguments: dict[str, Any]) -> bool:
     if torch_internals.is_foreign(op):
         return torch.Tag.nondeterministic_seeded in op.tags
     switches = [arguments[name] for name in _SWITCHES if name in arguments]
-    switches += (
-        [arguments["p"]] if "dropout" in torch_internals.name(op) and "p" in arguments else []
-    )
+    if "dropout" in torch_internals.name(op) and "p" in arguments:
+        switches.append(arguments["p"])
     return torch.Tag.nondeterministic_seeded in op.tags and all(switches)

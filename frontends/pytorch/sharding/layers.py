@@ -135,7 +135,8 @@ def _layer(call: Operands) -> bool:
         call.map(self=labels, out=labels, traits={"normalises": over})
     elif name == "batch_norm":
         over = (0, *labels[2:]) if given["training"] else ()
-        call.map(self=call.without([1]), out=call.without([1]), traits={"normalises": over})
+        statistics = {"normalises": over, "is_batch_norm": True}
+        call.map(self=call.without([1]), out=call.without([1]), traits=statistics)
     elif name == "weight_norm":
         call.map(out=call.without(range(len(labels))))
     elif name in _RECURRENT and "batch_first" in given:

@@ -143,6 +143,7 @@ def _elementwise(call: Operands) -> None:
     inputs, traits = list(map(call.value, keys)), dict[str, Any]()
     if name in _SUMS:
         traits["added"] = tuple(map(keys.index, _SUMS[name]))
+        traits["is_addition"] = name == "add"
     if name in _POWERS and not given.get("rounding_mode"):
         traits["powers"] = _POWERS[name]
     if name == "pow" and isinstance(given.get("exponent"), int | float):

@@ -9,7 +9,6 @@ import torch
 from piper.frontends.pytorch.capture.functionalize import Recorder, Traced
 from piper.frontends.pytorch.ops.calls import Input, nested
 from piper.frontends.pytorch.sharding.axes import RESHAPES, axes_of
-from piper.frontends.pytorch.sharding.batch_axis import describe
 from piper.frontends.tape import Operation, Tape
 from piper.frontends.util import torch_internals
 from piper.frontends.util.arrays import dtype_of
@@ -50,7 +49,6 @@ class _Writer:
 
 class TorchShardingRules:
     axes = staticmethod(axes_of)
-    describe = staticmethod(describe)
 
     def spell_out(self, operation: Operation, tape: Tape) -> Sequence[int]:
         call, name = _Writer(operation, tape), operation.name.strip("_")
