@@ -1,13 +1,13 @@
 """A captured model: what stands behind a graph that can be launched."""
 
 import copy
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
 import torch
+from cachetools import LRUCache
 
 from piper.errors import BatchError, CaptureError, StrategyError
 from piper.frontends.batch_axis.reductions import NO_POOLING, Pooling
@@ -65,7 +65,7 @@ class CapturedModel:
                 f"unsplit={missing[0]!r} names nothing in the batch.\n"
                 f"Its arrays are {printing.some(self.example.tree.names, 8)}."
             )
-        self._variants: OrderedDict[Hashable, Specialization] = OrderedDict()
+        self._variants: LRUCache[Hashable, Specialization] = LRUCache(MOST_VARIANTS)
         self._codes: dict[tuple[int, str], Code] = {}
         self._captured_dtypes: Mapping[str, tuple[str, str]] = (
             training._captured_dtypes if training else {}
@@ -147,7 +147,7 @@ class CapturedModel:
 
     def _under(self, cuts: Cuts) -> "CapturedModel":
         model = copy.copy(self._uncut)
-        model.cuts, model._variants = cuts, OrderedDict()
+        model.cuts, model._variants = cuts, LRUCache(MOST_VARIANTS)
         model.whole_variant = model._variant(self.example.tree, self.example.split)
         model.whole = model.whole_variant.trace
         return model
@@ -274,11 +274,9 @@ class CapturedModel:
                 variant = self._variant(data, split).pooled(pooling)
             else:
                 variant = self._trace(data, split)
-            self._variants[key] = variant
-            if len(self._variants) > MOST_VARIANTS:
-                self._variants.popitem(last=False)
+            if len(self._variants) == self._variants.maxsize:  # one is about to be evicted
                 self._codes.clear()
-        self._variants.move_to_end(key)
+            self._variants[key] = variant
         return self._variants[key]
 
     def _trace(self, data: Tree, split: Sequence[bool]) -> Specialization:

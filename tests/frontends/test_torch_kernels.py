@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils import flop_counter
 
 import piper
 from piper.frontends.pytorch.kernels.execution import eager
@@ -114,3 +115,39 @@ def test_only_a_causal_mask_is_left_out(name):
         if "scaled_dot_product" in getattr(call, "target", "")
     ]
     assert len(operands) == (3 if causal else 4)
+
+
+def counted_flops(model, x):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    graph = piper.capture(lambda m, x: m(x).mean(), model, x, optimizer=optimizer)
+    [region] = ir_of(graph).trace.regions
+    return [region.kernels.footprint.effort(pass_).flops for pass_ in ("F", "B")]
+
+
+@pytest.mark.parametrize(
+    ("make", "shape"),
+    [
+        (lambda: nn.Linear(6, 6), (2, 5, 6)),
+        (lambda: nn.Linear(6, 6, bias=False), (2, 6)),
+        (lambda: nn.Conv1d(6, 6, 3, stride=2), (2, 6, 15)),
+        (lambda: nn.Conv2d(6, 6, 3, padding=1), (2, 6, 5, 5)),
+        (lambda: nn.ConvTranspose2d(6, 6, 3, stride=2), (2, 6, 5, 5)),
+    ],
+    ids=["addmm", "mm", "strided", "padded", "transposed"],
+)
+def test_flops_are_those_that_torch_counts(make, shape):
+    model, x = nn.Sequential(make(), make()), torch.randn(shape)
+    with flop_counter.FlopCounterMode(display=False) as forward:
+        loss = model(x).mean()
+    with flop_counter.FlopCounterMode(display=False) as backward:
+        loss.backward()
+    assert counted_flops(model, x) == [forward.get_total_flops(), backward.get_total_flops()]
+
+
+def test_flops_of_attention_are_those_that_torch_counts_for_a_gpu():
+    heads, projection = (2, 1, 6, 4), 2 * 12 * 4 * 4
+    forward = flop_counter.sdpa_flop_count(heads, heads, heads)
+    backward = flop_counter.sdpa_backward_flop_count(heads, heads, heads, heads)
+    x = torch.randn(2, 6, 4, dtype=torch.float64)
+    counted = counted_flops(Attention(lambda m, x: None), x)
+    assert counted == [projection + forward, projection + backward]

@@ -1,7 +1,7 @@
 """Counts the arithmetic and the memory of traced operators."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -21,17 +21,31 @@ def _tensors(node: fx.Node) -> list[torch.Tensor]:
     return [each for each in tensors_in(node.meta.get("val")) if isinstance(each, torch.Tensor)]
 
 
-def _flops(name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> int:
+def _flops(node: fx.Node, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> int:
+    """The FLOPs of a matmul, a convolution or an attention, and 0 for any other operator.
+
+    A test holds these to `torch.utils.flop_counter`. That cannot stand in for them: it has no formula
+    for a CPU's attention, and counts a grouped convolution's weight gradient once for each group.
+    """
+    op: Any = node.target
+    name = torch_internals.name(op)
     if name in ("mm", "bmm", "addmm", "addmm_", "baddbmm"):
         return 2 * outputs[0].numel() * inputs[-1].shape[-2]
-    if name == "convolution":
-        return 2 * outputs[0].numel() * inputs[1][0].numel()
-    if name == "convolution_backward":
-        return 2 * inputs[0].numel() * inputs[2][0].numel() * sum(o.ndim > 1 for o in outputs)
+    if name in ("convolution", "convolution_backward"):
+        if name == "convolution":
+            (image, kernel, *_), result, convolutions = inputs, outputs[0], 1
+        else:
+            result, image, kernel = inputs
+            convolutions = len([gradient for gradient in outputs if gradient.ndim > 1])
+        is_transposed = torch_internals.arguments(op, node.args, node.kwargs)["transposed"]
+        positions = image if is_transposed else result
+        return 2 * positions.numel() * kernel[0].numel() * convolutions
+    if "scaled_dot_product" in name and "backward" in name:
+        _, queries, keys, *_ = inputs
+        return 10 * queries.numel() * keys.shape[-2]
     if "scaled_dot_product" in name:
-        backward = "backward" in name
-        queries, keys = inputs[backward], inputs[backward + 1]
-        return (10 if backward else 4) * queries.numel() * keys.shape[-2]
+        queries, keys, *_ = inputs
+        return 4 * queries.numel() * keys.shape[-2]
     return 0
 
 
@@ -46,7 +60,7 @@ def count_ops(nodes: Iterable[fx.Node]) -> OpCounts:
         outputs = _tensors(node)
         free = node.target.is_view or name == "_unsafe_view"
         moved = 0 if free else sum(tensor.numel() * tensor.itemsize for tensor in inputs + outputs)
-        total += OpCounts(_flops(name, inputs, outputs), moved, 1)
+        total += OpCounts(_flops(node, inputs, outputs), moved, 1)
     return total
 
 
