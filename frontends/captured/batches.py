@@ -61,10 +61,10 @@ class Batch:
 
     def filled(self, rows: int) -> "Batch":
         """With its rows repeated, if it has fewer."""
-        repeated = self.piece(torch.arange(rows) % self.rows) if self.rows < rows else self.tree
+        repeated = self.select(torch.arange(rows) % self.rows) if self.rows < rows else self.tree
         return self.holding(repeated.leaves)
 
-    def piece(self, rows: slice | torch.Tensor, tree: Tree | None = None) -> Tree:
+    def select(self, rows: slice | torch.Tensor, tree: Tree | None = None) -> Tree:
         tree = tree or self.tree
         pairs = zip(tree.leaves, self.split, strict=True)
         return tree.holding(leaf[rows] if split else leaf for leaf, split in pairs)
@@ -74,7 +74,7 @@ class Batch:
 
         def weight(rows: slice) -> float:
             if callable(loss_weight):
-                return _number(loss_weight(self.piece(rows, self.given).build()))
+                return _number(loss_weight(self.select(rows, self.given).build()))
             return 1.0 if loss_weight == "sum" else float(rows.stop - rows.start)
 
         return [weight(rows) if rows.start < rows.stop else 0.0 for rows in cuts]

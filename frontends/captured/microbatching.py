@@ -62,7 +62,7 @@ class BatchSplitter:
         for rows, weight in zip(cuts, weights, strict=True):
             count = rows.stop - rows.start
             is_own = weight or (own_data and count)
-            data = batch.piece(rows) if is_own else self._heaviest(batch, cuts, weights)
+            data = batch.select(rows) if is_own else self._heaviest(batch, cuts, weights)
             pieces.append(Microbatch(self._variant(data, batch), data, weight, count))
         return list(map(self._counting_alone, pieces)) if batch.counts_alone else pieces
 
@@ -78,7 +78,7 @@ class BatchSplitter:
             batch = self.model.example
             cuts = batch.cuts(self.replicas, self.microbatches)
             weights = batch.weights(cuts, self.model.options.loss_weight)
-        return batch.piece(cuts[weights.index(max(weights))])
+        return batch.select(cuts[weights.index(max(weights))])
 
     def outlines(self, drafts: Sequence[Microbatch], weights: Tensors) -> list[Outline]:
         return [

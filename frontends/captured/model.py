@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from cachetools import LRUCache
 
-from piper.errors import BatchError, CaptureError, StrategyError
+from piper.errors import BatchError, CaptureError, PiperError, StrategyError
 from piper.frontends.batch_axis.reductions import NO_POOLING, Pooling
 from piper.frontends.batch_axis.verdict import Combination
 from piper.frontends.captured.batches import Batch, LossWeight, Microbatch, unmatched
@@ -78,7 +78,16 @@ class CapturedModel:
         self.all_weights: Mapping[str, Weight] = (
             training.all_weights if training else self.whole_variant.weights
         )
-        self.splitting = SplitChecker(self, self._find_summed(strict=not training), not training)
+        self.splitting = SplitChecker(
+            [named.part for named in parts],
+            self.example,
+            self.whole_variant,
+            self.variant_as_traced,
+            loss_weight=options.loss_weight,
+            per_microbatch=options.across_rows == "microbatch",
+            summed=self._find_summed(strict=not training),
+            trains=not training,
+        )
         self.whole = self.whole_variant.trace
         self.state_names: tuple[str, ...] = self._purpose.state or tuple(self.whole_variant.changes)
         self.weights: Mapping[str, Weight] = {
@@ -93,8 +102,10 @@ class CapturedModel:
         if strict and (missing := unmatched(patterns, names[1:])):
             has = f"Its arrays are {printing.some(names[1:], 8)}" if names[1:] else "It has none"
             raise CaptureError(f"summed={missing[0]!r} names nothing in aux.\n{has}.")
-        chosen = [any(within(pattern, name) for pattern in patterns) for name in names]
-        return [each and at >= has_loss for at, each in enumerate(chosen)]
+        summed = [any(within(pattern, name) for pattern in patterns) for name in names]
+        if has_loss:
+            summed[0] = False
+        return summed
 
     # For the compiler
 
@@ -105,7 +116,7 @@ class CapturedModel:
                 f"A batch of {printing.count(example.rows, 'row')} is too small to split into {pieces} "
                 f"pieces.\nCapture with at least {pieces} rows, or use fewer microbatches or replicas."
             )
-        data = example.piece(example.cuts(1, pieces)[0]) if pieces > 1 else example.tree
+        data = example.select(example.cuts(1, pieces)[0]) if pieces > 1 else example.tree
         variant = self._uncut.variant_as_traced(data)
         if pieces > 1 and variant.reads_state:
             raise BatchError(
@@ -153,9 +164,12 @@ class CapturedModel:
         return model
 
     def update_rounds(self, division: ParamPartition) -> int:
-        parts = enumerate(self.parts)
-        own = (named.part.update_rounds(self.division_of(at, division)) for at, named in parts)
-        return (self.options.clip_norm is not None or self.options.skip_nonfinite) + sum(own)
+        rounds = sum(
+            named.part.update_rounds(self.division_of(position, division))
+            for position, named in enumerate(self.parts)
+        )
+        needs_norm = self.options.clip_norm is not None or self.options.skip_nonfinite
+        return rounds + 1 if needs_norm else rounds
 
     def upkeep(self, on_gpu: bool) -> dict[str, OptimizerCost]:
         return {
@@ -247,6 +261,14 @@ class CapturedModel:
         model = CapturedModel(parts, batch.tree.build(), options, self, has_loss=not outputs)
         return model._under(self.cuts) if self.cuts.weights else model
 
+    def traces_alike(self, parts: Sequence[NamedPart]) -> bool:
+        """Whether these parts compute on the example batch what the model's own did at capture."""
+        try:
+            again = Specialization.of(parts, self.example.tree, self.example.split, self._purpose)
+        except PiperError:
+            return False
+        return again.outline() == self._uncut.whole_variant.outline()
+
     def without_dropout(self) -> "CapturedModel":
         return self._with_parts(lambda part: part.without_dropout())
 
@@ -293,9 +315,10 @@ class CapturedModel:
         try:
             variant = Specialization.of(self.parts, data, split, self._purpose)
         except CaptureError as error:
-            for name, own in others.items():
-                raise _other_dtype(name, own, captured[name][0]) from error
-            raise
+            if not others:
+                raise
+            name, own = next(iter(others.items()))
+            raise _other_dtype(name, own, captured[name][0]) from error
         for name, (own, traced) in _dtypes(data, variant).items():
             if name in others and traced != captured[name][1]:
                 raise _other_dtype(name, own, captured[name][0])
@@ -320,8 +343,9 @@ def _dtypes(data: Tree, variant: Specialization) -> dict[str, tuple[str, str]]:
 
 
 def _other_dtype(name: str, own: str, captured: str) -> BatchError:
+    subject = f"The array {name!r}" if name else "The batch"
     return BatchError(
-        f"{f'The array {name!r}' if name else 'The batch'} is {own}, but was {captured} at capture. "
+        f"{subject} is {own}, but was {captured} at capture. "
         "Nothing was changed.\nConvert it to that type."
     )
 
@@ -335,12 +359,13 @@ def _matching(patterns: object, names: Sequence[str], what: str) -> set[str]:
     """A pattern may name a module. The rows of a stacked weight go by the stack's name."""
     found: set[str] = set()
     for pattern in () if patterns is None else as_list(patterns, what):
-        if not (own := {name for name in names if within(pattern, name.partition("[")[0])}):
+        hits = {name for name in names if within(pattern, name.partition("[")[0])}
+        if not hits:
             raise StrategyError(
                 f"{what}={pattern!r} matches no weight of the selected work.\n"
                 f"It has, for example, {printing.some(names)}."
             )
-        found |= own
+        found |= hits
     return found
 
 

@@ -1,51 +1,77 @@
-"""Asks, once for each number of pieces, whether a model's batch may be cut into them."""
+"""Checks, once for each number of microbatches, that splitting a batch leaves its loss the same."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from piper.errors import BatchError
 from piper.frontends.batch_axis.pairing import PairedTraces
 from piper.frontends.batch_axis.reductions import NO_POOLING, Reduction
 from piper.frontends.batch_axis.steps import RowProgram
 from piper.frontends.batch_axis.verdict import Combination, Question, Verdict, Weighting, judge
+from piper.frontends.captured.batches import Batch, LossWeight
 from piper.frontends.captured.describing import program_of
 from piper.frontends.captured.specialization import Specialization
+from piper.frontends.protocol import Part
 from piper.frontends.util.trees import Tree
 from piper.util.source_info import warn
 
-if TYPE_CHECKING:
-    from piper.frontends.captured.model import CapturedModel
-
 
 class SplitChecker:
-    """`summed` says of each result whether the user has asked for it to be added up."""
+    """Compares the trace of a whole batch with a microbatch's, and keeps the verdicts."""
 
-    def __init__(self, model: "CapturedModel", summed: Sequence[bool], trains: bool) -> None:
-        self._model, self._summed, self._trains = model, summed, trains
+    def __init__(
+        self,
+        parts: Sequence[Part],
+        example: Batch,
+        whole: Specialization,
+        specialize: Callable[[Tree], Specialization],
+        *,
+        loss_weight: LossWeight,
+        per_microbatch: bool,
+        summed: Sequence[bool],
+        trains: bool,
+    ) -> None:
+        """`whole` is the trace of `example`, and `specialize` traces some of its rows."""
+        self._parts, self._example, self._whole, self._specialize = (
+            parts,
+            example,
+            whole,
+            specialize,
+        )
+        weighting: Weighting = "function" if callable(loss_weight) else loss_weight
+        self._question = Question(
+            split=whole.split,
+            results=whole.result.leaves,
+            labels=list(map(whole.label, range(len(summed)))),
+            summed=summed,
+            has_loss=whole.has_loss,
+            trains=trains,
+            weighting=weighting,
+            per_microbatch=per_microbatch,
+            pieces=1,
+        )
         self.verdicts: dict[int, Verdict] = {}
-        self._parts = [named.part for named in model.parts]
         self._judged_rows: set[int] = set()
 
-    def verdict(self, pieces: int) -> Verdict:
-        """Raises `BatchError` if so many pieces would not give the whole batch's loss."""
-        if pieces not in self.verdicts:
-            example, has_loss = self._model.example, self._model.whole_variant.has_loss
-            if pieces == 1:
-                first: Combination = "weighted" if has_loss else Reduction()
-                self.verdicts[1] = Verdict(
-                    NO_POOLING, [first, *(Reduction() for _ in self._summed[1:])]
-                )
-            else:
-                rows = example.cuts(1, pieces)[0]
-                piece = self._model.variant_as_traced(example.piece(rows))
-                self.verdicts[pieces] = self._judge(piece, rows.stop, pieces)
-        return self.verdicts[pieces]
+    def verdict(self, microbatches: int) -> Verdict:
+        """Raises `BatchError` if so many microbatches would not give the whole batch's loss."""
+        if microbatches in self.verdicts:
+            return self.verdicts[microbatches]
+        if microbatches == 1:
+            first: Combination = "weighted" if self._whole.has_loss else Reduction()
+            others = (Reduction() for _ in self._question.results[1:])
+            verdict = Verdict(NO_POOLING, [first, *others])
+        else:
+            rows = self._example.cuts(1, microbatches)[0]
+            largest = self._specialize(self._example.select(rows))
+            verdict = self._judge(largest, rows.stop, microbatches)
+        self.verdicts[microbatches] = verdict
+        return verdict
 
-    def check_size(self, data: Tree, piece: Specialization, pieces: int) -> None:
-        """For a later microbatch, whose number of rows may take the model down another path."""
-        example = self._model.example
+    def check_size(self, data: Tree, traced: Specialization, microbatches: int) -> None:
+        """Checks a later microbatch, whose number of rows may take the model down another path."""
+        example = self._example
         pairs = list(zip(data.leaves, example.tree.leaves, example.split, strict=True))
         rows = next((len(leaf) for leaf, _, is_split in pairs if is_split and leaf.ndim), 0)
         if rows in self._judged_rows or rows in (0, example.rows):
@@ -55,54 +81,33 @@ class SplitChecker:
             for leaf, like, is_split in pairs
         )
         if is_alike and data.structure == example.tree.structure:
-            known = self.verdict(pieces).warnings
-            for text in self._judge(piece, rows, pieces).warnings:
+            known = self.verdict(microbatches).warnings
+            for text in self._judge(traced, rows, microbatches).warnings:
                 if text not in known:
                     warn(text)
 
     @functools.cached_property
-    def _whole(self) -> RowProgram:
-        return program_of(self._model.whole_variant.traced, self._parts)
+    def _whole_program(self) -> RowProgram:
+        return program_of(self._whole.traced, self._parts)
 
-    def _judge(self, piece: Specialization, rows: int, pieces: int) -> Verdict:
-        model, whole, given = (
-            self._model,
-            self._model.whole_variant,
-            self._model.options.loss_weight,
-        )
-        weighting: Weighting = "function" if callable(given) else given
-        question = Question(
-            whole.split,
-            whole.result.leaves,
-            list(map(whole.label, range(len(self._summed)))),
-            self._summed,
-            whole.has_loss,
-            self._trains,
-            weighting,
-            model.options.across_rows == "microbatch",
-            pieces,
-        )
-        twins = PairedTraces(
-            self._whole, program_of(piece.traced, self._parts), model.example.rows, rows
-        )
-        verdict = judge(twins, question)
+    def _judge(self, microbatch: Specialization, rows: int, microbatches: int) -> Verdict:
+        program = program_of(microbatch.traced, self._parts)
+        traces = PairedTraces(self._whole_program, program, self._example.rows, rows)
+        verdict = judge(traces, replace(self._question, pieces=microbatches))
         self._judged_rows.add(rows)
-        shapes = zip(whole.result_shapes, piece.result_shapes, strict=True)
-        combinations = [
-            _fitting(how, label, *both)
-            for how, label, both in zip(verdict.combinations, question.labels, shapes, strict=True)
-        ]
-        return replace(verdict, combinations=combinations)
+        shapes = self._whole.result_shapes, microbatch.result_shapes
+        results = zip(verdict.combinations, self._question.labels, *shapes, strict=True)
+        return replace(verdict, combinations=[_fitting(*result) for result in results])
 
 
 def _fitting(
-    how: Combination, label: str, whole: tuple[int, ...], piece: tuple[int, ...]
+    how: Combination, label: str, whole: tuple[int, ...], microbatch: tuple[int, ...]
 ) -> Combination:
-    """A result that has been warned of is joined if its first axis follows the batch's."""
-    if whole[1:] != piece[1:] or len(whole) != len(piece):
+    """How a result with these shapes is combined: it is joined if its first axis follows the batch's."""
+    if whole[1:] != microbatch[1:] or len(whole) != len(microbatch):
         raise BatchError(
-            f"The result {label} has the shape {list(whole)} for the batch and {list(piece)} for a "
+            f"The result {label} has the shape {list(whole)} for the batch and {list(microbatch)} for a "
             "piece, so pieces can neither be joined nor averaged.\n"
             "Put the batch's axis first, or reduce it."
         )
-    return how if whole == piece else "joined"
+    return how if whole == microbatch else "joined"

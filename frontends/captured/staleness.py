@@ -4,17 +4,13 @@ import reprlib
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from piper.errors import CaptureError, PiperError
-from piper.frontends.captured.specialization import Specialization
+from piper.frontends.captured.model import CapturedModel
 from piper.frontends.watching.snapshots import TRACING, Change, Watch, Watched
 from piper.frontends.watching.walk import ATOMS
 from piper.util import printing
 from piper.util.source_info import warn
-
-if TYPE_CHECKING:
-    from piper.frontends.captured.model import CapturedModel
 
 MOST_HARMLESS = 8
 """How often a value that the loss names is traced again to no effect, before it is given up."""
@@ -22,15 +18,16 @@ MOST_HARMLESS = 8
 Changes = Sequence[tuple[Watch, list[Change]]]
 
 
-def refuse_changes(model: "CapturedModel") -> None:
+def refuse_changes(model: CapturedModel) -> None:
     """Raises if the model would no longer be traced as it was at capture."""
     with TRACING:
-        if (changes := _changes(model)) and not _are_harmless(model, changes):
+        changes = _changes(model)
+        if changes and not _are_harmless(model, changes):
             raise CaptureError(_refusal([each for _, own in changes for each in own]))
         _warn_of_counters(model)
 
 
-def is_stale(model: "CapturedModel") -> bool:
+def is_stale(model: CapturedModel) -> bool:
     """Whether a model that can simply be traced again should be."""
     with TRACING:
         changes = _changes(model)
@@ -39,31 +36,30 @@ def is_stale(model: "CapturedModel") -> bool:
         return bool(changes) and not _are_harmless(model, changes)
 
 
-def _watches(model: "CapturedModel") -> list[Watch]:
+def _watches(model: CapturedModel) -> list[Watch]:
     watches = (getattr(named.part, "watch", None) for named in model.parts)
     return [each for each in watches if isinstance(each, Watch)]
 
 
-def _changes(model: "CapturedModel") -> Changes:
-    return [(watch, own) for watch in _watches(model) if (own := watch.changes())]
+def _changes(model: CapturedModel) -> Changes:
+    by_watch = ((watch, watch.changes()) for watch in _watches(model))
+    return [(watch, changes) for watch, changes in by_watch if changes]
 
 
-def _traces_alike(model: "CapturedModel") -> bool:
-    try:
-        parts = [
-            replace(named, part=named.part.as_it_is_now())
-            if isinstance(named.part, Watched)
-            else named
-            for named in model.parts
-        ]
-        again = Specialization.of(parts, model.example.tree, model.example.split, model._purpose)
-    except PiperError:
-        return False
-    return again.outline() == model._uncut.whole_variant.outline()
+def _traces_alike(model: CapturedModel) -> bool:
+    parts = []
+    for named in model.parts:
+        try:
+            part = named.part.as_it_is_now() if isinstance(named.part, Watched) else named.part
+        except PiperError:  # the model has lost a weight
+            return False
+        parts.append(replace(named, part=part))
+    return model.traces_alike(parts)
 
 
-def _warn_of_counters(model: "CapturedModel") -> None:
-    if not (watches := [each for each in _watches(model) if each.counters]):
+def _warn_of_counters(model: CapturedModel) -> None:
+    watches = [watch for watch in _watches(model) if watch.counters]
+    if not watches:
         return
     labels = [counter.label for each in watches for counter in each.counters]
     with ExitStack() as stack:
@@ -80,7 +76,7 @@ def _warn_of_counters(model: "CapturedModel") -> None:
         )
 
 
-def _are_harmless(model: "CapturedModel", changes: Changes) -> bool:
+def _are_harmless(model: CapturedModel, changes: Changes) -> bool:
     """If they are, they are accepted."""
     if not _traces_alike(model):
         return False

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -11,10 +11,9 @@ import torch
 
 from piper.frontends.jax import internals
 from piper.frontends.jax.jaxpr.equations import plain
+from piper.frontends.jax.jaxpr.leaves import Leaves
+from piper.frontends.jax.state.state_dict import JaxStateDict
 from piper.frontends.util.trees import Tree
-
-if TYPE_CHECKING:
-    from piper.frontends.jax.adapter import JaxPart
 
 Cotangents = Sequence[torch.Tensor | None]
 
@@ -23,8 +22,26 @@ def _is_float(array: Any) -> bool:
     return bool(jnp.issubdtype(array.dtype, jnp.inexact))
 
 
+class EagerJaxPart(Protocol):
+    """What a reference run uses of a `JaxPart`."""
+
+    x64: bool
+    leaves: Leaves
+    keeper: JaxStateDict
+    trained: list[str]
+    transformation: Any
+
+    def call(
+        self, arrays: Mapping[str, Any], words: Any, trees: Sequence[Tree]
+    ) -> tuple[Tree, dict[str, Any]]: ...
+
+    def whole(self, arrays: Mapping[str, torch.Tensor], names: Sequence[str]) -> dict[str, Any]: ...
+
+
 class JaxReference:
-    def __init__(self, part: "JaxPart") -> None:
+    """The user's function under `jax.vjp`, on its own copy of the model's leaves."""
+
+    def __init__(self, part: EagerJaxPart) -> None:
         self.part = part
         with jax.enable_x64(part.x64):
             self.arrays = {name: jnp.asarray(leaf) for name, leaf in part.leaves.arrays().items()}

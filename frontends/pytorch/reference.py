@@ -1,24 +1,41 @@
 """The user's PyTorch function under autograd, and its optimizer on whole weights, for `check`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import torch
 
 from piper.frontends.pytorch.capture.export import LossModule
 from piper.frontends.pytorch.optim.optimizers import OptimizerSpec
+from piper.frontends.pytorch.state.state_dict import TorchStateDict
 from piper.frontends.util.trees import Tree
-
-if TYPE_CHECKING:
-    from piper.frontends.pytorch.adapter import TorchPart
+from piper.ir.regions import Weight
 
 Cotangents = Sequence[torch.Tensor | None]
+
+
+class EagerTorchPart(Protocol):
+    """What a reference run uses of a `TorchPart`."""
+
+    model: torch.nn.Module
+    optimizer: Any
+    keeper: TorchStateDict
+    weights: dict[str, Weight]
+    parameter_names: dict[int, str]
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def call(self, *arguments: Any) -> Any: ...
+
+    def as_captured(self) -> AbstractContextManager[None]: ...
 
 
 class TorchReference:
     """The eager model and autograd, on copies of the weights."""
 
-    def __init__(self, part: "TorchPart") -> None:
+    def __init__(self, part: EagerTorchPart) -> None:
         self.part = part
         self.tensors = {
             name: array.detach().clone().requires_grad_(part.weights[name].trainable)
@@ -51,9 +68,8 @@ class TorchReference:
 
     def gradients(self) -> dict[str, torch.Tensor]:
         trained = (name for name, weight in self.part.weights.items() if weight.trainable)
-        return {
-            name: g.to_dense() for name in trained if (g := self.tensors[name].grad) is not None
-        }
+        gradients = {name: self.tensors[name].grad for name in trained}
+        return {name: grad.to_dense() for name, grad in gradients.items() if grad is not None}
 
     def update(self, gradients: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         part = self.part

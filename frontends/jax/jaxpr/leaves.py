@@ -100,12 +100,16 @@ class Leaves:
     def as_it_is_now(self) -> "Leaves":
         """With the same weights, and the model's present structure and constants."""
         now = type(self)(self._in_captured_mode())
-        now.model, now.names = self.model, self.names
-        if missing := [name for name in self.names if name not in now._all]:
-            raise CaptureError(f"The model has lost {missing[0]} since capture.\nCapture again.")
-        weights = set(self.names)
-        now.constants = {name: leaf for name, leaf in now._all.items() if name not in weights}
+        now.model = self.model
+        now.keep_weights(self.names)
         return now
+
+    def keep_weights(self, names: list[str]) -> None:
+        """Takes just these leaves for weights, and all others for constants."""
+        if missing := [name for name in names if name not in self._all]:
+            raise CaptureError(f"The model has lost {missing[0]} since capture.\nCapture again.")
+        self.names, weights = names, set(names)
+        self.constants = {name: leaf for name, leaf in self._all.items() if name not in weights}
 
     def _in_captured_mode(self) -> Any:
         return self.model

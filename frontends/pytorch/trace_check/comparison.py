@@ -76,7 +76,7 @@ def _compare(
     if rows > 1 and _seconds(recording, 1) > unnoticed:
         sizes = (1, 2, 4) if _seconds(recording, 2 / rows) > unnoticed else (2, 4)
         for few in (n for n in sizes if n < rows and _seconds(recording, n / rows) <= most):
-            piece = batch.piece(slice(few))
+            piece = batch.select(slice(few))
             resizing = Resizing(rows, few)
             small = _trial(recording, piece, resizing)
             if small is None or (wanted := _attempt(small.of_code)) is None:
