@@ -100,7 +100,8 @@ def _captured(
 ) -> CapturedModel:
     if dtype is None:
         return CapturedModel(parts, batch, options)
-    if (name := str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")) != "bfloat16":
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if name != "bfloat16":
         vanishing = " In float16, small gradients vanish unless the loss is scaled."
         reason = vanishing if name == "float16" else ""
         raise CaptureError(f"compute_dtype is 'bfloat16' or None, not {dtype!r}.{reason}")

@@ -9,7 +9,7 @@ import torch
 from piper.errors import CaptureError
 from piper.frontends.protocol import Code, Segment
 from piper.frontends.registry import frontend_for_experts
-from piper.frontends.tape import Operation, Tape, at
+from piper.frontends.tape import Operation, Tape, at_line
 from piper.frontends.util.arrays import as_tensor, dtype_of
 from piper.frontends.util.slicing import ancestors
 from piper.frontends.util.trees import Tree
@@ -100,7 +100,9 @@ def per_expert(
     rows, _, *stacks = routed.inputs
     sources = [_weight_behind(value, views, segment, routed) for value in stacks]
     if len(set(sources)) < len(sources):
-        raise CaptureError(f"The experts{at(routed)} are given one weight twice.\nGive it once.")
+        raise CaptureError(
+            f"The experts{at_line(routed)} are given one weight twice.\nGive it once."
+        )
     arrays = [replace(segment.values[v], shape=segment.values[v].shape[1:]) for v in stacks]
     count, (total, width) = segment.values[stacks[0]].shape[0], segment.values[rows].shape
 
@@ -112,7 +114,7 @@ def per_expert(
         operations = ancestors(tape.operations, [answer])
         if random := next((each for each in operations if each.random), None):
             raise CaptureError(
-                f"An expert draws random numbers, with {random.name}{at(random)}, which would depend "
+                f"An expert draws random numbers, with {random.name}{at_line(random)}, which would depend "
                 "on how its rows are grouped.\nApply dropout to the result of piper.experts."
             )
         return code(
@@ -132,12 +134,13 @@ def per_expert(
     least = max(LEAST_TILE, 1 << (total // count // 16).bit_length())
     sizes = [size for size in (least, 4 * least, 16 * least) if size <= max(least, total)]
     smallest, own = tile(least), [arrays[sources.index(weight)] for weight in segment.weights]
-    if (key := (smallest.key, len(sizes))) not in tried:
+    key = (smallest.key, len(sizes))
+    if key not in tried:
         few = min(least, _TRIAL_ROWS)
         trial = smallest if few == least else tile(few)
         if _mixes_rows(trial, replace(segment.values[rows], shape=(few, width)), own):
             raise CaptureError(
-                f"An expert{at(routed)} answers one row according to the others, so its result would "
+                f"An expert{at_line(routed)} answers one row according to the others, so its result would "
                 "depend on how rows are grouped.\nTake statistics of the tokens outside piper.experts."
             )
         tried[key] = {size: smallest if size == least else tile(size) for size in sizes}
@@ -172,7 +175,7 @@ def _weight_behind(
             value = view.inputs[0]
     if value not in segment.weights:
         raise CaptureError(
-            f"The experts{at(routed)} are given an array that is computed, and so could not be "
+            f"The experts{at_line(routed)} are given an array that is computed, and so could not be "
             "divided among devices.\nGive the model's own weights, stacked over the experts, and "
             "cast or transpose them inside the expert's function."
         )

@@ -187,7 +187,7 @@ class Tape:
         return count
 
 
-def at(operation: Operation | None) -> str:
+def at_line(operation: Operation | None) -> str:
     """For a message: the user's line, if it is known."""
     return f" at {operation.source}" if operation and operation.source else ""
 

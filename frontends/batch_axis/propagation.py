@@ -96,7 +96,8 @@ class RowPropagation:
             step in self._in_state,
         )
         for position, value in enumerate(step.inputs):
-            if (literal := program.literals.get(value)) is None:
+            literal = program.literals.get(value)
+            if literal is None:
                 kind, trail, form = self.facts[value]
             else:
                 kind, trail = sizes.of_literal(visit, self._twins, position), Trail()
@@ -143,7 +144,8 @@ class RowPropagation:
         return [Fact(f.kind, Trail.of([f.trail, own]), (form, at)) for at, f in enumerate(facts)]
 
     def _apply(self, visit: Visit) -> list[Kind]:
-        match rule := visit.step.rule:
+        rule = visit.step.rule
+        match rule:
             case Map():
                 return self._on_indices(visit, rule) or follow_map(visit, rule)
             case Reshape():

@@ -195,7 +195,8 @@ class RowProgram:
     def literal(self, constant: Any) -> int:
         """A value for a number or an array that is written into the trace."""
         array = np.asarray(constant)
-        self.literals[value := self.value(array.shape)] = array
+        value = self.value(array.shape)
+        self.literals[value] = array
         return value
 
     def add(

@@ -78,8 +78,8 @@ def judge(twins: PairedTraces, question: Question) -> Verdict:
 class _Judge:
     def __init__(self, twins: PairedTraces, question: Question) -> None:
         self._twins, self._question, self._tape = twins, question, twins.whole.tape
-        self._places, self._order = InputSites(self._tape), dict[Step, int]()
-        self._order.update((step, at) for at, step in enumerate(flattened(twins.whole.steps)))
+        self._places = InputSites(self._tape)
+        self._order = {step: index for index, step in enumerate(flattened(twins.whole.steps))}
         self._makers = {value: each for each in self._tape.operations for value in each.outputs}
         loss = question.results[:1] if question.has_loss else ()
         self._in_loss = set(ancestors(self._tape.operations, loss))
@@ -113,7 +113,8 @@ class _Judge:
         operation, found = use.step.operation, []
         assert operation is not None
         for position in (at for at, value in enumerate(operation.inputs) if value == use.value):
-            if (sources := self._sources(operation, [position], facts, on_host=True)) is None:
+            sources = self._sources(operation, [position], facts, on_host=True)
+            if sources is None:
                 return None
             found.append(GlobalCount(self._places.of(operation, position), use.growth, sources))
         return found
@@ -163,7 +164,10 @@ class _Judge:
             found |= kind.bends
         elif not isinstance(kind, Shared | Rows | Pooled | Mixed):
             visit = Visit(self._twins.whole.steps[-1], 0, [kind], [fact.trail], [], [], [()], False)
-            visit.absorb() if isinstance(kind, Fragment) else visit.as_value(kind)
+            if isinstance(kind, Fragment):
+                visit.absorb()
+            else:
+                visit.as_value(kind)
             found.update(visit.findings)
         if any(each.cause is Cause.PAIRS for each in found):  # its labels are positions
             found = {each for each in found if each.cause is not Cause.LENGTH}
@@ -183,7 +187,8 @@ class _Judge:
         for position in range(len(combinations), len(question.results)):
             combination, sources, findings = self._of_result(position)
             combinations.append(combination)
-            metrics += [(position, sources)] if sources else []
+            if sources:
+                metrics.append((position, sources))
             new = [f for f in findings if f not in known and f.cause is not Cause.BATCH_NORM]
             if new and not question.per_microbatch and not question.summed[position]:
                 warnings.append(messages.result_warning(question.labels[position], new[0]))
@@ -208,7 +213,8 @@ class _Judge:
                 raise BatchError(messages.refusal(finding, question.pieces))
         bends = {each.step for each in findings if each.cause is Cause.POOLS}
         growths = [(growth, step) for growth, step in self._terms(loss) if step not in bends]
-        if question.weighting is None and (wrong := [step for g, step in growths if g != 0]):
+        wrong = [step for growth, step in growths if growth != 0]
+        if question.weighting is None and wrong:
             raise BatchError(messages.not_a_mean(wrong[0], question.pieces))
         if question.weighting == "sum":
             if wrong := [step for growth, step in self._terms(loss) if growth != 1]:

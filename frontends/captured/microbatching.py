@@ -61,7 +61,7 @@ class BatchSplitter:
         weights, pieces = batch.weights(cuts, self.model.options.loss_weight), []
         for rows, weight in zip(cuts, weights, strict=True):
             count = rows.stop - rows.start
-            is_own = weight or (own_data and count)
+            is_own = weight != 0 or (own_data and count > 0)
             data = batch.select(rows) if is_own else self._heaviest(batch, cuts, weights)
             pieces.append(Microbatch(self._variant(data, batch), data, weight, count))
         return list(map(self._counting_alone, pieces)) if batch.counts_alone else pieces

@@ -60,7 +60,8 @@ class CapturedModel:
         self.clip_epsilon = max(named.part.clip_epsilon for named in parts)
         self.cuts, self._uncut = Cuts(), self
         self.example = self.read(batch)
-        if not training and (missing := unmatched(options.unsplit, self.example.tree.names)):
+        missing = unmatched(options.unsplit, self.example.tree.names)
+        if missing and not training:
             raise CaptureError(
                 f"unsplit={missing[0]!r} names nothing in the batch.\n"
                 f"Its arrays are {printing.some(self.example.tree.names, 8)}."
@@ -99,7 +100,8 @@ class CapturedModel:
     def _find_summed(self, strict: bool) -> list[bool]:
         has_loss, patterns = self._purpose.has_loss, self.options.summed
         names = [name[2:] if has_loss else name for name in self.whole_variant.result.names]
-        if strict and (missing := unmatched(patterns, names[1:])):
+        missing = unmatched(patterns, names[1:])
+        if missing and strict:
             has = f"Its arrays are {printing.some(names[1:], 8)}" if names[1:] else "It has none"
             raise CaptureError(f"summed={missing[0]!r} names nothing in aux.\n{has}.")
         summed = [any(within(pattern, name) for pattern in patterns) for name in names]

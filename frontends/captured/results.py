@@ -33,10 +33,12 @@ def next_state(pieces: Sequence[Microbatch], reports: Sequence[Reports], state: 
 
 def check_shapes(pieces: Sequence[Microbatch], combinations: Sequence[Combination]) -> None:
     """Before the step, so that it cannot change the weights and then fail."""
+    if len(pieces) < 2:
+        return
     variants = {piece.variant for piece in pieces if not piece.empty}
-    for at, how in enumerate(combinations if len(pieces) > 1 else ()):
+    for at, how in enumerate(combinations):
         shapes = sorted({variant.result_shapes[at] for variant in variants})
-        rest = {shape[how == "joined" :] for shape in shapes}
+        rest = {shape[1:] if how == "joined" else shape for shape in shapes}
         if len(rest) > 1 or (how == "joined" and () in shapes):
             listed = " and ".join(str(list(shape)) for shape in shapes)
             raise BatchError(

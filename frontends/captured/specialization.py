@@ -187,7 +187,8 @@ class Specialization:
         self, value: int, given: Mapping[int, torch.Tensor], others: Callable[[int], torch.Tensor]
     ) -> torch.Tensor:
         """A value of the tape on the host, from some that are `given`, and `others` that are read."""
-        if (key := (value, *given)) not in self._functions:
+        key = (value, *given)
+        if key not in self._functions:
             operations = self.traced.operations
             templates = {each.inputs[at] for each in operations for at in each.templates}
             at_hand = {*given, *(templates - self.traced.meta.known_early)}

@@ -101,10 +101,8 @@ class JaxPart:
     ) -> tuple[Tree, dict[str, Any]]:
         """The user's function: its result, and the leaves of the model that it changed."""
         key = jax.random.wrap_key_data(words, impl="threefry2x32")
-        model, updates = (
-            self.leaves.for_loss(arrays, jax.random.fold_in(key, 1)),
-            mutation.Updates(),
-        )
+        model = self.leaves.for_loss(arrays, jax.random.fold_in(key, 1))
+        updates = mutation.Updates()
         model = model if self.trains else self.leaves.in_evaluation(model)
         scopes = tagging(model, self.tags, self.trains) if tagged else nullcontext()
         with (
@@ -129,7 +127,8 @@ class JaxPart:
         given = [_canonical(host.array_of(leaf)) for leaf in batch.leaves]
         values = [tape.batch(position, array_of(like)) for position, like in enumerate(given)]
         for name, value in zip(carried.names, carried.leaves, strict=True) if carried else ():
-            given.append(like := _canonical(tape.values[value]))
+            like = _canonical(tape.values[value])
+            given.append(like)
             values.append(value)
             if array_of(like) != tape.values[value]:
                 raise CaptureError(
@@ -187,7 +186,8 @@ class JaxPart:
             mutation.check_constant(name, self.leaves.constants[name], new, at)
         elif name in self.trained and (self._must_train or self.keeper.stacks is not None):
             raise mutation.changed_and_trained(name, mutation.made_at(atom, equations))
-        elif (turned := array_of(atom.aval)) != (old := array_of(self.likes[name])):
+        elif array_of(atom.aval) != array_of(self.likes[name]):
+            old, turned = array_of(self.likes[name]), array_of(atom.aval)
             raise CaptureError(
                 f"The loss turns {name} from {old} into {turned}.\nKeep its shape and type."
             )
@@ -245,11 +245,9 @@ class JaxPart:
     @_as_captured
     def update_rounds(self, division: ParamPartition) -> int:
         optimizer = self.keeper.optimizer
-        return (
-            optimizer.sharing(division.ways).rounds
-            if optimizer and division != ParamPartition()
-            else 0
-        )
+        if not optimizer or division == ParamPartition():
+            return 0
+        return optimizer.sharing(division.ways).rounds
 
     @_as_captured
     def optimizer_costs(self, on_gpu: bool) -> dict[str, OptimizerCost]:

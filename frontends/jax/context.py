@@ -33,7 +33,8 @@ def rng() -> Any:
 
     It differs by seed, step, replica and microbatch, and not by schedule.
     """
-    if (microbatch := _current.get()) is None:
+    microbatch = _current.get()
+    if microbatch is None:
         raise PiperError(
             "piper.rng() has a value only inside a JAX loss that Piper runs.\n"
             "To call the loss yourself, let it take its key as an argument."
@@ -46,7 +47,8 @@ def training() -> bool:
 
     False under `run.evaluate`, and when you call the loss yourself.
     """
-    return (microbatch := _current.get()) is not None and microbatch.trains
+    microbatch = _current.get()
+    return microbatch is not None and microbatch.trains
 
 
 def update_state(tree: Any) -> None:

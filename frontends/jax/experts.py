@@ -17,7 +17,8 @@ def answers(function: Callable[[Any, Any], Any], weights: Tree, x: Any, chosen: 
     """A row for each element of `chosen`."""
 
     def expert(rows: Any, *own: Any) -> Any:
-        check_answer(answer := function(weights.build(own), rows), len(rows))
+        answer = function(weights.build(own), rows)
+        check_answer(answer, len(rows))
         return answer
 
     apply = _marked if is_recording() else _tiled

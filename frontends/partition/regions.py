@@ -8,7 +8,7 @@ from itertools import groupby
 from piper.errors import CaptureError, StrategyError
 from piper.frontends.experts import Routed, per_expert
 from piper.frontends.protocol import Code, Segment
-from piper.frontends.tape import Operation, Tape, at, free_values
+from piper.frontends.tape import Operation, Tape, at_line, free_values
 from piper.frontends.util.arrays import is_float
 from piper.frontends.util.slicing import ancestors
 from piper.ir.regions import Array, Region, RegionGraph
@@ -35,7 +35,8 @@ def cut(
     if trains:
         flows = _gradient_flows(tape, [operations for _, _, operations in runs], reports[0])
     last_flow = {value: position for position, flow in enumerate(flows) for value in flow}
-    last_flow |= {reports[0]: len(runs)} if trains else {}
+    if trains:
+        last_flow[reports[0]] = len(runs)
 
     numbers: dict[int, int] = {}
     share_of_loss = tape.values[reports[0]] if trains else Array((), "float32", 4)
@@ -74,9 +75,10 @@ def cut(
         shared = sharing.phases.get(last.outputs[0]) in sharing.shared
         if any(sharing.sums.get(value) == "max" for value in gradient_outputs):
             raise StrategyError(
-                f"A gradient flows through the maximum{at(last)}, which is taken across a cut.\n"
+                f"A gradient flows through the maximum{at_line(last)}, which is taken across a cut.\n"
                 "Leave the weights before it whole."
             )
+        kernels = per_expert(segment, partial(code, part), tried) if routed else code(part, segment)
         region = Region(
             tags=tags,
             source=next((operation.source for operation in operations if operation.source), ""),
@@ -87,9 +89,7 @@ def cut(
             gradient_outputs=tuple(numbers[value] for value in gradient_outputs),
             gradient_weights=tuple(weights[value] for value in segment.gradient_weights),
             part=part,
-            kernels=per_expert(segment, partial(code, part), tried)
-            if routed
-            else code(part, segment),
+            kernels=kernels,
             experts=tape.values[last.inputs[1]].size if routed else 0,
             shared=shared,
             combined=tuple((numbers[v], sharing.sums[v]) for v in outputs if v in sharing.sums),
@@ -99,9 +99,8 @@ def cut(
         )
         regions.append(region)
     fed = (0, *(numbers[value] for value in feeds))
-    return RegionGraph(
-        tuple(values), tuple(regions), fed, tuple(numbers[v] for v in reports)
-    ), feeds
+    reported = tuple(numbers[value] for value in reports)
+    return RegionGraph(tuple(values), tuple(regions), fed, reported), feeds
 
 
 def views_of(
@@ -129,19 +128,18 @@ def _runs(
 
     def adopt(operation: Operation, copies: dict[int, int], into: list[Operation]) -> None:
         for value in operation.inputs:
-            if (maker := of_weights.get(value)) and value not in copies:
+            maker = of_weights.get(value)
+            if maker and value not in copies:
                 copies.update({output: tape.value(tape.values[output]) for output in maker.outputs})
                 adopt(replace(maker, outputs=tuple(copies[v] for v in maker.outputs)), copies, into)
         into.append(replace(operation, inputs=tuple(copies.get(v, v) for v in operation.inputs)))
 
     phases = tape.meta.sharding.phases
 
-    def key(each: Operation) -> tuple[int, Tags, object]:
-        return (
-            tape.meta.part_of[each],
-            each.tags,
-            (isinstance(each.payload, Routed) and each, phases.get(each.outputs[0])),
-        )
+    def key(operation: Operation) -> tuple[int, Tags, object]:
+        own_run = operation if isinstance(operation.payload, Routed) else None
+        phase = phases.get(operation.outputs[0])
+        return tape.meta.part_of[operation], operation.tags, (own_run, phase)
 
     runs = []
     for (part, tags, _), run in groupby(anchored, key):

@@ -43,14 +43,16 @@ def answers(
     """A row for each element of `chosen`."""
 
     def expert(rows: torch.Tensor, *own: torch.Tensor) -> torch.Tensor:
-        check_answer(answer := function(weights.build(own), rows), len(rows))
+        answer = function(weights.build(own), rows)
+        check_answer(answer, len(rows))
         return answer  # type: ignore[no-any-return]
 
     ids, stacks = chosen.reshape(-1), list(weights.leaves)
     order = ids.argsort(stable=True)
     counts = (ids[:, None] == torch.arange(len(stacks[0]), device=ids.device)).sum(0)
     rows = x.index_select(0, order // chosen.shape[1])
-    if (called := _called.get()) is None:
+    called = _called.get()
+    if called is None:
         groups = zip(
             rows.split(counts.tolist()), *(stack.unbind() for stack in stacks), strict=True
         )
@@ -91,9 +93,8 @@ def _is_transformers_experts(module: nn.Module) -> bool:
 def _transformers_experts(module: Any, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
     x, chosen, gates = *args, *kwargs.values()
     first = "gate_up_proj" if module.has_gate else "up_proj"
-    names = [
-        name + end for name in (first, "down_proj") for end in ("", "_bias")[: 1 + module.has_bias]
-    ]
+    suffixes = ("", "_bias") if module.has_bias else ("",)
+    names = [name + suffix for name in (first, "down_proj") for suffix in suffixes]
 
     def linear(weights: Any, name: str, rows: torch.Tensor) -> torch.Tensor:
         matrix = weights[name].T if module.is_transposed else weights[name]

@@ -17,7 +17,7 @@ class Experts(nn.Module):
         super().__init__()
 
         self.gate, self.up = (
-            nn.Parameter(torch.empty(shape.experts, shape.hidden, shape.width)) for _ in "gu"
+            nn.Parameter(torch.empty(shape.experts, shape.hidden, shape.width)) for _ in range(2)
         )
         self.down = nn.Parameter(torch.empty(shape.experts, shape.width, shape.hidden))
         self.reset_parameters()
@@ -52,7 +52,9 @@ class Block(nn.Module):
         )
         self.mlp_norm = nn.RMSNorm(shape.width, eps=1e-6)
         if shape.experts:
-            self.query_norm, self.key_norm = (nn.RMSNorm(shape.head_size, eps=1e-6) for _ in "qk")
+            self.query_norm, self.key_norm = (
+                nn.RMSNorm(shape.head_size, eps=1e-6) for _ in range(2)
+            )
             self.router = nn.Linear(shape.width, shape.experts, bias=False)
             self.experts = Experts(shape)
         else:

@@ -91,7 +91,8 @@ def reshaped(cut: Cut, old: Sequence[int], new: Sequence[int]) -> Cut | None:
         before, after = math.prod(new[:axis]), math.prod(new[axis + 1 :])
         if before * size <= blocks:
             continue
-        if even and blocks % before == 0 and size % (count := blocks // before) == 0:
+        count = blocks // before
+        if even and blocks % before == 0 and size % count == 0:
             return Cut(axis, (size // count,) * count)
         if before == outer and all(each * inner % after == 0 for each in cut.sections):
             return Cut(axis, tuple(each * inner // after for each in cut.sections))

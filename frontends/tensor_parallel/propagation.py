@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
 
-from piper.frontends.tape import Operation, Tape, at
+from piper.frontends.tape import Operation, Tape, at_line
 from piper.frontends.tensor_parallel.axes import Axes, RulesByPart, reshaped
 from piper.ir.sharding import Cut
 
@@ -77,12 +77,14 @@ class CutPropagation:
         tape, part = self.tape, self.tape.meta.part_of[operation]
         if not self.renamed.keys().isdisjoint(operation.inputs):
             inputs = tuple(self.renamed.get(value, value) for value in operation.inputs)
-            tape.meta.part_of[operation := replace(operation, inputs=inputs)] = part
+            operation = replace(operation, inputs=inputs)
+            tape.meta.part_of[operation] = part
         if operation.rearranges:
             self.views[operation.outputs[0]] = operation
         axes = self.axes(operation)
         if axes and axes.kind == "wrapper":
-            return self._spell_out(operation)
+            self._spell_out(operation)
+            return
         if axes:
             self.before(operation, axes)
         cut = [
@@ -91,10 +93,11 @@ class CutPropagation:
             if value in self.cuts and not (axes and axes.inputs[position] is None)
         ]
         if not cut:
-            return self.steps.append(operation)
+            self.steps.append(operation)
+            return
 
         weights = frozenset().union(*(self.origins[operation.inputs[each]] for each in cut))
-        blocked = Blocked(weights, f"cannot pass through {operation.name}{at(operation)}")
+        blocked = Blocked(weights, f"cannot pass through {operation.name}{at_line(operation)}")
         blocked.reduces = operation.role == "choice"
         blocked.in_attention = operation.role == "attention"
         if axes is None:
@@ -102,7 +105,8 @@ class CutPropagation:
         first = self.cuts[operation.inputs[cut[0]]]
         label = None if axes.kind == "reshape" else (axes.inputs[cut[0]] or ())[first.axis]
         if label is not None and label in axes.spelled_out:
-            return self._spell_out(operation)
+            self._spell_out(operation)
+            return
         if axes.kind == "reshape":
             shapes = (tape.values[each[0]].shape for each in (operation.inputs, operation.outputs))
             step, found = ShardedOp(operation, None, first), [reshaped(first, *shapes)]
@@ -115,9 +119,9 @@ class CutPropagation:
         for value, own in zip(operation.outputs, found, strict=False):
             assert own
             self.cuts[value], self.origins[value] = own, weights
-        for each in (first, *found, *step.taken.values()):
-            if each and (size := next((s for s in each.sections if s % self.ways), None)):
-                problem = f"meets an axis of {size} in {operation.name}{at(operation)}"
+        for checked in filter(None, (first, *found, *step.taken.values())):
+            if uneven := [size for size in checked.sections if size % self.ways]:
+                problem = f"meets an axis of {uneven[0]} in {operation.name}{at_line(operation)}"
                 self.uneven.append(Blocked(weights, problem))
         self.steps.append(step)
 
@@ -135,15 +139,17 @@ class CutPropagation:
 
         taken = {}
         for position, (value, labels) in enumerate(zip(operation.inputs, axes.inputs, strict=True)):
+            if labels is None:
+                continue
             shape = self.tape.values[value].shape
-            spans = label is not None and label in (labels or ()) and labels
-            wanted = fitted(value, spans) if spans and shape[spans.index(label)] > 1 else None
-            if labels is not None and value in self.cuts:
+            spans_cut = label is not None and label in labels and shape[labels.index(label)] > 1
+            wanted = fitted(value, labels) if spans_cut else None
+            if value in self.cuts:
                 if self.cuts[value] != wanted:
                     raise blocked
             elif wanted:
                 taken[position] = wanted
-            elif spans and shape[spans.index(label)] > 1:
+            elif spans_cut:
                 raise blocked
         if label in axes.outputs[0]:
             pairs = zip(operation.outputs, axes.outputs, strict=True)

@@ -141,10 +141,11 @@ class CutAttempt(CutPropagation):
     def before(self, operation: Operation, axes: Axes) -> None:
         if axes.kind not in ("product", "lookup"):
             return
-        for position, value in enumerate(operation.inputs[: 1 if axes.kind == "lookup" else None]):
+        operands = operation.inputs[:1] if axes.kind == "lookup" else operation.inputs
+        for position, value in enumerate(operands):
             if name := self._matrix(value):
-                self.last = name if axes.kind == "product" else self.last
                 if axes.kind == "product":
+                    self.last = name
                     self._note_product(name, position, operation, axes)
                 if value in self.cuts:
                     continue
@@ -174,11 +175,10 @@ class CutAttempt(CutPropagation):
         sizes = {x: n for x, n in zip(labels, array.shape, strict=True) if x is not None and n > 1}
         summed = [label for label in sizes if label not in axes.outputs[0]]
         if axes.kind == "lookup":
-            if not summed or not (
-                sizes[summed[0]] == lessons.vocabulary
-                if self.finds
-                else name in (request.rows or ())
-            ):
+            if not summed:
+                return None
+            is_vocabulary = sizes[summed[0]] == lessons.vocabulary
+            if not (is_vocabulary if self.finds else name in (request.rows or ())):
                 return None
             if name == lessons.head:
                 self.columns.add(name)
@@ -194,9 +194,10 @@ class CutAttempt(CutPropagation):
                 return Cut(labels.index(own[cut.axis]), cut.sections) if fits else None
         shared = {x for value, own in others if not self._is_weight(value) for x in own or ()}
         free = [label for label in sizes if label not in summed and label not in shared]
-        if not free or (
-            name in lessons.left_whole if self.finds else name not in (request.columns or ())
-        ):
+        is_allowed = (
+            name not in lessons.left_whole if self.finds else name in (request.columns or ())
+        )
+        if not free or not is_allowed:
             return None
         if operation.tags.without("PART") and name not in self.narrowing:
             lessons.of_blocks.add(name)
@@ -225,7 +226,8 @@ class CutAttempt(CutPropagation):
         return True
 
     def _back_through(self, view: Operation, cut: Cut) -> Cut | None:
-        if (axes := self.axes(view)) is None:
+        axes = self.axes(view)
+        if axes is None:
             return None
         source, result = (self.tape.values[each[0]].shape for each in (view.inputs, view.outputs))
         if axes.kind == "reshape":

@@ -36,7 +36,8 @@ class SpmdPartition:
         if spreading.uneven:
             raise indivisible(spreading.uneven[0], cuts.ways)
 
-        tape, self.indices = self.tape, dict[int, torch.Tensor]()
+        tape = self.tape
+        self.indices: dict[int, torch.Tensor] = {}
         """For each vector of indices: every device's own, one in each row."""
         self._vectors: dict[tuple[int, ...], int] = {}
         self._renamed: dict[int, int] = {}
@@ -62,10 +63,8 @@ class SpmdPartition:
     def _held(self, cut: Cut) -> int:
         if cut.sections not in self._vectors:
             table = torch.tensor([cut.held(rank, self._ways) for rank in range(self._ways)]).int()
-            vector = self._vectors[cut.sections] = self.tape.value(
-                Array((table.shape[1],), "int32", 4)
-            )
-            self.indices[vector] = table
+            vector = self.tape.value(Array((table.shape[1],), "int32", 4))
+            self._vectors[cut.sections], self.indices[vector] = vector, table
         return self._vectors[cut.sections]
 
     def _entering(self, value: int, user: Operation) -> int:
@@ -117,16 +116,12 @@ class SpmdPartition:
         value = self._renamed.get(value, value)
         if value not in self._sharing.sums:
             return value
-        maker = next(each for each in self.tape.operations if value in each.outputs)
-        self.tape.meta.part, copy = (
-            self.tape.meta.part_of[maker],
-            self.tape.value(self.tape.values[value]),
-        )
-        self.tape.operations.insert(
-            self.tape.operations.index(maker) + 1, made := Operation.copy(value, copy, maker.tags)
-        )
-        self.tape.meta.part_of[made] = self.tape.meta.part
-        return copy
+        tape = self.tape
+        maker = next(each for each in tape.operations if value in each.outputs)
+        copy = Operation.copy(value, tape.value(tape.values[value]), maker.tags)
+        tape.operations.insert(tape.operations.index(maker) + 1, copy)
+        tape.meta.part_of[copy] = tape.meta.part_of[maker]
+        return copy.outputs[0]
 
     def _number_phases(self) -> None:
         """A phase ends with each sum, and wherever shared work meets work that every device repeats.
@@ -139,15 +134,18 @@ class SpmdPartition:
             descendants(live, tape.meta.trained),
             views_of(live, tape.meta.weight_names),
         )
-        phase, shared = 0, None
+        phase = 0
+        is_phase_shared: bool | None = None  # until an operation settles it
         for operation in live:
-            repeated = operation.random or not learned.isdisjoint(operation.outputs)
-            if of_weights.keys().isdisjoint(operation.outputs) and (
-                operation in self._shared or repeated
-            ):
-                phase += shared is not None and shared != (operation in self._shared)
-                if shared := operation in self._shared:
+            is_shared = operation in self._shared
+            is_repeated = operation.random or not learned.isdisjoint(operation.outputs)
+            is_view_of_weight = not of_weights.keys().isdisjoint(operation.outputs)
+            if (is_shared or is_repeated) and not is_view_of_weight:
+                if is_phase_shared not in (None, is_shared):
+                    phase += 1
+                is_phase_shared = is_shared
+                if is_shared:
                     sharing.shared.add(phase)
             sharing.phases.update(dict.fromkeys(operation.outputs, phase))
             if not sharing.sums.keys().isdisjoint(operation.outputs):
-                phase, shared = phase + 1, None
+                phase, is_phase_shared = phase + 1, None

@@ -23,7 +23,8 @@ def as_tensor(array: Any) -> torch.Tensor:
     if isinstance(array, torch.Tensor):
         return array
     tensor = torch.from_dlpack(array)
-    if (imported := _imported.get()) is not None:
+    imported = _imported.get()
+    if imported is not None:
         imported.append(tensor)
     return tensor
 
@@ -91,7 +92,8 @@ def cast(name: str, tensor: torch.Tensor, array: Array) -> torch.Tensor:
     narrow = tensor.to(dtype_of(array))
     if narrow is not tensor:
         back = narrow.to(tensor.dtype)
-        if (changed := (back != tensor) & ~tensor.isnan()).any():
+        changed = (back != tensor) & ~tensor.isnan()
+        if changed.any():
             raise BatchError(
                 f"{f'The array {name!r}' if name else 'The batch'} is {array_of(tensor).dtype}, which "
                 f"the framework narrows to {array.dtype}: {tensor[changed][0].item()} would become "

@@ -70,7 +70,8 @@ def within(pattern: str, path: str) -> bool:
 def match_weights(trainable: object, names: Sequence[str]) -> set[str]:
     chosen: set[str] = set()
     for pattern in as_list(trainable, "trainable"):
-        if not (found := {name for name in names if within(pattern, name)}):
+        found = {name for name in names if within(pattern, name)}
+        if not found:
             raise CaptureError(
                 f"trainable={pattern!r} matches no weight.\n"
                 f"The model has, for example, {printing.some(names)}."

@@ -83,7 +83,8 @@ class Probes:
         for name, array in sorted(readable.items(), key=lambda pair: pair[1].nbytes):
             room -= array.nbytes
             self._probes[name] = _Probe(array, whole=room >= 0)
-            if isinstance(elements := self._probes[name].elements, torch.Tensor):
+            elements = self._probes[name].elements
+            if isinstance(elements, torch.Tensor):
                 self._on_devices[elements.device, elements.dtype][name] = elements
             else:
                 self._on_host[name] = elements
@@ -92,9 +93,8 @@ class Probes:
 
     def _read_marks(self) -> tuple[list[int], list[int]]:
         tensors = self._tensors.values()
-        return list(map(torch_internals.version, tensors)), list(
-            map(torch.Tensor.data_ptr, tensors)
-        )
+        versions = list(map(torch_internals.version, tensors))
+        return versions, list(map(torch.Tensor.data_ptr, tensors))
 
     def _read_samples(self, but: Mapping[str, bool] | None = None) -> dict[str, bytes]:
         but = but or {}
@@ -108,19 +108,22 @@ class Probes:
     def written(self) -> dict[str, bool]:
         """The arrays that have been written to, each with whether torch has a record of that."""
         found: dict[str, bool] = {}
-        if (marks := self._read_marks()) != self._marks:
+        marks = self._read_marks()
+        if marks != self._marks:
             pairs = zip(zip(*marks, strict=True), zip(*self._marks, strict=True), strict=True)
             found = {
                 n: True for n, (new, old) in zip(self._tensors, pairs, strict=True) if new != old
             }
         # The memory behind a view may be gone once the tensor has been given other memory.
-        if (samples := self._read_samples(but=found)) != self._samples:
+        samples = self._read_samples(but=found)
+        if samples != self._samples:
             found |= {name: False for name, each in samples.items() if each != self._samples[name]}
         return found
 
     def could_be(self, name: str, value: Any) -> bool:
         """Whether the array was like `value` in the elements that are compared."""
-        if (probe := self._probes.get(name)) is None:
+        probe = self._probes.get(name)
+        if probe is None:
             return True
         if value.ndim != len(probe.order):
             return False

@@ -1,8 +1,10 @@
-"""Walks the Python objects that a function or a model holds, without running any of their code."""
+"""Walks the Python objects that a function or a model holds, without running any of their code.
+
+It follows every reference that the garbage collector knows, so it reaches into any object, and keeps no
+paths. `walk` is for finding the same places again, and so follows only attributes and entries.
+"""
 
 import gc
-import sys
-import sysconfig
 from collections import OrderedDict, deque
 from collections.abc import Iterator
 from types import CodeType, FunctionType, ModuleType
@@ -11,7 +13,8 @@ from typing import Any
 import numpy as np
 import torch
 
-_INSTALLED = tuple({sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")})
+from piper.frontends.watching import code
+
 _MOST_OBJECTS = 50_000
 _LONGEST_CONTAINER = 2_000
 _PLAIN = (str, bytes, int, float, np.ndarray, np.generic, torch.Tensor, CodeType, type(None))
@@ -21,7 +24,8 @@ def objects_within(*roots: Any) -> Iterator[Any]:
     """Nearest first. An installed library's globals and classes are left out."""
     pending, seen = deque(roots), {id(root): root for root in roots}
     while pending and len(seen) < _MOST_OBJECTS:
-        yield (node := pending.popleft())
+        node = pending.popleft()
+        yield node
         for child in _children(node):
             if id(child) not in seen and not _is_end(child):
                 seen[id(child)] = child
@@ -39,10 +43,10 @@ def _children(node: Any) -> list[Any]:
     kind = type(node)
     if kind is FunctionType:
         held = [node.__closure__, node.__defaults__, node.__kwdefaults__, vars(node)]
-        return held if node.__code__.co_filename.startswith(_INSTALLED) else held + _named(node)
+        is_library = code.is_library(node.__globals__.get("__name__"))
+        return held if is_library else held + _named(node)
     if issubclass(kind, type):
-        is_own = _is_own(sys.modules.get(node.__module__))
-        return [*vars(node).values(), *node.__bases__] if is_own else []
+        return [] if code.is_library(node.__module__) else [*vars(node).values(), *node.__bases__]
     if issubclass(kind, ModuleType):
         return []
     return gc.get_referents(node)[:_LONGEST_CONTAINER]
@@ -50,18 +54,8 @@ def _children(node: Any) -> list[Any]:
 
 def _named(function: FunctionType) -> list[Any]:
     """The globals that it names, and what it may name in the user's modules among them."""
-    names, codes = set[str](), [function.__code__]
-    while codes:
-        code = codes.pop()
-        names.update(code.co_names)
-        codes += [each for each in code.co_consts if isinstance(each, CodeType)]
-    found = [function.__globals__.get(name) for name in sorted(names)]
-    modules = [each for each in found if issubclass(type(each), ModuleType) and _is_own(each)]
-    return found + [vars(module).get(name) for module in modules for name in sorted(names)]
-
-
-def _is_own(module: ModuleType | None) -> bool:
-    if module is None:
-        return True
-    file = vars(module).get("__file__")
-    return not file.startswith(_INSTALLED) if file else module.__name__ == "__main__"
+    names = code.names_in(function.__code__)
+    values = [function.__globals__.get(name) for name in names.variables]
+    modules = [vars(value) for value in values if issubclass(type(value), ModuleType)]
+    of_user = [module for module in modules if not code.is_library(module.get("__name__"))]
+    return values + [module.get(name) for module in of_user for name in sorted(names.attributes)]

@@ -118,7 +118,8 @@ class Walk:
 
     def over(self, model: Any, function: Any = None) -> "Walk":
         inner = function.func if isinstance(function, functools.partial) else function
-        if (package := code.package_of(getattr(inner, "__module__", None))) != "piper":
+        package = code.package_of(getattr(inner, "__module__", None))
+        if package != "piper":
             self._package = package  # which is the user's own, even if it is installed
         for place, root in (
             (Place("model", "model", None, True), model),
@@ -198,7 +199,8 @@ class Walk:
             names.append(name)
             edge = _Edge(place.attribute(name), get, holder, name, value)
             self._offer(edge, at_once=is_module or self._data_only)
-        if (own := objects.namespace(node)) is not None:
+        own = objects.namespace(node)
+        if own is not None:
             self.slots.add_length(own)
             self.found[place.path + ".__dict__"] = place, frozenset(names)
         if not self._data_only:

@@ -30,7 +30,8 @@ def follow_map(visit: Visit, rule: Map) -> list[Kind]:
         return _on_rows(visit, rule)
     if any(isinstance(kind, Pooled) for kind in kinds):
         return visit.all(_on_pooled(visit, rule))
-    if (growth := growth_of(kinds, rule)) is None:
+    growth = growth_of(kinds, rule)
+    if growth is None:
         return visit.uses_length()
     return visit.all(Shared(growth, _gives_zero(kinds, rule)))
 
@@ -70,7 +71,8 @@ def _on_rows(visit: Visit, rule: Map) -> list[Kind]:
             return visit.give_up(Cause.LENGTH, "treats each row by its position, in {}")
         if isinstance(kind, Pooled):
             note_reuse(visit, kind)
-    if (growth := growth_of(kinds, rule)) is None:
+    growth = growth_of(kinds, rule)
+    if growth is None:
         return visit.uses_length()
     if cut:
         return fragments.follow_map(visit, rule, label, growth)

@@ -33,10 +33,8 @@ def follow_arithmetic(visit: Visit, rule: Map, numbers: list[Any]) -> list[Kind]
         return None
     first = next(iter(indices.values()))
     labels = {rule.inputs[at][kind.axis] for at, kind in indices.items()}
-    label, is_one = (
-        labels.pop(),
-        len({(k.blocks and k.origin, k.inverse) for k in indices.values()}) == 1,
-    )
+    label = labels.pop()
+    is_one = len({(kind.blocks and kind.origin, kind.inverse) for kind in indices.values()}) == 1
     if labels or not is_one or label is None or label not in rule.outputs[0]:
         return None
     moved = replace(first, axis=rule.outputs[0].index(label))
@@ -59,7 +57,8 @@ def follow_sort(visit: Visit, rule: Sort) -> list[Kind]:
     if rank == 1 and isinstance(keys, Rows) and not keys.order:
         return [_sorted(visit, kind, keys) for kind in visit.kinds]
     if rank == 1 and isinstance(keys, Index) and keys.blocks and _is_plain(keys):
-        if len(visit.kinds) == 2 and isinstance(counted := visit.kinds[1], Index):
+        counted = visit.kinds[-1]
+        if len(visit.kinds) == 2 and isinstance(counted, Index):
             if not counted.blocks and _is_plain(counted):
                 return [counted, replace(keys, inverse=not keys.inverse)]
     labels = tuple(None if axis == rule.axis else axis for axis in range(rank))
@@ -95,7 +94,10 @@ def follow_lookup(visit: Visit, rule: Lookup) -> list[Kind]:
         own = columns[column if isinstance(index, Columns) else 0]
         if not isinstance(table, Rows) or table.axis != axis:
             continue
-        if not isinstance(own, Index) or (found := _own_rows(visit, table, own)) is None:
+        if not isinstance(own, Index):
+            return visit.mixes("selects among")
+        found = _own_rows(visit, table, own)
+        if found is None:
             return visit.mixes("selects among")
         label = labels.inputs[position][own.axis]
         rest = [visit.as_value(kind) for kind in columns if kind is not own]

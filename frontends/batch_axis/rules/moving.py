@@ -16,7 +16,8 @@ def follow_reshape(visit: Visit) -> list[Kind]:
             if found := layouts.reshaped(kind.axis, kind.blocks, old, new):
                 return [replace(kind, axis=found[0], blocks=found[1])]
         case Rows(axis=int(axis)) | Index(axis=axis) | Fragment(axis=int(axis)):
-            if (same := layouts.same_axis(axis, old, new)) is not None:
+            same = layouts.same_axis(axis, old, new)
+            if same is not None:
                 return [replace(kind, axis=same)]
             if isinstance(kind, Fragment) and kind.span and axis == 0 and new[0] % old[0] == 0:
                 return [_flattened(kind, new[0] // old[0])]

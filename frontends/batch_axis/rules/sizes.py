@@ -27,7 +27,8 @@ def of_literal(visit: Visit, twins: PairedTraces, position: int) -> Kind:
     theirs = twins.literal(visit.step, position)
     if is_same(ours, theirs):
         return Shared(zero=ours.size <= 2**16 and not ours.any())
-    if (growth := twins.growth(ours, theirs)) is not None:
+    growth = twins.growth(ours, theirs)
+    if growth is not None:
         return Shared(growth)
     axes = [at for at, (a, b) in enumerate(zip(ours.shape, theirs.shape, strict=False)) if a != b]
     if len(axes) != 1 or ours.ndim != theirs.ndim:

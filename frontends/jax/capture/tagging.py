@@ -54,7 +54,8 @@ def tagging(model: Any, tags: Mapping[str, Patterns], all_tags: bool) -> Iterato
         else:
             stack.enter_context(_linen_tagging(tags, all_tags))
         yield
-    if all_tags and tagged and (unused := [tag for tag in tags if tag not in used]):
+    unused = [tag for tag in tags if tag not in used]
+    if all_tags and tagged and unused:
         raise never_called(unused[0], tagged)
 
 
@@ -154,7 +155,8 @@ def _linen_tagging(tags: Mapping[str, Patterns], all_tags: bool) -> Iterator[Non
     def intercept(method: Any, args: Any, kwargs: Any, context: Any) -> Any:
         with ExitStack() as scopes:
             if context.method_name == "__call__" and context.module.scope and context.module.path:
-                paths[path := ".".join(context.module.path)] = None
+                path = ".".join(context.module.path)
+                paths[path] = None
                 for tag, patterns in tags.items():
                     wanted = any(
                         matches(each, path) for each in as_list(patterns, f"tags[{tag!r}]")

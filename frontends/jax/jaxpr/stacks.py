@@ -53,7 +53,8 @@ class Stacks:
 
     def split(self, leaf: Var) -> list[Var] | None:
         """Rewrites the uses of `leaf` as uses of its rows, each of which keeps an axis of size 1."""
-        if (takers := self._takers(leaf)) is None:
+        takers = self._takers(leaf)
+        if takers is None:
             return None
         shape = (1, *leaf.aval.shape[1:])
         rows = [

@@ -206,7 +206,8 @@ def _operator(equation: Equation, reads: tuple[int, ...], writes: tuple[int, ...
     kind, moved = _kind(equation), _bytes({*equation.variables, *equation.outputs})
     if equation.name == "gather":  # it reads only what it returns
         kind, moved = "other", 2 * _bytes(equation.outputs)
-    if not (flops := _flops(equation.traced)):
+    flops = _flops(equation.traced)
+    if not flops:
         return Operator(kind, reads, writes, moved)
     arrays = [array_of(atom.aval) for atom in equation.inputs]
     dtype, shape = max(arrays, key=lambda array: array.size).dtype, None

@@ -23,13 +23,11 @@ from piper.ir.regions import ParamPartition
 def check_optimizer(optimizer: Any) -> None:
     if not all(callable(getattr(optimizer, method, None)) for method in ("init", "update")):
         kind = type(optimizer).__name__
+        repair = (
+            "\nGive the transformation itself: optimizer.tx." if hasattr(optimizer, "tx") else ""
+        )
         raise CaptureError(
-            f"A JAX model needs an optax optimizer, such as optax.adamw(1e-3), not {kind}."
-            + (
-                "\nGive the transformation itself: optimizer.tx."
-                if hasattr(optimizer, "tx")
-                else ""
-            )
+            f"A JAX model needs an optax optimizer, such as optax.adamw(1e-3), not {kind}.{repair}"
         )
 
 

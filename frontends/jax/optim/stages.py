@@ -68,6 +68,10 @@ class LocalUpdate:
     def _piece(self, atom: Atom) -> FlatShard | None:
         return self._pieces.get(self._sharing.owner(atom) or "")
 
+    def _local_aval(self, var: Var) -> Any:
+        piece = self._piece(var)
+        return jax.ShapeDtypeStruct((len(piece.elements),), var.aval.dtype) if piece else var.aval
+
     def _positions(self, owners: Container[str | None]) -> tuple[int, ...]:
         owner = self._sharing.owner
         return tuple(at for at, each in enumerate(self._state) if owner(each.before) in owners)
@@ -82,12 +86,7 @@ class LocalUpdate:
             *(sharing.weights[name].gradient for name in names),
             *(self._state[at].before for at in state),
         ]
-        likes = [
-            jax.ShapeDtypeStruct((len(piece.elements),), var.aval.dtype)
-            if (piece := self._piece(var))
-            else var.aval
-            for var in variables
-        ]
+        likes = list(map(self._local_aval, variables))
         for published in sharing.published[:rounds]:
             slots = sum(statistic.slots for statistic in published)
             likes.append(jax.ShapeDtypeStruct((slots,), jnp.float64))
@@ -123,7 +122,8 @@ class LocalUpdate:
             for atom, reduction, slots, _ in published:
                 own = [jnp.zeros((), jnp.float64)] * slots
                 if atom in found:
-                    own[piece.shard if (piece := self._piece(atom)) else 0] = reduction(found[atom])
+                    piece = self._piece(atom)
+                    own[piece.shard if piece else 0] = reduction(found[atom])
                 numbers += own
             return [jnp.stack(numbers)]
 
@@ -139,12 +139,11 @@ class LocalUpdate:
 
         def results(values: dict[Var, Any]) -> list[Any]:
             found = self._compute([each.after for each in changes], values)
-            return [
-                piece.of(value)
-                if (piece := self._piece(each.before)) and not self._piece(each.after)
-                else value
-                for each, value in zip(changes, found, strict=True)
-            ]
+            for position, change in enumerate(changes):
+                piece = self._piece(change.before)
+                if piece and not self._piece(change.after):  # the new value was computed whole
+                    found[position] = piece.of(found[position])
+            return found
 
         function = self._export(results, names, (*changed, *read), self._sharing.rounds)
         return UpdateStep(function, tuple(names), changed, read)

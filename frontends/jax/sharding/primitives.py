@@ -23,7 +23,7 @@ from piper.frontends.batch_axis.steps import (
     Slice,
     Sort,
 )
-from piper.frontends.jax.jaxpr.equations import Equation
+from piper.frontends.jax.jaxpr.equations import Const, Equation
 from piper.frontends.jax.jaxpr.unstacking import ELEMENTWISE
 
 _MORE_ELEMENTWISE = {
@@ -91,7 +91,8 @@ def _traits(equation: Equation) -> dict[str, Any]:
         traits["powers"] = _POWERS[name]
     if name == "integer_pow":
         traits["powers"] = (equation.params["y"],)
-    if name == "pow" and (exponent := getattr(equation.inputs[1], "value", None)) is not None:
+    if name == "pow" and isinstance(equation.inputs[1], Const):
+        exponent = equation.inputs[1].value
         traits["powers"] = (float(exponent), 0) if np.ndim(exponent) == 0 else ()
     if name in _ON_INTEGERS and (is_integer or name == "max"):
         traits["on_integers"] = _ON_INTEGERS[name]
@@ -142,15 +143,13 @@ def _computes(name: str, params: Any, shapes: list[Shape], results: list[Shape])
         given = tuple(own if shape else () for shape in shapes)
         return Map(given, kept, _REDUCTIONS[name], (0,) if name == "reduce_sum" else ())
     if name == "dot_general":
-        return _product(params["dimension_numbers"], shapes)
+        return product_rule(params["dimension_numbers"], shapes)
     if name == "sort":
         return Sort(params["dimension"])
     if name.startswith("cum") or name in ("top_k", "approx_top_k"):
         axis = params.get("axis", params.get("reduction_dimension", -1)) % len(shapes[0])
-        own, verb = (
-            _numbered(shapes[0], [axis]),
-            "selects among" if "top" in name else "accumulates along",
-        )
+        own = _numbered(shapes[0], [axis])
+        verb = "selects among" if "top" in name else "accumulates along"
         return Map((own,), (own,) * len(results), verb=verb)
     if name in ("random_bits", "random_split", "random_fold_in"):
         own = _numbered(results[0])
@@ -180,7 +179,8 @@ def _on_last_axes(kept: int, shapes: list[Shape], results: list[Shape]) -> Map:
     return Map(given, made)
 
 
-def _product(numbers: Any, shapes: list[Shape]) -> Map:
+def product_rule(numbers: Any, shapes: Sequence[Shape]) -> Map:
+    """The labels of a `dot_general` with these dimension numbers."""
     summed, batched = numbers
     given, free = [], []
     for side, shape in enumerate(shapes):
@@ -234,19 +234,15 @@ def _indexes(name: str, params: Any, shapes: list[Shape], results: list[Shape]) 
         return Map(given, (own,), "sum", added, verb="slices")
     if name == "gather":
         n = params["dimension_numbers"]
-        dropped, batched = (
-            n.collapsed_slice_dims,
-            (n.operand_batching_dims, n.start_indices_batching_dims),
-        )
+        dropped = n.collapsed_slice_dims
+        batched = n.operand_batching_dims, n.start_indices_batching_dims
         table, indices, window = _lookup(shapes, results[0], n.offset_dims, dropped, batched)
         rule = Map((table, indices), (window,), "sum", (0,), verb="selects among")
         return Lookup(rule, _columns(n.start_index_map))
     if name.startswith("scatter"):
         n = params["dimension_numbers"]
-        dropped, batched = (
-            n.inserted_window_dims,
-            (n.operand_batching_dims, n.scatter_indices_batching_dims),
-        )
+        dropped = n.inserted_window_dims
+        batched = n.operand_batching_dims, n.scatter_indices_batching_dims
         table, indices, window = _lookup(shapes, shapes[2], n.update_window_dims, dropped, batched)
         adds = name in ("scatter-add", "scatter_add")
         added = (0, 2) if adds or name == "scatter" else ()

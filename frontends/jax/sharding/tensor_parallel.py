@@ -21,6 +21,7 @@ from piper.frontends.jax.jaxpr.equations import (
     struct_of,
 )
 from piper.frontends.jax.jaxpr.unstacking import ELEMENTWISE
+from piper.frontends.jax.sharding.primitives import product_rule
 from piper.frontends.tape import Operation, Tape
 from piper.frontends.tensor_parallel.axes import Axes, Labels, trailing
 from piper.ir.regions import Array
@@ -55,9 +56,8 @@ class JaxShardingRules:
         if _opens(equation):
             return Axes([], [], kind="wrapper")
         inputs = [array_of(atom.aval) for atom in equation.inputs]
-        if (
-            axes := _axes(equation, inputs, [values[value] for value in operation.outputs])
-        ) is None:
+        axes = _axes(equation, inputs, [values[value] for value in operation.outputs])
+        if axes is None:
             return None
         # A constant that spans the cut has to become a value before a part of it can be taken.
         spanned = [
@@ -188,26 +188,9 @@ def _axes(equation: Equation, inputs: Sequence[Array], outputs: Sequence[Array])
         part = range(params["start_indices"][changed[0]], params["limit_indices"][changed[0]])
         return Axes([marked(changed, "sliced")], [marked(changed, "sliced")], parts=[part])
     if name == "dot_general":
-        return _product(params["dimension_numbers"], [len(array.shape) for array in inputs])
+        rule = product_rule(params["dimension_numbers"], [array.shape for array in inputs])
+        return Axes(rule.inputs, rule.outputs, "sum", "product")
     return _gather(params, inputs, outputs[0]) if name == "gather" else None
-
-
-def _product(numbers: Any, ranks: Sequence[int]) -> Axes:
-    summed, batched = numbers
-    labels = [
-        tuple(
-            ("summed", summed[side].index(axis))
-            if axis in summed[side]
-            else ("batch", batched[side].index(axis))
-            if axis in batched[side]
-            else (side, axis)
-            for axis in range(rank)
-        )
-        for side, rank in enumerate(ranks)
-    ]
-    batch = [("batch", at) for at in range(len(batched[0]))]
-    free = [label for own in labels for label in own if label[0] in (0, 1)]
-    return Axes(labels, [(*batch, *free)], "sum", "product")
 
 
 def _gather(params: dict[str, Any], inputs: Sequence[Array], output: Array) -> Axes:

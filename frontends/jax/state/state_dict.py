@@ -76,8 +76,12 @@ class JaxStateDict(StateDictAdapter):
         found: dict[str, ShardMetadata] = {}
         for name, like in self.likes.items():
             whole = ShardMetadata(name, array_of(like))
-            rows = range(like.shape[0]) if name in (self.stacks or ()) else ()
-            found |= {row_name(name, at): whole._replace(row=at) for at in rows} or {name: whole}
+            if name in (self.stacks or ()):
+                found |= {
+                    row_name(name, row): whole._replace(row=row) for row in range(like.shape[0])
+                }
+            else:
+                found[name] = whole
         return found
 
     def initialiser(
@@ -123,7 +127,8 @@ class JaxStateDict(StateDictAdapter):
         return [n for own in pairs if any(np.ptp(np.asarray(arrays[n])) for n in own) for n in own]
 
     def optimizer_state(self, weights: Reader) -> OptimizerState:
-        if not (optimizer := self.optimizer):
+        optimizer = self.optimizer
+        if not optimizer:
             return OptimizerState()
         made = LazyResults(optimizer.initial_state, optimizer.trained, self.x64)
         return OptimizerState(
@@ -151,7 +156,8 @@ class JaxStateDict(StateDictAdapter):
         return differing(state.arrays, self.optimizer.arrays if self.optimizer else {})
 
     def restore_optimizer(self, description: Any, state: OptimizerState) -> Any:
-        if not (optimizer := self.optimizer):
+        optimizer = self.optimizer
+        if not optimizer:
             return None
         named = zip(optimizer.arrays, optimizer.state, strict=True)
         leaves = [typed(self.native(state.read(key)), like) for key, like in named]

@@ -103,7 +103,8 @@ def _positional(methods: Methods, given: Sequence[Any], named: dict[str, Any]) -
 def run_forward(methods: Methods, context: Any, arguments: Sequence[Any]) -> Any:
     if not methods.setup_context:
         return methods.forward(context, *arguments)
-    methods.setup_context(context, tuple(arguments), result := methods.forward(*arguments))
+    result = methods.forward(*arguments)
+    methods.setup_context(context, tuple(arguments), result)
     return result
 
 

@@ -49,7 +49,8 @@ def convert(
         if spec.kind == InputKind.USER_INPUT:
             arguments.append(recorder.root(next(given), fake))
         elif spec.kind in (InputKind.PARAMETER, InputKind.BUFFER):
-            if (name := names[path]) not in weights:
+            name = names[path]
+            if name not in weights:
                 fixed = f"the parameter {name}" if spec.kind == InputKind.PARAMETER else None
                 # A parameter that autograd does not reach keeps a gradient of None.
                 known = Weight(declared[name].array, declared[name].trainable and name in reached)

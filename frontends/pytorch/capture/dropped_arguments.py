@@ -20,7 +20,8 @@ def complete(function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) 
     code = function.__code__
     positional = code.co_varnames[len(args) : code.co_argcount]
     by_name = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
-    if not (missing := [name for name in (*positional, *by_name) if name not in kwargs]):
+    missing = [name for name in (*positional, *by_name) if name not in kwargs]
+    if not missing:
         return kwargs
     frame, outermost = inspect.currentframe(), None
     while frame:

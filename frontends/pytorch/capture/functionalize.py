@@ -175,10 +175,11 @@ class Recorder:
 
     def changed(self, op: Any, arguments: dict[str, Any]) -> str | None:
         written = torch_internals.written(op)
+        allowed_results = 1 if op.namespace == "aten" else 0  # aten returns what it has changed
         if written and (
             len(written) > 1
             or not isinstance(arguments[written[0]], Traced)
-            or torch_internals.result_count(op) > (op.namespace == "aten")
+            or torch_internals.result_count(op) > allowed_results
             or (op.namespace == "aten" and written[0] not in ("self", "out"))
         ):
             self.refuse(f"{op} changes its arguments in place", "Use an operator that does not.")
@@ -187,7 +188,8 @@ class Recorder:
     def definition_of(self, op: Any) -> Definition | None:
         if op.namespace in ("aten", "prims") or op is torch.ops.piper.cotangent.default:
             return None
-        if (definition := Definition.of(op)) is None:
+        definition = Definition.of(op)
+        if definition is None:
             self.refuse(
                 f"Workers have no way to load the operator {op}",
                 "Define it with torch.library.custom_op, or in a module that they can import.",

@@ -19,7 +19,7 @@ from piper.frontends.pytorch.capture.autograd_internals import (
     run_forward,
 )
 from piper.frontends.pytorch.capture.functionalize import Recorder, Traced
-from piper.frontends.tape import Tape, at, descendants, free_values
+from piper.frontends.tape import Tape, at_line, descendants, free_values
 from piper.frontends.util.slicing import ancestors
 
 
@@ -188,6 +188,6 @@ def check_no_cotangent_escapes(tape: Tape, results: Sequence[int]) -> None:
     for each in ancestors(tape.operations, results):
         if each.name == "cotangent":
             raise CaptureError(
-                f"The backward of the autograd.Function{at(each)} changes a tensor that outlives it.\n"
+                f"The backward of the autograd.Function{at_line(each)} changes a tensor that outlives it.\n"
                 "Let it only return gradients."
             )

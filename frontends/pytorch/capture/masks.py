@@ -24,8 +24,9 @@ def is_causal(tape: Tape, mask: int, queries: int, keys: int) -> bool:
         maker = makers.get(pending.pop())
         if maker is None or not _is_plain(maker):
             return False
-        pending += maker.read if maker not in needed else ()
-        needed.add(maker)
+        if maker not in needed:
+            pending += maker.read
+            needed.add(maker)
 
     known: dict[int, torch.Tensor] = {}
     for operation in (each for each in tape.operations if each in needed):

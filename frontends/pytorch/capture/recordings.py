@@ -69,5 +69,6 @@ def keeping_recordings() -> Iterator[list[RecordedCall]]:
 
 
 def keep(recording: RecordedCall) -> None:
-    if (kept := _kept.get()) is not None:
+    kept = _kept.get()
+    if kept is not None:
         kept.append(recording)

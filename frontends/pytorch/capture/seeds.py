@@ -100,7 +100,8 @@ def record_seeded(
     nested(leaves.append, arguments)
     operands = [leaf for leaf in leaves if isinstance(leaf, Traced)]
     takes_only_shape = name.endswith("_like") or name in (*_FILLS, *_DROPOUTS)
-    if len(operands) > int(takes_only_shape):
+    data_operands = operands[1:] if takes_only_shape else operands
+    if data_operands:
         recorder.refuse(
             f"{name or op} follows a seed that the loss sets, and what it draws depends on the data",
             "Remove the seed, as capture(seed=) makes a run repeatable, or draw with torch.rand.",

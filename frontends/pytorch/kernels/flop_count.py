@@ -120,19 +120,22 @@ def _norm_backward(root: fx.Node, scaled: fx.Node, weighted: bool, widened: bool
     through = [node for node in later if node.target is aten.pow.Tensor_Scalar][:1]
     if not direct or not through:
         return []
-    while (user := next(iter(through[-1].users))).target not in (aten.add.Tensor, "output"):
+    user = next(iter(through[-1].users))
+    while user.target not in (aten.add.Tensor, "output"):
         through.append(user)
+        user = next(iter(user.users))
     if widened:
         through += [user, *filter(_is_cast, user.users)]
     gradient, found = direct.all_input_nodes[0], {direct}
-    for _ in range(weighted + widened):
+    for _ in range([weighted, widened].count(True)):  # each adds a node before the direct term
         found.add(gradient)
         gradient = next(iter(gradient.all_input_nodes), gradient)
     found.discard(gradient)
     # Whatever else the last node needs of the backward pass, short of the gradient that comes in.
     pending = list(through)
     while pending:
-        if (node := pending.pop()) > gradient and node > scaled and node not in found:
+        node = pending.pop()
+        if node > gradient and node > scaled and node not in found:
             found.add(node)
             pending += node.all_input_nodes
     for_weight = list(scaled.users)[1:] if weighted else []

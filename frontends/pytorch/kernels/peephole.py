@@ -46,7 +46,8 @@ def tidy(graph: fx.Graph) -> None:
 def _rewrite(graph: fx.Graph, rule: Callable[[fx.Node], fx.Node | None]) -> None:
     for node in list(graph.nodes):
         with graph.inserting_before(node):
-            if (other := rule(node)) and _form(other) == _form(node):
+            other = rule(node)
+            if other and _form(other) == _form(node):
                 node.replace_all_uses_with(other)
     for node in reversed(list(graph.nodes)):
         if isinstance(node.target, torch_internals.OpOverload) and not node.users:
@@ -60,7 +61,7 @@ def _form(node: fx.Node) -> object:
     if not isinstance(fake, torch.Tensor):
         return node
     axes = zip(fake.shape, fake.stride(), strict=True)
-    return fake.dtype, fake.device, [(size, step * (size > 1)) for size, step in axes]
+    return fake.dtype, fake.device, [(size, step if size > 1 else 0) for size, step in axes]
 
 
 def _call(graph: fx.Graph, op: Any, *args: Any, **kwargs: Any) -> fx.Node:
@@ -93,7 +94,8 @@ def _merged_sum(node: fx.Node) -> fx.Node | None:
         return None
     first, second = _operands(node)
     adds = node.target is aten.add.Tensor
-    for total, term in ((first, second), (second, first))[: 1 + adds]:
+    orders = [(first, second), (second, first)] if adds else [(first, second)]
+    for total, term in orders:
         if len(term.users) > 1 or term is total:
             continue
         if term.target is aten.mul.Tensor and _alike(term):
@@ -121,7 +123,8 @@ def _alike(node: fx.Node) -> bool:
 
 def _unscaled(node: fx.Node) -> tuple[fx.Node, float]:
     """`node` as another one times a number. One far from 1 stays, as it may guard against overflow."""
-    if len(node.users) > 1 or not node.args or not isinstance(source := node.args[0], fx.Node):
+    source = node.args[0] if node.args else None
+    if len(node.users) > 1 or not isinstance(source, fx.Node):
         return node, 1.0
     number = node.args[-1]
     if node.target is aten.neg.default:
@@ -170,7 +173,8 @@ def _reuse_memory(graph: fx.Graph) -> None:
     for node in graph.nodes:
         if node.target in _IN_PLACE:
             commutes = node.target in (aten.add.Tensor, aten.mul.Tensor) and not node.kwargs
-            for operand, *others in (node.args, node.args[::-1])[: 1 + commutes]:
+            orders = [node.args, node.args[::-1]] if commutes else [node.args]
+            for operand, *others in orders:
                 if is_spare(node, operand, others):
                     node.target, node.args = _IN_PLACE[node.target], (operand, *others)
                     break

@@ -69,9 +69,11 @@ class Definition:
 
     @staticmethod
     def of(op: Any) -> "Definition | None":
-        if (module := torch_internals.defining_module(op)) in sys.modules and module != "__main__":
+        module = torch_internals.defining_module(op)
+        if module in sys.modules and module != "__main__":
             return Definition(module)
-        if (pieces := torch_internals.custom_op_pieces(op)) is None:
+        pieces = torch_internals.custom_op_pieces(op)
+        if pieces is None:
             return None
         codes = [(c.co_code, c.co_names, c.co_consts) for c in map(_code_of, pieces.functions) if c]
         digest = hashlib.sha1(re.sub(" at 0x[0-9a-f]+", "", repr(codes)).encode()).hexdigest()

@@ -67,20 +67,15 @@ def axes_of(operation: Operation, values: Sequence[Array]) -> Axes | None:
         for axis, (a, b) in enumerate(zip(shape("self"), shape("index"), strict=True))
         if axis != given["dim"] % rank
     ):
-        return Axes(
-            [marked([given["dim"]], "entries"), marked([given["dim"]])],
-            [marked([given["dim"]])],
-            "sum",
-            "lookup",
-        )
+        indexed = marked([given["dim"]])
+        return Axes([marked([given["dim"]], "entries"), indexed], [indexed], "sum", "lookup")
     if name in _ALONG:
         return Axes([same], [same], spelled_out=[given["dim"] % rank])
     if name in ("sum", "mean", "amax"):
         gone = [axis % rank for axis in given.get("dim") or same]
         kept = marked(gone) if given.get("keepdim") else tuple(a for a in same if a not in gone)
-        return Axes(
-            [same], [kept], "max" if name == "amax" else "sum", spelled_out=gone * (name == "mean")
-        )
+        spelled_out = gone if name == "mean" else []
+        return Axes([same], [kept], "max" if name == "amax" else "sum", spelled_out=spelled_out)
     if name in ("rms_norm", "layer_norm"):
         labels = marked(range(rank - len(given["normalized_shape"]), rank))
         return Axes(named(input=labels), [labels])
@@ -147,7 +142,7 @@ def _product(
         if given.get(key)
     }
     # Each device would add the bias to its own part of the sum.
-    biased = ["summed"] * (len(found) == 3)
+    biased = ["summed"] if len(found) == 3 else []
     return Axes([found[at] for at in sorted(found)], [result], "sum", "product", spelled_out=biased)
 
 

@@ -41,7 +41,8 @@ _JOINS = {"cat": None, "concat": None, "concatenate": None, "hstack": 1, "vstack
 
 def describe(operation: Operation, program: RowProgram) -> None:
     inputs, outputs = operation.inputs, operation.outputs
-    match payload := operation.payload:
+    payload = operation.payload
+    match payload:
         case Constant():
             program.copy(program.literal(_as_numpy(payload.tensor)), outputs[0])
         case ReadView() | WriteView():
@@ -72,8 +73,10 @@ def _moves(call: Operands) -> bool:
     if name == "cotangent":
         program.add(Cotangent(), call.tensors, outputs)
     elif name in _RESHAPES and math.prod(call.shape()) == math.prod(call.result):
-        is_cast = "dtype" in call.given
-        call.map(self=call.labels, out=call.labels) if is_cast else call.add(Reshape(), "self")
+        if "dtype" in call.given:  # a view as another type
+            call.map(self=call.labels, out=call.labels)
+        else:
+            call.add(Reshape(), "self")
     elif name in ("slice", "narrow", "select", "unbind", *_SPLITS):
         _slices(call)
     elif name in _JOINS or name == "stack":
@@ -83,14 +86,17 @@ def _moves(call: Operands) -> bool:
     elif name == "repeat_interleave" and isinstance(call.given.get("repeats"), int):
         source = call.value("self")
         if call.given["dim"] is None:
-            program.add(Reshape(), [source], [source := program.value([math.prod(call.shape())])])
+            flat = program.value([math.prod(call.shape())])
+            program.add(Reshape(), [source], [flat])
+            source = flat
         program.repeat(source, outputs[0], interleaved=True)
     elif name in ("broadcast_tensors", "meshgrid"):
         _broadcasts(call)
     elif name == "arange":
         _arange(call)
     elif name in ("sort", "argsort") and len(call.shape()) == 1:
-        program.add(Arange(), [], [counted := program.value(call.shape())])
+        counted = program.value(call.shape())
+        program.add(Arange(), [], [counted])
         results = outputs if name == "sort" else [program.value(call.shape()), *outputs]
         program.add(Sort(0), [call.value("self"), counted], results)
     elif name in ("grouped_mm", "_grouped_mm") and call.has("offs") and len(call.shape()) == 2:
@@ -152,7 +158,8 @@ def _arange(call: Operands) -> None:
     if (start, step) == (0, 1):
         program.add(Arange(), [], [output])
         return
-    program.add(Arange(), [], [counted := program.value(call.result)])
+    counted = program.value(call.result)
+    program.add(Arange(), [], [counted])
     inputs = [counted, program.literal(start), program.literal(step)]
     rule: Map = program.elementwise(inputs, [output], on_integers=_affine)
     program.add(rule, inputs, [output])

@@ -125,6 +125,7 @@ def _einsum(call: Operands) -> None:
 
 def _layer(call: Operands) -> bool:
     name, given, labels = call.name, call.given, call.labels
+    spatial = _SPATIAL.search(name)
     if name == "scaled_dot_product_attention":
         batch = tuple(range(len(call.result) - 2))
         asks, answers = (None, None) if given["is_causal"] else ("queries", "keys")
@@ -145,9 +146,7 @@ def _layer(call: Operands) -> bool:
         rows: Labels = ("rows", None) if len(labels) == 2 else (None,)
         states = 2 if name == "lstm_cell" else 1
         _by_position(call, [rows] * (1 + states), [rows] * len(call.outputs))
-    elif (
-        (spatial := _SPATIAL.search(name)) and "conv" in name and len(labels) < int(spatial[2]) + 2
-    ):
+    elif spatial and "conv" in name and len(labels) < int(spatial[2]) + 2:  # it has no batch axis
         call.map(out=())
     elif name in _BY_EXAMPLE or (spatial and "conv" in name):
         _by_example(call)

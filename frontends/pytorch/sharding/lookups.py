@@ -55,7 +55,8 @@ def _equal_bags(call: Operands) -> bool:
         return False
     inputs = [call.value("weight")]
     for key in filter(call.has, ("indices", "per_sample_weights")):
-        program.add(Reshape(), [call.value(key)], [by_bag := program.value((bags, size))])
+        by_bag = program.value((bags, size))
+        program.add(Reshape(), [call.value(key)], [by_bag])
         inputs.append(by_bag)
     labels = ((None, None), *[("bags", None)] * (len(inputs) - 1))
     program.add(Map(labels, (("bags", None),), verb="selects among"), inputs, call.outputs[:1])
@@ -138,10 +139,13 @@ def _masked(call: Operands, given: dict[int, int]) -> bool:
         return False
     end = first + len(program.shapes[mask])
     value, after = call.value("values"), call.labels[end:]
-    if len(shape := program.shapes[value]) > len(after):
+    shape = program.shapes[value]
+    if len(shape) > len(after):
         if any(size > 1 for size in shape[: len(shape) - len(after)]):
             return False
-        program.add(Reshape(), [value], [value := program.value(shape[len(shape) - len(after) :])])
+        squeezed = program.value(shape[len(shape) - len(after) :])
+        program.add(Reshape(), [value], [squeezed])
+        value = squeezed
     labels = (call.labels, call.labels[first:end], last(after, len(program.shapes[value])))
     program.add(
         Map(labels, (call.labels,), added=(0, 2)), [call.value("self"), mask, value], call.outputs

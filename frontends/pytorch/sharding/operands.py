@@ -83,14 +83,13 @@ class Operands:
         operands = {self.value(key): own for key, own in labels.items() if self.has(key)}
         pairs = [(self.value(key), own) for key, own in labels.items() if self.has(key)]
         pairs += [(value, ()) for value in self.tensors if value not in operands]
-        shapes, each = (
-            self.program.shapes,
-            out if isinstance(out, list) else [out] * len(self.outputs),
-        )
+        shapes = self.program.shapes
+        outputs = out if isinstance(out, list) else [out] * len(self.outputs)
         rule = Map(
             tuple(last(own, len(shapes[value])) for value, own in pairs),
             tuple(
-                last(own, len(shapes[value])) for value, own in zip(self.outputs, each, strict=True)
+                last(own, len(shapes[value]))
+                for value, own in zip(self.outputs, outputs, strict=True)
             ),
             **traits or {},
         )

@@ -20,12 +20,8 @@ class _Writer:
     """Adds calls to a tape in the place of one operation."""
 
     def __init__(self, like: Operation, tape: Tape) -> None:
-        self._tape, self._fakes, self._recorder = (
-            tape,
-            torch_internals.fake_mode(),
-            Recorder(tape, ()),
-        )
-        recorder = self._recorder
+        self._tape, self._fakes = tape, torch_internals.fake_mode()
+        self._recorder = recorder = Recorder(tape, ())
         recorder.tags, recorder.source, recorder.grad = like.tags, like.source, like.payload.grad
         self._like, self.dtype = like, dtype_of(tape.values[like.outputs[0]])
 
@@ -69,13 +65,9 @@ class TorchShardingRules:
             result = result if name == "log_softmax" else call(aten.exp.default, result)
         else:
             result = _likelihood(call, given, normalised=name != "cross_entropy_loss")
-        return [
-            (
-                result
-                if result.fake.dtype == call.dtype
-                else call(aten.to.dtype, result, call.dtype)
-            ).value
-        ]
+        if result.fake.dtype != call.dtype:
+            result = call(aten.to.dtype, result, call.dtype)
+        return [result.value]
 
     def localise(
         self, operation: Operation, tape: Tape, ways: int, label: Hashable, held: Callable[[], int]

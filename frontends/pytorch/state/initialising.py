@@ -32,7 +32,8 @@ class Initialiser:
     def __call__(self, name: str) -> torch.Tensor:
         if name not in self._makers:
             self._makers[name] = self._maker(name)
-        if (value := self._value(self._makers[name])) is None:
+        value = self._value(self._makers[name])
+        if value is None:
             owner = type(self._model.get_submodule(name.rpartition(".")[0])).__name__
             raise LaunchError(
                 f"{name} is on the meta device, and nothing gives all of it a value.\n"
@@ -55,7 +56,8 @@ class Initialiser:
             return next(iter(holders.values()), name)
         digests = {}
         for alias in holders.values():
-            if (value := self._value(alias, reseeding=True)) is not None:
+            value = self._value(alias, reseeding=True)
+            if value is not None:
                 digests[alias] = zlib.crc32(
                     value.contiguous().view(-1).view(torch.uint8).numpy().data
                 )
@@ -130,7 +132,8 @@ def _declared_as_tied(model: nn.Module) -> set[str]:
 def _method(module: nn.Module, name: str, *arguments: Any) -> Any:
     """If it exists, and takes these arguments."""
     try:
-        inspect.signature(method := getattr(module, name)).bind(*arguments)
+        method = getattr(module, name)
+        inspect.signature(method).bind(*arguments)
     except (AttributeError, TypeError):
         return None
     return method

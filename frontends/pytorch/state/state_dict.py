@@ -115,9 +115,8 @@ class TorchStateDict(StateDictAdapter):
         for name in written:
             if name.endswith(_COUNT):
                 own = [name.removesuffix(_COUNT) + each for each in ("running_mean", "running_var")]
-                if not any(written.get(each) for each in own) and any(
-                    map(written.__contains__, own)
-                ):
+                is_changed = any(key in written for key in own)
+                if is_changed and not any(written.get(key) for key in own):
                     found += [name, *own]
         return found
 
@@ -130,9 +129,9 @@ class TorchStateDict(StateDictAdapter):
     def optimizer_state(self, weights: Reader) -> OptimizerState:
         names, tensors, notes = self._parameter_names(), dict[str, torch.Tensor](), {}
         for parameter, state in self.optimizer.state.items():
-            fields = fields_of(name := names[id(parameter)], state)
+            name = names[id(parameter)]
             if state and has_values(state):
-                tensors |= fields
+                tensors |= fields_of(name, state)
                 notes[f"state/{name}"] = hollow(state)
         arrays = {key: array_of(each) for key, each in tensors.items()}
         return OptimizerState(arrays, lambda key: on_host(tensors[key]), notes)

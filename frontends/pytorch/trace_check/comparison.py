@@ -52,7 +52,8 @@ def compare(
     experts = set[object]()
     for position, recording in enumerate(recordings):
         if not recording.weights:  # an expert is recorded for several sizes, in every layer
-            if (outline := tuple(each.source for each in recording.operations)) in experts:
+            outline = tuple(each.source for each in recording.operations)
+            if outline in experts:
                 continue
             experts.add(outline)
 
@@ -67,7 +68,8 @@ def compare(
 def _compare(
     recording: RecordedCall, batch: Batch, record_again: Callable[[Tree], RecordedCall | None]
 ) -> None:
-    if (whole := _trial(recording, batch.tree)) is None:
+    whole = _trial(recording, batch.tree)
+    if whole is None:
         return
     count = len(recording.operations)
     unnoticed = max(_UNNOTICED, _UNNOTICED_PER_OPERATION * count)
@@ -79,7 +81,8 @@ def _compare(
             piece = batch.select(slice(few))
             resizing = Resizing(rows, few)
             small = _trial(recording, piece, resizing)
-            if small is None or (wanted := _attempt(small.of_code)) is None:
+            wanted = _attempt(small.of_code) if small else None
+            if small is None or wanted is None:
                 continue  # the loss needs more rows
             for guess in resizing.guesses(recording.needed):
                 got = _attempt(replace(small, resizing=guess).of_recording)
@@ -106,10 +109,12 @@ def _judge(trial: Trial) -> None:
     except Exception as error:
         _report_failure(trial, error)
         return
-    if (wanted := _attempt(trial.of_code)) is None:
+    wanted = _attempt(trial.of_code)
+    if wanted is None:
         return
     tolerance = _tolerance(trial.recording)
-    if (difference := _difference(got, wanted, tolerance)) is None:
+    difference = _difference(got, wanted, tolerance)
+    if difference is None:
         return
     if _difference(_attempt(trial.of_code) or {}, wanted, tolerance):
         warn(
@@ -121,7 +126,8 @@ def _judge(trial: Trial) -> None:
     # Some functions magnify rounding, as a choice among nearly equal scores does.
     rounding = 2**-7 if tolerance == _NARROW_TOLERANCE else tolerance / 100
     nudged = _attempt(trial.nudged(rounding).of_code)
-    if (difference := _difference(got, wanted, tolerance, nudged)) is None:
+    difference = _difference(got, wanted, tolerance, nudged)
+    if difference is None:
         return
     raise CaptureError(
         f"The trace is not the program: {difference.label} differs from that of the function itself "
@@ -135,7 +141,8 @@ def _report_failure(trial: Trial, of_recording: Exception) -> None:
     try:
         trial.of_code()
     except Exception as error:
-        if re.search("dtype|scalar type", message := str(error).strip().split("\n")[0]):
+        message = str(error).strip().split("\n")[0]
+        if re.search("dtype|scalar type", message):
             at = line_of(list(traceback.walk_tb(error.__traceback__))[::-1])
             raise CaptureError(
                 f"The loss fails on this batch at {at or 'an unknown line'}, also without Piper: "

@@ -60,7 +60,8 @@ class _Log:
         return result
 
     def _describe(self, op: Any) -> str:
-        if (node := torch_internals.running_backward_node()) is not None:
+        node = torch_internals.running_backward_node()
+        if node is not None:
             return f"the backward pass of {self._by_node.get(node, op)}"
         if self._recorded:
             name, source = self._recorded.name, self._recorded.source
@@ -106,7 +107,8 @@ def _first_unmatched(last: _Made | None, others: list[_Made], tolerance: float) 
 
     seen, unmatched, pending = set[_Made](), list[_Made](), [last] if last else []
     while pending:
-        if (made := pending.pop()) not in seen:
+        made = pending.pop()
+        if made not in seen:
             seen.add(made)
             if not is_matched(made):
                 unmatched.append(made)

@@ -33,7 +33,8 @@ class Resizing:
 
     def payload(self, operation: Operation, recorded: Shape, actual: Shape, result: Shape) -> Any:
         """`recorded` and `actual` are the first operand's shapes, and `result` the recorded one's."""
-        if not isinstance(payload := operation.payload, Call):
+        payload = operation.payload
+        if not isinstance(payload, Call):
             return payload
         name = payload.target.split(".")[1]
         if operation in self.ranges:
