@@ -75,7 +75,7 @@ def capture(
 def _faithful(
     parts: Mapping[str, "_Unopened"], batch: Any, options: CaptureOptions, dtype: Any
 ) -> CapturedModel:
-    """The model, if its trace does what its own code does. `parts` go by their prefixes."""
+    """Captures the parts, given by their prefixes, and refuses a trace that differs from their own code."""
     named = [NamedPart(prefix, each.open()) for prefix, each in parts.items()]
 
     def trace() -> tuple[CapturedModel, list[RecordedCall]]:
@@ -84,12 +84,14 @@ def _faithful(
 
     draws = Draws(*((each.function, each.model) for each in parts.values()))
     try:
-        model, recordings = draws.checked(trace, lambda traced: traced[0].whole_variant.outline())
+        model, recordings = draws.checked(
+            trace, lambda traced: traced[0].whole_specialization.outline()
+        )
         if recordings:
             from piper.frontends.pytorch.trace_check.comparison import compare
 
             example = model.example
-            compare(recordings, example, lambda rows: model.variant(rows, example.split, 1))
+            compare(recordings, example, lambda rows: model.specialize(rows, example.split, 1))
     finally:
         draws.restore()
     return model
@@ -98,6 +100,7 @@ def _faithful(
 def _captured(
     parts: Sequence[NamedPart], batch: Any, options: CaptureOptions, dtype: Any
 ) -> CapturedModel:
+    """Captures the parts, with their products in the `compute_dtype` of `capture`."""
     if dtype is None:
         return CapturedModel(parts, batch, options)
     name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
@@ -119,6 +122,8 @@ def _captured(
 
 @dataclass(frozen=True, repr=False)
 class _Unopened:
+    """The arguments for one part of a model, before a frontend has opened them."""
+
     function: Callable[..., Any]
     model: Any
     optimizer: Any
@@ -233,6 +238,7 @@ def _options(
     skip_nonfinite: Any,
     across_rows: Any,
 ) -> CaptureOptions:
+    """Checks the arguments of `capture` that apply to all parts."""
     if clip_norm is not None and not (
         isinstance(clip_norm, int | float) and 0 < clip_norm < math.inf
     ):

@@ -66,14 +66,16 @@ def weighted_answers(answers: Callable[[Any, Any], Any], x: Any, chosen: Any, ga
 
 
 def check_answer(answer: Any, rows: int) -> None:
+    """Refuses an expert's result that does not have one row for each of the `rows` it was given."""
     if len(getattr(answer, "shape", ())) != 2 or answer.shape[0] != rows:
-        found = list(answer.shape) if hasattr(answer, "shape") else type(answer).__name__
+        returned = list(answer.shape) if hasattr(answer, "shape") else type(answer).__name__
         raise CaptureError(
-            f"Given {rows} rows, an expert must return [{rows}, width], not {found}."
+            f"Given {rows} rows, an expert must return [{rows}, width], not {returned}."
         )
 
 
 def not_given() -> CaptureError:
+    """The error for an expert that uses an array from outside its arguments."""
     return CaptureError(
         "An expert's function uses an array of the model or the batch that it was not given.\n"
         "Pass it among the weights, stacked over the experts, or apply it outside piper.experts."
@@ -95,7 +97,10 @@ class Routed:
 def per_expert(
     segment: Segment, code: Callable[[Segment], Code], tried: dict[object, dict[int, Code]]
 ) -> ExpertKernels:
-    """For a segment that ends in a routed operation. `tried` has the tiles of earlier layers."""
+    """The kernels of a segment that ends in a `Routed` operation: one expert's, for a few tile sizes.
+
+    `tried` caches the tiles of earlier layers.
+    """
     *views, routed = segment.operations
     rows, _, *stacks = routed.inputs
     sources = [_weight_behind(value, views, segment, routed) for value in stacks]
@@ -109,8 +114,8 @@ def per_expert(
     def tile(size: int) -> Code:
         tape = Tape()
         given = [tape.value(replace(segment.values[rows], shape=(size, width)))]
-        own = dict(zip(sources, map(tape.value, arrays), strict=True))
-        answer = routed.payload.trace(tape, [*given, *own.values()])
+        of_expert = dict(zip(sources, map(tape.value, arrays), strict=True))
+        answer = routed.payload.trace(tape, [*given, *of_expert.values()])
         operations = ancestors(tape.operations, [answer])
         if random := next((each for each in operations if each.random), None):
             raise CaptureError(
@@ -122,10 +127,10 @@ def per_expert(
                 tape.values,
                 operations,
                 tuple(given),
-                tuple(own[weight] for weight in segment.weights),
+                tuple(of_expert[weight] for weight in segment.weights),
                 (answer,),
                 tuple(given) if segment.gradient_inputs else (),
-                tuple(own[weight] for weight in segment.gradient_weights),
+                tuple(of_expert[weight] for weight in segment.gradient_weights),
                 (answer,) if segment.gradient_outputs else (),
             )
         )
@@ -133,12 +138,15 @@ def per_expert(
     # About an eighth, a half and twice an expert's even share.
     least = max(LEAST_TILE, 1 << (total // count // 16).bit_length())
     sizes = [size for size in (least, 4 * least, 16 * least) if size <= max(least, total)]
-    smallest, own = tile(least), [arrays[sources.index(weight)] for weight in segment.weights]
+    smallest, expert_weights = (
+        tile(least),
+        [arrays[sources.index(weight)] for weight in segment.weights],
+    )
     key = (smallest.key, len(sizes))
     if key not in tried:
         few = min(least, _TRIAL_ROWS)
         trial = smallest if few == least else tile(few)
-        if _mixes_rows(trial, replace(segment.values[rows], shape=(few, width)), own):
+        if _mixes_rows(trial, replace(segment.values[rows], shape=(few, width)), expert_weights):
             raise CaptureError(
                 f"An expert{at_line(routed)} answers one row according to the others, so its result would "
                 "depend on how rows are grouped.\nTake statistics of the tokens outside piper.experts."
@@ -146,7 +154,7 @@ def per_expert(
         tried[key] = {size: smallest if size == least else tile(size) for size in sizes}
     return ExpertKernels(
         tried[key],
-        tuple(array.shape for array in own),
+        tuple(array.shape for array in expert_weights),
         tuple(map(segment.weights.index, segment.gradient_weights)),
         segment.values[routed.outputs[0]],
         bool(segment.gradient_inputs),
@@ -154,22 +162,25 @@ def per_expert(
 
 
 def _mixes_rows(code: Code, rows: Array, weights: Sequence[Array]) -> bool:
-    """Tries it on one row among two very different sets of others."""
+    """Whether an expert's answer to a row changes with the other rows, as tried on two sets of them."""
     generator, kernels = torch.Generator().manual_seed(0), code.load(torch.device("cpu"))
 
     def drawn(array: Array, scale: float) -> torch.Tensor:
         return torch.randn(array.shape, generator=generator).mul_(scale).to(dtype_of(array))
 
-    own = [drawn(array, max(array.shape, default=1) ** -0.5) for array in weights]
+    drawn_weights = [drawn(array, max(array.shape, default=1) ** -0.5) for array in weights]
     first, second, kept = drawn(rows, 1), drawn(rows, 8), rows.shape[0] // 2
     second[kept] = first[kept]
-    answers = (as_tensor(kernels.forward([each], own, 0)[0][0])[kept] for each in (first, second))
+    answers = (
+        as_tensor(kernels.forward([each], drawn_weights, 0)[0][0])[kept] for each in (first, second)
+    )
     return not torch.equal(*(each.nan_to_num() for each in answers))
 
 
 def _weight_behind(
     value: int, views: Sequence[Operation], segment: Segment, routed: Operation
 ) -> int:
+    """The weight of which `value` is a reshape. Anything else is refused."""
     for view in reversed(views):
         if value in view.outputs and view.role == "reshape":
             value = view.inputs[0]

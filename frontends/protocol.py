@@ -60,7 +60,8 @@ class Kernels(Protocol):
     ) -> tuple[Arrays, Any]:
         """The inputs' gradients, and whatever `backward_weights` needs, weights included."""
 
-    def backward_weights(self, rest: Any, gradients: Arrays) -> Arrays: ...
+    def backward_weights(self, rest: Any, gradients: Arrays) -> Arrays:
+        """Adds the weights' gradients to `gradients`, from what `backward_inputs` kept."""
 
 
 class Code(Protocol):
@@ -71,17 +72,19 @@ class Code(Protocol):
         """Equal for segments that differ only in which arrays they are given."""
 
     @property
-    def footprint(self) -> Footprint: ...
+    def footprint(self) -> Footprint:
+        """What the kernels compute and hold, for predictions."""
 
     def keeping_matmuls(self) -> "Code":
-        """One that saves only inputs and the results of matmuls, and works out the rest again."""
+        """A `Code` that saves only inputs and the results of matmuls, and recomputes the rest."""
 
-    def load(self, device: torch.device) -> Kernels: ...
+    def load(self, device: torch.device) -> Kernels:
+        """Makes the kernels for one device."""
 
 
 @runtime_checkable
 class Compilable(Protocol):
-    """What a `Code` needs besides, for `launch(..., compile_kernels=True)`."""
+    """A `Code` that serves `launch(..., compile_kernels=True)`."""
 
     def load_compiled(self, device: torch.device) -> Kernels: ...
 
@@ -119,20 +122,21 @@ class Trainer(Protocol):
         """The optimizer's arrays for these weights, and those that belong to no weight."""
 
     def notes(self, names: Collection[str]) -> Mapping[str, Any]:
-        """The rest of that state. Those of all workers are merged."""
+        """The state of the optimizer that is no array. The notes of all workers are merged."""
 
     def resume(self, notes: Mapping[str, Any]) -> None:
         """Starts the optimizer again from `notes`. Its arrays follow, through `put_state`."""
 
-    def put_state(self, portion: ShardMetadata, value: torch.Tensor) -> None: ...
+    def put_state(self, portion: ShardMetadata, value: torch.Tensor) -> None:
+        """Gives a value to one shard of the optimizer's state."""
 
 
 @runtime_checkable
 class Foreign(Protocol):
-    """A `Trainer` whose arrays are not torch's may offer this, for calibration to time."""
+    """A `Trainer` whose arrays are not torch's, and whose conversion calibration can time."""
 
     def adopt(self, tensor: torch.Tensor) -> Any:
-        """Its own kind of array, as its kernels make of a sharded weight."""
+        """Converts a tensor to the framework's own array, as its kernels do with a sharded weight."""
 
 
 MakeTrainer = Callable[
@@ -153,7 +157,8 @@ class Reference(Protocol):
         That function also adds to the gradients of the weights.
         """
 
-    def gradients(self) -> Mapping[str, Any]: ...
+    def gradients(self) -> Mapping[str, Any]:
+        """The weights' gradients, summed over all calls of `run`."""
 
     def update(self, gradients: Mapping[str, torch.Tensor]) -> Mapping[str, Any]:
         """All weights, after the optimizer's step on `gradients`."""
@@ -166,7 +171,8 @@ class Part(Protocol):
     """What the framework's own clipping adds to the norm before it divides by it."""
 
     @property
-    def keeper(self) -> StateDictAdapter: ...
+    def keeper(self) -> StateDictAdapter:
+        """Names the weights and the optimizer's state."""
 
     def unpack(self, node: Any) -> Unpacked | None:
         """Opens a container that is registered with the framework."""
@@ -178,13 +184,17 @@ class Part(Protocol):
         values of the tape.
         """
 
-    def code(self, segment: Segment) -> Code: ...
+    def code(self, segment: Segment) -> Code:
+        """Makes the kernels' code for one region."""
 
     def update_rounds(self, division: ParamPartition) -> int:
-        """As `Model.update_rounds`, for this part's optimizer."""
+        """How many times the update needs statistics summed over all devices.
+
+        It raises if the optimizer would be wrong under `division`.
+        """
 
     def trainer(self, holding: LocalParams) -> MakeTrainer:
-        """Its weights and its state start as zeros, and are then put there."""
+        """A function that makes one worker's `Trainer`, whose weights and state start as zeros."""
 
     def settings(self) -> Any:
         """What the optimizer needs anew at each step, such as the learning rate."""
@@ -204,15 +214,16 @@ class Part(Protocol):
     def evaluating(self, function: Callable[..., Any] | None) -> "Part":
         """A part with the same weights in its mode for evaluation, with `function` if one is given."""
 
-    def plain(self) -> Reference: ...
+    def plain(self) -> Reference:
+        """The framework's own run of this part, which `check` compares with."""
 
 
 @runtime_checkable
 class Rounding(Protocol):
-    """A `Part` whose float32 products may use TF32 on a GPU offers this, for `check`."""
+    """A `Part` whose float32 products may use TF32 on a GPU, which `check` has to turn off."""
 
     def in_full_precision(self) -> Part:
-        """A part with the same regions whose products do not."""
+        """A part with the same regions whose products use no TF32."""
 
 
 @runtime_checkable
@@ -242,7 +253,8 @@ class HasOwnStream(Protocol):
 class Frontend(Protocol):
     """What an entry point in the group `piper.frontends` names: an object or a module."""
 
-    def accepts(self, model: Any, optimizer: Any) -> bool: ...
+    def accepts(self, model: Any, optimizer: Any) -> bool:
+        """Whether this frontend takes the arguments of `capture`."""
 
     def open(
         self,
@@ -255,7 +267,10 @@ class Frontend(Protocol):
         """Takes the arguments of `capture`. It refuses `tags` or `trainable` if it has no use for them."""
 
     def keep(self, model: Any, optimizer: Any) -> StateDictAdapter:
-        """For `load_checkpoint`, which has no loss function. `optimizer` may be None."""
+        """A `StateDictAdapter` for `load_checkpoint`, which has no loss function.
+
+        `optimizer` may be None.
+        """
 
 
 @runtime_checkable

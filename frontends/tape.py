@@ -81,7 +81,7 @@ class Operation:
 
 @dataclass
 class TapeSharding:
-    """What tensor parallelism has made of a tape."""
+    """What the rewrite for tensor parallelism has recorded of a tape's values."""
 
     cut: set[int] = field(default_factory=set)
     """The values of which each device has its own part."""
@@ -146,6 +146,7 @@ class Tape:
         return len(self.values) - 1
 
     def add(self, operation: Operation) -> None:
+        """Appends an operation, whose outputs come from `value`."""
         self.operations.append(operation)
         self.meta.part_of[operation] = self.meta.part
         if not operation.random and self.meta.known_early.issuperset(operation.read):
@@ -188,17 +189,17 @@ class Tape:
 
 
 def at_line(operation: Operation | None) -> str:
-    """For a message: the user's line, if it is known."""
+    """The words " at file:line" for a message, or nothing if the user's line is unknown."""
     return f" at {operation.source}" if operation and operation.source else ""
 
 
 def descendants(operations: Iterable[Operation], values: Iterable[int]) -> set[int]:
     """`values`, and all that are computed from them."""
-    found = set(values)
+    reached = set(values)
     for operation in operations:
-        if not found.isdisjoint(operation.inputs):
-            found.update(operation.outputs)
-    return found
+        if not reached.isdisjoint(operation.inputs):
+            reached.update(operation.outputs)
+    return reached
 
 
 def free_values(operations: Sequence[Operation]) -> tuple[int, ...]:

@@ -1,6 +1,6 @@
-"""The counts that the host works out for the whole batch before a step, and feeds to its pieces.
+"""The counts that the host works out for the whole batch before a step, and feeds to its microbatches.
 
-Each piece would otherwise divide by its own, as in `(losses * mask).sum() / mask.sum()`.
+Each microbatch would otherwise divide by its own, as in `(losses * mask).sum() / mask.sum()`.
 """
 
 from dataclasses import dataclass, replace
@@ -17,7 +17,7 @@ class FedCount:
     value: int
     sources: tuple[tuple[int, Reduction], ...]
     growth: float | None
-    """None if it is the piece's own, which is replaced only where that is 0."""
+    """None if it is the microbatch's own, which is replaced only where that is 0."""
     source_line: str
 
 
@@ -29,15 +29,17 @@ def with_counts_fed(traced: Tape, pooling: Pooling) -> tuple[Tape, dict[int, Fed
     for operation in traced.operations if marked else ():
         for position, value in enumerate(operation.inputs):
             if value in marked:
-                own = FedCount(value, ((value, Reduction(growth=1)),), None, operation.source)
-                wanted.setdefault(operation, {})[position] = own
+                local_count = FedCount(
+                    value, ((value, Reduction(growth=1)),), None, operation.source
+                )
+                wanted.setdefault(operation, {})[position] = local_count
     for place, growth, sources in pooling.counts:
         values = tuple((places.value(source), reduction) for source, reduction in sources)
         whole = FedCount(places.value(place), values, growth, place.source)
         wanted.setdefault(places.operation(place), {})[place.position] = whole
 
     fed = {}
-    for at, operation in enumerate(traced.operations):
+    for index, operation in enumerate(traced.operations):
         if operation in wanted:
             inputs = list(operation.inputs)
             for position, count in wanted[operation].items():
@@ -46,6 +48,6 @@ def with_counts_fed(traced: Tape, pooling: Pooling) -> tuple[Tape, dict[int, Fed
                     array = replace(result, shape=array.shape)
                 inputs[position] = tape.value(array)
                 fed[inputs[position]] = count
-            tape.operations[at] = replace(operation, inputs=tuple(inputs))
-            tape.meta.part_of[tape.operations[at]] = tape.meta.part_of[operation]
+            tape.operations[index] = replace(operation, inputs=tuple(inputs))
+            tape.meta.part_of[tape.operations[index]] = tape.meta.part_of[operation]
     return tape, fed

@@ -1,7 +1,8 @@
-"""How a value in a piece of the batch relates to the same value for the whole batch.
+"""How a value in a microbatch of the batch relates to the same value for the whole batch.
 
-With `share` for the piece's fraction of the rows, `growth` is the power of `share` by which the two differ
-in scale: 1 for the batch's length and for a sum over it, and 0 for a weight, a row's own result or a mean.
+With `share` for the microbatch's fraction of the rows, `growth` is the power of `share` by which the two
+differ in scale: 1 for the batch's length and for a sum over it, and 0 for a weight, a row's own result or
+a mean.
 """
 
 import operator
@@ -23,7 +24,7 @@ Terms = tuple[tuple[float, Step], ...]
 
 
 class Cause(Enum):
-    """Why the pieces' results may not be the whole batch's."""
+    """Why the microbatches' results may not be the whole batch's."""
 
     MIXES = auto()
     """Rows are sliced, regrouped, sorted, selected or accumulated."""
@@ -53,19 +54,21 @@ class CountUse(NamedTuple):
 
 @dataclass(frozen=True)
 class Finding:
+    """One reason why the microbatches' results may not be the whole batch's, and where it arises."""
+
     cause: Cause
     step: Step
     text: str
     """What the model does, to follow "The loss"."""
     spoils: frozenset[CountUse] = field(default=frozenset(), compare=False)
-    """The counts behind it, which must then be each piece's own."""
+    """The counts behind it, which must then be each microbatch's own."""
     layers: int = field(default=0, compare=False)
     """If it works on statistics of several numbers: `Trail.layers` of those."""
 
 
 @dataclass(frozen=True)
 class Shared:
-    """Every piece has the whole batch's value, times `share ** growth`."""
+    """A value that every microbatch has as the whole batch does, times `share ** growth`."""
 
     growth: float = 0
     zero: bool = False
@@ -73,7 +76,7 @@ class Shared:
 
 @dataclass(frozen=True)
 class Rows:
-    """A piece has its own rows of the whole batch's value, times `share ** growth`."""
+    """A value of which a microbatch has its own rows, times `share ** growth`."""
 
     axis: int
     blocks: Blocks
@@ -110,12 +113,12 @@ class Columns:
 
 @dataclass(frozen=True)
 class Fragment:
-    """Comes from some of the rows, as in a Python loop over them, and may yet be joined with the rest."""
+    """A value from some of the rows, as in a Python loop, which may yet be joined with the rest."""
 
     axis: int | None
     """None for a single position, or a sum over positions."""
     blocks: Blocks
-    """Of the axis that it was cut from."""
+    """The blocks of the axis that it was cut from."""
     origin: Step
     span: range | None
     """Its positions on that axis. None once several have been added up."""
@@ -131,7 +134,7 @@ class Filling:
     rows: Rows
     origin: Step
     form: Hashable
-    """Of the rows before the loop."""
+    """How the rows were computed before the loop."""
     written: Hashable = None
     """What it writes to each, and where."""
     filled: int = 0
@@ -139,11 +142,14 @@ class Filling:
 
 @dataclass(frozen=True)
 class Pooled:
-    """Has lost the batch's axis."""
+    """A value that was reduced over the batch's axis."""
 
     combine: Literal["sum", "max", "min"] | None
-    """How the pieces' values give the whole's. A sum is weighted by `share ** (1 - growth)`. With None,
-    it is a function of other pooled values, or cannot be put together at all."""
+    """How the microbatches' values give the whole's.
+
+    A sum is weighted by `share ** (1 - growth)`. With None, it is a function of other pooled values, or
+    cannot be put together at all.
+    """
     terms: Terms
     bends: frozenset[Finding] = frozenset()
     """What is wrong with it as a loss."""
@@ -152,7 +158,7 @@ class Pooled:
     tracked: bool = False
     """Each reduction behind it updates the model's state, as those of BatchNorm do."""
     has_length: bool = False
-    """It is a function of the batch's length too, of which a piece's trace has the wrong one."""
+    """It is a function of the batch's length too, of which a microbatch's trace has the wrong one."""
 
     @property
     def growth(self) -> float:
@@ -161,10 +167,10 @@ class Pooled:
 
 @dataclass(frozen=True)
 class Mixed:
-    """Has no known relation to the whole batch's value. Its trail says why."""
+    """A value with no known relation to the whole batch's. Its trail says why."""
 
     terms: Terms = ()
-    """Of the pooled values that were added to it."""
+    """The terms of the pooled values that were added to it."""
 
 
 Kind = Shared | Rows | Index | Columns | Fragment | Filling | Pooled | Mixed
@@ -180,15 +186,15 @@ class Trail(NamedTuple):
     late: bool = False
     """The host cannot compute it before the step."""
     fresh: bool = False
-    """It stems from Piper's random key, which differs from piece to piece."""
+    """It stems from Piper's random key, which differs from microbatch to microbatch."""
 
     @staticmethod
     def of(trails: Iterable["Trail"]) -> "Trail":
-        found = Trail()
+        union = Trail()
         for trail in trails:
-            if trail != found:
-                found = Trail._make(map(operator.or_, found, trail))
-        return found
+            if trail != union:
+                union = Trail._make(map(operator.or_, union, trail))
+        return union
 
 
 def is_zero(kind: Kind) -> bool:

@@ -26,50 +26,56 @@ _REPAIRS = {
 }
 
 
-def refusal(finding: Finding, pieces: int) -> str:
+def refusal(finding: Finding, microbatches: int) -> str:
+    """The error's text for a finding that makes splitting the batch wrong."""
     if finding.cause is Cause.SAME_NOISE:
         return (
-            f"The loss {finding.text}, so each of its {pieces} pieces would get the same noise.\n"
+            f"The loss {finding.text}, so each of its {microbatches} pieces would get the same noise.\n"
             "Take the key from piper.rng(), which is new for every step and microbatch, or give each "
             "row a seed of its own in the batch."
         )
     if finding.cause is Cause.MADE_UP_GRADIENT:
         return (
             f"The custom backward{finding.step.at} gives a gradient that does not follow from the loss, "
-            f"and that would count once for each of {pieces} pieces.\nAdd that term to the loss instead."
+            f"and that would count once for each of {microbatches} pieces."
+            "\nAdd that term to the loss instead."
         )
     return (
-        f"The loss {finding.text}, so the mean of its {pieces} pieces would not be the loss of the "
+        f"The loss {finding.text}, so the mean of its {microbatches} pieces would not be the loss of the "
         f"whole.\n{_REPAIRS[finding.cause]}"
     )
 
 
-def not_a_mean(step: Step, pieces: int) -> str:
+def not_a_mean(step: Step, microbatches: int) -> str:
     return (
         f"The loss has a term that is not a mean over the batch{step.at}, such as a sum, so the mean of "
-        f"its {pieces} pieces would not be the loss of the whole.\nDivide every sum by the batch's "
+        f"its {microbatches} pieces would not be the loss of the whole.\nDivide every sum by the batch's "
         f"length or by a count of its tokens. Or: {_WEIGHTS}"
     )
 
 
-def not_a_sum(step: Step, pieces: int) -> str:
+def not_a_sum(step: Step, microbatches: int) -> str:
+    """The error's text for a loss that is no sum, under `loss_weight="sum"`."""
     return (
         f"The loss has a term{step.at} that is not a sum over the batch, such as a mean, a constant or a "
-        f'penalty on the weights, and loss_weight="sum" would count it once for each of {pieces} pieces.'
-        "\nMake every term a mean and leave loss_weight out (with transformers, leave out "
+        f'penalty on the weights, and loss_weight="sum" would count it once for each of '
+        f"{microbatches} pieces.\n"
+        "Make every term a mean and leave loss_weight out (with transformers, leave out "
         "num_items_in_batch too), or scale this one by the rows that the loss is given, as in "
         "term * len(x) / batch_size."
     )
 
 
-def added_means(step: Step, pieces: int) -> str:
+def added_means(step: Step, microbatches: int) -> str:
     return (
         f'The loss is a mean over the batch{step.at}, and loss_weight="sum" adds up that of each '
-        f"microbatch, which gives about {pieces} times the whole batch's.\nLeave loss_weight out. {_MEANT}"
+        f"microbatch, which gives about {microbatches} times the whole batch's."
+        f"\nLeave loss_weight out. {_MEANT}"
     )
 
 
 def loss_warning(finding: Finding) -> str:
+    """The warning's text for a loss that is taken per microbatch."""
     if finding.cause is Cause.POOLS:
         text = f"has a term on an inner layer's statistics{finding.step.at}, such as a balance loss"
         finding = replace(finding, text=text)

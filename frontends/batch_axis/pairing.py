@@ -1,4 +1,4 @@
-"""Pairs the whole batch's steps with a piece's, which shows what depends on the batch's length."""
+"""Pairs the whole batch's steps with a microbatch's, which shows what depends on the batch's length."""
 
 import math
 from collections import defaultdict
@@ -20,10 +20,10 @@ from piper.frontends.batch_axis.steps import (
 
 
 def _by_line(program: RowProgram) -> dict[tuple[str, str], list[Step]]:
-    found = defaultdict(list)
+    steps = defaultdict(list)
     for step in flattened(program.steps):
-        found[step.name, step.source].append(step)
-    return found
+        steps[step.name, step.source].append(step)
+    return steps
 
 
 def _only_moves(step: Step) -> bool:
@@ -33,15 +33,24 @@ def _only_moves(step: Step) -> bool:
 
 
 class PairedTraces:
-    """Steps are paired in order within each line of the model.
+    """The steps of the whole batch's trace, each with its counterpart in a microbatch's.
 
-    A line has other numbers of steps in the two traces if it loops over the rows, or if the piece has one
-    row. A step is then paired with one that looks like it, or with none.
+    Steps are paired in order within each line of the model.
+
+    A line has other numbers of steps in the two traces if it loops over the rows, or if the microbatch
+    has one row. A step is then paired with one that looks like it, or with none.
     """
 
-    def __init__(self, whole: RowProgram, piece: RowProgram, rows: int, piece_rows: int) -> None:
-        self.whole, self.piece, self.rows, self.piece_rows = whole, piece, rows, piece_rows
-        self._ours, self._theirs = _by_line(whole), _by_line(piece)
+    def __init__(
+        self, whole: RowProgram, microbatch: RowProgram, rows: int, microbatch_rows: int
+    ) -> None:
+        self.whole, self.microbatch, self.rows, self.microbatch_rows = (
+            whole,
+            microbatch,
+            rows,
+            microbatch_rows,
+        )
+        self._ours, self._theirs = _by_line(whole), _by_line(microbatch)
         self.sure: set[Step] = set()
         self._twins: dict[Step, Step | None] = {}
         for line, steps in self._ours.items():
@@ -66,7 +75,7 @@ class PairedTraces:
     def _fits(self, step: Step, other: Step) -> bool:
         ours, theirs = (*step.inputs, *step.outputs), (*other.inputs, *other.outputs)
         return len(ours) == len(theirs) and all(
-            self._may_be(self.whole.shapes[value], self.piece.shapes[twin])
+            self._may_be(self.whole.shapes[value], self.microbatch.shapes[twin])
             for value, twin in zip(ours, theirs, strict=True)
         )
 
@@ -78,29 +87,29 @@ class PairedTraces:
         if step.settings != other.settings or not self._fits(step, other):
             return False
         return all(
-            is_same(self.whole.literals[value], self.piece.literals.get(twin))
+            is_same(self.whole.literals[value], self.microbatch.literals.get(twin))
             for value, twin in zip(step.inputs, other.inputs, strict=True)
             if value in self.whole.literals
         )
 
     def scales(self, ours: int, theirs: int) -> bool:
         """Whether two sizes are in proportion to the numbers of rows."""
-        return ours % self.rows == 0 and ours * self.piece_rows == theirs * self.rows
+        return ours % self.rows == 0 and ours * self.microbatch_rows == theirs * self.rows
 
     def shape(self, step: Step, output: int) -> Shape | None:
-        """Of one of the step's outputs in the piece, if that has as many axes."""
+        """The shape that one of the step's outputs has in the microbatch, if it has as many axes."""
         twin = self._twins[step]
         if twin is None or len(twin.outputs) != len(step.outputs):
             return None
-        shape = self.piece.shapes[twin.outputs[output]]
+        shape = self.microbatch.shapes[twin.outputs[output]]
         return shape if len(shape) == len(self.whole.shapes[step.outputs[output]]) else None
 
     def literal(self, step: Step, position: int) -> np.ndarray[Any, Any]:
-        """What the piece has in the place of one of the step's literals."""
-        own, twin = self.whole.literals[step.inputs[position]], self._twins[step]
+        """What the microbatch has in the place of one of the step's literals."""
+        ours, twin = self.whole.literals[step.inputs[position]], self._twins[step]
         if twin is None or len(twin.inputs) != len(step.inputs):
-            return own
-        return self.piece.literals.get(twin.inputs[position], own)
+            return ours
+        return self.microbatch.literals.get(twin.inputs[position], ours)
 
     def has_other_settings(self, step: Step) -> bool:
         twin = self._twins[step]
@@ -113,17 +122,17 @@ class PairedTraces:
         rounding = _rounding(ours)
         ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
         for power in (1, -1, 2, -2, 0.5, -0.5):
-            factor = (self.rows / self.piece_rows) ** power
+            factor = (self.rows / self.microbatch_rows) ** power
             if np.allclose(ours, theirs * factor, rtol=rounding, atol=0):
                 return power
         return None
 
     def unpaired(self, wanted: set[Step]) -> Step | None:
-        """A step that computes something in only one of the traces: the piece's, or one of `wanted`."""
+        """A step that computes something in only one trace: the microbatch's, or one of `wanted`."""
 
         def key(step: Step) -> object:
             # For a single row, a framework may use other primitives.
-            return step.source if self.piece_rows == 1 else (step.name, step.source)
+            return step.source if self.microbatch_rows == 1 else (step.name, step.source)
 
         ours, theirs = (
             {key(steps[0]): steps[0] for steps in lines.values() if not _only_moves(steps[0])}

@@ -47,16 +47,19 @@ MayFeed = Callable[[CountUse, Mapping[int, Fact]], bool]
 
 
 class RowPropagation:
-    """Has the `facts` of all values. `split` are the batch's arrays that are cut into pieces."""
+    """Follows the batch's axis through all steps, and has a `Fact` for each value.
+
+    `split` are the batch's arrays that are cut into microbatches.
+    """
 
     def __init__(
-        self, twins: PairedTraces, split: Collection[int], may_feed: MayFeed, trains: bool
+        self, traces: PairedTraces, split: Collection[int], may_feed: MayFeed, trains: bool
     ) -> None:
         self._trains = trains
-        self._twins, self._program, self._may_feed = twins, twins.whole, may_feed
-        tape = twins.whole.tape
+        self._traces, self._program, self._may_feed = traces, traces.whole, may_feed
+        tape = traces.whole.tape
         self._in_state = behind(self._program.steps, tape.meta.changes.values())
-        self._numbers = sizes.Numbers(twins)
+        self._numbers = sizes.Numbers(traces)
         self.facts: dict[int, Fact] = {}
         self.pools: dict[Step, int] = {}
         """The reductions over rows, each with the layers behind it."""
@@ -87,7 +90,7 @@ class RowPropagation:
         program = self._program
         visit = Visit(
             step,
-            self._twins.rows,
+            self._traces.rows,
             [],
             [],
             [],
@@ -100,7 +103,7 @@ class RowPropagation:
             if literal is None:
                 kind, trail, form = self.facts[value]
             else:
-                kind, trail = sizes.of_literal(visit, self._twins, position), Trail()
+                kind, trail = sizes.of_literal(visit, self._traces, position), Trail()
                 form = literal.tobytes() if literal.size <= 2**10 else value
             visit.kinds.append(kind)
             visit.trails.append(trail)
@@ -119,9 +122,9 @@ class RowPropagation:
         is_rowwise = any(isinstance(kind, Rows) for kind in given)
         folded = self._numbers.fold(step)
         kinds = folded if folded and not is_rowwise else self._apply(visit)
-        if self._twins.has_other_settings(step) and not _cuts_rows(step, given):
+        if self._traces.has_other_settings(step) and not _cuts_rows(step, given):
             kinds = visit.uses_length()
-        kinds = [sizes.resized(visit, self._twins, at, kind) for at, kind in enumerate(kinds)]
+        kinds = [sizes.resized(visit, self._traces, at, kind) for at, kind in enumerate(kinds)]
 
         trail = Trail.of([*visit.trails, Trail(frozenset(visit.findings))])
         if step.operation is not None and step.operation.random:
@@ -138,10 +141,12 @@ class RowPropagation:
         else:
             facts = nesting.follow_branches(visit, rule, self._run)
         over_rows = any(isinstance(k, Rows) and k.axis == 0 for k in _sliced(visit, rule))
-        if self._twins.has_other_settings(visit.step) and not over_rows:
+        if self._traces.has_other_settings(visit.step) and not over_rows:
             visit.uses_length()
-        own, form = Trail(frozenset(visit.findings)), hash((visit.step.source, *visit.forms))
-        return [Fact(f.kind, Trail.of([f.trail, own]), (form, at)) for at, f in enumerate(facts)]
+        of_step, form = Trail(frozenset(visit.findings)), hash((visit.step.source, *visit.forms))
+        return [
+            Fact(f.kind, Trail.of([f.trail, of_step]), (form, at)) for at, f in enumerate(facts)
+        ]
 
     def _apply(self, visit: Visit) -> list[Kind]:
         rule = visit.step.rule
@@ -149,7 +154,7 @@ class RowPropagation:
             case Map():
                 return self._on_indices(visit, rule) or follow_map(visit, rule)
             case Reshape():
-                return sizes.blank_reshape(visit, self._twins) or moving.follow_reshape(visit)
+                return sizes.blank_reshape(visit, self._traces) or moving.follow_reshape(visit)
             case Slice():
                 return moving.follow_slice(visit, rule)
             case Join():
@@ -169,7 +174,7 @@ class RowPropagation:
             case CustomBackward():
                 return nesting.follow_custom_backward(visit, rule)
             case Opaque():
-                return sizes.follow_opaque(visit, self._twins, rule)
+                return sizes.follow_opaque(visit, self._traces, rule)
         raise AssertionError(rule)
 
     def _on_indices(self, visit: Visit, rule: Map) -> list[Kind] | None:
@@ -194,24 +199,26 @@ class RowPropagation:
         """Takes each count that the host can work out for the whole batch for a shared value."""
         kinds = list(visit.kinds)
         early = [
-            at
-            for at, kind in enumerate(kinds)
-            if isinstance(kind, Pooled) and not visit.trails[at].late and not kind.has_length
+            position
+            for position, kind in enumerate(kinds)
+            if isinstance(kind, Pooled) and not visit.trails[position].late and not kind.has_length
         ]
         others = [k for at, k in enumerate(kinds) if at not in early and not isinstance(k, Shared)]
         has_rows = any(isinstance(kind, Rows | Fragment) for kind in others)
-        for at in early if others else ():
-            count, value = kinds[at], visit.step.inputs[at]
+        for position in early if others else ():
+            count, value = kinds[position], visit.step.inputs[position]
             assert isinstance(count, Pooled)
-            is_guard = rule.added and at not in rule.added
+            is_guard = rule.added and position not in rule.added
             if count.tracked or not (rule.powers or is_guard or not (has_rows or count.combine)):
                 continue
-            if has_rows and math.prod(visit.shapes[at]) > 1 and not count.growth:
+            if has_rows and math.prod(visit.shapes[position]) > 1 and not count.growth:
                 continue  # a statistic of each feature, as BatchNorm takes
             use = CountUse(visit.step, value, count.growth if rule.powers else 0)
             if self._may_feed(use, self.facts):
-                visit.kinds[at] = Shared(use.growth)
-                visit.trails[at] = visit.trails[at]._replace(uses=frozenset([use]), late=True)
+                visit.kinds[position] = Shared(use.growth)
+                visit.trails[position] = visit.trails[position]._replace(
+                    uses=frozenset([use]), late=True
+                )
 
 
 def _sliced(visit: Visit, rule: Loop | Branches) -> Sequence[Kind]:

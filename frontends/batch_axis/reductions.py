@@ -1,4 +1,4 @@
-"""What the host does so that pieces give the whole batch's counts and metrics.
+"""What the host does so that microbatches give the whole batch's counts and metrics.
 
 It is found for one trace, and names values by the model's lines, so that it holds for every shape.
 """
@@ -15,7 +15,7 @@ from piper.frontends.tape import Operation, Tape
 
 
 class InputSite(NamedTuple):
-    """An input of an operation."""
+    """An input of an operation, named by the model's line so that it holds for traces of any shape."""
 
     name: str
     source: str
@@ -25,6 +25,8 @@ class InputSite(NamedTuple):
 
 
 class InputSites:
+    """Converts between one tape's operations and their `InputSite`s."""
+
     def __init__(self, tape: Tape) -> None:
         self._lines: dict[tuple[str, str], list[Operation]] = defaultdict(list)
         for operation in reversed(tape.operations):
@@ -48,7 +50,7 @@ class InputSites:
 
 
 class Share(NamedTuple):
-    """What one piece counts for."""
+    """What one microbatch counts for."""
 
     of_rows: float
     of_loss: float
@@ -56,13 +58,13 @@ class Share(NamedTuple):
 
 @dataclass(frozen=True)
 class Reduction:
-    """How the pieces' values of an array without rows give the whole batch's."""
+    """How the microbatches' values of an array without rows give the whole batch's."""
 
     how: Literal["sum", "max", "min"] = "sum"
     growth: float = 0
     """For a sum: 1 adds the values up, and 0 takes their mean."""
     by_loss: bool = False
-    """Whether a mean weights the pieces as the loss does, and not by their rows."""
+    """Whether a mean weights the microbatches as the loss does, and not by their rows."""
 
     def of(self, parts: Sequence[torch.Tensor], shares: Sequence[Share]) -> torch.Tensor:
         if self.how != "sum":
@@ -90,7 +92,7 @@ Sources = tuple[tuple[InputSite, Reduction], ...]
 
 
 class GlobalCount(NamedTuple):
-    """An input for which each piece is fed the whole batch's value, times `share ** growth`."""
+    """An input for which each microbatch is fed the whole batch's value, times `share ** growth`."""
 
     place: InputSite
     growth: float
@@ -99,11 +101,13 @@ class GlobalCount(NamedTuple):
 
 @dataclass(frozen=True)
 class Pooling:
+    """The counts and the metrics that the host works out over the whole batch."""
+
     counts: tuple[GlobalCount, ...] = ()
     metrics: tuple[tuple[int, Sources], ...] = ()
     """The results that the host computes from their sources, by position."""
     by_loss: bool = False
-    """Whether a piece's `share` is that of the loss, and not of the rows."""
+    """Whether a microbatch's `share` is that of the loss, and not of the rows."""
 
 
 NO_POOLING = Pooling()

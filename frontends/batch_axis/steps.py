@@ -19,7 +19,7 @@ ReduceOp = Literal["sum", "mean", "max", "min", "other"]
 
 @dataclass(frozen=True)
 class Map:
-    """Treats the positions along each label separately. An axis of size 1 is broadcast."""
+    """A step that treats the positions along each label separately. An axis of size 1 is broadcast."""
 
     inputs: tuple[Labels, ...]
     outputs: tuple[Labels, ...]
@@ -68,7 +68,7 @@ class Strided:
     """Takes a view of its first input by strides, or writes its second input to that view."""
 
     strides: Shape
-    """Of the first input."""
+    """The strides of the first input."""
     view_shape: Shape
     view_strides: Shape
     offset: int
@@ -106,6 +106,8 @@ class Grouped:
 
 @dataclass(frozen=True, eq=False)
 class Body:
+    """The steps inside a loop or a branch."""
+
     steps: Sequence["Step"]
     inputs: Sequence[int]
     outputs: Sequence[int]
@@ -119,7 +121,7 @@ class Loop:
     constants: int
     carried: int
     condition: Body | None = None
-    """Of a while loop. It takes the body's inputs."""
+    """The test of a while loop. It takes the body's inputs."""
 
 
 @dataclass(frozen=True)
@@ -157,6 +159,8 @@ Rule = (
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """One operation or a part of it, with the rule that says what it does with each axis."""
+
     name: str
     source: str
     rule: Rule

@@ -1,4 +1,4 @@
-"""Whether a batch may be cut into pieces, and how their results are then put together."""
+"""Whether a batch may be cut into microbatches, and how their results are then put together."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -47,21 +47,25 @@ _NEVER_MEANT = (Cause.SAME_NOISE, Cause.MADE_UP_GRADIENT)
 
 @dataclass(frozen=True)
 class Question:
+    """What `judge` is asked: the split arrays, the results, and what the user has declared."""
+
     split: Collection[int]
     results: Sequence[int]
     labels: Sequence[str]
-    """Of the results, for messages."""
+    """The names of the results, for messages."""
     summed: Sequence[bool]
     has_loss: bool
     trains: bool
     weighting: Weighting
     per_microbatch: bool
     """The user has said that work across rows is meant to see one microbatch."""
-    pieces: int
+    microbatches: int
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """How a batch's microbatches are put together, and what the user is warned of."""
+
     pooling: Pooling
     combinations: Sequence[Combination]
     warnings: Sequence[str] = ()
@@ -70,31 +74,37 @@ class Verdict:
     has_batch_norm: bool = False
 
 
-def judge(twins: PairedTraces, question: Question) -> Verdict:
-    """Raises `BatchError` if the pieces would give another loss, unless that is accepted or warned of."""
-    return _Judge(twins, question).verdict()
+def judge(traces: PairedTraces, question: Question) -> Verdict:
+    """The verdict on a split. It raises `BatchError` for another loss that is not accepted or warned of."""
+    return _Judge(traces, question).verdict()
 
 
 class _Judge:
-    def __init__(self, twins: PairedTraces, question: Question) -> None:
-        self._twins, self._question, self._tape = twins, question, twins.whole.tape
+    """Works out one verdict from the facts of the loss and of the other results."""
+
+    def __init__(self, traces: PairedTraces, question: Question) -> None:
+        self._traces, self._question, self._tape = traces, question, traces.whole.tape
         self._places = InputSites(self._tape)
-        self._order = {step: index for index, step in enumerate(flattened(twins.whole.steps))}
+        self._order = {step: index for index, step in enumerate(flattened(traces.whole.steps))}
         self._makers = {value: each for each in self._tape.operations for value in each.outputs}
         loss = question.results[:1] if question.has_loss else ()
         self._in_loss = set(ancestors(self._tape.operations, loss))
         self._own_counts: set[tuple[Step, int]] = set()
-        self._follower = self._follow()
+        self._propagation = self._follow()
 
     def _follow(self) -> RowPropagation:
         """A count is the whole batch's only where nothing after it is taken per microbatch."""
         question = self._question
         while True:
-            follower = RowPropagation(self._twins, question.split, self._may_feed, question.trains)
-            loss = self._findings(follower.facts[question.results[0]]) if question.has_loss else ()
+            propagation = RowPropagation(
+                self._traces, question.split, self._may_feed, question.trains
+            )
+            loss = (
+                self._findings(propagation.facts[question.results[0]]) if question.has_loss else ()
+            )
             spoiled = {(use.step, use.value) for each in loss for use in each.spoils}
             if spoiled <= self._own_counts:
-                return follower
+                return propagation
             self._own_counts |= spoiled
 
     def _may_feed(self, use: CountUse, facts: Mapping[int, Fact]) -> bool:
@@ -110,14 +120,14 @@ class _Judge:
         return is_at_hand and self._count(use, facts) is not None
 
     def _count(self, use: CountUse, facts: Mapping[int, Fact]) -> list[GlobalCount] | None:
-        operation, found = use.step.operation, []
+        operation, counts = use.step.operation, []
         assert operation is not None
         for position in (at for at, value in enumerate(operation.inputs) if value == use.value):
             sources = self._sources(operation, [position], facts, on_host=True)
             if sources is None:
                 return None
-            found.append(GlobalCount(self._places.of(operation, position), use.growth, sources))
-        return found
+            counts.append(GlobalCount(self._places.of(operation, position), use.growth, sources))
+        return counts
 
     def _sources(
         self,
@@ -126,8 +136,11 @@ class _Judge:
         facts: Mapping[int, Fact],
         on_host: bool,
     ) -> Sources | None:
-        """Of some of an operation's inputs. With `on_host`, the host has all that is shared."""
-        found: dict[InputSite, Reduction] = {}
+        """The reductions from which some of an operation's inputs follow, or None if there are others.
+
+        With `on_host`, the host has all that is shared.
+        """
+        sources: dict[InputSite, Reduction] = {}
         pending, seen = [(operation, position) for position in positions], set[Operation]()
         while pending:
             reader, position = pending.pop()
@@ -135,7 +148,7 @@ class _Judge:
             if on_host and isinstance(fact.kind, Shared) and not fact.kind.growth:
                 continue
             if reduction := self._reduction(fact):
-                found[self._places.of(reader, position)] = reduction
+                sources[self._places.of(reader, position)] = reduction
             elif (
                 not isinstance(fact.kind, Pooled)
                 or fact.kind.has_length
@@ -146,7 +159,7 @@ class _Judge:
             elif maker not in seen:
                 seen.add(maker)
                 pending += [(maker, at) for at in range(len(maker.inputs))]
-        return tuple(found.items())
+        return tuple(sources.items())
 
     def _reduction(self, fact: Fact) -> Reduction | None:
         by_loss = self._question.weighting == "function" and bool(fact.trail.uses)
@@ -159,26 +172,28 @@ class _Judge:
     def _findings(self, fact: Fact, with_bends: bool = True) -> list[Finding]:
         """What is wrong with a result, in the order of the trace. What often only follows from another
         fault comes last: a division by a count that cannot be fed, and uses of the length."""
-        kind, found = fact.kind, set(fact.trail.findings)
+        kind, findings = fact.kind, set(fact.trail.findings)
         if isinstance(kind, Pooled) and with_bends:
-            found |= kind.bends
+            findings |= kind.bends
         elif not isinstance(kind, Shared | Rows | Pooled | Mixed):
-            visit = Visit(self._twins.whole.steps[-1], 0, [kind], [fact.trail], [], [], [()], False)
+            visit = Visit(
+                self._traces.whole.steps[-1], 0, [kind], [fact.trail], [], [], [()], False
+            )
             if isinstance(kind, Fragment):
                 visit.absorb()
             else:
                 visit.as_value(kind)
-            found.update(visit.findings)
-        if any(each.cause is Cause.PAIRS for each in found):  # its labels are positions
-            found = {each for each in found if each.cause is not Cause.LENGTH}
+            findings.update(visit.findings)
+        if any(each.cause is Cause.PAIRS for each in findings):  # its labels are positions
+            findings = {each for each in findings if each.cause is not Cause.LENGTH}
         unfed = {step for step, _ in self._own_counts}
         return sorted(
-            found,
+            findings,
             key=lambda f: (f.cause is Cause.LENGTH, f.step in unfed, self._order[f.step], f.text),
         )
 
     def verdict(self) -> Verdict:
-        question, facts = self._question, self._follower.facts
+        question, facts = self._question, self._propagation.facts
         verdict, known = Verdict(Pooling(), ()), list[Finding]()
         if question.has_loss:
             known = self._findings(facts[question.results[0]])
@@ -197,36 +212,38 @@ class _Judge:
 
     def _of_loss(self, loss: Fact, findings: list[Finding]) -> Verdict:
         question, warned = self._question, []
-        steps = behind(self._twins.whole.steps, question.results[:1])
-        if step := self._twins.unpaired(steps):
+        steps = behind(self._traces.whole.steps, question.results[:1])
+        if step := self._traces.unpaired(steps):
             text = f"runs {step.name}{step.at} for only some sizes of batch"
             findings.append(Finding(Cause.UNKNOWN, step, text))
         for finding in findings:
             if finding.cause in _NEVER_MEANT:
-                raise BatchError(messages.refusal(finding, question.pieces))
+                raise BatchError(messages.refusal(finding, question.microbatches))
             if question.per_microbatch or finding.cause is Cause.BATCH_NORM:
                 continue
             is_declared = question.weighting in ("mean", "function")
             if finding.cause in _WARNED or self._is_balance(finding, steps):
                 warned.append(finding)
             elif not (is_declared and finding.cause in (Cause.POOLS, Cause.REUSES)):
-                raise BatchError(messages.refusal(finding, question.pieces))
+                raise BatchError(messages.refusal(finding, question.microbatches))
         bends = {each.step for each in findings if each.cause is Cause.POOLS}
         growths = [(growth, step) for growth, step in self._terms(loss) if step not in bends]
         wrong = [step for growth, step in growths if growth != 0]
         if question.weighting is None and wrong:
-            raise BatchError(messages.not_a_mean(wrong[0], question.pieces))
+            raise BatchError(messages.not_a_mean(wrong[0], question.microbatches))
         if question.weighting == "sum":
             if wrong := [step for growth, step in self._terms(loss) if growth != 1]:
                 if any(growth for growth, _ in self._terms(loss)):
-                    raise BatchError(messages.not_a_sum(wrong[0], question.pieces))
+                    raise BatchError(messages.not_a_sum(wrong[0], question.microbatches))
                 # All is a mean, as in a loop that accumulates `loss / microbatches`.
-                warning = messages.added_means(wrong[0], question.pieces)
+                warning = messages.added_means(wrong[0], question.microbatches)
                 said = [] if question.per_microbatch else [warning]
                 return Verdict(NO_POOLING, ["weighted"], said, departs=True)
 
         uses = sorted(loss.trail.uses, key=lambda use: (self._order[use.step], use.value))
-        counts = (count for use in uses for count in self._count(use, self._follower.facts) or ())
+        counts = (
+            count for use in uses for count in self._count(use, self._propagation.facts) or ()
+        )
         return Verdict(
             Pooling(tuple(counts), by_loss=question.weighting == "function"),
             ["weighted"],
@@ -237,18 +254,20 @@ class _Judge:
 
     def _terms(self, loss: Fact) -> Terms:
         if isinstance(loss.kind, Shared):
-            return ((loss.kind.growth, self._twins.whole.steps[-1]),)
+            return ((loss.kind.growth, self._traces.whole.steps[-1]),)
         return loss.kind.terms if isinstance(loss.kind, Pooled | Mixed) else ()
 
     def _is_balance(self, finding: Finding, steps: Collection[Step]) -> bool:
         """Whether it works on an inner layer's statistics: another term has all its layers, and more."""
-        own, pools = finding.layers, self._follower.pools
+        behind_it, pools = finding.layers, self._propagation.pools
         others = (layers for step, layers in pools.items() if step in steps)
-        return bool(own) and any(own != layers and own & layers == own for layers in others)
+        return bool(behind_it) and any(
+            behind_it != layers and behind_it & layers == behind_it for layers in others
+        )
 
     def _of_result(self, position: int) -> tuple[Combination, Sources | None, list[Finding]]:
         value = self._question.results[position]
-        fact, maker = self._follower.facts[value], self._makers.get(value)
+        fact, maker = self._propagation.facts[value], self._makers.get(value)
         kind = fact.kind
         if isinstance(kind, Rows):
             findings = self._findings(fact)
@@ -263,7 +282,7 @@ class _Judge:
             return reduction, None, self._findings(fact, with_bends=False)
         if isinstance(kind, Pooled) and not kind.has_length and maker and not maker.random:
             inputs = range(len(maker.inputs))
-            if sources := self._sources(maker, inputs, self._follower.facts, on_host=False):
+            if sources := self._sources(maker, inputs, self._propagation.facts, on_host=False):
                 return "computed", sources, self._findings(fact, with_bends=False)
         findings = self._findings(fact)
         if isinstance(kind, Pooled) and not findings:

@@ -1,4 +1,4 @@
-"""A batch, its pieces, and what the host feeds each of them."""
+"""A batch, its microbatches, and what the host feeds each of them."""
 
 import copy
 import functools
@@ -21,7 +21,7 @@ from piper.ir.regions import Array
 LossWeight = Literal["mean", "sum"] | Callable[[Any], Any] | None
 Tensors = Mapping[str, torch.Tensor]
 Counts = tuple[tuple[torch.Tensor, ...], ...]
-"""For each count that a piece is fed: the piece's own values of its sources."""
+"""For each count that a microbatch is fed: the microbatch's own values of its sources."""
 
 
 class Batch:
@@ -30,7 +30,7 @@ class Batch:
     def __init__(self, given: Tree, unsplit: Sequence[str]) -> None:
         self.given = given
         self.counts_alone = False
-        """Its pieces are to count their tokens as a plain loop over them does."""
+        """Its microbatches are to count their tokens as a plain loop over them does."""
         self.tree = given.holding(map(_read, given.names, given.leaves))
         self.split = [
             leaf.ndim > 0 and not any(within(pattern, name) for pattern in unsplit)
@@ -39,38 +39,44 @@ class Batch:
 
     @property
     def rows(self) -> int:
+        """The batch size: the length of the arrays that are split."""
         named = zip(self.tree.names, self.tree.leaves, self.split, strict=True)
         rows = {name or "the batch": len(leaf) for name, leaf, split in named if split}
         if len(set(rows.values())) != 1:
-            found = ", ".join(f"{name} has {length}" for name, length in rows.items())
+            lengths = ", ".join(f"{name} has {length}" for name, length in rows.items())
             raise BatchError(
-                f"The batch is cut along the first axis of its arrays, but {found or 'it has none'}."
+                f"The batch is cut along the first axis of its arrays, but {lengths or 'it has none'}."
                 "\nName those that every microbatch gets whole in capture(..., unsplit=[...])."
             )
         return next(iter(rows.values()))
 
     def cuts(self, replicas: int, microbatches: int) -> list[slice]:
-        """Replica by replica. Sizes differ by at most one row, and may be 0."""
+        """The rows of each microbatch, replica by replica.
+
+        Sizes differ by at most one row, and may be 0.
+        """
         shares = _divide(slice(0, self.rows), replicas)
-        return [piece for share in shares for piece in _divide(share, microbatches)]
+        return [microbatch for share in shares for microbatch in _divide(share, microbatches)]
 
     def holding(self, leaves: Iterable[torch.Tensor]) -> "Batch":
+        """A batch of the same structure, around other arrays."""
         batch = copy.copy(self)
         batch.given = batch.tree = self.tree.holding(leaves)
         return batch
 
     def filled(self, rows: int) -> "Batch":
-        """With its rows repeated, if it has fewer."""
+        """The batch with its rows repeated up to `rows`, if it has fewer."""
         repeated = self.select(torch.arange(rows) % self.rows) if self.rows < rows else self.tree
         return self.holding(repeated.leaves)
 
     def select(self, rows: slice | torch.Tensor, tree: Tree | None = None) -> Tree:
+        """These rows of each array that is split, and all of the others."""
         tree = tree or self.tree
         pairs = zip(tree.leaves, self.split, strict=True)
         return tree.holding(leaf[rows] if split else leaf for leaf, split in pairs)
 
     def weights(self, cuts: Sequence[slice], loss_weight: LossWeight) -> list[float]:
-        """What each piece's loss counts for, in proportion."""
+        """What each microbatch's loss counts for, in proportion."""
 
         def weight(rows: slice) -> float:
             if callable(loss_weight):
@@ -109,6 +115,7 @@ def _read(name: str, leaf: Any) -> torch.Tensor:
 
 
 def unmatched(unsplit: Sequence[str], names: Sequence[str]) -> list[str]:
+    """The patterns that match none of the `names`."""
     return [pattern for pattern in unsplit if not any(within(pattern, name) for name in names)]
 
 
@@ -122,13 +129,14 @@ def _divide(rows: slice, count: int) -> list[slice]:
 class Microbatch:
     """One replica's microbatch."""
 
-    variant: Specialization
+    specialization: Specialization
     data: Tree
     share: float
+    """What its loss is multiplied by in the whole batch's."""
     rows: int = 1
-    """Of the batch. If there are none for it, it has another piece's data."""
+    """How many of the batch's rows it has. With none, it has another microbatch's data."""
     fraction: float = 1.0
-    """Of the batch's rows."""
+    """Its fraction of the batch's rows."""
     seed: int = 0
     counts: Counts | None = None
     """What `counts_of` gives, if another process has the data."""
@@ -144,23 +152,24 @@ class Microbatch:
         return Share(self.fraction, self.share)
 
     def key(self, part: int) -> torch.Tensor:
+        """The random key of one part, for this microbatch."""
         return torch.tensor(divmod(mix(self.seed, part), 2**32), dtype=torch.uint32)
 
     def for_rank(self, rank: int, number: int, fed: torch.Tensor) -> torch.Tensor:
         """One device's own version of the trace's feed `number`, within a tensor-parallel group."""
-        return fed[rank] if number in self.variant.by_rank else fed
+        return fed[rank] if number in self.specialization.by_rank else fed
 
     def known(self, value: int, weights: Tensors) -> torch.Tensor:
         """A value of the tape that the host has before the step."""
-        variant = self.variant
-        if value in variant.indices:
-            return variant.indices[value]
-        if value in variant.keys:
-            return self.key(variant.keys[value])
-        if value in variant.names:
-            return weights[variant.names[value]]
-        leaf = variant.leaves[value]
-        return cast(self.data.names[leaf], self.data.leaves[leaf], variant.values[value])
+        specialization = self.specialization
+        if value in specialization.indices:
+            return specialization.indices[value]
+        if value in specialization.keys:
+            return self.key(specialization.keys[value])
+        if value in specialization.names:
+            return weights[specialization.names[value]]
+        leaf = specialization.leaves[value]
+        return cast(self.data.names[leaf], self.data.leaves[leaf], specialization.values[value])
 
 
 def mix(*numbers: int) -> int:
@@ -169,61 +178,71 @@ def mix(*numbers: int) -> int:
 
 
 def feeds(
-    pieces: Sequence[Microbatch], weights: Tensors, wanted: Iterable[int]
+    microbatches: Sequence[Microbatch], weights: Tensors, wanted: Iterable[int]
 ) -> dict[int, dict[int, torch.Tensor]]:
-    """What the host gives the `wanted` pieces, by the trace's numbers. `weights` are on the host."""
-    counts = [counts_of(piece, weights) for piece in pieces]
-    counted = [at for at, piece in enumerate(pieces) if piece.share]
-    shares, first = [pieces[at].shares for at in counted], pieces[counted[0]]
+    """What the host gives the `wanted` microbatches, by the trace's numbers. `weights` are on the host."""
+    counts = [counts_of(microbatch, weights) for microbatch in microbatches]
+    counted = [at for at, microbatch in enumerate(microbatches) if microbatch.share]
+    shares, first = [microbatches[at].shares for at in counted], microbatches[counted[0]]
     totals = []
-    for number, count in enumerate(first.variant.counts.values()):
+    for number, count in enumerate(first.specialization.counts.values()):
         columns = zip(*(counts[at][number] for at in counted), strict=True)
         pairs = zip(count.sources, columns, strict=True)
         given = {value: reduction.of(column, shares) for (value, reduction), column in pairs}
         known = functools.partial(first.known, weights=weights)
-        totals.append(first.variant.compute(count.value, given, known))
+        totals.append(first.specialization.compute(count.value, given, known))
     fed = {}
     for index in wanted:
-        piece = pieces[index]
-        variant, trace = piece.variant, piece.variant.trace
+        microbatch = microbatches[index]
+        specialization, trace = microbatch.specialization, microbatch.specialization.trace
         stand_ins = {
-            value: _fed_count(piece, count, own, total, weights).to(dtype_of(variant.values[value]))
-            for (value, count), own, total in zip(
-                variant.counts.items(), counts[index], totals, strict=True
+            value: _fed_count(microbatch, count, local_counts, total, weights).to(
+                dtype_of(specialization.values[value])
+            )
+            for (value, count), local_counts, total in zip(
+                specialization.counts.items(), counts[index], totals, strict=True
             )
         }
-        arrays = [_filled(trace.values[0], piece.share)] + [
-            stand_ins[v] if v in stand_ins else piece.known(v, weights) for v in variant.fed
+        arrays = [_filled(trace.values[0], microbatch.share)] + [
+            stand_ins[v] if v in stand_ins else microbatch.known(v, weights)
+            for v in specialization.fed
         ]
         fed[index] = dict(zip(trace.feeds, arrays, strict=True))
     return fed
 
 
 def _fed_count(
-    piece: Microbatch,
+    microbatch: Microbatch,
     count: FedCount,
-    own: Sequence[torch.Tensor],
+    local_counts: Sequence[torch.Tensor],
     total: torch.Tensor,
     weights: Tensors,
 ) -> torch.Tensor:
-    if count.growth is None or (piece.counts_alone and piece.share):
-        given = {value: each for (value, _), each in zip(count.sources, own, strict=True)}
-        alone = piece.variant.compute(count.value, given, lambda v: piece.known(v, weights))
-        # A piece with no labels adds 0 to a batch that has some, and not 0 / 0.
+    """What a microbatch divides by in place of its own count."""
+    if count.growth is None or (microbatch.counts_alone and microbatch.share):
+        given = {value: each for (value, _), each in zip(count.sources, local_counts, strict=True)}
+        alone = microbatch.specialization.compute(
+            count.value, given, lambda v: microbatch.known(v, weights)
+        )
+        # A microbatch with no labels adds 0 to a batch that has some, and not 0 / 0.
         return total if count.growth is None and not alone.any() else alone
     # Its sum is divided by its share of the whole count, and weighted by that share again.
-    share = piece.share if piece.variant.pooling.by_loss else piece.fraction
+    share = microbatch.share if microbatch.specialization.pooling.by_loss else microbatch.fraction
     return total.double() * (share or 1) ** count.growth if count.growth else total
 
 
-def counts_of(piece: Microbatch, weights: Tensors) -> Counts:
-    if piece.counts is not None:
-        return piece.counts
-    counts, known = [], functools.partial(piece.known, weights=weights)
-    for count in piece.variant.counts.values():
+def counts_of(microbatch: Microbatch, weights: Tensors) -> Counts:
+    """A microbatch's own values of the sums behind each pooled count, computed on the host."""
+    if microbatch.counts is not None:
+        return microbatch.counts
+    counts, known = [], functools.partial(microbatch.known, weights=weights)
+    for count in microbatch.specialization.counts.values():
         try:
             counts.append(
-                tuple(piece.variant.compute(value, {}, known) for value, _ in count.sources)
+                tuple(
+                    microbatch.specialization.compute(value, {}, known)
+                    for value, _ in count.sources
+                )
             )
         except (IndexError, RuntimeError) as error:
             raise BatchError(

@@ -14,7 +14,7 @@ from piper.frontends.util.arrays import as_tensor
 
 @dataclass(frozen=True)
 class _Stage:
-    """What one part computes. With no code, it passes its inputs on."""
+    """The operations of one part in a host function. With no code, it passes its inputs on."""
 
     code: Code | None
     inputs: tuple[int, ...]
@@ -32,6 +32,8 @@ class _Stage:
 
 
 class HostFunction:
+    """Some of a tape's operations, run on the driver's CPU by their frontends' own kernels."""
+
     def __init__(
         self,
         tape: Tape,

@@ -1,4 +1,4 @@
-"""Deals a batch out in pieces, one for each replica and microbatch."""
+"""Splits a batch into microbatches, one set for each replica."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,7 +17,7 @@ from piper.ir.regions import Array, RegionGraph
 
 
 class Outline(NamedTuple):
-    """All that a process needs to know of a piece that another one feeds."""
+    """All that a process needs to know of a microbatch that another one feeds."""
 
     arrays: tuple[Array, ...]
     weight: float
@@ -27,10 +27,10 @@ class Outline(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchSplitter:
-    """For a plan that was compiled for the trace `like`.
+    """Splits batches for a plan that was compiled for the trace `like`.
 
-    A piece that counts for nothing, because it has no rows or no weight, is given the data of another.
-    Its own loss may well be 0 / 0, which a share of 0 would not cancel.
+    A microbatch that counts for nothing, because it has no rows or no weight, is given the data of
+    another. Its own loss may well be 0 / 0, which a share of 0 would not cancel.
     """
 
     model: CapturedModel
@@ -38,12 +38,12 @@ class BatchSplitter:
     replicas: int
     microbatches: int
 
-    def pieces(self, batch: Batch, seed: int = 0, step: int = 0) -> list[Microbatch]:
-        """Of the whole batch, replica by replica."""
+    def split(self, batch: Batch, seed: int = 0, step: int = 0) -> list[Microbatch]:
+        """The microbatches of a whole batch, replica by replica."""
         return self.settled(self.drafts(batch, self.replicas), seed, step)
 
     def drafts(self, batch: Batch, replicas: int, own_data: bool = False) -> list[Microbatch]:
-        """Of a batch for so many of the replicas. In place of a share, each has its weight."""
+        """The microbatches of a batch for so many replicas, each with its weight in place of a share."""
         example = self.model.example
         if batch.tree.names != example.tree.names:
             raise BatchError(
@@ -56,24 +56,25 @@ class BatchSplitter:
                 f"{abstract[0]} has a shape but no values.\nGive a batch of real arrays."
             )
         if self.replicas * self.microbatches == 1:
-            return [Microbatch(self._variant(batch.tree, batch), batch.tree, 1.0)]
+            return [Microbatch(self._specialize(batch.tree, batch), batch.tree, 1.0)]
         cuts = batch.cuts(replicas, self.microbatches)
-        weights, pieces = batch.weights(cuts, self.model.options.loss_weight), []
+        weights, microbatches = batch.weights(cuts, self.model.options.loss_weight), []
         for rows, weight in zip(cuts, weights, strict=True):
             count = rows.stop - rows.start
             is_own = weight != 0 or (own_data and count > 0)
             data = batch.select(rows) if is_own else self._heaviest(batch, cuts, weights)
-            pieces.append(Microbatch(self._variant(data, batch), data, weight, count))
-        return list(map(self._counting_alone, pieces)) if batch.counts_alone else pieces
+            microbatches.append(Microbatch(self._specialize(data, batch), data, weight, count))
+        return list(map(self._counting_alone, microbatches)) if batch.counts_alone else microbatches
 
-    def _counting_alone(self, piece: Microbatch) -> Microbatch:
-        """One that would divide by zero counts for nothing."""
-        counts = counts_of(piece, self.model.arrays())
+    def _counting_alone(self, microbatch: Microbatch) -> Microbatch:
+        """Makes a microbatch divide by its own counts. One that would divide by zero counts for nothing."""
+        counts = counts_of(microbatch, self.model.arrays())
         if all(each.all() for own in counts for each in own):
-            return replace(piece, counts_alone=True)
-        return replace(piece, share=0.0)
+            return replace(microbatch, counts_alone=True)
+        return replace(microbatch, share=0.0)
 
     def _heaviest(self, batch: Batch, cuts: Sequence[slice], weights: list[float]) -> Tree:
+        """The data of the microbatch with the greatest weight, from the example if all have none."""
         if not any(weights):
             batch = self.model.example
             cuts = batch.cuts(self.replicas, self.microbatches)
@@ -81,28 +82,34 @@ class BatchSplitter:
         return batch.select(cuts[weights.index(max(weights))])
 
     def outlines(self, drafts: Sequence[Microbatch], weights: Tensors) -> list[Outline]:
+        """What other processes need to know of these microbatches."""
         return [
             Outline(tuple(map(array_of, p.data.leaves)), p.share, p.rows, counts_of(p, weights))
             for p in drafts
         ]
 
     def with_others(
-        self, own: Sequence[Microbatch], replica: int, outlines: Mapping[int, Sequence[Outline]]
+        self, local: Sequence[Microbatch], replica: int, outlines: Mapping[int, Sequence[Outline]]
     ) -> list[Microbatch]:
         """All drafts, given one replica's, and the outlines of each."""
 
-        def piece(outline: Outline) -> Microbatch:
+        def from_outline(outline: Outline) -> Microbatch:
             zeros = (torch.zeros((), dtype=dtype_of(a)).expand(a.shape) for a in outline.arrays)
-            data = own[0].data.holding(zeros)
-            variant = self._variant(data, self.model.example)
-            return Microbatch(variant, data, outline.weight, outline.rows, counts=outline.counts)
+            data = local[0].data.holding(zeros)
+            specialization = self._specialize(data, self.model.example)
+            return Microbatch(
+                specialization, data, outline.weight, outline.rows, counts=outline.counts
+            )
 
-        by_replica = (own if at == replica else map(piece, outlines[at]) for at in sorted(outlines))
-        return [each for pieces in by_replica for each in pieces]
+        by_replica = (
+            local if at == replica else map(from_outline, outlines[at]) for at in sorted(outlines)
+        )
+        return [each for microbatches in by_replica for each in microbatches]
 
     def settled(self, drafts: Sequence[Microbatch], seed: int, step: int) -> list[Microbatch]:
-        weights = [piece.share for piece in drafts]
-        if all(piece.empty for piece in drafts):
+        """Turns the weights of all the step's drafts into shares, and gives each its seed."""
+        weights = [microbatch.share for microbatch in drafts]
+        if all(microbatch.empty for microbatch in drafts):
             raise BatchError("This batch has no rows.")
         if not (min(weights) >= 0 and 0 < sum(weights) < math.inf):
             raise BatchError(
@@ -110,18 +117,23 @@ class BatchSplitter:
                 "None may be negative, and one must be positive."
             )
         total = 1 if self.model.options.loss_weight == "sum" else sum(weights)
-        rows = sum(piece.rows for piece in drafts)
+        rows = sum(microbatch.rows for microbatch in drafts)
         return [
             replace(
-                each, share=each.share / total, fraction=each.rows / rows, seed=mix(seed, step, at)
+                draft,
+                share=draft.share / total,
+                fraction=draft.rows / rows,
+                seed=mix(seed, step, position),
             )
-            for at, each in enumerate(drafts)
+            for position, draft in enumerate(drafts)
         ]
 
-    def _variant(self, data: Tree, batch: Batch) -> Specialization:
+    def _specialize(self, data: Tree, batch: Batch) -> Specialization:
         try:
-            variant = self.model.variant(data, batch.split, self.replicas * self.microbatches)
-            trace = variant.trace
+            specialization = self.model.specialize(
+                data, batch.split, self.replicas * self.microbatches
+            )
+            trace = specialization.trace
         except CaptureError as error:
             raise BatchError(
                 f"The model cannot take a microbatch of {_describe(data)}.\n{error}"
@@ -131,7 +143,7 @@ class BatchSplitter:
                 f"For a microbatch of {_describe(data)} the model takes another path than the "
                 "one that the plan was compiled for.\nCapture and compile with such a batch."
             )
-        return variant
+        return specialization
 
 
 def _describe(data: Tree) -> str:

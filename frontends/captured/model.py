@@ -28,12 +28,14 @@ from piper.ir.sharding import Cuts
 from piper.util import printing
 from piper.util.source_info import blame, warn
 
-MOST_VARIANTS = 32
+MOST_SPECIALIZATIONS = 32
 """How many shapes of microbatch stay traced, in the driver and in each worker."""
 
 
 @dataclass(frozen=True)
 class CaptureOptions:
+    """The arguments of `capture` that apply to all parts of a model."""
+
     clip_norm: float | None
     seed: int
     loss_weight: LossWeight
@@ -44,6 +46,11 @@ class CaptureOptions:
 
 
 class CapturedModel:
+    """A model's parts with their traces, for the compiler and for the runtime.
+
+    It traces the model again for each new shape of microbatch, and keeps the most recently used traces.
+    """
+
     def __init__(
         self,
         parts: Sequence[NamedPart],
@@ -52,8 +59,8 @@ class CapturedModel:
         training: "CapturedModel | None" = None,
         has_loss: bool = True,
     ) -> None:
-        """With `training`, this is an evaluation on that model's weights."""
-        self._purpose = TraceOptions(
+        """Traces the parts. With `training`, this is an evaluation on that model's weights."""
+        self._trace_options = TraceOptions(
             self._code, has_loss, training.state_names if training else None
         )
         self.parts, self.options = tuple(parts), options
@@ -66,31 +73,33 @@ class CapturedModel:
                 f"unsplit={missing[0]!r} names nothing in the batch.\n"
                 f"Its arrays are {printing.some(self.example.tree.names, 8)}."
             )
-        self._variants: LRUCache[Hashable, Specialization] = LRUCache(MOST_VARIANTS)
+        self._specializations: LRUCache[Hashable, Specialization] = LRUCache(MOST_SPECIALIZATIONS)
         self._codes: dict[tuple[int, str], Code] = {}
         self._captured_dtypes: Mapping[str, tuple[str, str]] = (
             training._captured_dtypes if training else {}
         )
-        self.whole_variant = self._variant(self.example.tree, self.example.split)
+        self.whole_specialization = self._specialize(self.example.tree, self.example.split)
         self._captured_dtypes = {
-            **_dtypes(self.example.tree, self.whole_variant),
+            **_dtypes(self.example.tree, self.whole_specialization),
             **self._captured_dtypes,
         }
         self.all_weights: Mapping[str, Weight] = (
-            training.all_weights if training else self.whole_variant.weights
+            training.all_weights if training else self.whole_specialization.weights
         )
         self.splitting = SplitChecker(
             [named.part for named in parts],
             self.example,
-            self.whole_variant,
-            self.variant_as_traced,
+            self.whole_specialization,
+            self.specialize_unpooled,
             loss_weight=options.loss_weight,
             per_microbatch=options.across_rows == "microbatch",
             summed=self._find_summed(strict=not training),
             trains=not training,
         )
-        self.whole = self.whole_variant.trace
-        self.state_names: tuple[str, ...] = self._purpose.state or tuple(self.whole_variant.changes)
+        self.whole = self.whole_specialization.trace
+        self.state_names: tuple[str, ...] = self._trace_options.state or tuple(
+            self.whole_specialization.changes
+        )
         self.weights: Mapping[str, Weight] = {
             name: weight
             for name, weight in self.all_weights.items()
@@ -98,8 +107,9 @@ class CapturedModel:
         }
 
     def _find_summed(self, strict: bool) -> list[bool]:
-        has_loss, patterns = self._purpose.has_loss, self.options.summed
-        names = [name[2:] if has_loss else name for name in self.whole_variant.result.names]
+        """For each of the results: whether `summed=` names it."""
+        has_loss, patterns = self._trace_options.has_loss, self.options.summed
+        names = [name[2:] if has_loss else name for name in self.whole_specialization.result.names]
         missing = unmatched(patterns, names[1:])
         if missing and strict:
             has = f"Its arrays are {printing.some(names[1:], 8)}" if names[1:] else "It has none"
@@ -112,6 +122,7 @@ class CapturedModel:
     # For the compiler
 
     def divided(self, pieces: int) -> RegionGraph:
+        """The regions of the largest microbatch, when the example batch is split into so many."""
         example = self.example
         if pieces > 1 and example.rows < pieces:
             raise BatchError(
@@ -119,29 +130,29 @@ class CapturedModel:
                 f"pieces.\nCapture with at least {pieces} rows, or use fewer microbatches or replicas."
             )
         data = example.select(example.cuts(1, pieces)[0]) if pieces > 1 else example.tree
-        variant = self._uncut.variant_as_traced(data)
-        if pieces > 1 and variant.reads_state:
+        specialization = self._uncut.specialize_unpooled(data)
+        if pieces > 1 and specialization.reads_state:
             raise BatchError(
                 f"The forward pass both changes and uses {printing.some(self.state_names)}, so each "
                 f"of the batch's {pieces} pieces would have to wait for the one before.\n"
                 "Train without microbatches or replicas, or keep what is used from changing."
             )
-        variant = self.variant(data, example.split, pieces)
-        if _outline(variant.trace) != _outline(self.whole):
+        specialization = self.specialize(data, example.split, pieces)
+        if _outline(specialization.trace) != _outline(self.whole):
             raise BatchError(
                 f"The model has other regions for 1/{pieces} of the batch than for all of it.\n"
                 "Its tags, and the weights that each uses, must not depend on the size of the batch."
             )
         for text in self.splitting.verdict(pieces).warnings:
             warn(text)
-        return variant.trace
+        return specialization.trace
 
     def cut(
         self, ways: int, among: Collection[str], columns: object, rows: object, origin: str
     ) -> "CapturedModel":
         """The same model under tensor parallelism, with more of the weights `among` these cut."""
         names = [name for name in self.weights if name in among]
-        if names and not any(self.divider(self.weights[name].part) for name in names):
+        if names and not any(self.sharding_rules(self.weights[name].part) for name in names):
             raise StrategyError(
                 f"The frontend of {printing.some(names)} has no tensor parallelism, as its Part has no "
                 "sharding_rules.\nLeave shard_tensor out, or select other work."
@@ -152,20 +163,22 @@ class CapturedModel:
         ]
         request = CutRequest(set(names), *(named if any(named) else (None, None)))
         before = replace(self.cuts, ways=ways, origin=origin)
-        weights = self._uncut.whole_variant.choose_cuts(self.divider, before, request)
+        weights = self._uncut.whole_specialization.choose_cuts(self.sharding_rules, before, request)
         return self._under(replace(before, weights=weights))
 
-    def divider(self, part: int) -> ShardingRules | None:
+    def sharding_rules(self, part: int) -> ShardingRules | None:
         return self.parts[part].sharding_rules
 
     def _under(self, cuts: Cuts) -> "CapturedModel":
+        """The same model, with its regions rewritten for these cuts."""
         model = copy.copy(self._uncut)
-        model.cuts, model._variants = cuts, LRUCache(MOST_VARIANTS)
-        model.whole_variant = model._variant(self.example.tree, self.example.split)
-        model.whole = model.whole_variant.trace
+        model.cuts, model._specializations = cuts, LRUCache(MOST_SPECIALIZATIONS)
+        model.whole_specialization = model._specialize(self.example.tree, self.example.split)
+        model.whole = model.whole_specialization.trace
         return model
 
     def update_rounds(self, division: ParamPartition) -> int:
+        """How many times the update needs statistics summed over all weights."""
         rounds = sum(
             named.part.update_rounds(self.division_of(position, division))
             for position, named in enumerate(self.parts)
@@ -174,14 +187,15 @@ class CapturedModel:
         return rounds + 1 if needs_norm else rounds
 
     def upkeep(self, on_gpu: bool) -> dict[str, OptimizerCost]:
+        """What the optimizers need for each weight that trains, as far as their frontends tell."""
         return {
-            named.prefix + name: each
+            named.prefix + name: cost
             for named in self.parts
-            for name, each in named.optimizer_costs(on_gpu).items()
+            for name, cost in named.optimizer_costs(on_gpu).items()
         }
 
     def division_of(self, part: int, division: ParamPartition) -> ParamPartition:
-        """As one part's optimizer sees it."""
+        """The share of `division` that concerns one part's optimizer, by the part's own names."""
         trained = {
             name: ways for name, ways in division.ways.items() if self.weights[name].trainable
         }
@@ -190,32 +204,40 @@ class CapturedModel:
     # For the runtime
 
     def read(self, batch: Any) -> Batch:
+        """A user's batch, taken apart into its arrays."""
+
         def unpack(node: Any) -> Any:
             return next(filter(None, (named.part.unpack(node) for named in self.parts)), None)
 
         return Batch(Tree.of(batch, unpack), self.options.unsplit)
 
-    def variant(self, data: Tree, split: Sequence[bool], pieces: int) -> Specialization:
-        """For a microbatch like `data`, which is one of so many pieces."""
-        pooling = self.splitting.verdict(pieces).pooling
-        if pieces > 1:
-            self.splitting.check_size(data, self._uncut._variant(data, split), pieces)
-        return self._variant(data, split, pooling)
+    def specialize(self, data: Tree, split: Sequence[bool], microbatches: int) -> Specialization:
+        """The trace for a microbatch like `data`, which is one of so many."""
+        pooling = self.splitting.verdict(microbatches).pooling
+        if microbatches > 1:
+            self.splitting.check_size(data, self._uncut._specialize(data, split), microbatches)
+        return self._specialize(data, split, pooling)
 
-    def variant_as_traced(self, data: Tree) -> Specialization:
-        """For some of the example's rows, with nothing pooled."""
-        return self._variant(data, self.example.split)
+    def specialize_unpooled(self, data: Tree) -> Specialization:
+        """The trace for some of the example's rows, with no count pooled over the batch."""
+        return self._specialize(data, self.example.split)
 
     @property
     def combinations(self) -> Mapping[int, Sequence[Combination]]:
-        """For each number of pieces that was compiled for: how each of the results is put together."""
-        return {pieces: each.combinations for pieces, each in self.splitting.verdicts.items()}
+        """How each result is put together, for each number of microbatches that was compiled for."""
+        return {
+            microbatches: each.combinations
+            for microbatches, each in self.splitting.verdicts.items()
+        }
 
-    def result(self, pieces: Sequence[Microbatch], reports: Sequence[Reports]) -> Any:
+    def result(self, microbatches: Sequence[Microbatch], reports: Sequence[Reports]) -> Any:
         """What the function would return for the whole batch."""
-        native, combinations = self.parts[-1].part.keeper.native, self.combinations[len(pieces)]
-        combined = results(pieces, reports, combinations)
-        return pieces[0].variant.result.build(
+        native, combinations = (
+            self.parts[-1].part.keeper.native,
+            self.combinations[len(microbatches)],
+        )
+        combined = results(microbatches, reports, combinations)
+        return microbatches[0].specialization.result.build(
             native(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in combined
         )
 
@@ -223,9 +245,9 @@ class CapturedModel:
     def portions(self) -> dict[str, ShardMetadata]:
         """Where each weight lies in the arrays that go by the model's own names."""
         return {
-            named.prefix + name: portion.under(named.prefix)
+            named.prefix + name: shard.under(named.prefix)
             for named in self.parts
-            for name, portion in named.part.keeper.portions().items()
+            for name, shard in named.part.keeper.portions().items()
         }
 
     @cached_property
@@ -255,9 +277,9 @@ class CapturedModel:
         """The same parts in their mode for evaluation. `outputs` takes the last one's place."""
         parts = [
             NamedPart(
-                each.prefix, each.part.evaluating(outputs if each is self.parts[-1] else None)
+                named.prefix, named.part.evaluating(outputs if named is self.parts[-1] else None)
             )
-            for each in self.parts
+            for named in self.parts
         ]
         options = replace(self.options, loss_weight=None) if outputs else self.options
         model = CapturedModel(parts, batch.tree.build(), options, self, has_loss=not outputs)
@@ -266,10 +288,12 @@ class CapturedModel:
     def traces_alike(self, parts: Sequence[NamedPart]) -> bool:
         """Whether these parts compute on the example batch what the model's own did at capture."""
         try:
-            again = Specialization.of(parts, self.example.tree, self.example.split, self._purpose)
+            again = Specialization.of(
+                parts, self.example.tree, self.example.split, self._trace_options
+            )
         except PiperError:
             return False
-        return again.outline() == self._uncut.whole_variant.outline()
+        return again.outline() == self._uncut.whole_specialization.outline()
 
     def without_dropout(self) -> "CapturedModel":
         return self._with_parts(lambda part: part.without_dropout())
@@ -285,46 +309,51 @@ class CapturedModel:
         model = CapturedModel(parts, self.example.given.build(), self.options)
         return model._under(self.cuts) if self.cuts.weights else model
 
-    def _variant(
+    def _specialize(
         self, data: Tree, split: Sequence[bool], pooling: Pooling = NO_POOLING
     ) -> Specialization:
         key = (data.structure, tuple((leaf.shape, leaf.dtype) for leaf in data.leaves), pooling)
-        if key not in self._variants:
+        if key not in self._specializations:
             if self.cuts.weights:
                 with blame(self.cuts.origin):
-                    uncut = self._uncut._variant(data, split, pooling)
-                    variant = uncut.under(self.cuts, self.divider)
+                    uncut = self._uncut._specialize(data, split, pooling)
+                    specialization = uncut.under(self.cuts, self.sharding_rules)
             elif pooling != NO_POOLING:
-                variant = self._variant(data, split).pooled(pooling)
+                specialization = self._specialize(data, split).pooled(pooling)
             else:
-                variant = self._trace(data, split)
-            if len(self._variants) == self._variants.maxsize:  # one is about to be evicted
+                specialization = self._trace(data, split)
+            if (
+                len(self._specializations) == self._specializations.maxsize
+            ):  # one is about to be evicted
                 self._codes.clear()
-            self._variants[key] = variant
-        return self._variants[key]
+            self._specializations[key] = specialization
+        return self._specializations[key]
 
     def _trace(self, data: Tree, split: Sequence[bool]) -> Specialization:
-        """Refuses an array of another type than at capture, unless the framework makes it the same."""
+        """Traces the model.
+
+        It refuses an array of another type than at capture, unless the framework narrows it.
+        """
         captured = self._captured_dtypes
         others = {
-            name: own
-            for name, own in zip(data.names, map(_dtype, data.leaves), strict=True)
-            if name in captured and own not in captured[name]
+            name: dtype
+            for name, dtype in zip(data.names, map(_dtype, data.leaves), strict=True)
+            if name in captured and dtype not in captured[name]
         }
-        for name, own in others.items():
-            if own.replace("64", "32") != captured[name][1]:  # which JAX may narrow
-                raise _other_dtype(name, own, captured[name][0])
+        for name, dtype in others.items():
+            if dtype.replace("64", "32") != captured[name][1]:  # which JAX may narrow
+                raise _other_dtype(name, dtype, captured[name][0])
         try:
-            variant = Specialization.of(self.parts, data, split, self._purpose)
+            specialization = Specialization.of(self.parts, data, split, self._trace_options)
         except CaptureError as error:
             if not others:
                 raise
-            name, own = next(iter(others.items()))
-            raise _other_dtype(name, own, captured[name][0]) from error
-        for name, (own, traced) in _dtypes(data, variant).items():
+            name, dtype = next(iter(others.items()))
+            raise _other_dtype(name, dtype, captured[name][0]) from error
+        for name, (dtype, traced) in _dtypes(data, specialization).items():
             if name in others and traced != captured[name][1]:
-                raise _other_dtype(name, own, captured[name][0])
-        return variant
+                raise _other_dtype(name, dtype, captured[name][0])
+        return specialization
 
     def _code(self, part: int, segment: Segment) -> Code:
         """Identical layers share one code, and so one trace of their backward pass."""
@@ -336,18 +365,18 @@ def _dtype(leaf: torch.Tensor) -> str:
     return array_of(leaf).dtype
 
 
-def _dtypes(data: Tree, variant: Specialization) -> dict[str, tuple[str, str]]:
+def _dtypes(data: Tree, specialization: Specialization) -> dict[str, tuple[str, str]]:
     """Each of the batch's arrays with its own type, and the one that it has in the trace."""
     return {
-        data.names[at]: (_dtype(data.leaves[at]), variant.values[value].dtype)
-        for value, at in reversed(variant.leaves.items())
+        data.names[leaf]: (_dtype(data.leaves[leaf]), specialization.values[value].dtype)
+        for value, leaf in reversed(specialization.leaves.items())
     }
 
 
-def _other_dtype(name: str, own: str, captured: str) -> BatchError:
+def _other_dtype(name: str, dtype: str, captured: str) -> BatchError:
     subject = f"The array {name!r}" if name else "The batch"
     return BatchError(
-        f"{subject} is {own}, but was {captured} at capture. "
+        f"{subject} is {dtype}, but was {captured} at capture. "
         "Nothing was changed.\nConvert it to that type."
     )
 
@@ -358,8 +387,8 @@ def of_part(prefix: str, named: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _matching(patterns: object, names: Sequence[str], what: str) -> set[str]:
-    """A pattern may name a module. The rows of a stacked weight go by the stack's name."""
-    found: set[str] = set()
+    """The names that `patterns` match. A pattern may name a module, and a stack's rows go by its name."""
+    matched: set[str] = set()
     for pattern in () if patterns is None else as_list(patterns, what):
         hits = {name for name in names if within(pattern, name.partition("[")[0])}
         if not hits:
@@ -367,8 +396,8 @@ def _matching(patterns: object, names: Sequence[str], what: str) -> set[str]:
                 f"{what}={pattern!r} matches no weight of the selected work.\n"
                 f"It has, for example, {printing.some(names)}."
             )
-        found |= hits
-    return found
+        matched |= hits
+    return matched
 
 
 def _outline(trace: RegionGraph) -> object:

@@ -64,7 +64,7 @@ class NamedPart:
 
 @dataclass(frozen=True)
 class TraceOptions:
-    """What a model is traced for."""
+    """What a model is traced for: training, or evaluation with or without a loss."""
 
     code: Callable[[int, Segment], Code]
     has_loss: bool = True
@@ -73,23 +73,30 @@ class TraceOptions:
 
 
 class Specialization:
-    """State that the forward pass changes, such as batch statistics, stays on the host. Devices
-    report what they observed, and the host folds that in piece by piece, as a plain loop would."""
+    """A model traced for one shape of microbatch.
+
+    State that the forward pass changes, such as batch statistics, stays on the host. Devices report what
+    they observed, and the host folds that in microbatch by microbatch, as a plain loop would.
+    """
 
     @staticmethod
     def of(
-        parts: Sequence[NamedPart], batch: Tree, split: Sequence[bool], purpose: TraceOptions
+        parts: Sequence[NamedPart], batch: Tree, split: Sequence[bool], trace_options: TraceOptions
     ) -> "Specialization":
+        """Traces the parts on a microbatch. `split` says which of its arrays are split."""
         tape = Tape()
         result = _trace(tape, parts, batch)
-        if purpose.has_loss:
+        if trace_options.has_loss:
             _check_loss(tape, result)
         elif not result.leaves:
             raise CaptureError("outputs= returned no array.")
-        if purpose.state is not None:
+        if trace_options.state is not None:
             tape.meta.changes.clear()
         return Specialization(
-            tape, result, [v for v, at in tape.meta.batch_leaves.items() if split[at]], purpose
+            tape,
+            result,
+            [v for v, at in tape.meta.batch_leaves.items() if split[at]],
+            trace_options,
         )
 
     def __init__(
@@ -97,11 +104,15 @@ class Specialization:
         traced: Tape,
         result: Tree,
         split: Collection[int],
-        purpose: TraceOptions,
+        trace_options: TraceOptions,
         pooling: Pooling = NO_POOLING,
     ) -> None:
         self.serial = next(_serial)
-        self._purpose, self._code, self.has_loss = purpose, purpose.code, purpose.has_loss
+        self._trace_options, self._code, self.has_loss = (
+            trace_options,
+            trace_options.code,
+            trace_options.has_loss,
+        )
         self.traced, self.split, self.pooling = traced, split, pooling
         tape, self.counts = with_counts_fed(traced, pooling)
         self._tape = tape
@@ -121,7 +132,7 @@ class Specialization:
         }
         """For each result that the host computes: the reported values that it follows from."""
         self._functions: dict[tuple[int, ...], HostFunction] = {}
-        on_host = purpose.state or tape.meta.changes
+        on_host = trace_options.state or tape.meta.changes
         self.state = {
             value: name for value, name in tape.meta.weight_names.items() if name in on_host
         }
@@ -163,25 +174,28 @@ class Specialization:
         return self._regions[1]
 
     def _cut(self, tape: Tape, reports: Sequence[int]) -> tuple[RegionGraph, list[int]]:
-        return cut(tape, reports, set(self.state), self._code, self._purpose.state is None)
+        return cut(tape, reports, set(self.state), self._code, self._trace_options.state is None)
 
     def pooled(self, pooling: Pooling) -> "Specialization":
-        """With the whole batch's counts fed to it, and the sources of its metrics reported."""
-        return Specialization(self.traced, self.result, self.split, self._purpose, pooling)
+        """The same trace with the whole batch's counts fed, and its metrics' sources reported."""
+        return Specialization(self.traced, self.result, self.split, self._trace_options, pooling)
 
     def choose_cuts(
-        self, dividers: RulesByPart, before: Cuts, request: CutRequest
+        self, rules_by_part: RulesByPart, before: Cuts, request: CutRequest
     ) -> dict[str, Cut]:
-        return choose(self._tape, self._reports, dividers, before, request)
+        return choose(self._tape, self._reports, rules_by_part, before, request)
 
-    def under(self, cuts: Cuts, dividers: RulesByPart) -> "Specialization":
-        """With the regions that one device of a tensor-parallel group runs."""
-        local, variant = SpmdPartition(self._tape, self._reports, dividers, cuts), copy.copy(self)
-        variant.serial, variant.indices = next(_serial), local.indices
-        variant._regions = self._cut(local.tape, local.reports)
-        numbers = zip(variant.fed, variant.trace.feeds[1:], strict=True)
-        variant.by_rank = {number for value, number in numbers if value in local.indices}
-        return variant
+    def under(self, cuts: Cuts, rules_by_part: RulesByPart) -> "Specialization":
+        """The same trace with the regions that one device of a tensor-parallel group runs."""
+        local, specialization = (
+            SpmdPartition(self._tape, self._reports, rules_by_part, cuts),
+            copy.copy(self),
+        )
+        specialization.serial, specialization.indices = next(_serial), local.indices
+        specialization._regions = self._cut(local.tape, local.reports)
+        numbers = zip(specialization.fed, specialization.trace.feeds[1:], strict=True)
+        specialization.by_rank = {number for value, number in numbers if value in local.indices}
+        return specialization
 
     def compute(
         self, value: int, given: Mapping[int, torch.Tensor], others: Callable[[int], torch.Tensor]
@@ -198,22 +212,22 @@ class Specialization:
                 self.traced, ancestors(operations, [value], at_hand), [value], self._code
             )
 
-        def read(each: int) -> torch.Tensor:
-            array = self.values[each]
-            if each in given:
-                exact = given[each] if is_float(array) else given[each].double().round()
+        def read(operand: int) -> torch.Tensor:
+            array = self.values[operand]
+            if operand in given:
+                exact = given[operand] if is_float(array) else given[operand].double().round()
                 return exact.to(dtype_of(array))
-            if each in self.traced.meta.known_early:
-                return others(each)
+            if operand in self.traced.meta.known_early:
+                return others(operand)
             return torch.zeros(array.shape, dtype=dtype_of(array))  # only its shape is used
 
         return self._functions[key](read)[0]
 
     def outline(self) -> Hashable:
-        """Equal for variants that compute the same, on the devices and on the host."""
+        """A value that is equal for traces that compute the same, on the devices and on the host."""
         regions = tuple(
-            (each.tags, each.inputs, each.outputs, each.weights, each.kernels.key)
-            for each in self.trace.regions
+            (region.tags, region.inputs, region.outputs, region.weights, region.kernels.key)
+            for region in self.trace.regions
         )
         counted = [count.value for count in self.counts.values()]
         counting = ancestors(self.traced.operations, counted)
@@ -222,7 +236,7 @@ class Specialization:
         return regions, tuple(function.key for function in on_host), self.result.structure
 
     def label(self, position: int) -> str:
-        """Of one of the results, for a message."""
+        """The name of one of the results, for a message."""
         name = self.result.names[position]
         return f"aux{name[1:]}" if self.has_loss else name or "of outputs="
 

@@ -49,7 +49,7 @@ class SplitChecker:
             trains=trains,
             weighting=weighting,
             per_microbatch=per_microbatch,
-            pieces=1,
+            microbatches=1,
         )
         self.verdicts: dict[int, Verdict] = {}
         self._judged_rows: set[int] = set()
@@ -93,7 +93,7 @@ class SplitChecker:
     def _judge(self, microbatch: Specialization, rows: int, microbatches: int) -> Verdict:
         program = program_of(microbatch.traced, self._parts)
         traces = PairedTraces(self._whole_program, program, self._example.rows, rows)
-        verdict = judge(traces, replace(self._question, pieces=microbatches))
+        verdict = judge(traces, replace(self._question, microbatches=microbatches))
         self._judged_rows.add(rows)
         shapes = self._whole.result_shapes, microbatch.result_shapes
         results = zip(verdict.combinations, self._question.labels, *shapes, strict=True)

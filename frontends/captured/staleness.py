@@ -58,6 +58,7 @@ def _traces_alike(model: CapturedModel) -> bool:
 
 
 def _warn_of_counters(model: CapturedModel) -> None:
+    """Warns once of Python numbers that the loss both changes and computes with."""
     watches = [watch for watch in _watches(model) if watch.counters]
     if not watches:
         return
@@ -77,13 +78,13 @@ def _warn_of_counters(model: CapturedModel) -> None:
 
 
 def _are_harmless(model: CapturedModel, changes: Changes) -> bool:
-    """If they are, they are accepted."""
+    """Whether the changes leave the trace as it was. If so, they are accepted."""
     if not _traces_alike(model):
         return False
-    for watch, own in changes:
-        watch.harmless.update(each.path for each in own)
-        tiresome = [c for c in own if c.is_named and watch.harmless[c.path] >= MOST_HARMLESS]
-        watch.ignored.update(each.path for each in own if not each.is_named or each in tiresome)
+    for watch, of_part in changes:
+        watch.harmless.update(each.path for each in of_part)
+        tiresome = [c for c in of_part if c.is_named and watch.harmless[c.path] >= MOST_HARMLESS]
+        watch.ignored.update(each.path for each in of_part if not each.is_named or each in tiresome)
         watch.accept()
         if tiresome:
             warn(

@@ -23,6 +23,7 @@ def accepts(model: Any, optimizer: Any) -> bool:
 
 
 def require_extra() -> None:
+    """Raises if the packages of Piper's extra "jax" are missing."""
     for name in ("jax", "optax", "flatbuffers"):
         if not (sys.modules[name] if name in sys.modules else importlib.util.find_spec(name)):
             raise CaptureError(

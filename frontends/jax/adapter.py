@@ -65,6 +65,8 @@ def _canonical(array: Array) -> jax.ShapeDtypeStruct:
 
 
 class JaxPart:
+    """The `Part` for a JAX function, model and optax optimizer."""
+
     clip_epsilon = 0.0
     has_own_stream = True
 
@@ -180,10 +182,11 @@ class JaxPart:
         return result.holding(numbers[var] for var in forward.results)
 
     def _check_change(self, name: str, atom: Atom, equations: Sequence[Equation]) -> None:
+        """Refuses a new value for a leaf that is a constant, is trained, or would change its type."""
         if name in self.leaves.constants:
             new = atom.value if isinstance(atom, Const) else atom
-            at = mutation.made_at(atom, equations)
-            mutation.check_constant(name, self.leaves.constants[name], new, at)
+            where = mutation.made_at(atom, equations)
+            mutation.check_constant(name, self.leaves.constants[name], new, where)
         elif name in self.trained and (self._must_train or self.keeper.stacks is not None):
             raise mutation.changed_and_trained(name, mutation.made_at(atom, equations))
         elif array_of(atom.aval) != array_of(self.likes[name]):
@@ -195,6 +198,7 @@ class JaxPart:
     def _declare(
         self, tape: Tape, weights: Mapping[str, Var], changes: Mapping[str, Var], stacks: Stacks
     ) -> dict[Var, int]:
+        """Declares the weights on the tape, a stack's rows one by one, and returns their values."""
         self._changed.update(changes)
         if self.keeper.stacks is None:
             self.trained = [name for name in self.trained if name not in changes]
@@ -206,8 +210,10 @@ class JaxPart:
             named = (
                 {row_name(name, at): row for at, row in enumerate(rows)} if rows else {name: var}
             )
-            for own, row in named.items():
-                numbers[row] = tape.weight(own, Weight(array_of(row.aval), name in self.trained))
+            for row_key, row in named.items():
+                numbers[row] = tape.weight(
+                    row_key, Weight(array_of(row.aval), name in self.trained)
+                )
         return numbers
 
     def unpack(self, node: Any) -> Unpacked | None:
@@ -247,7 +253,7 @@ class JaxPart:
         optimizer = self.keeper.optimizer
         if not optimizer or division == ParamPartition():
             return 0
-        return optimizer.sharing(division.ways).rounds
+        return optimizer.partition(division.ways).rounds
 
     @_as_captured
     def optimizer_costs(self, on_gpu: bool) -> dict[str, OptimizerCost]:
@@ -255,8 +261,8 @@ class JaxPart:
 
     @_as_captured
     def trainer(self, holding: LocalParams) -> MakeTrainer:
-        optimizer, portions = self.keeper.optimizer, self.keeper.portions()
-        whole = {n: replace(portions[n].whole, shape=portions[n].shape) for n in holding.whole}
+        optimizer, shards = self.keeper.optimizer, self.keeper.portions()
+        whole = {n: replace(shards[n].whole, shape=shards[n].shape) for n in holding.whole}
         update = optimizer.update(holding) if optimizer else ExportedUpdate((), (), ())
         return functools.partial(JaxTrainer, whole, update, internals.settings())
 

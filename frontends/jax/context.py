@@ -11,6 +11,8 @@ from piper.errors import PiperError
 
 @dataclass
 class LossContext:
+    """What `rng`, `training` and `update_state` refer to while Piper runs a loss."""
+
     key: Any
     update: Callable[[Any], None]
     trains: bool

@@ -16,8 +16,8 @@ from piper.ir.tags import annotate, is_recording
 def answers(function: Callable[[Any, Any], Any], weights: Tree, x: Any, chosen: Any) -> Any:
     """A row for each element of `chosen`."""
 
-    def expert(rows: Any, *own: Any) -> Any:
-        answer = function(weights.build(own), rows)
+    def expert(rows: Any, *of_expert: Any) -> Any:
+        answer = function(weights.build(of_expert), rows)
         check_answer(answer, len(rows))
         return answer
 
@@ -47,19 +47,19 @@ def _tiled(expert: Any, rows: Any, counts: Any, stacks: Sequence[Any]) -> Any:
     owner = jnp.minimum(_owners(tiles, total // size + count), count - 1)
     starts = first_row[owner] + (jnp.arange(len(owner)) - first_tile[owner]) * size
     padded = rows[jnp.minimum(starts[:, None] + jnp.arange(size), total - 1)]
-    found = jax.lax.map(
+    by_tile = jax.lax.map(
         lambda each: expert(each[0], *(jnp.asarray(stack)[each[1]] for stack in stacks)),
         (padded, owner),
     )
     of_row = _owners(counts, total)
     places = first_tile[of_row] * size + jnp.arange(total) - first_row[of_row]
-    answer = found.reshape(-1, found.shape[-1])[places]
+    answer = by_tile.reshape(-1, by_tile.shape[-1])[places]
     return jnp.where(counts.sum() == total, answer, jnp.nan)  # as JAX marks an index out of range
 
 
 def _marked(expert: Any, rows: Any, counts: Any, stacks: Sequence[Any]) -> Any:
-    own = [jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype) for stack in stacks]
-    jaxpr = jax.make_jaxpr(expert)(jax.ShapeDtypeStruct(rows.shape, rows.dtype), *own)
+    of_expert = [jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype) for stack in stacks]
+    jaxpr = jax.make_jaxpr(expert)(jax.ShapeDtypeStruct(rows.shape, rows.dtype), *of_expert)
     if any(isinstance(each, jax.core.Tracer) for each in jaxpr.consts):
         raise not_given()
     [like] = jaxpr.out_avals

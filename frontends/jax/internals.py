@@ -95,16 +95,16 @@ def with_params(equation: Any, params: dict[str, Any]) -> Any:
 def in_place_of(equation: Any, function: Any) -> list[Any]:
     """The equations of the jaxpr `function`, on the operands and results of `equation`."""
     jaxpr = function.jaxpr
-    own = dict(
+    outer = dict(
         zip((*jaxpr.invars, *jaxpr.outvars), (*equation.invars, *equation.outvars), strict=True)
     )
     return [
-        each.replace(
-            invars=[own.get(var, var) for var in each.invars],
-            outvars=[own.get(var, var) for var in each.outvars],
+        inner.replace(
+            invars=[outer.get(var, var) for var in inner.invars],
+            outvars=[outer.get(var, var) for var in inner.outvars],
             source_info=equation.source_info,
         )
-        for each in jaxpr.eqns
+        for inner in jaxpr.eqns
     ]
 
 
@@ -114,6 +114,8 @@ def has_shardings(equation: Any) -> bool:
 
 
 class Scan(NamedTuple):
+    """The settings of a scan. Its operands are constants, then what it carries, then what it slices."""
+
     constants: int
     carried: int
     length: int
@@ -121,6 +123,7 @@ class Scan(NamedTuple):
 
 
 def scan(equation: Any) -> Scan:
+    """Reads a scan's equation, in either form that JAX has had."""
     params = equation.params
     if "ft_in" in params:  # as in JAX 0.12
         constants, carried, _ = (len(list(each)) for each in params["ft_in"].unpack())
@@ -137,8 +140,8 @@ def while_body(equation: Any) -> tuple[Any, int]:
 def frames(equation: Any) -> list[tuple[str, int, str]]:
     """Where it was traced, innermost first: file, line and function."""
     traceback = equation.source_info.traceback
-    found = traceback.frames if traceback else ()
-    return [(frame.file_name, frame.line_num, frame.function_name) for frame in found]
+    stack = traceback.frames if traceback else ()
+    return [(frame.file_name, frame.line_num, frame.function_name) for frame in stack]
 
 
 def wrap_key(data: Any, like: Any) -> Any:

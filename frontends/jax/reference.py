@@ -49,7 +49,7 @@ class JaxReference:
 
     @contextmanager
     def _exactly(self) -> Iterator[None]:
-        """With the model's own types, and on a GPU without TF32."""
+        """Runs the block with the model's own types, and on a GPU without TF32."""
         with jax.enable_x64(self.part.x64), jax.default_matmul_precision("highest"):
             yield
 

@@ -13,6 +13,7 @@ from piper.ir.tags import annotate
 
 
 def init(shape: Shape, seed: int = 0) -> dict[str, Any]:
+    """The weights of a new model, as a nested dict."""
     return _weights(shape, np.random.default_rng(seed))
 
 
@@ -40,13 +41,13 @@ def _weights(shape: Shape, random: Any) -> dict[str, Any]:
         width, hidden = shape.width, shape.hidden
         outputs = {"query": width, "key": shape.kv_width, "value": shape.kv_width, "output": width}
         mlp = {"gate": (width, hidden), "up": (width, hidden), "down": (hidden, width)}
-        found = {name: module(np.ones(width)) for name in ("attention_norm", "mlp_norm")}
-        found |= {name: linear(width, size) for name, size in outputs.items()}
+        modules = {name: module(np.ones(width)) for name in ("attention_norm", "mlp_norm")}
+        modules |= {name: linear(width, size) for name, size in outputs.items()}
         if not shape.experts:
-            return found | {name: linear(*sizes) for name, sizes in mlp.items()}
-        found |= {name: module(np.ones(shape.head_size)) for name in ("query_norm", "key_norm")}
+            return modules | {name: linear(*sizes) for name, sizes in mlp.items()}
+        modules |= {name: module(np.ones(shape.head_size)) for name in ("query_norm", "key_norm")}
         stacks = {name: matrix(*sizes, shape.experts) for name, sizes in mlp.items()}
-        return found | {"router": linear(width, shape.experts), "experts": stacks}
+        return modules | {"router": linear(width, shape.experts), "experts": stacks}
 
     return {
         "embedding": module(random.normal(size=(shape.vocabulary, shape.width))),
@@ -85,6 +86,7 @@ def _mlp(block: Any, x: Any, shape: Shape) -> Any:
 
 
 def _block(block: Any, x: Any, shape: Shape) -> Any:
+    """One decoder layer: attention and then an MLP, each with its norm and a residual."""
     rows, length, width = x.shape
     x = x.reshape(-1, width)
     h = _norm(block["attention_norm"], x)

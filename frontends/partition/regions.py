@@ -22,10 +22,11 @@ def cut(
     code: Callable[[int, Segment], Code],
     trains: bool,
 ) -> tuple[RegionGraph, list[int]]:
-    """The trace that computes `reports`, the loss first, and the tape's value behind each feed.
+    """Cuts a tape into the regions that compute `reports`, the loss first.
 
-    `state` are weights that come from the host like the batch. Values are renumbered in order of
-    appearance, so that traces of one model at different shapes agree.
+    It also returns the tape's value behind each feed. `state` are weights that come from the host like
+    the batch. Values are renumbered in order of appearance, so that traces of one model at different
+    shapes agree.
     """
     weights = {value: name for value, name in tape.meta.weight_names.items() if value not in state}
     runs = _runs(tape, ancestors(tape.operations, reports), set(weights), reports)
@@ -71,9 +72,9 @@ def cut(
         )
         last = operations[-1]
         routed = isinstance(last.payload, Routed)
-        sharing = tape.meta.sharding
-        shared = sharing.phases.get(last.outputs[0]) in sharing.shared
-        if any(sharing.sums.get(value) == "max" for value in gradient_outputs):
+        sharding = tape.meta.sharding
+        shared = sharding.phases.get(last.outputs[0]) in sharding.shared
+        if any(sharding.sums.get(value) == "max" for value in gradient_outputs):
             raise StrategyError(
                 f"A gradient flows through the maximum{at_line(last)}, which is taken across a cut.\n"
                 "Leave the weights before it whole."
@@ -92,9 +93,9 @@ def cut(
             kernels=kernels,
             experts=tape.values[last.inputs[1]].size if routed else 0,
             shared=shared,
-            combined=tuple((numbers[v], sharing.sums[v]) for v in outputs if v in sharing.sums),
+            combined=tuple((numbers[v], sharding.sums[v]) for v in outputs if v in sharding.sums),
             partial_gradients=tuple(
-                numbers[v] for v in segment.gradient_inputs if shared and v not in sharing.cut
+                numbers[v] for v in segment.gradient_inputs if shared and v not in sharding.cut
             ),
         )
         regions.append(region)
@@ -107,12 +108,12 @@ def views_of(
     operations: Iterable[Operation], weights: Iterable[int], but: Sequence[int] = ()
 ) -> dict[int, Operation | None]:
     """`weights`, and their views and casts other than `but`, each with what makes it."""
-    found: dict[int, Operation | None] = dict.fromkeys(weights)
+    makers: dict[int, Operation | None] = dict.fromkeys(weights)
     for operation in operations:
-        if operation.rearranges and operation.inputs[0] in found:
+        if operation.rearranges and operation.inputs[0] in makers:
             if set(but).isdisjoint(operation.outputs):
-                found.update(dict.fromkeys(operation.outputs, operation))
-    return found
+                makers.update(dict.fromkeys(operation.outputs, operation))
+    return makers
 
 
 def _runs(

@@ -42,6 +42,8 @@ SHAPES_BETWEEN_CLEARINGS = 16
 
 
 class TorchPart:
+    """The `Part` for a PyTorch function, module and optimizer."""
+
     clip_epsilon = 1e-6
     sharding_rules = TorchShardingRules()
     describe_rows = staticmethod(batch_axis.describe)
@@ -80,8 +82,8 @@ class TorchPart:
         self.keeper, self.watch = TorchStateDict(model, optimizer), Watch()
         self._traces, self._generated_before = 0, caches.generated_functions()
         self.weights = {
-            name: Weight(array_of(each), each.requires_grad and id(each) in optimized)
-            for name, each in self.keeper.tensors().items()
+            name: Weight(array_of(tensor), tensor.requires_grad and id(tensor) in optimized)
+            for name, tensor in self.keeper.tensors().items()
         }
 
     @property
@@ -106,7 +108,7 @@ class TorchPart:
 
     @contextmanager
     def as_captured(self) -> Iterator[None]:
-        """The model is traced again for each new shape, maybe after the user has called `eval`."""
+        """Puts the modules' modes and `requires_grad` back as they were at capture, for a later trace."""
         self.keeper.tensors()
         flags = [(module, "training", mode) for module, mode in self.modes.items()] + [
             (parameter, "requires_grad", self.weights[name].trainable)
@@ -165,12 +167,10 @@ class TorchPart:
     def trainer(self, holding: LocalParams) -> MakeTrainer:
         pieces = {name: piece for name, piece in holding.pieces.items() if piece.elements}
         trained = [*(name for name in holding.whole if self.weights[name].trainable), *pieces]
-        blueprint = replace(
-            OptimizerSpec.of(self.optimizer, self.parameter_names, trained), state={}
-        )
-        whole, portions = {n: self.weights[n].array for n in holding.whole}, self.keeper.portions()
-        updated = {name: portions[name].cut(pieces.get(name)) for name in trained}
-        return functools.partial(TorchTrainer, whole, updated, blueprint)
+        spec = replace(OptimizerSpec.of(self.optimizer, self.parameter_names, trained), state={})
+        whole, shards = {n: self.weights[n].array for n in holding.whole}, self.keeper.portions()
+        updated = {name: shards[name].cut(pieces.get(name)) for name in trained}
+        return functools.partial(TorchTrainer, whole, updated, spec)
 
     def settings(self) -> Any:
         if len(self.optimizer.param_groups) != self.groups:
@@ -218,12 +218,19 @@ class TorchPart:
 
 
 def _check_memory_is_apart(model: nn.Module) -> None:
-    """Tied weights are one parameter under two names. Two on the same memory would drift apart."""
+    """Refuses two parameters on the same memory, which would drift apart.
+
+    Tied weights are one parameter.
+    """
     spans = []
-    for name, each in model.named_parameters():
-        if each.numel() and not each.is_meta:
-            last = sum((n - 1) * step for n, step in zip(each.shape, each.stride(), strict=True))
-            spans.append((each.data_ptr(), each.data_ptr() + last * each.itemsize, name))
+    for name, parameter in model.named_parameters():
+        if parameter.numel() and not parameter.is_meta:
+            last = sum(
+                (n - 1) * step for n, step in zip(parameter.shape, parameter.stride(), strict=True)
+            )
+            spans.append(
+                (parameter.data_ptr(), parameter.data_ptr() + last * parameter.itemsize, name)
+            )
     for (_, end, first), (start, _, second) in pairwise(sorted(spans)):
         if start <= end:
             raise CaptureError(

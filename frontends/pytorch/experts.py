@@ -28,6 +28,7 @@ def routed(
     width: int,
     dtype: torch.dtype,
 ) -> torch.Tensor:
+    """Marks a layer of experts in an export."""
     raise NotImplementedError("It only marks a place in an export.")
 
 
@@ -42,8 +43,8 @@ def answers(
 ) -> torch.Tensor:
     """A row for each element of `chosen`."""
 
-    def expert(rows: torch.Tensor, *own: torch.Tensor) -> torch.Tensor:
-        answer = function(weights.build(own), rows)
+    def expert(rows: torch.Tensor, *of_expert: torch.Tensor) -> torch.Tensor:
+        answer = function(weights.build(of_expert), rows)
         check_answer(answer, len(rows))
         return answer  # type: ignore[no-any-return]
 
@@ -69,17 +70,20 @@ def answers(
 
 @contextmanager
 def marking_experts(model: nn.Module) -> Iterator[Sequence[Expert]]:
-    """While `model` is exported. Gives the functions that the operators' numbers stand for."""
-    found = [module for module in model.modules() if _is_transformers_experts(module)]
+    """Marks the layers of experts while `model` is exported.
+
+    Gives the functions that their numbers stand for.
+    """
+    layers = [module for module in model.modules() if _is_transformers_experts(module)]
     called: list[Expert] = []
     token = _called.set(called)
     try:
-        for module in found:
+        for module in layers:
             vars(module)["forward"] = functools.partial(_transformers_experts, module)
         yield called
     finally:
         _called.reset(token)
-        for module in found:
+        for module in layers:
             vars(module).pop("forward", None)
 
 
@@ -91,6 +95,7 @@ def _is_transformers_experts(module: nn.Module) -> bool:
 
 
 def _transformers_experts(module: Any, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
+    """The forward pass of a layer of experts from transformers, through `piper.experts`."""
     x, chosen, gates = *args, *kwargs.values()
     first = "gate_up_proj" if module.has_gate else "up_proj"
     suffixes = ("", "_bias") if module.has_bias else ("",)

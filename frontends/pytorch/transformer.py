@@ -13,6 +13,8 @@ from piper.ir.tags import annotate
 
 
 class Experts(nn.Module):
+    """A mixture of SwiGLU experts, with their weights stacked."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
 
@@ -39,6 +41,8 @@ def _swiglu(weights: Sequence[torch.Tensor], x: torch.Tensor) -> torch.Tensor:
 
 
 class Block(nn.Module):
+    """One decoder layer: attention and then an MLP, each with its norm and a residual."""
+
     cos: torch.Tensor
     sin: torch.Tensor
 
@@ -100,6 +104,8 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """A Llama-style decoder of the given `Shape`, which maps tokens to logits."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.embedding = nn.Embedding(shape.vocabulary, shape.width)

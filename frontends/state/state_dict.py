@@ -25,7 +25,7 @@ class LocalParams(NamedTuple):
     division: ParamPartition
     whole: tuple[str, ...]
     pieces: Mapping[str, FlatShard]
-    """Of the sharded weights that train."""
+    """Its shard of each sharded weight that trains."""
     owned: tuple[str, ...]
     """Those that it counts in statistics. Each weight, or piece of one, is owned once."""
 
@@ -43,7 +43,10 @@ class OptimizerState:
 
 
 class StateDictAdapter:
-    """This one serves a dict of arrays and an optimizer with no state. Subclass it for more."""
+    """Names one part's weights and optimizer state, makes their first values, and takes them back.
+
+    The base class serves a dict of arrays and an optimizer with no state. Subclass it for more.
+    """
 
     def __init__(self, model: Any) -> None:
         self.model = model
@@ -100,6 +103,7 @@ class StateDictAdapter:
         return Walk(Rules(), data_only=True).over(self.model).slots
 
     def has_values(self, array: Any) -> bool:
+        """Whether one of `originals` has elements, and not only a shape."""
         return True
 
     def on_host(self, name: str, array: Any) -> torch.Tensor:
@@ -120,7 +124,7 @@ class StateDictAdapter:
     # The optimizer
 
     def optimizer_state(self, weights: Reader) -> OptimizerState:
-        """As it is before Piper's first step on these weights."""
+        """The optimizer's state as it is before Piper's first step on these weights."""
         return OptimizerState()
 
     def state_portions(

@@ -24,29 +24,29 @@ from piper.util import printing
 
 
 def choose(
-    tape: Tape, whole: Sequence[int], dividers: RulesByPart, before: Cuts, request: CutRequest
+    tape: Tape, whole: Sequence[int], rules_by_part: RulesByPart, before: Cuts, request: CutRequest
 ) -> dict[str, Cut]:
     """The cuts of `before`, and those that `request` adds. `whole` are values that must stay so."""
-    lessons = SearchState(dict(before.weights))
+    state = SearchState(dict(before.weights))
     operations = ancestors(tape.operations, whole)
     while True:
-        trial = CutAttempt(tape.scratch(), dividers, before.ways, request, lessons)
+        attempt = CutAttempt(tape.scratch(), rules_by_part, before.ways, request, state)
         try:
-            trial.run(operations, whole)
+            attempt.run(operations, whole)
         except Blocked as failure:
-            lessons.learn_from(failure, trial)
+            state.learn_from(failure, attempt)
             continue
-        if not lessons.learn_from_success(trial):
+        if not state.learn_from_success(attempt):
             break
-    if trial.uneven:
-        raise indivisible(trial.uneven[0], before.ways)
-    cuts = lessons.settled | trial.chosen
+    if attempt.uneven:
+        raise indivisible(attempt.uneven[0], before.ways)
+    cuts = state.settled | attempt.chosen
     try:  # a weight may also be used before the matmul that settled its cut
-        CutPropagation(tape.scratch(), dividers, before.ways, cuts).run(operations, whole)
+        CutPropagation(tape.scratch(), rules_by_part, before.ways, cuts).run(operations, whole)
     except Blocked as failure:
         raise refusal(failure, ".\nSelect other work, or name other weights.") from None
-    if trial.finds:
-        _account_for(trial.multiplied.difference(cuts), request, lessons, before)
+    if attempt.finds:
+        _account_for(attempt.multiplied.difference(cuts), request, state, before)
     named = sorted({*(request.columns or ()), *(request.rows or ())})
     if missed := [
         name for name in named if name not in cuts and is_matrix(tape.meta.weights[name].array)
@@ -62,19 +62,19 @@ def choose(
     return cuts
 
 
-def _account_for(left: set[str], request: CutRequest, lessons: SearchState, before: Cuts) -> None:
-    """No matrix stays whole unnoticed, unless it is a router's, an adapter's or the like."""
-    for name, blocked in lessons.left_whole.items():
-        if name in left and name in lessons.of_blocks - lessons.narrow:
+def _account_for(left: set[str], request: CutRequest, state: SearchState, before: Cuts) -> None:
+    """Refuses or warns of a matrix that stays whole, unless it is a router's, an adapter's or the like."""
+    for name, blocked in state.left_whole.items():
+        if name in left and name in state.of_blocks - state.narrow:
             heads = f"\nIt takes {before.ways} heads or more." if blocked.in_attention else ""
             raise refusal(
                 blocked,
                 f".{heads}\nName the weights to cut with columns= and rows=, or select less.",
             )
-    left = left.intersection(request.candidates) - lessons.narrow
+    left = left.intersection(request.candidates) - state.narrow
     if left:
         blocked = next(
-            (each for name, each in lessons.left_whole.items() if name in left),
+            (each for name, each in state.left_whole.items() if name in left),
             Blocked(frozenset(), ""),
         )
         reason = (
@@ -90,6 +90,7 @@ def _account_for(left: set[str], request: CutRequest, lessons: SearchState, befo
 
 
 def indivisible(blocked: Blocked, ways: int) -> StrategyError:
+    """The error for an axis whose size the number of devices does not divide."""
     return refusal(
         blocked,
         f", which does not divide among {ways} devices.\nChoose a number of ways that divides the "

@@ -41,8 +41,8 @@ class Axes:
 
 def trailing(array: Array, rank: int | None = None) -> tuple[int, ...]:
     """Numbers the axes as broadcasting to `rank` axes would line them up."""
-    own = len(array.shape)
-    return tuple(range((rank or own) - own, rank or own))
+    axes = len(array.shape)
+    return tuple(range((rank or axes) - axes, rank or axes))
 
 
 class ShardingRules(Protocol):

@@ -11,7 +11,7 @@ from piper.ir.sharding import Cut
 
 @dataclass
 class Blocked(Exception):
-    """A cut cannot pass. `weights` are those whose cuts it comes from."""
+    """Raised where a cut cannot pass. `weights` are those whose cuts it comes from."""
 
     weights: frozenset[str]
     problem: str
@@ -29,19 +29,22 @@ class ShardedOp:
     operation: Operation
     label: Hashable = None
     cut: Cut | None = None
-    """Of its first input that has one."""
+    """The cut of its first input that has one."""
     taken: Mapping[int, Cut] = field(default_factory=dict)
     """By position: whole inputs of which each device takes its own part."""
     reduces: str | None = None
 
 
 class CutPropagation:
-    """Shapes stay those of the whole arrays. `tape` is a scratch copy, which gains values."""
+    """Follows the cuts of weights through a tape, and notes each operation that they shard.
+
+    Shapes stay those of the whole arrays. `tape` is a scratch copy, which gains values.
+    """
 
     def __init__(
-        self, tape: Tape, dividers: RulesByPart, ways: int, cuts: Mapping[str, Cut]
+        self, tape: Tape, rules_by_part: RulesByPart, ways: int, cuts: Mapping[str, Cut]
     ) -> None:
-        self.tape, self._dividers, self.ways = tape, dividers, ways
+        self.tape, self._rules_by_part, self.ways = tape, rules_by_part, ways
         self.cuts = {
             value: cuts[name] for value, name in tape.meta.weight_names.items() if name in cuts
         }
@@ -53,7 +56,7 @@ class CutPropagation:
         """Cuts that would pass, if only the axis divided."""
 
     def run(self, operations: Sequence[Operation], whole: Sequence[int]) -> None:
-        """`whole` are values that must not be cut."""
+        """Visits the operations in order. `whole` are values that must not be cut."""
         for operation in operations:
             self.visit(operation)
         for value in (self.renamed.get(value, value) for value in whole):
@@ -61,19 +64,21 @@ class CutPropagation:
                 raise Blocked(self.origins[value], "reaches a result, or state, that must be whole")
 
     def before(self, operation: Operation, axes: Axes) -> None:
-        """A chance to cut more weights."""
+        """Called before each operation, so that a subclass can cut more weights."""
 
     def may_reduce(self, operation: Operation, axes: Axes, weights: frozenset[str]) -> bool:
+        """Whether the cuts of `weights` may end here, in a sum or a maximum over the devices."""
         return True
 
     def axes(self, operation: Operation) -> Axes | None:
         values = self.tape.values
         if operation.payload is None:
             return Axes.elementwise([values[operation.inputs[0]]], values[operation.outputs[0]])
-        divider = self._dividers(self.tape.meta.part_of[operation])
-        return divider.axes(operation, values) if divider else None
+        rules = self._rules_by_part(self.tape.meta.part_of[operation])
+        return rules.axes(operation, values) if rules else None
 
     def visit(self, operation: Operation) -> None:
+        """Passes the cuts of an operation's inputs on to its outputs, or raises `Blocked`."""
         tape, part = self.tape, self.tape.meta.part_of[operation]
         if not self.renamed.keys().isdisjoint(operation.inputs):
             inputs = tuple(self.renamed.get(value, value) for value in operation.inputs)
@@ -109,17 +114,20 @@ class CutPropagation:
             return
         if axes.kind == "reshape":
             shapes = (tape.values[each[0]].shape for each in (operation.inputs, operation.outputs))
-            step, found = ShardedOp(operation, None, first), [reshaped(first, *shapes)]
+            step, output_cuts = ShardedOp(operation, None, first), [reshaped(first, *shapes)]
         elif label == "sliced":
-            step, found = ShardedOp(operation, label, first), self._sliced(first, axes, blocked)
+            step, output_cuts = (
+                ShardedOp(operation, label, first),
+                self._sliced(first, axes, blocked),
+            )
         else:
-            step, found = self._along(label, first, operation, axes, blocked)
-        if None in found or (step.reduces and not self.may_reduce(operation, axes, weights)):
+            step, output_cuts = self._along(label, first, operation, axes, blocked)
+        if None in output_cuts or (step.reduces and not self.may_reduce(operation, axes, weights)):
             raise replace(blocked, reduces=bool(step.reduces))
-        for value, own in zip(operation.outputs, found, strict=False):
-            assert own
-            self.cuts[value], self.origins[value] = own, weights
-        for checked in filter(None, (first, *found, *step.taken.values())):
+        for value, output_cut in zip(operation.outputs, output_cuts, strict=False):
+            assert output_cut
+            self.cuts[value], self.origins[value] = output_cut, weights
+        for checked in filter(None, (first, *output_cuts, *step.taken.values())):
             if uneven := [size for size in checked.sections if size % self.ways]:
                 problem = f"meets an axis of {uneven[0]} in {operation.name}{at_line(operation)}"
                 self.uneven.append(Blocked(weights, problem))
@@ -128,6 +136,8 @@ class CutPropagation:
     def _along(
         self, label: Hashable, first: Cut, operation: Operation, axes: Axes, blocked: Blocked
     ) -> tuple[ShardedOp, list[Cut | None]]:
+        """The sharded operation for a cut along `label`, and its outputs' cuts."""
+
         def fitted(value: int, labels: Sequence[Hashable]) -> Cut | None:
             """The same sections in proportion, as keys have fewer heads than queries."""
             axis, total = labels.index(label), sum(first.sections)
@@ -159,6 +169,7 @@ class CutPropagation:
         return ShardedOp(operation, label, first, taken, axes.reduces), []
 
     def _sliced(self, cut: Cut, axes: Axes, blocked: Blocked) -> list[Cut | None]:
+        """The outputs' cuts for a slice along the cut axis, which must keep whole sections."""
         ends = list(accumulate(cut.sections, initial=0))
         wanted = {end for part in axes.parts for end in (part.start, part.stop)}
         if not wanted <= set(ends) or "sliced" not in axes.outputs[0]:
@@ -171,11 +182,11 @@ class CutPropagation:
     def _spell_out(self, operation: Operation) -> None:
         tape = self.tape
         tape.meta.part, tape.operations = tape.meta.part_of[operation], []
-        divider = self._dividers(tape.meta.part)
-        assert divider
-        results = divider.spell_out(operation, tape)
-        for each in tape.operations:
-            self.visit(each)
+        rules = self._rules_by_part(tape.meta.part)
+        assert rules
+        results = rules.spell_out(operation, tape)
+        for simpler in tape.operations:
+            self.visit(simpler)
         for old, new in zip(operation.outputs, results, strict=True):
             self.renamed[old] = self.renamed.get(new, new)
 

@@ -16,6 +16,8 @@ from piper.util import printing
 
 @dataclass(frozen=True)
 class CutRequest:
+    """The weights that `shard_tensor` may cut, and those that the user has named."""
+
     candidates: Collection[str]
     columns: Collection[str] | None
     rows: Collection[str] | None
@@ -23,6 +25,7 @@ class CutRequest:
 
 
 def refusal(blocked: Blocked, repair: str) -> StrategyError:
+    """The error for a blocked cut, which ends in `repair`."""
     return StrategyError(
         f"The cut of {printing.some(sorted(blocked.weights))} {blocked.problem}{repair}"
     )
@@ -34,7 +37,7 @@ def is_matrix(array: Array) -> bool:
 
 @dataclass
 class SearchState:
-    """What earlier trials showed."""
+    """What the earlier attempts have shown."""
 
     settled: dict[str, Cut]
     """Cut from the start: by an earlier directive, or as a tied embedding is for its later use."""
@@ -48,13 +51,14 @@ class SearchState:
     """The last matrix. Only its cut may end in sums other than a matmul's, as in a cross-entropy."""
     vocabulary: int = 0
 
-    def learn_from(self, blocked: Blocked, trial: "CutAttempt") -> None:
+    def learn_from(self, blocked: Blocked, attempt: "CutAttempt") -> None:
+        """Changes what the next attempt does so that it gets past this block, or raises."""
         [name, *others] = blocked.weights
         if not others and not self.sections.setdefault(name, set()).issuperset(blocked.sections):
             self.sections[name].update(blocked.sections)
-        elif trial.finds and (fresh := blocked.weights - self.left_whole.keys()):
+        elif attempt.finds and (fresh := blocked.weights - self.left_whole.keys()):
             self._leave_whole(fresh, blocked)
-            if blocked.reduces and fresh <= trial.narrowing and self.head not in fresh:
+            if blocked.reduces and fresh <= attempt.narrowing and self.head not in fresh:
                 self.narrow |= fresh
         else:
             raise refusal(
@@ -67,22 +71,22 @@ class SearchState:
             self.vocabulary = 0
             self.settled.pop(self.head, None)
 
-    def learn_from_success(self, trial: "CutAttempt") -> bool:
-        """Whether another trial would go differently."""
-        if trial.finds and not self.head and trial.last:
-            self.head = trial.last
+    def learn_from_success(self, attempt: "CutAttempt") -> bool:
+        """Takes in an attempt that was not blocked, and says whether another would go differently."""
+        if attempt.finds and not self.head and attempt.last:
+            self.head = attempt.last
             self.left_whole.pop(self.head, None)
             return True
-        uneven = next((each for each in trial.uneven if self.head in each.weights), None)
+        uneven = next((each for each in attempt.uneven if self.head in each.weights), None)
         if uneven and self.head not in self.left_whole:
-            problem = f"{uneven.problem}, which does not divide among {trial.ways} devices"
+            problem = f"{uneven.problem}, which does not divide among {attempt.ways} devices"
             self._leave_whole([self.head], Blocked(uneven.weights, problem))
             return True
-        cuts = self.settled | trial.chosen
-        if self.head in trial.columns and not self.vocabulary:
+        cuts = self.settled | attempt.chosen
+        if self.head in attempt.columns and not self.vocabulary:
             self.vocabulary = sum(cuts[self.head].sections)
             return True
-        late = {name: cuts[name] for name in trial.used_whole & trial.chosen.keys()}
+        late = {name: cuts[name] for name in attempt.used_whole & attempt.chosen.keys()}
         self.settled |= late
         return bool(late)
 
@@ -93,13 +97,13 @@ class CutAttempt(CutPropagation):
     def __init__(
         self,
         tape: Tape,
-        dividers: RulesByPart,
+        rules_by_part: RulesByPart,
         ways: int,
         request: CutRequest,
-        lessons: SearchState,
+        state: SearchState,
     ) -> None:
-        super().__init__(tape, dividers, ways, lessons.settled)
-        self._request, self._lessons, self.finds = request, lessons, request.columns is None
+        super().__init__(tape, rules_by_part, ways, state.settled)
+        self._request, self._state, self.finds = request, state, request.columns is None
         self.chosen: dict[str, Cut] = {}
         self.columns: set[str] = set()
         self.used_whole: set[str] = set()
@@ -132,7 +136,7 @@ class CutAttempt(CutPropagation):
             return True
         if axes.kind == "product" and any(self._matrix(value) for value in operation.inputs):
             return False  # it would work on a whole copy of that matrix
-        return not self.finds or weights <= {self._lessons.head, *self._lessons.settled}
+        return not self.finds or weights <= {self._state.head, *self._state.settled}
 
     def _matrix(self, value: int) -> str | None:
         name = self.tape.meta.weight_names.get(self.behind(value)[0])
@@ -155,7 +159,7 @@ class CutAttempt(CutPropagation):
                     self.used_whole.add(name)
 
     def _note_product(self, name: str, position: int, operation: Operation, axes: Axes) -> None:
-        """A matrix that narrows and one that at once widens again are an adapter, not an MLP."""
+        """Notes a matrix that narrows its input. With one that at once widens again, it is an adapter."""
         array = self.tape.values[operation.inputs[position]]
         sizes = zip(axes.inputs[position] or (), array.shape, strict=True)
         inputs = math.prod(size for label, size in sizes if label not in axes.outputs[0])
@@ -165,22 +169,23 @@ class CutAttempt(CutPropagation):
         for source in (self.behind(value)[0] for value in operation.inputs):
             if self._results.get(source) in self.narrowing and array.size > inputs**2:
                 first = self._results[source]
-                self._lessons.narrow |= {first, name}
-                if self.finds and source in self.cuts and first not in self._lessons.left_whole:
+                self._state.narrow |= {first, name}
+                if self.finds and source in self.cuts and first not in self._state.left_whole:
                     raise Blocked(frozenset([first]), "is that of an adapter")
 
     def _wanted(self, name: str, position: int, operation: Operation, axes: Axes) -> Cut | None:
-        request, lessons = self._request, self._lessons
+        """The cut that this use of a matrix asks for, if any."""
+        request, state = self._request, self._state
         labels, array = axes.inputs[position] or (), self.tape.values[operation.inputs[position]]
         sizes = {x: n for x, n in zip(labels, array.shape, strict=True) if x is not None and n > 1}
         summed = [label for label in sizes if label not in axes.outputs[0]]
         if axes.kind == "lookup":
             if not summed:
                 return None
-            is_vocabulary = sizes[summed[0]] == lessons.vocabulary
+            is_vocabulary = sizes[summed[0]] == state.vocabulary
             if not (is_vocabulary if self.finds else name in (request.rows or ())):
                 return None
-            if name == lessons.head:
+            if name == state.head:
                 self.columns.add(name)
             return Cut(labels.index(summed[0]), (sizes[summed[0]],))
         others = [
@@ -188,19 +193,24 @@ class CutAttempt(CutPropagation):
             for pair in zip(operation.inputs, axes.inputs, strict=True)
             if pair[1] is not labels
         ]
-        for value, own in others:
-            if own and (cut := self.cuts.get(value)):
-                fits = own[cut.axis] in summed and (self.finds or name in (request.rows or ()))
-                return Cut(labels.index(own[cut.axis]), cut.sections) if fits else None
-        shared = {x for value, own in others if not self._is_weight(value) for x in own or ()}
+        for value, other_labels in others:
+            if other_labels and (cut := self.cuts.get(value)):
+                fits = other_labels[cut.axis] in summed and (
+                    self.finds or name in (request.rows or ())
+                )
+                return Cut(labels.index(other_labels[cut.axis]), cut.sections) if fits else None
+        shared = {
+            x
+            for value, other_labels in others
+            if not self._is_weight(value)
+            for x in other_labels or ()
+        }
         free = [label for label in sizes if label not in summed and label not in shared]
-        is_allowed = (
-            name not in lessons.left_whole if self.finds else name in (request.columns or ())
-        )
+        is_allowed = name not in state.left_whole if self.finds else name in (request.columns or ())
         if not free or not is_allowed:
             return None
         if operation.tags.without("PART") and name not in self.narrowing:
-            lessons.of_blocks.add(name)
+            state.of_blocks.add(name)
         self.columns.add(name)
         return Cut(labels.index(free[0]), (sizes[free[0]],))
 
@@ -215,7 +225,7 @@ class CutAttempt(CutPropagation):
             cut = cut and self._back_through(view, cut)
         if cut is None:
             return False
-        if shares := self._lessons.sections.get(name):
+        if shares := self._state.sections.get(name):
             size = sum(cut.sections)
             ends = sorted({0, size, *(round(share * size) for share in shares)})
             cut = Cut(cut.axis, tuple(b - a for a, b in pairwise(ends)))

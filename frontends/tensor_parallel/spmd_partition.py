@@ -22,19 +22,23 @@ from piper.ir.sharding import Cut, Cuts
 
 
 class SpmdPartition:
+    """The tape of one device in a tensor-parallel group, with local shapes and the sums that it needs."""
+
     def __init__(
-        self, tape: Tape, reports: Sequence[int], dividers: RulesByPart, cuts: Cuts
+        self, tape: Tape, reports: Sequence[int], rules_by_part: RulesByPart, cuts: Cuts
     ) -> None:
-        self.tape, self._dividers, self._ways = tape.scratch(), dividers, cuts.ways
-        self._spreading = spreading = CutPropagation(self.tape, dividers, cuts.ways, cuts.weights)
+        self.tape, self._rules_by_part, self._ways = tape.scratch(), rules_by_part, cuts.ways
+        self._propagation = propagation = CutPropagation(
+            self.tape, rules_by_part, cuts.ways, cuts.weights
+        )
         try:
-            spreading.run(ancestors(tape.operations, reports), reports)
+            propagation.run(ancestors(tape.operations, reports), reports)
         except Blocked as blocked:
             raise refusal(
                 blocked, " at this shape of microbatch.\nTry larger microbatches."
             ) from None
-        if spreading.uneven:
-            raise indivisible(spreading.uneven[0], cuts.ways)
+        if propagation.uneven:
+            raise indivisible(propagation.uneven[0], cuts.ways)
 
         tape = self.tape
         self.indices: dict[int, torch.Tensor] = {}
@@ -42,16 +46,16 @@ class SpmdPartition:
         self._vectors: dict[tuple[int, ...], int] = {}
         self._renamed: dict[int, int] = {}
         self._shared: set[Operation] = set()
-        self._sharing = tape.meta.sharding = TapeSharding(cut=set(spreading.cuts))
-        for value, cut in spreading.cuts.items():
+        self._sharding = tape.meta.sharding = TapeSharding(cut=set(propagation.cuts))
+        for value, cut in propagation.cuts.items():
             tape.values[value] = cut.local(tape.values[value], cuts.ways)
         tape.operations = []
-        for step in spreading.steps:
+        for step in propagation.steps:
             if isinstance(step, ShardedOp):
                 self._add_share(step)
             else:
                 self._add(step)
-        self.reports = [self._reported(spreading.renamed.get(value, value)) for value in reports]
+        self.reports = [self._reported(propagation.renamed.get(value, value)) for value in reports]
         self._number_phases()
 
     def _add(self, operation: Operation) -> None:
@@ -61,6 +65,7 @@ class SpmdPartition:
         )
 
     def _held(self, cut: Cut) -> int:
+        """The value for the vector of indices that a device holds under `cut`."""
         if cut.sections not in self._vectors:
             table = torch.tensor([cut.held(rank, self._ways) for rank in range(self._ways)]).int()
             vector = self.tape.value(Array((table.shape[1],), "int32", 4))
@@ -69,9 +74,9 @@ class SpmdPartition:
 
     def _entering(self, value: int, user: Operation) -> int:
         """Takes the views of a whole value again, so that all its users share one sum of its gradient."""
-        source, views = self._spreading.behind(value)
+        source, views = self._propagation.behind(value)
         parts = self.tape.meta.part_of
-        if value in self._spreading.cuts or any(parts[view] != parts[user] for view in views):
+        if value in self._propagation.cuts or any(parts[view] != parts[user] for view in views):
             return self._renamed.get(value, value)
         value = self._renamed.get(source, source)
         for view in views:
@@ -81,40 +86,44 @@ class SpmdPartition:
         return value
 
     def _add_share(self, step: ShardedOp) -> None:
+        """Adds one device's share of a sharded operation."""
         tape, operation, start = self.tape, step.operation, len(self.tape.operations)
         tape.meta.part = tape.meta.part_of[operation]
-        divider = self._dividers(tape.meta.part)
+        rules = self._rules_by_part(tape.meta.part)
         inputs = [self._entering(v, operation) for v in operation.inputs]
         assert step.cut
         for position, cut in step.taken.items():
-            assert divider
-            inputs[position] = divider.take(
+            assert rules
+            inputs[position] = rules.take(
                 operation, tape, inputs[position], cut.axis, self._held(cut)
             )
         operation = replace(operation, inputs=tuple(inputs))
-        if divider and operation.payload is not None:
+        if rules and operation.payload is not None:
             held = functools.partial(self._held, step.cut)
-            results = divider.localise(operation, tape, self._ways, step.label, held)
+            results = rules.localise(operation, tape, self._ways, step.label, held)
         else:
             tape.add(operation)
             results = operation.outputs
         self._renamed.update(zip(operation.outputs, results, strict=True))
         self._shared.update(tape.operations[start:])
         if step.reduces:
-            self._sharing.sums.update(dict.fromkeys(results, step.reduces))
+            self._sharding.sums.update(dict.fromkeys(results, step.reduces))
         else:
-            self._sharing.cut.update(results)
-        self._sharing.cut.update(
+            self._sharding.cut.update(results)
+        self._sharding.cut.update(
             value
-            for each in tape.operations[start:]
-            for value in each.outputs
+            for added in tape.operations[start:]
+            for value in added.outputs
             if value not in results
         )
 
     def _reported(self, value: int) -> int:
-        """The host is given a sum by the region after it."""
+        """The value that the host is given for `value`.
+
+        A sum is copied, so that a region after it reports it.
+        """
         value = self._renamed.get(value, value)
-        if value not in self._sharing.sums:
+        if value not in self._sharding.sums:
             return value
         tape = self.tape
         maker = next(each for each in tape.operations if value in each.outputs)
@@ -124,11 +133,12 @@ class SpmdPartition:
         return copy.outputs[0]
 
     def _number_phases(self) -> None:
-        """A phase ends with each sum, and wherever shared work meets work that every device repeats.
+        """Divides the tape into phases, which no region goes beyond.
 
-        What has no gradient and draws no random numbers can go in either.
+        A phase ends with each sum, and wherever shared work meets work that every device repeats. What
+        has no gradient and draws no random numbers can go in either.
         """
-        tape, sharing = self.tape, self._sharing
+        tape, sharding = self.tape, self._sharding
         live = ancestors(tape.operations, self.reports)
         learned, of_weights = (
             descendants(live, tape.meta.trained),
@@ -145,7 +155,7 @@ class SpmdPartition:
                     phase += 1
                 is_phase_shared = is_shared
                 if is_shared:
-                    sharing.shared.add(phase)
-            sharing.phases.update(dict.fromkeys(operation.outputs, phase))
-            if not sharing.sums.keys().isdisjoint(operation.outputs):
+                    sharding.shared.add(phase)
+            sharding.phases.update(dict.fromkeys(operation.outputs, phase))
+            if not sharding.sums.keys().isdisjoint(operation.outputs):
                 phase, is_phase_shared = phase + 1, None

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 import torch
 
 MOST_ELEMENTS = 2**31 - 1
-"""Of one dot product in cuBLAS."""
+"""The longest dot product that cuBLAS takes."""
 
 
 def squared_norm(tensors: Sequence[torch.Tensor]) -> torch.Tensor:
-    """In float64. 16-bit tensors are summed in float32, so that it matters little how they are cut."""
+    """The sum of the squares of all elements, in float64.
+
+    16-bit tensors are summed in float32, so that it matters little how they are cut.
+    """
     squares = [
         torch.vdot(flat, flat).real
         if flat.itemsize > 2

@@ -12,6 +12,7 @@ Patterns = str | Sequence[str]
 
 
 def matches(pattern: str, path: str) -> bool:
+    """Whether a pattern stands for all of a dotted path."""
     given = path.split(".")
     ends = [0]  # how many elements of the path the pattern so far can stand for, in rising order
     for wanted in pattern.split("."):
@@ -37,7 +38,7 @@ def match_tags(tags: Mapping[str, Patterns], paths: Iterable[str]) -> dict[str, 
     tagged: dict[str, list[str]] = {}
     for tag, patterns in tags.items():
         check_tag(tag, CaptureError)
-        found: dict[str, None] = {}
+        matched: dict[str, None] = {}
         for pattern in as_list(patterns, f"tags[{tag!r}]"):
             hits = [path for path in paths if matches(pattern, path)]
             if not hits:
@@ -46,10 +47,10 @@ def match_tags(tags: Mapping[str, Patterns], paths: Iterable[str]) -> dict[str, 
                     f"The pattern {pattern!r} for the tag {tag} matches no module.\n"
                     + (f"The model has, for example, {printing.some(alike)}." if paths else "")
                 )
-            found.update(dict.fromkeys(hits))
-        for path in found:
+            matched.update(dict.fromkeys(hits))
+        for path in matched:
             elements = path.split(".")
-            if not any(".".join(elements[:n]) in found for n in range(1, len(elements))):
+            if not any(".".join(elements[:n]) in matched for n in range(1, len(elements))):
                 tagged.setdefault(path, []).append(tag)
     return tagged
 
@@ -68,13 +69,14 @@ def within(pattern: str, path: str) -> bool:
 
 
 def match_weights(trainable: object, names: Sequence[str]) -> set[str]:
+    """The names that the patterns of `trainable=` choose. A pattern that matches none is refused."""
     chosen: set[str] = set()
     for pattern in as_list(trainable, "trainable"):
-        found = {name for name in names if within(pattern, name)}
-        if not found:
+        matched = {name for name in names if within(pattern, name)}
+        if not matched:
             raise CaptureError(
                 f"trainable={pattern!r} matches no weight.\n"
                 f"The model has, for example, {printing.some(names)}."
             )
-        chosen |= found
+        chosen |= matched
     return chosen

@@ -36,6 +36,7 @@ def annotation(node: fx.Node, name: str) -> Any:
 
 
 def fake_mode(for_export: bool = False) -> Any:
+    """A new mode in which tensors have shapes and strides, but no memory."""
     from torch._subclasses import FakeTensorMode
     from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
@@ -115,7 +116,10 @@ def is_foreign(op: object) -> bool:
 
 
 def name(op: OpOverload) -> str:
-    """What decides how it is treated. A user's has none, as it says nothing of what it does."""
+    """The operator's name, which decides how it is treated.
+
+    A user's has none, as it says nothing of what it does.
+    """
     return "" if is_foreign(op) else str(op._opname)
 
 
@@ -253,11 +257,18 @@ class CustomOp(NamedTuple):
 
 
 def custom_op_pieces(op: OpOverload) -> CustomOp | None:
-    own = torch._library.custom_ops.OPDEFS.get(op._schema.name)
-    if own is None or set(own._backend_fns) != {None}:  # kernels for single devices are not kept
+    definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
+    if definition is None or set(definition._backend_fns) != {
+        None
+    }:  # kernels for single devices are not kept
         return None
-    functions = own._init_fn, own._abstract_fn, own._backward_fn, own._setup_context_fn
-    return CustomOp(own._qualname, own._schema, written(op), functions)
+    functions = (
+        definition._init_fn,
+        definition._abstract_fn,
+        definition._backward_fn,
+        definition._setup_context_fn,
+    )
+    return CustomOp(definition._qualname, definition._schema, written(op), functions)
 
 
 def has_gradient_hooks(parameter: torch.Tensor) -> bool:

@@ -18,19 +18,21 @@ Settings = Mapping[str, Any]
 
 
 class _Setting(NamedTuple):
+    """How one of torch's settings is read and written."""
+
     get: Callable[[], Any]
     set: Callable[[Any], object]
 
 
 def _attributes(*paths: str) -> dict[str, _Setting]:
-    found = {}
+    settings = {}
     for path in paths:
         *owners, name = path.split(".")
         owner = functools.reduce(getattr, owners, torch)
-        found[path] = _Setting(
+        settings[path] = _Setting(
             functools.partial(getattr, owner, name), functools.partial(setattr, owner, name)
         )
-    return found
+    return settings
 
 
 def _determinism() -> tuple[bool, bool]:
@@ -93,11 +95,11 @@ _SETTINGS = {
 
 def current(names: Iterable[str] = _SETTINGS) -> Settings:
     """The values that the settings with these `names` have now."""
-    found = {}
+    values = {}
     for name in names:
         with suppress(RuntimeError):  # the older interface has no answer once the newer was used
-            found[name] = _SETTINGS[name].get()
-    return found
+            values[name] = _SETTINGS[name].get()
+    return values
 
 
 def apply(settings: Settings) -> None:
@@ -121,6 +123,7 @@ def changed_since(settings: Settings) -> Settings:
 
 @contextmanager
 def temporarily(settings: Settings) -> Iterator[None]:
+    """Applies `settings` inside the block."""
     before = current(name for name in _SETTINGS if name in settings)  # in the order to set them
     apply({name: settings[name] for name in before})
     try:

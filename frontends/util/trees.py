@@ -20,6 +20,7 @@ _Build = Callable[[Iterator[Any]], Any]
 
 
 def _unpack(node: Any) -> Unpacked | None:
+    """Opens a mapping, a tuple, a list or a dataclass. None for anything else."""
     if isinstance(node, Mapping):
         keys = list(node)
 
@@ -87,7 +88,7 @@ class Tree:
     @staticmethod
     def of(root: Any, unpack: Unpack | None = None) -> "Tree":
         """`unpack` opens containers other than mappings, sequences and dataclasses."""
-        found: list[tuple[str, Any]] = []
+        arrays: list[tuple[str, Any]] = []
         others: list[tuple[str, Hashable]] = []
         entries = itertools.count()
 
@@ -100,7 +101,7 @@ class Tree:
                     f"{'.'.join(path[:4])}.\nPut its numbers into arrays, and leave out the rest."
                 )
             if _is_array(node):
-                found.append((".".join(path), node))
+                arrays.append((".".join(path), node))
                 return next
             unpacked = _unpack(node) or (unpack(node) if unpack else None)
             if unpacked is None:
@@ -118,8 +119,8 @@ class Tree:
             return build
 
         build = visit(root, ())
-        names = tuple(name for name, _ in found)
-        return Tree(names, tuple(leaf for _, leaf in found), (names, tuple(others)), build)
+        names = tuple(name for name, _ in arrays)
+        return Tree(names, tuple(leaf for _, leaf in arrays), (names, tuple(others)), build)
 
     @property
     def others(self) -> tuple[tuple[str, Hashable], ...]:

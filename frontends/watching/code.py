@@ -11,6 +11,8 @@ _LIBRARIES = (sysconfig.get_path("stdlib"), "<frozen")
 
 
 class Names(NamedTuple):
+    """What a function's code names."""
+
     variables: tuple[str, ...]
     """The globals that it reads, and the modules that it imports."""
     attributes: frozenset[str]
@@ -19,7 +21,7 @@ class Names(NamedTuple):
 
 @functools.lru_cache(4096)
 def names_in(code: CodeType) -> Names:
-    """Those of the functions inside it included."""
+    """What `code` names, that of the functions inside it included."""
     variables, attributes = list[str](), set[str]()
     for instruction in dis.get_instructions(code):
         if instruction.opname in ("LOAD_GLOBAL", "LOAD_NAME", "IMPORT_NAME"):

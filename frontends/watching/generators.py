@@ -40,7 +40,7 @@ class Generator:
 def reachable(*roots: Any) -> tuple[list[Generator], list[torch.Generator]]:
     """The global generators, and those in the attributes, closures and globals of `roots`."""
     legacy = functools.partial(np.random.get_state, legacy=False)
-    found = [
+    generators = [
         Generator("random", random.getstate, random.setstate),
         Generator("numpy.random", legacy, np.random.set_state),
     ]
@@ -51,16 +51,16 @@ def reachable(*roots: Any) -> tuple[list[Generator], list[torch.Generator]]:
             of_torch.append(node)
         elif issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
             if node is not getattr(random.random, "__self__", None):
-                found.append(Generator("a random.Random", node.getstate, node.setstate))
+                generators.append(Generator("a random.Random", node.getstate, node.setstate))
         elif issubclass(kind, np.random.RandomState):
             if node is not getattr(np.random.random, "__self__", None):
                 get = functools.partial(node.get_state, legacy=False)
-                found.append(Generator("a numpy.random.RandomState", get, node.set_state))
+                generators.append(Generator("a numpy.random.RandomState", get, node.set_state))
         elif issubclass(kind, np.random.Generator):
             state = node.bit_generator, "state"
             get, set_ = functools.partial(getattr, *state), functools.partial(setattr, *state)
-            found.append(Generator("a numpy.random.Generator", get, set_))
-    return found, of_torch
+            generators.append(Generator("a numpy.random.Generator", get, set_))
+    return generators, of_torch
 
 
 def _same(first: Any, second: Any) -> bool:

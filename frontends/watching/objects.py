@@ -14,22 +14,23 @@ def is_array(value: object) -> bool:
 
 def namespace(node: Any) -> dict[str, Any] | None:
     try:
-        found = object.__getattribute__(node, "__dict__")
+        attributes = object.__getattribute__(node, "__dict__")
     except (AttributeError, TypeError):
         return None
-    return found if isinstance(found, dict) else None
+    return attributes if isinstance(attributes, dict) else None
 
 
 def _members(kind: type) -> list[Any]:
     """The descriptors of its `__slots__`."""
-    own = (vars(each) for each in kind.__mro__ if "__slots__" in vars(each))
-    return [x for each in own for x in each.values() if isinstance(x, MemberDescriptorType)]
+    classes = (vars(each) for each in kind.__mro__ if "__slots__" in vars(each))
+    return [x for each in classes for x in each.values() if isinstance(x, MemberDescriptorType)]
 
 
 def attributes(node: Any) -> Iterator[tuple[Getter, Any, str, Any]]:
-    own = namespace(node) or {}
-    for name, value in list(own.items()):
-        yield dict.get, own, name, value
+    """Each attribute of `node`, with how to read it again: (getter, holder, name, value)."""
+    entries = namespace(node) or {}
+    for name, value in list(entries.items()):
+        yield dict.get, entries, name, value
     for member in _members(type(node)):
         with suppress(AttributeError):  # it is unset
             yield object.__getattribute__, node, member.__name__, member.__get__(node)

@@ -69,8 +69,11 @@ class _Flat:
 
 
 class Probes:
-    """Torch counts the writes to a tensor, but not those through `.data` or NumPy. These show in the
-    elements that are compared, unless they change only a few of a large array's."""
+    """Tells which of some arrays have been written to since it was made.
+
+    Torch counts the writes to a tensor, but not those through `.data` or NumPy. These show in the
+    elements that are compared, unless they change only a few of a large array's.
+    """
 
     def __init__(self, arrays: Mapping[str, Any]) -> None:
         """`arrays` are torch's or NumPy's."""
@@ -107,18 +110,20 @@ class Probes:
 
     def written(self) -> dict[str, bool]:
         """The arrays that have been written to, each with whether torch has a record of that."""
-        found: dict[str, bool] = {}
+        written: dict[str, bool] = {}
         marks = self._read_marks()
         if marks != self._marks:
             pairs = zip(zip(*marks, strict=True), zip(*self._marks, strict=True), strict=True)
-            found = {
+            written = {
                 n: True for n, (new, old) in zip(self._tensors, pairs, strict=True) if new != old
             }
         # The memory behind a view may be gone once the tensor has been given other memory.
-        samples = self._read_samples(but=found)
+        samples = self._read_samples(but=written)
         if samples != self._samples:
-            found |= {name: False for name, each in samples.items() if each != self._samples[name]}
-        return found
+            written |= {
+                name: False for name, each in samples.items() if each != self._samples[name]
+            }
+        return written
 
     def could_be(self, name: str, value: Any) -> bool:
         """Whether the array was like `value` in the elements that are compared."""

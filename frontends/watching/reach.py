@@ -21,7 +21,7 @@ _PLAIN = (str, bytes, int, float, np.ndarray, np.generic, torch.Tensor, CodeType
 
 
 def objects_within(*roots: Any) -> Iterator[Any]:
-    """Nearest first. An installed library's globals and classes are left out."""
+    """All that `roots` refer to, nearest first. An installed library's globals and classes are left out."""
     pending, seen = deque(roots), {id(root): root for root in roots}
     while pending and len(seen) < _MOST_OBJECTS:
         node = pending.popleft()

@@ -10,7 +10,7 @@ Getter = Callable[[Any, Any], Any]
 
 
 class Slots:
-    """Kept in columns, so that the loop over them runs in C."""
+    """Places that held certain objects, kept in columns so that the loop over them runs in C."""
 
     def __init__(self) -> None:
         self._columns: dict[Getter, tuple[list[Any], list[Any], list[Any]]] = defaultdict(

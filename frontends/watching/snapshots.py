@@ -17,6 +17,8 @@ TRACING = threading.RLock()
 
 
 class Change(NamedTuple):
+    """A Python value that differs from the one in an earlier snapshot."""
+
     path: str
     label: str
     is_named: bool
@@ -26,6 +28,8 @@ class Change(NamedTuple):
 
 
 class Snapshot:
+    """The values that a `Walk` found, kept to tell later which have changed."""
+
     def __init__(self, walk: Walk, is_probed: Callable[[Any], bool] = is_mutable_array) -> None:
         self._slots, self._found, self._spoken = walk.slots, walk.found, walk.spoken
         self._probes = Probes({path: x for path, (_, x) in walk.found.items() if is_probed(x)})
@@ -141,7 +145,7 @@ class Watch:
 
 @runtime_checkable
 class Watched(Protocol):
-    """A `Part` that offers this has its Python values watched."""
+    """A `Part` whose Python values are watched for changes after capture."""
 
     watch: Watch
 

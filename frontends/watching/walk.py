@@ -23,7 +23,7 @@ from piper.frontends.watching.slots import Getter, Slots
 
 ATOMS = (int, float, complex, str, bytes, range, type(None), Enum, np.generic)
 MOST_ENTRIES = 4096
-"""Of one container."""
+"""How many entries of one container are followed."""
 MOST_PLACES = 200_000
 CONTENTS = "#contents"
 """Ends the path of what stands for a container's keys, or its length."""
@@ -83,6 +83,8 @@ class Place(NamedTuple):
 
 
 class _Edge(NamedTuple):
+    """A reference from `holder` to `value`, and where the user would find it."""
+
     place: Place
     get: Getter | None
     """None if the holder cannot change."""
@@ -98,6 +100,8 @@ class Same(NamedTuple):
 
 
 class Walk:
+    """A search from a model and its function, which notes each value that they can read and its path."""
+
     def __init__(
         self, rules: Rules, ignored: Collection[str] = (), data_only: bool = False
     ) -> None:
@@ -165,8 +169,8 @@ class Walk:
             if code.is_machinery(kind) or kind.__module__ == "collections":
                 return kind
         for name in _PARTS.get(kind, ()):
-            own = place.attribute(name)._replace(key=place.key)
-            self._pending.append(_Edge(own, None, node, name, getattr(node, name)))
+            child = place.attribute(name)._replace(key=place.key)
+            self._pending.append(_Edge(child, None, node, name, getattr(node, name)))
         has_attributes = self._open_instance(place, node)
         return kind if has_attributes or kind in _PARTS else node
 
@@ -182,10 +186,10 @@ class Walk:
             return
         if isinstance(node, dict):
             for key, value in list(islice(dict.items(node), MOST_ENTRIES)):
-                own = place.entry(key)
+                child = place.entry(key)
                 if place.key in self._rules.tables:
-                    own = own._replace(label=f"{place.label.rpartition('.')[0]}.{key}")
-                self._pending.append(_Edge(own, dict.get, node, key, value))
+                    child = child._replace(label=f"{place.label.rpartition('.')[0]}.{key}")
+                self._pending.append(_Edge(child, dict.get, node, key, value))
         elif not is_set:
             get = None if isinstance(node, tuple) else operator.getitem
             for index, value in enumerate(list(islice(node, MOST_ENTRIES))):
@@ -199,13 +203,13 @@ class Walk:
             names.append(name)
             edge = _Edge(place.attribute(name), get, holder, name, value)
             self._offer(edge, at_once=is_module or self._data_only)
-        own = objects.namespace(node)
-        if own is not None:
-            self.slots.add_length(own)
+        namespace = objects.namespace(node)
+        if namespace is not None:
+            self.slots.add_length(namespace)
             self.found[place.path + ".__dict__"] = place, frozenset(names)
         if not self._data_only:
             self._follow_class(type(node))
-        return own is not None or bool(names)
+        return namespace is not None or bool(names)
 
     def _offer(self, edge: _Edge, at_once: bool = False) -> None:
         if at_once or edge.key in self._names:
@@ -249,16 +253,18 @@ class Walk:
             self._pending += self._waiting.pop(name, ())
         for name, cell in zip(body.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # it is empty
-                own = place.variable(name)._replace(key=None if is_own else name)
-                self._pending.append(_Edge(own, getattr, cell, "cell_contents", cell.cell_contents))
+                child = place.variable(name)._replace(key=None if is_own else name)
+                self._pending.append(
+                    _Edge(child, getattr, cell, "cell_contents", cell.cell_contents)
+                )
         for name, value in list(vars(function).items()):
             self._offer(_Edge(place.attribute(name), dict.get, vars(function), name, value))
         if not is_own:
             return
         self.spoken |= names.attributes
         for name in ("__defaults__", "__kwdefaults__"):
-            own = Place(f"{place.path}.{name}", f"{function.__name__}.{name}")
-            self._pending.append(_Edge(own, getattr, function, name, getattr(function, name)))
+            child = Place(f"{place.path}.{name}", f"{function.__name__}.{name}")
+            self._pending.append(_Edge(child, getattr, function, name, getattr(function, name)))
         for name in names.variables:
             holder = namespace if name in namespace else sys.modules
             if name in holder and (id(holder), name) not in self._seen:

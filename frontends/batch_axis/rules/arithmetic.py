@@ -22,6 +22,7 @@ from piper.frontends.batch_axis.steps import Map, ReduceOp, Step
 
 
 def follow_map(visit: Visit, rule: Map) -> list[Kind]:
+    """The kinds of a `Map`'s outputs, by the kinds of its inputs."""
     visit.kinds = kinds = [visit.as_value(kind) for kind in visit.kinds]
     if any(isinstance(kind, Mixed) for kind in kinds):
         visit.absorb()
@@ -37,7 +38,7 @@ def follow_map(visit: Visit, rule: Map) -> list[Kind]:
 
 
 def growth_of(kinds: Sequence[Kind], rule: Map) -> float | None:
-    """Of the result. None if a factor of the batch's length does not pass through the step."""
+    """The growth of a step's result. None if a factor of the batch's length does not pass through it."""
     growths = [0 if isinstance(k, Pooled) else getattr(k, "growth", 0) for k in kinds]
     if rule.powers:
         return sum(power * growth for power, growth in zip(rule.powers, growths, strict=True))
@@ -52,10 +53,11 @@ def _gives_zero(kinds: Sequence[Kind], rule: Map) -> bool:
 
 
 def _on_rows(visit: Visit, rule: Map) -> list[Kind]:
+    """The outputs' kinds where an input has rows."""
     kinds = visit.kinds
     labels = {
-        own[kind.axis]
-        for kind, own in zip(kinds, rule.inputs, strict=True)
+        axes[kind.axis]
+        for kind, axes in zip(kinds, rule.inputs, strict=True)
         if isinstance(kind, Rows | Fragment) and kind.axis is not None
     }
     cut = next((kind for kind in kinds if isinstance(kind, Fragment)), None)
@@ -66,8 +68,8 @@ def _on_rows(visit: Visit, rule: Map) -> list[Kind]:
     if len(labels) > 1:
         return visit.give_up(Cause.PAIRS, "pairs every row with the others, in {}")
     label = next(iter(labels), None)
-    for kind, own, shape in zip(kinds, rule.inputs, visit.shapes, strict=True):
-        if isinstance(kind, Shared) and labels and label in own and shape[own.index(label)] > 1:
+    for kind, axes, shape in zip(kinds, rule.inputs, visit.shapes, strict=True):
+        if isinstance(kind, Shared) and labels and label in axes and shape[axes.index(label)] > 1:
             return visit.give_up(Cause.LENGTH, "treats each row by its position, in {}")
         if isinstance(kind, Pooled):
             note_reuse(visit, kind)
@@ -87,10 +89,10 @@ def _on_rows(visit: Visit, rule: Map) -> list[Kind]:
         visit.note(cause, "normalises over the batch's rows, with {}")
     rows = replace(first, growth=growth, zero=_gives_zero(kinds, rule))
     return [
-        replace(rows, axis=own.index(label))
-        if label in own
+        replace(rows, axis=axes.index(label))
+        if label in axes
         else pool(visit, rule.reduces, growth, shape)
-        for own, shape in zip(rule.outputs, visit.output_shapes, strict=True)
+        for axes, shape in zip(rule.outputs, visit.output_shapes, strict=True)
     ]
 
 
@@ -112,6 +114,7 @@ def pool(visit: Visit, reduces: ReduceOp, growth: float, shape: Sequence[int]) -
 
 
 def _on_pooled(visit: Visit, rule: Map) -> Pooled:
+    """The result's kind where all inputs are pooled or shared."""
     kinds, step = visit.kinds, visit.step
     pooled = {at: kind for at, kind in enumerate(kinds) if isinstance(kind, Pooled)}
     computed = [kind for at, kind in pooled.items() if visit.trails[at].late] or [*pooled.values()]
@@ -156,13 +159,13 @@ def _linear_terms(visit: Visit, rule: Map) -> Terms | None:
     others = (kind for at, kind in enumerate(kinds) if at not in rule.added)
     if not set(varying) <= set(rule.added) or any(getattr(kind, "growth", 0) for kind in others):
         return None
-    found: dict[float, Step] = {}
+    by_growth: dict[float, Step] = {}
     for kind in (kinds[at] for at in rule.added):
         if isinstance(kind, Pooled | Mixed):
-            found = dict(kind.terms) | found
+            by_growth = dict(kind.terms) | by_growth
         elif isinstance(kind, Shared) and not kind.zero:
-            found.setdefault(kind.growth, visit.step)
-    return tuple(sorted(found.items()))
+            by_growth.setdefault(kind.growth, visit.step)
+    return tuple(sorted(by_growth.items()))
 
 
 def _reduces(rule: Map) -> bool:

@@ -15,7 +15,7 @@ Addends = tuple[tuple[Hashable, range], ...]
 
 
 def follow_map(visit: Visit, rule: Map, label: Hashable, growth: float) -> list[Kind]:
-    """For inputs of which at least one is a fragment. `label` is that of their axis, if they have one."""
+    """The outputs' kinds where an input is a fragment. `label` is that of their axis, if they have one."""
     cuts = {at: kind for at, kind in enumerate(visit.kinds) if isinstance(kind, Fragment)}
     first = replace(next(iter(cuts.values())), growth=growth, addends=())
     others = [kind for at, kind in enumerate(visit.kinds) if at not in cuts]
@@ -39,16 +39,16 @@ def follow_map(visit: Visit, rule: Map, label: Hashable, growth: float) -> list[
     if first.span is None or not is_together or label in rule.normalises:
         return visit.mixes("slices", first.origin)
 
-    found: list[Kind] = []
-    for own in rule.outputs:
-        if label is None or label in own:
-            found.append(replace(first, axis=None if label is None else own.index(label)))
+    outputs: list[Kind] = []
+    for labels in rule.outputs:
+        if label is None or label in labels:
+            outputs.append(replace(first, axis=None if label is None else labels.index(label)))
         elif rule.reduces == "sum":
             form = visit.step.name, rule, *visit.forms
-            found.append(replace(first, axis=None, span=None, addends=((form, first.span),)))
+            outputs.append(replace(first, axis=None, span=None, addends=((form, first.span),)))
         else:
             return visit.mixes("slices", first.origin)
-    return found
+    return outputs
 
 
 def _is_linear(rule: Map, position: int, others: Sequence[Kind]) -> bool:
@@ -74,7 +74,7 @@ def _completed(visit: Visit, total: Fragment) -> Kind:
 
 
 def follow_join(visit: Visit, rule: Join) -> list[Kind] | None:
-    """For fragments from different positions. None if they are not joined in that way."""
+    """The result's kind where fragments from different positions are joined, or else None."""
     cuts = [kind for kind in visit.kinds if isinstance(kind, Fragment)]
     first = cuts[0]
     if len(cuts) < len(visit.kinds) or all(k.span and k.span == first.span for k in cuts):
@@ -84,15 +84,17 @@ def follow_join(visit: Visit, rule: Join) -> list[Kind] | None:
     positions = [position for span in spans for position in span or [-1]]
     if is_alike and positions == list(range(visit.rows * sum(first.blocks))):
         if first.span and first.axis is None:
-            each = 1 if rule.stacks else visit.shapes[0][rule.axis]
-            return [Rows(rule.axis, tuple(block * each for block in first.blocks), first.growth)]
+            per_position = 1 if rule.stacks else visit.shapes[0][rule.axis]
+            return [
+                Rows(rule.axis, tuple(block * per_position for block in first.blocks), first.growth)
+            ]
         if first.span and first.axis == rule.axis and not rule.stacks:
             return [Rows(rule.axis, first.blocks, first.growth)]
     return visit.mixes("slices", first.origin)
 
 
 def follow_row_view(visit: Visit, rule: Strided, base: Filling) -> list[Kind]:
-    """For a view that does not take the same of every row, as `out[i] = ...` makes."""
+    """The result's kind for a view that does not take the same of every row, as `out[i] = ...` makes."""
     rows, stride = base.rows, rule.strides[base.rows.axis]
     row, offset = divmod(rule.offset, stride or 1)
     steps = zip(rule.view_shape, rule.view_strides, strict=True)

@@ -27,7 +27,10 @@ def positions(axis: int, size: int, origin: Step) -> Index:
 
 
 def follow_arithmetic(visit: Visit, rule: Map, numbers: list[Any]) -> list[Kind] | None:
-    """For a step on indices and on `numbers`, which has None for each input that is no single number."""
+    """The result's kind for arithmetic on indices, or None if it cannot be followed.
+
+    `numbers` has None for each input that is no single number.
+    """
     indices = {at: kind for at, kind in enumerate(visit.kinds) if isinstance(kind, Index)}
     if not indices:
         return None
@@ -53,6 +56,7 @@ def _is_plain(index: Index) -> bool:
 
 
 def follow_sort(visit: Visit, rule: Sort) -> list[Kind]:
+    """The outputs' kinds for a `Sort`. One along the rows is remembered, as it may be undone."""
     keys, rank = visit.kinds[0], len(visit.shapes[0])
     if rank == 1 and isinstance(keys, Rows) and not keys.order:
         return [_sorted(visit, kind, keys) for kind in visit.kinds]
@@ -86,30 +90,33 @@ def follow_grouped(visit: Visit) -> list[Kind]:
 
 
 def follow_lookup(visit: Visit, rule: Lookup) -> list[Kind]:
+    """The result's kind for a `Lookup`, which must keep each row to itself."""
     table, labels = visit.kinds[0], rule.labels
     given = list(visit.kinds)
     for axis, position, column in rule.indices:
         index = given[position]
         columns = list(index.columns) if isinstance(index, Columns) else [index]
-        own = columns[column if isinstance(index, Columns) else 0]
+        picker = columns[column if isinstance(index, Columns) else 0]
         if not isinstance(table, Rows) or table.axis != axis:
             continue
-        if not isinstance(own, Index):
+        if not isinstance(picker, Index):
             return visit.mixes("selects among")
-        found = _own_rows(visit, table, own)
-        if found is None:
+        picked_rows = _own_rows(visit, table, picker)
+        if picked_rows is None:
             return visit.mixes("selects among")
-        label = labels.inputs[position][own.axis]
-        rest = [visit.as_value(kind) for kind in columns if kind is not own]
-        if any(_clashes(kind, found, own.axis) for kind in rest):
+        label = labels.inputs[position][picker.axis]
+        rest = [visit.as_value(kind) for kind in columns if kind is not picker]
+        if any(_clashes(kind, picked_rows, picker.axis) for kind in rest):
             return visit.mixes("selects among")
-        beside = next((kind for kind in rest if isinstance(kind, Rows) and not kind.blank), found)
-        visit.kinds[position] = replace(beside, axis=own.axis, growth=0, zero=False)
-        visit.kinds[0] = replace(found, axis=axis)
+        beside = next(
+            (kind for kind in rest if isinstance(kind, Rows) and not kind.blank), picked_rows
+        )
+        visit.kinds[position] = replace(beside, axis=picker.axis, growth=0, zero=False)
+        visit.kinds[0] = replace(picked_rows, axis=axis)
         labels = replace(labels, inputs=(_with(labels.inputs[0], axis, label), *labels.inputs[1:]))
         if rule.writes:
             labels = replace(labels, outputs=(_with(labels.outputs[0], axis, label),))
-            return _written(visit, labels, table, own)
+            return _written(visit, labels, table, picker)
     if rule.writes == "add" and not isinstance(table, Rows):
         return _histogram(visit, labels)
     return follow_map(visit, labels)
@@ -159,11 +166,11 @@ def _histogram(visit: Visit, labels: Map) -> list[Kind]:
     """Adds rows to a table that has none: the table, plus a sum over the rows."""
     table, visit.kinds[0] = visit.kinds[0], Shared(zero=True)
     [total] = follow_map(visit, replace(labels, reduces="sum"))
-    own = tuple(range(len(visit.shapes[0])))
+    axes = tuple(range(len(visit.shapes[0])))
     adding = replace(
         visit,
         kinds=[table, total],
         trails=[visit.trails[0], Trail.of(visit.trails[1:])],
         shapes=[visit.shapes[0]] * 2,
     )
-    return follow_map(adding, Map((own, own), (own,), added=(0, 1)))
+    return follow_map(adding, Map((axes, axes), (axes,), added=(0, 1)))

@@ -25,8 +25,8 @@ def reshaped(axis: int, blocks: Blocks, old: Shape, new: Shape) -> tuple[int, Bl
 
 def same_axis(axis: int, old: Shape, new: Shape) -> int | None:
     """The axis of `new` that has the elements of an axis of `old`, if a reshape leaves that alone."""
-    found = reshaped(axis, (1,), old, new)
-    return found[0] if found and found[1] == (1,) else None
+    layout = reshaped(axis, (1,), old, new)
+    return layout[0] if layout and layout[1] == (1,) else None
 
 
 def sliced(blocks: Blocks, rows: int, span: range) -> Blocks | None:

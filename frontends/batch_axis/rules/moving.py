@@ -10,11 +10,12 @@ from piper.frontends.batch_axis.steps import Join, Labels, Map, Slice, Strided
 
 
 def follow_reshape(visit: Visit) -> list[Kind]:
+    """The result's kind for a `Reshape`."""
     [kind], [old], [new] = visit.kinds, visit.shapes, visit.output_shapes
     match kind:
         case Rows(order=None):
-            if found := layouts.reshaped(kind.axis, kind.blocks, old, new):
-                return [replace(kind, axis=found[0], blocks=found[1])]
+            if layout := layouts.reshaped(kind.axis, kind.blocks, old, new):
+                return [replace(kind, axis=layout[0], blocks=layout[1])]
         case Rows(axis=int(axis)) | Index(axis=axis) | Fragment(axis=int(axis)):
             same = layouts.same_axis(axis, old, new)
             if same is not None:
@@ -43,6 +44,7 @@ def follow_slice(visit: Visit, rule: Slice) -> list[Kind]:
 
 
 def _sliced(visit: Visit, kind: Kind, spans: tuple[range | int, ...]) -> Kind:
+    """The kind of one output of a `Slice`."""
     if isinstance(kind, Filling):
         row = spans[kind.rows.axis]
         kind = kind.rows if isinstance(row, int) and row >= kind.filled else kind
@@ -65,10 +67,11 @@ def _sliced(visit: Visit, kind: Kind, spans: tuple[range | int, ...]) -> Kind:
 
 
 def follow_join(visit: Visit, rule: Join) -> list[Kind]:
+    """The result's kind for a `Join`."""
     kinds, rank = visit.kinds, len(visit.output_shapes[0])
     if any(isinstance(kind, Fragment) for kind in kinds):
-        if found := fragments.follow_join(visit, rule):
-            return found
+        if joined := fragments.follow_join(visit, rule):
+            return joined
     is_last = rule.axis == rank - 1 and (rule.stacks or {s[-1] for s in visit.shapes} == {1})
     if is_last and any(isinstance(kind, Index) for kind in kinds):
         return [Columns(tuple(kinds))]
@@ -86,28 +89,29 @@ def follow_join(visit: Visit, rule: Join) -> list[Kind]:
 
 
 def follow_strided(visit: Visit, rule: Strided) -> list[Kind]:
+    """The result's kind for a `Strided` view, read or written."""
     base, writes = visit.kinds[0], len(visit.kinds) == 2
     if isinstance(base, Filling):
         return fragments.follow_row_view(visit, rule, base)
     base = visit.as_value(base)
-    own: Labels = (None,) * len(visit.shapes[0])
+    of_base: Labels = (None,) * len(visit.shapes[0])
     viewed: Labels = (None,) * len(rule.view_shape)
     if isinstance(base, Rows):
-        found = None if base.order else layouts.strided(base.axis, base.blocks, visit.rows, rule)
-        if found is None:
+        layout = None if base.order else layouts.strided(base.axis, base.blocks, visit.rows, rule)
+        if layout is None:
             return fragments.follow_row_view(visit, rule, Filling(base, visit.step, visit.forms[0]))
         if not writes:
-            return [replace(base, axis=found[0], blocks=found[1])]
+            return [replace(base, axis=layout[0], blocks=layout[1])]
         value = visit.kinds[1]
-        if isinstance(value, Rows) and (value.blocks == found[1] or value.blank):
+        if isinstance(value, Rows) and (value.blocks == layout[1] or value.blank):
             visit.kinds[1] = replace(value, blocks=base.blocks)
-        own, viewed = _marked(own, base.axis), _marked(viewed, found[0])
+        of_base, viewed = _marked(of_base, base.axis), _marked(viewed, layout[0])
     elif isinstance(base, Fragment) and base.axis is not None:
         return visit.mixes("slices", base.origin)
     elif not writes:
         return [base]
     visit.kinds[0] = base
-    return follow_map(visit, Map((own, viewed), (own,), "sum", (0, 1), verb="regroups"))
+    return follow_map(visit, Map((of_base, viewed), (of_base,), "sum", (0, 1), verb="regroups"))
 
 
 def _marked(labels: Labels, axis: int) -> Labels:

@@ -43,24 +43,30 @@ def _facts(visit: Visit) -> list[Fact]:
 def _either(visit: Visit, facts: Sequence[Fact], shape: Shape, adds: bool = False) -> Fact:
     """A value that is one of `facts`, or their sum."""
     labels, (kinds, trails, forms) = tuple(range(len(shape))), map(list, zip(*facts, strict=True))
-    own = Visit(visit.step, visit.rows, kinds, trails, forms, [shape] * len(facts), [shape], False)
+    choosing = Visit(
+        visit.step, visit.rows, kinds, trails, forms, [shape] * len(facts), [shape], False
+    )
     if not adds and any(isinstance(kind, Rows) for kind in kinds):
-        own.shapes = [shape if isinstance(k, Rows) else (1,) * len(shape) for k in kinds]
-    [kind] = follow_map(own, Map((labels,) * len(facts), (labels,), added=tuple(range(len(facts)))))
-    return Fact(kind, Trail.of([*trails, Trail(frozenset(own.findings))]), forms[0])
+        choosing.shapes = [shape if isinstance(k, Rows) else (1,) * len(shape) for k in kinds]
+    [kind] = follow_map(
+        choosing, Map((labels,) * len(facts), (labels,), added=tuple(range(len(facts))))
+    )
+    return Fact(kind, Trail.of([*trails, Trail(frozenset(choosing.findings))]), forms[0])
 
 
 def follow_branches(visit: Visit, rule: Branches, run: Run) -> list[Fact]:
+    """The facts of a conditional's results, merged over its branches."""
     choice, *given = _facts(visit)
     if choice.kind not in (Shared(), Shared(zero=True)):
         cause = Cause.POOLS if isinstance(choice.kind, Pooled) else Cause.MIXES
         visit.note(cause, "branches on the batch as a whole, with {}")
     results = zip(*(run(body, given) for body in rule.bodies), strict=True)
-    found = map(_either, [visit] * len(visit.output_shapes), results, visit.output_shapes)
-    return [fact._replace(trail=Trail.of([fact.trail, choice.trail])) for fact in found]
+    merged = map(_either, [visit] * len(visit.output_shapes), results, visit.output_shapes)
+    return [fact._replace(trail=Trail.of([fact.trail, choice.trail])) for fact in merged]
 
 
 def follow_loop(visit: Visit, rule: Loop, run: Run) -> list[Fact]:
+    """The facts of a loop's results, from running its body until what it carries settles."""
     facts, first_sliced = _facts(visit), rule.constants + rule.carried
     constants, carried = facts[: rule.constants], facts[rule.constants : first_sliced]
     sliced = facts[first_sliced:]
@@ -84,7 +90,7 @@ def follow_loop(visit: Visit, rule: Loop, run: Run) -> list[Fact]:
 
 
 def _moved(fact: Fact, by: int) -> Fact:
-    """With an axis added before the others, or the first one removed."""
+    """The same fact with an axis added before the others, or the first one removed."""
     kind = fact.kind
     if isinstance(kind, Rows | Fragment) and kind.axis is not None:
         return fact._replace(kind=replace(kind, axis=kind.axis + by))
@@ -111,21 +117,27 @@ def _over_rows(
         return Fragment(None, (5,), visit.step, span, (), growth)
 
     earlier = [Fact(fragment(_EARLIER), Trail(), ("carried", at)) for at in range(len(carried))]
-    own = [each._replace(kind=fragment(_OWN, getattr(each.kind, "growth", 0))) for each in sliced]
-    found = []
-    for at, (kind, trail, form) in enumerate(run(rule.body, [*constants, *earlier, *own])):
-        if at >= rule.carried and isinstance(kind, Fragment) and kind.span == _OWN:
+    this_row = [
+        each._replace(kind=fragment(_OWN, getattr(each.kind, "growth", 0))) for each in sliced
+    ]
+    results = []
+    for position, (kind, trail, form) in enumerate(
+        run(rule.body, [*constants, *earlier, *this_row])
+    ):
+        if position >= rule.carried and isinstance(kind, Fragment) and kind.span == _OWN:
             kind = replace(first, growth=kind.growth, zero=False)
-        elif at < rule.carried and isinstance(kind, Fragment) and _accumulates(kind, at):
+        elif (
+            position < rule.carried and isinstance(kind, Fragment) and _accumulates(kind, position)
+        ):
             total = Fact(Pooled("sum", ((kind.growth + 1, visit.step),)), trail, form)
             kind, trail, _ = _either(
-                visit, [carried[at], total], visit.output_shapes[at], adds=True
+                visit, [carried[position], total], visit.output_shapes[position], adds=True
             )
         else:
             finding = visit.finding(Cause.MIXES, "recurs along the batch's rows, with {}")
             kind, trail = Mixed(), trail._replace(findings=frozenset([finding]))
-        found.append(Fact(kind, trail, form))
-    return found
+        results.append(Fact(kind, trail, form))
+    return results
 
 
 def _accumulates(result: Fragment, position: int) -> bool:
@@ -135,7 +147,7 @@ def _accumulates(result: Fragment, position: int) -> bool:
 
 
 def cotangent_of(kind: Kind, step: Step) -> Kind:
-    """The kind of a value's gradient, where each piece's loss counts for its share."""
+    """The kind of a value's gradient, where each microbatch's loss counts for its share."""
     match kind:
         case Rows():
             return replace(kind, growth=-kind.growth, zero=False)

@@ -1,4 +1,4 @@
-"""The rules that need a piece's trace: for literals, for new axes, and for opaque operations."""
+"""The rules that need a microbatch's trace: for literals, for new axes, and for opaque operations."""
 
 from dataclasses import replace
 from typing import Any
@@ -22,12 +22,13 @@ from piper.frontends.batch_axis.rules.visit import Visit
 from piper.frontends.batch_axis.steps import Arange, Labels, Map, Opaque, Reshape, Slice, Step
 
 
-def of_literal(visit: Visit, twins: PairedTraces, position: int) -> Kind:
-    ours: np.ndarray[Any, Any] = twins.whole.literals[visit.step.inputs[position]]
-    theirs = twins.literal(visit.step, position)
+def of_literal(visit: Visit, traces: PairedTraces, position: int) -> Kind:
+    """The kind of a constant input, by how it differs between the two traces."""
+    ours: np.ndarray[Any, Any] = traces.whole.literals[visit.step.inputs[position]]
+    theirs = traces.literal(visit.step, position)
     if is_same(ours, theirs):
         return Shared(zero=ours.size <= 2**16 and not ours.any())
-    growth = twins.growth(ours, theirs)
+    growth = traces.growth(ours, theirs)
     if growth is not None:
         return Shared(growth)
     axes = [at for at, (a, b) in enumerate(zip(ours.shape, theirs.shape, strict=False)) if a != b]
@@ -35,7 +36,7 @@ def of_literal(visit: Visit, twins: PairedTraces, position: int) -> Kind:
         return visit.uses_length()[0]
     axis, size = axes[0], ours.shape[axes[0]]
     along, first = np.moveaxis(ours, axis, -1), np.take(theirs, [0], axis)
-    if twins.scales(size, theirs.shape[axis]):
+    if traces.scales(size, theirs.shape[axis]):
         if (along == np.arange(size)).all():
             return indexing.positions(axis, size, visit.step)
         if (ours == first).all() and (theirs == first).all():
@@ -46,18 +47,18 @@ def of_literal(visit: Visit, twins: PairedTraces, position: int) -> Kind:
 class Numbers:
     """The values that are one number in all their elements, with that number in each trace."""
 
-    def __init__(self, twins: PairedTraces) -> None:
-        self._twins = twins
+    def __init__(self, traces: PairedTraces) -> None:
+        self._traces = traces
         self._known: dict[int, tuple[Any, Any]] = {}
 
     def of_inputs(self, step: Step) -> list[tuple[Any, Any] | None]:
-        found = []
+        numbers = []
         for position, value in enumerate(step.inputs):
-            literal = self._twins.whole.literals.get(value)
+            literal = self._traces.whole.literals.get(value)
             is_number = literal is not None and literal.ndim == 0
-            pair = (literal, self._twins.literal(step, position)) if is_number else None
-            found.append(pair or self._known.get(value))
-        return found
+            pair = (literal, self._traces.literal(step, position)) if is_number else None
+            numbers.append(pair or self._known.get(value))
+        return numbers
 
     def fold(self, step: Step) -> list[Kind] | None:
         """Works out a step on such numbers, so that `maximum(length, 1)` is still the length."""
@@ -67,7 +68,7 @@ class Numbers:
         if isinstance(rule, Map) and rule.on_integers:
             with np.errstate(all="ignore"):
                 ours, theirs = (
-                    np.asarray(rule.on_integers(*each)) for each in zip(*given, strict=True)
+                    np.asarray(rule.on_integers(*operands)) for operands in zip(*given, strict=True)
                 )
         elif isinstance(rule, Reshape) or (rule.added == (0,) and rule.reduces == "other"):
             if len(given) > 1 or given[0][0].dtype.kind not in "iub":
@@ -78,24 +79,24 @@ class Numbers:
         self._known[step.outputs[0]] = ours, theirs
         if is_same(ours, theirs):
             return [Shared(zero=not ours)]
-        growth = self._twins.growth(ours, theirs)
+        growth = self._traces.growth(ours, theirs)
         return None if growth is None else [Shared(growth)]
 
 
-def resized(visit: Visit, twins: PairedTraces, output: int, kind: Kind) -> Kind:
+def resized(visit: Visit, traces: PairedTraces, output: int, kind: Kind) -> Kind:
     """`kind`, corrected for the output's axes whose sizes depend on the batch's length."""
     step, shape = visit.step, visit.output_shapes[output]
     if not isinstance(kind, Shared | Rows | Pooled) or not shape:
         return kind
-    new, theirs = _new_axes(visit, output), twins.shape(step, output)
+    new, theirs = _new_axes(visit, output), traces.shape(step, output)
     if theirs is None:  # for a single row, a broadcast along the batch's axis is left out
-        is_left_out = twins.piece_rows == 1 and isinstance(step.rule, Map) and step.rule.added
+        is_left_out = traces.microbatch_rows == 1 and isinstance(step.rule, Map) and step.rule.added
         sizes = enumerate(shape)
         theirs = tuple(1 if is_left_out and at in new and n == visit.rows else n for at, n in sizes)
-    is_sure = step in twins.sure and twins.shape(step, output) is not None
+    is_sure = step in traces.sure and traces.shape(step, output) is not None
     sized = [at for at, size in enumerate(shape) if size != theirs[at] and (is_sure or at in new)]
     if isinstance(kind, Rows):
-        if is_sure and not twins.scales(shape[kind.axis], theirs[kind.axis]):
+        if is_sure and not traces.scales(shape[kind.axis], theirs[kind.axis]):
             return visit.mixes("slices" if isinstance(step.rule, Slice) else "regroups")[0]
         if others := set(sized) - {kind.axis}:
             if others <= set(new) and not kind.blank:
@@ -105,7 +106,7 @@ def resized(visit: Visit, twins: PairedTraces, output: int, kind: Kind) -> Kind:
     if not sized:
         return kind
     axis = sized[0]
-    if len(sized) > 1 or axis not in new or not twins.scales(shape[axis], theirs[axis]):
+    if len(sized) > 1 or axis not in new or not traces.scales(shape[axis], theirs[axis]):
         return visit.uses_positions()[0]
     return _spread(visit, kind, axis, shape[axis])
 
@@ -141,9 +142,9 @@ def _new_axes(visit: Visit, output: int) -> list[int]:
     return [axis for axis, label in labels if label is not None and label not in given]
 
 
-def blank_reshape(visit: Visit, twins: PairedTraces) -> list[Kind] | None:
-    """For a constant that has as many elements as the rows do, and so may be arranged like any."""
-    [kind], [shape], theirs = visit.kinds, visit.output_shapes, twins.shape(visit.step, 0)
+def blank_reshape(visit: Visit, traces: PairedTraces) -> list[Kind] | None:
+    """The result's kind for a reshaped constant with as many elements as the rows have, or else None."""
+    [kind], [shape], theirs = visit.kinds, visit.output_shapes, traces.shape(visit.step, 0)
     if not (isinstance(kind, Rows) and kind.blank and len(visit.shapes[0]) == 1 and theirs):
         return None
     sized = [at for at, size in enumerate(shape) if size != theirs[at]]
@@ -152,7 +153,7 @@ def blank_reshape(visit: Visit, twins: PairedTraces) -> list[Kind] | None:
     return [replace(kind, axis=sized[0], blocks=(shape[sized[0]] // visit.rows,))]
 
 
-def follow_opaque(visit: Visit, twins: PairedTraces, rule: Opaque) -> list[Kind]:
+def follow_opaque(visit: Visit, traces: PairedTraces, rule: Opaque) -> list[Kind]:
     """Takes the axis whose size follows the batch's for that of the rows."""
     hints, kinds = rule.operation, [visit.as_value(kind) for kind in visit.kinds]
     inputs: list[Labels] = []
@@ -160,13 +161,13 @@ def follow_opaque(visit: Visit, twins: PairedTraces, rule: Opaque) -> list[Kind]
         axis = kind.axis if isinstance(kind, Rows | Fragment | Index) else None
         inputs.append(tuple("rows" if at == axis else None for at in range(len(shape))))
     sizes = {
-        shape[own.index("rows")]
-        for own, shape in zip(inputs, visit.shapes, strict=True)
-        if "rows" in own
+        shape[axes.index("rows")]
+        for axes, shape in zip(inputs, visit.shapes, strict=True)
+        if "rows" in axes
     }
     outputs: list[Labels] = []
     for output, shape in enumerate(visit.output_shapes):
-        theirs = twins.shape(visit.step, output) or shape
+        theirs = traces.shape(visit.step, output) or shape
         sized = [at for at, size in enumerate(shape) if size != theirs[at]]
         if sizes and sized and (len(sized) > 1 or sizes != {shape[sized[0]]}):
             return visit.give_up(Cause.UNKNOWN, _UNSEEN)

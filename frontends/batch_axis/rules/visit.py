@@ -20,9 +20,11 @@ from piper.frontends.batch_axis.steps import Shape, Step
 
 @dataclass
 class Visit:
+    """One step with the facts of its inputs, and the findings that a rule notes on it."""
+
     step: Step
     rows: int
-    """Of the whole batch."""
+    """The size of the whole batch."""
     kinds: list[Kind]
     trails: list[Trail]
     forms: list[Hashable]
@@ -35,7 +37,7 @@ class Visit:
     def finding(
         self, cause: Cause, text: str, step: Step | None = None, layers: int = 0
     ) -> Finding:
-        """`text` has {} for the step's name and line."""
+        """Makes a finding. `text` has {} for the step's name and line."""
         step = step or self.step
         spoils = Trail.of(self.trails).uses
         return Finding(cause, step, text.format(step.name + step.at), spoils, layers)

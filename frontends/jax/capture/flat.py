@@ -11,6 +11,8 @@ from piper.frontends.util.slicing import ancestors
 
 @dataclass(frozen=True)
 class FlatLoss:
+    """A loss as one list of equations, with its results and the leaves that it changes."""
+
     equations: list[Equation]
     results: list[Var]
     changes: dict[str, Var]
@@ -34,8 +36,11 @@ def flatten(
     written: Sequence[str],
     check: Callable[[str, Atom, Sequence[Equation]], None],
 ) -> FlatLoss:
-    """The jaxpr's last results are the leaves in `written`, which a transform may only have handed
-    back. `check` sees each of the others."""
+    """Flattens a loss's jaxpr.
+
+    The jaxpr's last results are the leaves in `written`, which a transform may only have handed back.
+    `check` sees each of the others.
+    """
 
     def attempt(opened_by: Sequence[Var]) -> FlatLoss:
         forward = Forward(weights, opened_by)

@@ -27,6 +27,8 @@ from piper.ir.tags import Numbering, Tags
 
 @dataclass(eq=False)
 class Checkpoint:
+    """One call of `jax.checkpoint` that was opened, by which its equations are closed again."""
+
     policy: Any
 
 
@@ -35,6 +37,8 @@ def _refuse(traced: Any, problem: str, repair: str) -> NoReturn:
 
 
 class Forward(Inliner):
+    """Flattens a loss's jaxpr, and gives each equation the tags of the markers around it."""
+
     def __init__(self, weights: Mapping[str, Var], state: Iterable[Var] = ()) -> None:
         """Scans and checkpoints that take `state`, or what follows from it, are opened as well."""
         super().__init__()
@@ -163,8 +167,8 @@ class Forward(Inliner):
                 emit(equation)
         numbers: dict[str, dict[Any, int]] = defaultdict(dict)
         for equation in live:
-            own = equation.tags.items()
-            equation.tags = Tags({t: numbers[t].setdefault(v, len(numbers[t])) for t, v in own})
+            tags = equation.tags.items()
+            equation.tags = Tags({t: numbers[t].setdefault(v, len(numbers[t])) for t, v in tags})
         return live
 
     def variable(self, atom: Atom) -> Var:

@@ -33,18 +33,20 @@ def opens(marker: Any, origins: Sequence[Origin], inside: Container[str] = ()) -
     tag, wanted = marker.params["tag"], marker.params["wanted"]
     if wanted is None:
         return tag is not None
-    found = (origin in names for origin, names in zip(origins, wanted, strict=True))
-    return tag not in inside and (not wanted or any(found))
+    matching = (origin in names for origin, names in zip(origins, wanted, strict=True))
+    return tag not in inside and (not wanted or any(matching))
 
 
 def opened_within(traced: Any, origins: Sequence[Origin]) -> Iterator[Any]:
     """The markers that open a scope anywhere inside the equation, whose operands have `origins`."""
     for jaxpr in internals.inner_jaxprs(traced):
         # The operands that a branch or a loop's body does not take come first.
-        found = dict(zip(reversed(jaxpr.invars), reversed(origins), strict=False))
+        origin_of = dict(zip(reversed(jaxpr.invars), reversed(origins), strict=False))
         for inner in jaxpr.eqns:
-            own = [None if isinstance(a, internals.Literal) else found.get(a) for a in inner.invars]
-            if inner.primitive is internals.MARKER and opens(inner, own):
+            of_operands = [
+                None if isinstance(a, internals.Literal) else origin_of.get(a) for a in inner.invars
+            ]
+            if inner.primitive is internals.MARKER and opens(inner, of_operands):
                 yield inner
-            yield from opened_within(inner, own)
-            found.update(dict.fromkeys(inner.outvars, origin_of_results(own)))
+            yield from opened_within(inner, of_operands)
+            origin_of.update(dict.fromkeys(inner.outvars, origin_of_results(of_operands)))

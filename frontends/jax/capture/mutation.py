@@ -22,7 +22,7 @@ from piper.frontends.util.source_lines import model_line
 
 
 class Updates:
-    """What the loss gives to `update_state`. Make it under the same transforms as the loss."""
+    """Collects what the loss gives to `update_state`. Make it under the same transforms as the loss."""
 
     def __init__(self) -> None:
         self.trees: list[Any] = []
@@ -39,7 +39,7 @@ class Updates:
         self.trees.append(tree)
 
 
-def check_constant(name: str, old: Any, new: Any, at: str = "") -> None:
+def check_constant(name: str, old: Any, new: Any, where: str = "") -> None:
     """Refuses a `new` value for a leaf that is no weight. A `Var` is one that the loss computes."""
     if not isinstance(new, Var) and np.array_equal(_bits(old), _bits(new)):
         return
@@ -48,13 +48,13 @@ def check_constant(name: str, old: Any, new: Any, at: str = "") -> None:
     else:
         kind, repair = f"of type {type(old).__name__}", "Make it an array, as in jnp.asarray(0)."
     raise CaptureError(
-        f"The loss changes {name}{at}, which is {kind} and so a constant of the model.\n{repair}"
+        f"The loss changes {name}{where}, which is {kind} and so a constant of the model.\n{repair}"
     )
 
 
-def changed_and_trained(name: str, at: str) -> CaptureError:
+def changed_and_trained(name: str, where: str) -> CaptureError:
     return CaptureError(
-        f"{name} is to be trained, but the loss gives it a new value{at}.\n"
+        f"{name} is to be trained, but the loss gives it a new value{where}.\n"
         "If it is state, leave it out with trainable=. If a transform only hands it back, pass it "
         "in as a plain array, as from nnx.split, and do not return it."
     )

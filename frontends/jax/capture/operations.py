@@ -24,7 +24,10 @@ _ROLES: dict[str, Role] = {
 
 
 def record(tape: Tape, equations: Iterable[Equation], values: dict[Var, int]) -> None:
-    """`values` has the tape's number for each input, and gains those of the results."""
+    """Adds equations to a tape.
+
+    `values` has the tape's number for each input, and gains those of the results.
+    """
     for equation in equations:
         tape.add(_operation(tape, equation, values))
 
@@ -45,6 +48,7 @@ def _operation(tape: Tape, equation: Equation, values: dict[Var, int]) -> Operat
 
 
 def _routed(equation: Equation) -> Routed:
+    """The payload for a layer of experts, which traces one expert when Piper asks."""
     x64 = jnp.result_type(float) == jnp.float64
 
     def trace(tape: Tape, values: Sequence[int]) -> int:

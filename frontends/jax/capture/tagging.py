@@ -20,7 +20,9 @@ Scopes = Callable[[Any], Iterator[AbstractContextManager[None]]]
 
 @contextmanager
 def tagging(model: Any, tags: Mapping[str, Patterns], all_tags: bool) -> Iterator[None]:
-    """While the loss is traced on `model`, which is Piper's own copy, scopes leave markers.
+    """Turns tags into markers.
+
+    While the loss is traced on `model`, which is Piper's own copy, scopes leave markers.
 
     With `all_tags`, the loss must call a module of every tag.
     """
@@ -38,9 +40,9 @@ def tagging(model: Any, tags: Mapping[str, Patterns], all_tags: bool) -> Iterato
     with recording(scope), ExitStack() as stack:
         if modules := _nnx_modules(model):
             tagged = match_tags(tags, modules)
-            for path, own in tagged.items():
+            for path, module_tags in tagged.items():
                 kind: Any = type(modules[path])
-                object.__setattr__(modules[path], "__class__", _subclass(kind, tuple(own)))
+                object.__setattr__(modules[path], "__class__", _subclass(kind, tuple(module_tags)))
         elif modules := _equinox_modules(model):
             tagged = match_tags(tags, modules)
             for kind in dict.fromkeys(type(modules[p]) for p in tagged if callable(modules[p])):
@@ -61,19 +63,20 @@ def tagging(model: Any, tags: Mapping[str, Patterns], all_tags: bool) -> Iterato
 
 def _nnx_modules(model: Any) -> dict[str, Any]:
     module = library_class("flax.nnx", "Module")
-    found = sys.modules["flax.nnx"].iter_graph(model) if holds(model, module) else ()
-    return {".".join(map(str, path)): node for path, node in found if isinstance(node, module)}
+    nodes = sys.modules["flax.nnx"].iter_graph(model) if holds(model, module) else ()
+    return {".".join(map(str, path)): node for path, node in nodes if isinstance(node, module)}
 
 
 def _equinox_modules(model: Any) -> dict[str, Any]:
+    """The Equinox modules in `model`, by their dotted paths."""
     module, modules = library_class("equinox", "Module"), {}
 
     def visit(node: Any, prefix: tuple[Any, ...]) -> None:
         if isinstance(node, module):
             modules[dotted(prefix)] = node
 
-        def is_child(each: Any) -> bool:
-            return each is not node and isinstance(each, module)
+        def is_child(candidate: Any) -> bool:
+            return candidate is not node and isinstance(candidate, module)
 
         for path, child in jax.tree.leaves_with_path(node, is_child):
             if is_child(child):
@@ -86,7 +89,7 @@ def _equinox_modules(model: Any) -> dict[str, Any]:
 def _equinox_scopes(
     modules: Mapping[str, Any], tagged: Mapping[str, Sequence[str]], scope: Callable[..., Any]
 ) -> Scopes:
-    """For the `modules` of one class. One that the loss has rebuilt is known by its leaves."""
+    """The scopes for the `modules` of one class. One that the loss has rebuilt is known by its leaves."""
     paths = {id(module): path for path, module in modules.items()}
     tags = dict.fromkeys(tag for path in modules for tag in tagged.get(path, ()))
 
@@ -96,11 +99,11 @@ def _equinox_scopes(
             return
         leaves = _traced_leaves(module)
         for tag in tags:
-            own = [path for path in modules if tag in tagged.get(path, ())]
+            with_tag = [path for path in modules if tag in tagged.get(path, ())]
             if leaves:
-                wanted = tuple(frozenset(f"{path}.{name}" for path in own) for name in leaves)
+                wanted = tuple(frozenset(f"{path}.{name}" for path in with_tag) for name in leaves)
                 yield scope(tag, *leaves.values(), wanted=wanted)
-            elif not all(_traced_leaves(modules[path]) for path in own):
+            elif not all(_traced_leaves(modules[path]) for path in with_tag):
                 yield scope(tag, wanted=())
 
     return scopes
@@ -113,7 +116,10 @@ def _traced_leaves(module: Any) -> dict[str, Any]:
 
 @contextmanager
 def _intercepted(kind: Any, scopes: Scopes) -> Iterator[None]:
-    """A subclass would change the treedef, which `eqx.combine` compares with the user's own."""
+    """Enters `scopes` around each call of a module of this class, by patching the class.
+
+    A subclass would change the treedef, which `eqx.combine` compares with the user's own.
+    """
     original, before = kind.__call__, vars(kind).get("__call__")
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -134,7 +140,10 @@ def _intercepted(kind: Any, scopes: Scopes) -> Iterator[None]:
 
 @functools.cache
 def _subclass(kind: Any, tags: Sequence[str]) -> Any:
-    """NNX's transforms rebuild a module from its leaves, and its class is what survives that."""
+    """A subclass of an NNX module whose calls carry `tags`.
+
+    NNX's transforms rebuild a module from its leaves, and its class is what survives that.
+    """
 
     def call(self: Any, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as scopes:
@@ -148,7 +157,7 @@ def _subclass(kind: Any, tags: Sequence[str]) -> Any:
 
 @contextmanager
 def _linen_tagging(tags: Mapping[str, Patterns], all_tags: bool) -> Iterator[None]:
-    """A linen module has no path until it is called."""
+    """Tags linen modules as they are called, since they have no path before."""
     paths: dict[str, None] = {}
     entered: list[str] = []
 
@@ -159,7 +168,7 @@ def _linen_tagging(tags: Mapping[str, Patterns], all_tags: bool) -> Iterator[Non
                 paths[path] = None
                 for tag, patterns in tags.items():
                     wanted = any(
-                        matches(each, path) for each in as_list(patterns, f"tags[{tag!r}]")
+                        matches(pattern, path) for pattern in as_list(patterns, f"tags[{tag!r}]")
                     )
                     if wanted and tag not in entered:
                         entered.append(tag)

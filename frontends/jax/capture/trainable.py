@@ -19,6 +19,7 @@ _FORMS = (
 
 
 def trained_names(leaves: Leaves, choice: Any) -> list[str]:
+    """The leaves that train, given `trainable=` in any of its forms."""
     arrays = leaves.arrays()
     floats = [n for n in arrays if jnp.issubdtype(jnp.result_type(arrays[n]), jnp.inexact)]
     usual = set(floats) - _under(leaves.untrained(), floats)
@@ -66,7 +67,10 @@ def _filtered(leaves: Leaves, choice: Any) -> set[str]:
 
 
 def _by_function(leaves: Leaves, function: Callable[[Any], Any], usual: dict[str, Any]) -> set[str]:
-    """A function of one leaf shows itself by failing on the model, or by giving one answer."""
+    """The leaves that a function chooses.
+
+    One of a leaf shows itself by failing on the model, or by one answer.
+    """
     failure = None
     try:
         mask = function(leaves.model)

@@ -27,8 +27,9 @@ _REPAIRS = {
 
 
 def explain(error: Exception) -> CaptureError:
+    """The error for a loss that JAX fails to trace, with the user's line and a repair."""
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-    at = model_line(((frame.f_code.co_filename, line) for frame, line in frames), LIBRARIES)
+    source = model_line(((frame.f_code.co_filename, line) for frame, line in frames), LIBRARIES)
     message = str(error).strip().split("\n")[0]
     repairs = (repair for kind, repair in _REPAIRS.items() if isinstance(error, kind))
     repair = next(repairs, "Check that jax.jit(loss)(model, batch) runs.")
@@ -39,6 +40,6 @@ def explain(error: Exception) -> CaptureError:
             "start the script with XLA_PYTHON_CLIENT_PREALLOCATE=false, and not JAX_PLATFORMS=cpu."
         )
     return CaptureError(
-        f"The model does not trace{f' at {at}' if at else ''}: {type(error).__name__}: {message}\n"
+        f"The model does not trace{f' at {source}' if source else ''}: {type(error).__name__}: {message}\n"
         + repair
     )

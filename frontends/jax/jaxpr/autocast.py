@@ -26,6 +26,7 @@ def narrowed(function: Any, dtype: str | None) -> Any:
 
 
 def _equations(equation: Any, dtype: str) -> list[Any]:
+    """The equations that stand for one, with its float32 products in `dtype`."""
     name, params = equation.primitive.name, equation.params
     if equation.primitive is internals.EXPERTS:
         return [internals.with_params(equation, params | {"narrow": dtype})]

@@ -26,11 +26,12 @@ def is_key(like: Any) -> bool:
 
 
 def plain(value: Any) -> Any:
-    """Random keys leave a kernel as their bits."""
+    """`value`, or its bits if it is a random key, as which it leaves a kernel."""
     return jax.random.key_data(value) if is_key(jax.typeof(value)) else value
 
 
 def typed(value: Any, like: Any) -> Any:
+    """The reverse of `plain`, for a value that should be `like` a key."""
     bits = is_key(like) and not is_key(jax.typeof(value))
     return internals.wrap_key(value, like.dtype) if bits else value
 
@@ -54,11 +55,15 @@ def array_of(like: Any) -> Array:
 
 @dataclass(eq=False)
 class Var:
+    """A variable of a flat list of equations. `aval` has its shape and type."""
+
     aval: Any
 
 
 @dataclass(eq=False)
 class Const:
+    """A constant operand: a literal, or an array that the function closes over."""
+
     aval: Any
     value: Any
 
@@ -72,6 +77,8 @@ Atom = Var | Const
 
 @dataclass(eq=False)
 class Equation:
+    """One application of a primitive, with its tags."""
+
     traced: Any
     """The jaxpr's own equation, for its primitive and parameters."""
     inputs: list[Atom]
@@ -124,18 +131,18 @@ class Inliner:
     def jaxpr(self, jaxpr: Any, arguments: Sequence[Atom]) -> list[Atom]:
         consts = jaxpr.consts if isinstance(jaxpr, internals.ClosedJaxpr) else ()
         jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
-        found: dict[Any, Atom] = dict(zip(jaxpr.invars, arguments, strict=True))
+        atoms: dict[Any, Atom] = dict(zip(jaxpr.invars, arguments, strict=True))
         for var, value in zip(jaxpr.constvars, consts, strict=True):
-            found[var] = self._constants.setdefault(id(value), Const(var.aval, value))
+            atoms[var] = self._constants.setdefault(id(value), Const(var.aval, value))
 
         def read(atom: Any) -> Atom:
             return (
-                Const(atom.aval, atom.val) if isinstance(atom, internals.Literal) else found[atom]
+                Const(atom.aval, atom.val) if isinstance(atom, internals.Literal) else atoms[atom]
             )
 
         for traced in jaxpr.eqns:
             results = self.equation(traced, [read(atom) for atom in traced.invars])
-            found.update(zip(traced.outvars, results, strict=True))
+            atoms.update(zip(traced.outvars, results, strict=True))
         return [read(atom) for atom in jaxpr.outvars]
 
     def equation(self, traced: Any, operands: list[Atom]) -> Sequence[Atom]:
@@ -172,13 +179,17 @@ def evaluate(equations: Iterable[Equation], values: dict[Var, Any]) -> None:
 def fingerprint(
     equations: Sequence[Equation], inputs: Sequence[Atom], outputs: Sequence[Atom]
 ) -> str:
-    """Equal for lists that compute the same. They must not be differentiated again: rules for that
-    are Python functions, which are left out."""
+    """A digest that is equal for lists that compute the same.
+
+    They must not be differentiated again: the rules for that are Python functions, which are left out.
+    """
     numbers: dict[Var, int] = {}
 
     def name(atom: Atom) -> str:
-        own = atom.digest if isinstance(atom, Const) else numbers.setdefault(atom, len(numbers))
-        return f"{own}:{atom.aval.dtype}{atom.aval.shape}"
+        identity = (
+            atom.digest if isinstance(atom, Const) else numbers.setdefault(atom, len(numbers))
+        )
+        return f"{identity}:{atom.aval.dtype}{atom.aval.shape}"
 
     def parameter(value: Any) -> str:
         if isinstance(value, internals.Jaxpr | internals.ClosedJaxpr):

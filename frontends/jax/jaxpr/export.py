@@ -72,7 +72,10 @@ class ExportedFunction:
 
 @dataclass(frozen=True)
 class UpdateStep:
-    """`function` takes (weights, their gradients, changed state, other state, the totals so far)."""
+    """One exported function of an optimizer's update.
+
+    It takes (weights, their gradients, changed state, other state, the totals so far).
+    """
 
     function: ExportedFunction
     names: tuple[str, ...]

@@ -16,18 +16,19 @@ def forwarded(traced: Any) -> Positions:
     if name in (*internals.CALLS, *internals.CHECKPOINTS):
         return _through(internals.body(traced))
     if name == "scan":
-        scan, found = internals.scan(traced), _through(internals.body(traced))
+        scan, of_body = internals.scan(traced), _through(internals.body(traced))
         sliced = range(scan.constants + scan.carried, len(traced.invars))
-        stacked = [at if at in sliced else None for at in found[scan.carried :]]
-        return _kept(found[: scan.carried], scan.constants) + stacked
+        stacked = [at if at in sliced else None for at in of_body[scan.carried :]]
+        return _kept(of_body[: scan.carried], scan.constants) + stacked
     if name == "while":
         body, constants = internals.while_body(traced)
-        found = [None if at is None else at + constants for at in _through(body)]
-        return _kept(found, len(traced.invars) - len(found))
+        of_body = [None if at is None else at + constants for at in _through(body)]
+        return _kept(of_body, len(traced.invars) - len(of_body))
     if name == "cond":  # its first operand picks the branch
         results = zip(*map(_through, internals.inner_jaxprs(traced)), strict=True)
         return [
-            at + 1 if at is not None and set(others) <= {at} else None for at, *others in results
+            operand + 1 if operand is not None and set(others) <= {operand} else None
+            for operand, *others in results
         ]
     return [None] * len(traced.outvars)
 
@@ -39,13 +40,13 @@ def _kept(carried: Positions, first: int) -> Positions:
 
 def _through(function: Any) -> Positions:
     jaxpr = getattr(function, "jaxpr", function)
-    found: dict[Any, int | None] = {var: at for at, var in enumerate(jaxpr.invars)}
+    positions: dict[Any, int | None] = {var: at for at, var in enumerate(jaxpr.invars)}
 
     def position(atom: Any) -> int | None:
-        return None if isinstance(atom, internals.Literal) else found.get(atom)
+        return None if isinstance(atom, internals.Literal) else positions.get(atom)
 
     for traced in jaxpr.eqns:
-        for var, at in zip(traced.outvars, forwarded(traced), strict=True):
-            if at is not None:
-                found[var] = position(traced.invars[at])
+        for var, operand in zip(traced.outvars, forwarded(traced), strict=True):
+            if operand is not None:
+                positions[var] = position(traced.invars[operand])
     return list(map(position, jaxpr.outvars))

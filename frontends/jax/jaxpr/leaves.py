@@ -27,7 +27,7 @@ def library_class(module: str, name: str) -> Any:
 
 def holds(tree: Any, kind: Any) -> bool:
     return any(
-        isinstance(each, kind) for each in jax.tree.leaves(tree, lambda n: isinstance(n, kind))
+        isinstance(node, kind) for node in jax.tree.leaves(tree, lambda n: isinstance(n, kind))
     )
 
 
@@ -82,10 +82,10 @@ class Leaves:
         return {name: now[name] for name in self.names if name in now}
 
     def arrays(self) -> dict[str, Any]:
-        found = self.present()
-        if missing := [name for name in self.names if name not in found]:
+        present = self.present()
+        if missing := [name for name in self.names if name not in present]:
             raise CaptureError(f"The model has lost {missing[0]} since capture.\nCapture again.")
-        return found
+        return present
 
     def given(self, tree: Any) -> dict[str, Any]:
         """The leaves of `tree`, which is like the model or some of it, without the model's constants."""
@@ -98,7 +98,7 @@ class Leaves:
         return {n: leaf for n, leaf in self.named(tree).items() if not is_constant(n, leaf)}
 
     def as_it_is_now(self) -> "Leaves":
-        """With the same weights, and the model's present structure and constants."""
+        """New `Leaves` with the same weights, and the model's present structure and constants."""
         now = type(self)(self._in_captured_mode())
         now.model = self.model
         now.keep_weights(self.names)
@@ -127,8 +127,8 @@ class Leaves:
         model, state = self.model, library_class("equinox.nn", "State")
         if _is_linen(model):
             return [str(collection) for collection in model if collection != "params"]
-        found = jax.tree.leaves_with_path(model, lambda node: isinstance(node, state))
-        return [dotted(path) for path, node in found if isinstance(node, state)]
+        nodes = jax.tree.leaves_with_path(model, lambda node: isinstance(node, state))
+        return [dotted(path) for path, node in nodes if isinstance(node, state)]
 
     def build(self, arrays: Mapping[str, Any]) -> Any:
         """The model, around other weights."""
@@ -148,21 +148,21 @@ class Leaves:
         return self.build(arrays)
 
     def in_evaluation(self, model: Any) -> Any:
-        """`model` is Piper's own copy."""
+        """`model`, which is Piper's own copy, in its mode for evaluation."""
         if holds(model, library_class("equinox", "Module")):
             return sys.modules["equinox"].nn.inference_mode(model)
         return model
 
     def changes(self, model: Any, updates: Iterable[Any]) -> dict[str, Any]:
         """The values that the loss left in `model`, or gave to `update_state`, by name."""
-        found = {name: leaf for tree in updates for name, leaf in self.named(tree).items()}
-        for name in found:
+        updated = {name: leaf for tree in updates for name, leaf in self.named(tree).items()}
+        for name in updated:
             if name not in self.paths:
                 raise CaptureError(
                     f"update_state was given {name or 'a bare array'}, which is no leaf of the model."
                     f"\nUse the model's own paths from its root, such as {self.names[-1]}."
                 )
-        return {name: found[name] for name in self._all if name in found}
+        return {name: updated[name] for name in self._all if name in updated}
 
 
 class NnxLeaves(Leaves):
@@ -244,8 +244,10 @@ class NnxLeaves(Leaves):
         leaves, structure = jax.tree.flatten(self._streams)
         for position, leaf in enumerate(leaves):
             if is_key(leaf):
-                own = jax.random.fold_in(key, position)
-                leaves[position] = jax.random.split(own, leaf.shape) if leaf.shape else own
+                stream_key = jax.random.fold_in(key, position)
+                leaves[position] = (
+                    jax.random.split(stream_key, leaf.shape) if leaf.shape else stream_key
+                )
         return self.build(arrays, jax.tree.unflatten(structure, leaves))
 
     def changes(self, model: Any, updates: Iterable[Any]) -> dict[str, Any]:
@@ -254,7 +256,10 @@ class NnxLeaves(Leaves):
 
 
 def _concrete(leaf: Any) -> Any:
-    """`nnx.eval_shape` leaves only the shapes of a model's streams, whose values Piper sets anyway."""
+    """A stream's state with values.
+
+    `nnx.eval_shape` leaves only shapes, and Piper sets the values anyway.
+    """
     if not isinstance(leaf, jax.ShapeDtypeStruct):
         return leaf
     if is_key(leaf):
@@ -263,6 +268,7 @@ def _concrete(leaf: Any) -> Any:
 
 
 def leaves_of(model: Any) -> Leaves:
+    """The `Leaves` that suit the model's library."""
     if isinstance(model, library_class("flax.linen", "Module")):
         raise CaptureError(
             "A linen module holds no weights.\n"

@@ -28,6 +28,8 @@ def _row_of(equation: Equation) -> int | None:
 
 
 class Stacks:
+    """Finds the leaves that are used only one row at a time, and rewrites those uses."""
+
     def __init__(self, equations: Sequence[Equation], results: Sequence[Atom]) -> None:
         self.equations, self._results = list(equations), set(results)
         self._users: dict[Atom, list[Equation]] = defaultdict(list)
@@ -37,15 +39,15 @@ class Stacks:
 
     def _takers(self, stack: Var) -> list[tuple[Equation, list[Equation]]] | None:
         """Each use of `stack`, with the casts on the way; None unless all of them take one row."""
-        found: list[tuple[Equation, list[Equation]]] = []
+        takers: list[tuple[Equation, list[Equation]]] = []
         for user in self._users[stack]:
             if user.inputs[0] is stack and _row_of(user) is not None:
-                found.append((user, []))
+                takers.append((user, []))
             elif user.name == "convert_element_type" and (inner := self._takers(user.outputs[0])):
-                found += [(taker, [user, *casts]) for taker, casts in inner]
+                takers += [(taker, [user, *casts]) for taker, casts in inner]
             else:
                 return None
-        return None if stack in self._results else found
+        return None if stack in self._results else takers
 
     def is_stack(self, leaf: Var) -> bool:
         takers = self._takers(leaf) or []

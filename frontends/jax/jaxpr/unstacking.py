@@ -28,7 +28,7 @@ _COMBINERS = {
 
 
 class Unsupported(Exception):
-    """Its arguments are the primitive's name, and the equation that says where it was asked for."""
+    """Raised for a primitive that mixes a stack's rows, with its name and its equation."""
 
 
 @dataclass(eq=False)
@@ -45,6 +45,8 @@ class Unstacked:
 
 
 class RowwiseInliner(Inliner):
+    """An inliner that applies each equation on an `Unstacked` array to each of its rows."""
+
     def equation(self, traced: Any, operands: list[Any]) -> Sequence[Any]:
         stack = next((each for each in operands if isinstance(each, Unstacked)), None)
         if stack is None or traced.primitive.name in self._opened:

@@ -67,9 +67,9 @@ def _evaluate_checkpointed(equations: Sequence[Equation], values: dict[Var, Any]
         def inside(
             *arrays: Any, run: Any = run, inputs: Any = inputs, outputs: Any = outputs
         ) -> Any:
-            own = dict(zip(inputs, arrays, strict=True))
-            evaluate(run, own)
-            return [own[var] for var in outputs]
+            inner_values = dict(zip(inputs, arrays, strict=True))
+            evaluate(run, inner_values)
+            return [inner_values[var] for var in outputs]
 
         results = jax.checkpoint(inside, policy=checkpoint.policy)(*(values[v] for v in inputs))
         values.update(zip(outputs, results, strict=True))
@@ -156,7 +156,7 @@ class JaxCode:
         return ExportedCode(self.key, self.footprint, kernels)
 
     def load(self, device: torch.device) -> "JaxKernels":
-        """For the few operations that run in the driver."""
+        """Kernels for the few operations that run in the driver."""
         return _HostKernels(self.exported.kernels)
 
     load_compiled = load
@@ -180,7 +180,7 @@ class ExportedCode:
 
 
 class JaxKernels:
-    """XLA compiles each kernel at its first call."""
+    """A region's `Kernels` on a worker. XLA compiles each at its first call."""
 
     def __init__(self, kernels: dict[str, ExportedKernel]) -> None:
         self._kernels = kernels
@@ -211,6 +211,8 @@ class JaxKernels:
 
 
 class _HostKernels(JaxKernels):
+    """Kernels that run in the driver, with 64-bit types on as in a worker."""
+
     def forward(self, inputs: Arrays, weights: Arrays, seed: int) -> tuple[Arrays, Any]:
         with jax.enable_x64(True):  # as in a worker
             return super().forward(inputs, weights, seed)

@@ -35,9 +35,9 @@ _UNFUSED = ("cond", "cumsum", "scan", "scatter", "scatter-add", "sort", "top_k",
 
 @dataclass(frozen=True)
 class ExportedKernel:
-    """The function takes (given, accumulators) and returns (new arrays, accumulators).
+    """One pass as StableHLO. It takes (given, accumulators) and returns (new arrays, accumulators).
 
-    `results` and `kept` pick from given + new arrays: what passes through XLA unchanged is copied.
+    `results` and `kept` pick from given + new arrays, as what passes through XLA unchanged is copied.
     """
 
     function: ExportedFunction
@@ -47,7 +47,7 @@ class ExportedKernel:
     kept: tuple[int, ...]
 
     def jitted(self) -> Any:
-        """Accumulators are donated, so sums are in place."""
+        """The function under `jax.jit`, with its accumulators donated so that sums are in place."""
         donated = tuple(range(self.given, self.given + self.accumulators))
         return jax.jit(self.function.call, donate_argnums=donated)
 
@@ -163,6 +163,7 @@ def _bytes(atoms: Iterable[Atom]) -> int:
 
 
 def count_ops(equations: Iterable[Equation]) -> OpCounts:
+    """The FLOPs, bytes and operations of these equations, once XLA has fused them."""
     total = OpCounts()
     for equation in equations:
         if equation.name not in _FREE:
@@ -203,6 +204,7 @@ def _kind(equation: Equation) -> Kind:
 
 
 def _operator(equation: Equation, reads: tuple[int, ...], writes: tuple[int, ...]) -> Operator:
+    """An equation as an operator of an op list."""
     kind, moved = _kind(equation), _bytes({*equation.variables, *equation.outputs})
     if equation.name == "gather":  # it reads only what it returns
         kind, moved = "other", 2 * _bytes(equation.outputs)
@@ -216,7 +218,7 @@ def _operator(equation: Equation, reads: tuple[int, ...], writes: tuple[int, ...
     if equation.name == "dot_general":
         (contracted, _), (batch, _) = equation.params["dimension_numbers"]
         matrices, depth = (
-            math.prod(arrays[0].shape[a] for a in own) for own in (batch, contracted)
+            math.prod(arrays[0].shape[a] for a in axes) for axes in (batch, contracted)
         )
         rows, columns = (array.size // max(1, matrices * depth) for array in arrays)
         shape = matrices, rows, columns

@@ -37,7 +37,7 @@ def size(atom: Atom) -> int:
 
 
 def reduction_of(equation: Equation) -> ShardReduction | None:
-    """If the equation reduces all of an array to one number."""
+    """How the shards' results combine, if the equation reduces all of an array to one number."""
     dtype = equation.outputs[0].aval.dtype
     bitwise = equation.name in ("reduce_or", "reduce_and") and dtype.kind != "b"
     if size(equation.outputs[0]) > 1 or bitwise or jnp.issubdtype(dtype, jnp.complexfloating):
@@ -62,7 +62,10 @@ def keeps_elements(equation: Equation, cut: Atom) -> bool:
 def evaluate_piece(
     equation: Equation, values: dict[Var, Any], cut: Container[Atom], piece: FlatShard
 ) -> None:
-    """`values` has only the piece of each atom in `cut`, and gains only the result's."""
+    """Runs an elementwise equation on one flat shard.
+
+    `values` has only that shard of each atom in `cut`.
+    """
     [output] = equation.outputs
 
     def operand(atom: Atom) -> Any:

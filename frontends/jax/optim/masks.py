@@ -17,7 +17,7 @@ REPAIR = (
 
 
 def warn_of_unused_labels(transformation: Any, variables: Any) -> None:
-    """`variables` are what the optimizer sees. A function that goes by `path[0]` matches nothing."""
+    """Warns of a mask or labels that go by `path[0]`, and so match none of linen's `variables`."""
     for function in _labelling_functions(transformation):
         try:
             given, meant = (
@@ -36,10 +36,10 @@ def warn_of_unused_labels(transformation: Any, variables: Any) -> None:
 
 def _labelling_functions(transformation: Any) -> Iterator[Callable[[Any], Any]]:
     """Those that `optax.masked` and `optax.partition` were given, however deep in a chain."""
-    found: dict[int, Callable[[Any], Any]] = {}
+    functions: dict[int, Callable[[Any], Any]] = {}
     for node in objects_within(transformation):
         if type(node) is FunctionType and str(node.__module__).startswith("optax."):
             for name, cell in zip(node.__code__.co_freevars, node.__closure__ or (), strict=True):
                 if name in ("mask", "param_labels") and callable(cell.cell_contents):
-                    found[id(cell.cell_contents)] = cell.cell_contents
-    yield from found.values()
+                    functions[id(cell.cell_contents)] = cell.cell_contents
+    yield from functions.values()

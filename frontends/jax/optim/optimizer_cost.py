@@ -8,11 +8,16 @@ from piper.ir.regions import OptimizerCost
 
 
 def optimizer_costs(optimizer: Optimizer) -> dict[str, OptimizerCost]:
-    """The state holds copies of the model's structure, so a leaf's path ends in its weight's."""
+    """What the optimizer keeps and moves for each weight.
+
+    Its state holds copies of the model's structure, so a leaf's path ends in its weight's.
+    """
     leaves, trained = optimizer.leaves, optimizer.trained
     named = jax.tree.leaves_with_path(leaves.only({name: name for name in trained}))
     owners = {tuple(path): name for path, name in named}
-    state = jax.eval_shape(lambda own: optimizer.transformation.init(leaves.only(own)), trained)
+    state = jax.eval_shape(
+        lambda state_bytes: optimizer.transformation.init(leaves.only(state_bytes)), trained
+    )
     held: dict[str | None, int] = dict.fromkeys([None, *trained], 0)
     for path, leaf in jax.tree.leaves_with_path(state):
         ends = (tuple(path[start:]) for start in range(len(path) + 1))
@@ -20,10 +25,10 @@ def optimizer_costs(optimizer: Optimizer) -> dict[str, OptimizerCost]:
 
     sizes = {name: array_of(like).nbytes for name, like in trained.items()}
     total = max(1, sum(sizes.values()))
-    found: dict[str, OptimizerCost] = {}
+    costs: dict[str, OptimizerCost] = {}
     for name, rows in optimizer.rows.items():
         nbytes = sizes[name] // len(rows)
-        own = held[name] // len(rows) + held[None] * nbytes // total
+        state_bytes = held[name] // len(rows) + held[None] * nbytes // total
         # XLA fuses the update into one sweep, and writes over the old weights and state.
-        found |= dict.fromkeys(rows, OptimizerCost(own, moved=3 * nbytes + 2 * own))
-    return found
+        costs |= dict.fromkeys(rows, OptimizerCost(state_bytes, moved=3 * nbytes + 2 * state_bytes))
+    return costs

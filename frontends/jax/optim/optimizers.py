@@ -21,6 +21,7 @@ from piper.ir.regions import ParamPartition
 
 
 def check_optimizer(optimizer: Any) -> None:
+    """Refuses an optimizer that is no optax transformation."""
     if not all(callable(getattr(optimizer, method, None)) for method in ("init", "update")):
         kind = type(optimizer).__name__
         repair = (
@@ -32,6 +33,8 @@ def check_optimizer(optimizer: Any) -> None:
 
 
 class Optimizer:
+    """An optax transformation, traced once on the shapes of the trained leaves."""
+
     def __init__(
         self, transformation: Any, leaves: Leaves, trained: Mapping[str, Any], stacks: Sequence[str]
     ) -> None:
@@ -43,7 +46,7 @@ class Optimizer:
             else [name]
             for name, like in trained.items()
         }
-        self._sharing: tuple[Mapping[str, int], OptimizerPartition] | None = None
+        self._partition: tuple[Mapping[str, int], OptimizerPartition] | None = None
         is_linen = isinstance(leaves.model, Mapping) and "params" in leaves.model
         try:
             state = jax.eval_shape(
@@ -83,28 +86,29 @@ class Optimizer:
         leaves = jax.tree.leaves(self.transformation.init(self.leaves.only(arrays)))
         return dict(zip(self.arrays, leaves, strict=True))
 
-    def sharing(self, ways: Mapping[str, int]) -> OptimizerPartition:
-        if self._sharing is None or self._sharing[0] != ways:
-            self._sharing = ways, OptimizerPartition(self.jaxpr, list(self.rows.values()), ways)
-        return self._sharing[1]
+    def partition(self, ways: Mapping[str, int]) -> OptimizerPartition:
+        """The optimizer's equations, divided for weights that have so many shards each."""
+        if self._partition is None or self._partition[0] != ways:
+            self._partition = ways, OptimizerPartition(self.jaxpr, list(self.rows.values()), ways)
+        return self._partition[1]
 
     def held(self, holding: LocalParams) -> list[tuple[ShardMetadata, str | None]]:
         """A worker's state, each array with the weight that it belongs to."""
         wholes = [ShardMetadata(*each) for each in self.arrays.items()]
         if holding.division == ParamPartition():
-            return [(portion, None) for portion in wholes]
-        return LocalUpdate(self.sharing(holding.division.ways), holding).portions(wholes)
+            return [(shard, None) for shard in wholes]
+        return LocalUpdate(self.partition(holding.division.ways), holding).shards(wholes)
 
     def update(self, holding: LocalParams) -> ExportedUpdate:
         state = tuple(self.held(holding))
         if holding.division == ParamPartition():
             return ExportedUpdate(state, (), (self._on_all(),))
         return ExportedUpdate(
-            state, *LocalUpdate(self.sharing(holding.division.ways), holding).steps()
+            state, *LocalUpdate(self.partition(holding.division.ways), holding).steps()
         )
 
     def _on_all(self) -> UpdateStep:
-        """For a worker that holds every weight, and so can run any optimizer as it is."""
+        """The update of a worker that holds every weight, and so can run any optimizer as it is."""
         names = [row for rows in self.rows.values() for row in rows]
 
         def function(*given: Any) -> list[Any]:
@@ -123,8 +127,8 @@ class Optimizer:
                 lambda leaf, rows=rows: _part(leaf, len(rows)), self.trained[name]
             )
         ]
-        shipped = ExportedFunction(function, [*likes, *likes, *self.state])
-        return UpdateStep(shipped, tuple(names), tuple(range(len(self.state))), ())
+        exported = ExportedFunction(function, [*likes, *likes, *self.state])
+        return UpdateStep(exported, tuple(names), tuple(range(len(self.state))), ())
 
 
 def _join(rows: Sequence[Any]) -> Any:

@@ -29,12 +29,16 @@ from piper.frontends.util.slicing import ancestors
 
 
 class WeightChange(NamedTuple):
+    """The variables of one weight in the optimizer's equations."""
+
     before: Var
     gradient: Var
     after: Atom
 
 
 class StateChange(NamedTuple):
+    """The variables of one array of state in the optimizer's equations."""
+
     place: tuple[int, int | None]
     """A leaf of the whole state, and a row of it."""
     before: Var
@@ -42,7 +46,10 @@ class StateChange(NamedTuple):
 
 
 class Statistic(NamedTuple):
-    """Each holder of a piece of `atom` fills one slot, and all stages reduce the slots to `total`."""
+    """A scalar that all stages need.
+
+    Each holder of a shard of `atom` fills one slot, and all reduce them to `total`.
+    """
 
     atom: Atom
     reduction: ShardReduction
@@ -52,12 +59,16 @@ class Statistic(NamedTuple):
 
 @dataclass(frozen=True)
 class _Standing:
+    """The weight that a value belongs to, if any, and the round in which it is known."""
+
     owner: str | None = None
     round: int = 0
     """How many rounds of statistics come before it."""
 
 
 class _Opener(RowwiseInliner):
+    """An inliner that also opens conditionals and inner products, to keep the weights apart."""
+
     def equation(self, traced: Any, operands: list[Any]) -> Sequence[Any]:
         if _is_inner_product(traced) and not any(isinstance(each, Unstacked) for each in operands):
             dtype = traced.outvars[0].aval.dtype
@@ -84,10 +95,14 @@ def _choose(which: Any, *cases: Any) -> Any:
 
 def _refuse(traced: Any, problem: str, shards: bool = False) -> NoReturn:
     frames = internals.frames(traced) if traced else []
-    own = [
+    functions = [
         function for file, _, function in frames if "/jax/" not in file and "/piper/" not in file
     ]
-    named = [each.split(".<locals>")[0] for each in own if "<locals>" in each] or own or ["it"]
+    named = (
+        [each.split(".<locals>")[0] for each in functions if "<locals>" in each]
+        or functions
+        or ["it"]
+    )
     repair = (
         "zero=0 for such weights"
         if shards
@@ -100,6 +115,8 @@ def _refuse(traced: Any, problem: str, shards: bool = False) -> NoReturn:
 
 
 class OptimizerPartition:
+    """An optimizer's equations, each with the weight that owns it, and the statistics between them."""
+
     def __init__(self, jaxpr: Any, rows: Sequence[Sequence[str]], ways: Mapping[str, int]) -> None:
         """`jaxpr` is (weights, gradients, state) -> (weights, state); `rows` names each leaf's rows."""
         self._ways = ways
@@ -125,7 +142,7 @@ class OptimizerPartition:
 
         names = [name for each in rows for name in each]
         weights, gradients = (
-            [v for g in given[at : at + count] for v in _each(g)] for at in (0, count)
+            [v for g in given[start : start + count] for v in _each(g)] for start in (0, count)
         )
         new_weights = [atom for result in results[:count] for atom in _each(result)]
         self.weights = dict(
@@ -152,18 +169,22 @@ class OptimizerPartition:
         return self._standing.get(atom, _Standing())
 
     def _settle(self) -> None:
+        """Gives each array of state the owner of its new value, until nothing changes."""
         owners: dict[Atom, str] = {v: name for name, (*own, _) in self.weights.items() for v in own}
         changes: list[WeightChange | StateChange] = [*self.state, *self.weights.values()]
         while True:
             self._assign(owners)
-            found = {each.before: owner for each in changes if (owner := self.owner(each.after))}
-            if any(owners.get(before, owner) != owner for before, owner in found.items()):
+            inherited = {
+                each.before: owner for each in changes if (owner := self.owner(each.after))
+            }
+            if any(owners.get(before, owner) != owner for before, owner in inherited.items()):
                 _refuse(None, "moves state from one weight to another")
-            if found.keys() <= owners.keys():
+            if inherited.keys() <= owners.keys():
                 return
-            owners.update(found.items())
+            owners.update(inherited.items())
 
     def _assign(self, owners: dict[Atom, str]) -> None:
+        """Follows `owners` through the equations, and publishes the scalars where they meet."""
         self._standing = {atom: _Standing(owner) for atom, owner in owners.items()}
         self._totals: dict[Atom, Var] = {}
         self.published: list[list[Statistic]] = []

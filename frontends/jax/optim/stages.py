@@ -26,32 +26,40 @@ LEAST_STEP_BYTES = 2**20
 
 
 class LocalUpdate:
-    def __init__(self, sharing: OptimizerPartition, holding: LocalParams) -> None:
-        self._sharing, self._pieces, self._owned = sharing, holding.pieces, set(holding.owned)
-        self._whole = [name for name in holding.whole if name in sharing.weights]
-        held = {None, *self._whole, *self._pieces}
-        self._state = [each for each in sharing.state if sharing.owner(each.before) in held]
+    """One worker's share of a partitioned optimizer."""
 
-    def portions(self, wholes: Sequence[ShardMetadata]) -> list[tuple[ShardMetadata, str | None]]:
-        """`wholes` are the leaves of the optimizer's state."""
+    def __init__(self, partition: OptimizerPartition, holding: LocalParams) -> None:
+        self._partition, self._pieces, self._owned = partition, holding.pieces, set(holding.owned)
+        self._whole = [name for name in holding.whole if name in partition.weights]
+        held = {None, *self._whole, *self._pieces}
+        self._state = [each for each in partition.state if partition.owner(each.before) in held]
+
+    def shards(self, wholes: Sequence[ShardMetadata]) -> list[tuple[ShardMetadata, str | None]]:
+        """This worker's shards of `wholes`, the leaves of the optimizer's state, each with its weight."""
         return [
-            (wholes[leaf]._replace(row=row, piece=self._piece(before)), self._sharing.owner(before))
+            (
+                wholes[leaf]._replace(row=row, piece=self._piece(before)),
+                self._partition.owner(before),
+            )
             for (leaf, row), before, _ in self._state
         ]
 
     def steps(self) -> tuple[tuple[UpdateStep, ...], tuple[UpdateStep, ...]]:
         """The rounds of statistics, and then the changes."""
         with jax.enable_x64(True):  # statistics travel in float64, which holds any scalar exactly
-            rounds = tuple(map(self._round, range(self._sharing.rounds)))
+            rounds = tuple(map(self._round, range(self._partition.rounds)))
             steps = [self._step(names, set(names)) for names in self._groups()]
             # The last also changes the state that belongs to no weight, which the others read.
             steps.append(self._step(self._whole, {None, *self._whole}))
         return rounds, tuple(steps)
 
     def _groups(self) -> list[list[str]]:
-        """XLA cannot write to lent memory. A few pieces at a time keep its copies of them small."""
+        """The sharded weights in groups to update together.
+
+        XLA cannot write to lent memory, and a few shards at a time keep its copies of them small.
+        """
         sizes = {
-            name: len(piece.elements) * array_of(self._sharing.weights[name].before.aval).itemsize
+            name: len(piece.elements) * array_of(self._partition.weights[name].before.aval).itemsize
             for name, piece in self._pieces.items()
             if piece.elements
         }
@@ -66,34 +74,36 @@ class LocalUpdate:
         return groups
 
     def _piece(self, atom: Atom) -> FlatShard | None:
-        return self._pieces.get(self._sharing.owner(atom) or "")
+        return self._pieces.get(self._partition.owner(atom) or "")
 
     def _local_aval(self, var: Var) -> Any:
         piece = self._piece(var)
         return jax.ShapeDtypeStruct((len(piece.elements),), var.aval.dtype) if piece else var.aval
 
     def _positions(self, owners: Container[str | None]) -> tuple[int, ...]:
-        owner = self._sharing.owner
+        owner = self._partition.owner
         return tuple(at for at, each in enumerate(self._state) if owner(each.before) in owners)
 
     def _export(
         self, function: Any, names: Sequence[str], state: Sequence[int], rounds: int
     ) -> ExportedFunction:
-        """`function` gets the values of the weights, gradients and state, and of the totals."""
-        sharing = self._sharing
+        """Exports `function`, which gets the values of the weights, gradients, state and totals."""
+        partition = self._partition
         variables = [
-            *(sharing.weights[name].before for name in names),
-            *(sharing.weights[name].gradient for name in names),
+            *(partition.weights[name].before for name in names),
+            *(partition.weights[name].gradient for name in names),
             *(self._state[at].before for at in state),
         ]
         likes = list(map(self._local_aval, variables))
-        for published in sharing.published[:rounds]:
+        for published in partition.published[:rounds]:
             slots = sum(statistic.slots for statistic in published)
             likes.append(jax.ShapeDtypeStruct((slots,), jnp.float64))
 
         def flat(*arrays: Any) -> Any:
             values = dict(zip(variables, arrays, strict=False))
-            for published, totals in zip(sharing.published, arrays[len(variables) :], strict=False):
+            for published, totals in zip(
+                partition.published, arrays[len(variables) :], strict=False
+            ):
                 start = 0
                 for _, reduction, slots, total in published:
                     value = reduction(totals[start : start + slots])
@@ -104,7 +114,7 @@ class LocalUpdate:
         return ExportedFunction(flat, likes)
 
     def _compute(self, atoms: Sequence[Atom], values: dict[Var, Any]) -> list[Any]:
-        for equation in ancestors(self._sharing.equations, atoms):
+        for equation in ancestors(self._partition.equations, atoms):
             if piece := self._piece(equation.outputs[0]):
                 cut = [atom for atom in equation.inputs if self._piece(atom)]
                 evaluate_piece(equation, values, cut, piece)
@@ -113,18 +123,18 @@ class LocalUpdate:
         return [jnp.asarray(plain(value_of(atom, values))) for atom in atoms]
 
     def _round(self, number: int) -> UpdateStep:
-        published = self._sharing.published[number]
-        ours = [each.atom for each in published if self._sharing.owner(each.atom) in self._owned]
+        published = self._partition.published[number]
+        ours = [each.atom for each in published if self._partition.owner(each.atom) in self._owned]
 
         def statistics(values: dict[Var, Any]) -> list[Any]:
-            found: Mapping[Atom, Any] = dict(zip(ours, self._compute(ours, values), strict=True))
+            computed: Mapping[Atom, Any] = dict(zip(ours, self._compute(ours, values), strict=True))
             numbers = []
             for atom, reduction, slots, _ in published:
-                own = [jnp.zeros((), jnp.float64)] * slots
-                if atom in found:
+                by_slot = [jnp.zeros((), jnp.float64)] * slots
+                if atom in computed:
                     piece = self._piece(atom)
-                    own[piece.shard if piece else 0] = reduction(found[atom])
-                numbers += own
+                    by_slot[piece.shard if piece else 0] = reduction(computed[atom])
+                numbers += by_slot
             return [jnp.stack(numbers)]
 
         names, state = (*self._whole, *self._pieces), tuple(range(len(self._state)))
@@ -133,17 +143,17 @@ class LocalUpdate:
     def _step(self, names: Sequence[str], owners: set[str | None]) -> UpdateStep:
         changed, read = self._positions(owners), self._positions({None} - owners)
         changes: list[WeightChange | StateChange] = [
-            *(self._sharing.weights[name] for name in names),
+            *(self._partition.weights[name] for name in names),
             *(self._state[at] for at in changed),
         ]
 
         def results(values: dict[Var, Any]) -> list[Any]:
-            found = self._compute([each.after for each in changes], values)
+            new_values = self._compute([each.after for each in changes], values)
             for position, change in enumerate(changes):
                 piece = self._piece(change.before)
                 if piece and not self._piece(change.after):  # the new value was computed whole
-                    found[position] = piece.of(found[position])
-            return found
+                    new_values[position] = piece.of(new_values[position])
+            return new_values
 
-        function = self._export(results, names, (*changed, *read), self._sharing.rounds)
+        function = self._export(results, names, (*changed, *read), self._partition.rounds)
         return UpdateStep(function, tuple(names), changed, read)

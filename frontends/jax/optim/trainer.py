@@ -31,7 +31,9 @@ def _scaling(function: ExportedFunction) -> Any:
 
 
 class JaxTrainer:
-    """Arrays stay XLA's own, so that it can reuse their memory. Only a packed bucket crosses to torch.
+    """The `Trainer` for JAX.
+
+    Arrays stay XLA's own, so that it can reuse their memory. Only a packed bucket crosses to torch.
 
     The pieces of sharded weights are torch's, and get a copy of their new values.
     """
@@ -50,7 +52,7 @@ class JaxTrainer:
             _started.add(device)
         self._device, self._pieces = device, pieces
         self.weights = {name: self._blank(array.shape, array) for name, array in arrays.items()}
-        self._state = [self._blank(portion.shape, portion.whole) for portion, _ in update.state]
+        self._state = [self._blank(shard.shape, shard.whole) for shard, _ in update.state]
         self._held = update.state
         self._positions = {p: at for at, (p, _) in enumerate(update.state)}
         self._names = [name for names in buckets for name in names]
@@ -67,12 +69,12 @@ class JaxTrainer:
         self._pack = jax.jit(lambda parts: jnp.concatenate([part.reshape(-1) for part in parts]))
         self._rounds = [(each, jax.jit(self._on_all(each))) for each in update.rounds]
         # Equal layers give equal functions, which are compiled once.
-        on_pieces = functools.cache(lambda shipped: jax.jit(_scaling(shipped), donate_argnums=1))
+        on_pieces = functools.cache(lambda exported: jax.jit(_scaling(exported), donate_argnums=1))
         self._steps = [
-            (each, on_pieces(each.function))
-            if self._only_pieces(each)
-            else (each, jax.jit(self._on_all(each), donate_argnums=(0, 1)))
-            for each in update.steps
+            (step, on_pieces(step.function))
+            if self._only_pieces(step)
+            else (step, jax.jit(self._on_all(step), donate_argnums=(0, 1)))
+            for step in update.steps
         ]
 
     adopt = staticmethod(dlpack.adopt)
@@ -90,23 +92,23 @@ class JaxTrainer:
     def _unpack(
         self, loose: Mapping[str, Any], packed: Mapping[tuple[str, ...], Any]
     ) -> dict[str, Any]:
-        found = dict(loose)
+        gradients = dict(loose)
         for names, flat in packed.items():
             start = 0
             for name in names:
                 like = self._likes[name]
-                found[name] = flat[start : start + like.size].reshape(like.shape)
+                gradients[name] = flat[start : start + like.size].reshape(like.shape)
                 start += like.size
-        return found
+        return gradients
 
     def _on_all(self, step: UpdateStep) -> Any:
         """Finds the gradients by name, inside the compiled function, where slices are not copied."""
 
         def call(weights: Any, changed: Any, read: Any, gradients: Any, *rest: Any) -> Any:
-            found = self._unpack(*gradients)
+            by_name = self._unpack(*gradients)
             # As with jax.grad, a weight that the loss does not reach has a gradient of zero.
             given = [
-                found.get(n, jnp.zeros_like(w)) for n, w in zip(step.names, weights, strict=True)
+                by_name.get(n, jnp.zeros_like(w)) for n, w in zip(step.names, weights, strict=True)
             ]
             return _scaling(step.function)(weights, changed, read, given, *rest)
 
@@ -145,11 +147,11 @@ class JaxTrainer:
             weights = self.weights | {name: self._pieces[name].view(-1) for name in lent}
             gradients = {name: pieces[name].view(-1) for name in lent}
             state = ([self._state[at] for at in some] for some in (step.changed, step.read))
-            found: Any = list(gradients.values())
+            all_gradients: Any = list(gradients.values())
             if not in_order:
                 # Lending a bucket back to XLA makes it wait for the collective that wrote it.
-                found = self.gradients | gradients, self._packed
-            return [weights[name] for name in step.names], *state, found, scale, totals
+                all_gradients = self.gradients | gradients, self._packed
+            return [weights[name] for name in step.names], *state, all_gradients, scale, totals
 
         for step, statistics in self._rounds:
             totals.append((yield dlpack.call(statistics, *arguments(step, in_order=False))[0]))
@@ -160,15 +162,15 @@ class JaxTrainer:
                     self._pieces[name].view(-1).copy_(as_tensor(results.pop(0)))
                 else:
                     self.weights[name] = results.pop(0)
-            for at in step.changed:
-                self._state[at] = results.pop(0)
+            for position in step.changed:
+                self._state[position] = results.pop(0)
 
     def put(self, name: str, value: torch.Tensor) -> None:
         self.weights[name] = self._own(value)
 
     def state(self, names: Collection[str]) -> Mapping[ShardMetadata, Any]:
         held = zip(self._held, self._state, strict=True)
-        return {portion: array for (portion, name), array in held if name is None or name in names}
+        return {shard: array for (shard, name), array in held if name is None or name in names}
 
     def notes(self, names: Collection[str]) -> Mapping[str, Any]:
         return {}

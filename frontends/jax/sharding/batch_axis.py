@@ -24,6 +24,7 @@ from piper.frontends.tape import Operation
 
 
 def describe(operation: Operation, program: RowProgram) -> None:
+    """Adds an operation's steps to `program`."""
     equation = operation.payload
     if isinstance(equation, Routed):
         program.add(Grouped(), operation.inputs, operation.outputs)
@@ -36,6 +37,8 @@ def describe(operation: Operation, program: RowProgram) -> None:
 
 
 class _Writer:
+    """Writes equations as steps, opening those that hold others."""
+
     def __init__(self, program: RowProgram, values: dict[Var, int]) -> None:
         self._program, self._values = program, values
 
@@ -58,7 +61,7 @@ class _Writer:
             self._custom(equation)
             return
         inputs, outputs = (
-            list(map(self._value, each)) for each in (equation.inputs, equation.outputs)
+            list(map(self._value, atoms)) for atoms in (equation.inputs, equation.outputs)
         )
         if name == "scan":
             scan = internals.scan(equation.traced)
@@ -100,7 +103,7 @@ class _Writer:
         return Body(steps, list(map(self._value, given)), outputs)
 
     def _while(self, loop: Equation) -> Loop:
-        """Both of its functions take all of its inputs."""
+        """The rule for a while loop, whose body and condition both take all of its inputs."""
         body, skipped = internals.while_body(loop.traced)
         given = [Var(atom.aval) for atom in loop.inputs]
         constants, every = len(given) - len(loop.outputs), list(map(self._value, given))
@@ -110,7 +113,7 @@ class _Writer:
         return Loop(next(bodies), constants, len(loop.outputs), next(bodies))
 
     def _custom(self, wrapper: Equation) -> None:
-        """For a function with a derivative of the user's own, whose backward pass is followed too."""
+        """Adds a function with a derivative of the user's own, and its backward pass."""
         program = self._program
         results = [Var(var.aval) for var in wrapper.outputs]
         self._inline(wrapper, list(map(self._value, results)))
@@ -119,9 +122,9 @@ class _Writer:
             program.add(Cotangent(), [self._value(result)], [self._value(cotangent)])
         first = wrapper.params.get("num_consts", 0)
         varied = [
-            at
-            for at, atom in enumerate(wrapper.inputs)
-            if at >= first
+            position
+            for position, atom in enumerate(wrapper.inputs)
+            if position >= first
             and isinstance(atom, Var)
             and _is_inexact(atom)
             and self._is_learned(atom)
@@ -138,15 +141,15 @@ class _Writer:
 
         inliner = Inliner((*internals.CALLS, *internals.CUSTOM_RULES))
         with inliner.at(wrapper.site):
-            found = inliner.call(backward, *wrapper.inputs, *cotangents) if varied else []
-        gradients = [program.value(each.aval.shape) for each in found]
-        self._write(inliner, found, gradients)
+            gradient_atoms = inliner.call(backward, *wrapper.inputs, *cotangents) if varied else []
+        gradients = [program.value(each.aval.shape) for each in gradient_atoms]
+        self._write(inliner, gradient_atoms, gradients)
         given = [self._value(wrapper.inputs[at]) for at in varied]
         inputs = [*given, *gradients, *map(self._value, results)]
         program.add(CustomBackward(len(given)), inputs, map(self._value, wrapper.outputs))
 
     def _is_learned(self, var: Var) -> bool:
-        """Inside another function, any value may be."""
+        """Whether `var` may depend on a trained weight. Inside another function, any value may."""
         return self._values.get(var, -1) < 0 or self._values[var] in self._program.learned
 
 

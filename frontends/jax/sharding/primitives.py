@@ -51,6 +51,7 @@ _MATRICES = {"cholesky", "eig", "eigh", "geqrf", "householder_product", "lu", "q
 def describe(
     equation: Equation, inputs: Sequence[int], outputs: Sequence[int], program: RowProgram
 ) -> None:
+    """Adds the steps of a primitive that holds no other equations."""
     name, params = equation.name, equation.params
     shapes = [program.shapes[value] for value in inputs]
     results = [program.shapes[value] for value in outputs]
@@ -66,9 +67,11 @@ def describe(
         program.add(Grouped(), [inputs[0], inputs[2], inputs[1]], outputs)
     else:
         finders = (_moves, _computes, _windows, _indexes)
-        found = next(filter(None, (each(name, params, shapes, results) for each in finders)), None)
+        known_rule = next(
+            filter(None, (each(name, params, shapes, results) for each in finders)), None
+        )
         settings = [params.get(key) for key in ("start_indices", "strides", "padding_config")]
-        program.add(found or Opaque(), inputs, outputs, repr(settings))
+        program.add(known_rule or Opaque(), inputs, outputs, repr(settings))
 
 
 def _changes_nothing(equation: Equation) -> bool:
@@ -77,6 +80,7 @@ def _changes_nothing(equation: Equation) -> bool:
 
 
 def _traits(equation: Equation) -> dict[str, Any]:
+    """The fields of an elementwise primitive's `Map`."""
     name, count = equation.name, len(equation.inputs)
     before, after = equation.inputs[-1].aval.dtype, equation.outputs[0].aval.dtype
     is_integer = jnp.issubdtype(after, jnp.integer) or after == np.bool_
@@ -100,12 +104,13 @@ def _traits(equation: Equation) -> dict[str, Any]:
 
 
 def _numbered(shape: Shape, acted: Iterable[int] = ()) -> Labels:
-    """With None for the axes that the primitive acts along."""
+    """A label for each axis, with None for those that the primitive acts along."""
     along = set(acted)
     return tuple(None if axis in along else axis for axis in range(len(shape)))
 
 
 def _moves(name: str, params: Any, shapes: list[Shape], results: list[Shape]) -> Rule | None:
+    """The rule of a primitive that only makes or moves elements, or else None."""
     if name == "iota":
         return Arange(params["dimension"])
     if name == "squeeze" or (name == "reshape" and params["dimensions"] is None):
@@ -130,17 +135,20 @@ def _moves(name: str, params: Any, shapes: list[Shape], results: list[Shape]) ->
         return Slice(tuple((*whole[:axis], span, *whole[axis + 1 :]) for span in spans))
     if name in ("pad", "rev"):
         widths = enumerate(params.get("padding_config", ()))
-        own = _numbered(shapes[0], params.get("dimensions") or [at for at, w in widths if any(w)])
+        labels = _numbered(
+            shapes[0], params.get("dimensions") or [at for at, w in widths if any(w)]
+        )
         verb, count = "pads" if name == "pad" else "reorders", len(shapes)
-        return Map((own, ())[:count], (own,), "sum", (0, 1)[:count], verb=verb)
+        return Map((labels, ())[:count], (labels,), "sum", (0, 1)[:count], verb=verb)
     return None
 
 
 def _computes(name: str, params: Any, shapes: list[Shape], results: list[Shape]) -> Rule | None:
+    """The rule of a reduction, a product or another primitive that computes along axes, or else None."""
     if name in _REDUCTIONS:
-        gone, own = params.get("axes", params.get("dimensions")), _numbered(shapes[0])
-        kept = (tuple(axis for axis in own if axis not in gone),) * len(results)
-        given = tuple(own if shape else () for shape in shapes)
+        gone, labels = params.get("axes", params.get("dimensions")), _numbered(shapes[0])
+        kept = (tuple(axis for axis in labels if axis not in gone),) * len(results)
+        given = tuple(labels if shape else () for shape in shapes)
         return Map(given, kept, _REDUCTIONS[name], (0,) if name == "reduce_sum" else ())
     if name == "dot_general":
         return product_rule(params["dimension_numbers"], shapes)
@@ -148,12 +156,12 @@ def _computes(name: str, params: Any, shapes: list[Shape], results: list[Shape])
         return Sort(params["dimension"])
     if name.startswith("cum") or name in ("top_k", "approx_top_k"):
         axis = params.get("axis", params.get("reduction_dimension", -1)) % len(shapes[0])
-        own = _numbered(shapes[0], [axis])
+        labels = _numbered(shapes[0], [axis])
         verb = "selects among" if "top" in name else "accumulates along"
-        return Map((own,), (own,) * len(results), verb=verb)
+        return Map((labels,), (labels,) * len(results), verb=verb)
     if name in ("random_bits", "random_split", "random_fold_in"):
-        own = _numbered(results[0])
-        return Map(tuple(own[: len(shape)] for shape in shapes), (own,), draws=True)
+        labels = _numbered(results[0])
+        return Map(tuple(labels[: len(shape)] for shape in shapes), (labels,), draws=True)
     if name in ("random_wrap", "random_unwrap", "bitcast_convert_type"):
         return _on_last_axes(min(len(shapes[0]), len(results[0])), shapes, results)
     if name == "fft":
@@ -173,8 +181,8 @@ def _computes(name: str, params: Any, shapes: list[Shape], results: list[Shape])
 
 def _on_last_axes(kept: int, shapes: list[Shape], results: list[Shape]) -> Map:
     given, made = (
-        tuple(_numbered(shape, range(kept, len(shape))) for shape in each)
-        for each in (shapes, results)
+        tuple(_numbered(shape, range(kept, len(shape))) for shape in side)
+        for side in (shapes, results)
     )
     return Map(given, made)
 
@@ -200,15 +208,18 @@ def _windows(name: str, params: Any, shapes: list[Shape], results: list[Shape]) 
             params["window_dimensions"], params["window_strides"], params["padding"], strict=True
         )
         acted = [
-            at for at, (size, step, pads) in enumerate(settings) if size * step > 1 or any(pads)
+            axis for axis, (size, step, pads) in enumerate(settings) if size * step > 1 or any(pads)
         ]
-        own = _numbered(shapes[0], acted)
-        return Map(tuple(own if shape else () for shape in shapes), (own,) * len(results))
+        labels = _numbered(shapes[0], acted)
+        return Map(tuple(labels if shape else () for shape in shapes), (labels,) * len(results))
     return None
 
 
 def _convolution(params: Any, shapes: list[Shape], result: Shape) -> Map:
-    """The gradient of a kernel has the rows where the forward pass has features, and sums over them."""
+    """A convolution's rule.
+
+    The gradient of a kernel has the rows where the forward pass has features, and sums over them.
+    """
     is_plain = params["batch_group_count"] == 1
     is_summed = params["feature_group_count"] == 1
     names = (
@@ -217,8 +228,8 @@ def _convolution(params: Any, shapes: list[Shape], result: Shape) -> Map:
         ("rows" if is_plain else None, "features" if is_plain and is_summed else None),
     )
     labels = [
-        tuple(dict(zip(spec, own, strict=False)).get(axis) for axis in range(len(shape)))
-        for spec, own, shape in zip(
+        tuple(dict(zip(spec, leading, strict=False)).get(axis) for axis in range(len(shape)))
+        for spec, leading, shape in zip(
             params["dimension_numbers"], names, (*shapes, result), strict=True
         )
     ]
@@ -226,12 +237,13 @@ def _convolution(params: Any, shapes: list[Shape], result: Shape) -> Map:
 
 
 def _indexes(name: str, params: Any, shapes: list[Shape], results: list[Shape]) -> Rule | None:
+    """The rule of a gather, a scatter or a dynamic slice, or else None."""
     if name in ("dynamic_slice", "dynamic_update_slice"):
         part = results[0] if name == "dynamic_slice" else shapes[1]
-        own = _numbered(shapes[0], [at for at, size in enumerate(part) if size != shapes[0][at]])
-        given = tuple(own if shape else () for shape in shapes)
+        labels = _numbered(shapes[0], [at for at, size in enumerate(part) if size != shapes[0][at]])
+        given = tuple(labels if shape else () for shape in shapes)
         added: tuple[int, ...] = (0,) if name == "dynamic_slice" else (0, 1)
-        return Map(given, (own,), "sum", added, verb="slices")
+        return Map(given, (labels,), "sum", added, verb="slices")
     if name == "gather":
         n = params["dimension_numbers"]
         dropped = n.collapsed_slice_dims
@@ -273,9 +285,11 @@ def _lookup(
     picked = [axis for axis in range(len(window)) if axis not in offsets]
     kept = [axis for axis in range(len(table)) if axis not in (*dropped, *batched[0])]
     labels = {
-        axis: own for axis, own in zip(kept, offsets, strict=True) if window[own] == table[axis]
+        axis: window_axis
+        for axis, window_axis in zip(kept, offsets, strict=True)
+        if window[window_axis] == table[axis]
     }
-    labels |= {axis: picked[own] for axis, own in zip(*batched, strict=True)}
+    labels |= {axis: picked[window_axis] for axis, window_axis in zip(*batched, strict=True)}
     whole = [*labels.values(), *picked]
     return (
         tuple(labels.get(axis) for axis in range(len(table))),

@@ -41,11 +41,13 @@ def _own_rule(equation: Equation) -> Any:
 
 def _opens(equation: Equation) -> bool:
     """Whether its body may stand in for it. These rules of JAX's only restate their derivative."""
-    own = internals.library_function(equation.traced)
-    return equation.name in internals.CHECKPOINTS or own in ("_softmax", "_logsumexp_impl")
+    function = internals.library_function(equation.traced)
+    return equation.name in internals.CHECKPOINTS or function in ("_softmax", "_logsumexp_impl")
 
 
 class JaxShardingRules:
+    """The `ShardingRules` of JAX's primitives."""
+
     def __init__(self, x64: bool) -> None:
         self._x64 = x64
 
@@ -67,9 +69,9 @@ class JaxShardingRules:
             for label, size in zip(labels or (), atom.aval.shape, strict=True)
             if size > 1
         ]
-        own = zip(equation.inputs, axes.inputs, strict=True)
+        labelled = zip(equation.inputs, axes.inputs, strict=True)
         return replace(
-            axes, inputs=[x for atom, x in own if isinstance(atom, Var)], spelled_out=spanned
+            axes, inputs=[x for atom, x in labelled if isinstance(atom, Var)], spelled_out=spanned
         )
 
     def _write(
@@ -123,8 +125,8 @@ class JaxShardingRules:
                 lambda inliner, *given: inliner.call(function, *_operands(equation, given)),
             )  # fmt: skip
         inputs, outputs = (
-            [Var(struct_of(tape.values[v])) for v in each]
-            for each in (operation.inputs, operation.outputs)
+            [Var(struct_of(tape.values[v])) for v in side]
+            for side in (operation.inputs, operation.outputs)
         )
         params = equation.params | _resized(equation, inputs[0].aval.shape, outputs, ways)
         traced = internals.with_params(equation.traced, params)
@@ -135,25 +137,28 @@ class JaxShardingRules:
         return operation.outputs
 
     def take(self, like: Operation, tape: Tape, value: int, axis: int, indices: int) -> int:
-        def select(whole: Any, own: Any) -> Any:
-            return jnp.take(whole, own, axis, mode="clip")
+        def select(whole: Any, local: Any) -> Any:
+            return jnp.take(whole, local, axis, mode="clip")
 
-        [own] = self._write(like, tape, [value, indices], lambda i, *given: i.call(select, *given))
-        return own
+        [local] = self._write(
+            like, tape, [value, indices], lambda i, *given: i.call(select, *given)
+        )
+        return local
 
 
 def _operands(equation: Equation, variables: Sequence[Var]) -> list[Atom]:
     """The equation's inputs, with these in the places of its variables. Keys keep their type."""
-    remaining, found = iter(variables), list[Atom]()
+    remaining, operands = iter(variables), list[Atom]()
     for atom in equation.inputs:
-        own = next(remaining) if isinstance(atom, Var) else atom
-        if own is not atom and array_of(own.aval) == array_of(atom.aval):
-            own.aval = atom.aval
-        found.append(own)
-    return found
+        operand = next(remaining) if isinstance(atom, Var) else atom
+        if operand is not atom and array_of(operand.aval) == array_of(atom.aval):
+            operand.aval = atom.aval
+        operands.append(operand)
+    return operands
 
 
 def _axes(equation: Equation, inputs: Sequence[Array], outputs: Sequence[Array]) -> Axes | None:
+    """A primitive's rule, with labels for its constant operands too."""
     name, params, same = equation.name, equation.params, trailing(inputs[0])
 
     def marked(axes: Sequence[int], label: object = None) -> Labels:
@@ -194,7 +199,10 @@ def _axes(equation: Equation, inputs: Sequence[Array], outputs: Sequence[Array])
 
 
 def _gather(params: dict[str, Any], inputs: Sequence[Array], output: Array) -> Axes:
-    """A cut passes along an axis that is taken whole, or ends in a sum if it is the only one indexed."""
+    """A gather's rule.
+
+    A cut passes along an axis that is taken whole, or ends in a sum if it is the only one indexed.
+    """
     numbers, (table, indices) = params["dimension_numbers"], inputs
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     kept = [axis for axis in range(len(table.shape)) if axis not in dropped]
@@ -228,7 +236,10 @@ def _resized(
 
 
 def _looking_up(equation: Equation, ways: int) -> Callable[..., Any]:
-    """Zeros for the entries that other devices hold. An index that none holds is treated as before."""
+    """A gather from a cut table, with zeros for the entries that other devices hold.
+
+    An index that none holds is treated as before.
+    """
     params = equation.params
     fills = params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
     traced = internals.with_params(
@@ -243,8 +254,8 @@ def _looking_up(equation: Equation, ways: int) -> Callable[..., Any]:
         exists = (indices >= 0) & (indices < size * ways)
         # The first device alone gives the fill value for an index that is out of range.
         elsewhere = jnp.where(exists, (local < 0) | (local >= size), held[0] != 0)
-        [found] = internals.bind(traced, [table, jnp.where(elsewhere, 0, local)])
+        [entries] = internals.bind(traced, [table, jnp.where(elsewhere, 0, local)])
         offsets = params["dimension_numbers"].offset_dims
-        return jnp.where(jnp.expand_dims(elsewhere[..., 0], offsets), 0, found)
+        return jnp.where(jnp.expand_dims(elsewhere[..., 0], offsets), 0, entries)
 
     return look_up

@@ -26,7 +26,7 @@ from piper.frontends.util.slicing import ancestors
 
 
 class _Opener(Inliner):
-    """Leaves JAX's own functions compiled, so that they round as in a plain call."""
+    """An inliner that leaves JAX's own functions compiled, so that they round as in a plain call."""
 
     def equation(self, traced: Any, operands: list[Atom]) -> Sequence[Atom]:
         if traced.primitive.name in self._opened:
@@ -38,6 +38,8 @@ class _Opener(Inliner):
 
 
 class LazyResults:
+    """A traced function, whose results are computed one at a time."""
+
     def __init__(
         self, function: Callable[[Any], Mapping[str, Any]], given: Mapping[str, Any], x64: bool
     ) -> None:

@@ -32,6 +32,8 @@ from piper.util import printing
 
 
 class JaxStateDict(StateDictAdapter):
+    """The `StateDictAdapter` for a JAX model and an optax optimizer."""
+
     def __init__(self, model: Any, transformation: Any) -> None:
         super().__init__(model)
         self.transformation, self.leaves = transformation, leaves_of(model)
@@ -51,6 +53,7 @@ class JaxStateDict(StateDictAdapter):
         self.optimizer: Optimizer | None = None
 
     def settle(self, trained: Sequence[str], stacks: list[str]) -> None:
+        """Fixes which leaves train and which are stacks, and traces the optimizer."""
         self.stacks, likes = stacks, {name: self.likes[name] for name in trained}
         self.optimizer = (
             Optimizer(self.transformation, self.leaves, likes, stacks) if likes else None
@@ -73,16 +76,16 @@ class JaxStateDict(StateDictAdapter):
         return {name: self.on_host(name, leaf) for name, leaf in self.leaves.arrays().items()}
 
     def portions(self) -> Mapping[str, ShardMetadata]:
-        found: dict[str, ShardMetadata] = {}
+        shards: dict[str, ShardMetadata] = {}
         for name, like in self.likes.items():
             whole = ShardMetadata(name, array_of(like))
             if name in (self.stacks or ()):
-                found |= {
+                shards |= {
                     row_name(name, row): whole._replace(row=row) for row in range(like.shape[0])
                 }
             else:
-                found[name] = whole
-        return found
+                shards[name] = whole
+        return shards
 
     def initialiser(
         self, keys: Sequence[str], function: Callable[..., Any] | None, seed: int
@@ -118,7 +121,10 @@ class JaxStateDict(StateDictAdapter):
         return not isinstance(array, jax.ShapeDtypeStruct)
 
     def statistics(self, written: Mapping[str, bool]) -> Collection[str]:
-        """NNX's norms replace their mean and variance together. A reset fills each with one number."""
+        """The written arrays that are a norm's statistics.
+
+        NNX's norms replace their mean and variance together. A reset fills each with one number.
+        """
         names, arrays = self.leaves.batch_statistics() & written.keys(), self.originals()
         by_module = defaultdict(list)
         for name in names:

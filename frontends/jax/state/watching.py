@@ -20,7 +20,7 @@ _HIDDEN = ("_pytree__state", "_pytree__nodes", "_trace_state", "_var_metadata")
 
 
 def rules(model: Any = None) -> Rules:
-    """The leaves of `model` that are weights, or the state of its random streams, are left out."""
+    """The `Rules` for a JAX model. They leave out its weights, and the state of its random streams."""
     has_settings = holds(model, library_class("equinox", "Module"))
     has_streams = holds(model, library_class("flax.nnx", "RngState"))
 

@@ -41,6 +41,7 @@ def _contents(model: nn.Module) -> Iterator[tuple[str, Any]]:
 
 
 def kept_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The tensors that the model holds outside its parameters and buffers, by path."""
     registered = {id(each) for each in (*model.parameters(), *model.buffers())}
     return {
         path: node
@@ -72,9 +73,9 @@ def _identities(container: Any) -> list[int]:
 
 
 def _tensors(*arguments: Any) -> list[torch.Tensor]:
-    found: list[Any] = []
-    nested(found.append, arguments)
-    return [each for each in found if isinstance(each, torch.Tensor)]
+    leaves: list[Any] = []
+    nested(leaves.append, arguments)
+    return [each for each in leaves if isinstance(each, torch.Tensor)]
 
 
 class _Reads(TorchFunctionMode):

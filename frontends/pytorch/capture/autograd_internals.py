@@ -36,7 +36,7 @@ class _GradMode(TorchFunctionMode):
 
 @contextmanager
 def intercepting_functions(apply: Callable[[Methods, Sequence[Any]], Any]) -> Iterator[None]:
-    """`apply` runs in the place of each `autograd.Function` outside torch that needs a gradient.
+    """Runs `apply` in the place of each `autograd.Function` outside torch that needs a gradient.
 
     `Function.apply` is native, and a model may have bound it to a name long before. So this goes into
     each class's `forward`, and leaves the autograd graph of what `apply` returns in `edges_of`.
@@ -47,12 +47,12 @@ def intercepting_functions(apply: Callable[[Methods, Sequence[Any]], Any]) -> It
 
     def patch(kind: Any) -> None:
         inherited = next((originals[each] for each in kind.__mro__ if each in originals), None)
-        own = kind.setup_context if kind.setup_context is not base.setup_context else None
+        setup_context = kind.setup_context if kind.setup_context is not base.setup_context else None
         is_inherited = inherited and "forward" not in vars(kind)
         originals[kind] = methods = Methods(
             kind.__name__,
             inherited.forward if inherited and is_inherited else kind.forward,
-            own or (inherited.setup_context if inherited else None),
+            setup_context or (inherited.setup_context if inherited else None),
             kind.vjp if kind.backward is base.backward else kind.backward,
         )
 
@@ -81,10 +81,10 @@ def intercepting_functions(apply: Callable[[Methods, Sequence[Any]], Any]) -> It
             undo.enter_context(mock.patch.object(kind, name, staticmethod(method)))
 
     def patch_all(kind: Any) -> None:
-        for each in kind.__subclasses__():
-            if each not in originals and not each.__module__.startswith("torch."):
-                patch(each)
-            patch_all(each)
+        for subclass in kind.__subclasses__():
+            if subclass not in originals and not subclass.__module__.startswith("torch."):
+                patch(subclass)
+            patch_all(subclass)
 
     with ExitStack() as undo, outside:
         patch_all(base)

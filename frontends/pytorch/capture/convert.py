@@ -35,7 +35,10 @@ def convert(
     names: Mapping[str, str],
     declared: Mapping[str, Weight],
 ) -> list[int]:
-    """Returns the results' values. `names` gives the first name of each parameter and buffer."""
+    """Writes an exported program to a tape, and returns the results' values.
+
+    `names` gives the first name of each parameter and buffer.
+    """
     program, recorder = exported.program, Recorder(tape, exported.experts)
     recorder.seeded = exported.seeded
     start = len(tape.operations)
@@ -65,7 +68,7 @@ def convert(
     changes = {
         name: recorder.read(weight)
         for name, weight in weights.items()
-        if weight.family.version or weight.family.stale
+        if weight.aliases.version or weight.aliases.stale
     }
     for name, value in changes.items():
         tape.change(name, value)
@@ -81,7 +84,7 @@ def convert(
 
 
 class _LateConstant:
-    """Is written into each region that uses it, so that it never has to travel."""
+    """A constant tensor that is written into each region that uses it, so that it never has to travel."""
 
     def __init__(self, path: str, tensor: Any, fake: torch.Tensor) -> None:
         if not isinstance(tensor, torch.Tensor):
@@ -107,24 +110,25 @@ class _LateConstant:
 
 
 def _walk(module: fx.GraphModule, arguments: Sequence[Any], recorder: Recorder) -> Any:
+    """Records each node of an exported graph, and returns its results."""
     given = iter(arguments)
-    found: dict[fx.Node, Any] = {}
+    values: dict[fx.Node, Any] = {}
 
     def look_up(argument: Any) -> Any:
-        each = found[argument] if isinstance(argument, fx.Node) else argument
-        return each.traced(recorder) if isinstance(each, _LateConstant) else each
+        value = values[argument] if isinstance(argument, fx.Node) else argument
+        return value.traced(recorder) if isinstance(value, _LateConstant) else value
 
     for node in module.graph.nodes:
         if node.op == "placeholder":
-            found[node] = next(given)
+            values[node] = next(given)
         elif node.op == "get_attr":
-            found[node] = operator.attrgetter(node.target)(module)
+            values[node] = operator.attrgetter(node.target)(module)
         elif node.op == "output":
             return nested(look_up, node.args[0])
         elif node.target is operator.getitem:
-            found[node] = found[node.args[0]][node.args[1]]
+            values[node] = values[node.args[0]][node.args[1]]
         elif not isinstance(node.target, torch_internals.OpOverload):
-            found[node] = _block(node, nested(look_up, node.args), recorder)
+            values[node] = _block(node, nested(look_up, node.args), recorder)
         elif "assert" not in torch_internals.name(node.target):
             recorder.tags = Tags(torch_internals.annotation(node, "tags") or ())
             recorder.source = torch_internals.annotation(node, "source") or ""
@@ -133,7 +137,7 @@ def _walk(module: fx.GraphModule, arguments: Sequence[Any], recorder: Recorder) 
             recorder.default_dtype = (
                 torch_internals.annotation(node, "dtype") or recorder.default_dtype
             )
-            found[node] = _record(recorder, node, nested(look_up, named))
+            values[node] = _record(recorder, node, nested(look_up, named))
 
 
 def _record(recorder: Recorder, node: fx.Node, arguments: dict[str, Any]) -> Any:
@@ -152,6 +156,7 @@ def _record(recorder: Recorder, node: fx.Node, arguments: dict[str, Any]) -> Any
 
 
 def _route(recorder: Recorder, arguments: dict[str, Any], result: Any) -> Traced:
+    """Records a layer of experts, with a payload that exports one expert when Piper asks."""
     expert = recorder.experts[arguments["expert"]]
     device = result.device
     casting = recorder.autocast

@@ -15,6 +15,8 @@ _RATES = {
 
 
 class NoDropout(TorchFunctionMode):
+    """A mode that sets the rate of every dropout to 0."""
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), complete(func, args, kwargs)
         if torch_internals.is_foreign(getattr(func, "default", func)):

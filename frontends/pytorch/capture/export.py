@@ -60,6 +60,8 @@ class LossModule(nn.Module):
 
 @dataclass(frozen=True)
 class Exported:
+    """An exported loss, with what was observed while it ran."""
+
     program: torch.export.ExportedProgram
     result: Tree
     reached: set[str]
@@ -78,7 +80,9 @@ def export(
     tagged: Mapping[str, Sequence[str]],
     all_tags: bool = True,
 ) -> Exported:
-    """`trees` are the function's further arguments, and `tagged` the tags of module paths.
+    """Exports `function(model, *trees)`.
+
+    `trees` are the function's further arguments, and `tagged` the tags of module paths.
 
     With `all_tags`, the function must call a module of every tag.
     """
@@ -89,7 +93,7 @@ def export(
                 f"{path or 'The model'} is a TorchScript module, which torch.export does not take.\n"
                 "Give the module as it was before torch.jit.script or torch.jit.trace."
             )
-    found: dict[str, Any] = {}
+    observed: dict[str, Any] = {}
     assigned: list[str] = []
 
     def watched(model: nn.Module, *arguments: Any) -> Any:
@@ -99,8 +103,8 @@ def export(
                 returned = function(model, *arguments)
             _assign_in_place(model, buffers)
             assigned.extend(differing(kept, kept_tensors(model)))
-        found["result"] = Tree.of(returned, _unpack_result)
-        found["reached"] = _reached(model, found["result"].leaves)
+        observed["result"] = Tree.of(returned, _unpack_result)
+        observed["reached"] = _reached(model, observed["result"].leaves)
         return returned
 
     def attempt() -> torch.export.ExportedProgram:
@@ -120,7 +124,7 @@ def export(
             with suppress(_Finished):
                 _export(_Twice(function, model, trees), trees, seeds)
     step = LossModule(function, model, trees)
-    return Exported(program, experts=experts, seeded=seeded, step=step, **found)
+    return Exported(program, experts=experts, seeded=seeded, step=step, **observed)
 
 
 def _unpack_result(node: Any) -> Unpacked | None:
@@ -133,10 +137,12 @@ class _Finished(PiperError):
 
 
 class _InputReshaped(PiperError):
-    """Export cannot take `unsqueeze_` and the like on an input, but can on a view of it."""
+    """Raised at `unsqueeze_` and the like on an input, which export takes only on a view of it."""
 
 
 class _OnInputs(LossModule):
+    """The loss on the inputs themselves, which it must not reshape in place."""
+
     def forward(self, *leaves: torch.Tensor) -> tuple[torch.Tensor, ...]:
         layouts = list(map(Layout.of, leaves))
         results = super().forward(*leaves)
@@ -146,11 +152,15 @@ class _OnInputs(LossModule):
 
 
 class _OnViews(LossModule):
+    """The loss on views of the inputs, which it may reshape in place."""
+
     def forward(self, *leaves: torch.Tensor) -> tuple[torch.Tensor, ...]:
         return super().forward(*(leaf.view(leaf.shape) for leaf in leaves))
 
 
 class _Twice(LossModule):
+    """Calls the loss twice, to find state that it keeps in attributes."""
+
     def forward(self, *leaves: torch.Tensor) -> NoReturn:
         with restoring(self.model):
             check_no_state(self.model, super().forward, leaves, current_line)
@@ -158,6 +168,7 @@ class _Twice(LossModule):
 
 
 def _export(step: LossModule, trees: Sequence[Tree], seeds: Seeds) -> torch.export.ExportedProgram:
+    """Runs `torch.export` with tags and lines noted, and explains its failures."""
     numbering = Numbering()
 
     @contextmanager
@@ -237,6 +248,7 @@ def _assign_in_place(model: nn.Module, before: Mapping[str, torch.Tensor]) -> No
 def _tagging(
     model: nn.Module, tagged: Mapping[str, Sequence[str]], all_tags: bool
 ) -> Iterator[None]:
+    """Hooks `annotate` around the calls of the tagged modules."""
     scopes: list[ExitStack] = []
     called: set[str] = set()
     by_module: dict[nn.Module, dict[str, None]] = {}
@@ -254,8 +266,10 @@ def _tagging(
         scopes.pop().close()
 
     with ExitStack() as hooks:
-        for module, own in by_module.items():
-            hooks.enter_context(module.register_forward_pre_hook(partial(enter, own), prepend=True))
+        for module, module_tags in by_module.items():
+            hooks.enter_context(
+                module.register_forward_pre_hook(partial(enter, module_tags), prepend=True)
+            )
             hooks.enter_context(module.register_forward_hook(leave, always_call=True))
         yield
     for tag in {tag for tags in tagged.values() for tag in tags if all_tags} - called:
@@ -263,7 +277,7 @@ def _tagging(
 
 
 def _reached(model: nn.Module, results: Sequence[Any]) -> set[str]:
-    """Walks the autograd graph that tracing built on the side."""
+    """The names of the parameters that autograd reaches from `results`, in the graph that tracing built."""
     leaves = {id(result) for result in results}
     pending = [getattr(result, "grad_fn", None) for result in results]
     seen = set()

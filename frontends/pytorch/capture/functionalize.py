@@ -1,7 +1,7 @@
 """Writes calls of operators to a tape, turning those in place into pure ones.
 
 Regions run in different processes, so no value may change once it exists. Tensors that share memory
-form a family. A change to one member makes a new version of the family's base, and any other member
+form an alias set. A change to one member makes a new version of the set's base, and any other member
 that is read afterwards is taken from that.
 """
 
@@ -34,13 +34,15 @@ from piper.ir.tags import Tags
 
 @dataclass(eq=False)
 class AliasSet:
+    """The tensors on one piece of memory, with the tape's value for the present version of their base."""
+
     base: int
     fake: torch.Tensor
     fixed: str | None = None
     """What it is, if it must not change."""
     version: int = 0
     detached: list["AliasSet"] = field(default_factory=list)
-    """Families on the same memory that autograd keeps apart, this one included."""
+    """The alias sets on the same memory that autograd keeps apart, this one included."""
     stale: bool = False
 
 
@@ -50,12 +52,14 @@ class Traced:
 
     value: int
     fake: torch.Tensor
-    family: AliasSet
+    aliases: AliasSet
     version: int = 0
     grad: bool = True
 
 
 class Recorder:
+    """Writes calls of operators to a tape as pure operations, under the present tags and modes."""
+
     def __init__(self, tape: Tape, experts: Sequence[Any]) -> None:
         self.tape, self.experts = tape, experts
         self.seeded: Mapping[int, torch.Generator] = {}
@@ -72,9 +76,9 @@ class Recorder:
 
     def root(self, value: int, fake: torch.Tensor, fixed: str | None = None) -> Traced:
         """A tensor with memory of its own."""
-        family = AliasSet(value, fake, fixed)
-        family.detached.append(family)
-        return Traced(value, fake, family)
+        aliases = AliasSet(value, fake, fixed)
+        aliases.detached.append(aliases)
+        return Traced(value, fake, aliases)
 
     def emit(
         self, name: str, payload: Any, inputs: list[int], fakes: Any, **hints: Any
@@ -87,26 +91,26 @@ class Recorder:
 
     def read(self, tensor: Traced) -> int:
         """The value that `tensor` has now."""
-        family = tensor.family
-        if family.stale:
+        aliases = tensor.aliases
+        if aliases.stale:
             self.refuse(
                 "A tensor is read after a detached alias of it was changed in place",
                 "Clone it before the change.",
             )
-        if tensor.version != family.version:
+        if tensor.version != aliases.version:
             base, view = self.layouts(tensor)
-            tensor.value, tensor.version = family.base, family.version
+            tensor.value, tensor.version = aliases.base, aliases.version
             if view != base or not tensor.grad:
                 payload = ReadView(base, view, tensor.grad)
                 [tensor.value] = self.emit(
-                    "view", payload, [family.base], [tensor.fake], differentiable=tensor.grad
+                    "view", payload, [aliases.base], [tensor.fake], differentiable=tensor.grad
                 )
         return tensor.value
 
     def layouts(self, tensor: Traced) -> tuple[Layout, Layout]:
-        if tensor.fake.dtype != tensor.family.fake.dtype:
+        if tensor.fake.dtype != tensor.aliases.fake.dtype:
             self.refuse("Memory that is viewed as two types is changed in place", "Clone it first.")
-        return Layout.of(tensor.family.fake), Layout.of(tensor.fake)
+        return Layout.of(tensor.aliases.fake), Layout.of(tensor.fake)
 
     def call(self, op: Any, arguments: dict[str, Any], result: Any = None) -> Any:
         """Records `op`, and returns its result with `Traced` for tensors.
@@ -174,6 +178,7 @@ class Recorder:
         return nested(lambda each: None if each is None else next(made), result)
 
     def changed(self, op: Any, arguments: dict[str, Any]) -> str | None:
+        """The argument that `op` changes in place, if any. It refuses changes that it cannot follow."""
         written = torch_internals.written(op)
         allowed_results = 1 if op.namespace == "aten" else 0  # aten returns what it has changed
         if written and (
@@ -197,6 +202,7 @@ class Recorder:
         return definition
 
     def adopt(self, value: int, fake: torch.Tensor, operands: list[Traced], name: str) -> Traced:
+        """Tracks a new result, as an alias of an operand if it shares that one's memory."""
         memory = torch_internals.storage(fake)
         parent = next(
             (each for each in operands if torch_internals.storage(each.fake) == memory), None
@@ -204,28 +210,31 @@ class Recorder:
         if parent is None or name == "lift_fresh_copy":
             return self.root(value, fake)
         if name == "detach":
-            family = AliasSet(value, fake, parent.family.fixed, detached=parent.family.detached)
-            family.detached.append(family)
-            return Traced(value, fake, family)
-        return Traced(value, fake, parent.family, parent.family.version, parent.grad and self.grad)
+            aliases = AliasSet(value, fake, parent.aliases.fixed, detached=parent.aliases.detached)
+            aliases.detached.append(aliases)
+            return Traced(value, fake, aliases)
+        return Traced(
+            value, fake, parent.aliases, parent.aliases.version, parent.grad and self.grad
+        )
 
     def write(self, target: Traced, value: int) -> Traced:
-        family = target.family
-        if family.fixed:
+        """Records that `target` holds `value` from now on, which makes a new version of its base."""
+        aliases = target.aliases
+        if aliases.fixed:
             self.refuse(
-                f"The forward pass changes {family.fixed} in place",
+                f"The forward pass changes {aliases.fixed} in place",
                 "Only buffers may change. Compute a new tensor instead.",
             )
         base, view = self.layouts(target)
         tracked = self.grad and target.grad
-        if view == base and (tracked or not family.fake.is_floating_point()):
-            family.base = value
+        if view == base and (tracked or not aliases.fake.is_floating_point()):
+            aliases.base = value
         else:
             payload = WriteView(base, view, tracked)
-            [family.base] = self.emit("write", payload, [family.base, value], [family.fake])
-        family.version += 1
-        for other in family.detached:
-            other.stale = other is not family
+            [aliases.base] = self.emit("write", payload, [aliases.base, value], [aliases.fake])
+        aliases.version += 1
+        for other in aliases.detached:
+            other.stale = other is not aliases
         if tracked:
-            target.value, target.version = value, family.version
+            target.value, target.version = value, aliases.version
         return target

@@ -35,6 +35,7 @@ def tie(
     cotangents: list[torch.Tensor],
     gradients: list[torch.Tensor],
 ) -> list[torch.Tensor]:
+    """Marks in an export that `gradients` are those of `inputs`, given the `cotangents` of `outputs`."""
     raise NotImplementedError("It only marks a place in an export.")
 
 
@@ -48,6 +49,7 @@ def keeping_backwards() -> AbstractContextManager[None]:
 
 
 def _inline(function: Methods, arguments: Sequence[Any]) -> Any:
+    """Calls a Function's forward and its backward in line, and ties them together."""
     needs = [isinstance(each, torch.Tensor) and each.requires_grad for each in arguments]
     context = FunctionContext(needs)
     with torch.no_grad():
@@ -60,8 +62,8 @@ def _inline(function: Methods, arguments: Sequence[Any]) -> Any:
     results = list(returned) if isinstance(returned, tuple) else [returned]
     varied = [
         position
-        for position, each in enumerate(results)
-        if _is_inexact(each) and not context.is_constant(each)
+        for position, tensor in enumerate(results)
+        if _is_inexact(tensor) and not context.is_constant(tensor)
     ]
     with torch.no_grad():
         results = [each.detach() if isinstance(each, torch.Tensor) else each for each in results]
@@ -74,12 +76,12 @@ def _inline(function: Methods, arguments: Sequence[Any]) -> Any:
         )
     given = zip(arguments, gradients, needs, strict=False)
     if pairs := [
-        (each, gradient) for each, gradient, need in given if need and gradient is not None
+        (tensor, gradient) for tensor, gradient, need in given if need and gradient is not None
     ]:
         inputs, gradients = map(list, zip(*pairs, strict=True))
         tied = tie(inputs, [results[at] for at in varied], list(stand_ins.values()), gradients)
-        for position, each in zip(varied, tied, strict=True):
-            results[position] = each
+        for position, tensor in zip(varied, tied, strict=True):
+            results[position] = tensor
     return tuple(results) if isinstance(returned, tuple) else results[0]
 
 
@@ -93,6 +95,8 @@ def _backward(
     results: Sequence[Any],
     stand_ins: dict[int, torch.Tensor],
 ) -> Sequence[Any]:
+    """Calls a Function's backward on stand-ins for its cotangents."""
+
     def given(position: int) -> Any:
         if position in stand_ins:
             return stand_ins[position].clone()
@@ -101,15 +105,16 @@ def _backward(
 
     device = next(iter(stand_ins.values())).device.type
     with torch.autocast(device, enabled=False):  # autograd calls it outside the block
-        found = function.backward(context, *map(given, range(len(results))))
-    return found if isinstance(found, tuple) else (found,)
+        gradients = function.backward(context, *map(given, range(len(results))))
+    return gradients if isinstance(gradients, tuple) else (gradients,)
 
 
 @dataclass(frozen=True)
 class OwnBackward:
-    """Takes (the Function's inputs, its outputs, what its backward reads), and gives the outputs.
+    """The payload of a custom `autograd.Function`.
 
-    Within it, values are numbered: those operands, the cotangents, then each step's results.
+    It takes (the Function's inputs, its outputs, what its backward reads), and gives the outputs. Within
+    it, values are numbered: those operands, the cotangents, then each step's results.
     """
 
     inputs: int
@@ -120,19 +125,22 @@ class OwnBackward:
     """The same gradients by the tape's numbers, where the backward's operations stand unused."""
 
     def run(self, operands: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
-        own, fixed = self, [each.detach() for each in operands]
+        function, fixed = self, [each.detach() for each in operands]
 
         class Applied(torch.autograd.Function):
             @staticmethod
             def forward(context: Any, *inputs: torch.Tensor) -> Any:
-                return tuple(each.clone() for each in fixed[own.inputs : own.inputs + own.outputs])
+                return tuple(
+                    each.clone()
+                    for each in fixed[function.inputs : function.inputs + function.outputs]
+                )
 
             @staticmethod
             def backward(context: Any, *cotangents: torch.Tensor) -> Any:
                 values = [*fixed, *cotangents]
-                for payload, inputs in own.steps:
+                for payload, inputs in function.steps:
                     values += payload.run([values[position] for position in inputs], device)
-                return tuple(values[position] for position in own.gradients)
+                return tuple(values[position] for position in function.gradients)
 
         apply: Any = Applied.apply
         return list(apply(*operands[: self.inputs]))
@@ -141,6 +149,7 @@ class OwnBackward:
 def record_function(
     recorder: Recorder, op: Any, arguments: dict[str, Any], result: Any
 ) -> list[Traced]:
+    """Records a `tie` as one operation with its own backward."""
     tape = recorder.tape
     inputs, outputs, cotangents, gradients = (
         list(map(recorder.read, arguments[name]))
@@ -153,9 +162,9 @@ def record_function(
     )
     later = descendants(tape.operations[start:], cotangents)
     steps = [
-        each
-        for each in ancestors(tape.operations[start:], gradients, cotangents)
-        if later.issuperset(each.outputs)
+        operation
+        for operation in ancestors(tape.operations[start:], gradients, cotangents)
+        if later.issuperset(operation.outputs)
     ]
     if random := next((each for each in steps if each.random), None):
         recorder.source = random.source
@@ -185,9 +194,10 @@ def record_function(
 
 
 def check_no_cotangent_escapes(tape: Tape, results: Sequence[int]) -> None:
-    for each in ancestors(tape.operations, results):
-        if each.name == "cotangent":
+    """Refuses a custom backward whose effects reach the results or the buffers."""
+    for operation in ancestors(tape.operations, results):
+        if operation.name == "cotangent":
             raise CaptureError(
-                f"The backward of the autograd.Function{at_line(each)} changes a tensor that outlives it.\n"
-                "Let it only return gradients."
+                f"The backward of the autograd.Function{at_line(operation)} changes a tensor that "
+                "outlives it.\nLet it only return gradients."
             )

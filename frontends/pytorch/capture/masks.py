@@ -31,11 +31,11 @@ def is_causal(tape: Tape, mask: int, queries: int, keys: int) -> bool:
     known: dict[int, torch.Tensor] = {}
     for operation in (each for each in tape.operations if each in needed):
         _evaluate(tape, operation, known)
-    found = _one_row(known[mask])
+    first_row = _one_row(known[mask])
     earlier = torch.ones(queries, keys, dtype=torch.bool, device=_CPU).tril()
-    if found.is_floating_point():  # it is added to the scores
-        return bool(torch.where(earlier, found == 0, found == -torch.inf).all())
-    return bool((found == earlier).all())
+    if first_row.is_floating_point():  # it is added to the scores
+        return bool(torch.where(earlier, first_row == 0, first_row == -torch.inf).all())
+    return bool((first_row == earlier).all())
 
 
 def _is_plain(operation: Operation) -> bool:

@@ -15,6 +15,7 @@ Arguments = dict[str, Any]
 
 
 def record(recorder: Recorder, op: Any, arguments: Arguments, result: Any) -> Any:
+    """Records one call, or the calls that stand for it."""
     name = torch_internals.name(op)
     if op is aten.view.default:
         # Strides may differ once a value has crossed a boundary.
@@ -46,7 +47,7 @@ def _caller(recorder: Recorder) -> Callable[..., Any]:
 
 
 def _normalise(recorder: Recorder, op: Any, arguments: Arguments, result: Any) -> Traced:
-    """These operators change their running statistics without declaring it."""
+    """Records a norm and, apart from it, the change to its running statistics that it does not declare."""
     call, x = _caller(recorder), arguments["input"]
     output = recorder.call(op, arguments | {"running_mean": None, "running_var": None}, result)
     outside, recorder.grad, recorder.autocast = (recorder.grad, recorder.autocast), False, None

@@ -78,7 +78,7 @@ class Seeds:
 
 
 def could_draw(function: Any) -> bool:
-    """Of torch's native functions and methods, most are known not to."""
+    """Whether a function may draw random numbers. Most of torch's native ones are known not to."""
     return not isinstance(function, _NATIVE) or _may_draw(function.__name__)
 
 

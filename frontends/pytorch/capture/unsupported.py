@@ -47,6 +47,7 @@ def check_no_autocast() -> None:
 
 
 def check_call(function: Any, source: str) -> None:
+    """Refuses a call that torch.export would drop or record wrongly."""
     if function is torch.Tensor.register_hook:
         raise CaptureError(
             f"Tensor.register_hook at {source} would be dropped by torch.export, which changes "
@@ -92,9 +93,12 @@ def check_dense(what: str, tensor: torch.Tensor) -> None:
 
 
 def explain(error: Exception, data_at: str = "") -> CaptureError:
-    """`data_at` is the line at which the model first used `Tensor.data`, if it did."""
+    """The error for a loss that fails to export, with the user's line and a repair.
+
+    `data_at` is the line at which the model first used `Tensor.data`, if it did.
+    """
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-    at = line_of(frames)
+    source = line_of(frames)
     message = str(error).strip().split("\n")[0]
     problem = f"{type(error).__name__}: {message}"
     usual = "Check that loss(model, batch) runs as it is, and that torch.export.export takes it."
@@ -106,14 +110,14 @@ def explain(error: Exception, data_at: str = "") -> CaptureError:
         problem = "Python needs the value of a tensor there, and a trace has none."
         repair = _for_value(frames)
     elif "fake tensor in the exported program constant" in message:
-        at, problem = data_at, "it uses a tensor that tracing lost sight of."
+        source, problem = data_at, "it uses a tensor that tracing lost sight of."
         repair = "If the model uses Tensor.data, use detach() or torch.no_grad() in its place."
-    elif not at and isinstance(error, TypeError | AttributeError):
+    elif not source and isinstance(error, TypeError | AttributeError):
         repair = (
             "The first argument of capture is called as loss(model, batch). Check that this runs."
         )
     return CaptureError(
-        f"The model does not export{f' at {at}' if at else ''}: {problem}\n{repair}"
+        f"The model does not export{f' at {source}' if source else ''}: {problem}\n{repair}"
     )
 
 

@@ -25,7 +25,10 @@ VIEWS = (*_OUT_OF_PLACE, *_BY_STRIDES)
 
 
 def record_view(recorder: Recorder, op: Any, arguments: dict[str, Any], result: Any) -> Any:
-    """Export gives later readers the result of a view taken in place, so a new view does as well."""
+    """Records a view that is taken in place or by strides.
+
+    Export gives later readers the result of a view taken in place, so a new view does as well.
+    """
     source: Traced = arguments["self"]
     reshapes = op not in (aten.as_strided.default, aten.detach_.default)
     if reshapes and (name := recorder.tape.meta.weight_names.get(source.value)):
@@ -39,9 +42,12 @@ def record_view(recorder: Recorder, op: Any, arguments: dict[str, Any], result: 
 
 
 def _by_strides(recorder: Recorder, source: Traced, result: torch.Tensor) -> Traced:
-    """Strides count from the memory that export saw, and a worker's may be laid out otherwise."""
-    family, grad = source.family, source.grad and recorder.grad
+    """Records `as_strided` as a view of the base.
+
+    Strides count from the memory that export saw, and a worker's may be laid out otherwise.
+    """
+    aliases, grad = source.aliases, source.grad and recorder.grad
     recorder.read(source)
     payload = ReadView(recorder.layouts(source)[0], Layout.of(result), grad)
-    [value] = recorder.emit("view", payload, [family.base], [result], differentiable=grad)
-    return Traced(value, result, family, family.version, grad)
+    [value] = recorder.emit("view", payload, [aliases.base], [result], differentiable=grad)
+    return Traced(value, result, aliases, aliases.version, grad)

@@ -38,7 +38,10 @@ def _plain_kernels(wanted: bool) -> Iterator[None]:
 
 
 class TorchCode:
-    """Values are numbered within the region: inputs, weights, constants, then results in order."""
+    """A region's `Code`: its forward calls, which a worker differentiates for its own device.
+
+    Values are numbered within the region: inputs, weights, constants, then results in order.
+    """
 
     def __init__(self, segment: Segment) -> None:
         constants = [op for op in segment.operations if isinstance(op.payload, Constant)]
@@ -134,9 +137,9 @@ class TorchCode:
             with torch_internals.fake_mode():
                 fakes = [
                     torch.empty(
-                        a.shape, dtype=dtype_of(a), device=device, requires_grad=at in varied
+                        a.shape, dtype=dtype_of(a), device=device, requires_grad=index in varied
                     )
-                    for at, a in enumerate(arrays)
+                    for index, a in enumerate(arrays)
                 ]
             with default_dtype(self.default_dtype):
                 amend = spell_out_dtypes if self._mixes_defaults else None

@@ -27,12 +27,13 @@ _METHODS = {
 
 
 def eager(module: fx.GraphModule) -> Kernel:
+    """A kernel that runs `module` operator by operator."""
     tidy(module.graph)
     return StrideCheckedKernel(_with_methods(module))
 
 
 def _with_methods(module: fx.GraphModule) -> fx.GraphModule:
-    """A method takes a third of the time to call that `torch.ops` does."""
+    """Calls tensors' methods in place of `torch.ops`, which takes a third of the time."""
     for node in module.graph.nodes:
         if (
             not isinstance(node.target, torch_internals.OpOverload)
@@ -53,7 +54,10 @@ def _with_methods(module: fx.GraphModule) -> fx.GraphModule:
 
 
 def compiled(module: fx.GraphModule) -> Kernel:
-    """The additions to the accumulators stay eager, and come last: Inductor would copy each twice."""
+    """A kernel that Inductor compiles at its first call.
+
+    The additions to the accumulators stay eager, and come last: Inductor would copy each twice.
+    """
     graph, adding = module.graph, fx.Graph()
     accumulators = [n for n in graph.find_nodes(op="placeholder") if "val" not in n.meta]
     copies = {node: adding.node_copy(node) for node in accumulators}
@@ -84,9 +88,11 @@ def compiled(module: fx.GraphModule) -> Kernel:
 
     def kernel(*arguments: Any) -> Any:
         nonlocal compute
-        own = arguments[: len(given)]
-        compute = compute or (torch_internals.inductor(module, own) if made else module.forward)
-        values = [*own, *compute(*own)]
+        operands = arguments[: len(given)]
+        compute = compute or (
+            torch_internals.inductor(module, operands) if made else module.forward
+        )
+        values = [*operands, *compute(*operands)]
         results, kept, added = ([values[at] for at in each] for each in picks)
         add(*arguments[len(given) :], *added)
         return results, kept
@@ -100,7 +106,7 @@ def _contiguous(array: Any) -> torch.Tensor:
 
 
 class TorchKernels:
-    """Each is made at its first call: a plan needs either the fused backward pass or its halves."""
+    """A region's `Kernels`. Each is made at its first call, as a plan needs either B or its halves."""
 
     def __init__(
         self,

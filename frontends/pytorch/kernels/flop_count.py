@@ -50,6 +50,7 @@ def _flops(node: fx.Node, inputs: list[torch.Tensor], outputs: list[torch.Tensor
 
 
 def count_ops(nodes: Iterable[fx.Node]) -> OpCounts:
+    """The FLOPs, bytes and operations of these nodes."""
     total = OpCounts()
     for node in nodes:
         if not isinstance(node.target, torch_internals.OpOverload):
@@ -65,7 +66,7 @@ def count_ops(nodes: Iterable[fx.Node]) -> OpCounts:
 
 
 def held_bytes(nodes: Iterable[fx.Node]) -> int:
-    """Memory that several of `nodes` view counts once."""
+    """The bytes of memory behind `nodes`. What several of them view counts once."""
     tensors = (tensor for node in nodes for tensor in _tensors(node))
     return sum({torch_internals.storage(t): t.untyped_storage().nbytes() for t in tensors}.values())
 
@@ -84,7 +85,7 @@ def fused_norms(nodes: Iterable[fx.Node]) -> dict[fx.Node, Fused]:
 
     A norm that the model spells out itself adds its epsilon as a tensor, and is not fused there.
     """
-    found: dict[fx.Node, Fused] = {}
+    fused: dict[fx.Node, Fused] = {}
     for root in (node for node in nodes if node.target is aten.rsqrt.default):
         forward = [root]
         for target in (aten.add.Scalar, aten.mean.dim, aten.pow.Tensor_Scalar):
@@ -99,9 +100,9 @@ def fused_norms(nodes: Iterable[fx.Node]) -> dict[fx.Node, Fused]:
             forward.append(source)
             source, result = source.all_input_nodes[0], next(iter(weighted.users))
         backward = _norm_backward(root, scaled, weighted is not scaled, widened)
-        found |= dict.fromkeys([*forward[1:], scaled, weighted, *backward], Fused(source))
-        found |= {result: Fused(source, 2)} | dict.fromkeys(backward[-1:], Fused(source, 3))
-    return found
+        fused |= dict.fromkeys([*forward[1:], scaled, weighted, *backward], Fused(source))
+        fused |= {result: Fused(source, 2)} | dict.fromkeys(backward[-1:], Fused(source, 3))
+    return fused
 
 
 def _is_cast(node: fx.Node) -> bool:
@@ -114,7 +115,10 @@ def _is_weighting(node: fx.Node, scaled: fx.Node) -> bool:
 
 
 def _norm_backward(root: fx.Node, scaled: fx.Node, weighted: bool, widened: bool) -> list[fx.Node]:
-    """The input's gradient has a direct term, and one through `root`. The last node makes it."""
+    """The nodes of a norm's backward pass. The last makes the input's gradient.
+
+    That gradient has a direct term, and one through `root`.
+    """
     _, *later = root.users
     direct = next((node for node in later if node.target is aten.mul.Tensor), None)
     through = [node for node in later if node.target is aten.pow.Tensor_Scalar][:1]
@@ -126,20 +130,20 @@ def _norm_backward(root: fx.Node, scaled: fx.Node, weighted: bool, widened: bool
         user = next(iter(user.users))
     if widened:
         through += [user, *filter(_is_cast, user.users)]
-    gradient, found = direct.all_input_nodes[0], {direct}
+    gradient, nodes = direct.all_input_nodes[0], {direct}
     for _ in range([weighted, widened].count(True)):  # each adds a node before the direct term
-        found.add(gradient)
+        nodes.add(gradient)
         gradient = next(iter(gradient.all_input_nodes), gradient)
-    found.discard(gradient)
+    nodes.discard(gradient)
     # Whatever else the last node needs of the backward pass, short of the gradient that comes in.
     pending = list(through)
     while pending:
         node = pending.pop()
-        if node > gradient and node > scaled and node not in found:
-            found.add(node)
+        if node > gradient and node > scaled and node not in nodes:
+            nodes.add(node)
             pending += node.all_input_nodes
     for_weight = list(scaled.users)[1:] if weighted else []
-    return [*(found - {through[-1]}), *for_weight, through[-1]]
+    return [*(nodes - {through[-1]}), *for_weight, through[-1]]
 
 
 class Allocations:
@@ -204,5 +208,5 @@ class Allocations:
         elif name == "bernoulli":
             kind = "mask"
         dtype = str(outputs[0].dtype).removeprefix("torch.")
-        found = Operator(kind, reads, writes, sum(sizes), flops, dtype, shape, causal)
-        return found._replace(in_place=bool(torch_internals.written(node.target)))
+        described = Operator(kind, reads, writes, sum(sizes), flops, dtype, shape, causal)
+        return described._replace(in_place=bool(torch_internals.written(node.target)))

@@ -37,7 +37,7 @@ _FRESH = {
 
 
 def tidy(graph: fx.Graph) -> None:
-    """Every node that makes a tensor has its fake in `meta`."""
+    """Rewrites a kernel in place. Every node that makes a tensor must have its fake in `meta`."""
     for rule in (_shorter_view, _merged_sum, _shorter_view):
         _rewrite(graph, rule)
     _reuse_memory(graph)
@@ -56,7 +56,10 @@ def _rewrite(graph: fx.Graph, rule: Callable[[fx.Node], fx.Node | None]) -> None
 
 
 def _form(node: fx.Node) -> object:
-    """Later operators were traced for these strides. That of an axis of one element means nothing."""
+    """A node's type, device, shape and strides, which later operators were traced for.
+
+    The stride of an axis of one element means nothing.
+    """
     fake = node.meta.get("val")
     if not isinstance(fake, torch.Tensor):
         return node

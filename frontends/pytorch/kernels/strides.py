@@ -39,6 +39,8 @@ class StrideCheckedKernel:
 
 
 class _Watcher(fx.Interpreter):
+    """Runs a kernel, and notes and repairs the results whose strides are not those of the trace."""
+
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
         self.extra_traceback = False

@@ -32,6 +32,8 @@ class ThisDevice:
 
 
 class Layout(NamedTuple):
+    """Where a tensor's elements lie in its memory."""
+
     size: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
@@ -93,6 +95,8 @@ def _code_of(function: Any) -> Any:
 
 @dataclass(frozen=True)
 class Call:
+    """The payload of most operations: an operator, its arguments, and the modes that it ran in."""
+
     target: str
     """Such as "aten.linear.default"."""
     arguments: dict[str, Any]

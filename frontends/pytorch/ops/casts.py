@@ -32,8 +32,10 @@ class CastOperands(NamedTuple):
 
 
 class CastInside(NamedTuple):
-    """For an operator that calls others, such as `einsum` or `gru`. Autocast narrows the products
-    inside it, which it does alike on every device."""
+    """Runs an operator that calls others, such as `einsum` or `gru`, under autocast.
+
+    That narrows the products inside it, and does so alike on every device.
+    """
 
     dtype: torch.dtype
     results: tuple[torch.dtype, ...]
@@ -78,8 +80,11 @@ def casts_of(
 def _of_one_operand(
     given: torch.dtype, made: tuple[torch.dtype, ...], autocast: torch.dtype
 ) -> Casts | None:
-    """For an operator that calls others. A result of another type shows what autocast did inside:
-    it narrows a product, as in `matrix_power`, and widens some others, as in `pad` by reflection."""
+    """The casts for an operator of one operand that calls others.
+
+    A result of another type shows what autocast did inside: it narrows a product, as in `matrix_power`,
+    and widens some others, as in `pad` by reflection.
+    """
     if given == torch.float32:
         return CastInside(autocast, made) if autocast in made else None
     return CastOperands(torch.float32, made) if torch.float32 in made else None

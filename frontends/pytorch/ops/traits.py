@@ -31,7 +31,7 @@ def traits(
     results: Sequence[torch.Tensor],
     grad: bool,
 ) -> dict[str, Any]:
-    """`arguments` have an `Input` for each tensor."""
+    """The hints of an `Operation` for one call. `arguments` have an `Input` for each tensor."""
     name = torch_internals.name(op)
     template = None
     if name in _SHAPED_LIKE:

@@ -18,7 +18,7 @@ from piper.frontends.util.trees import Tree
 from piper.ir.regions import Array, OptimizerCost, Weight
 
 _SIDES = (61, 67, 3, 5, 7, 11, 13, 17)
-"""Of a stand-in. Being distinct primes, they tell which axes a piece of state follows."""
+"""The sizes of a stand-in's axes. Being distinct primes, they tell which axes a piece of state follows."""
 
 
 def _tensors(nested: Any) -> list[torch.Tensor]:
@@ -47,9 +47,9 @@ class _Meter(TorchFunctionMode):
             changed += _tensors(args[2:])
         if new or changed:
             self.moved += sum(each.nbytes for each in (*given, *new, *changed) if each.ndim)
-        for each in (each for each in new if each.ndim):
-            self._held += each.nbytes
-            weakref.finalize(each, self._release, each.nbytes)
+        for tensor in (each for each in new if each.ndim):
+            self._held += tensor.nbytes
+            weakref.finalize(tensor, self._release, tensor.nbytes)
         self.peak = max(self.peak, self._held)
         return result
 
@@ -58,19 +58,21 @@ class _Meter(TorchFunctionMode):
 
 
 class _Trial(NamedTuple):
+    """What one step of the optimizer kept, moved and held on stand-ins."""
+
     state: list[torch.Tensor]
     moved: int
     peak: int
 
 
-def _try(blueprint: OptimizerSpec, group: int, like: Array, count: int) -> _Trial:
+def _try(spec: OptimizerSpec, group: int, like: Array, count: int) -> _Trial:
     """Measures the second step on `count` weights, as the first one makes the state."""
     weights = {
-        str(at): torch.nn.Parameter(torch.ones(like.shape, dtype=dtype_of(like), device="cpu"))
-        for at in range(count)
+        str(number): torch.nn.Parameter(torch.ones(like.shape, dtype=dtype_of(like), device="cpu"))
+        for number in range(count)
     }
-    groups = [list(weights) if at == group else [] for at in range(len(blueprint.groups))]
-    optimizer = replace(blueprint, groups=groups).build(weights)
+    groups = [list(weights) if at == group else [] for at in range(len(spec.groups))]
+    optimizer = replace(spec, groups=groups).build(weights)
     for weight in weights.values():
         weight.grad = torch.ones_like(weight)
     with torch.random.fork_rng(devices=[]):
@@ -84,29 +86,30 @@ def _try(blueprint: OptimizerSpec, group: int, like: Array, count: int) -> _Tria
 def optimizer_costs(
     optimizer: Optimizer, names: Mapping[int, str], weights: Mapping[str, Weight], on_gpu: bool
 ) -> dict[str, OptimizerCost]:
-    blueprint = replace(OptimizerSpec.of(optimizer, names, names.values()), state={})
-    for settings in blueprint.settings:
+    """What the optimizer needs for each weight, scaled up from steps on small stand-ins."""
+    spec = replace(OptimizerSpec.of(optimizer, names, names.values()), state={})
+    for settings in spec.settings:
         if "capturable" in settings:  # which a CPU refuses
             settings["capturable"] = False
         if on_gpu and settings.get("foreach", False) is None and not settings.get("fused"):
             settings["foreach"] = True  # torch's default there
     trials: dict[tuple[int, Array], list[_Trial]] = {}
-    found = {}
-    for group, members in enumerate(blueprint.groups):
+    costs = {}
+    for group, members in enumerate(spec.groups):
         for name in (name for name in members if weights[name].trainable):
             array = weights[name].array
             like = replace(array, shape=(_SIDES + (1,) * len(array.shape))[: len(array.shape)])
             try:
                 if (group, like) not in trials:
-                    trials[group, like] = [_try(blueprint, group, like, n) for n in (1, 2, 3)]
+                    trials[group, like] = [_try(spec, group, like, n) for n in (1, 2, 3)]
             except Exception as error:
                 raise PiperError(
                     f"The memory and time of {type(optimizer).__name__} cannot be predicted, as it "
                     f"fails on a stand-in for {name} of {like} on the CPU: {error!r}\n"
                     "To predict, capture with an optimizer that keeps the same state, such as AdamW."
                 ) from error
-            found[name] = _scaled(trials[group, like], like, array)
-    return found
+            costs[name] = _scaled(trials[group, like], like, array)
+    return costs
 
 
 def _scaled(trials: list[_Trial], like: Array, array: Array) -> OptimizerCost:

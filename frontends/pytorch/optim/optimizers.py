@@ -80,7 +80,10 @@ class OptimizerSpec:
         )
 
     def build(self, parameters: Mapping[str, torch.Tensor]) -> Optimizer:
-        """The class's own constructor is not run: its arguments are unknown, and its work is here."""
+        """Makes the optimizer for these parameters.
+
+        The class's own constructor is not run: its arguments are unknown, and its work is here.
+        """
         optimizer = self.kind.__new__(self.kind)
         groups = [
             {**copy.deepcopy(settings), "params": [parameters[name] for name in names]}
@@ -94,7 +97,7 @@ class OptimizerSpec:
     def in_pieces(
         self, pieces: Mapping[str, FlatShard], arrays: Mapping[str, Any]
     ) -> "OptimizerSpec":
-        """With the state of each weight in `pieces` cut like it. `arrays` has the whole weights."""
+        """The same with each weight's state cut like its shard. `arrays` has the whole weights."""
         state = dict(self.state)
         for name, piece in pieces.items():
             if name in state and len(piece.elements) < arrays[name].numel():
@@ -108,8 +111,8 @@ def give_state(
 ) -> None:
     """As `load_state_dict`, which would also round float32 state to a 16-bit parameter's type."""
     groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
-    for name, own in state.items():
-        parameter, tree = parameters[name], Tree.of(own)
+    for name, of_parameter in state.items():
+        parameter, tree = parameters[name], Tree.of(of_parameter)
         group = groups[id(parameter)]
         on_host = () if group.get("fused") or group.get("capturable") else ("step",)
         optimizer.state[parameter] = tree.build(
@@ -126,12 +129,12 @@ def fields_of(name: str, state: Any) -> dict[str, torch.Tensor]:
 
 
 def has_values(state: Any) -> bool:
-    """What an optimizer made ahead for a weight on meta, it makes again at its first step."""
+    """Whether a parameter's state has elements. What was made on meta is made again at the first step."""
     return not any(torch.as_tensor(leaf).is_meta for leaf in Tree.of(state).leaves)
 
 
 def hollow(state: Any) -> Any:
-    """With an empty tensor in the place of each."""
+    """A parameter's state with an empty tensor in the place of each."""
     tree = Tree.of(state)
     return tree.build(torch.empty(0) for _ in tree.leaves)
 

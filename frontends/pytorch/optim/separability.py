@@ -26,7 +26,7 @@ def _is_torchs(optimizer: Optimizer) -> bool:
 
 
 def _with_values(parameter: torch.Tensor) -> torch.Tensor:
-    """For one on `meta`, a stand-in that is cut down if it is very large."""
+    """The parameter, or for one on `meta` a stand-in, which is cut down if it is very large."""
     if not parameter.is_meta:
         return parameter
     most = _LARGE if parameter.numel() <= _LARGE else round(_LARGE ** (1 / parameter.ndim))
@@ -34,30 +34,28 @@ def _with_values(parameter: torch.Tensor) -> torch.Tensor:
     return torch.randn(shape, generator=generator, device="cpu").to(parameter.dtype)
 
 
-def _blueprint(
-    optimizer: Optimizer, names: Mapping[int, str], held: Collection[str]
-) -> OptimizerSpec:
-    blueprint = OptimizerSpec.of(optimizer, names, held)
-    state = {name: own for name, own in blueprint.state.items() if has_values(own)}
-    return replace(blueprint, state=state)
+def _spec(optimizer: Optimizer, names: Mapping[int, str], held: Collection[str]) -> OptimizerSpec:
+    spec = OptimizerSpec.of(optimizer, names, held)
+    state = {name: own for name, own in spec.state.items() if has_values(own)}
+    return replace(spec, state=state)
 
 
 def _steps_for(tensors: Mapping[str, torch.Tensor]) -> int:
-    """Small ones are cheap enough to follow past a short warm-up."""
+    """How many steps to try. Small tensors are cheap enough to follow past a short warm-up."""
     return 128 if sum(map(torch.Tensor.numel, tensors.values())) <= 2**14 else 4
 
 
 def _after_steps(
-    blueprint: OptimizerSpec,
+    spec: OptimizerSpec,
     tensors: Mapping[str, torch.Tensor],
     steps: int,
     cut: Callable[[torch.Tensor], torch.Tensor] = lambda whole: whole,
 ) -> torch.Tensor:
     """How far the first of `tensors` moves, on gradients of very different sizes."""
     copies = {
-        name: torch.nn.Parameter(cut(each.detach()).clone()) for name, each in tensors.items()
+        name: torch.nn.Parameter(cut(tensor.detach()).clone()) for name, tensor in tensors.items()
     }
-    trial = blueprint.build(copies)
+    trial = spec.build(copies)
     for group in trial.param_groups:
         if "lr" in group and not group["lr"]:  # as at the start of a warm-up
             group["lr"] = group.get("initial_lr") or 1e-3
@@ -74,16 +72,14 @@ def _after_steps(
 
 
 def check_separable(optimizer: Optimizer, names: Mapping[int, str]) -> None:
-    """Its change to one parameter must not depend on the others' gradients."""
+    """Refuses an optimizer whose change to one parameter depends on the others' gradients."""
     parameters = [p for group in optimizer.param_groups for p in group["params"]]
     if _is_torchs(optimizer) or len(parameters) < 2:
         return
     pair = {names[id(p)]: _with_values(p) for p in sorted(parameters, key=torch.Tensor.numel)[:2]}
     alone, steps = dict(list(pair.items())[:1]), _steps_for(pair)
     try:
-        moves = (
-            _after_steps(_blueprint(optimizer, names, some), some, steps) for some in (pair, alone)
-        )
+        moves = (_after_steps(_spec(optimizer, names, some), some, steps) for some in (pair, alone))
         if torch.equal(*moves):
             return
         problem = "changes one parameter according to the gradients of others"
@@ -99,7 +95,7 @@ def check_separable(optimizer: Optimizer, names: Mapping[int, str]) -> None:
 def check_elementwise(
     optimizer: Optimizer, names: Mapping[int, str], sharded: Collection[str]
 ) -> None:
-    """Its change to one element must depend neither on the others nor on the parameter's shape."""
+    """Refuses an optimizer whose change to one element depends on the others or on the shape."""
     kind = type(optimizer).__name__
     if _is_torchs(optimizer) and kind in _ELEMENTWISE:
         return
@@ -122,17 +118,18 @@ def check_elementwise(
 def _same_in_half(
     optimizer: Optimizer, names: Mapping[int, str], name: str, parameter: torch.Tensor
 ) -> bool:
-    blueprint, parameter = _blueprint(optimizer, names, [name]), _with_values(parameter)
+    """Whether half of a parameter moves alone as it does within the whole."""
+    spec, parameter = _spec(optimizer, names, [name]), _with_values(parameter)
     half = FlatShard(0, range(parameter.numel() // 2))
     # In float64, so that rounding cannot hide a small dependence or pass for one.
     wide = {name: parameter.to(torch.promote_types(parameter.dtype, torch.float64))}
-    state = blueprint.state.get(name, {})
+    state = spec.state.get(name, {})
     matched = {k: v.to(wide[name]) if _is_like(v, parameter) else v for k, v in state.items()}
-    blueprint = replace(blueprint, state={name: matched} if state else {})
+    spec = replace(spec, state={name: matched} if state else {})
     steps = _steps_for(wide)
     try:
-        whole = half.of(_after_steps(blueprint, wide, steps))
-        piece = _after_steps(blueprint.in_pieces({name: half}, wide), wide, steps, half.of)
+        whole = half.of(_after_steps(spec, wide, steps))
+        piece = _after_steps(spec.in_pieces({name: half}, wide), wide, steps, half.of)
     except Exception:
         return False
     return bool((piece - whole).norm() <= 1e-9 * whole.norm())

@@ -29,18 +29,21 @@ Tensors = Mapping[str, torch.Tensor]
 
 
 class TorchTrainer:
-    """Gradients are views of one flat buffer for each bucket, which collectives use as it is."""
+    """The `Trainer` for PyTorch.
+
+    Gradients are views of one flat buffer for each bucket, which collectives use as it is.
+    """
 
     def __init__(
         self,
         arrays: Mapping[str, Array],
-        portions: Mapping[str, ShardMetadata],
-        blueprint: OptimizerSpec,
+        shards: Mapping[str, ShardMetadata],
+        spec: OptimizerSpec,
         device: torch.device,
         buckets: Sequence[tuple[str, ...]],
         pieces: Tensors,
     ) -> None:
-        """`arrays` are the weights that it holds whole, and `portions` those that it updates."""
+        """`arrays` are the weights that it holds whole, and `shards` those that it updates."""
         self.weights: dict[str, Any] = {
             name: torch.zeros(array.shape, dtype=dtype_of(array), device=device)
             for name, array in arrays.items()
@@ -55,11 +58,9 @@ class TorchTrainer:
                 self.gradients[name] = view.view_as(self.weights[name])
         self._memory = {**self.weights, **pieces}
         self._parameters = {
-            name: torch.nn.Parameter(self._memory[name])
-            for group in blueprint.groups
-            for name in group
+            name: torch.nn.Parameter(self._memory[name]) for group in spec.groups for name in group
         }
-        self._portions, self._blueprint, self._settings = portions, blueprint, blueprint.settings
+        self._shards, self._spec, self._settings = shards, spec, spec.settings
 
     clear_caches = staticmethod(caches.clear)
 
@@ -104,38 +105,38 @@ class TorchTrainer:
         self.weights[name].copy_(value)
 
     def _states(self, names: Collection[str]) -> dict[str, Any]:
-        found = (
+        states = (
             (n, self._optimizer.state.get(p)) for n, p in self._parameters.items() if n in names
         )
-        return {name: state for name, state in found if state}
+        return {name: state for name, state in states if state}
 
     def state(self, names: Collection[str]) -> Mapping[ShardMetadata, Any]:
-        found = {}
+        shards = {}
         for name, state in self._states(names).items():
-            weight = self._portions[name]
+            weight = self._shards[name]
             for key, tensor in fields_of(name, state).items():
-                portion = ShardMetadata(key, array_of(tensor))
+                shard = ShardMetadata(key, array_of(tensor))
                 if weight.piece and tensor.ndim:
                     if tensor.shape != self._parameters[name].shape:
                         raise ValueError(f"The optimizer's {key} is not shaped like its weight.")
-                    whole = replace(portion.whole, shape=weight.whole.shape)
-                    portion = ShardMetadata(key, whole, None, weight.piece)
-                found[portion] = tensor
-        return found
+                    whole = replace(shard.whole, shape=weight.whole.shape)
+                    shard = ShardMetadata(key, whole, None, weight.piece)
+                shards[shard] = tensor
+        return shards
 
     def notes(self, names: Collection[str]) -> Mapping[str, Any]:
-        found = {f"state/{name}": hollow(state) for name, state in self._states(names).items()}
-        kinds = {"attribute": (own_attributes(self._optimizer), self._blueprint.attributes)}
+        notes = {f"state/{name}": hollow(state) for name, state in self._states(names).items()}
+        kinds = {"attribute": (own_attributes(self._optimizer), self._spec.attributes)}
         groups = zip(settings_of(self._optimizer), self._settings, strict=True)
         kinds |= {f"group/{position}": pair for position, pair in enumerate(groups)}
         for kind, (now, given) in kinds.items():
-            found |= {f"{kind}/{k}": v for k, v in now.items() if _differ(v, given.get(k))}
-        return copy.deepcopy(found)
+            notes |= {f"{kind}/{k}": v for k, v in now.items() if _differ(v, given.get(k))}
+        return copy.deepcopy(notes)
 
     def resume(self, notes: Mapping[str, Any]) -> None:
         state = {n: notes[f"state/{n}"] for n in self._parameters if f"state/{n}" in notes}
-        blueprint = replace(self._blueprint, settings=self._settings, state=state)
-        self._optimizer = blueprint.build(self._parameters)
+        spec = replace(self._spec, settings=self._settings, state=state)
+        self._optimizer = spec.build(self._parameters)
         take_notes(self._optimizer, notes)
         self._owners = {key: name for name, own in state.items() for key in fields_of(name, own)}
 

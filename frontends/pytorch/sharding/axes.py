@@ -21,6 +21,7 @@ _ALONG = ("softmax", "_softmax", "log_softmax", "_log_softmax")
 
 
 def axes_of(operation: Operation, values: Sequence[Array]) -> Axes | None:
+    """An operation's sharding rule, or None if no cut can pass through it."""
     call = operation.payload
     if not isinstance(call, Call):
         return None
@@ -35,11 +36,11 @@ def axes_of(operation: Operation, values: Sequence[Array]) -> Axes | None:
 
     def named(**labels: Labels) -> list[Labels | None]:
         """Any other tensor must be whole."""
-        found: list[Labels | None] = [(None,) * len(array.shape) for array in inputs]
-        for key, own in labels.items():
+        by_input: list[Labels | None] = [(None,) * len(array.shape) for array in inputs]
+        for key, argument_labels in labels.items():
             if isinstance(given.get(key), Input):
-                found[given[key].position] = own
-        return found
+                by_input[given[key].position] = argument_labels
+        return by_input
 
     def shape(key: str) -> tuple[int, ...]:
         return inputs[int(given[key].position)].shape
@@ -120,6 +121,7 @@ def _permuted(name: str, given: dict[str, Any], rank: int) -> Labels:
 def _product(
     name: str, given: dict[str, Any], inputs: Sequence[Array], result: Labels
 ) -> Axes | None:
+    """The rule of a matmul, a linear layer or an einsum."""
     if name == "einsum":
         left, arrow, right = given["equation"].replace(" ", "").partition("->")
         terms = [tuple(term) for term in left.split(",")]
@@ -136,17 +138,26 @@ def _product(
         keys, labels = ("self", "other" if name == "matmul" else "mat2", ""), [rows, second, ()]
     else:
         return None
-    found = {
-        given[key].position: own[len(own) - len(inputs[given[key].position].shape) :]
-        for key, own in zip(keys, labels, strict=True)
+    by_position = {
+        given[key].position: operand_labels[
+            len(operand_labels) - len(inputs[given[key].position].shape) :
+        ]
+        for key, operand_labels in zip(keys, labels, strict=True)
         if given.get(key)
     }
     # Each device would add the bias to its own part of the sum.
-    biased = ["summed"] if len(found) == 3 else []
-    return Axes([found[at] for at in sorted(found)], [result], "sum", "product", spelled_out=biased)
+    biased = ["summed"] if len(by_position) == 3 else []
+    return Axes(
+        [by_position[at] for at in sorted(by_position)],
+        [result],
+        "sum",
+        "product",
+        spelled_out=biased,
+    )
 
 
 def _slices(name: str, given: dict[str, Any], whole: Array, outputs: Sequence[Array]) -> Axes:
+    """The rule of an operator that takes parts of one axis."""
     axis = given["dim"] % len(whole.shape)
     size = whole.shape[axis]
     labels: Labels = tuple("sliced" if each == axis else each for each in trailing(whole))

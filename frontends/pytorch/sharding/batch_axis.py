@@ -36,10 +36,11 @@ _RESHAPES = {
 }  # fmt: skip
 _SPLITS = {"chunk", "split", "split_with_sizes", "tensor_split", "unsafe_chunk", "unsafe_split"}
 _JOINS = {"cat": None, "concat": None, "concatenate": None, "hstack": 1, "vstack": 0}
-"""With the axis, where no argument gives it."""
+"""The operators that join, each with its axis where no argument gives it."""
 
 
 def describe(operation: Operation, program: RowProgram) -> None:
+    """Adds an operation's steps to `program`."""
     inputs, outputs = operation.inputs, operation.outputs
     payload = operation.payload
     match payload:
@@ -107,6 +108,7 @@ def _moves(call: Operands) -> bool:
 
 
 def _slices(call: Operands) -> None:
+    """Adds the step of an operator that takes parts of one axis."""
     shape, given = call.shape(), call.given
     axis = given["dim"] % len(shape)
     size, spans = shape[axis], list[range | int]()

@@ -49,6 +49,7 @@ def describe(call: Operands) -> bool:
 
 
 def _product(call: Operands) -> bool:
+    """Adds the steps of a product, and says whether the operator is one."""
     name, given, result = call.name, call.given, tuple(range(len(call.result)))
     rank, other = len(call.labels), len(call.shape("other"))
     if name in _PRODUCTS:
@@ -106,6 +107,7 @@ def _with_bias(call: Operands, out: Labels, labels: dict[str, Labels], bias: str
 
 
 def _einsum(call: Operands) -> None:
+    """Adds the step of an einsum, whose letters are its labels."""
     left, arrow, right = call.given["equation"].replace(" ", "").partition("->")
     if not arrow:
         counts = Counter(filter(str.isalpha, left))
@@ -124,6 +126,7 @@ def _einsum(call: Operands) -> None:
 
 
 def _layer(call: Operands) -> bool:
+    """Adds the steps of attention, a norm, a convolution or the like, and says whether it is one."""
     name, given, labels = call.name, call.given, call.labels
     spatial = _SPATIAL.search(name)
     if name == "scaled_dot_product_attention":
@@ -158,7 +161,7 @@ def _layer(call: Operands) -> bool:
 
 
 def _by_position(call: Operands, inputs: list[Labels], outputs: list[Labels]) -> None:
-    """For an operator whose first tensors have these labels, and whose others have no rows."""
+    """Adds a `Map` in which the first tensors have these labels, and the others no rows."""
     shapes = call.program.shapes
     given = [*inputs, *((None,) * len(shapes[value]) for value in call.tensors[len(inputs) :])]
     rule = Map(
@@ -181,7 +184,7 @@ def _leading(call: Operands, value: int, kept: Labels) -> Labels:
 def _by_example(call: Operands) -> None:
     rows = call.tensors[: 2 if call.name.startswith("grid_sampler") else 1]
     inputs, outputs = (
-        [_leading(call, v, ("rows",)) for v in each] for each in (rows, call.outputs)
+        [_leading(call, v, ("rows",)) for v in side] for side in (rows, call.outputs)
     )
     _by_position(call, inputs, outputs)
 
@@ -234,7 +237,10 @@ def _reshaping(call: Operands) -> bool:
 
 
 def _loss(call: Operands) -> None:
-    """A sum or a mean that skips labels has been spelled out, so only a plain mean is left."""
+    """Adds the step of a loss function.
+
+    A sum or a mean that skips labels has been spelled out, so only a plain mean is left.
+    """
     name, given, labels = call.name, call.given, call.labels
     named: dict[str, Any]
     if name == "ctc_loss":

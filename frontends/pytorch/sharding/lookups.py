@@ -33,19 +33,19 @@ def describe(call: Operands) -> bool:
         _add(call, {"self": _beside(call, key, axis), key: result}, result, [(axis, 1)])
     elif name in ("scatter", "scatter_add", "scatter_reduce"):
         [axis] = call.axes("dim")
-        table, own = _beside(call, "index", axis), {"index": labels, "src": labels}
-        _add(call, {"self": table} | own, table, [(axis, 1)], _writes(call))
+        table, operands = _beside(call, "index", axis), {"index": labels, "src": labels}
+        _add(call, {"self": table} | operands, table, [(axis, 1)], _writes(call))
     elif name in ("index_add", "index_copy", "index_fill", "index_reduce"):
         [axis] = call.axes("dim")
-        table, own = call.without([axis]), {"index": (axis,), "source": labels, "value": ()}
-        _add(call, {"self": table} | own, table, [(axis, 1)], _writes(call))
+        table, operands = call.without([axis]), {"index": (axis,), "source": labels, "value": ()}
+        _add(call, {"self": table} | operands, table, [(axis, 1)], _writes(call))
     else:
         return False
     return True
 
 
 def _equal_bags(call: Operands) -> bool:
-    """For a matrix of indices, which PyTorch flattens, with the offsets of its rows from `arange`."""
+    """Adds the steps of an `embedding_bag` on a matrix of indices, flattened with offsets from `arange`."""
     program, offsets, (bags, _) = call.program, call.value("offsets"), call.result
     maker = next((each for each in program.tape.operations if offsets in each.outputs), None)
     if maker is None or maker.name != "arange":
@@ -106,34 +106,39 @@ def _add_values(
 
 
 def _advanced(call: Operands) -> bool:
-    """For `x[i, :, j]`, read or written."""
+    """Adds the step of `x[i, :, j]`, read or written."""
     program, labels = call.program, call.labels
     listed = enumerate(call.given["indices"])
     given = {axis: call.tensor(each) for axis, each in listed if isinstance(each, Input)}
     if any(program.tape.values[value].dtype in ("bool", "uint8") for value in given.values()):
         return _masked(call, given)
     picked = tuple(
-        ("picked", at) for at in range(max(len(program.shapes[v]) for v in given.values()))
+        ("picked", number) for number in range(max(len(program.shapes[v]) for v in given.values()))
     )
     first, others = min(given), tuple(axis for axis in labels if axis not in given)
     place = first if max(given) - first + 1 == len(given) else 0
     read: Labels = (*others[:place], *picked, *others[place:])
     table = call.without(given)
     values = [call.value("self"), *given.values()]
-    own = [table, *(last(picked, len(program.shapes[value])) for value in given.values())]
+    value_labels = [table, *(last(picked, len(program.shapes[value])) for value in given.values())]
     indices = [(axis, position) for position, axis in enumerate(given, 1)]
     if not call.has("values"):
-        _add_values(call, values, own, read, indices, None)
+        _add_values(call, values, value_labels, read, indices, None)
         return True
     written = last(read, len(call.shape("values")))
     _add_values(
-        call, [*values, call.value("values")], [*own, written], table, indices, _writes(call)
+        call,
+        [*values, call.value("values")],
+        [*value_labels, written],
+        table,
+        indices,
+        _writes(call),
     )
     return True
 
 
 def _masked(call: Operands, given: dict[int, int]) -> bool:
-    """For `x[mask] = value`, where every chosen element gets the same."""
+    """Adds the steps of `x[mask] = value`, where every chosen element gets the same."""
     program, [(first, mask), *more] = call.program, given.items()
     if more or not call.has("values"):
         return False

@@ -108,7 +108,7 @@ def _fills_at_random(call: Operands) -> bool:
 
 
 def _makes(call: Operands) -> None:
-    """For an operator that takes no more than a shape from its first tensor."""
+    """Adds the step of an operator that takes no more than a shape from its first tensor."""
     program, labels = call.program, tuple(range(len(call.result)))
     if call.name in _FILLS:
         fill = _FILLS[call.name]
@@ -116,8 +116,8 @@ def _makes(call: Operands) -> None:
             call.value(fill) if isinstance(fill, str) else program.literal(fill), call.outputs[0]
         )
     else:
-        own: Labels = (None,) * len(labels) if call.name in _BY_POSITION else labels
-        program.add(Map((), (own,)), [], call.outputs, call.settings())
+        output_labels: Labels = (None,) * len(labels) if call.name in _BY_POSITION else labels
+        program.add(Map((), (output_labels,)), [], call.outputs, call.settings())
 
 
 def _copies(call: Operands) -> None:
@@ -133,6 +133,7 @@ def _copies(call: Operands) -> None:
 
 
 def _elementwise(call: Operands) -> None:
+    """Adds the step of an elementwise operator, with what is known of its linearity."""
     name, given = call.name, call.given
     is_number = (int, float, complex)
     numbers = [
@@ -178,6 +179,7 @@ def _reduces_with_places(call: Operands, result: Labels, reduces: ReduceOp) -> N
 
 
 def _along(call: Operands) -> bool:
+    """Adds the step of an operator that acts along some axes, and says whether it could."""
     fixed = {"msort": [0], "flipud": [0], "fliplr": [1], "multinomial": [len(call.labels) - 1]}
     axes = fixed.get(call.name) or call.axes("dim", "dims")
     if call.name == "renorm":  # its `dim` is the one that it keeps apart
@@ -198,6 +200,7 @@ def _along(call: Operands) -> bool:
 
 
 def _permutes(call: Operands) -> bool:
+    """Adds the step of a transpose, and says whether the operator is one."""
     name, given, order = call.name, call.given, list(call.labels)
     if name == "permute":
         order = [order[axis] for axis in given["dims"]]

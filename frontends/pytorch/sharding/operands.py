@@ -16,7 +16,10 @@ _SIZES = ("size", "shape", "sizes", "output_size", "repeats", "n", "m", "steps")
 
 
 class Operands:
-    """Arguments go by the names of the operator's schema. "self" stands for the first tensor."""
+    """One call's arguments, with the means to write it down as steps.
+
+    Arguments go by the names of the operator's schema. "self" stands for the first tensor.
+    """
 
     def __init__(self, operation: Operation, program: RowProgram) -> None:
         self.program, self.outputs = program, list(operation.outputs)
@@ -25,12 +28,12 @@ class Operands:
         self.name = operation.name.strip("_")
         names = torch_internals.argument_names(self.op)
         self.given: dict[str, Any] = {n: call.arguments[n] for n in names if n in call.arguments}
-        found: list[Any] = []
-        nested(found.append, self.given)
-        self.tensors = [self.tensor(each) for each in found if isinstance(each, Input)]
+        leaves: list[Any] = []
+        nested(leaves.append, self.given)
+        self.tensors = [self.tensor(each) for each in leaves if isinstance(each, Input)]
         """In the order of the schema."""
         if self.tensors and "self" not in self.given:
-            self.given["self"] = next(each for each in found if isinstance(each, Input))
+            self.given["self"] = next(each for each in leaves if isinstance(each, Input))
         self.result: Shape = program.shapes[self.outputs[0]] if self.outputs else ()
 
     def tensor(self, argument: Input) -> int:
@@ -41,7 +44,7 @@ class Operands:
         return isinstance(self.given.get(key), Input)
 
     def value(self, key: str) -> int:
-        """Of a tensor, or of a number that takes a tensor's place."""
+        """The program's value for a tensor, or for a number that takes a tensor's place."""
         argument = self.given[key]
         if isinstance(argument, Input):
             return self.tensor(argument)
@@ -80,16 +83,16 @@ class Operands:
     ) -> None:
         """Adds a `Map`. Labels are lined up with each argument's last axes, and any tensor that is not
         named must have no rows."""
-        operands = {self.value(key): own for key, own in labels.items() if self.has(key)}
-        pairs = [(self.value(key), own) for key, own in labels.items() if self.has(key)]
+        operands = {self.value(key): axes for key, axes in labels.items() if self.has(key)}
+        pairs = [(self.value(key), axes) for key, axes in labels.items() if self.has(key)]
         pairs += [(value, ()) for value in self.tensors if value not in operands]
         shapes = self.program.shapes
         outputs = out if isinstance(out, list) else [out] * len(self.outputs)
         rule = Map(
-            tuple(last(own, len(shapes[value])) for value, own in pairs),
+            tuple(last(axes, len(shapes[value])) for value, axes in pairs),
             tuple(
-                last(own, len(shapes[value]))
-                for value, own in zip(self.outputs, outputs, strict=True)
+                last(axes, len(shapes[value]))
+                for value, axes in zip(self.outputs, outputs, strict=True)
             ),
             **traits or {},
         )

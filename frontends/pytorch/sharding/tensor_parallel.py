@@ -27,8 +27,12 @@ class _Writer:
 
     @property
     def given(self) -> dict[str, Any]:
-        def bind(each: Any) -> Any:
-            return self.value(self._like.inputs[each.position]) if isinstance(each, Input) else each
+        def bind(argument: Any) -> Any:
+            return (
+                self.value(self._like.inputs[argument.position])
+                if isinstance(argument, Input)
+                else argument
+            )
 
         return nested(bind, self._like.payload.arguments)  # type: ignore[no-any-return]
 
@@ -44,6 +48,8 @@ class _Writer:
 
 
 class TorchShardingRules:
+    """The `ShardingRules` of PyTorch's operators."""
+
     axes = staticmethod(axes_of)
 
     def spell_out(self, operation: Operation, tape: Tape) -> Sequence[int]:
@@ -130,10 +136,13 @@ def _likelihood(call: _Writer, given: dict[str, Any], normalised: bool) -> Any:
 
 
 def _look_up(call: _Writer, name: str, ways: int, held: int) -> Any:
-    """Zeros for the entries that other devices hold. An index that none holds stays out of range."""
-    given, own = call.given, call.value(held)
-    indices, size = given["indices" if name == "embedding" else "index"], len(own.fake)
-    local = call(aten.sub.Tensor, indices, call(aten.select.int, own, 0, 0))
+    """A lookup in a cut table, with zeros for the entries that other devices hold.
+
+    An index that none holds stays out of range.
+    """
+    given, held_indices = call.given, call.value(held)
+    indices, size = given["indices" if name == "embedding" else "index"], len(held_indices.fake)
+    local = call(aten.sub.Tensor, indices, call(aten.select.int, held_indices, 0, 0))
 
     def within(values: Traced, end: int) -> Any:
         return call(
@@ -145,12 +154,12 @@ def _look_up(call: _Writer, name: str, ways: int, held: int) -> Any:
     elsewhere = call(aten.logical_xor.default, within(indices, size * ways), within(local, size))
     local = call(aten.masked_fill.Scalar, local, elsewhere, 0)
     if name == "gather":
-        found = call(aten.gather.default, given["self"], given["dim"], local)
-        return call(aten.masked_fill.Scalar, found, elsewhere, 0)
-    found = call(aten.embedding.default, given["weight"], local)
+        entries = call(aten.gather.default, given["self"], given["dim"], local)
+        return call(aten.masked_fill.Scalar, entries, elsewhere, 0)
+    entries = call(aten.embedding.default, given["weight"], local)
     if given["padding_idx"] >= 0:  # that entry gets no gradient
         padding = call(
             aten.unsqueeze.default, call(aten.eq.Scalar, indices, given["padding_idx"]), -1
         )
-        found = call(aten.where.self, padding, call(aten.detach.default, found), found)
-    return call(aten.masked_fill.Scalar, found, call(aten.unsqueeze.default, elsewhere, -1), 0)
+        entries = call(aten.where.self, padding, call(aten.detach.default, entries), entries)
+    return call(aten.masked_fill.Scalar, entries, call(aten.unsqueeze.default, elsewhere, -1), 0)

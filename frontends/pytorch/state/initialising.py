@@ -83,7 +83,10 @@ class Initialiser:
         return None if untouched else value
 
     def _starting_from(self, name: str, fill: float, reseeding: bool) -> torch.Tensor:
-        """With `reseeding`, a step that sets the whole tensor hides what the earlier ones drew."""
+        """Initialises a tensor that starts as `fill`.
+
+        With `reseeding`, a step that sets the whole tensor hides what the earlier ones drew.
+        """
         model, old = self._model, tensor_at(self._model, name)
         seed = mix(self._seed, zlib.crc32(self._first_names[name].encode()))
         with restoring(model), torch.random.fork_rng(devices=[]), torch.no_grad():
@@ -112,8 +115,8 @@ class Initialiser:
         for module in modules:
             if reset := _method(module, "reset_parameters") or _method(module, "_reset_parameters"):
                 yield reset
-        for at, module in enumerate(modules):
-            above = (_method(each, "_init_weights", module) for each in modules[at:])
+        for depth, module in enumerate(modules):
+            above = (_method(each, "_init_weights", module) for each in modules[depth:])
             if initialise := next(filter(None, above), None):
                 yield functools.partial(initialise, module)
         if self._function:

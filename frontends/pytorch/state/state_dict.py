@@ -32,6 +32,8 @@ _COUNT = "num_batches_tracked"
 
 
 class TorchStateDict(StateDictAdapter):
+    """The `StateDictAdapter` for a PyTorch module and optimizer."""
+
     model: nn.Module
 
     def __init__(self, model: nn.Module, optimizer: Optimizer) -> None:
@@ -43,13 +45,13 @@ class TorchStateDict(StateDictAdapter):
         return tensor
 
     def tensors(self) -> dict[str, torch.Tensor]:
-        found = dict(self.originals())
+        tensors = dict(self.originals())
         for name, array in self.likes.items():
-            if name not in found or array_of(found[name]) != array:
+            if name not in tensors or array_of(tensors[name]) != array:
                 raise PiperError(
                     f"{name} was {array} at capture, but is no longer.\nCapture again."
                 )
-        return found
+        return tensors
 
     def arrays(self) -> Mapping[str, torch.Tensor]:
         return {name: on_host(each) for name, each in self.tensors().items()}
@@ -65,15 +67,15 @@ class TorchStateDict(StateDictAdapter):
     def file_names(self) -> Mapping[str, Sequence[str]]:
         # transformers saves some models without the prefix that their head adds.
         base = f"{getattr(self.model, 'base_model_prefix', '')}."
-        found: dict[str, list[str]] = {}
+        aliases: dict[str, list[str]] = {}
         for name in self.model.state_dict():
             if name in self.names:
                 others = [name, name.removeprefix(base), base + name]
-                found.setdefault(self.names[name], []).extend(others)
-        return found
+                aliases.setdefault(self.names[name], []).extend(others)
+        return aliases
 
     def export(self, folder: Path) -> None:
-        """With its configuration, `from_pretrained` takes the folder."""
+        """Writes the model's configuration, with which `from_pretrained` takes the folder."""
         for name in ("config", "generation_config"):
             config: Any = getattr(self.model, name, None)
             if hasattr(config, "save_pretrained"):
@@ -110,15 +112,20 @@ class TorchStateDict(StateDictAdapter):
         return not array.is_meta
 
     def statistics(self, written: Mapping[str, bool]) -> Collection[str]:
-        """A norm's kernel leaves no record of its writes, and its module counts the batch."""
-        found = []
+        """The written buffers that are a norm's statistics.
+
+        A norm's kernel leaves no record of its writes, and its module counts the batch.
+        """
+        keys = []
         for name in written:
             if name.endswith(_COUNT):
-                own = [name.removesuffix(_COUNT) + each for each in ("running_mean", "running_var")]
-                is_changed = any(key in written for key in own)
-                if is_changed and not any(written.get(key) for key in own):
-                    found += [name, *own]
-        return found
+                running = [
+                    name.removesuffix(_COUNT) + each for each in ("running_mean", "running_var")
+                ]
+                is_changed = any(key in written for key in running)
+                if is_changed and not any(written.get(key) for key in running):
+                    keys += [name, *running]
+        return keys
 
     def watch_optimizer(self) -> Callable[[], str | None]:
         return OptimizerWatch(self.optimizer, self._parameter_names())
@@ -167,9 +174,11 @@ class TorchStateDict(StateDictAdapter):
         if len(description["groups"]) != len(ours["groups"]):
             groups = printing.count(len(description["groups"]), "parameter group")
             return f"has {groups}, not {len(ours['groups'])}"
-        for at, (theirs, own) in enumerate(zip(description["groups"], ours["groups"], strict=True)):
-            if moved := sorted(set(theirs) ^ set(own)):
-                return f"differs in whether {printing.some(moved)} is in parameter group {at}"
+        for position, (theirs, group) in enumerate(
+            zip(description["groups"], ours["groups"], strict=True)
+        ):
+            if moved := sorted(set(theirs) ^ set(group)):
+                return f"differs in whether {printing.some(moved)} is in parameter group {position}"
         return None
 
     def resume(self, description: Any) -> None:
@@ -180,8 +189,8 @@ class TorchStateDict(StateDictAdapter):
     def restore_optimizer(self, description: Any, state: OptimizerState) -> Any:
         parameters, filled = dict(self.model.named_parameters()), {}
         for name in parameters:
-            if own := state.notes.get(f"state/{name}"):
-                filled[name] = Tree.of(own).build(map(state.read, fields_of(name, own)))
+            if structure := state.notes.get(f"state/{name}"):
+                filled[name] = Tree.of(structure).build(map(state.read, fields_of(name, structure)))
         self.resume(description)
         self.optimizer.state.clear()
         give_state(self.optimizer, parameters, filled)

@@ -12,7 +12,7 @@ from piper.frontends.util import torch_internals
 
 
 def named_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    """Tied weights appear under each of their names."""
+    """The parameters and buffers. Tied weights appear under each of their names."""
     return chain(
         model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False)
     )
@@ -34,7 +34,7 @@ def like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
 
 
 def set_tensor(model: nn.Module, old: torch.Tensor, data: torch.Tensor) -> None:
-    """Under all of its names."""
+    """Puts `data` in the place of `old`, under all of its names."""
     _replace(model, {id(old): like(old, data)})
 
 
@@ -51,8 +51,10 @@ def as_if_on_cpu(model: nn.Module) -> Iterator[None]:
     empty = {id(each): each for _, each in named_tensors(model) if each.is_meta}
     with torch_internals.fake_mode(for_export=True):
         fakes = {
-            key: like(each, torch.empty_strided(each.shape, each.stride(), dtype=each.dtype))
-            for key, each in empty.items()
+            key: like(
+                tensor, torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype)
+            )
+            for key, tensor in empty.items()
         }
     try:
         _replace(model, fakes)

@@ -20,12 +20,12 @@ def _rules() -> Rules:
     module.add_module("child", None)
     module.register_forward_hook(print)
     module.register_forward_pre_hook(print)
-    own, tables = vars(module), torch_internals.tensor_tables(module)
-    tensors = {name for name, each in own.items() if any(each is table for table in tables)}
-    filled = {name: each for name, each in own.items() if isinstance(each, dict) and each}
+    attributes, tables = vars(module), torch_internals.tensor_tables(module)
+    tensors = {name for name, each in attributes.items() if any(each is table for table in tables)}
+    filled = {name: each for name, each in attributes.items() if isinstance(each, dict) and each}
     return Rules(
         modules=nn.Module,
-        hidden=own.keys() - {"training", *tensors, *filled},
+        hidden=attributes.keys() - {"training", *tensors, *filled},
         tables={*tensors, *(name for name, each in filled.items() if "child" in each)},
         settled={"training", *tensors},
     )
@@ -61,7 +61,7 @@ class _State(defaultdict[Any, Any]):
 
 
 class OptimizerWatch:
-    """What an optimizer keeps outside its `param_groups`, which are sent with every step."""
+    """Watches what an optimizer keeps outside its `param_groups`, which are sent with every step."""
 
     def __init__(self, optimizer: Optimizer, names: Mapping[int, str]) -> None:
         """`names` are those of the model's parameters, by id."""

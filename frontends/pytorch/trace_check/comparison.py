@@ -41,6 +41,8 @@ _REPAIR = (
 
 
 class _Difference(NamedTuple):
+    """An array that differs between the two runs, and by what fraction of its norm."""
+
     label: str
     relative: float
 
@@ -48,7 +50,10 @@ class _Difference(NamedTuple):
 def compare(
     recordings: Sequence[RecordedCall], batch: Batch, trace: Callable[[Tree], object]
 ) -> None:
-    """`recordings` are of the whole `batch`, and `trace` records the model for some of its rows."""
+    """Refuses a recorded call that gives other numbers than its function.
+
+    `recordings` are of the whole `batch`, and `trace` records the model for some of its rows.
+    """
     experts = set[object]()
     for position, recording in enumerate(recordings):
         if not recording.weights:  # an expert is recorded for several sizes, in every layer
@@ -68,6 +73,7 @@ def compare(
 def _compare(
     recording: RecordedCall, batch: Batch, record_again: Callable[[Tree], RecordedCall | None]
 ) -> None:
+    """Compares one recorded call with its function, on as few rows as keeps that cheap."""
     whole = _trial(recording, batch.tree)
     if whole is None:
         return
@@ -102,6 +108,7 @@ def _compare(
 
 
 def _judge(trial: Trial) -> None:
+    """Runs both sides of a trial, and refuses a difference that rounding does not explain."""
     try:
         got = trial.of_recording()
     except (MemoryError, torch.OutOfMemoryError):
@@ -143,9 +150,9 @@ def _report_failure(trial: Trial, of_recording: Exception) -> None:
     except Exception as error:
         message = str(error).strip().split("\n")[0]
         if re.search("dtype|scalar type", message):
-            at = line_of(list(traceback.walk_tb(error.__traceback__))[::-1])
+            source = line_of(list(traceback.walk_tb(error.__traceback__))[::-1])
             raise CaptureError(
-                f"The loss fails on this batch at {at or 'an unknown line'}, also without Piper: "
+                f"The loss fails on this batch at {source or 'an unknown line'}, also without Piper: "
                 f"{message}\nConvert the batch or the model, so that loss(model, batch) runs."
             ) from error
     else:
@@ -205,7 +212,10 @@ def _tolerance(recording: RecordedCall) -> float:
 
 
 def _trial(recording: RecordedCall, batch: Tree, resizing: Resizing | None = None) -> Trial | None:
-    """None if the model or the batch has no values. What is not of the batch is made up."""
+    """The values on which to run both sides, or None if the model or the batch has none.
+
+    What is not of the batch is made up.
+    """
     tape, generator = recording.tape, torch.Generator().manual_seed(0)
     weights = {name: tensor_at(recording.step.model, name) for name in recording.weights}
     if any(each.is_meta for each in (*weights.values(), *batch.leaves)):

@@ -47,10 +47,11 @@ class _Log:
         result = op(*args, **kwargs)
         if op.is_view or "empty" in torch_internals.name(op):
             return result
-        found = (
-            self._by_memory.get(torch_internals.storage(each)) for each in _tensors((args, kwargs))
+        makers = (
+            self._by_memory.get(torch_internals.storage(operand))
+            for operand in _tensors((args, kwargs))
         )
-        operands, operation = [each for each in found if each], self._describe(op)
+        operands, operation = [each for each in makers if each], self._describe(op)
         is_backward = torch_internals.running_backward_node() is not None
         for tensor in _tensors(result):
             made = _Made(len(self.made), operation, is_backward, _summary(tensor), operands)

@@ -16,17 +16,23 @@ Shape = Sequence[int]
 
 @dataclass(frozen=True)
 class Resizing:
+    """A guess at how a recorded call's sizes change for a batch of fewer rows."""
+
     recorded_rows: int
     rows: int
     ranges: Collection[Operation] = ()
     """The calls of `arange` that count the rows."""
 
     def guesses(self, operations: Sequence[Operation]) -> list["Resizing"]:
-        """A range as long as the batch may also count positions, if there are as many of those."""
+        """The guesses to try, by which calls of `arange` count the rows.
+
+        A range as long as the batch may also count positions, if there are as many of those.
+        """
         ranges = [
-            each
-            for each in operations
-            if each.name == "arange" and each.payload.arguments["end"] == self.recorded_rows
+            operation
+            for operation in operations
+            if operation.name == "arange"
+            and operation.payload.arguments["end"] == self.recorded_rows
         ]
         choices = dict.fromkeys([tuple(ranges), (), *((each,) for each in ranges[:4])])
         return [replace(self, ranges=choice) for choice in choices]

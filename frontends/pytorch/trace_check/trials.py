@@ -24,7 +24,7 @@ Outcome = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class Trial:
-    """The values for both runs. Each run takes copies."""
+    """The values on which a function and its recording are both run. Each run takes copies."""
 
     recording: RecordedCall
     inputs: Sequence[torch.Tensor]
@@ -61,7 +61,7 @@ class Trial:
             return self._outcome(results, changed, inputs, weights)
 
     def nudged(self, by: float) -> "Trial":
-        """With every floating-point number off by up to this fraction, as if rounded otherwise."""
+        """The same trial with every float off by up to this fraction, as if rounded otherwise."""
         generator = torch.Generator().manual_seed(0)
 
         def nudge(tensor: torch.Tensor) -> torch.Tensor:
@@ -110,9 +110,9 @@ class Trial:
     ) -> Outcome:
         varied = {f"{GRADIENT} {name}": weights[name] for name in self.recording.trained}
         varied |= {
-            f"{GRADIENT} input {position}": each
-            for position, each in enumerate(inputs)
-            if each.requires_grad
+            f"{GRADIENT} input {position}": tensor
+            for position, tensor in enumerate(inputs)
+            if tensor.requires_grad
         }
         outputs = [each for each in results if each.requires_grad]
         if self.has_loss:
@@ -160,9 +160,9 @@ class Trial:
         generator = kwargs.get("generator") or default_generator(self.device)
         if self.recording.is_seeded and generator.initial_seed() != UNSEEDED:
             return op(*args, **kwargs)
-        own = default_generator(self.device)
-        before = own.get_state()
-        own.manual_seed(UNSEEDED)
+        default = default_generator(self.device)
+        before = default.get_state()
+        default.manual_seed(UNSEEDED)
         try:
             given = [each.contiguous() if torch.is_tensor(each) else each for each in args]
             unseeded = kwargs | {"generator": None} if "generator" in kwargs else kwargs
@@ -171,7 +171,7 @@ class Trial:
             drawn = op(*given, **unseeded)
             return args[0].copy_(drawn) if torch_internals.written(op) == ["self"] else drawn
         finally:
-            own.set_state(before)
+            default.set_state(before)
 
 
 def _cotangent(output: torch.Tensor) -> torch.Tensor:
