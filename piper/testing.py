@@ -95,13 +95,13 @@ def without_dropout(plan: Plan, batch: Any) -> Plan:
             "Check a smaller model of the same kind."
         )
     work = ir_of(plan.graph).strategy
-    BatchSplitter(model, ir_of(plan.graph).trace, work.replicas, work.microbatches).pieces(
+    BatchSplitter(model, ir_of(plan.graph).trace, work.replicas, work.microbatches).split(
         model.read(batch)
     )
-    if not model.whole_variant.random:
+    if not model.whole_specialization.random:
         return plan
     calm = model.without_dropout()
-    if operation := calm.whole_variant.random:
+    if operation := calm.whole_specialization.random:
         raise PiperError(
             f"The model draws random numbers with {operation.name} at {operation.source}, so no two "
             "steps are alike.\nPass them in with the batch to check it."
@@ -159,7 +159,7 @@ def check_run(run: Run, batch: Any, tolerance: float | None = None) -> Check:
 
 
 def _is_defined_by_pieces(model: CapturedModel, pieces: int) -> bool:
-    verdict, variant = model.splitting.verdict(pieces), model.whole_variant
+    verdict, variant = model.splitting.verdict(pieces), model.whole_specialization
     follows_pieces = verdict.has_batch_norm or bool(variant.changes) or variant.uses_key
     is_asked = model.options.across_rows == "microbatch"
     return pieces > 1 and (is_asked or (follows_pieces and not verdict.departs))
@@ -181,7 +181,7 @@ def _plain_pass(plains: Sequence[Reference], piece: Microbatch) -> float:
 
 
 def _tolerance(model: CapturedModel) -> float:
-    used = model.whole_variant.float_types
+    used = model.whole_specialization.float_types
     if used - {"float32", "float64", "complex64", "complex128"}:
         return 5e-2
     if any(

@@ -12,7 +12,7 @@ from piper.errors import BatchError
 from piper.frontends.captured import batches, results, staleness
 from piper.frontends.captured.batches import Batch, Microbatch, Tensors
 from piper.frontends.captured.microbatching import BatchSplitter
-from piper.frontends.captured.model import MOST_VARIANTS, CapturedModel
+from piper.frontends.captured.model import MOST_SPECIALIZATIONS, CapturedModel
 from piper.frontends.state.shard_spec import joined
 from piper.graph import ir_of
 from piper.ir.instructions import Load
@@ -147,11 +147,11 @@ class StepRunner:
 
     def _bind(self, pieces: Sequence[Microbatch]) -> None:
         """Workers make the kernels for a new shape before they start the step."""
-        used = {piece.variant.serial: piece.variant.trace for piece in pieces}
+        used = {piece.specialization.serial: piece.specialization.trace for piece in pieces}
         new = {serial: trace for serial, trace in used.items() if serial not in self._bound}
         if new:
             spare = [serial for serial in self._bound if serial not in used]
-            dropped = spare[: max(0, len(spare) + len(used) - MOST_VARIANTS)]
+            dropped = spare[: max(0, len(spare) + len(used) - MOST_SPECIALIZATIONS)]
             requests: dict[int, Request] = {}
             for program in programs_of(self.plan):
                 if own := set(program.devices).intersection(self._own):
@@ -178,13 +178,15 @@ class StepRunner:
         self._workers.together(
             turn.name, lambda: feeds.update(batches.feeds(pieces, host, wanted)), START_UP_SECONDS
         )
-        largest = max(pieces, key=lambda p: sum(x.numel() for x in p.data.leaves)).variant.serial
+        largest = max(
+            pieces, key=lambda p: sum(x.numel() for x in p.data.leaves)
+        ).specialization.serial
         witnesses, requests = ir_of(self.plan.graph).dag.flow.witnesses[0], {}
         for device in self._own:
             indices, rank = self._indices(device), self.seat(device)[1]
             own = [pieces[index] for index in indices]
             given = StepInput(
-                variants=[piece.variant.serial for piece in own],
+                variants=[piece.specialization.serial for piece in own],
                 largest=largest,
                 seeds=[piece.seed for piece in own],
                 rank=rank,

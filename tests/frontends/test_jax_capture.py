@@ -261,7 +261,7 @@ def test_an_nnx_state_is_treated_like_its_module(explicit):
     graph = capture(loss, model)
     assert trained(graph) == {"gain", "net.layers.0.scale", "net.layers.0.bias"}
     assert ir_of(graph).model.state_names == ("net.layers.0.mean", "net.layers.0.var")
-    assert ir_of(graph).model.whole_variant.uses_key
+    assert ir_of(graph).model.whole_specialization.uses_key
     returned = ir_of(graph).model.present("parameters", ir_of(graph).model.arrays())
     assert jax.tree.structure(returned) == jax.tree.structure(model)
     with pytest.raises(CaptureError, match="State holds none"):
@@ -500,7 +500,7 @@ def test_64_bit_data_is_narrowed_only_if_no_value_changes(values, message):
         graph = capture(lambda m, b: looped(m, b) + b["wide"].mean(), batch=batch)
         model = ir_of(graph).model
         return batches.feeds(
-            BatchSplitter(model, ir_of(graph).trace, 1, 1).pieces(model.read(batch)), {}, [0]
+            BatchSplitter(model, ir_of(graph).trace, 1, 1).split(model.read(batch)), {}, [0]
         )
 
     if message:

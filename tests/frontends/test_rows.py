@@ -318,4 +318,4 @@ def test_bad_arguments_and_batches_are_named():
         optimizer=torch.optim.SGD(model.parameters()),
     )
     with pytest.raises(BatchError, match="The batch is float64, but was float32 at capture"):
-        ir_of(graph).model.variant(ir_of(graph).model.read(np.ones((4, 2))).tree, [True], 1)
+        ir_of(graph).model.specialize(ir_of(graph).model.read(np.ones((4, 2))).tree, [True], 1)

@@ -20,7 +20,7 @@ def held(worker):
 
 
 def test_a_worker_holds_as_much_after_more_shapes(pool, twin, monkeypatch):
-    monkeypatch.setattr(step, "MOST_VARIANTS", 2)
+    monkeypatch.setattr(step, "MOST_SPECIALIZATIONS", 2)
     model, found = twin.model({"w": np.ones(2)}), []
     example = torch.ones(2, 2, dtype=torch.float64)
     graph = piper.capture(
