@@ -151,3 +151,12 @@ def test_flops_of_attention_are_those_that_torch_counts_for_a_gpu():
     x = torch.randn(2, 6, 4, dtype=torch.float64)
     counted = counted_flops(Attention(lambda m, x: None), x)
     assert counted == [projection + forward, projection + backward]
+
+
+def test_attention_with_one_head_says_how_many_tensor_parallelism_takes():
+    model = nn.Sequential(Attention(lambda m, x: None), nn.Linear(4, 4).double())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    x = torch.randn(2, 6, 4, dtype=torch.float64)
+    graph = piper.capture(lambda m, x: m(x).mean(), model, x, optimizer=optimizer, tags={"L": "0"})
+    with pytest.raises(piper.errors.StrategyError, match="It takes 2 heads or more"):
+        piper.compile(graph, piper.recipe(tp=2))
