@@ -101,10 +101,10 @@ class BatchSplitter:
                 specialization, data, outline.weight, outline.rows, counts=outline.counts
             )
 
-        by_replica = (
-            local if at == replica else map(from_outline, outlines[at]) for at in sorted(outlines)
-        )
-        return [each for microbatches in by_replica for each in microbatches]
+        drafts: list[Microbatch] = []
+        for other in sorted(outlines):
+            drafts += local if other == replica else map(from_outline, outlines[other])
+        return drafts
 
     def settled(self, drafts: Sequence[Microbatch], seed: int, step: int) -> list[Microbatch]:
         """Turns the weights of all the step's drafts into shares, and gives each its seed."""
