@@ -1,18 +1,16 @@
 """`capture` and `compose`: from models to a graph."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, Protocol, runtime_checkable
-
-import torch
+from typing import Any, Literal
 
 from piper.errors import CaptureError
 from piper.frontends.captured.batches import LossWeight
 from piper.frontends.captured.model import CapturedModel, CaptureOptions
 from piper.frontends.captured.specialization import NamedPart
 from piper.frontends.protocol import Part
-from piper.frontends.pytorch.capture.recordings import Recording, keeping_recordings
+from piper.frontends.pytorch.capture.recordings import RecordedCall, keeping_recordings
 from piper.frontends.registry import frontend_for
 from piper.frontends.util.patterns import Patterns, as_list
 from piper.frontends.watching.frozen_draws import Draws
@@ -77,21 +75,23 @@ def capture(
 def _faithful(
     parts: Mapping[str, "_Unopened"], batch: Any, options: CaptureOptions, dtype: Any
 ) -> CapturedModel:
-    """The model, if its trace does what its own code does. `parts` go by their prefixes."""
+    """Captures the parts, given by their prefixes, and refuses a trace that differs from their own code."""
     named = [NamedPart(prefix, each.open()) for prefix, each in parts.items()]
 
-    def trace() -> tuple[CapturedModel, list[Recording]]:
+    def trace() -> tuple[CapturedModel, list[RecordedCall]]:
         with keeping_recordings() as recordings:
             return _captured(named, batch, options, dtype), recordings
 
     draws = Draws(*((each.function, each.model) for each in parts.values()))
     try:
-        model, recordings = draws.checked(trace, lambda traced: traced[0].whole_variant.outline())
+        model, recordings = draws.checked(
+            trace, lambda traced: traced[0].whole_specialization.outline()
+        )
         if recordings:
             from piper.frontends.pytorch.trace_check.comparison import compare
 
             example = model.example
-            compare(recordings, example, lambda rows: model.variant(rows, example.split, 1))
+            compare(recordings, example, lambda rows: model.specialize(rows, example.split, 1))
     finally:
         draws.restore()
     return model
@@ -100,9 +100,11 @@ def _faithful(
 def _captured(
     parts: Sequence[NamedPart], batch: Any, options: CaptureOptions, dtype: Any
 ) -> CapturedModel:
+    """Captures the parts, with their products in the `compute_dtype` of `capture`."""
     if dtype is None:
         return CapturedModel(parts, batch, options)
-    if (name := str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")) != "bfloat16":
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if name != "bfloat16":
         vanishing = " In float16, small gradients vanish unless the loss is scaled."
         reason = vanishing if name == "float16" else ""
         raise CaptureError(f"compute_dtype is 'bfloat16' or None, not {dtype!r}.{reason}")
@@ -120,6 +122,8 @@ def _captured(
 
 @dataclass(frozen=True, repr=False)
 class _Unopened:
+    """The arguments for one part of a model, before a frontend has opened them."""
+
     function: Callable[..., Any]
     model: Any
     optimizer: Any
@@ -201,45 +205,28 @@ def compose(
                 "The parts are a dict from names to piper.part(...), in the order that they run, as "
                 "in {'encoder': piper.part(...), 'decoder': piper.part(...)}."
             )
-        _check_apart(parts)
         prefixed = {f"{name}.": each for name, each in parts.items()}
         captured = _faithful(prefixed, batch, options, compute_dtype)
         _check_arrays_apart(captured.parts)  # only a trace tells which arrays change
         return graph_for(captured)
 
 
-def _check_apart(parts: Mapping[str, _Unopened]) -> None:
-    owners: dict[int, str] = {}
-    for name, each in parts.items():
-        shareable = each.model.named_parameters() if isinstance(each.model, torch.nn.Module) else ()
-        for path, parameter in shareable:
-            if (owner := owners.setdefault(id(parameter), name)) != name:
-                raise _shared(owner, name, path)
-
-
-@runtime_checkable
-class _HoldsArrays(Protocol):
-    def originals(self) -> Iterable[tuple[str, Any, bool]]:
-        """Each of the user's own arrays: its path, itself, and whether a step changes it."""
-
-
 def _check_arrays_apart(parts: Sequence[NamedPart]) -> None:
-    owners: dict[int, dict[str, bool]] = {}
+    """Refuses an array that two parts hold, if a step changes it in either."""
+    holders_by_array: dict[int, dict[str, bool]] = {}
     for named in parts:
-        name, part = named.prefix.rstrip("."), named.part
-        for path, array, changes in part.originals() if isinstance(part, _HoldsArrays) else ():
-            holders = owners.setdefault(id(array), {})
-            for owner, changes_there in holders.items():
-                if owner != name and (changes or changes_there):
-                    raise _shared(owner, name, path, " If they only start equal, copy the array.")
+        name = named.prefix.rstrip(".")
+        for path, array, changes in named.model_arrays():
+            holders = holders_by_array.setdefault(id(array), {})
+            for holder, changes_there in holders.items():
+                if holder != name and (changes or changes_there):
+                    shared = f"the parameter {path}" if path else "an array"
+                    raise CaptureError(
+                        f"The parts {holder} and {name} share {shared}, and each would train a copy of "
+                        "its own.\nPut what shares weights in one part. If they only start equal, copy "
+                        "the array."
+                    )
             holders[name] = changes or holders.get(name, False)
-
-
-def _shared(first: str, second: str, path: str, hint: str = "") -> CaptureError:
-    return CaptureError(
-        f"The parts {first} and {second} share {f'the parameter {path}' if path else 'an array'}, "
-        f"and each would train a copy of its own.\nPut what shares weights in one part.{hint}"
-    )
 
 
 def _options(
@@ -251,6 +238,7 @@ def _options(
     skip_nonfinite: Any,
     across_rows: Any,
 ) -> CaptureOptions:
+    """Checks the arguments of `capture` that apply to all parts."""
     if clip_norm is not None and not (
         isinstance(clip_norm, int | float) and 0 < clip_norm < math.inf
     ):

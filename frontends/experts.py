@@ -1,25 +1,24 @@
 """`experts`: a mixture-of-experts layer that `shard` can spread over devices."""
 
-import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
-from torch import nn
 
 from piper.errors import CaptureError
 from piper.frontends.protocol import Code, Segment
-from piper.frontends.tape import Operation, Tape, ancestors, at
+from piper.frontends.registry import frontend_for_experts
+from piper.frontends.tape import Operation, Tape, at_line
 from piper.frontends.util.arrays import as_tensor, dtype_of
-from piper.frontends.util.trees import Tree, Unpacked
+from piper.frontends.util.slicing import ancestors
+from piper.frontends.util.trees import Tree
 from piper.ir.expert_kernels import ExpertKernels
 from piper.ir.regions import Array
 
 LEAST_TILE = 16
 _TRIAL_ROWS = 64
 """The trial computes on the host, where a large batch's tile can take minutes."""
-_RESHAPES = ("alias", "contiguous", "copy", "reshape", "squeeze", "unsqueeze", "view")
 
 
 def experts(
@@ -42,7 +41,9 @@ def experts(
         chosen: Each token's experts, `[..., k]`.
         gates: What each of them counts for, `[..., k]`.
     """
-    tree = Tree.of(weights, _parameters)
+    kind: type = type(x)
+    frontend = frontend_for_experts(kind)
+    tree = Tree.of(weights, frontend.unpack)
     counts = {tuple(leaf.shape[:1]) for leaf in tree.leaves}
     if len(counts) != 1 or counts == {()}:
         shapes = ", ".join(str(list(leaf.shape)) for leaf in tree.leaves) or "none"
@@ -55,28 +56,26 @@ def experts(
             f"For tokens x of the shape {list(x.shape)}, chosen and gates both have the shape "
             f"{[*x.shape[:-1], 'k']}, not {list(chosen.shape)} and {list(gates.shape)}."
         )
-    framework = "pytorch" if hasattr(x, "requires_grad") else "jax"
-    layer = importlib.import_module(f"piper.frontends.{framework}.experts")
-    k, width = chosen.shape[-1], x.shape[-1]
-    answers = layer.answers(function, tree, x.reshape(-1, width), chosen.reshape(-1, k))
-    return (answers.reshape(*chosen.shape, -1) * gates[..., None]).sum(-2)
+    return frontend.apply_experts(function, tree, x, chosen, gates)
 
 
-def _parameters(node: Any) -> Unpacked | None:
-    if isinstance(node, nn.ParameterDict):
-        return dict(node.items()), lambda own: dict(zip(node.keys(), own, strict=True))
-    return (dict(enumerate(node)), list) if isinstance(node, nn.ParameterList) else None
+def weighted_answers(answers: Callable[[Any, Any], Any], x: Any, chosen: Any, gates: Any) -> Any:
+    """Each token's weighted sum. `answers(tokens, chosen)` maps matrices to a row for each choice."""
+    rows = answers(x.reshape(-1, x.shape[-1]), chosen.reshape(-1, chosen.shape[-1]))
+    return (rows.reshape(*chosen.shape, -1) * gates[..., None]).sum(-2)
 
 
 def check_answer(answer: Any, rows: int) -> None:
+    """Refuses an expert's result that does not have one row for each of the `rows` it was given."""
     if len(getattr(answer, "shape", ())) != 2 or answer.shape[0] != rows:
-        found = list(answer.shape) if hasattr(answer, "shape") else type(answer).__name__
+        returned = list(answer.shape) if hasattr(answer, "shape") else type(answer).__name__
         raise CaptureError(
-            f"Given {rows} rows, an expert must return [{rows}, width], not {found}."
+            f"Given {rows} rows, an expert must return [{rows}, width], not {returned}."
         )
 
 
 def not_given() -> CaptureError:
+    """The error for an expert that uses an array from outside its arguments."""
     return CaptureError(
         "An expert's function uses an array of the model or the batch that it was not given.\n"
         "Pass it among the weights, stacked over the experts, or apply it outside piper.experts."
@@ -85,33 +84,42 @@ def not_given() -> CaptureError:
 
 @dataclass(frozen=True)
 class Routed:
-    """The payload of an operation (rows sorted by expert, how many each has, *weights) -> rows."""
+    """The payload of the operation that stands for a layer of experts. Piper makes its kernels.
+
+    The operation takes (the rows sorted by expert, how many each expert has, *the stacked weights), and
+    gives one answer for each row.
+    """
 
     trace: Callable[[Tape, Sequence[int]], int]
-    """Writes one expert to a tape, given the values of some rows and of its own weights."""
+    """Writes one expert to a tape, given the values (some rows, *its weights). Returns the answer."""
 
 
 def per_expert(
     segment: Segment, code: Callable[[Segment], Code], tried: dict[object, dict[int, Code]]
 ) -> ExpertKernels:
-    """For a segment that ends in a routed operation. `tried` has the tiles of earlier layers."""
+    """The kernels of a segment that ends in a `Routed` operation: one expert's, for a few tile sizes.
+
+    `tried` caches the tiles of earlier layers.
+    """
     *views, routed = segment.operations
     rows, _, *stacks = routed.inputs
     sources = [_weight_behind(value, views, segment, routed) for value in stacks]
     if len(set(sources)) < len(sources):
-        raise CaptureError(f"The experts{at(routed)} are given one weight twice.\nGive it once.")
+        raise CaptureError(
+            f"The experts{at_line(routed)} are given one weight twice.\nGive it once."
+        )
     arrays = [replace(segment.values[v], shape=segment.values[v].shape[1:]) for v in stacks]
     count, (total, width) = segment.values[stacks[0]].shape[0], segment.values[rows].shape
 
     def tile(size: int) -> Code:
         tape = Tape()
         given = [tape.value(replace(segment.values[rows], shape=(size, width)))]
-        own = dict(zip(sources, map(tape.value, arrays), strict=True))
-        answer = routed.payload.trace(tape, [*given, *own.values()])
+        of_expert = dict(zip(sources, map(tape.value, arrays), strict=True))
+        answer = routed.payload.trace(tape, [*given, *of_expert.values()])
         operations = ancestors(tape.operations, [answer])
         if random := next((each for each in operations if each.random), None):
             raise CaptureError(
-                f"An expert draws random numbers, with {random.name}{at(random)}, which would depend "
+                f"An expert draws random numbers, with {random.name}{at_line(random)}, which would depend "
                 "on how its rows are grouped.\nApply dropout to the result of piper.experts."
             )
         return code(
@@ -119,10 +127,10 @@ def per_expert(
                 tape.values,
                 operations,
                 tuple(given),
-                tuple(own[weight] for weight in segment.weights),
+                tuple(of_expert[weight] for weight in segment.weights),
                 (answer,),
                 tuple(given) if segment.gradient_inputs else (),
-                tuple(own[weight] for weight in segment.gradient_weights),
+                tuple(of_expert[weight] for weight in segment.gradient_weights),
                 (answer,) if segment.gradient_outputs else (),
             )
         )
@@ -130,19 +138,23 @@ def per_expert(
     # About an eighth, a half and twice an expert's even share.
     least = max(LEAST_TILE, 1 << (total // count // 16).bit_length())
     sizes = [size for size in (least, 4 * least, 16 * least) if size <= max(least, total)]
-    smallest, own = tile(least), [arrays[sources.index(weight)] for weight in segment.weights]
-    if (key := (smallest.key, len(sizes))) not in tried:
+    smallest, expert_weights = (
+        tile(least),
+        [arrays[sources.index(weight)] for weight in segment.weights],
+    )
+    key = (smallest.key, len(sizes))
+    if key not in tried:
         few = min(least, _TRIAL_ROWS)
         trial = smallest if few == least else tile(few)
-        if _mixes_rows(trial, replace(segment.values[rows], shape=(few, width)), own):
+        if _mixes_rows(trial, replace(segment.values[rows], shape=(few, width)), expert_weights):
             raise CaptureError(
-                f"An expert{at(routed)} answers one row according to the others, so its result would "
+                f"An expert{at_line(routed)} answers one row according to the others, so its result would "
                 "depend on how rows are grouped.\nTake statistics of the tokens outside piper.experts."
             )
         tried[key] = {size: smallest if size == least else tile(size) for size in sizes}
     return ExpertKernels(
         tried[key],
-        tuple(array.shape for array in own),
+        tuple(array.shape for array in expert_weights),
         tuple(map(segment.weights.index, segment.gradient_weights)),
         segment.values[routed.outputs[0]],
         bool(segment.gradient_inputs),
@@ -150,28 +162,31 @@ def per_expert(
 
 
 def _mixes_rows(code: Code, rows: Array, weights: Sequence[Array]) -> bool:
-    """Tries it on one row among two very different sets of others."""
+    """Whether an expert's answer to a row changes with the other rows, as tried on two sets of them."""
     generator, kernels = torch.Generator().manual_seed(0), code.load(torch.device("cpu"))
 
     def drawn(array: Array, scale: float) -> torch.Tensor:
         return torch.randn(array.shape, generator=generator).mul_(scale).to(dtype_of(array))
 
-    own = [drawn(array, max(array.shape, default=1) ** -0.5) for array in weights]
+    drawn_weights = [drawn(array, max(array.shape, default=1) ** -0.5) for array in weights]
     first, second, kept = drawn(rows, 1), drawn(rows, 8), rows.shape[0] // 2
     second[kept] = first[kept]
-    answers = (as_tensor(kernels.forward([each], own, 0)[0][0])[kept] for each in (first, second))
+    answers = (
+        as_tensor(kernels.forward([each], drawn_weights, 0)[0][0])[kept] for each in (first, second)
+    )
     return not torch.equal(*(each.nan_to_num() for each in answers))
 
 
 def _weight_behind(
     value: int, views: Sequence[Operation], segment: Segment, routed: Operation
 ) -> int:
+    """The weight of which `value` is a reshape. Anything else is refused."""
     for view in reversed(views):
-        if value in view.outputs and view.name in _RESHAPES:
+        if value in view.outputs and view.role == "reshape":
             value = view.inputs[0]
     if value not in segment.weights:
         raise CaptureError(
-            f"The experts{at(routed)} are given an array that is computed, and so could not be "
+            f"The experts{at_line(routed)} are given an array that is computed, and so could not be "
             "divided among devices.\nGive the model's own weights, stacked over the experts, and "
             "cast or transpose them inside the expert's function."
         )

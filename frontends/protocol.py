@@ -4,9 +4,11 @@
 and sent to the workers, where they make `Kernels` and a `Trainer`. Wherever an array goes in, it is
 the frontend's own, a torch tensor, or another frontend's; wherever one comes out, it needs only to
 support DLPack.
+
+The protocols that are checked at run time are optional: a frontend that lacks one lacks only that feature.
 """
 
-from collections.abc import Callable, Collection, Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
@@ -17,7 +19,7 @@ from piper.frontends.state.state_dict import LocalParams, StateDictAdapter
 from piper.frontends.tape import Operation, Tape
 from piper.frontends.util.patterns import Patterns
 from piper.frontends.util.trees import Tree, Unpacked
-from piper.ir.regions import Array, Footprint, ParamPartition
+from piper.ir.regions import Array, Footprint, OptimizerCost, ParamPartition
 
 Arrays = Sequence[Any]
 
@@ -58,7 +60,8 @@ class Kernels(Protocol):
     ) -> tuple[Arrays, Any]:
         """The inputs' gradients, and whatever `backward_weights` needs, weights included."""
 
-    def backward_weights(self, rest: Any, gradients: Arrays) -> Arrays: ...
+    def backward_weights(self, rest: Any, gradients: Arrays) -> Arrays:
+        """Adds the weights' gradients to `gradients`, from what `backward_inputs` kept."""
 
 
 class Code(Protocol):
@@ -69,17 +72,19 @@ class Code(Protocol):
         """Equal for segments that differ only in which arrays they are given."""
 
     @property
-    def footprint(self) -> Footprint: ...
+    def footprint(self) -> Footprint:
+        """What the kernels compute and hold, for predictions."""
 
     def keeping_matmuls(self) -> "Code":
-        """One that saves only inputs and the results of matmuls, and works out the rest again."""
+        """A `Code` that saves only inputs and the results of matmuls, and recomputes the rest."""
 
-    def load(self, device: torch.device) -> Kernels: ...
+    def load(self, device: torch.device) -> Kernels:
+        """Makes the kernels for one device."""
 
 
 @runtime_checkable
 class Compilable(Protocol):
-    """What a `Code` needs besides, for `launch(..., compile_kernels=True)`."""
+    """A `Code` that serves `launch(..., compile_kernels=True)`."""
 
     def load_compiled(self, device: torch.device) -> Kernels: ...
 
@@ -117,20 +122,21 @@ class Trainer(Protocol):
         """The optimizer's arrays for these weights, and those that belong to no weight."""
 
     def notes(self, names: Collection[str]) -> Mapping[str, Any]:
-        """The rest of that state. Those of all workers are merged."""
+        """The state of the optimizer that is no array. The notes of all workers are merged."""
 
     def resume(self, notes: Mapping[str, Any]) -> None:
         """Starts the optimizer again from `notes`. Its arrays follow, through `put_state`."""
 
-    def put_state(self, portion: ShardMetadata, value: torch.Tensor) -> None: ...
+    def put_state(self, portion: ShardMetadata, value: torch.Tensor) -> None:
+        """Gives a value to one shard of the optimizer's state."""
 
 
 @runtime_checkable
 class Foreign(Protocol):
-    """A `Trainer` whose arrays are not torch's may offer this, for calibration to time."""
+    """A `Trainer` whose arrays are not torch's, and whose conversion calibration can time."""
 
     def adopt(self, tensor: torch.Tensor) -> Any:
-        """Its own kind of array, as its kernels make of a sharded weight."""
+        """Converts a tensor to the framework's own array, as its kernels do with a sharded weight."""
 
 
 MakeTrainer = Callable[
@@ -151,7 +157,8 @@ class Reference(Protocol):
         That function also adds to the gradients of the weights.
         """
 
-    def gradients(self) -> Mapping[str, Any]: ...
+    def gradients(self) -> Mapping[str, Any]:
+        """The weights' gradients, summed over all calls of `run`."""
 
     def update(self, gradients: Mapping[str, torch.Tensor]) -> Mapping[str, Any]:
         """All weights, after the optimizer's step on `gradients`."""
@@ -164,7 +171,8 @@ class Part(Protocol):
     """What the framework's own clipping adds to the norm before it divides by it."""
 
     @property
-    def keeper(self) -> StateDictAdapter: ...
+    def keeper(self) -> StateDictAdapter:
+        """Names the weights and the optimizer's state."""
 
     def unpack(self, node: Any) -> Unpacked | None:
         """Opens a container that is registered with the framework."""
@@ -176,13 +184,17 @@ class Part(Protocol):
         values of the tape.
         """
 
-    def code(self, segment: Segment) -> Code: ...
+    def code(self, segment: Segment) -> Code:
+        """Makes the kernels' code for one region."""
 
     def update_rounds(self, division: ParamPartition) -> int:
-        """As `Model.update_rounds`, for this part's optimizer."""
+        """How many times the update needs statistics summed over all devices.
+
+        It raises if the optimizer would be wrong under `division`.
+        """
 
     def trainer(self, holding: LocalParams) -> MakeTrainer:
-        """Its weights and its state start as zeros, and are then put there."""
+        """A function that makes one worker's `Trainer`, whose weights and state start as zeros."""
 
     def settings(self) -> Any:
         """What the optimizer needs anew at each step, such as the learning rate."""
@@ -202,21 +214,47 @@ class Part(Protocol):
     def evaluating(self, function: Callable[..., Any] | None) -> "Part":
         """A part with the same weights in its mode for evaluation, with `function` if one is given."""
 
-    def plain(self) -> Reference: ...
+    def plain(self) -> Reference:
+        """The framework's own run of this part, which `check` compares with."""
 
 
 @runtime_checkable
 class Rounding(Protocol):
-    """A `Part` whose float32 products may use TF32 on a GPU offers this, for `check`."""
+    """A `Part` whose float32 products may use TF32 on a GPU, which `check` has to turn off."""
 
     def in_full_precision(self) -> Part:
-        """A part with the same regions whose products do not."""
+        """A part with the same regions whose products use no TF32."""
+
+
+@runtime_checkable
+class SupportsOptimizerCosts(Protocol):
+    """A `Part` whose optimizer is counted in predicted memory and time."""
+
+    def optimizer_costs(self, on_gpu: bool) -> Mapping[str, OptimizerCost]:
+        """What the optimizer needs for each weight that trains, by its name on the tape."""
+
+
+@runtime_checkable
+class SupportsModelArrays(Protocol):
+    """A `Part` that shows the user's own arrays, so that `compose` can refuse parts that share one."""
+
+    def model_arrays(self) -> Iterable[tuple[str, Any, bool]]:
+        """For each array: its path, the object itself, and whether a step may change it."""
+
+
+@runtime_checkable
+class HasOwnStream(Protocol):
+    """A `Part` whose kernels may run on another GPU stream than torch's current one."""
+
+    has_own_stream: bool
+    """If True, `launch` warns that a stream's priority and SMs do not reach this part's kernels."""
 
 
 class Frontend(Protocol):
     """What an entry point in the group `piper.frontends` names: an object or a module."""
 
-    def accepts(self, model: Any, optimizer: Any) -> bool: ...
+    def accepts(self, model: Any, optimizer: Any) -> bool:
+        """Whether this frontend takes the arguments of `capture`."""
 
     def open(
         self,
@@ -229,4 +267,26 @@ class Frontend(Protocol):
         """Takes the arguments of `capture`. It refuses `tags` or `trainable` if it has no use for them."""
 
     def keep(self, model: Any, optimizer: Any) -> StateDictAdapter:
-        """For `load_checkpoint`, which has no loss function. `optimizer` may be None."""
+        """A `StateDictAdapter` for `load_checkpoint`, which has no loss function.
+
+        `optimizer` may be None.
+        """
+
+
+@runtime_checkable
+class SupportsExperts(Protocol):
+    """A `Frontend` that serves `piper.experts` for its framework's arrays."""
+
+    def owns_array_type(self, kind: type) -> bool:
+        """Whether tokens of this type are its framework's, inside a trace or outside."""
+
+    def unpack(self, node: Any) -> Unpacked | None:
+        """Opens a container of weights that is no mapping, sequence or dataclass. None for any other."""
+
+    def apply_experts(
+        self, function: Callable[[Any, Any], Any], weights: Tree, x: Any, chosen: Any, gates: Any
+    ) -> Any:
+        """The result of `piper.experts`, which has checked the shapes.
+
+        While a model is traced, it records one operation with a `Routed` payload, under the tag EP.
+        """

@@ -1,14 +1,16 @@
 """The forward pass as a flat list of operations, which frontends write and Piper cuts."""
 
 import copy
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 from piper.ir.regions import Array, Weight
 from piper.ir.tags import Tags
 
 KEY = Array((2,), "uint32", 4)
+
+Role = Literal["reshape", "choice", "loop", "attention", "dispatch", "combine"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +51,17 @@ class Operation:
     """If it wraps a function: that function's steps, from the same inputs to the same outputs."""
     rowwise: bool = False
     """It treats each of the batch's rows on its own."""
+    role: Role | None = None
+    """What kind of operation it is, where Piper treats that kind specially.
+
+    - "reshape" keeps the elements of its one input, in their order and type.
+    - "choice" ranks elements, as argmax, sort and top-k do in a router.
+    - "loop" runs a body that the tape does not show.
+    - "attention" is a fused attention.
+    - "dispatch" takes (tokens `[n, width]`, chosen experts `[n, k]`), and gives the `n * k` rows sorted by
+      expert. Only a `Routed` operation may read those.
+    - "combine" takes (that operation's result, chosen experts, gates), and gives each token's weighted sum.
+    """
 
     @property
     def read(self) -> list[int]:
@@ -67,8 +80,8 @@ class Operation:
 
 
 @dataclass
-class Sharing:
-    """What tensor parallelism has made of a tape."""
+class TapeSharding:
+    """What the rewrite for tensor parallelism has recorded of a tape's values."""
 
     cut: set[int] = field(default_factory=set)
     """The values of which each device has its own part."""
@@ -80,33 +93,52 @@ class Sharing:
     """The phases in which each device does its own share. In the others, all do the same."""
 
 
+@dataclass
+class TapeMetadata:
+    """What a tape has been told besides its operations. Piper reads it; a frontend need not."""
+
+    weights: dict[str, Weight] = field(default_factory=dict)
+    """The declared weights, by their names in the whole model."""
+    weight_names: dict[int, str] = field(default_factory=dict)
+    """The name of each value that is a weight."""
+    batch_leaves: dict[int, int] = field(default_factory=dict)
+    """For each value that is an array of the batch: its position among the batch's leaves."""
+    key_parts: dict[int, int] = field(default_factory=dict)
+    """For each value that is a random key: the part that asked for it."""
+    changes: dict[str, int] = field(default_factory=dict)
+    """The new value of each buffer that the forward pass changes."""
+    pooled_counts: set[int] = field(default_factory=set)
+    """The values that were given to `Tape.pooled`."""
+    known_early: set[int] = field(default_factory=set)
+    """The values that the host can compute before the step, from the batch and small constants."""
+    part_of: dict[Operation, int] = field(default_factory=dict)
+    """The part of a composed model that each operation belongs to."""
+    part: int = 0
+    """The part that is being written."""
+    prefix: str = ""
+    """What goes before the names of that part's weights."""
+    sharding: TapeSharding = field(default_factory=TapeSharding)
+
+    @property
+    def trained(self) -> list[int]:
+        """The values that are trainable weights."""
+        return [value for value, name in self.weight_names.items() if self.weights[name].trainable]
+
+
 class Tape:
     """One microbatch's forward pass. Values are numbers, given out by the methods here."""
 
     def __init__(self) -> None:
         self.values: list[Array] = []
         self.operations: list[Operation] = []
-        self._weights: dict[str, Weight] = {}
-        self._prefix = ""
-        self._part = 0
-        self._part_of: dict[Operation, int] = {}
-        self._leaves: dict[int, int] = {}
-        self._names: dict[int, str] = {}
-        self._keys: dict[int, int] = {}
-        self._counts: set[int] = set()
-        self._changes: dict[str, int] = {}
-        self._known_early: set[int] = set()
-        self._sharing = Sharing()
+        self.meta = TapeMetadata()
 
     def scratch(self) -> "Tape":
         """A copy to rewrite."""
-        twin = Tape()
-        vars(twin).update({name: copy.copy(each) for name, each in vars(self).items()})
-        return twin
-
-    @property
-    def _trained(self) -> list[int]:
-        return [value for value, name in self._names.items() if self._weights[name].trainable]
+        tape = Tape()
+        tape.values, tape.operations = list(self.values), list(self.operations)
+        tape.meta = TapeMetadata(**{name: copy.copy(x) for name, x in vars(self.meta).items()})
+        return tape
 
     def value(self, array: Array) -> int:
         """A new value, for an operation to produce."""
@@ -114,36 +146,37 @@ class Tape:
         return len(self.values) - 1
 
     def add(self, operation: Operation) -> None:
+        """Appends an operation, whose outputs come from `value`."""
         self.operations.append(operation)
-        self._part_of[operation] = self._part
-        if not operation.random and self._known_early.issuperset(operation.read):
-            self._known_early.update(operation.outputs)
+        self.meta.part_of[operation] = self.meta.part
+        if not operation.random and self.meta.known_early.issuperset(operation.read):
+            self.meta.known_early.update(operation.outputs)
 
     def batch(self, leaf: int, array: Array) -> int:
         """The batch's array number `leaf`. Piper casts it to `array`'s type, if no value changes."""
         value = self.value(array)
-        self._leaves[value] = leaf
-        self._known_early.add(value)
+        self.meta.batch_leaves[value] = leaf
+        self.meta.known_early.add(value)
         return value
 
     def weight(self, name: str, weight: Weight) -> int:
         """A parameter or a buffer. Declare each once, used or not, and the same at every trace."""
         value = self.value(weight.array)
-        self._names[value] = self._prefix + name
-        self._weights[self._prefix + name] = replace(weight, part=self._part)
+        self.meta.weight_names[value] = self.meta.prefix + name
+        self.meta.weights[self.meta.prefix + name] = replace(weight, part=self.meta.part)
         if not weight.trainable and len(weight.array.shape) <= 1:  # such as weights of classes
-            self._known_early.add(value)
+            self.meta.known_early.add(value)
         return value
 
     def key(self) -> int:
         """Two random 32-bit words, new for each step, replica and microbatch."""
         value = self.value(KEY)
-        self._keys[value] = self._part
+        self.meta.key_parts[value] = self.meta.part
         return value
 
     def change(self, name: str, value: int) -> None:
         """After this microbatch, the named untrained weight holds `value`."""
-        self._changes[self._prefix + name] = value
+        self.meta.changes[self.meta.prefix + name] = value
 
     def pooled(self, count: int) -> int:
         """What to divide by in place of `count`, for a mean over the whole batch.
@@ -151,35 +184,22 @@ class Tape:
         Microbatches with padding count different numbers of tokens. If the count follows from the
         batch alone, Piper works it out for all of them before the step, even under `loss_weight`.
         """
-        self._counts.add(count)
+        self.meta.pooled_counts.add(count)
         return count
 
 
-def at(operation: Operation | None) -> str:
-    """For a message: the user's line, if it is known."""
+def at_line(operation: Operation | None) -> str:
+    """The words " at file:line" for a message, or nothing if the user's line is unknown."""
     return f" at {operation.source}" if operation and operation.source else ""
-
-
-def ancestors(
-    operations: Sequence[Operation], values: Iterable[int], given: Container[int] = ()
-) -> list[Operation]:
-    """The operations that computing `values` takes, in order, if those in `given` are at hand."""
-    needed = {value for value in values if value not in given}
-    found = []
-    for operation in reversed(operations):
-        if not needed.isdisjoint(operation.outputs):
-            found.append(operation)
-            needed.update(value for value in operation.inputs if value not in given)
-    return found[::-1]
 
 
 def descendants(operations: Iterable[Operation], values: Iterable[int]) -> set[int]:
     """`values`, and all that are computed from them."""
-    found = set(values)
+    reached = set(values)
     for operation in operations:
-        if not found.isdisjoint(operation.inputs):
-            found.update(operation.outputs)
-    return found
+        if not reached.isdisjoint(operation.inputs):
+            reached.update(operation.outputs)
+    return reached
 
 
 def free_values(operations: Sequence[Operation]) -> tuple[int, ...]:

@@ -103,11 +103,11 @@ def without_dropout(plan: Plan, batch: Any) -> Plan:
             "Check a smaller model of the same kind."
         )
     splitter = BatchSplitter(model, ir.trace, ir.strategy.replicas, ir.strategy.microbatches)
-    splitter.pieces(model.read(batch))  # refuses a bad batch before any worker starts
-    if not model.whole_variant.random:
+    splitter.split(model.read(batch))  # refuses a bad batch before any worker starts
+    if not model.whole_specialization.random:
         return plan
     deterministic = model.without_dropout()
-    if operation := deterministic.whole_variant.random:
+    if operation := deterministic.whole_specialization.random:
         raise PiperError(
             f"The model draws random numbers with {operation.name} at {operation.source}, so no two "
             "steps are alike.\nPass them in with the batch to check it."
@@ -174,8 +174,10 @@ def check_run(run: Run, batch: Any, tolerance: float | None = None) -> Check:
 
 def _is_defined_by_microbatches(model: CapturedModel, count: int) -> bool:
     """Whether the plain step is a loop over `count` microbatches, in place of the whole batch."""
-    verdict, variant = model.splitting.verdict(count), model.whole_variant
-    depends_on_split = verdict.has_batch_norm or bool(variant.changes) or variant.uses_key
+    verdict, specialization = model.splitting.verdict(count), model.whole_specialization
+    depends_on_split = (
+        verdict.has_batch_norm or bool(specialization.changes) or specialization.uses_key
+    )
     is_asked = model.options.across_rows == "microbatch"
     return count > 1 and (is_asked or (depends_on_split and not verdict.departs))
 
@@ -199,7 +201,7 @@ def _plain_pass(references: Sequence[Reference], microbatch: Microbatch) -> floa
 
 def _tolerance(model: CapturedModel) -> float:
     """Returns the default tolerance, by the narrowest type that the model computes in."""
-    used = model.whole_variant.float_types
+    used = model.whole_specialization.float_types
     if used - {"float32", "float64", "complex64", "complex128"}:
         return 5e-2
     if any(

@@ -9,20 +9,21 @@ from typing import Any, Literal
 import numpy as np
 
 from piper.frontends.tape import Operation, Tape, descendants
+from piper.frontends.util.slicing import ancestors
 
 Shape = tuple[int, ...]
 Labels = tuple[Hashable, ...]
 """One for each axis, as in einsum. None marks an axis whose elements act on one another."""
-Reduction = Literal["sum", "mean", "max", "min", "other"]
+ReduceOp = Literal["sum", "mean", "max", "min", "other"]
 
 
 @dataclass(frozen=True)
 class Map:
-    """Treats the positions along each label separately. An axis of size 1 is broadcast."""
+    """A step that treats the positions along each label separately. An axis of size 1 is broadcast."""
 
     inputs: tuple[Labels, ...]
     outputs: tuple[Labels, ...]
-    reduces: Reduction = "other"
+    reduces: ReduceOp = "other"
     """What it does over the labels that no output has."""
     added: tuple[int, ...] = ()
     """The inputs in which it is jointly linear, as a sum is, or `where` in its two choices."""
@@ -32,6 +33,10 @@ class Map:
     """What it does along an axis with no label, for a message."""
     normalises: Labels = ()
     """The labels over which it takes statistics that it then applies, as softmax does."""
+    is_batch_norm: bool = False
+    """Those statistics are BatchNorm's, which is expected to see one microbatch."""
+    is_addition: bool = False
+    """It is `a + b`, with which a loop over the rows adds up its results."""
     draws: bool = False
     """It makes random numbers or keys from a key among its inputs."""
     on_integers: Callable[..., Any] | None = None
@@ -63,7 +68,7 @@ class Strided:
     """Takes a view of its first input by strides, or writes its second input to that view."""
 
     strides: Shape
-    """Of the first input."""
+    """The strides of the first input."""
     view_shape: Shape
     view_strides: Shape
     offset: int
@@ -101,6 +106,8 @@ class Grouped:
 
 @dataclass(frozen=True, eq=False)
 class Body:
+    """The steps inside a loop or a branch."""
+
     steps: Sequence["Step"]
     inputs: Sequence[int]
     outputs: Sequence[int]
@@ -114,7 +121,7 @@ class Loop:
     constants: int
     carried: int
     condition: Body | None = None
-    """Of a while loop. It takes the body's inputs."""
+    """The test of a while loop. It takes the body's inputs."""
 
 
 @dataclass(frozen=True)
@@ -152,6 +159,8 @@ Rule = (
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """One operation or a part of it, with the rule that says what it does with each axis."""
+
     name: str
     source: str
     rule: Rule
@@ -168,7 +177,7 @@ class Step:
         return f" at {self.source}" if self.source else ""
 
 
-class Program:
+class RowProgram:
     """The steps of one tape. Its values are the tape's, and further ones with negative numbers."""
 
     def __init__(self, tape: Tape) -> None:
@@ -176,7 +185,7 @@ class Program:
         self.steps: list[Step] = []
         self.shapes: dict[int, Shape] = {at: array.shape for at, array in enumerate(tape.values)}
         self.literals: dict[int, np.ndarray[Any, Any]] = {}
-        self.learned = descendants(tape.operations, tape._trained)
+        self.learned = descendants(tape.operations, tape.meta.trained)
         self.name, self.source = "", ""
         self.operation: Operation | None = None
         """With `name` and `source`: what the steps that are added now belong to."""
@@ -190,7 +199,8 @@ class Program:
     def literal(self, constant: Any) -> int:
         """A value for a number or an array that is written into the trace."""
         array = np.asarray(constant)
-        self.literals[value := self.value(array.shape)] = array
+        value = self.value(array.shape)
+        self.literals[value] = array
         return value
 
     def add(
@@ -253,9 +263,4 @@ def flattened(steps: Iterable[Step]) -> Iterator[Step]:
 
 def behind(steps: Sequence[Step], values: Iterable[int]) -> set[Step]:
     """The steps that computing `values` takes."""
-    needed, found = set(values), []
-    for step in reversed(steps):
-        if not needed.isdisjoint(step.outputs):
-            found.append(step)
-            needed.update(step.inputs)
-    return set(flattened(found))
+    return set(flattened(ancestors(steps, values)))

@@ -1,7 +1,7 @@
 """A model traced for one shape of microbatch, with what the host computes before and after it."""
 
 import copy
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
@@ -11,18 +11,26 @@ import torch
 
 from piper.errors import CaptureError
 from piper.frontends.batch_axis.counts import with_counts_fed
-from piper.frontends.batch_axis.reductions import NO_POOLING, Places, Pooling
+from piper.frontends.batch_axis.reductions import NO_POOLING, InputSites, Pooling
 from piper.frontends.captured.host import HostFunction
 from piper.frontends.partition.regions import cut, views_of
-from piper.frontends.protocol import Code, Part, Segment
-from piper.frontends.tape import Operation, Tape, ancestors, descendants, free_values
+from piper.frontends.protocol import (
+    Code,
+    HasOwnStream,
+    Part,
+    Segment,
+    SupportsModelArrays,
+    SupportsOptimizerCosts,
+)
+from piper.frontends.tape import Operation, Tape, descendants, free_values
 from piper.frontends.tensor_parallel.auto_plan import choose
-from piper.frontends.tensor_parallel.axes import Dividers
-from piper.frontends.tensor_parallel.search import Request
-from piper.frontends.tensor_parallel.spmd_partition import Local
+from piper.frontends.tensor_parallel.axes import RulesByPart, ShardingRules, SupportsTensorParallel
+from piper.frontends.tensor_parallel.search import CutRequest
+from piper.frontends.tensor_parallel.spmd_partition import SpmdPartition
 from piper.frontends.util.arrays import dtype_of, is_float
+from piper.frontends.util.slicing import ancestors
 from piper.frontends.util.trees import Tree
-from piper.ir.regions import RegionGraph
+from piper.ir.regions import OptimizerCost, RegionGraph
 from piper.ir.sharding import Cut, Cuts
 from piper.ir.tags import Tags
 
@@ -31,15 +39,32 @@ _serial = count()
 
 @dataclass(frozen=True)
 class NamedPart:
-    """`prefix` goes before the names of its weights; it is empty unless the model is composed."""
+    """One part of a model, with defaults for the optional members that its frontend lacks."""
 
     prefix: str
+    """Goes before the names of its weights. It is empty unless the model is composed."""
     part: Part
+
+    @property
+    def sharding_rules(self) -> ShardingRules | None:
+        return self.part.sharding_rules if isinstance(self.part, SupportsTensorParallel) else None
+
+    @property
+    def has_own_stream(self) -> bool:
+        return isinstance(self.part, HasOwnStream) and self.part.has_own_stream
+
+    def optimizer_costs(self, on_gpu: bool) -> Mapping[str, OptimizerCost]:
+        if isinstance(self.part, SupportsOptimizerCosts):
+            return self.part.optimizer_costs(on_gpu)
+        return {}
+
+    def model_arrays(self) -> Iterable[tuple[str, Any, bool]]:
+        return self.part.model_arrays() if isinstance(self.part, SupportsModelArrays) else ()
 
 
 @dataclass(frozen=True)
-class Purpose:
-    """What a model is traced for."""
+class TraceOptions:
+    """What a model is traced for: training, or evaluation with or without a loss."""
 
     code: Callable[[int, Segment], Code]
     has_loss: bool = True
@@ -48,23 +73,30 @@ class Purpose:
 
 
 class Specialization:
-    """State that the forward pass changes, such as batch statistics, stays on the host. Devices
-    report what they observed, and the host folds that in piece by piece, as a plain loop would."""
+    """A model traced for one shape of microbatch.
+
+    State that the forward pass changes, such as batch statistics, stays on the host. Devices report what
+    they observed, and the host folds that in microbatch by microbatch, as a plain loop would.
+    """
 
     @staticmethod
     def of(
-        parts: Sequence[NamedPart], batch: Tree, split: Sequence[bool], purpose: Purpose
+        parts: Sequence[NamedPart], batch: Tree, split: Sequence[bool], trace_options: TraceOptions
     ) -> "Specialization":
+        """Traces the parts on a microbatch. `split` says which of its arrays are split."""
         tape = Tape()
         result = _trace(tape, parts, batch)
-        if purpose.has_loss:
+        if trace_options.has_loss:
             _check_loss(tape, result)
         elif not result.leaves:
             raise CaptureError("outputs= returned no array.")
-        if purpose.state is not None:
-            tape._changes.clear()
+        if trace_options.state is not None:
+            tape.meta.changes.clear()
         return Specialization(
-            tape, result, [v for v, at in tape._leaves.items() if split[at]], purpose
+            tape,
+            result,
+            [v for v, at in tape.meta.batch_leaves.items() if split[at]],
+            trace_options,
         )
 
     def __init__(
@@ -72,30 +104,40 @@ class Specialization:
         traced: Tape,
         result: Tree,
         split: Collection[int],
-        purpose: Purpose,
+        trace_options: TraceOptions,
         pooling: Pooling = NO_POOLING,
     ) -> None:
         self.serial = next(_serial)
-        self._purpose, self._code, self.has_loss = purpose, purpose.code, purpose.has_loss
+        self._trace_options, self._code, self.has_loss = (
+            trace_options,
+            trace_options.code,
+            trace_options.has_loss,
+        )
         self.traced, self.split, self.pooling = traced, split, pooling
         tape, self.counts = with_counts_fed(traced, pooling)
         self._tape = tape
         self.result = result
         """The function's result, the loss first, with values of the tape for leaves."""
         self.result_shapes = [tape.values[value].shape for value in self.result.leaves]
-        self.values, self.leaves, self.names = tape.values, tape._leaves, tape._names
-        self.keys, self.weights = tape._keys, tape._weights
-        places = Places(traced)
+        self.values, self.leaves, self.names = (
+            tape.values,
+            tape.meta.batch_leaves,
+            tape.meta.weight_names,
+        )
+        self.keys, self.weights = tape.meta.key_parts, tape.meta.weights
+        places = InputSites(traced)
         self.metrics = {
             position: [(places.value(place), reduction) for place, reduction in sources]
             for position, sources in pooling.metrics
         }
         """For each result that the host computes: the reported values that it follows from."""
         self._functions: dict[tuple[int, ...], HostFunction] = {}
-        on_host = purpose.state or tape._changes
-        self.state = {value: name for value, name in tape._names.items() if name in on_host}
+        on_host = trace_options.state or tape.meta.changes
+        self.state = {
+            value: name for value, name in tape.meta.weight_names.items() if name in on_host
+        }
         stateful = descendants(tape.operations, self.state)
-        self.reads_state = bool(tape._changes) and not stateful.isdisjoint(self.result.leaves)
+        self.reads_state = bool(tape.meta.changes) and not stateful.isdisjoint(self.result.leaves)
         """Whether each microbatch would need the state that the one before it left."""
         observed = self._plan_folds(set() if self.reads_state else stateful)
 
@@ -132,54 +174,60 @@ class Specialization:
         return self._regions[1]
 
     def _cut(self, tape: Tape, reports: Sequence[int]) -> tuple[RegionGraph, list[int]]:
-        return cut(tape, reports, set(self.state), self._code, self._purpose.state is None)
+        return cut(tape, reports, set(self.state), self._code, self._trace_options.state is None)
 
     def pooled(self, pooling: Pooling) -> "Specialization":
-        """With the whole batch's counts fed to it, and the sources of its metrics reported."""
-        return Specialization(self.traced, self.result, self.split, self._purpose, pooling)
+        """The same trace with the whole batch's counts fed, and its metrics' sources reported."""
+        return Specialization(self.traced, self.result, self.split, self._trace_options, pooling)
 
-    def choose_cuts(self, dividers: Dividers, before: Cuts, request: Request) -> dict[str, Cut]:
-        return choose(self._tape, self._reports, dividers, before, request)
+    def choose_cuts(
+        self, rules_by_part: RulesByPart, before: Cuts, request: CutRequest
+    ) -> dict[str, Cut]:
+        return choose(self._tape, self._reports, rules_by_part, before, request)
 
-    def under(self, cuts: Cuts, dividers: Dividers) -> "Specialization":
-        """With the regions that one device of a tensor-parallel group runs."""
-        local, variant = Local(self._tape, self._reports, dividers, cuts), copy.copy(self)
-        variant.serial, variant.indices = next(_serial), local.indices
-        variant._regions = self._cut(local.tape, local.reports)
-        numbers = zip(variant.fed, variant.trace.feeds[1:], strict=True)
-        variant.by_rank = {number for value, number in numbers if value in local.indices}
-        return variant
+    def under(self, cuts: Cuts, rules_by_part: RulesByPart) -> "Specialization":
+        """The same trace with the regions that one device of a tensor-parallel group runs."""
+        local, specialization = (
+            SpmdPartition(self._tape, self._reports, rules_by_part, cuts),
+            copy.copy(self),
+        )
+        specialization.serial, specialization.indices = next(_serial), local.indices
+        specialization._regions = self._cut(local.tape, local.reports)
+        numbers = zip(specialization.fed, specialization.trace.feeds[1:], strict=True)
+        specialization.by_rank = {number for value, number in numbers if value in local.indices}
+        return specialization
 
     def compute(
         self, value: int, given: Mapping[int, torch.Tensor], others: Callable[[int], torch.Tensor]
     ) -> torch.Tensor:
         """A value of the tape on the host, from some that are `given`, and `others` that are read."""
-        if (key := (value, *given)) not in self._functions:
+        key = (value, *given)
+        if key not in self._functions:
             operations = self.traced.operations
             templates = {each.inputs[at] for each in operations for at in each.templates}
-            at_hand = {*given, *(templates - self.traced._known_early)}
-            if value not in self.traced._known_early:
+            at_hand = {*given, *(templates - self.traced.meta.known_early)}
+            if value not in self.traced.meta.known_early:
                 at_hand = set(given)
             self._functions[key] = HostFunction(
                 self.traced, ancestors(operations, [value], at_hand), [value], self._code
             )
 
-        def read(each: int) -> torch.Tensor:
-            array = self.values[each]
-            if each in given:
-                exact = given[each] if is_float(array) else given[each].double().round()
+        def read(operand: int) -> torch.Tensor:
+            array = self.values[operand]
+            if operand in given:
+                exact = given[operand] if is_float(array) else given[operand].double().round()
                 return exact.to(dtype_of(array))
-            if each in self.traced._known_early:
-                return others(each)
+            if operand in self.traced.meta.known_early:
+                return others(operand)
             return torch.zeros(array.shape, dtype=dtype_of(array))  # only its shape is used
 
         return self._functions[key](read)[0]
 
     def outline(self) -> Hashable:
-        """Equal for variants that compute the same, on the devices and on the host."""
+        """A value that is equal for traces that compute the same, on the devices and on the host."""
         regions = tuple(
-            (each.tags, each.inputs, each.outputs, each.weights, each.kernels.key)
-            for each in self.trace.regions
+            (region.tags, region.inputs, region.outputs, region.weights, region.kernels.key)
+            for region in self.trace.regions
         )
         counted = [count.value for count in self.counts.values()]
         counting = ancestors(self.traced.operations, counted)
@@ -188,7 +236,7 @@ class Specialization:
         return regions, tuple(function.key for function in on_host), self.result.structure
 
     def label(self, position: int) -> str:
-        """Of one of the results, for a message."""
+        """The name of one of the results, for a message."""
         name = self.result.names[position]
         return f"aux{name[1:]}" if self.has_loss else name or "of outputs="
 
@@ -198,12 +246,14 @@ class Specialization:
     def _plan_folds(self, stateful: set[int]) -> list[int]:
         """Splits the changes of state into the host's share, and the values that it needs."""
         tape = self._tape
-        self.changes = dict(tape._changes)
+        self.changes = dict(tape.meta.changes)
         self.folds: list[tuple[HostFunction, list[int]]] = []
         needed = ancestors(tape.operations, self.changes.values())
         folding = [operation for operation in needed if not stateful.isdisjoint(operation.inputs)]
-        for part in sorted({tape._part_of[operation] for operation in folding}):
-            operations = [operation for operation in folding if tape._part_of[operation] == part]
+        for part in sorted({tape.meta.part_of[operation] for operation in folding}):
+            operations = [
+                operation for operation in folding if tape.meta.part_of[operation] == part
+            ]
             made = {value for operation in operations for value in operation.outputs}
             outputs = [value for value in self.changes.values() if value in made]
             self.folds.append((self._on_host(operations, outputs), outputs))
@@ -228,7 +278,7 @@ def _copy(tape: Tape, value: int, after: Sequence[Operation]) -> int:
 def _trace(tape: Tape, parts: Sequence[NamedPart], batch: Tree) -> Tree:
     result: Tree | None = None
     for index, named in enumerate(parts):
-        tape._part, tape._prefix, start = index, named.prefix, len(tape.operations)
+        tape.meta.part, tape.meta.prefix, start = index, named.prefix, len(tape.operations)
         result = named.part.trace(tape, batch, result)
         if index + 1 < len(parts):
             _check_crossing(tape, result, named, parts[index + 1])
@@ -242,7 +292,7 @@ def _trace(tape: Tape, parts: Sequence[NamedPart], batch: Tree) -> Tree:
 def _check_crossing(tape: Tape, result: Tree, sender: NamedPart, receiver: NamedPart) -> None:
     if type(sender.part) is type(receiver.part):
         return
-    learned = descendants(tape.operations, tape._trained)
+    learned = descendants(tape.operations, tape.meta.trained)
     for name, value in zip(result.names, result.leaves, strict=True):
         if value in learned and tape.values[value].dtype.startswith("complex"):
             raise CaptureError(
@@ -255,7 +305,9 @@ def _check_crossing(tape: Tape, result: Tree, sender: NamedPart, receiver: Named
 
 def _without_weights(tape: Tape, result: Tree, operations: Sequence[Operation]) -> Tree:
     """Copies the results that are weights or views of them, which only their own part can hold."""
-    weights = (value for value, name in tape._names.items() if name not in tape._changes)
+    weights = (
+        value for value, name in tape.meta.weight_names.items() if name not in tape.meta.changes
+    )
     held = views_of(operations, weights)
     return result.holding(_copy(tape, v, operations) if v in held else v for v in result.leaves)
 
@@ -269,7 +321,7 @@ def _tag_part(tape: Tape, start: int, index: int) -> None:
     for position, operation in enumerate(tape.operations[start:], start):
         tags = {tag: int(value) + counts.get(tag, 0) for tag, value in operation.tags.items()}
         tape.operations[position] = replace(operation, tags=Tags({"PART": index, **tags}))
-        tape._part_of[tape.operations[position]] = index
+        tape.meta.part_of[tape.operations[position]] = index
 
 
 class _Placeholder(int):

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from piper.errors import CaptureError, PiperError
+from piper.frontends.batch_axis.steps import RowProgram
 from piper.frontends.jax import caches, internals
 from piper.frontends.jax.capture import mutation
 from piper.frontends.jax.capture.flat import flatten
@@ -22,22 +23,24 @@ from piper.frontends.jax.capture.trainable import trained_names
 from piper.frontends.jax.capture.unsupported import explain
 from piper.frontends.jax.context import LossContext, running
 from piper.frontends.jax.jaxpr.autocast import narrowed
-from piper.frontends.jax.jaxpr.equations import Atom, Const, Equation, Var, array_of, needed, plain
-from piper.frontends.jax.jaxpr.export import Update
+from piper.frontends.jax.jaxpr.equations import Atom, Const, Equation, Var, array_of, plain
+from piper.frontends.jax.jaxpr.export import ExportedUpdate
 from piper.frontends.jax.jaxpr.stacks import Stacks, row_name
 from piper.frontends.jax.kernels.code import JaxCode
-from piper.frontends.jax.optim.optimizer_cost import upkeep_of
+from piper.frontends.jax.optim.optimizer_cost import optimizer_costs
 from piper.frontends.jax.optim.optimizers import check_optimizer
 from piper.frontends.jax.optim.trainer import JaxTrainer
 from piper.frontends.jax.reference import JaxReference
+from piper.frontends.jax.sharding import batch_axis
 from piper.frontends.jax.sharding.tensor_parallel import JaxShardingRules
 from piper.frontends.jax.state import watching
 from piper.frontends.jax.state.state_dict import JaxStateDict
 from piper.frontends.protocol import MakeTrainer, Segment
 from piper.frontends.state.state_dict import LocalParams
-from piper.frontends.tape import KEY, Tape
+from piper.frontends.tape import KEY, Operation, Tape
 from piper.frontends.util import arrays as host
 from piper.frontends.util.patterns import Patterns
+from piper.frontends.util.slicing import ancestors
 from piper.frontends.util.trees import Tree, Unpacked
 from piper.frontends.watching.snapshots import Watch
 from piper.frontends.watching.walk import Walk
@@ -62,6 +65,8 @@ def _canonical(array: Array) -> jax.ShapeDtypeStruct:
 
 
 class JaxPart:
+    """The `Part` for a JAX function, model and optax optimizer."""
+
     clip_epsilon = 0.0
     has_own_stream = True
 
@@ -77,7 +82,7 @@ class JaxPart:
         self.function, self.transformation, self.tags = function, optimizer, tags
         self.keeper = keeper = JaxStateDict(model, optimizer)
         self.leaves, self.likes, self.x64 = keeper.leaves, keeper.likes, keeper.x64
-        self.divider = JaxShardingRules(self.x64)
+        self.sharding_rules = JaxShardingRules(self.x64)
         self.trains, self.precision = True, internals.matmul_precision()
         self.compute_dtype: str | None = None
         self.trained = trained_names(self.leaves, trainable)
@@ -98,10 +103,8 @@ class JaxPart:
     ) -> tuple[Tree, dict[str, Any]]:
         """The user's function: its result, and the leaves of the model that it changed."""
         key = jax.random.wrap_key_data(words, impl="threefry2x32")
-        model, updates = (
-            self.leaves.for_loss(arrays, jax.random.fold_in(key, 1)),
-            mutation.Updates(),
-        )
+        model = self.leaves.for_loss(arrays, jax.random.fold_in(key, 1))
+        updates = mutation.Updates()
         model = model if self.trains else self.leaves.in_evaluation(model)
         scopes = tagging(model, self.tags, self.trains) if tagged else nullcontext()
         with (
@@ -126,7 +129,8 @@ class JaxPart:
         given = [_canonical(host.array_of(leaf)) for leaf in batch.leaves]
         values = [tape.batch(position, array_of(like)) for position, like in enumerate(given)]
         for name, value in zip(carried.names, carried.leaves, strict=True) if carried else ():
-            given.append(like := _canonical(tape.values[value]))
+            like = _canonical(tape.values[value])
+            given.append(like)
             values.append(value)
             if array_of(like) != tape.values[value]:
                 raise CaptureError(
@@ -172,19 +176,21 @@ class JaxPart:
         stacks = Stacks(forward.equations, outputs)
         numbers = dict(zip(inputs[len(weights) :], [tape.key(), *values], strict=True))
         numbers |= self._declare(tape, weights, changes, stacks)
-        record(tape, needed(stacks.equations, outputs), numbers)
+        record(tape, ancestors(stacks.equations, outputs), numbers)
         for name, var in changes.items():
             tape.change(name, numbers[var])
         return result.holding(numbers[var] for var in forward.results)
 
     def _check_change(self, name: str, atom: Atom, equations: Sequence[Equation]) -> None:
+        """Refuses a new value for a leaf that is a constant, is trained, or would change its type."""
         if name in self.leaves.constants:
             new = atom.value if isinstance(atom, Const) else atom
-            at = mutation.made_at(atom, equations)
-            mutation.check_constant(name, self.leaves.constants[name], new, at)
+            where = mutation.made_at(atom, equations)
+            mutation.check_constant(name, self.leaves.constants[name], new, where)
         elif name in self.trained and (self._must_train or self.keeper.stacks is not None):
             raise mutation.changed_and_trained(name, mutation.made_at(atom, equations))
-        elif (turned := array_of(atom.aval)) != (old := array_of(self.likes[name])):
+        elif array_of(atom.aval) != array_of(self.likes[name]):
+            old, turned = array_of(self.likes[name]), array_of(atom.aval)
             raise CaptureError(
                 f"The loss turns {name} from {old} into {turned}.\nKeep its shape and type."
             )
@@ -192,6 +198,7 @@ class JaxPart:
     def _declare(
         self, tape: Tape, weights: Mapping[str, Var], changes: Mapping[str, Var], stacks: Stacks
     ) -> dict[Var, int]:
+        """Declares the weights on the tape, a stack's rows one by one, and returns their values."""
         self._changed.update(changes)
         if self.keeper.stacks is None:
             self.trained = [name for name in self.trained if name not in changes]
@@ -203,8 +210,10 @@ class JaxPart:
             named = (
                 {row_name(name, at): row for at, row in enumerate(rows)} if rows else {name: var}
             )
-            for own, row in named.items():
-                numbers[row] = tape.weight(own, Weight(array_of(row.aval), name in self.trained))
+            for row_key, row in named.items():
+                numbers[row] = tape.weight(
+                    row_key, Weight(array_of(row.aval), name in self.trained)
+                )
         return numbers
 
     def unpack(self, node: Any) -> Unpacked | None:
@@ -215,7 +224,11 @@ class JaxPart:
 
     @_as_captured
     def code(self, segment: Segment) -> JaxCode:
-        return JaxCode(segment, self.x64)
+        return JaxCode.of(segment, self.x64)
+
+    def describe_rows(self, operation: Operation, program: RowProgram) -> None:
+        with jax.enable_x64(self.x64):
+            batch_axis.describe(operation, program)
 
     def whole(self, arrays: Mapping[str, torch.Tensor], names: Sequence[str]) -> dict[str, Any]:
         """The leaves with these names. One that `arrays` lacks is zero."""
@@ -228,7 +241,7 @@ class JaxPart:
     def _zeros(self, name: str) -> Any:
         return jnp.zeros(self.likes[name].shape, self.likes[name].dtype)
 
-    def originals(self) -> list[tuple[str, Any, bool]]:
+    def model_arrays(self) -> list[tuple[str, Any, bool]]:
         return [
             (name, leaf, name in self.trained or name in self._changed)
             for name, leaf in self.leaves.arrays().items()
@@ -238,21 +251,19 @@ class JaxPart:
     @_as_captured
     def update_rounds(self, division: ParamPartition) -> int:
         optimizer = self.keeper.optimizer
-        return (
-            optimizer.sharing(division.ways).rounds
-            if optimizer and division != ParamPartition()
-            else 0
-        )
+        if not optimizer or division == ParamPartition():
+            return 0
+        return optimizer.partition(division.ways).rounds
 
     @_as_captured
-    def upkeep(self, on_gpu: bool) -> dict[str, OptimizerCost]:
-        return upkeep_of(self.keeper.optimizer) if self.keeper.optimizer else {}
+    def optimizer_costs(self, on_gpu: bool) -> dict[str, OptimizerCost]:
+        return optimizer_costs(self.keeper.optimizer) if self.keeper.optimizer else {}
 
     @_as_captured
     def trainer(self, holding: LocalParams) -> MakeTrainer:
-        optimizer, portions = self.keeper.optimizer, self.keeper.portions()
-        whole = {n: replace(portions[n].whole, shape=portions[n].shape) for n in holding.whole}
-        update = optimizer.update(holding) if optimizer else Update((), (), ())
+        optimizer, shards = self.keeper.optimizer, self.keeper.portions()
+        whole = {n: replace(shards[n].whole, shape=shards[n].shape) for n in holding.whole}
+        update = optimizer.update(holding) if optimizer else ExportedUpdate((), (), ())
         return functools.partial(JaxTrainer, whole, update, internals.settings())
 
     def settings(self) -> Any:

@@ -8,8 +8,9 @@ from itertools import groupby
 from piper.errors import CaptureError, StrategyError
 from piper.frontends.experts import Routed, per_expert
 from piper.frontends.protocol import Code, Segment
-from piper.frontends.tape import Operation, Tape, ancestors, at, free_values
+from piper.frontends.tape import Operation, Tape, at_line, free_values
 from piper.frontends.util.arrays import is_float
+from piper.frontends.util.slicing import ancestors
 from piper.ir.regions import Array, Region, RegionGraph
 from piper.ir.tags import Tags
 
@@ -21,12 +22,13 @@ def cut(
     code: Callable[[int, Segment], Code],
     trains: bool,
 ) -> tuple[RegionGraph, list[int]]:
-    """The trace that computes `reports`, the loss first, and the tape's value behind each feed.
+    """Cuts a tape into the regions that compute `reports`, the loss first.
 
-    `state` are weights that come from the host like the batch. Values are renumbered in order of
-    appearance, so that traces of one model at different shapes agree.
+    It also returns the tape's value behind each feed. `state` are weights that come from the host like
+    the batch. Values are renumbered in order of appearance, so that traces of one model at different
+    shapes agree.
     """
-    weights = {value: name for value, name in tape._names.items() if value not in state}
+    weights = {value: name for value, name in tape.meta.weight_names.items() if value not in state}
     runs = _runs(tape, ancestors(tape.operations, reports), set(weights), reports)
     needs = [free_values(operations) for _, _, operations in runs]
     used_later = {value for values in needs for value in values} | set(reports)
@@ -34,7 +36,8 @@ def cut(
     if trains:
         flows = _gradient_flows(tape, [operations for _, _, operations in runs], reports[0])
     last_flow = {value: position for position, flow in enumerate(flows) for value in flow}
-    last_flow |= {reports[0]: len(runs)} if trains else {}
+    if trains:
+        last_flow[reports[0]] = len(runs)
 
     numbers: dict[int, int] = {}
     share_of_loss = tape.values[reports[0]] if trains else Array((), "float32", 4)
@@ -69,13 +72,14 @@ def cut(
         )
         last = operations[-1]
         routed = isinstance(last.payload, Routed)
-        sharing = tape._sharing
-        shared = sharing.phases.get(last.outputs[0]) in sharing.shared
-        if any(sharing.sums.get(value) == "max" for value in gradient_outputs):
+        sharding = tape.meta.sharding
+        shared = sharding.phases.get(last.outputs[0]) in sharding.shared
+        if any(sharding.sums.get(value) == "max" for value in gradient_outputs):
             raise StrategyError(
-                f"A gradient flows through the maximum{at(last)}, which is taken across a cut.\n"
+                f"A gradient flows through the maximum{at_line(last)}, which is taken across a cut.\n"
                 "Leave the weights before it whole."
             )
+        kernels = per_expert(segment, partial(code, part), tried) if routed else code(part, segment)
         region = Region(
             tags=tags,
             source=next((operation.source for operation in operations if operation.source), ""),
@@ -86,33 +90,30 @@ def cut(
             gradient_outputs=tuple(numbers[value] for value in gradient_outputs),
             gradient_weights=tuple(weights[value] for value in segment.gradient_weights),
             part=part,
-            kernels=per_expert(segment, partial(code, part), tried)
-            if routed
-            else code(part, segment),
+            kernels=kernels,
             experts=tape.values[last.inputs[1]].size if routed else 0,
             shared=shared,
-            combined=tuple((numbers[v], sharing.sums[v]) for v in outputs if v in sharing.sums),
+            combined=tuple((numbers[v], sharding.sums[v]) for v in outputs if v in sharding.sums),
             partial_gradients=tuple(
-                numbers[v] for v in segment.gradient_inputs if shared and v not in sharing.cut
+                numbers[v] for v in segment.gradient_inputs if shared and v not in sharding.cut
             ),
         )
         regions.append(region)
     fed = (0, *(numbers[value] for value in feeds))
-    return RegionGraph(
-        tuple(values), tuple(regions), fed, tuple(numbers[v] for v in reports)
-    ), feeds
+    reported = tuple(numbers[value] for value in reports)
+    return RegionGraph(tuple(values), tuple(regions), fed, reported), feeds
 
 
 def views_of(
     operations: Iterable[Operation], weights: Iterable[int], but: Sequence[int] = ()
 ) -> dict[int, Operation | None]:
     """`weights`, and their views and casts other than `but`, each with what makes it."""
-    found: dict[int, Operation | None] = dict.fromkeys(weights)
+    makers: dict[int, Operation | None] = dict.fromkeys(weights)
     for operation in operations:
-        if operation.rearranges and operation.inputs[0] in found:
+        if operation.rearranges and operation.inputs[0] in makers:
             if set(but).isdisjoint(operation.outputs):
-                found.update(dict.fromkeys(operation.outputs, operation))
-    return found
+                makers.update(dict.fromkeys(operation.outputs, operation))
+    return makers
 
 
 def _runs(
@@ -128,19 +129,18 @@ def _runs(
 
     def adopt(operation: Operation, copies: dict[int, int], into: list[Operation]) -> None:
         for value in operation.inputs:
-            if (maker := of_weights.get(value)) and value not in copies:
+            maker = of_weights.get(value)
+            if maker and value not in copies:
                 copies.update({output: tape.value(tape.values[output]) for output in maker.outputs})
                 adopt(replace(maker, outputs=tuple(copies[v] for v in maker.outputs)), copies, into)
         into.append(replace(operation, inputs=tuple(copies.get(v, v) for v in operation.inputs)))
 
-    phases = tape._sharing.phases
+    phases = tape.meta.sharding.phases
 
-    def key(each: Operation) -> tuple[int, Tags, object]:
-        return (
-            tape._part_of[each],
-            each.tags,
-            (isinstance(each.payload, Routed) and each, phases.get(each.outputs[0])),
-        )
+    def key(operation: Operation) -> tuple[int, Tags, object]:
+        own_run = operation if isinstance(operation.payload, Routed) else None
+        phase = phases.get(operation.outputs[0])
+        return tape.meta.part_of[operation], operation.tags, (own_run, phase)
 
     runs = []
     for (part, tags, _), run in groupby(anchored, key):
@@ -154,7 +154,7 @@ def _runs(
 
 def _gradient_flows(tape: Tape, runs: Sequence[Sequence[Operation]], loss: int) -> list[set[int]]:
     """For each run, the values to which its backward pass gives a gradient."""
-    varying = set(tape._trained)
+    varying = set(tape.meta.trained)
     for operation in (operation for run in runs for operation in run):
         if not varying.isdisjoint(operation.varied):
             varying.update(value for value in operation.outputs if is_float(tape.values[value]))

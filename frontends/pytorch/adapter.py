@@ -18,11 +18,12 @@ from piper.frontends.pytorch.capture.convert import convert
 from piper.frontends.pytorch.capture.dropout import NoDropout
 from piper.frontends.pytorch.capture.export import export
 from piper.frontends.pytorch.kernels.code import TorchCode
-from piper.frontends.pytorch.optim.optimizer_cost import upkeep_of
-from piper.frontends.pytorch.optim.optimizers import Blueprint, check_optimizer, settings_of
+from piper.frontends.pytorch.optim.optimizer_cost import optimizer_costs
+from piper.frontends.pytorch.optim.optimizers import OptimizerSpec, check_optimizer, settings_of
 from piper.frontends.pytorch.optim.separability import check_elementwise, check_separable
 from piper.frontends.pytorch.optim.trainer import TorchTrainer
 from piper.frontends.pytorch.reference import TorchReference
+from piper.frontends.pytorch.sharding import batch_axis
 from piper.frontends.pytorch.sharding.tensor_parallel import TorchShardingRules
 from piper.frontends.pytorch.state.state_dict import TorchStateDict
 from piper.frontends.pytorch.state.tensors import as_if_on_cpu
@@ -41,8 +42,11 @@ SHAPES_BETWEEN_CLEARINGS = 16
 
 
 class TorchPart:
+    """The `Part` for a PyTorch function, module and optimizer."""
+
     clip_epsilon = 1e-6
-    divider = TorchShardingRules()
+    sharding_rules = TorchShardingRules()
+    describe_rows = staticmethod(batch_axis.describe)
 
     def __init__(
         self,
@@ -78,8 +82,8 @@ class TorchPart:
         self.keeper, self.watch = TorchStateDict(model, optimizer), Watch()
         self._traces, self._generated_before = 0, caches.generated_functions()
         self.weights = {
-            name: Weight(array_of(each), each.requires_grad and id(each) in optimized)
-            for name, each in self.keeper.tensors().items()
+            name: Weight(array_of(tensor), tensor.requires_grad and id(tensor) in optimized)
+            for name, tensor in self.keeper.tensors().items()
         }
 
     @property
@@ -104,7 +108,7 @@ class TorchPart:
 
     @contextmanager
     def as_captured(self) -> Iterator[None]:
-        """The model is traced again for each new shape, maybe after the user has called `eval`."""
+        """Puts the modules' modes and `requires_grad` back as they were at capture, for a later trace."""
         self.keeper.tensors()
         flags = [(module, "training", mode) for module, mode in self.modes.items()] + [
             (parameter, "requires_grad", self.weights[name].trainable)
@@ -154,16 +158,19 @@ class TorchPart:
         check_elementwise(self.optimizer, self.parameter_names, division.ways)
         return 0
 
-    def upkeep(self, on_gpu: bool) -> dict[str, OptimizerCost]:
-        return upkeep_of(self.optimizer, self.parameter_names, self.weights, on_gpu)
+    def optimizer_costs(self, on_gpu: bool) -> dict[str, OptimizerCost]:
+        return optimizer_costs(self.optimizer, self.parameter_names, self.weights, on_gpu)
+
+    def model_arrays(self) -> list[tuple[str, Any, bool]]:
+        return [(name, parameter, True) for name, parameter in self.model.named_parameters()]
 
     def trainer(self, holding: LocalParams) -> MakeTrainer:
         pieces = {name: piece for name, piece in holding.pieces.items() if piece.elements}
         trained = [*(name for name in holding.whole if self.weights[name].trainable), *pieces]
-        blueprint = replace(Blueprint.of(self.optimizer, self.parameter_names, trained), state={})
-        whole, portions = {n: self.weights[n].array for n in holding.whole}, self.keeper.portions()
-        updated = {name: portions[name].cut(pieces.get(name)) for name in trained}
-        return functools.partial(TorchTrainer, whole, updated, blueprint)
+        spec = replace(OptimizerSpec.of(self.optimizer, self.parameter_names, trained), state={})
+        whole, shards = {n: self.weights[n].array for n in holding.whole}, self.keeper.portions()
+        updated = {name: shards[name].cut(pieces.get(name)) for name in trained}
+        return functools.partial(TorchTrainer, whole, updated, spec)
 
     def settings(self) -> Any:
         if len(self.optimizer.param_groups) != self.groups:
@@ -211,12 +218,19 @@ class TorchPart:
 
 
 def _check_memory_is_apart(model: nn.Module) -> None:
-    """Tied weights are one parameter under two names. Two on the same memory would drift apart."""
+    """Refuses two parameters on the same memory, which would drift apart.
+
+    Tied weights are one parameter.
+    """
     spans = []
-    for name, each in model.named_parameters():
-        if each.numel() and not each.is_meta:
-            last = sum((n - 1) * step for n, step in zip(each.shape, each.stride(), strict=True))
-            spans.append((each.data_ptr(), each.data_ptr() + last * each.itemsize, name))
+    for name, parameter in model.named_parameters():
+        if parameter.numel() and not parameter.is_meta:
+            last = sum(
+                (n - 1) * step for n, step in zip(parameter.shape, parameter.stride(), strict=True)
+            )
+            spans.append(
+                (parameter.data_ptr(), parameter.data_ptr() + last * parameter.itemsize, name)
+            )
     for (_, end, first), (start, _, second) in pairwise(sorted(spans)):
         if start <= end:
             raise CaptureError(

@@ -1,24 +1,41 @@
 """The user's PyTorch function under autograd, and its optimizer on whole weights, for `check`."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING
+from contextlib import AbstractContextManager
+from typing import Any, Protocol
 
 import torch
 
-from piper.frontends.pytorch.capture.export import Step
-from piper.frontends.pytorch.optim.optimizers import Blueprint
+from piper.frontends.pytorch.capture.export import LossModule
+from piper.frontends.pytorch.optim.optimizers import OptimizerSpec
+from piper.frontends.pytorch.state.state_dict import TorchStateDict
 from piper.frontends.util.trees import Tree
-
-if TYPE_CHECKING:
-    from piper.frontends.pytorch.adapter import TorchPart
+from piper.ir.regions import Weight
 
 Cotangents = Sequence[torch.Tensor | None]
+
+
+class EagerTorchPart(Protocol):
+    """What a reference run uses of a `TorchPart`."""
+
+    model: torch.nn.Module
+    optimizer: Any
+    keeper: TorchStateDict
+    weights: dict[str, Weight]
+    parameter_names: dict[int, str]
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def call(self, *arguments: Any) -> Any: ...
+
+    def as_captured(self) -> AbstractContextManager[None]: ...
 
 
 class TorchReference:
     """The eager model and autograd, on copies of the weights."""
 
-    def __init__(self, part: "TorchPart") -> None:
+    def __init__(self, part: EagerTorchPart) -> None:
         self.part = part
         self.tensors = {
             name: array.detach().clone().requires_grad_(part.weights[name].trainable)
@@ -34,7 +51,7 @@ class TorchReference:
             leaf.detach().to(device).requires_grad_(leaf.is_floating_point())
             for leaf in (carried.leaves if carried else ())
         ]
-        step = Step(part.call, part.model, [batch, carried] if carried else [batch])
+        step = LossModule(part.call, part.model, [batch, carried] if carried else [batch])
         tensors = {f"model.{name}": tensor for name, tensor in self.tensors.items()}
         with part.as_captured(), torch.enable_grad():
             arguments = (*given, *(leaf.clone() for leaf in passed))
@@ -51,14 +68,15 @@ class TorchReference:
 
     def gradients(self) -> dict[str, torch.Tensor]:
         trained = (name for name, weight in self.part.weights.items() if weight.trainable)
-        return {
-            name: g.to_dense() for name in trained if (g := self.tensors[name].grad) is not None
-        }
+        gradients = {name: self.tensors[name].grad for name in trained}
+        return {name: grad.to_dense() for name, grad in gradients.items() if grad is not None}
 
     def update(self, gradients: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         part = self.part
         names = list(part.parameter_names.values())
-        optimizer = Blueprint.of(part.optimizer, part.parameter_names, names).build(self.tensors)
+        optimizer = OptimizerSpec.of(part.optimizer, part.parameter_names, names).build(
+            self.tensors
+        )
         for name in names:
             tensor = self.tensors[name]
             tensor.grad = gradients[name].to(tensor, copy=True) if name in gradients else None

@@ -13,11 +13,13 @@ from piper.ir.tags import annotate
 
 
 class Experts(nn.Module):
+    """A mixture of SwiGLU experts, with their weights stacked."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
 
         self.gate, self.up = (
-            nn.Parameter(torch.empty(shape.experts, shape.hidden, shape.width)) for _ in "gu"
+            nn.Parameter(torch.empty(shape.experts, shape.hidden, shape.width)) for _ in range(2)
         )
         self.down = nn.Parameter(torch.empty(shape.experts, shape.width, shape.hidden))
         self.reset_parameters()
@@ -39,6 +41,8 @@ def _swiglu(weights: Sequence[torch.Tensor], x: torch.Tensor) -> torch.Tensor:
 
 
 class Block(nn.Module):
+    """One decoder layer: attention and then an MLP, each with its norm and a residual."""
+
     cos: torch.Tensor
     sin: torch.Tensor
 
@@ -52,7 +56,9 @@ class Block(nn.Module):
         )
         self.mlp_norm = nn.RMSNorm(shape.width, eps=1e-6)
         if shape.experts:
-            self.query_norm, self.key_norm = (nn.RMSNorm(shape.head_size, eps=1e-6) for _ in "qk")
+            self.query_norm, self.key_norm = (
+                nn.RMSNorm(shape.head_size, eps=1e-6) for _ in range(2)
+            )
             self.router = nn.Linear(shape.width, shape.experts, bias=False)
             self.experts = Experts(shape)
         else:
@@ -98,6 +104,8 @@ class Block(nn.Module):
 
 
 class Transformer(nn.Module):
+    """A Llama-style decoder of the given `Shape`, which maps tokens to logits."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.embedding = nn.Embedding(shape.vocabulary, shape.width)

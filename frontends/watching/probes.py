@@ -69,8 +69,11 @@ class _Flat:
 
 
 class Probes:
-    """Torch counts the writes to a tensor, but not those through `.data` or NumPy. These show in the
-    elements that are compared, unless they change only a few of a large array's."""
+    """Tells which of some arrays have been written to since it was made.
+
+    Torch counts the writes to a tensor, but not those through `.data` or NumPy. These show in the
+    elements that are compared, unless they change only a few of a large array's.
+    """
 
     def __init__(self, arrays: Mapping[str, Any]) -> None:
         """`arrays` are torch's or NumPy's."""
@@ -83,7 +86,8 @@ class Probes:
         for name, array in sorted(readable.items(), key=lambda pair: pair[1].nbytes):
             room -= array.nbytes
             self._probes[name] = _Probe(array, whole=room >= 0)
-            if isinstance(elements := self._probes[name].elements, torch.Tensor):
+            elements = self._probes[name].elements
+            if isinstance(elements, torch.Tensor):
                 self._on_devices[elements.device, elements.dtype][name] = elements
             else:
                 self._on_host[name] = elements
@@ -92,9 +96,8 @@ class Probes:
 
     def _read_marks(self) -> tuple[list[int], list[int]]:
         tensors = self._tensors.values()
-        return list(map(torch_internals.version, tensors)), list(
-            map(torch.Tensor.data_ptr, tensors)
-        )
+        versions = list(map(torch_internals.version, tensors))
+        return versions, list(map(torch.Tensor.data_ptr, tensors))
 
     def _read_samples(self, but: Mapping[str, bool] | None = None) -> dict[str, bytes]:
         but = but or {}
@@ -107,20 +110,25 @@ class Probes:
 
     def written(self) -> dict[str, bool]:
         """The arrays that have been written to, each with whether torch has a record of that."""
-        found: dict[str, bool] = {}
-        if (marks := self._read_marks()) != self._marks:
+        written: dict[str, bool] = {}
+        marks = self._read_marks()
+        if marks != self._marks:
             pairs = zip(zip(*marks, strict=True), zip(*self._marks, strict=True), strict=True)
-            found = {
+            written = {
                 n: True for n, (new, old) in zip(self._tensors, pairs, strict=True) if new != old
             }
         # The memory behind a view may be gone once the tensor has been given other memory.
-        if (samples := self._read_samples(but=found)) != self._samples:
-            found |= {name: False for name, each in samples.items() if each != self._samples[name]}
-        return found
+        samples = self._read_samples(but=written)
+        if samples != self._samples:
+            written |= {
+                name: False for name, each in samples.items() if each != self._samples[name]
+            }
+        return written
 
     def could_be(self, name: str, value: Any) -> bool:
         """Whether the array was like `value` in the elements that are compared."""
-        if (probe := self._probes.get(name)) is None:
+        probe = self._probes.get(name)
+        if probe is None:
             return True
         if value.ndim != len(probe.order):
             return False

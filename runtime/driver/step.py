@@ -11,7 +11,7 @@ from piper.errors import BatchError
 from piper.frontends.captured import batches, results, staleness
 from piper.frontends.captured.batches import Batch, Microbatch, Tensors
 from piper.frontends.captured.microbatching import BatchSplitter
-from piper.frontends.captured.model import MOST_VARIANTS, CapturedModel
+from piper.frontends.captured.model import MOST_SPECIALIZATIONS, CapturedModel
 from piper.frontends.state.shard_spec import joined
 from piper.graph import ir_of
 from piper.ir.instructions import Load
@@ -166,11 +166,11 @@ class StepRunner:
 
     def _bind(self, microbatches: Sequence[Microbatch]) -> None:
         """Has the workers make the kernels for new shapes, before they start the step."""
-        used = {each.variant.serial: each.variant.trace for each in microbatches}
+        used = {each.specialization.serial: each.specialization.trace for each in microbatches}
         new = {serial: trace for serial, trace in used.items() if serial not in self._bound}
         unused = [serial for serial in self._bound if serial not in used]
         if new:
-            excess = max(0, len(unused) + len(used) - MOST_VARIANTS)
+            excess = max(0, len(unused) + len(used) - MOST_SPECIALIZATIONS)
             dropped, unused = unused[:excess], unused[excess:]
             requests: dict[int, Request[None]] = {}
             for program in programs_of(self.plan):
@@ -209,8 +209,8 @@ class StepRunner:
                 whole = feeds[index][slot.value]
                 device_feeds[slot] = microbatches[index].for_rank(rank, slot.value, whole)
             step_input = StepInput(
-                variants=[microbatches[index].variant.serial for index in indices],
-                largest=largest.variant.serial,
+                variants=[microbatches[index].specialization.serial for index in indices],
+                largest=largest.specialization.serial,
                 seeds=[microbatches[index].seed for index in indices],
                 feeds=device_feeds,
                 settings=settings,

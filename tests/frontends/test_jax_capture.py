@@ -21,7 +21,7 @@ from piper.frontends.captured import batches
 from piper.frontends.captured.microbatching import BatchSplitter
 from piper.frontends.jax import transformer
 from piper.frontends.jax.jaxpr.dlpack import adopt
-from piper.frontends.jax.kernels.partition import effort
+from piper.frontends.jax.kernels.partition import count_ops
 from piper.frontends.util.arrays import on_host
 from piper.graph import ir_of
 from support import models
@@ -94,7 +94,7 @@ def block_code(wrap=lambda block: block):
 def test_bi_and_bw_do_no_more_arithmetic_than_b(wrap):
     code = block_code(wrap)
     footprint = code.footprint
-    assert footprint.effort("B") == effort(code._partition.body["B"])
+    assert footprint.effort("B") == count_ops(code._passes.bodies["B"])
     assert footprint.backward_weights.flops == 2 * 64 * (4 * 16 * 16 + 3 * 16 * 24)
     flops = {}
     for name, kernel in code.exported.kernels.items():
@@ -261,7 +261,7 @@ def test_an_nnx_state_is_treated_like_its_module(explicit):
     graph = capture(loss, model)
     assert trained(graph) == {"gain", "net.layers.0.scale", "net.layers.0.bias"}
     assert ir_of(graph).model.state_names == ("net.layers.0.mean", "net.layers.0.var")
-    assert ir_of(graph).model.whole_variant.uses_key
+    assert ir_of(graph).model.whole_specialization.uses_key
     returned = ir_of(graph).model.present("parameters", ir_of(graph).model.arrays())
     assert jax.tree.structure(returned) == jax.tree.structure(model)
     with pytest.raises(CaptureError, match="State holds none"):
@@ -500,7 +500,7 @@ def test_64_bit_data_is_narrowed_only_if_no_value_changes(values, message):
         graph = capture(lambda m, b: looped(m, b) + b["wide"].mean(), batch=batch)
         model = ir_of(graph).model
         return batches.feeds(
-            BatchSplitter(model, ir_of(graph).trace, 1, 1).pieces(model.read(batch)), {}, [0]
+            BatchSplitter(model, ir_of(graph).trace, 1, 1).split(model.read(batch)), {}, [0]
         )
 
     if message:

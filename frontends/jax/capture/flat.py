@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from piper.frontends.jax.capture.forward import Forward
-from piper.frontends.jax.jaxpr.equations import Atom, Equation, Var, needed
+from piper.frontends.jax.jaxpr.equations import Atom, Equation, Var
+from piper.frontends.util.slicing import ancestors
 
 
 @dataclass(frozen=True)
 class FlatLoss:
+    """A loss as one list of equations, with its results and the leaves that it changes."""
+
     equations: list[Equation]
     results: list[Var]
     changes: dict[str, Var]
@@ -22,7 +25,7 @@ class FlatLoss:
 
     def reads(self, variables: Sequence[Var]) -> bool:
         """Whether the results depend on any of `variables`."""
-        used = (atom for each in needed(self.equations, self.results) for atom in each.inputs)
+        used = (atom for each in ancestors(self.equations, self.results) for atom in each.inputs)
         return not {*self.results, *used}.isdisjoint(variables)
 
 
@@ -33,8 +36,11 @@ def flatten(
     written: Sequence[str],
     check: Callable[[str, Atom, Sequence[Equation]], None],
 ) -> FlatLoss:
-    """The jaxpr's last results are the leaves in `written`, which a transform may only have handed
-    back. `check` sees each of the others."""
+    """Flattens a loss's jaxpr.
+
+    The jaxpr's last results are the leaves in `written`, which a transform may only have handed back.
+    `check` sees each of the others.
+    """
 
     def attempt(opened_by: Sequence[Var]) -> FlatLoss:
         forward = Forward(weights, opened_by)

@@ -10,15 +10,24 @@ from piper.frontends.jax import internals
 from piper.frontends.jax.capture.flat import flatten
 from piper.frontends.jax.jaxpr.autocast import narrowed
 from piper.frontends.jax.jaxpr.equations import Equation, Var, array_of, line_of
-from piper.frontends.tape import Operation, Tape
+from piper.frontends.tape import Operation, Role, Tape
 
 _REARRANGING = (
     "broadcast_in_dim", "convert_element_type", "copy", "reshape", "slice", "squeeze", "transpose",
 )  # fmt: skip
+_ROLES: dict[str, Role] = {
+    **dict.fromkeys(("copy", "reshape", "squeeze"), "reshape"),
+    **dict.fromkeys(("argmax", "sort", "top_k"), "choice"),
+    **dict.fromkeys(("scan", "while"), "loop"),
+    "dot_product_attention_fwd_wrapper": "attention",
+}
 
 
 def record(tape: Tape, equations: Iterable[Equation], values: dict[Var, int]) -> None:
-    """`values` has the tape's number for each input, and gains those of the results."""
+    """Adds equations to a tape.
+
+    `values` has the tape's number for each input, and gains those of the results.
+    """
     for equation in equations:
         tape.add(_operation(tape, equation, values))
 
@@ -34,10 +43,12 @@ def _operation(tape: Tape, equation: Equation, values: dict[Var, int]) -> Operat
         line_of(equation.site),
         differentiable=equation.name != "stop_gradient",
         rearranges=equation.name in _REARRANGING and len(equation.variables) == 1,
+        role=_ROLES.get(equation.name),
     )
 
 
 def _routed(equation: Equation) -> Routed:
+    """The payload for a layer of experts, which traces one expert when Piper asks."""
     x64 = jnp.result_type(float) == jnp.float64
 
     def trace(tape: Tape, values: Sequence[int]) -> int:

@@ -9,31 +9,32 @@ import optax
 
 from piper.errors import CaptureError
 from piper.frontends.jax.jaxpr.equations import array_of, plain, struct, typed
-from piper.frontends.jax.jaxpr.export import Shipped, Step, Update
+from piper.frontends.jax.jaxpr.export import ExportedFunction, ExportedUpdate, UpdateStep
 from piper.frontends.jax.jaxpr.leaves import Leaves, dotted
 from piper.frontends.jax.jaxpr.stacks import row_name
 from piper.frontends.jax.optim import masks
-from piper.frontends.jax.optim.partition import Sharing
-from piper.frontends.jax.optim.stages import Stage
+from piper.frontends.jax.optim.partition import OptimizerPartition
+from piper.frontends.jax.optim.stages import LocalUpdate
 from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.state.state_dict import LocalParams
 from piper.ir.regions import ParamPartition
 
 
 def check_optimizer(optimizer: Any) -> None:
+    """Refuses an optimizer that is no optax transformation."""
     if not all(callable(getattr(optimizer, method, None)) for method in ("init", "update")):
         kind = type(optimizer).__name__
+        repair = (
+            "\nGive the transformation itself: optimizer.tx." if hasattr(optimizer, "tx") else ""
+        )
         raise CaptureError(
-            f"A JAX model needs an optax optimizer, such as optax.adamw(1e-3), not {kind}."
-            + (
-                "\nGive the transformation itself: optimizer.tx."
-                if hasattr(optimizer, "tx")
-                else ""
-            )
+            f"A JAX model needs an optax optimizer, such as optax.adamw(1e-3), not {kind}.{repair}"
         )
 
 
 class Optimizer:
+    """An optax transformation, traced once on the shapes of the trained leaves."""
+
     def __init__(
         self, transformation: Any, leaves: Leaves, trained: Mapping[str, Any], stacks: Sequence[str]
     ) -> None:
@@ -45,7 +46,7 @@ class Optimizer:
             else [name]
             for name, like in trained.items()
         }
-        self._sharing: tuple[Mapping[str, int], Sharing] | None = None
+        self._partition: tuple[Mapping[str, int], OptimizerPartition] | None = None
         is_linen = isinstance(leaves.model, Mapping) and "params" in leaves.model
         try:
             state = jax.eval_shape(
@@ -85,26 +86,29 @@ class Optimizer:
         leaves = jax.tree.leaves(self.transformation.init(self.leaves.only(arrays)))
         return dict(zip(self.arrays, leaves, strict=True))
 
-    def sharing(self, ways: Mapping[str, int]) -> Sharing:
-        if self._sharing is None or self._sharing[0] != ways:
-            self._sharing = ways, Sharing(self.jaxpr, list(self.rows.values()), ways)
-        return self._sharing[1]
+    def partition(self, ways: Mapping[str, int]) -> OptimizerPartition:
+        """The optimizer's equations, divided for weights that have so many shards each."""
+        if self._partition is None or self._partition[0] != ways:
+            self._partition = ways, OptimizerPartition(self.jaxpr, list(self.rows.values()), ways)
+        return self._partition[1]
 
     def held(self, holding: LocalParams) -> list[tuple[ShardMetadata, str | None]]:
         """A worker's state, each array with the weight that it belongs to."""
         wholes = [ShardMetadata(*each) for each in self.arrays.items()]
         if holding.division == ParamPartition():
-            return [(portion, None) for portion in wholes]
-        return Stage(self.sharing(holding.division.ways), holding).portions(wholes)
+            return [(shard, None) for shard in wholes]
+        return LocalUpdate(self.partition(holding.division.ways), holding).shards(wholes)
 
-    def update(self, holding: LocalParams) -> Update:
+    def update(self, holding: LocalParams) -> ExportedUpdate:
         state = tuple(self.held(holding))
         if holding.division == ParamPartition():
-            return Update(state, (), (self._on_all(),))
-        return Update(state, *Stage(self.sharing(holding.division.ways), holding).steps())
+            return ExportedUpdate(state, (), (self._on_all(),))
+        return ExportedUpdate(
+            state, *LocalUpdate(self.partition(holding.division.ways), holding).steps()
+        )
 
-    def _on_all(self) -> Step:
-        """For a worker that holds every weight, and so can run any optimizer as it is."""
+    def _on_all(self) -> UpdateStep:
+        """The update of a worker that holds every weight, and so can run any optimizer as it is."""
         names = [row for rows in self.rows.values() for row in rows]
 
         def function(*given: Any) -> list[Any]:
@@ -123,8 +127,8 @@ class Optimizer:
                 lambda leaf, rows=rows: _part(leaf, len(rows)), self.trained[name]
             )
         ]
-        shipped = Shipped(function, [*likes, *likes, *self.state])
-        return Step(shipped, tuple(names), tuple(range(len(self.state))), ())
+        exported = ExportedFunction(function, [*likes, *likes, *self.state])
+        return UpdateStep(exported, tuple(names), tuple(range(len(self.state))), ())
 
 
 def _join(rows: Sequence[Any]) -> Any:

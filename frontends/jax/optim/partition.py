@@ -16,18 +16,29 @@ import jax.numpy as jnp
 
 from piper.errors import StrategyError
 from piper.frontends.jax import internals
-from piper.frontends.jax.jaxpr.equations import Atom, Equation, Var, needed
-from piper.frontends.jax.jaxpr.unstacking import Rows, RowwiseInliner, Unsupported
-from piper.frontends.jax.optim.flat_shards import SUM, Reduction, keeps_elements, reduction_of, size
+from piper.frontends.jax.jaxpr.equations import Atom, Equation, Var
+from piper.frontends.jax.jaxpr.unstacking import RowwiseInliner, Unstacked, Unsupported
+from piper.frontends.jax.optim.flat_shards import (
+    SUM,
+    ShardReduction,
+    keeps_elements,
+    reduction_of,
+    size,
+)
+from piper.frontends.util.slicing import ancestors
 
 
 class WeightChange(NamedTuple):
+    """The variables of one weight in the optimizer's equations."""
+
     before: Var
     gradient: Var
     after: Atom
 
 
 class StateChange(NamedTuple):
+    """The variables of one array of state in the optimizer's equations."""
+
     place: tuple[int, int | None]
     """A leaf of the whole state, and a row of it."""
     before: Var
@@ -35,24 +46,31 @@ class StateChange(NamedTuple):
 
 
 class Statistic(NamedTuple):
-    """Each holder of a piece of `atom` fills one slot, and all stages reduce the slots to `total`."""
+    """A scalar that all stages need.
+
+    Each holder of a shard of `atom` fills one slot, and all reduce them to `total`.
+    """
 
     atom: Atom
-    reduction: Reduction
+    reduction: ShardReduction
     slots: int
     total: Var
 
 
 @dataclass(frozen=True)
 class _Standing:
+    """The weight that a value belongs to, if any, and the round in which it is known."""
+
     owner: str | None = None
     round: int = 0
     """How many rounds of statistics come before it."""
 
 
 class _Opener(RowwiseInliner):
+    """An inliner that also opens conditionals and inner products, to keep the weights apart."""
+
     def equation(self, traced: Any, operands: list[Any]) -> Sequence[Any]:
-        if _is_inner_product(traced) and not any(isinstance(each, Rows) for each in operands):
+        if _is_inner_product(traced) and not any(isinstance(each, Unstacked) for each in operands):
             dtype = traced.outvars[0].aval.dtype
             with self.at(traced):
                 return self.call(lambda a, b: jnp.sum(a.astype(dtype) * b.astype(dtype)), *operands)
@@ -77,10 +95,14 @@ def _choose(which: Any, *cases: Any) -> Any:
 
 def _refuse(traced: Any, problem: str, shards: bool = False) -> NoReturn:
     frames = internals.frames(traced) if traced else []
-    own = [
+    functions = [
         function for file, _, function in frames if "/jax/" not in file and "/piper/" not in file
     ]
-    named = [each.split(".<locals>")[0] for each in own if "<locals>" in each] or own or ["it"]
+    named = (
+        [each.split(".<locals>")[0] for each in functions if "<locals>" in each]
+        or functions
+        or ["it"]
+    )
     repair = (
         "zero=0 for such weights"
         if shards
@@ -92,7 +114,9 @@ def _refuse(traced: Any, problem: str, shards: bool = False) -> NoReturn:
     )
 
 
-class Sharing:
+class OptimizerPartition:
+    """An optimizer's equations, each with the weight that owns it, and the statistics between them."""
+
     def __init__(self, jaxpr: Any, rows: Sequence[Sequence[str]], ways: Mapping[str, int]) -> None:
         """`jaxpr` is (weights, gradients, state) -> (weights, state); `rows` names each leaf's rows."""
         self._ways = ways
@@ -102,7 +126,7 @@ class Sharing:
         while True:
             inliner = _Opener((*internals.CALLS, *internals.CUSTOM_RULES))
             given = [
-                Rows.of(aval, n) if n > 1 else Var(aval)
+                Unstacked.of(aval, n) if n > 1 else Var(aval)
                 for aval, n in zip(avals, lengths, strict=True)
             ]
             try:
@@ -118,20 +142,20 @@ class Sharing:
 
         names = [name for each in rows for name in each]
         weights, gradients = (
-            [v for g in given[at : at + count] for v in _each(g)] for at in (0, count)
+            [v for g in given[start : start + count] for v in _each(g)] for start in (0, count)
         )
         new_weights = [atom for result in results[:count] for atom in _each(result)]
         self.weights = dict(
             zip(names, map(WeightChange, weights, gradients, new_weights), strict=True)
         )
         self.state = [
-            StateChange((position, row if isinstance(old, Rows) else None), before, after)
+            StateChange((position, row if isinstance(old, Unstacked) else None), before, after)
             for position, (old, result) in enumerate(
                 zip(given[2 * count :], results[count:], strict=True)
             )
             for row, (before, after) in enumerate(zip(_each(old), _each(result), strict=True))
         ]
-        self._whole = needed(inliner.equations, [*new_weights, *(s.after for s in self.state)])
+        self._whole = ancestors(inliner.equations, [*new_weights, *(s.after for s in self.state)])
         self._settle()
 
     @property
@@ -145,18 +169,22 @@ class Sharing:
         return self._standing.get(atom, _Standing())
 
     def _settle(self) -> None:
+        """Gives each array of state the owner of its new value, until nothing changes."""
         owners: dict[Atom, str] = {v: name for name, (*own, _) in self.weights.items() for v in own}
         changes: list[WeightChange | StateChange] = [*self.state, *self.weights.values()]
         while True:
             self._assign(owners)
-            found = {each.before: owner for each in changes if (owner := self.owner(each.after))}
-            if any(owners.get(before, owner) != owner for before, owner in found.items()):
+            inherited = {
+                each.before: owner for each in changes if (owner := self.owner(each.after))
+            }
+            if any(owners.get(before, owner) != owner for before, owner in inherited.items()):
                 _refuse(None, "moves state from one weight to another")
-            if found.keys() <= owners.keys():
+            if inherited.keys() <= owners.keys():
                 return
-            owners.update(found.items())
+            owners.update(inherited.items())
 
     def _assign(self, owners: dict[Atom, str]) -> None:
+        """Follows `owners` through the equations, and publishes the scalars where they meet."""
         self._standing = {atom: _Standing(owner) for atom, owner in owners.items()}
         self._totals: dict[Atom, Var] = {}
         self.published: list[list[Statistic]] = []
@@ -195,7 +223,7 @@ class Sharing:
             self._publish(scalar, SUM, self._totals[scalar])
         return self._totals.get(scalar, scalar)
 
-    def _publish(self, atom: Atom, reduction: Reduction, total: Var) -> None:
+    def _publish(self, atom: Atom, reduction: ShardReduction, total: Var) -> None:
         standing = self._of(atom)
         if jnp.issubdtype(atom.aval.dtype, jnp.complexfloating):
             _refuse(None, "joins complex numbers of different weights")
@@ -207,4 +235,4 @@ class Sharing:
 
 
 def _each(value: Any) -> list[Any]:
-    return value.rows if isinstance(value, Rows) else [value]
+    return value.rows if isinstance(value, Unstacked) else [value]

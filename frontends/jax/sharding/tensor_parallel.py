@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from piper.frontends.batch_axis.steps import Program
 from piper.frontends.jax import internals
 from piper.frontends.jax.capture.forward import Checkpoint
 from piper.frontends.jax.capture.operations import record
@@ -22,7 +21,7 @@ from piper.frontends.jax.jaxpr.equations import (
     struct_of,
 )
 from piper.frontends.jax.jaxpr.unstacking import ELEMENTWISE
-from piper.frontends.jax.sharding.batch_axis import describe
+from piper.frontends.jax.sharding.primitives import product_rule
 from piper.frontends.tape import Operation, Tape
 from piper.frontends.tensor_parallel.axes import Axes, Labels, trailing
 from piper.ir.regions import Array
@@ -42,17 +41,15 @@ def _own_rule(equation: Equation) -> Any:
 
 def _opens(equation: Equation) -> bool:
     """Whether its body may stand in for it. These rules of JAX's only restate their derivative."""
-    own = internals.library_function(equation.traced)
-    return equation.name in internals.CHECKPOINTS or own in ("_softmax", "_logsumexp_impl")
+    function = internals.library_function(equation.traced)
+    return equation.name in internals.CHECKPOINTS or function in ("_softmax", "_logsumexp_impl")
 
 
 class JaxShardingRules:
+    """The `ShardingRules` of JAX's primitives."""
+
     def __init__(self, x64: bool) -> None:
         self._x64 = x64
-
-    def describe(self, operation: Operation, program: Program) -> None:
-        with jax.enable_x64(self._x64):
-            describe(operation, program)
 
     def axes(self, operation: Operation, values: Sequence[Array]) -> Axes | None:
         equation = operation.payload
@@ -61,9 +58,8 @@ class JaxShardingRules:
         if _opens(equation):
             return Axes([], [], kind="wrapper")
         inputs = [array_of(atom.aval) for atom in equation.inputs]
-        if (
-            axes := _axes(equation, inputs, [values[value] for value in operation.outputs])
-        ) is None:
+        axes = _axes(equation, inputs, [values[value] for value in operation.outputs])
+        if axes is None:
             return None
         # A constant that spans the cut has to become a value before a part of it can be taken.
         spanned = [
@@ -73,9 +69,9 @@ class JaxShardingRules:
             for label, size in zip(labels or (), atom.aval.shape, strict=True)
             if size > 1
         ]
-        own = zip(equation.inputs, axes.inputs, strict=True)
+        labelled = zip(equation.inputs, axes.inputs, strict=True)
         return replace(
-            axes, inputs=[x for atom, x in own if isinstance(atom, Var)], spelled_out=spanned
+            axes, inputs=[x for atom, x in labelled if isinstance(atom, Var)], spelled_out=spanned
         )
 
     def _write(
@@ -129,8 +125,8 @@ class JaxShardingRules:
                 lambda inliner, *given: inliner.call(function, *_operands(equation, given)),
             )  # fmt: skip
         inputs, outputs = (
-            [Var(struct_of(tape.values[v])) for v in each]
-            for each in (operation.inputs, operation.outputs)
+            [Var(struct_of(tape.values[v])) for v in side]
+            for side in (operation.inputs, operation.outputs)
         )
         params = equation.params | _resized(equation, inputs[0].aval.shape, outputs, ways)
         traced = internals.with_params(equation.traced, params)
@@ -141,25 +137,28 @@ class JaxShardingRules:
         return operation.outputs
 
     def take(self, like: Operation, tape: Tape, value: int, axis: int, indices: int) -> int:
-        def select(whole: Any, own: Any) -> Any:
-            return jnp.take(whole, own, axis, mode="clip")
+        def select(whole: Any, local: Any) -> Any:
+            return jnp.take(whole, local, axis, mode="clip")
 
-        [own] = self._write(like, tape, [value, indices], lambda i, *given: i.call(select, *given))
-        return own
+        [local] = self._write(
+            like, tape, [value, indices], lambda i, *given: i.call(select, *given)
+        )
+        return local
 
 
 def _operands(equation: Equation, variables: Sequence[Var]) -> list[Atom]:
     """The equation's inputs, with these in the places of its variables. Keys keep their type."""
-    remaining, found = iter(variables), list[Atom]()
+    remaining, operands = iter(variables), list[Atom]()
     for atom in equation.inputs:
-        own = next(remaining) if isinstance(atom, Var) else atom
-        if own is not atom and array_of(own.aval) == array_of(atom.aval):
-            own.aval = atom.aval
-        found.append(own)
-    return found
+        operand = next(remaining) if isinstance(atom, Var) else atom
+        if operand is not atom and array_of(operand.aval) == array_of(atom.aval):
+            operand.aval = atom.aval
+        operands.append(operand)
+    return operands
 
 
 def _axes(equation: Equation, inputs: Sequence[Array], outputs: Sequence[Array]) -> Axes | None:
+    """A primitive's rule, with labels for its constant operands too."""
     name, params, same = equation.name, equation.params, trailing(inputs[0])
 
     def marked(axes: Sequence[int], label: object = None) -> Labels:
@@ -194,30 +193,16 @@ def _axes(equation: Equation, inputs: Sequence[Array], outputs: Sequence[Array])
         part = range(params["start_indices"][changed[0]], params["limit_indices"][changed[0]])
         return Axes([marked(changed, "sliced")], [marked(changed, "sliced")], parts=[part])
     if name == "dot_general":
-        return _product(params["dimension_numbers"], [len(array.shape) for array in inputs])
+        rule = product_rule(params["dimension_numbers"], [array.shape for array in inputs])
+        return Axes(rule.inputs, rule.outputs, "sum", "product")
     return _gather(params, inputs, outputs[0]) if name == "gather" else None
 
 
-def _product(numbers: Any, ranks: Sequence[int]) -> Axes:
-    summed, batched = numbers
-    labels = [
-        tuple(
-            ("summed", summed[side].index(axis))
-            if axis in summed[side]
-            else ("batch", batched[side].index(axis))
-            if axis in batched[side]
-            else (side, axis)
-            for axis in range(rank)
-        )
-        for side, rank in enumerate(ranks)
-    ]
-    batch = [("batch", at) for at in range(len(batched[0]))]
-    free = [label for own in labels for label in own if label[0] in (0, 1)]
-    return Axes(labels, [(*batch, *free)], "sum", "product")
-
-
 def _gather(params: dict[str, Any], inputs: Sequence[Array], output: Array) -> Axes:
-    """A cut passes along an axis that is taken whole, or ends in a sum if it is the only one indexed."""
+    """A gather's rule.
+
+    A cut passes along an axis that is taken whole, or ends in a sum if it is the only one indexed.
+    """
     numbers, (table, indices) = params["dimension_numbers"], inputs
     dropped = (*numbers.collapsed_slice_dims, *numbers.operand_batching_dims)
     kept = [axis for axis in range(len(table.shape)) if axis not in dropped]
@@ -251,7 +236,10 @@ def _resized(
 
 
 def _looking_up(equation: Equation, ways: int) -> Callable[..., Any]:
-    """Zeros for the entries that other devices hold. An index that none holds is treated as before."""
+    """A gather from a cut table, with zeros for the entries that other devices hold.
+
+    An index that none holds is treated as before.
+    """
     params = equation.params
     fills = params["mode"] == jax.lax.GatherScatterMode.FILL_OR_DROP
     traced = internals.with_params(
@@ -266,8 +254,8 @@ def _looking_up(equation: Equation, ways: int) -> Callable[..., Any]:
         exists = (indices >= 0) & (indices < size * ways)
         # The first device alone gives the fill value for an index that is out of range.
         elsewhere = jnp.where(exists, (local < 0) | (local >= size), held[0] != 0)
-        [found] = internals.bind(traced, [table, jnp.where(elsewhere, 0, local)])
+        [entries] = internals.bind(traced, [table, jnp.where(elsewhere, 0, local)])
         offsets = params["dimension_numbers"].offset_dims
-        return jnp.where(jnp.expand_dims(elsewhere[..., 0], offsets), 0, found)
+        return jnp.where(jnp.expand_dims(elsewhere[..., 0], offsets), 0, entries)
 
     return look_up

@@ -18,15 +18,15 @@ from piper.frontends.jax.jaxpr.equations import (
     Var,
     array_of,
     evaluate,
-    needed,
     plain,
     value_of,
 )
 from piper.frontends.util.arrays import on_host
+from piper.frontends.util.slicing import ancestors
 
 
 class _Opener(Inliner):
-    """Leaves JAX's own functions compiled, so that they round as in a plain call."""
+    """An inliner that leaves JAX's own functions compiled, so that they round as in a plain call."""
 
     def equation(self, traced: Any, operands: list[Atom]) -> Sequence[Atom]:
         if traced.primitive.name in self._opened:
@@ -37,7 +37,9 @@ class _Opener(Inliner):
         return super().equation(traced, operands)
 
 
-class Lazy:
+class LazyResults:
+    """A traced function, whose results are computed one at a time."""
+
     def __init__(
         self, function: Callable[[Any], Mapping[str, Any]], given: Mapping[str, Any], x64: bool
     ) -> None:
@@ -66,7 +68,7 @@ class Lazy:
 
     def value(self, key: str, given: Callable[[str], Any]) -> torch.Tensor:
         result = self._results[key]
-        equations = needed(self._equations, [result])
+        equations = ancestors(self._equations, [result])
         read = {result, *(atom for each in equations for atom in each.inputs)}
         with jax.enable_x64(self._x64):
             values = {var: given(name) for var, name in self._inputs.items() if var in read}

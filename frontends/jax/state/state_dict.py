@@ -16,7 +16,7 @@ from piper.frontends.jax.jaxpr.leaves import leaves_of
 from piper.frontends.jax.jaxpr.stacks import row_name
 from piper.frontends.jax.optim.optimizers import Optimizer
 from piper.frontends.jax.state import watching
-from piper.frontends.jax.state.lazy import Lazy
+from piper.frontends.jax.state.lazy import LazyResults
 from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.state.state_dict import (
     LocalParams,
@@ -32,6 +32,8 @@ from piper.util import printing
 
 
 class JaxStateDict(StateDictAdapter):
+    """The `StateDictAdapter` for a JAX model and an optax optimizer."""
+
     def __init__(self, model: Any, transformation: Any) -> None:
         super().__init__(model)
         self.transformation, self.leaves = transformation, leaves_of(model)
@@ -51,6 +53,7 @@ class JaxStateDict(StateDictAdapter):
         self.optimizer: Optimizer | None = None
 
     def settle(self, trained: Sequence[str], stacks: list[str]) -> None:
+        """Fixes which leaves train and which are stacks, and traces the optimizer."""
         self.stacks, likes = stacks, {name: self.likes[name] for name in trained}
         self.optimizer = (
             Optimizer(self.transformation, self.leaves, likes, stacks) if likes else None
@@ -73,12 +76,16 @@ class JaxStateDict(StateDictAdapter):
         return {name: self.on_host(name, leaf) for name, leaf in self.leaves.arrays().items()}
 
     def portions(self) -> Mapping[str, ShardMetadata]:
-        found: dict[str, ShardMetadata] = {}
+        shards: dict[str, ShardMetadata] = {}
         for name, like in self.likes.items():
             whole = ShardMetadata(name, array_of(like))
-            rows = range(like.shape[0]) if name in (self.stacks or ()) else ()
-            found |= {row_name(name, at): whole._replace(row=at) for at in rows} or {name: whole}
-        return found
+            if name in (self.stacks or ()):
+                shards |= {
+                    row_name(name, row): whole._replace(row=row) for row in range(like.shape[0])
+                }
+            else:
+                shards[name] = whole
+        return shards
 
     def initialiser(
         self, keys: Sequence[str], function: Callable[..., Any] | None, seed: int
@@ -87,7 +94,7 @@ class JaxStateDict(StateDictAdapter):
         if function is None:
             raise LaunchError(f"{printing.some(keys)}: only a shape, with no values.\n{repair}")
         try:
-            made = Lazy(lambda _: leaves_of(function()).arrays(), {}, self.x64)
+            made = LazyResults(lambda _: leaves_of(function()).arrays(), {}, self.x64)
         except Exception as error:
             raise LaunchError(
                 f"weights= fails when it is traced with no arguments: {type(error).__name__}: {error}"
@@ -114,7 +121,10 @@ class JaxStateDict(StateDictAdapter):
         return not isinstance(array, jax.ShapeDtypeStruct)
 
     def statistics(self, written: Mapping[str, bool]) -> Collection[str]:
-        """NNX's norms replace their mean and variance together. A reset fills each with one number."""
+        """The written arrays that are a norm's statistics.
+
+        NNX's norms replace their mean and variance together. A reset fills each with one number.
+        """
         names, arrays = self.leaves.batch_statistics() & written.keys(), self.originals()
         by_module = defaultdict(list)
         for name in names:
@@ -123,9 +133,10 @@ class JaxStateDict(StateDictAdapter):
         return [n for own in pairs if any(np.ptp(np.asarray(arrays[n])) for n in own) for n in own]
 
     def optimizer_state(self, weights: Reader) -> OptimizerState:
-        if not (optimizer := self.optimizer):
+        optimizer = self.optimizer
+        if not optimizer:
             return OptimizerState()
-        made = Lazy(optimizer.initial_state, optimizer.trained, self.x64)
+        made = LazyResults(optimizer.initial_state, optimizer.trained, self.x64)
         return OptimizerState(
             made.arrays,
             lambda key: made.value(key, lambda name: self.native(weights(name))),
@@ -151,7 +162,8 @@ class JaxStateDict(StateDictAdapter):
         return differing(state.arrays, self.optimizer.arrays if self.optimizer else {})
 
     def restore_optimizer(self, description: Any, state: OptimizerState) -> Any:
-        if not (optimizer := self.optimizer):
+        optimizer = self.optimizer
+        if not optimizer:
             return None
         named = zip(optimizer.arrays, optimizer.state, strict=True)
         leaves = [typed(self.native(state.read(key)), like) for key, like in named]

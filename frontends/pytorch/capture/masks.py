@@ -24,17 +24,18 @@ def is_causal(tape: Tape, mask: int, queries: int, keys: int) -> bool:
         maker = makers.get(pending.pop())
         if maker is None or not _is_plain(maker):
             return False
-        pending += maker.read if maker not in needed else ()
-        needed.add(maker)
+        if maker not in needed:
+            pending += maker.read
+            needed.add(maker)
 
     known: dict[int, torch.Tensor] = {}
     for operation in (each for each in tape.operations if each in needed):
         _evaluate(tape, operation, known)
-    found = _one_row(known[mask])
+    first_row = _one_row(known[mask])
     earlier = torch.ones(queries, keys, dtype=torch.bool, device=_CPU).tril()
-    if found.is_floating_point():  # it is added to the scores
-        return bool(torch.where(earlier, found == 0, found == -torch.inf).all())
-    return bool((found == earlier).all())
+    if first_row.is_floating_point():  # it is added to the scores
+        return bool(torch.where(earlier, first_row == 0, first_row == -torch.inf).all())
+    return bool((first_row == earlier).all())
 
 
 def _is_plain(operation: Operation) -> bool:

@@ -11,16 +11,17 @@ import torch
 
 from piper.frontends.experts import Routed
 from piper.frontends.tape import Operation, Tape
+from piper.frontends.util.slicing import ancestors
 
 if TYPE_CHECKING:
-    from piper.frontends.pytorch.capture.export import Step
+    from piper.frontends.pytorch.capture.export import LossModule
 
 
 @dataclass(frozen=True)
-class Recording:
+class RecordedCall:
     """One call of a PyTorch function: a loss, a part of a composed model, or an expert."""
 
-    step: "Step"
+    step: "LossModule"
     tape: Tape
     operations: Sequence[Operation]
     inputs: Sequence[int]
@@ -37,16 +38,11 @@ class Recording:
     @cached_property
     def needed(self) -> list[Operation]:
         """The operations that the results and the buffers take."""
-        wanted, found = {*self.results, *self.changes.values()}, []
-        for operation in reversed(self.operations):
-            if not wanted.isdisjoint(operation.outputs):
-                found.append(operation)
-                wanted.update(operation.inputs)
-        return found[::-1]
+        return ancestors(self.operations, [*self.results, *self.changes.values()])
 
 
 @dataclass(frozen=True)
-class RoutedExperts(Routed):
+class TorchRouted(Routed):
     """A layer of PyTorch experts."""
 
     expert: Callable[..., torch.Tensor]
@@ -58,13 +54,13 @@ class RoutedExperts(Routed):
         return [torch.cat([self.expert(*group) for group in groups])]
 
 
-_kept: ContextVar[list[Recording] | None] = ContextVar("piper recordings", default=None)
+_kept: ContextVar[list[RecordedCall] | None] = ContextVar("piper recordings", default=None)
 
 
 @contextmanager
-def keeping_recordings() -> Iterator[list[Recording]]:
+def keeping_recordings() -> Iterator[list[RecordedCall]]:
     """Collects those that are made inside the block."""
-    kept: list[Recording] = []
+    kept: list[RecordedCall] = []
     token = _kept.set(kept)
     try:
         yield kept
@@ -72,6 +68,7 @@ def keeping_recordings() -> Iterator[list[Recording]]:
         _kept.reset(token)
 
 
-def keep(recording: Recording) -> None:
-    if (kept := _kept.get()) is not None:
+def keep(recording: RecordedCall) -> None:
+    kept = _kept.get()
+    if kept is not None:
         kept.append(recording)

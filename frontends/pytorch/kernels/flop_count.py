@@ -1,7 +1,7 @@
 """Counts the arithmetic and the memory of traced operators."""
 
 from collections.abc import Iterable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -21,21 +21,36 @@ def _tensors(node: fx.Node) -> list[torch.Tensor]:
     return [each for each in tensors_in(node.meta.get("val")) if isinstance(each, torch.Tensor)]
 
 
-def _flops(name: str, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> int:
+def _flops(node: fx.Node, inputs: list[torch.Tensor], outputs: list[torch.Tensor]) -> int:
+    """The FLOPs of a matmul, a convolution or an attention, and 0 for any other operator.
+
+    A test holds these to `torch.utils.flop_counter`. That cannot stand in for them: it has no formula
+    for a CPU's attention, and counts a grouped convolution's weight gradient once for each group.
+    """
+    op: Any = node.target
+    name = torch_internals.name(op)
     if name in ("mm", "bmm", "addmm", "addmm_", "baddbmm"):
         return 2 * outputs[0].numel() * inputs[-1].shape[-2]
-    if name == "convolution":
-        return 2 * outputs[0].numel() * inputs[1][0].numel()
-    if name == "convolution_backward":
-        return 2 * inputs[0].numel() * inputs[2][0].numel() * sum(o.ndim > 1 for o in outputs)
+    if name in ("convolution", "convolution_backward"):
+        if name == "convolution":
+            (image, kernel, *_), result, convolutions = inputs, outputs[0], 1
+        else:
+            result, image, kernel = inputs
+            convolutions = len([gradient for gradient in outputs if gradient.ndim > 1])
+        is_transposed = torch_internals.arguments(op, node.args, node.kwargs)["transposed"]
+        positions = image if is_transposed else result
+        return 2 * positions.numel() * kernel[0].numel() * convolutions
+    if "scaled_dot_product" in name and "backward" in name:
+        _, queries, keys, *_ = inputs
+        return 10 * queries.numel() * keys.shape[-2]
     if "scaled_dot_product" in name:
-        backward = "backward" in name
-        queries, keys = inputs[backward], inputs[backward + 1]
-        return (10 if backward else 4) * queries.numel() * keys.shape[-2]
+        queries, keys, *_ = inputs
+        return 4 * queries.numel() * keys.shape[-2]
     return 0
 
 
-def effort(nodes: Iterable[fx.Node]) -> OpCounts:
+def count_ops(nodes: Iterable[fx.Node]) -> OpCounts:
+    """The FLOPs, bytes and operations of these nodes."""
     total = OpCounts()
     for node in nodes:
         if not isinstance(node.target, torch_internals.OpOverload):
@@ -46,12 +61,12 @@ def effort(nodes: Iterable[fx.Node]) -> OpCounts:
         outputs = _tensors(node)
         free = node.target.is_view or name == "_unsafe_view"
         moved = 0 if free else sum(tensor.numel() * tensor.itemsize for tensor in inputs + outputs)
-        total += OpCounts(_flops(name, inputs, outputs), moved, 1)
+        total += OpCounts(_flops(node, inputs, outputs), moved, 1)
     return total
 
 
 def held_bytes(nodes: Iterable[fx.Node]) -> int:
-    """Memory that several of `nodes` view counts once."""
+    """The bytes of memory behind `nodes`. What several of them view counts once."""
     tensors = (tensor for node in nodes for tensor in _tensors(node))
     return sum({torch_internals.storage(t): t.untyped_storage().nbytes() for t in tensors}.values())
 
@@ -70,7 +85,7 @@ def fused_norms(nodes: Iterable[fx.Node]) -> dict[fx.Node, Fused]:
 
     A norm that the model spells out itself adds its epsilon as a tensor, and is not fused there.
     """
-    found: dict[fx.Node, Fused] = {}
+    fused: dict[fx.Node, Fused] = {}
     for root in (node for node in nodes if node.target is aten.rsqrt.default):
         forward = [root]
         for target in (aten.add.Scalar, aten.mean.dim, aten.pow.Tensor_Scalar):
@@ -85,9 +100,9 @@ def fused_norms(nodes: Iterable[fx.Node]) -> dict[fx.Node, Fused]:
             forward.append(source)
             source, result = source.all_input_nodes[0], next(iter(weighted.users))
         backward = _norm_backward(root, scaled, weighted is not scaled, widened)
-        found |= dict.fromkeys([*forward[1:], scaled, weighted, *backward], Fused(source))
-        found |= {result: Fused(source, 2)} | dict.fromkeys(backward[-1:], Fused(source, 3))
-    return found
+        fused |= dict.fromkeys([*forward[1:], scaled, weighted, *backward], Fused(source))
+        fused |= {result: Fused(source, 2)} | dict.fromkeys(backward[-1:], Fused(source, 3))
+    return fused
 
 
 def _is_cast(node: fx.Node) -> bool:
@@ -100,39 +115,45 @@ def _is_weighting(node: fx.Node, scaled: fx.Node) -> bool:
 
 
 def _norm_backward(root: fx.Node, scaled: fx.Node, weighted: bool, widened: bool) -> list[fx.Node]:
-    """The input's gradient has a direct term, and one through `root`. The last node makes it."""
+    """The nodes of a norm's backward pass. The last makes the input's gradient.
+
+    That gradient has a direct term, and one through `root`.
+    """
     _, *later = root.users
     direct = next((node for node in later if node.target is aten.mul.Tensor), None)
     through = [node for node in later if node.target is aten.pow.Tensor_Scalar][:1]
     if not direct or not through:
         return []
-    while (user := next(iter(through[-1].users))).target not in (aten.add.Tensor, "output"):
+    user = next(iter(through[-1].users))
+    while user.target not in (aten.add.Tensor, "output"):
         through.append(user)
+        user = next(iter(user.users))
     if widened:
         through += [user, *filter(_is_cast, user.users)]
-    gradient, found = direct.all_input_nodes[0], {direct}
-    for _ in range(weighted + widened):
-        found.add(gradient)
+    gradient, nodes = direct.all_input_nodes[0], {direct}
+    for _ in range([weighted, widened].count(True)):  # each adds a node before the direct term
+        nodes.add(gradient)
         gradient = next(iter(gradient.all_input_nodes), gradient)
-    found.discard(gradient)
+    nodes.discard(gradient)
     # Whatever else the last node needs of the backward pass, short of the gradient that comes in.
     pending = list(through)
     while pending:
-        if (node := pending.pop()) > gradient and node > scaled and node not in found:
-            found.add(node)
+        node = pending.pop()
+        if node > gradient and node > scaled and node not in nodes:
+            nodes.add(node)
             pending += node.all_input_nodes
     for_weight = list(scaled.users)[1:] if weighted else []
-    return [*(found - {through[-1]}), *for_weight, through[-1]]
+    return [*(nodes - {through[-1]}), *for_weight, through[-1]]
 
 
-class Blocks:
+class Allocations:
     """Numbers the allocations behind nodes, and describes the nodes in those terms."""
 
     def __init__(self, fused: Mapping[fx.Node, Fused]) -> None:
         """`fused` has nodes of the trace, which a kernel's own name as "traced"."""
         self._fused = fused
         self._numbers: dict[int, int] = {}
-        self.found: list[Allocation] = []
+        self.all: list[Allocation] = []
 
     def of(self, nodes: Iterable[fx.Node]) -> tuple[int, ...]:
         return tuple(self._number(tensor) for node in nodes for tensor in _tensors(node))
@@ -144,10 +165,10 @@ class Blocks:
                 self._numbers.setdefault(torch_internals.storage(tensor), number)
 
     def _number(self, tensor: torch.Tensor) -> int:
-        number = self._numbers.setdefault(torch_internals.storage(tensor), len(self.found))
-        if number == len(self.found):
+        number = self._numbers.setdefault(torch_internals.storage(tensor), len(self.all))
+        if number == len(self.all):
             size = tensor.itemsize
-            self.found.append(Allocation(tensor.untyped_storage().nbytes() // size, size))
+            self.all.append(Allocation(tensor.untyped_storage().nbytes() // size, size))
         return number
 
     def operator(self, node: fx.Node) -> Operator:
@@ -159,7 +180,7 @@ class Blocks:
             if sweeps:
                 return Operator("other", reads, writes, sweeps * _tensors(source)[0].nbytes)
             for block in writes:
-                self.found[block] = Allocation(0, 0)
+                self.all[block] = Allocation(0, 0)
         if fused or not isinstance(node.target, torch_internals.OpOverload):
             return Operator("view", reads, writes)
         name = torch_internals.name(node.target).removesuffix("_")
@@ -172,7 +193,7 @@ class Blocks:
         ]
         if name in _LOOKUPS:
             sizes[0] = min(sizes[0], sizes[len(inputs)])
-        flops, shape, causal = effort([node]).flops, None, False
+        flops, shape, causal = count_ops([node]).flops, None, False
         kind: Kind = "pointwise" if torch.Tag.pointwise in node.target.tags else "other"
         if "scaled_dot_product" in name:
             given = torch_internals.arguments(node.target, node.args, node.kwargs)
@@ -187,5 +208,5 @@ class Blocks:
         elif name == "bernoulli":
             kind = "mask"
         dtype = str(outputs[0].dtype).removeprefix("torch.")
-        found = Operator(kind, reads, writes, sum(sizes), flops, dtype, shape, causal)
-        return found._replace(in_place=bool(torch_internals.written(node.target)))
+        described = Operator(kind, reads, writes, sum(sizes), flops, dtype, shape, causal)
+        return described._replace(in_place=bool(torch_internals.written(node.target)))

@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 
-class Conforming:
+class StrideCheckedKernel:
     """A kernel that watches its first call, and from then on copies just the results that differed.
 
     Strides follow from those of the operands, so later calls are not watched and cost nothing more.
@@ -39,6 +39,8 @@ class Conforming:
 
 
 class _Watcher(fx.Interpreter):
+    """Runs a kernel, and notes and repairs the results whose strides are not those of the trace."""
+
     def __init__(self, module: fx.GraphModule) -> None:
         super().__init__(module)
         self.extra_traceback = False

@@ -32,6 +32,8 @@ class ThisDevice:
 
 
 class Layout(NamedTuple):
+    """Where a tensor's elements lie in its memory."""
+
     size: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
@@ -69,9 +71,11 @@ class Definition:
 
     @staticmethod
     def of(op: Any) -> "Definition | None":
-        if (module := torch_internals.defining_module(op)) in sys.modules and module != "__main__":
+        module = torch_internals.defining_module(op)
+        if module in sys.modules and module != "__main__":
             return Definition(module)
-        if (pieces := torch_internals.custom_op_pieces(op)) is None:
+        pieces = torch_internals.custom_op_pieces(op)
+        if pieces is None:
             return None
         codes = [(c.co_code, c.co_names, c.co_consts) for c in map(_code_of, pieces.functions) if c]
         digest = hashlib.sha1(re.sub(" at 0x[0-9a-f]+", "", repr(codes)).encode()).hexdigest()
@@ -91,6 +95,8 @@ def _code_of(function: Any) -> Any:
 
 @dataclass(frozen=True)
 class Call:
+    """The payload of most operations: an operator, its arguments, and the modes that it ran in."""
+
     target: str
     """Such as "aten.linear.default"."""
     arguments: dict[str, Any]

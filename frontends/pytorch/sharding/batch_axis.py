@@ -17,8 +17,8 @@ from piper.frontends.batch_axis.steps import (
     Join,
     Map,
     Opaque,
-    Program,
     Reshape,
+    RowProgram,
     Slice,
     Sort,
     Strided,
@@ -36,12 +36,14 @@ _RESHAPES = {
 }  # fmt: skip
 _SPLITS = {"chunk", "split", "split_with_sizes", "tensor_split", "unsafe_chunk", "unsafe_split"}
 _JOINS = {"cat": None, "concat": None, "concatenate": None, "hstack": 1, "vstack": 0}
-"""With the axis, where no argument gives it."""
+"""The operators that join, each with its axis where no argument gives it."""
 
 
-def describe(operation: Operation, program: Program) -> None:
+def describe(operation: Operation, program: RowProgram) -> None:
+    """Adds an operation's steps to `program`."""
     inputs, outputs = operation.inputs, operation.outputs
-    match payload := operation.payload:
+    payload = operation.payload
+    match payload:
         case Constant():
             program.copy(program.literal(_as_numpy(payload.tensor)), outputs[0])
         case ReadView() | WriteView():
@@ -72,8 +74,10 @@ def _moves(call: Operands) -> bool:
     if name == "cotangent":
         program.add(Cotangent(), call.tensors, outputs)
     elif name in _RESHAPES and math.prod(call.shape()) == math.prod(call.result):
-        is_cast = "dtype" in call.given
-        call.map(self=call.labels, out=call.labels) if is_cast else call.add(Reshape(), "self")
+        if "dtype" in call.given:  # a view as another type
+            call.map(self=call.labels, out=call.labels)
+        else:
+            call.add(Reshape(), "self")
     elif name in ("slice", "narrow", "select", "unbind", *_SPLITS):
         _slices(call)
     elif name in _JOINS or name == "stack":
@@ -83,14 +87,17 @@ def _moves(call: Operands) -> bool:
     elif name == "repeat_interleave" and isinstance(call.given.get("repeats"), int):
         source = call.value("self")
         if call.given["dim"] is None:
-            program.add(Reshape(), [source], [source := program.value([math.prod(call.shape())])])
+            flat = program.value([math.prod(call.shape())])
+            program.add(Reshape(), [source], [flat])
+            source = flat
         program.repeat(source, outputs[0], interleaved=True)
     elif name in ("broadcast_tensors", "meshgrid"):
         _broadcasts(call)
     elif name == "arange":
         _arange(call)
     elif name in ("sort", "argsort") and len(call.shape()) == 1:
-        program.add(Arange(), [], [counted := program.value(call.shape())])
+        counted = program.value(call.shape())
+        program.add(Arange(), [], [counted])
         results = outputs if name == "sort" else [program.value(call.shape()), *outputs]
         program.add(Sort(0), [call.value("self"), counted], results)
     elif name in ("grouped_mm", "_grouped_mm") and call.has("offs") and len(call.shape()) == 2:
@@ -101,6 +108,7 @@ def _moves(call: Operands) -> bool:
 
 
 def _slices(call: Operands) -> None:
+    """Adds the step of an operator that takes parts of one axis."""
     shape, given = call.shape(), call.given
     axis = given["dim"] % len(shape)
     size, spans = shape[axis], list[range | int]()
@@ -152,7 +160,8 @@ def _arange(call: Operands) -> None:
     if (start, step) == (0, 1):
         program.add(Arange(), [], [output])
         return
-    program.add(Arange(), [], [counted := program.value(call.result)])
+    counted = program.value(call.result)
+    program.add(Arange(), [], [counted])
     inputs = [counted, program.literal(start), program.literal(step)]
     rule: Map = program.elementwise(inputs, [output], on_integers=_affine)
     program.add(rule, inputs, [output])

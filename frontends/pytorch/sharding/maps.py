@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from piper.frontends.batch_axis.steps import Labels, Map, Reduction
+from piper.frontends.batch_axis.steps import Labels, Map, ReduceOp
 from piper.frontends.pytorch.ops.calls import Input
 from piper.frontends.pytorch.sharding import layers
 from piper.frontends.pytorch.sharding.operands import Operands
@@ -51,7 +51,7 @@ _ON_INTEGERS: dict[str, Any] = {
     "add": np.add, "sub": np.subtract, "mul": np.multiply, "floor_divide": np.floor_divide,
     "remainder": np.remainder,
 }  # fmt: skip
-_REDUCTIONS: dict[str, Reduction] = {
+_REDUCTIONS: dict[str, ReduceOp] = {
     "sum": "sum", "nansum": "sum", "count_nonzero": "sum", "mean": "mean",
     "amax": "max", "max": "max", "any": "max", "amin": "min", "min": "min", "all": "min",
     **dict.fromkeys(
@@ -108,7 +108,7 @@ def _fills_at_random(call: Operands) -> bool:
 
 
 def _makes(call: Operands) -> None:
-    """For an operator that takes no more than a shape from its first tensor."""
+    """Adds the step of an operator that takes no more than a shape from its first tensor."""
     program, labels = call.program, tuple(range(len(call.result)))
     if call.name in _FILLS:
         fill = _FILLS[call.name]
@@ -116,8 +116,8 @@ def _makes(call: Operands) -> None:
             call.value(fill) if isinstance(fill, str) else program.literal(fill), call.outputs[0]
         )
     else:
-        own: Labels = (None,) * len(labels) if call.name in _BY_POSITION else labels
-        program.add(Map((), (own,)), [], call.outputs, call.settings())
+        output_labels: Labels = (None,) * len(labels) if call.name in _BY_POSITION else labels
+        program.add(Map((), (output_labels,)), [], call.outputs, call.settings())
 
 
 def _copies(call: Operands) -> None:
@@ -133,6 +133,7 @@ def _copies(call: Operands) -> None:
 
 
 def _elementwise(call: Operands) -> None:
+    """Adds the step of an elementwise operator, with what is known of its linearity."""
     name, given = call.name, call.given
     is_number = (int, float, complex)
     numbers = [
@@ -143,6 +144,7 @@ def _elementwise(call: Operands) -> None:
     inputs, traits = list(map(call.value, keys)), dict[str, Any]()
     if name in _SUMS:
         traits["added"] = tuple(map(keys.index, _SUMS[name]))
+        traits["is_addition"] = name == "add"
     if name in _POWERS and not given.get("rounding_mode"):
         traits["powers"] = _POWERS[name]
     if name == "pow" and isinstance(given.get("exponent"), int | float):
@@ -170,13 +172,14 @@ def _reduces(call: Operands) -> None:
     call.map(self=call.labels, out=result, traits=traits)
 
 
-def _reduces_with_places(call: Operands, result: Labels, reduces: Reduction) -> None:
+def _reduces_with_places(call: Operands, result: Labels, reduces: ReduceOp) -> None:
     for output, how in zip(call.outputs, (reduces, "other"), strict=True):
         rule = Map((call.labels,), (result,), how)
         call.program.add(rule, [call.value("self")], [output], call.settings())
 
 
 def _along(call: Operands) -> bool:
+    """Adds the step of an operator that acts along some axes, and says whether it could."""
     fixed = {"msort": [0], "flipud": [0], "fliplr": [1], "multinomial": [len(call.labels) - 1]}
     axes = fixed.get(call.name) or call.axes("dim", "dims")
     if call.name == "renorm":  # its `dim` is the one that it keeps apart
@@ -197,6 +200,7 @@ def _along(call: Operands) -> bool:
 
 
 def _permutes(call: Operands) -> bool:
+    """Adds the step of a transpose, and says whether the operator is one."""
     name, given, order = call.name, call.given, list(call.labels)
     if name == "permute":
         order = [order[axis] for axis in given["dims"]]

@@ -9,7 +9,6 @@ import torch
 from piper.frontends.pytorch.capture.functionalize import Recorder, Traced
 from piper.frontends.pytorch.ops.calls import Input, nested
 from piper.frontends.pytorch.sharding.axes import RESHAPES, axes_of
-from piper.frontends.pytorch.sharding.batch_axis import describe
 from piper.frontends.tape import Operation, Tape
 from piper.frontends.util import torch_internals
 from piper.frontends.util.arrays import dtype_of
@@ -21,19 +20,19 @@ class _Writer:
     """Adds calls to a tape in the place of one operation."""
 
     def __init__(self, like: Operation, tape: Tape) -> None:
-        self._tape, self._fakes, self._recorder = (
-            tape,
-            torch_internals.fake_mode(),
-            Recorder(tape, ()),
-        )
-        recorder = self._recorder
+        self._tape, self._fakes = tape, torch_internals.fake_mode()
+        self._recorder = recorder = Recorder(tape, ())
         recorder.tags, recorder.source, recorder.grad = like.tags, like.source, like.payload.grad
         self._like, self.dtype = like, dtype_of(tape.values[like.outputs[0]])
 
     @property
     def given(self) -> dict[str, Any]:
-        def bind(each: Any) -> Any:
-            return self.value(self._like.inputs[each.position]) if isinstance(each, Input) else each
+        def bind(argument: Any) -> Any:
+            return (
+                self.value(self._like.inputs[argument.position])
+                if isinstance(argument, Input)
+                else argument
+            )
 
         return nested(bind, self._like.payload.arguments)  # type: ignore[no-any-return]
 
@@ -49,8 +48,9 @@ class _Writer:
 
 
 class TorchShardingRules:
+    """The `ShardingRules` of PyTorch's operators."""
+
     axes = staticmethod(axes_of)
-    describe = staticmethod(describe)
 
     def spell_out(self, operation: Operation, tape: Tape) -> Sequence[int]:
         call, name = _Writer(operation, tape), operation.name.strip("_")
@@ -71,13 +71,9 @@ class TorchShardingRules:
             result = result if name == "log_softmax" else call(aten.exp.default, result)
         else:
             result = _likelihood(call, given, normalised=name != "cross_entropy_loss")
-        return [
-            (
-                result
-                if result.fake.dtype == call.dtype
-                else call(aten.to.dtype, result, call.dtype)
-            ).value
-        ]
+        if result.fake.dtype != call.dtype:
+            result = call(aten.to.dtype, result, call.dtype)
+        return [result.value]
 
     def localise(
         self, operation: Operation, tape: Tape, ways: int, label: Hashable, held: Callable[[], int]
@@ -140,10 +136,13 @@ def _likelihood(call: _Writer, given: dict[str, Any], normalised: bool) -> Any:
 
 
 def _look_up(call: _Writer, name: str, ways: int, held: int) -> Any:
-    """Zeros for the entries that other devices hold. An index that none holds stays out of range."""
-    given, own = call.given, call.value(held)
-    indices, size = given["indices" if name == "embedding" else "index"], len(own.fake)
-    local = call(aten.sub.Tensor, indices, call(aten.select.int, own, 0, 0))
+    """A lookup in a cut table, with zeros for the entries that other devices hold.
+
+    An index that none holds stays out of range.
+    """
+    given, held_indices = call.given, call.value(held)
+    indices, size = given["indices" if name == "embedding" else "index"], len(held_indices.fake)
+    local = call(aten.sub.Tensor, indices, call(aten.select.int, held_indices, 0, 0))
 
     def within(values: Traced, end: int) -> Any:
         return call(
@@ -155,12 +154,12 @@ def _look_up(call: _Writer, name: str, ways: int, held: int) -> Any:
     elsewhere = call(aten.logical_xor.default, within(indices, size * ways), within(local, size))
     local = call(aten.masked_fill.Scalar, local, elsewhere, 0)
     if name == "gather":
-        found = call(aten.gather.default, given["self"], given["dim"], local)
-        return call(aten.masked_fill.Scalar, found, elsewhere, 0)
-    found = call(aten.embedding.default, given["weight"], local)
+        entries = call(aten.gather.default, given["self"], given["dim"], local)
+        return call(aten.masked_fill.Scalar, entries, elsewhere, 0)
+    entries = call(aten.embedding.default, given["weight"], local)
     if given["padding_idx"] >= 0:  # that entry gets no gradient
         padding = call(
             aten.unsqueeze.default, call(aten.eq.Scalar, indices, given["padding_idx"]), -1
         )
-        found = call(aten.where.self, padding, call(aten.detach.default, found), found)
-    return call(aten.masked_fill.Scalar, found, call(aten.unsqueeze.default, elsewhere, -1), 0)
+        entries = call(aten.where.self, padding, call(aten.detach.default, entries), entries)
+    return call(aten.masked_fill.Scalar, entries, call(aten.unsqueeze.default, elsewhere, -1), 0)

@@ -32,7 +32,8 @@ class Initialiser:
     def __call__(self, name: str) -> torch.Tensor:
         if name not in self._makers:
             self._makers[name] = self._maker(name)
-        if (value := self._value(self._makers[name])) is None:
+        value = self._value(self._makers[name])
+        if value is None:
             owner = type(self._model.get_submodule(name.rpartition(".")[0])).__name__
             raise LaunchError(
                 f"{name} is on the meta device, and nothing gives all of it a value.\n"
@@ -55,7 +56,8 @@ class Initialiser:
             return next(iter(holders.values()), name)
         digests = {}
         for alias in holders.values():
-            if (value := self._value(alias, reseeding=True)) is not None:
+            value = self._value(alias, reseeding=True)
+            if value is not None:
                 digests[alias] = zlib.crc32(
                     value.contiguous().view(-1).view(torch.uint8).numpy().data
                 )
@@ -81,7 +83,10 @@ class Initialiser:
         return None if untouched else value
 
     def _starting_from(self, name: str, fill: float, reseeding: bool) -> torch.Tensor:
-        """With `reseeding`, a step that sets the whole tensor hides what the earlier ones drew."""
+        """Initialises a tensor that starts as `fill`.
+
+        With `reseeding`, a step that sets the whole tensor hides what the earlier ones drew.
+        """
         model, old = self._model, tensor_at(self._model, name)
         seed = mix(self._seed, zlib.crc32(self._first_names[name].encode()))
         with restoring(model), torch.random.fork_rng(devices=[]), torch.no_grad():
@@ -110,8 +115,8 @@ class Initialiser:
         for module in modules:
             if reset := _method(module, "reset_parameters") or _method(module, "_reset_parameters"):
                 yield reset
-        for at, module in enumerate(modules):
-            above = (_method(each, "_init_weights", module) for each in modules[at:])
+        for depth, module in enumerate(modules):
+            above = (_method(each, "_init_weights", module) for each in modules[depth:])
             if initialise := next(filter(None, above), None):
                 yield functools.partial(initialise, module)
         if self._function:
@@ -130,7 +135,8 @@ def _declared_as_tied(model: nn.Module) -> set[str]:
 def _method(module: nn.Module, name: str, *arguments: Any) -> Any:
     """If it exists, and takes these arguments."""
     try:
-        inspect.signature(method := getattr(module, name)).bind(*arguments)
+        method = getattr(module, name)
+        inspect.signature(method).bind(*arguments)
     except (AttributeError, TypeError):
         return None
     return method

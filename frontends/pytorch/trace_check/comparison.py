@@ -11,7 +11,7 @@ import torch
 
 from piper.errors import CaptureError, PiperError
 from piper.frontends.captured.batches import Batch
-from piper.frontends.pytorch.capture.recordings import Recording, keeping_recordings
+from piper.frontends.pytorch.capture.recordings import RecordedCall, keeping_recordings
 from piper.frontends.pytorch.capture.unsupported import line_of
 from piper.frontends.pytorch.state.tensors import tensor_at
 from piper.frontends.pytorch.trace_check.divergence import first_difference
@@ -41,20 +41,28 @@ _REPAIR = (
 
 
 class _Difference(NamedTuple):
+    """An array that differs between the two runs, and by what fraction of its norm."""
+
     label: str
     relative: float
 
 
-def compare(recordings: Sequence[Recording], batch: Batch, trace: Callable[[Tree], object]) -> None:
-    """`recordings` are of the whole `batch`, and `trace` records the model for some of its rows."""
+def compare(
+    recordings: Sequence[RecordedCall], batch: Batch, trace: Callable[[Tree], object]
+) -> None:
+    """Refuses a recorded call that gives other numbers than its function.
+
+    `recordings` are of the whole `batch`, and `trace` records the model for some of its rows.
+    """
     experts = set[object]()
     for position, recording in enumerate(recordings):
         if not recording.weights:  # an expert is recorded for several sizes, in every layer
-            if (outline := tuple(each.source for each in recording.operations)) in experts:
+            outline = tuple(each.source for each in recording.operations)
+            if outline in experts:
                 continue
             experts.add(outline)
 
-        def record_again(rows: Tree, position: int = position) -> Recording | None:
+        def record_again(rows: Tree, position: int = position) -> RecordedCall | None:
             with keeping_recordings() as again:
                 trace(rows)
             return again[position] if position < len(again) else None
@@ -63,9 +71,11 @@ def compare(recordings: Sequence[Recording], batch: Batch, trace: Callable[[Tree
 
 
 def _compare(
-    recording: Recording, batch: Batch, record_again: Callable[[Tree], Recording | None]
+    recording: RecordedCall, batch: Batch, record_again: Callable[[Tree], RecordedCall | None]
 ) -> None:
-    if (whole := _trial(recording, batch.tree)) is None:
+    """Compares one recorded call with its function, on as few rows as keeps that cheap."""
+    whole = _trial(recording, batch.tree)
+    if whole is None:
         return
     count = len(recording.operations)
     unnoticed = max(_UNNOTICED, _UNNOTICED_PER_OPERATION * count)
@@ -74,10 +84,11 @@ def _compare(
     if rows > 1 and _seconds(recording, 1) > unnoticed:
         sizes = (1, 2, 4) if _seconds(recording, 2 / rows) > unnoticed else (2, 4)
         for few in (n for n in sizes if n < rows and _seconds(recording, n / rows) <= most):
-            piece = batch.piece(slice(few))
+            piece = batch.select(slice(few))
             resizing = Resizing(rows, few)
             small = _trial(recording, piece, resizing)
-            if small is None or (wanted := _attempt(small.of_code)) is None:
+            wanted = _attempt(small.of_code) if small else None
+            if small is None or wanted is None:
                 continue  # the loss needs more rows
             for guess in resizing.guesses(recording.needed):
                 got = _attempt(replace(small, resizing=guess).of_recording)
@@ -97,6 +108,7 @@ def _compare(
 
 
 def _judge(trial: Trial) -> None:
+    """Runs both sides of a trial, and refuses a difference that rounding does not explain."""
     try:
         got = trial.of_recording()
     except (MemoryError, torch.OutOfMemoryError):
@@ -104,10 +116,12 @@ def _judge(trial: Trial) -> None:
     except Exception as error:
         _report_failure(trial, error)
         return
-    if (wanted := _attempt(trial.of_code)) is None:
+    wanted = _attempt(trial.of_code)
+    if wanted is None:
         return
     tolerance = _tolerance(trial.recording)
-    if (difference := _difference(got, wanted, tolerance)) is None:
+    difference = _difference(got, wanted, tolerance)
+    if difference is None:
         return
     if _difference(_attempt(trial.of_code) or {}, wanted, tolerance):
         warn(
@@ -119,7 +133,8 @@ def _judge(trial: Trial) -> None:
     # Some functions magnify rounding, as a choice among nearly equal scores does.
     rounding = 2**-7 if tolerance == _NARROW_TOLERANCE else tolerance / 100
     nudged = _attempt(trial.nudged(rounding).of_code)
-    if (difference := _difference(got, wanted, tolerance, nudged)) is None:
+    difference = _difference(got, wanted, tolerance, nudged)
+    if difference is None:
         return
     raise CaptureError(
         f"The trace is not the program: {difference.label} differs from that of the function itself "
@@ -133,10 +148,11 @@ def _report_failure(trial: Trial, of_recording: Exception) -> None:
     try:
         trial.of_code()
     except Exception as error:
-        if re.search("dtype|scalar type", message := str(error).strip().split("\n")[0]):
-            at = line_of(list(traceback.walk_tb(error.__traceback__))[::-1])
+        message = str(error).strip().split("\n")[0]
+        if re.search("dtype|scalar type", message):
+            source = line_of(list(traceback.walk_tb(error.__traceback__))[::-1])
             raise CaptureError(
-                f"The loss fails on this batch at {at or 'an unknown line'}, also without Piper: "
+                f"The loss fails on this batch at {source or 'an unknown line'}, also without Piper: "
                 f"{message}\nConvert the batch or the model, so that loss(model, batch) runs."
             ) from error
     else:
@@ -189,14 +205,17 @@ def _distance(first: torch.Tensor, second: torch.Tensor) -> float:
     return math.inf if math.isnan(distance) else distance
 
 
-def _tolerance(recording: Recording) -> float:
+def _tolerance(recording: RecordedCall) -> float:
     arrays = (recording.tape.values[v] for each in recording.operations for v in each.outputs)
     types = {array.dtype for array in arrays if is_float(array)}
     return max((_TOLERANCES.get(name, _NARROW_TOLERANCE) for name in types), default=1e-9)
 
 
-def _trial(recording: Recording, batch: Tree, resizing: Resizing | None = None) -> Trial | None:
-    """None if the model or the batch has no values. What is not of the batch is made up."""
+def _trial(recording: RecordedCall, batch: Tree, resizing: Resizing | None = None) -> Trial | None:
+    """The values on which to run both sides, or None if the model or the batch has none.
+
+    What is not of the batch is made up.
+    """
     tape, generator = recording.tape, torch.Generator().manual_seed(0)
     weights = {name: tensor_at(recording.step.model, name) for name in recording.weights}
     if any(each.is_meta for each in (*weights.values(), *batch.leaves)):
@@ -205,8 +224,8 @@ def _trial(recording: Recording, batch: Tree, resizing: Resizing | None = None) 
         return None
 
     def given(value: int) -> torch.Tensor:
-        if value in tape._leaves:
-            leaf: torch.Tensor = batch.leaves[tape._leaves[value]]
+        if value in tape.meta.batch_leaves:
+            leaf: torch.Tensor = batch.leaves[tape.meta.batch_leaves[value]]
             return leaf
         array = tape.values[value]
         shape = list(array.shape)
@@ -226,13 +245,13 @@ def _trial(recording: Recording, batch: Tree, resizing: Resizing | None = None) 
     return Trial(recording, inputs, weights, device, has_loss and bool(recording.results), resizing)
 
 
-def _rows(recording: Recording, batch: Batch) -> int:
+def _rows(recording: RecordedCall, batch: Batch) -> int:
     """How many the batch has, or 1 if it cannot be made smaller."""
     lengths = {len(leaf) for leaf, cut in zip(batch.tree.leaves, batch.split, strict=True) if cut}
     return lengths.pop() if len(lengths) == 1 and recording.weights else 1
 
 
-def _seconds(recording: Recording, share: float) -> float:
+def _seconds(recording: RecordedCall, share: float) -> float:
     """Roughly how long both runs take on this share of the batch."""
     values, products, elements = recording.tape.values, 0.0, 0
     for operation in recording.operations:

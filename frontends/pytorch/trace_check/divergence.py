@@ -47,10 +47,11 @@ class _Log:
         result = op(*args, **kwargs)
         if op.is_view or "empty" in torch_internals.name(op):
             return result
-        found = (
-            self._by_memory.get(torch_internals.storage(each)) for each in _tensors((args, kwargs))
+        makers = (
+            self._by_memory.get(torch_internals.storage(operand))
+            for operand in _tensors((args, kwargs))
         )
-        operands, operation = [each for each in found if each], self._describe(op)
+        operands, operation = [each for each in makers if each], self._describe(op)
         is_backward = torch_internals.running_backward_node() is not None
         for tensor in _tensors(result):
             made = _Made(len(self.made), operation, is_backward, _summary(tensor), operands)
@@ -60,7 +61,8 @@ class _Log:
         return result
 
     def _describe(self, op: Any) -> str:
-        if (node := torch_internals.running_backward_node()) is not None:
+        node = torch_internals.running_backward_node()
+        if node is not None:
             return f"the backward pass of {self._by_node.get(node, op)}"
         if self._recorded:
             name, source = self._recorded.name, self._recorded.source
@@ -106,7 +108,8 @@ def _first_unmatched(last: _Made | None, others: list[_Made], tolerance: float) 
 
     seen, unmatched, pending = set[_Made](), list[_Made](), [last] if last else []
     while pending:
-        if (made := pending.pop()) not in seen:
+        made = pending.pop()
+        if made not in seen:
             seen.add(made)
             if not is_matched(made):
                 unmatched.append(made)
