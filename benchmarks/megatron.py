@@ -180,8 +180,8 @@ class Deepened:
     def cut(self, ways, among, columns, rows, origin):
         return Deepened(_cut(self._shallow, ways), self._layers)
 
-    def upkeep(self, on_gpu):
-        return self._named(self._shallow.upkeep(on_gpu))
+    def optimizer_costs(self, on_gpu):
+        return self._named(self._shallow.optimizer_costs(on_gpu))
 
     def update_rounds(self, division):
         return self._shallow.update_rounds(replace(division, ways={}))

@@ -4,7 +4,7 @@ These names are what a frontend is written with. `docs/frontends.md` describes t
 """
 
 from piper.frontends import arrays as arrays
-from piper.frontends.experts import Routed
+from piper.frontends.experts import ExpertLayer
 from piper.frontends.protocol import (
     Code,
     Frontend,
@@ -38,11 +38,47 @@ Plain = Reference
 Portion = ShardMetadata
 
 __all__ = [
-    "Array", "Axes", "Code", "Division", "Effort", "FlatShard", "Footprint", "Frontend",
-    "HasOwnStream", "Holding", "Keeper", "Kernels", "LocalParams", "Numbering", "OpCounts",
-    "Operation", "OptimizerCost", "OptimizerState", "ParamPartition", "Part", "Piece", "Plain",
-    "Portion", "Reference", "Routed", "Segment", "ShardMetadata", "ShardingRules",
-    "StateDictAdapter", "SupportsExperts", "SupportsModelArrays", "SupportsOptimizerCosts",
-    "SupportsTensorParallel", "Tags", "Tape", "Trainer", "Tree", "Weight", "array_of", "as_tensor",
-    "match_tags", "recording", "wait_for",
+    "Array",
+    "Axes",
+    "Code",
+    "Division",
+    "Effort",
+    "ExpertLayer",
+    "FlatShard",
+    "Footprint",
+    "Frontend",
+    "HasOwnStream",
+    "Holding",
+    "Keeper",
+    "Kernels",
+    "LocalParams",
+    "Numbering",
+    "OpCounts",
+    "Operation",
+    "OptimizerCost",
+    "OptimizerState",
+    "ParamPartition",
+    "Part",
+    "Piece",
+    "Plain",
+    "Portion",
+    "Reference",
+    "Segment",
+    "ShardMetadata",
+    "ShardingRules",
+    "StateDictAdapter",
+    "SupportsExperts",
+    "SupportsModelArrays",
+    "SupportsOptimizerCosts",
+    "SupportsTensorParallel",
+    "Tags",
+    "Tape",
+    "Trainer",
+    "Tree",
+    "Weight",
+    "array_of",
+    "as_tensor",
+    "match_tags",
+    "recording",
+    "wait_for",
 ]  # fmt: skip

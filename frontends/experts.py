@@ -83,7 +83,7 @@ def not_given() -> CaptureError:
 
 
 @dataclass(frozen=True)
-class Routed:
+class ExpertLayer:
     """The payload of the operation that stands for a layer of experts. Piper makes its kernels.
 
     The operation takes (the rows sorted by expert, how many each expert has, *the stacked weights), and
@@ -97,7 +97,7 @@ class Routed:
 def per_expert(
     segment: Segment, code: Callable[[Segment], Code], tried: dict[object, dict[int, Code]]
 ) -> ExpertKernels:
-    """The kernels of a segment that ends in a `Routed` operation: one expert's, for a few tile sizes.
+    """The kernels of a segment that ends in a `ExpertLayer` operation: one expert's, for a few tile sizes.
 
     `tried` caches the tiles of earlier layers.
     """

@@ -44,7 +44,7 @@ class _Model:
     def divided(self, pieces: int) -> RegionGraph:
         return self.whole
 
-    def upkeep(self, on_gpu: bool) -> dict[str, OptimizerCost]:
+    def optimizer_costs(self, on_gpu: bool) -> dict[str, OptimizerCost]:
         return {}
 
     def update_rounds(self, division: ParamPartition) -> int:

@@ -98,7 +98,7 @@ class Binding:
 class StepInput:
     """What one device is given for one step."""
 
-    variants: Sequence[int]
+    bindings: Sequence[int]
     """Which binding each microbatch has the shapes of."""
     largest: int
     """The binding of the largest microbatch on any device."""

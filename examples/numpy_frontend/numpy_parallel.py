@@ -9,7 +9,7 @@ import numpy as np
 import numpy_frontend as base
 
 import piper
-from piper.frontends import Array, Axes, Operation, OptimizerCost, Routed
+from piper.frontends import Array, Axes, ExpertLayer, Operation, OptimizerCost
 
 
 class Weights(base.Weights):
@@ -156,7 +156,9 @@ def apply_experts(function, weights, x, chosen, gates):
     counts = record("count", Count(experts), [chosen], (experts,), "int64", differentiable=False)
     rows = record("dispatch", Dispatch, [x, chosen], shape, role="dispatch")
     with piper.annotate("EP"):
-        answers = record("experts", Routed(trace_expert), [rows, counts, *weights.leaves], shape)
+        answers = record(
+            "experts", ExpertLayer(trace_expert), [rows, counts, *weights.leaves], shape
+        )
     return record("combine", Combine, [answers, chosen, gates], x.shape, role="combine")
 
 

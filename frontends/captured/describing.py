@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol, runtime_checkable
 
 from piper.frontends.batch_axis.steps import Map, Opaque, Reshape, RowProgram
-from piper.frontends.experts import Routed
+from piper.frontends.experts import ExpertLayer
 from piper.frontends.protocol import Part
 from piper.frontends.tape import Operation, Tape
 
@@ -39,7 +39,9 @@ def _by_hints(program: RowProgram, operations: Iterable[Operation]) -> None:
         is_unary = len(inputs) == len(outputs) == 1
         if operation.payload is None:
             program.copy(inputs[0], outputs[0])
-        elif operation.role in ("dispatch", "combine") or isinstance(operation.payload, Routed):
+        elif operation.role in ("dispatch", "combine") or isinstance(
+            operation.payload, ExpertLayer
+        ):
             _describe_experts(program, operation)
         elif operation.inside:
             program.operation = None

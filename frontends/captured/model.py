@@ -186,7 +186,7 @@ class CapturedModel:
         needs_norm = self.options.clip_norm is not None or self.options.skip_nonfinite
         return rounds + 1 if needs_norm else rounds
 
-    def upkeep(self, on_gpu: bool) -> dict[str, OptimizerCost]:
+    def optimizer_costs(self, on_gpu: bool) -> dict[str, OptimizerCost]:
         """What the optimizers need for each weight that trains, as far as their frontends tell."""
         return {
             named.prefix + name: cost

@@ -6,7 +6,7 @@ from functools import partial
 from itertools import groupby
 
 from piper.errors import CaptureError, StrategyError
-from piper.frontends.experts import Routed, per_expert
+from piper.frontends.experts import ExpertLayer, per_expert
 from piper.frontends.protocol import Code, Segment
 from piper.frontends.tape import Operation, Tape, at_line, free_values
 from piper.frontends.util.arrays import is_float
@@ -71,7 +71,7 @@ def cut(
             tuple(passed.get(value, value) for value in gradient_outputs),
         )
         last = operations[-1]
-        routed = isinstance(last.payload, Routed)
+        routed = isinstance(last.payload, ExpertLayer)
         sharding = tape.meta.sharding
         shared = sharding.phases.get(last.outputs[0]) in sharding.shared
         if any(sharding.sums.get(value) == "max" for value in gradient_outputs):
@@ -138,7 +138,7 @@ def _runs(
     phases = tape.meta.sharding.phases
 
     def key(operation: Operation) -> tuple[int, Tags, object]:
-        own_run = operation if isinstance(operation.payload, Routed) else None
+        own_run = operation if isinstance(operation.payload, ExpertLayer) else None
         phase = phases.get(operation.outputs[0])
         return tape.meta.part_of[operation], operation.tags, (own_run, phase)
 

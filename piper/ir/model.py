@@ -28,7 +28,7 @@ class Model(Protocol):
     ) -> "Model":
         """The same model under tensor parallelism, with more of the weights `among` these cut."""
 
-    def upkeep(self, on_gpu: bool) -> Mapping[str, OptimizerCost]:
+    def optimizer_costs(self, on_gpu: bool) -> Mapping[str, OptimizerCost]:
         """For the weights that train, as far as their frontend tells."""
 
     def update_rounds(self, division: ParamPartition) -> int:

@@ -27,7 +27,7 @@ class Liveness(NamedTuple):
     """The most that it holds beyond `fresh`."""
 
 
-def holding_of(op_list: OpList, pass_: str) -> Liveness:
+def liveness_of(op_list: OpList, pass_: str) -> Liveness:
     """Runs through a pass, freeing each block after its last use unless the pass leaves it behind."""
     operators, holders = op_list.passes[pass_], _holders(op_list, pass_)
     last_use: dict[int, int] = {}

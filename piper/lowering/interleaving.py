@@ -20,7 +20,7 @@ class Turns:
     """`uncut` has for each region the one of which tensor parallelism made it a piece."""
 
     def __init__(self, dag: Dag, uncut: Sequence[int], seconds: Callable[[Node], float]) -> None:
-        self._actions, self._uncut, self._seconds = dag.ops, uncut, seconds
+        self._ops, self._uncut, self._seconds = dag.ops, uncut, seconds
         self.turn: dict[str, Turn] = {}
         for members in dag.constraints.interleaved:
             for member, nodes in enumerate(members):
@@ -39,7 +39,7 @@ class Turns:
 
     def _resumes(self, node: Node) -> bool:
         """Whether it has to wait for a collective of activations."""
-        needs = (self._actions[id] for id in self._actions[node.id].needs)
+        needs = (self._ops[id] for id in self._ops[node.id].needs)
         return any(
             isinstance(need, CommOp) and need.like and need.groups and self._seconds(need.node)
             for need in needs

@@ -66,7 +66,7 @@ class GraphIR:
     def optimizer_costs(self, on_gpu: bool) -> Mapping[str, OptimizerCost]:
         """The memory and traffic of the optimizer, for each weight that trains."""
         if on_gpu not in self._optimizer_costs:  # finding out takes a trial of the optimizer
-            self._optimizer_costs[on_gpu] = self.model.upkeep(on_gpu)
+            self._optimizer_costs[on_gpu] = self.model.optimizer_costs(on_gpu)
         return self._optimizer_costs[on_gpu]
 
     @cached_property

@@ -73,12 +73,12 @@ class EventGraph:
         launch_order: bool = True,
     ) -> None:
         """With `stops_host`, a host issues kernels ahead of its device, up to where it needs the
-        result of such an action. Without `launch_order`, no launch waits for an earlier one."""
+        result of such an operation. Without `launch_order`, no launch waits for an earlier one."""
         self._stops_host, self._launch_order = stops_host, launch_order
         self.vertices: list[Vertex] = []
         self._sites, self._host_computes = sites, host_computes
         self._devices = [_Device() for _ in sites.classes]
-        actions = ir_of(graph).dag.ops
+        ops = ir_of(graph).dag.ops
         for meeting in walk(programs):
             program, instruction = meeting[0]
             if isinstance(instruction, Record):
@@ -86,16 +86,16 @@ class EventGraph:
                     device, lane = self._devices[at], instruction.lane
                     device.events[instruction.event] = device.free[lane] + device.arrived[lane]
             elif isinstance(instruction, Wait):
-                action = actions.get(instruction.event)
-                stops = action and stops_host and stops_host(action)
+                op = ops.get(instruction.event)
+                stops = op and stops_host and stops_host(op)
                 for at in sites.within[program.devices]:
                     self._wait(device := self._devices[at], instruction)
-                    if stops and action and action.node.meshes[-1] == program.devices:
+                    if stops and op and op.node.meshes[-1] == program.devices:
                         device.issued += device.events[instruction.event]
             elif isinstance(instruction, Compute | Update):
-                self._compute(actions[instruction.node].node, instruction.lane)
+                self._compute(ops[instruction.node].node, instruction.lane)
             elif isinstance(instruction, Communication):
-                self._communicate(actions[instruction.node].node, meeting)
+                self._communicate(ops[instruction.node].node, meeting)
         self.shown = [device.shown for device in self._devices]
         """For each class of devices, in the order of its program."""
 

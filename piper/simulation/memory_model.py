@@ -35,7 +35,7 @@ from piper.ir.nodes import Devices, Node
 from piper.ir.op_lists import OpList
 from piper.ir.ops import Operand
 from piper.ir.primitives import AllReduce, AllToAll, Conversion, ReduceScatter
-from piper.kernel_model.liveness import Liveness, holding_of
+from piper.kernel_model.liveness import Liveness, liveness_of
 from piper.kernel_model.regions import RegionOpLists, Target
 from piper.passes.graph_ir import GraphIR
 from piper.simulation.memory import CATEGORIES, Memory
@@ -69,7 +69,7 @@ def occupancy(
     graph: Graph, programs: Sequence[Program], target: Target
 ) -> dict[Devices, Occupancy]:
     """What each mesh holds through a step, with the kernels of `target`."""
-    ir, op_lists, liveness = ir_of(graph), RegionOpLists(graph, target), cache(holding_of)
+    ir, op_lists, liveness = ir_of(graph), RegionOpLists(graph, target), cache(liveness_of)
     return {p.devices: _Follower(ir, p, target, op_lists, liveness).follow() for p in programs}
 
 

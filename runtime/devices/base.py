@@ -25,7 +25,7 @@ class ProcessGroupKey(NamedTuple):
     devices: tuple[int, ...]
     """Sender and receiver, or the members of a collective in the order of their parts."""
     directed: bool
-    budget: StreamConfig = StreamConfig()
+    config: StreamConfig = StreamConfig()
 
 
 class Membership(NamedTuple):
@@ -77,27 +77,27 @@ class Backend(ABC):
                 **options,
             )
 
-    def connect(self, channels: Iterable[ProcessGroupKey]) -> None:
+    def connect(self, keys: Iterable[ProcessGroupKey]) -> None:
         """Every worker calls this with the same list, whether it is a member or not.
 
-        Each channel is also used once, because its first use blocks the host until all have come.
+        Each group is also used once, because its first use blocks the host until all have come.
         """
-        for channel in channels:
-            if channel in self._groups:
+        for key in keys:
+            if key in self._groups:
                 continue
-            ranks = sorted(self._ranks[device] for device in channel.devices)
-            self._groups[channel] = dist.new_group(
-                ranks, timeout=self._timeout, pg_options=self._options(channel.budget)
+            ranks = sorted(self._ranks[device] for device in key.devices)
+            self._groups[key] = dist.new_group(
+                ranks, timeout=self._timeout, pg_options=self._options(key.config)
             )
-            if self.index in channel.devices:
-                buffers = {channel: torch.empty(2, 1, device=self.where)}
-                self.exchange(buffers, "transfer" if channel.directed else "all_reduce")
+            if self.index in key.devices:
+                buffers = {key: torch.empty(2, 1, device=self.where)}
+                self.exchange(buffers, "transfer" if key.directed else "all_reduce")
 
-    def disconnect(self, channels: Iterable[ProcessGroupKey]) -> None:
+    def disconnect(self, keys: Iterable[ProcessGroupKey]) -> None:
         """Ends their process groups. Every worker calls this with the same list."""
-        for channel in channels:
-            group = self._groups.pop(channel)
-            if self.index in channel.devices:
+        for key in keys:
+            group = self._groups.pop(key)
+            if self.index in key.devices:
                 dist.destroy_process_group(group)
 
     @abstractmethod
@@ -109,7 +109,7 @@ class Backend(ABC):
         """Between two plans: gives back what the last one held, if the next may need the room."""
 
     def exchange(self, buffers: Mapping[ProcessGroupKey, torch.Tensor], kind: str) -> float:
-        """Uses these channels at once, outside any step, and waits for the end.
+        """Uses these groups at once, outside any step, and waits for the end.
 
         Each has two rows of memory for it. Returns the host's seconds for starting them.
         """
@@ -119,22 +119,20 @@ class Backend(ABC):
         for lane in lanes:
             self.wait("buffers made", lane)
         start = time.perf_counter()
-        for lane, (channel, (whole, other)) in zip(lanes, buffers.items(), strict=True):
-            shard = other[: len(other) // len(channel.devices)]
+        for lane, (key, (whole, other)) in zip(lanes, buffers.items(), strict=True):
+            shard = other[: len(other) // len(key.devices)]
             with self.on(lane):
                 if kind == "transfer":
-                    (self.send if channel.devices[0] == self.index else self.receive)(
-                        whole, channel
-                    )
+                    (self.send if key.devices[0] == self.index else self.receive)(whole, key)
                 elif kind == "all_to_all":
-                    sizes = [len(shard)] * len(channel.devices)
-                    self.all_to_all(other, whole, sizes, sizes, channel)
+                    sizes = [len(shard)] * len(key.devices)
+                    self.all_to_all(other, whole, sizes, sizes, key)
                 elif kind == "all_gather":
-                    self.all_gather(whole, shard, channel)
+                    self.all_gather(whole, shard, key)
                 elif kind == "reduce_scatter":
-                    self.reduce_scatter(shard, whole.zero_(), channel)  # as each starts in a step
+                    self.reduce_scatter(shard, whole.zero_(), key)  # as each starts in a step
                 else:
-                    self.all_reduce(whole, channel)
+                    self.all_reduce(whole, key)
             self.record(lane.stream, lane)
         launched = time.perf_counter()
         for lane in lanes:
@@ -161,19 +159,19 @@ class Backend(ABC):
         if dist.is_initialized():
             dist.destroy_process_group()
 
-    def _isend(self, tensor: torch.Tensor, peer: int, channel: ProcessGroupKey) -> Any:
-        return dist.isend(_bytes(tensor), self._ranks[peer], self._groups[channel])
+    def _isend(self, tensor: torch.Tensor, peer: int, key: ProcessGroupKey) -> Any:
+        return dist.isend(_bytes(tensor), self._ranks[peer], self._groups[key])
 
-    def _irecv(self, tensor: torch.Tensor, peer: int, channel: ProcessGroupKey) -> Any:
-        return dist.irecv(_bytes(tensor), self._ranks[peer], self._groups[channel])
+    def _irecv(self, tensor: torch.Tensor, peer: int, key: ProcessGroupKey) -> Any:
+        return dist.irecv(_bytes(tensor), self._ranks[peer], self._groups[key])
 
     @abstractmethod
-    def _options(self, budget: StreamConfig) -> Any:
+    def _options(self, config: StreamConfig) -> Any:
         """For a new process group."""
 
     @abstractmethod
-    def limit(self, budgets: Mapping[str, StreamConfig], computing: Collection[Lane]) -> None:
-        """Gives the named streams these budgets, and all others none."""
+    def limit(self, configs: Mapping[str, StreamConfig], computing: Collection[Lane]) -> None:
+        """Gives the named streams these configs, and all others none."""
 
     @abstractmethod
     def begin(self, profile: bool) -> None:
@@ -203,25 +201,21 @@ class Backend(ABC):
         """A copy on the host, which may be read after `finish`."""
 
     @abstractmethod
-    def send(self, tensor: torch.Tensor, channel: ProcessGroupKey) -> None: ...
+    def send(self, tensor: torch.Tensor, key: ProcessGroupKey) -> None: ...
 
     @abstractmethod
-    def receive(self, tensor: torch.Tensor, channel: ProcessGroupKey) -> None: ...
+    def receive(self, tensor: torch.Tensor, key: ProcessGroupKey) -> None: ...
 
     @abstractmethod
-    def all_reduce(
-        self, tensor: torch.Tensor, channel: ProcessGroupKey, how: str = "sum"
-    ) -> None: ...
+    def all_reduce(self, tensor: torch.Tensor, key: ProcessGroupKey, how: str = "sum") -> None: ...
 
     @abstractmethod
-    def all_gather(
-        self, whole: torch.Tensor, shard: torch.Tensor, channel: ProcessGroupKey
-    ) -> None:
+    def all_gather(self, whole: torch.Tensor, shard: torch.Tensor, key: ProcessGroupKey) -> None:
         """`shard` may be the device's own part of `whole`."""
 
     @abstractmethod
     def reduce_scatter(
-        self, shard: torch.Tensor, whole: torch.Tensor, channel: ProcessGroupKey
+        self, shard: torch.Tensor, whole: torch.Tensor, key: ProcessGroupKey
     ) -> None:
         """Adds to `shard` the device's part of the sum of every `whole`, which is then spent."""
 
@@ -232,7 +226,7 @@ class Backend(ABC):
         rows: torch.Tensor,
         received: list[int],
         sent: list[int],
-        channel: ProcessGroupKey,
+        key: ProcessGroupKey,
     ) -> None:
         """`received` and `sent` count the rows of each member."""
 
@@ -242,7 +236,7 @@ class Backend(ABC):
         rows: torch.Tensor,
         counts: torch.Tensor,
         most: int,
-        channel: ProcessGroupKey,
+        key: ProcessGroupKey,
         arrived: Arrived,
     ) -> None:
         """An all-to-all whose sizes only the devices know: each member gets a row of `counts`, and

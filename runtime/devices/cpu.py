@@ -49,14 +49,14 @@ class CpuBackend(Backend):
         self._lane = COMPUTE
         self.begin(profile=False)
 
-    def connect(self, channels: Iterable[ProcessGroupKey]) -> None:
-        super().connect(channels)
+    def connect(self, keys: Iterable[ProcessGroupKey]) -> None:
+        super().connect(keys)
         calm_gloo_threads()
 
-    def _options(self, budget: StreamConfig) -> None:
+    def _options(self, config: StreamConfig) -> None:
         return None
 
-    def limit(self, budgets: Mapping[str, StreamConfig], computing: Collection[Lane]) -> None:
+    def limit(self, configs: Mapping[str, StreamConfig], computing: Collection[Lane]) -> None:
         """A CPU has neither priorities nor SMs, which `launch` has said."""
 
     def begin(self, profile: bool) -> None:
@@ -110,41 +110,33 @@ class CpuBackend(Backend):
     def store(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor.clone()
 
-    def send(self, tensor: torch.Tensor, channel: ProcessGroupKey) -> None:
-        self._queues[self._lane].pending.append(
-            self._isend(tensor, channel.devices[1], channel).wait
-        )
+    def send(self, tensor: torch.Tensor, key: ProcessGroupKey) -> None:
+        self._queues[self._lane].pending.append(self._isend(tensor, key.devices[1], key).wait)
 
-    def receive(self, tensor: torch.Tensor, channel: ProcessGroupKey) -> None:
-        self._queues[self._lane].pending.append(
-            self._irecv(tensor, channel.devices[0], channel).wait
-        )
+    def receive(self, tensor: torch.Tensor, key: ProcessGroupKey) -> None:
+        self._queues[self._lane].pending.append(self._irecv(tensor, key.devices[0], key).wait)
 
-    def all_reduce(self, tensor: torch.Tensor, channel: ProcessGroupKey, how: str = "sum") -> None:
+    def all_reduce(self, tensor: torch.Tensor, key: ProcessGroupKey, how: str = "sum") -> None:
         assert tensor.is_contiguous(), "gloo would silently reduce the wrong memory"
         self._queues[self._lane].pending.append(
-            dist.all_reduce(
-                tensor, OPERATIONS[how], group=self._groups[channel], async_op=True
-            ).wait
+            dist.all_reduce(tensor, OPERATIONS[how], group=self._groups[key], async_op=True).wait
         )
 
     # gloo's own all-gather and reduce-scatter each make a hidden copy of the whole, and the second
     # moves twice the bytes.
 
-    def all_gather(
-        self, whole: torch.Tensor, shard: torch.Tensor, channel: ProcessGroupKey
-    ) -> None:
-        parts = dict(zip(channel.devices, whole.view(len(channel.devices), -1), strict=True))
+    def all_gather(self, whole: torch.Tensor, shard: torch.Tensor, key: ProcessGroupKey) -> None:
+        parts = dict(zip(key.devices, whole.view(len(key.devices), -1), strict=True))
         parts.pop(self.index).copy_(shard)
-        self._swap(channel, (dict.fromkeys(parts, shard), parts))
+        self._swap(key, (dict.fromkeys(parts, shard), parts))
 
     def reduce_scatter(
-        self, shard: torch.Tensor, whole: torch.Tensor, channel: ProcessGroupKey
+        self, shard: torch.Tensor, whole: torch.Tensor, key: ProcessGroupKey
     ) -> None:
-        parts = dict(zip(channel.devices, whole.view(len(channel.devices), -1), strict=True))
+        parts = dict(zip(key.devices, whole.view(len(key.devices), -1), strict=True))
         own = parts.pop(self.index)
         terms = {device: torch.empty_like(shard) for device in parts}
-        self._swap(channel, (parts, terms))
+        self._swap(key, (parts, terms))
         self.then(lambda: [shard.add_(term) for term in (own, *terms.values())])
 
     def all_to_all(
@@ -153,12 +145,12 @@ class CpuBackend(Backend):
         rows: torch.Tensor,
         received: list[int],
         sent: list[int],
-        channel: ProcessGroupKey,
+        key: ProcessGroupKey,
     ) -> None:
-        ours = dict(zip(channel.devices, rows.split(sent), strict=True))
-        theirs = dict(zip(channel.devices, into.split(received), strict=True))
+        ours = dict(zip(key.devices, rows.split(sent), strict=True))
+        theirs = dict(zip(key.devices, into.split(received), strict=True))
         own = theirs.pop(self.index), ours.pop(self.index)
-        self._swap(channel, (ours, theirs))
+        self._swap(key, (ours, theirs))
         own[0].copy_(own[1])
 
     def dispatch(
@@ -166,35 +158,31 @@ class CpuBackend(Backend):
         rows: torch.Tensor,
         counts: torch.Tensor,
         most: int,
-        channel: ProcessGroupKey,
+        key: ProcessGroupKey,
         arrived: Arrived,
     ) -> None:
         # gloo takes a buffer that is too large, so the rows need not wait for their counts.
         sent, received = counts.sum(1).tolist(), counts.clone()
-        ours = dict(zip(channel.devices, rows[: sum(sent)].split(sent), strict=True))
+        ours = dict(zip(key.devices, rows[: sum(sent)].split(sent), strict=True))
         own = ours.pop(self.index)
         theirs = {device: rows.new_empty(most, rows.shape[1]) for device in ours}
         numbers = [
-            {
-                device: row
-                for device, row in zip(channel.devices, each, strict=True)
-                if device in ours
-            }
+            {device: row for device, row in zip(key.devices, each, strict=True) if device in ours}
             for each in (counts, received)
         ]
-        self._swap(channel, (numbers[0], numbers[1]), (ours, theirs))
+        self._swap(key, (numbers[0], numbers[1]), (ours, theirs))
 
         def join() -> None:
-            sizes = zip(channel.devices, received.sum(1).tolist(), strict=True)
+            sizes = zip(key.devices, received.sum(1).tolist(), strict=True)
             parts = [theirs.get(device, own)[:size] for device, size in sizes]
             arrived(torch.cat(parts), counts.numpy(), received.numpy())
 
         self.then(join)
 
-    def _swap(self, channel: ProcessGroupKey, *messages: tuple[Tensors, Tensors]) -> None:
+    def _swap(self, key: ProcessGroupKey, *messages: tuple[Tensors, Tensors]) -> None:
         """One operation of the lane. Each message is what to send to each peer, and where to receive."""
-        works = [self._irecv(t, peer, channel) for _, into in messages for peer, t in into.items()]
-        works += [self._isend(t, peer, channel) for sent, _ in messages for peer, t in sent.items()]
+        works = [self._irecv(t, peer, key) for _, into in messages for peer, t in into.items()]
+        works += [self._isend(t, peer, key) for sent, _ in messages for peer, t in sent.items()]
         self._queues[self._lane].pending.append(lambda: [work.wait() for work in works])
 
     def then(self, function: Callable[[], object]) -> None:

@@ -37,11 +37,11 @@ class CudaBackend(Backend):
         properties = cuda.get_device_properties(member.gpu)
         self.sms, self.uuid = properties.multi_processor_count, str(properties.uuid)
         self._default = cuda.current_stream()
-        self._budgets: Mapping[str, StreamConfig] = {}
+        self._configs: Mapping[str, StreamConfig] = {}
         self._streams: dict[tuple[Lane, StreamConfig], Any] = {
             (COMPUTE, StreamConfig()): self._default
         }
-        self._budgeted: dict[tuple[Lane, StreamConfig], tuple[Any, Any]] = {}
+        self._green: dict[tuple[Lane, StreamConfig], tuple[Any, Any]] = {}
         """Green contexts and their streams. They stay, as torch's allocator remembers the streams."""
         self._events: dict[str, Any] = {}
         self._lanes: dict[str, Lane] = {}
@@ -53,18 +53,18 @@ class CudaBackend(Backend):
         self._later: list[Callable[[], object]] = []
         """What remains to be issued to the lane `_held`, once the host has read some counts."""
 
-    def _options(self, budget: StreamConfig) -> Any:
-        if not any(budget):
+    def _options(self, config: StreamConfig) -> Any:
+        if not any(config):
             return None
         # Transfers run on the group's own stream, which has only two priorities.
-        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=budget.priority < 0)
+        options = dist.ProcessGroupNCCL.Options(is_high_priority_stream=config.priority < 0)
         options._timeout = self._timeout  # or torch warns that it overrides this
-        if budget.sms:
-            options.config.min_ctas, options.config.max_ctas = 1, budget.sms
+        if config.sms:
+            options.config.min_ctas, options.config.max_ctas = 1, config.sms
         return options
 
-    def connect(self, channels: Iterable[ProcessGroupKey]) -> None:
-        if new := [channel for channel in channels if channel not in self._groups]:
+    def connect(self, keys: Iterable[ProcessGroupKey]) -> None:
+        if new := [key for key in keys if key not in self._groups]:
             self.empty_cache()  # NCCL allocates outside torch's cache, which holds a step's peak
             super().connect(new)
 
@@ -80,24 +80,24 @@ class CudaBackend(Backend):
         gc.collect()
         cuda.empty_cache()
 
-    def limit(self, budgets: Mapping[str, StreamConfig], computing: Collection[Lane]) -> None:
-        self._budgets, self._computes = budgets, {COMPUTE, *computing}
+    def limit(self, configs: Mapping[str, StreamConfig], computing: Collection[Lane]) -> None:
+        self._configs, self._computes = configs, {COMPUTE, *computing}
 
     def _stream(self, lane: Lane) -> Any:
-        budget = self._budgets.get(lane.stream, StreamConfig())
-        if (lane, budget) not in self._streams:
-            if budget.sms and lane in self._computes:
-                self._streams[lane, budget] = self._green_stream(lane, budget)
+        config = self._configs.get(lane.stream, StreamConfig())
+        if (lane, config) not in self._streams:
+            if config.sms and lane in self._computes:
+                self._streams[lane, config] = self._green_stream(lane, config)
             else:
-                self._streams[lane, budget] = cuda.Stream(priority=budget.priority)
-        return self._streams[lane, budget]
+                self._streams[lane, config] = cuda.Stream(priority=config.priority)
+        return self._streams[lane, config]
 
-    def _green_stream(self, lane: Lane, budget: StreamConfig) -> Any:
-        if (lane, budget) not in self._budgeted:
+    def _green_stream(self, lane: Lane, config: StreamConfig) -> Any:
+        if (lane, config) not in self._green:
             green = cuda.green_contexts.GreenContext
-            context: Any = green.create(num_sms=budget.sms, device_id=self._gpu)
-            self._budgeted[lane, budget] = context, context.Stream()
-        return self._budgeted[lane, budget][1]
+            context: Any = green.create(num_sms=config.sms, device_id=self._gpu)
+            self._green[lane, config] = context, context.Stream()
+        return self._green[lane, config][1]
 
     def _issue(self, lane: Lane, function: Callable[[], object]) -> None:
         """At once, or in its turn if the lane is held."""
@@ -194,41 +194,39 @@ class CudaBackend(Backend):
         self.hold(tensor)
         return copy
 
-    def send(self, tensor: torch.Tensor, channel: ProcessGroupKey) -> None:
+    def send(self, tensor: torch.Tensor, key: ProcessGroupKey) -> None:
         # Transfers run on the group's own stream. `wait` ties the lane to it, not the host.
-        self._isend(tensor, channel.devices[1], channel).wait()
+        self._isend(tensor, key.devices[1], key).wait()
         self.hold(tensor)
 
-    def receive(self, tensor: torch.Tensor, channel: ProcessGroupKey) -> None:
-        self._irecv(tensor, channel.devices[0], channel).wait()
+    def receive(self, tensor: torch.Tensor, key: ProcessGroupKey) -> None:
+        self._irecv(tensor, key.devices[0], key).wait()
 
     # With async_op=False a collective runs on the current stream, and the host does not wait.
 
-    def all_reduce(self, tensor: torch.Tensor, channel: ProcessGroupKey, how: str = "sum") -> None:
-        dist.all_reduce(tensor, OPERATIONS[how], group=self._groups[channel], async_op=False)
+    def all_reduce(self, tensor: torch.Tensor, key: ProcessGroupKey, how: str = "sum") -> None:
+        dist.all_reduce(tensor, OPERATIONS[how], group=self._groups[key], async_op=False)
 
-    def all_gather(
-        self, whole: torch.Tensor, shard: torch.Tensor, channel: ProcessGroupKey
-    ) -> None:
-        group = self._groups[channel]
-        if _is_ascending(channel):
+    def all_gather(self, whole: torch.Tensor, shard: torch.Tensor, key: ProcessGroupKey) -> None:
+        group = self._groups[key]
+        if _is_ascending(key):
             _collective("all_gather")(whole, shard, group=group, async_op=False)
         else:
             dist.all_gather(
-                _by_rank(whole.view(len(channel.devices), -1).unbind(), channel), shard, group=group
+                _by_rank(whole.view(len(key.devices), -1).unbind(), key), shard, group=group
             )
 
     def reduce_scatter(
-        self, shard: torch.Tensor, whole: torch.Tensor, channel: ProcessGroupKey
+        self, shard: torch.Tensor, whole: torch.Tensor, key: ProcessGroupKey
     ) -> None:
         if whole.is_complex():  # which this collective alone does not see to
             shard, whole = (torch.view_as_real(each).view(-1) for each in (shard, whole))
-        parts, group = whole.view(len(channel.devices), -1), self._groups[channel]
-        own = parts[channel.devices.index(self.index)]
-        if _is_ascending(channel):
+        parts, group = whole.view(len(key.devices), -1), self._groups[key]
+        own = parts[key.devices.index(self.index)]
+        if _is_ascending(key):
             _collective("reduce_scatter")(own, whole, group=group, async_op=False)
         else:
-            dist.reduce_scatter(own, _by_rank(parts.unbind(), channel), group=group)
+            dist.reduce_scatter(own, _by_rank(parts.unbind(), key), group=group)
         shard.add_(own)
 
     def all_to_all(
@@ -237,15 +235,15 @@ class CudaBackend(Backend):
         rows: torch.Tensor,
         received: list[int],
         sent: list[int],
-        channel: ProcessGroupKey,
+        key: ProcessGroupKey,
     ) -> None:
-        group = self._groups[channel]
-        if _is_ascending(channel):
+        group = self._groups[key]
+        if _is_ascending(key):
             dist.all_to_all_single(into, rows, received, sent, group=group, async_op=False)
         else:
             theirs, ours = (
-                _by_rank(into.split(received), channel),
-                _by_rank(rows.split(sent), channel),
+                _by_rank(into.split(received), key),
+                _by_rank(rows.split(sent), key),
             )
             dist.all_to_all(theirs, ours, group=group)
         self.hold(rows)
@@ -255,18 +253,18 @@ class CudaBackend(Backend):
         rows: torch.Tensor,
         counts: torch.Tensor,
         most: int,
-        channel: ProcessGroupKey,
+        key: ProcessGroupKey,
         arrived: Arrived,
     ) -> None:
         ones, theirs = [1] * len(counts), torch.empty_like(counts)
-        self.all_to_all(theirs, counts, ones, ones, channel)
+        self.all_to_all(theirs, counts, ones, ones, key)
         both, copied = self.store(torch.stack([counts, theirs])), self._now()
 
         def send_rows() -> None:
             copied.synchronize()
             sent, received = (each.sum(1).tolist() for each in both)
             into = self.empty((sum(received), rows.shape[1]), rows.dtype)
-            self.all_to_all(into, rows[: sum(sent)], received, sent, channel)
+            self.all_to_all(into, rows[: sum(sent)], received, sent, key)
             arrived(into, *both.numpy())
 
         self._held, self._held_node, self._later = self._lane, self._node, [send_rows]
@@ -308,14 +306,14 @@ class CudaBackend(Backend):
         self._in_use.append((self._now(), value))
 
 
-def _is_ascending(channel: ProcessGroupKey) -> bool:
+def _is_ascending(key: ProcessGroupKey) -> bool:
     """torch ranks a group's members in ascending order, whatever the order of their parts."""
-    return all(first < second for first, second in pairwise(channel.devices))
+    return all(first < second for first, second in pairwise(key.devices))
 
 
-def _by_rank(parts: Sequence[torch.Tensor], channel: ProcessGroupKey) -> list[torch.Tensor]:
+def _by_rank(parts: Sequence[torch.Tensor], key: ProcessGroupKey) -> list[torch.Tensor]:
     """One part for each member, in the order of torch's ranks."""
-    by_device = dict(zip(channel.devices, parts, strict=True))
+    by_device = dict(zip(key.devices, parts, strict=True))
     return [by_device[device] for device in sorted(by_device)]
 
 

@@ -22,7 +22,7 @@ from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
 from piper.runtime.control.requests import Request, WorkerInterface
 from piper.runtime.driver import consistency
 from piper.runtime.driver.step import StepRunner
-from piper.runtime.driver.worker_spec import assignment, channels
+from piper.runtime.driver.worker_spec import assignment, process_groups
 
 MOST_EVALUATIONS = 8
 
@@ -65,7 +65,7 @@ class EvaluationCache:
         """Sends the workers a plan, which takes the place of the least recently used if need be."""
         workers, number = self._workers, next(self._numbers)
         consistency.check_plans(plan, workers.ranks)
-        workers.connect(channels(plan))
+        workers.connect(process_groups(plan))
         self._runners.pop(key, None)
         while len(self._runners) >= MOST_EVALUATIONS:
             self._runners.popitem(last=False)

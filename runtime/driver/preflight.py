@@ -11,7 +11,7 @@ from piper.plan import Plan, check_plan, programs_of
 from piper.runtime.control import gpus
 from piper.runtime.control.control_plane import Ranks
 from piper.runtime.control.requests import LaunchOptions
-from piper.runtime.driver.worker_spec import channels
+from piper.runtime.driver.worker_spec import process_groups
 from piper.util import printing
 from piper.util.source_info import warn
 
@@ -69,7 +69,7 @@ def _check_gpus(plan: Plan, ranks: Ranks, may_share: bool) -> None:
 
 def _check_streams(plan: Plan) -> None:
     """Warns if a device needs too many CUDA streams: one for each lane and each process group."""
-    groups = Counter(device for group in channels(plan) for device in group.devices)
+    groups = Counter(device for group in process_groups(plan) for device in group.devices)
     for program in programs_of(plan):
         lanes = {each.lane for each in program.instructions if hasattr(each, "lane")}
         device = max(program.devices, key=groups.__getitem__)
@@ -88,9 +88,7 @@ def _check_stream_configs(plan: Plan, model: CapturedModel, kind: str) -> None:
     for name, config in ir.streams.items():
         nodes = [node for node in graph.nodes if node.stream == name and not node.communicates]
         parts = {ir.trace.regions[node.region].part for node in nodes if node.region is not None}
-        has_own_stream = any(
-            getattr(model.parts[part].part, "has_own_stream", False) for part in parts
-        )
+        has_own_stream = any(model.parts[part].has_own_stream for part in parts)
         if kind == "cpu" or has_own_stream:
             reason = "CPUs have neither" if kind == "cpu" else "XLA computes on a stream of its own"
             what = "" if kind == "cpu" else " on its compute"

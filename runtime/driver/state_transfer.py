@@ -20,7 +20,7 @@ from piper.runtime.checkpoint.state_source import LazyArray, StateSource, in_mem
 from piper.runtime.checkpoint.tensors import StoredArray
 from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
 from piper.runtime.control.requests import Request, WorkerInterface
-from piper.runtime.driver.worker_spec import allotments, assignment, channels
+from piper.runtime.driver.worker_spec import assignment, process_groups, worker_specs
 
 Destinations = dict[str, list[tuple[int, ShardMetadata]]]
 """By the key of an array: each device that holds some of it, with the shard that it holds."""
@@ -37,7 +37,7 @@ class StateTransfer:
         ir = ir_of(plan.graph)
         assert isinstance(ir.model, CapturedModel)
         self.plan, self.model, self.workers = plan, ir.model, workers
-        self._specs = allotments(plan, self.model, workers.local_devices)
+        self._specs = worker_specs(plan, self.model, workers.local_devices)
         self.witnesses = ir.dag.flow.witnesses
         """Devices that own every weight once between them."""
         self.host: dict[str, torch.Tensor] = {}
@@ -52,7 +52,7 @@ class StateTransfer:
     def _weight_destinations(self) -> Destinations:
         destinations: Destinations = defaultdict(list)
         for device, spec in self._specs.items():
-            _add_destinations(destinations, device, spec.bare.portions.values())
+            _add_destinations(destinations, device, spec.without_trainers.portions.values())
         return destinations
 
     def _destinations(self, source: StateSource) -> Destinations:
@@ -78,14 +78,14 @@ class StateTransfer:
     def fill(self, source: StateSource) -> None:
         """Replaces whatever the workers hold. A few arrays at a time pass through this process."""
         plan, workers = self.plan, self.workers
-        destinations, groups = self._destinations(source), channels(plan)
+        destinations, groups = self._destinations(source), process_groups(plan)
         # NCCL allocates outside torch's cache, so the old plan's memory goes before new groups come.
         workers.ask_all(Request(WorkerInterface.release_state, groups), START_UP_SECONDS)
         workers.connect(groups)
         requests = {}
         for program in programs_of(plan):
             for device in set(program.devices).intersection(workers.local_devices):
-                spec = self._specs[device].holdings
+                spec = self._specs[device].state
                 requests[device] = Request(
                     WorkerInterface.init_state, spec, source.notes, assignment(plan, program)
                 )

@@ -65,7 +65,7 @@ class StepRunner:
         self._witnesses = ir.dag.flow.witnesses
         """Devices that own every weight once between them."""
         self._bound: list[int] = []
-        """The variants that the workers have kernels for, from the least recently used on."""
+        """The specializations that the workers have kernels for, from the least recently used on."""
         programs = programs_of(plan)
         self._programs = {device: program for program in programs for device in program.devices}
         self._local_devices = [d for d in workers.local_devices if d in self._programs]
@@ -209,7 +209,7 @@ class StepRunner:
                 whole = feeds[index][slot.value]
                 device_feeds[slot] = microbatches[index].for_rank(rank, slot.value, whole)
             step_input = StepInput(
-                variants=[microbatches[index].specialization.serial for index in indices],
+                bindings=[microbatches[index].specialization.serial for index in indices],
                 largest=largest.specialization.serial,
                 seeds=[microbatches[index].seed for index in indices],
                 feeds=device_feeds,

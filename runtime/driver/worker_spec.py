@@ -21,7 +21,7 @@ from piper.runtime.devices.base import ProcessGroupKey
 from piper.runtime.messages import Assignment, Binding, ShardSpec, StateSpec, process_group_of
 
 
-def channels(plan: Plan) -> list[ProcessGroupKey]:
+def process_groups(plan: Plan) -> list[ProcessGroupKey]:
     """Every process group that the plan uses, in the one order in which all workers make them."""
     found = {
         process_group_of(instruction, program, device, ir_of(plan.graph).streams)
@@ -44,16 +44,17 @@ class WorkerSpec:
 
     model: CapturedModel
     by_part: Sequence[LocalParams]
-    bare: StateSpec
-    """With no trainers yet."""
+    without_trainers: StateSpec
 
     @cached_property
-    def holdings(self) -> StateSpec:
+    def state(self) -> StateSpec:
         parts = zip(self.model.parts, self.by_part, strict=True)
-        return replace(self.bare, trainers=[named.part.trainer(each) for named, each in parts])
+        return replace(
+            self.without_trainers, trainers=[named.part.trainer(each) for named, each in parts]
+        )
 
 
-def allotments(plan: Plan, model: CapturedModel, devices: Sequence[int]) -> dict[int, WorkerSpec]:
+def worker_specs(plan: Plan, model: CapturedModel, devices: Sequence[int]) -> dict[int, WorkerSpec]:
     """For those of `devices` that the plan uses. Replicas get the same, unless they hold shards."""
     ir, specs = ir_of(plan.graph), {}
     for mesh in ir.strategy.meshes:

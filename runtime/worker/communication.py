@@ -54,7 +54,7 @@ class Communicator:
         """The array from which the conversion's forms start, in this step."""
         if like is None:
             return conversion.origin
-        return self.bindings[self.given.variants[like.microbatch]].values[like.value]
+        return self.bindings[self.given.bindings[like.microbatch]].values[like.value]
 
     def _empty(self, array: Array) -> torch.Tensor:
         return self.device.empty(array.shape, dtype_of(array))

@@ -92,7 +92,7 @@ class Executor:
         )
         self.device.limit(self._assignment.streams, self._computing)
         with (
-            self._profiler.step(self._values, tuple(given.variants), given.profile == "kernels")
+            self._profiler.step(self._values, tuple(given.bindings), given.profile == "kernels")
             if given.profile
             else nullcontext()
         ):
@@ -205,12 +205,12 @@ class Executor:
         return {name: view for each in buffers for name, view in self._values[each].views.items()}
 
     def _binding(self, microbatch: int) -> Binding:
-        return self._bindings[self._given.variants[microbatch]]
+        return self._bindings[self._given.bindings[microbatch]]
 
     def _compute(self, instruction: Compute) -> Sequence[Any]:
-        variant, pass_ = self._given.variants[instruction.microbatch], instruction.pass_
-        region = self._bindings[variant].regions[instruction.region]
-        kernels = self._kernels[variant][instruction.region, instruction.keeps]
+        serial, pass_ = self._given.bindings[instruction.microbatch], instruction.pass_
+        region = self._bindings[serial].regions[instruction.region]
+        kernels = self._kernels[serial][instruction.region, instruction.keeps]
         given = [self._read(operand) for operand in instruction.reads]
         gathered = self._views(instruction.borrows)
         weights = [

@@ -16,7 +16,7 @@ from piper.costs import Cluster, Roofline
 from piper.frontends.pytorch.adapter import TorchPart
 from piper.frontends.pytorch.optim.optimizer_cost import _Meter
 from piper.graph import ir_of
-from piper.kernel_model.liveness import holding_of
+from piper.kernel_model.liveness import liveness_of
 from piper.kernel_model.regions import RegionOpLists
 
 ROWS, HEADS, LENGTH, SIZE = 2, 2, 512, 8
@@ -111,7 +111,7 @@ def test_a_listing_holds_what_the_kernels_really_allocate(keeps):
         kernel(*arguments)  # the first call makes it
         with _Meter() as meter:
             found = kernel(*arguments)
-        holding = holding_of(listing, pass_)
+        holding = liveness_of(listing, pass_)
         assert sum(holding.fresh.values()) + holding.workspace == pytest.approx(
             meter.peak, rel=0.01
         )
@@ -202,7 +202,7 @@ def test_optax_state_goes_to_the_weights_that_have_it():
         np.ones((2, 8), "f"),
         optimizer=optimizer,
     )
-    found = {name: each.state for name, each in ir_of(graph).model.upkeep(False).items()}
+    found = {name: each.state for name, each in ir_of(graph).model.optimizer_costs(False).items()}
     assert found == {"a": 64 * (2 + 4) + 2, "b": 2}  # and half of Adam's counter each
 
 

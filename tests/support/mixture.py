@@ -96,7 +96,7 @@ class _Model:
     def divided(self, pieces):
         return self.whole
 
-    def upkeep(self, on_gpu):
+    def optimizer_costs(self, on_gpu):
         return {}
 
     def update_rounds(self, division):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 import jax
 import jax.numpy as jnp
 
-from piper.frontends.experts import Routed
+from piper.frontends.experts import ExpertLayer
 from piper.frontends.jax import internals
 from piper.frontends.jax.capture.flat import flatten
 from piper.frontends.jax.jaxpr.autocast import narrowed
@@ -47,7 +47,7 @@ def _operation(tape: Tape, equation: Equation, values: dict[Var, int]) -> Operat
     )
 
 
-def _routed(equation: Equation) -> Routed:
+def _routed(equation: Equation) -> ExpertLayer:
     """The payload for a layer of experts, which traces one expert when Piper asks."""
     x64 = jnp.result_type(float) == jnp.float64
 
@@ -63,4 +63,4 @@ def _routed(equation: Equation) -> Routed:
             record(tape, flat.equations, numbers)
         return numbers[flat.results[0]]
 
-    return Routed(trace)
+    return ExpertLayer(trace)

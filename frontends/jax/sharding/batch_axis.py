@@ -16,7 +16,7 @@ from piper.frontends.batch_axis.steps import (
     Loop,
     RowProgram,
 )
-from piper.frontends.experts import Routed
+from piper.frontends.experts import ExpertLayer
 from piper.frontends.jax import internals
 from piper.frontends.jax.jaxpr.equations import Atom, Const, Equation, Inliner, Var, is_key, line_of
 from piper.frontends.jax.sharding import primitives
@@ -26,7 +26,7 @@ from piper.frontends.tape import Operation
 def describe(operation: Operation, program: RowProgram) -> None:
     """Adds an operation's steps to `program`."""
     equation = operation.payload
-    if isinstance(equation, Routed):
+    if isinstance(equation, ExpertLayer):
         program.add(Grouped(), operation.inputs, operation.outputs)
         return
     values = dict(zip(equation.variables, operation.inputs, strict=True))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from piper.frontends.experts import Routed
+from piper.frontends.experts import ExpertLayer
 from piper.frontends.tape import Operation, Tape
 from piper.frontends.util.slicing import ancestors
 
@@ -42,7 +42,7 @@ class RecordedCall:
 
 
 @dataclass(frozen=True)
-class TorchRouted(Routed):
+class TorchRouted(ExpertLayer):
     """A layer of PyTorch experts."""
 
     expert: Callable[..., torch.Tensor]

@@ -23,7 +23,7 @@ from piper.frontends.batch_axis.steps import (
     Sort,
     Strided,
 )
-from piper.frontends.experts import Routed
+from piper.frontends.experts import ExpertLayer
 from piper.frontends.pytorch.capture.functions import OwnBackward
 from piper.frontends.pytorch.ops.calls import Call, Constant, ReadView, WriteView
 from piper.frontends.pytorch.sharding import lookups, maps
@@ -50,7 +50,7 @@ def describe(operation: Operation, program: RowProgram) -> None:
             base, view = payload.base, payload.view
             rule = Strided(base.stride, view.size, view.stride, view.offset - base.offset)
             program.add(rule, inputs, outputs)
-        case Routed():
+        case ExpertLayer():
             program.add(Grouped(), inputs, outputs)
         case OwnBackward():
             given, results = inputs[: payload.inputs], inputs[payload.inputs :][: payload.outputs]

@@ -33,23 +33,23 @@ class Route(ABC):
         rows: torch.Tensor,
         counts: torch.Tensor,
         most: int,
-        channel: ProcessGroupKey,
+        key: ProcessGroupKey,
         deliver: Deliver,
     ) -> None:
         """Sends the rows, sorted by expert. No device of the group has more than `most`."""
 
     @abstractmethod
-    def to_experts(self, rows: torch.Tensor, channel: ProcessGroupKey, deliver: Deliver) -> None:
+    def to_experts(self, rows: torch.Tensor, key: ProcessGroupKey, deliver: Deliver) -> None:
         """Sends others the same way."""
 
     @abstractmethod
-    def to_tokens(self, rows: torch.Tensor, channel: ProcessGroupKey, deliver: Deliver) -> None: ...
+    def to_tokens(self, rows: torch.Tensor, key: ProcessGroupKey, deliver: Deliver) -> None: ...
 
     def _exchange(
-        self, rows: torch.Tensor, sent: list[int], received: list[int], channel: ProcessGroupKey
+        self, rows: torch.Tensor, sent: list[int], received: list[int], key: ProcessGroupKey
     ) -> torch.Tensor:
         arriving = self._device.empty((sum(received), rows.shape[1]), rows.dtype)
-        self._device.all_to_all(arriving, rows.contiguous(), received, sent, channel)
+        self._device.all_to_all(arriving, rows.contiguous(), received, sent, key)
         return arriving
 
 
@@ -61,7 +61,7 @@ class Dropless(Route):
         rows: torch.Tensor,
         counts: torch.Tensor,
         most: int,
-        channel: ProcessGroupKey,
+        key: ProcessGroupKey,
         deliver: Deliver,
     ) -> None:
         def arrived(theirs: torch.Tensor, sent: np.ndarray, received: np.ndarray) -> None:
@@ -69,14 +69,14 @@ class Dropless(Route):
             self.counts, self._sent = received, sent.sum(1).tolist()
             deliver(theirs)
 
-        by_device = counts.view(len(channel.devices), -1)
-        self._device.dispatch(rows.contiguous(), by_device, most, channel, arrived)
+        by_device = counts.view(len(key.devices), -1)
+        self._device.dispatch(rows.contiguous(), by_device, most, key, arrived)
 
-    def to_experts(self, rows: torch.Tensor, channel: ProcessGroupKey, deliver: Deliver) -> None:
-        deliver(self._exchange(rows, self._sent, self.counts.sum(1).tolist(), channel))
+    def to_experts(self, rows: torch.Tensor, key: ProcessGroupKey, deliver: Deliver) -> None:
+        deliver(self._exchange(rows, self._sent, self.counts.sum(1).tolist(), key))
 
-    def to_tokens(self, rows: torch.Tensor, channel: ProcessGroupKey, deliver: Deliver) -> None:
-        deliver(self._exchange(rows, self.counts.sum(1).tolist(), self._sent, channel))
+    def to_tokens(self, rows: torch.Tensor, key: ProcessGroupKey, deliver: Deliver) -> None:
+        deliver(self._exchange(rows, self.counts.sum(1).tolist(), self._sent, key))
 
 
 class Capped(Route):
@@ -91,10 +91,10 @@ class Capped(Route):
         rows: torch.Tensor,
         counts: torch.Tensor,
         most: int,
-        channel: ProcessGroupKey,
+        key: ProcessGroupKey,
         deliver: Deliver,
     ) -> None:
-        ways, experts = len(channel.devices), len(counts)
+        ways, experts = len(key.devices), len(counts)
         room = min(most, math.ceil(self._capacity * most / experts))
         self.counts = np.full((ways, experts // ways), room)
         self._sizes = [room * experts // ways] * ways
@@ -111,14 +111,14 @@ class Capped(Route):
         self.faults = torch.stack([(counts - room).clamp(min=0).sum(), len(rows) - ends[-1]])
         """How many rows found no seat, and how many chose no expert that there is."""
         # Vacant seats hold real rows, on which an expert is finite. Their cotangents are zero.
-        deliver(self._exchange(rows[self._sources], self._sizes, self._sizes, channel))
+        deliver(self._exchange(rows[self._sources], self._sizes, self._sizes, key))
 
-    def to_experts(self, rows: torch.Tensor, channel: ProcessGroupKey, deliver: Deliver) -> None:
+    def to_experts(self, rows: torch.Tensor, key: ProcessGroupKey, deliver: Deliver) -> None:
         seated = rows[self._sources].masked_fill_(self._vacant, 0)
-        deliver(self._exchange(seated, self._sizes, self._sizes, channel))
+        deliver(self._exchange(seated, self._sizes, self._sizes, key))
 
-    def to_tokens(self, rows: torch.Tensor, channel: ProcessGroupKey, deliver: Deliver) -> None:
-        seated = self._exchange(rows, self._sizes, self._sizes, channel)
+    def to_tokens(self, rows: torch.Tensor, key: ProcessGroupKey, deliver: Deliver) -> None:
+        seated = self._exchange(rows, self._sizes, self._sizes, key)
         answers = self._device.empty((len(self._seats), rows.shape[1]), rows.dtype)
         self._device.then(
             lambda: torch.index_select(seated, 0, self._seats, out=answers).masked_fill_(
