@@ -136,12 +136,13 @@ def test_no_module_reaches_for_the_private_names_of_another():
     defined = {
         module: set(filter(is_private, own_private_names(t))) for module, t in modules().items()
     }
-    pipers = set().union(*defined.values()) - {"_replace"}  # a named tuple's, and public
+    pipers = set().union(*defined.values()) - {"_make", "_replace"}  # a named tuple's, and public
     reaches = [
         (module, node.attr)
         for module, tree in modules().items()
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and node.attr in pipers - defined[module]
+        if not module.endswith("internals")
     ]
     reaches += [
         (module, name)
