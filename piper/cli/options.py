@@ -28,6 +28,8 @@ STRATEGY = (*_RECIPE, "microbatches", "schedule", "strategy", "stages")
 
 
 class Framework(StrEnum):
+    """The choices of `--framework`."""
+
     torch = "torch"
     jax = "jax"
 

@@ -23,7 +23,7 @@ class Allocation(NamedTuple):
 
 
 class Operator(NamedTuple):
-    """It reads and allocates blocks, given by their numbers. Counts are those of one call."""
+    """One operator of a kernel. It reads and allocates blocks, by their numbers. Counts are of one call."""
 
     kind: Kind
     reads: tuple[int, ...]
@@ -47,7 +47,7 @@ Operators = tuple[Operator, ...]
 
 @dataclass(frozen=True, eq=False)
 class OpList:
-    """What a pass reads without having written it must have been kept for it."""
+    """A region's kernels operator by operator, with the blocks of memory that those use."""
 
     blocks: tuple[Allocation, ...]
     passes: Mapping[str, Operators]
@@ -64,6 +64,7 @@ class OpList:
     """The same, if the framework has kernels there that its trace on a CPU does not show."""
 
     def needs(self, pass_: str) -> set[int]:
+        """The blocks that a pass reads without having written them, and that so must be kept for it."""
         needed: set[int] = set() if pass_ in ("F", "BW") else set(self.input_gradients)
         for operator in reversed(self.passes[pass_]):
             needed.difference_update(operator.writes)
@@ -71,7 +72,7 @@ class OpList:
         return needed - self.weights
 
     def kept(self, pass_: str) -> set[int]:
-        """For the next pass: from F until B or BI, and from BI until BW."""
+        """The blocks that a pass keeps for the next: from F until B or BI, and from BI until BW."""
         if pass_ == "F":
             return self.needs("B").difference(self.cotangents)
         return self.needs("BW") if pass_ == "BI" else set()

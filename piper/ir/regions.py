@@ -50,7 +50,7 @@ class Weight:
 
 @dataclass(frozen=True, slots=True)
 class OpCounts:
-    """How much one kernel has to do."""
+    """The arithmetic and the memory traffic of one kernel."""
 
     flops: int = 0
     bytes_moved: int = 0
@@ -98,7 +98,10 @@ class KernelInfo(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Region:
-    """A longest run of operations with the same tags. Values are indices into `RegionGraph.values`."""
+    """A longest run of operations with the same tags: the unit that a strategy places and orders.
+
+    Values are indices into `RegionGraph.values`.
+    """
 
     tags: Tags
     source: str = field(compare=False)
@@ -144,7 +147,7 @@ class RegionGraph:
 
     @property
     def uncut(self) -> list[int]:
-        """For each region: the number of the one of which tensor parallelism made it a piece."""
+        """For each region: its number before tensor parallelism cut the regions into smaller ones."""
         runs = groupby(self.regions, lambda region: (region.part, region.tags, region.experts))
         return [number for number, (_, pieces) in enumerate(runs) for _ in pieces]
 

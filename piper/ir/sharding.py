@@ -9,7 +9,8 @@ from piper.ir.regions import Array
 
 @dataclass(frozen=True)
 class Cut:
-    """Along `axis`, each device holds an equal part of each section. Fused QKV has three."""
+    """How tensor parallelism shards one matrix: along `axis`, each device holds an equal part of each
+    section. Fused QKV has three."""
 
     axis: int
     sections: tuple[int, ...]
@@ -31,7 +32,7 @@ class Cut:
 
 @dataclass(frozen=True)
 class Cuts:
-    """Groups of `ways` neighbours in every list of devices work on the same rows of the batch."""
+    """A model's tensor parallelism: the cut of each weight, among `ways` devices with the same rows."""
 
     ways: int = 1
     weights: Mapping[str, Cut] = field(default_factory=dict)

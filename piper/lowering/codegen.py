@@ -100,6 +100,8 @@ def _instruction(op: Op, mesh: Mesh) -> Instruction:
 
 
 class _Generator:
+    """Makes one mesh's program."""
+
     def __init__(self, dag: Dag, mesh: Mesh, order: Sequence[Node]) -> None:
         self.dag, self.mesh, self.state = dag, mesh, dag.flow.state(mesh)
         self.steps: list[_Step] = []

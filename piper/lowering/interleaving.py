@@ -17,7 +17,10 @@ Turn = tuple[float, int]
 
 
 class Turns:
-    """`uncut` has for each region the one of which tensor parallelism made it a piece."""
+    """Each node's turn within its `together`, and which nodes continue one another.
+
+    `uncut` has for each region the one of which tensor parallelism made it a piece.
+    """
 
     def __init__(self, dag: Dag, uncut: Sequence[int], seconds: Callable[[Node], float]) -> None:
         self._ops, self._uncut, self._seconds = dag.ops, uncut, seconds
@@ -49,7 +52,7 @@ class Turns:
         """A turn is one region, or for a member that waits for collectives, all between two of them."""
         resumes = [self._resumes(node) for node in nodes]
         if any(resumes):
-            turns = list(accumulate(map(int, resumes)))
+            turns = list(accumulate(1 if waits else 0 for waits in resumes))
             # A backward pass starts with little compute, so it goes first and is hidden sooner.
             member = 0 if nodes[0].tags.get("PASS") == "F" else -1
         else:

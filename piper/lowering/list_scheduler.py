@@ -30,6 +30,8 @@ def total_order(dag: Dag, turns: Turns, seconds: Callable[[Node], float]) -> lis
 
 
 class _Scheduler:
+    """Runs the DAG in estimated time. Whenever a mesh is free, it starts its most urgent kernel."""
+
     def __init__(self, dag: Dag, turns: Turns, seconds: Callable[[Node], float]) -> None:
         self.dag, self.turns, self.seconds = dag, turns, seconds
         self.needs: dict[Vertex, list[Vertex]] = {id: list(op.needs) for id, op in dag.ops.items()}

@@ -1,4 +1,4 @@
-"""Reads the programs as a network of things that wait for one another, whatever they cost."""
+"""Reads the programs as a graph of events that wait for one another, whatever they cost."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -23,11 +23,11 @@ from piper.ir.ops import Op
 from piper.verifier.deadlock import Meeting, walk
 
 Moment = tuple[int, ...]
-"""When the last of these vertices has ended."""
+"""A time: when the last of these vertices has ended."""
 
 
 class Vertex(NamedTuple):
-    """It starts when all that it `needs` have ended. They come before it in the network."""
+    """One event. It starts when all that it `needs`, which come before it, have ended."""
 
     needs: Moment
     role: Literal["run", "arrive", "launch", "join"] = "join"
@@ -48,6 +48,8 @@ class Showing(NamedTuple):
 
 @dataclass
 class _Device:
+    """How far one class of devices has got in its program."""
+
     free: dict[Lane, Moment] = field(default_factory=lambda: defaultdict(tuple))
     """When each lane can start its next instruction."""
     arrived: dict[Lane, Moment] = field(default_factory=lambda: defaultdict(tuple))
@@ -63,6 +65,8 @@ class _Device:
 
 
 class EventGraph:
+    """The events of one step, such as a kernel's run or a launch, each after those that it waits for."""
+
     def __init__(
         self,
         graph: Graph,
@@ -82,14 +86,14 @@ class EventGraph:
         for meeting in walk(programs):
             program, instruction = meeting[0]
             if isinstance(instruction, Record):
-                for at in sites.within[program.devices]:
-                    device, lane = self._devices[at], instruction.lane
+                for class_ in sites.within[program.devices]:
+                    device, lane = self._devices[class_], instruction.lane
                     device.events[instruction.event] = device.free[lane] + device.arrived[lane]
             elif isinstance(instruction, Wait):
                 op = ops.get(instruction.event)
                 stops = op and stops_host and stops_host(op)
-                for at in sites.within[program.devices]:
-                    self._wait(device := self._devices[at], instruction)
+                for class_ in sites.within[program.devices]:
+                    self._wait(device := self._devices[class_], instruction)
                     if stops and op and op.node.meshes[-1] == program.devices:
                         device.issued += device.events[instruction.event]
             elif isinstance(instruction, Compute | Update):
@@ -125,19 +129,19 @@ class EventGraph:
 
     def _communicate(self, node: Node, meeting: Meeting) -> None:
         instructions = {
-            at: instruction
+            class_: instruction
             for program, instruction in meeting
             if isinstance(instruction, Communication)
-            for at in self._sites.within[program.devices]
+            for class_ in self._sites.within[program.devices]
         }
         for site in self._sites.of(node):
-            members = [(self._devices[at], instructions[at]) for at in site.classes]
+            members = [(self._devices[class_], instructions[class_]) for class_ in site.classes]
             needs: Moment = ()
-            for at, (device, instruction) in zip(site.classes, members, strict=True):
+            for class_, (device, instruction) in zip(site.classes, members, strict=True):
                 ready = device.free[instruction.lane]
                 if self._host_computes:
                     needs += ready + (issued := device.free[COMPUTE])
-                    host = self._sites.hosts[at]
+                    host = self._sites.hosts[class_]
                     device.free[COMPUTE] = self._add(Vertex(issued, "launch", node, host))
                 else:
                     if self._launch_order:

@@ -1,4 +1,4 @@
-"""Finds when each vertex of a network starts and ends, as they slow one another down."""
+"""Finds when each vertex of an event graph starts and ends, as they slow one another down."""
 
 import heapq
 from collections import defaultdict
@@ -16,7 +16,7 @@ _FREE = Cost(0.0)
 
 
 def schedule(vertices: Sequence[Vertex], price: Pricing) -> tuple[list[float], list[float]]:
-    """The starts and the ends."""
+    """Returns when each vertex starts, and when each ends."""
     costs = list(_costs(vertices, price))
     if any(cost.loads or cost.share for cost in costs):
         return _Contention(vertices, costs).run()
@@ -29,24 +29,24 @@ def schedule(vertices: Sequence[Vertex], price: Pricing) -> tuple[list[float], l
 
 
 def _costs(vertices: Sequence[Vertex], price: Pricing) -> Iterator[Cost]:
-    priced: tuple[object, object, Cost] = None, None, _FREE  # a node's vertices come together
+    """The cost of each vertex: a node's run, or the delay of its launch or its arrival."""
+    last_node, last_site, cost = None, None, _FREE  # a node's vertices come together
     for _, role, node, site in vertices:
         if node is None or site is None:
             yield _FREE
             continue
-        if priced[0] is not node or priced[1] is not site:
-            priced = node, site, price(node, site)
-            if not (seconds := priced[2].seconds + priced[2].launch) < LARGEST_AMOUNT:
+        if node is not last_node or site is not last_site:
+            last_node, last_site, cost = node, site, price(node, site)
+            if not (seconds := cost.seconds + cost.launch) < LARGEST_AMOUNT:
                 raise PiperError(
                     f"By these costs, {node.id} takes {seconds:.3g} seconds.\n"
                     "Check their speeds and times."
                 )
-        cost = priced[2]
         yield cost if role == "run" else Cost(cost.latency if role == "arrive" else cost.launch)
 
 
 class _Contention:
-    """Each vertex advances at a rate that changes whenever a rival starts or ends."""
+    """The event loop for shared resources. A vertex's rate changes whenever a rival starts or ends."""
 
     def __init__(self, vertices: Sequence[Vertex], costs: Sequence[Cost]) -> None:
         self.vertices, self.costs, self.now = vertices, costs, 0.0
@@ -62,76 +62,78 @@ class _Contention:
     def run(self) -> tuple[list[float], list[float]]:
         missing = [len(vertex.needs) for vertex in self.vertices]
         followers: list[list[int]] = [[] for _ in missing]
-        for at, vertex in enumerate(self.vertices):
+        for index, vertex in enumerate(self.vertices):
             for need in vertex.needs:
-                followers[need].append(at)
-        ready = [at for at, count in enumerate(missing) if not count]
+                followers[need].append(index)
+        ready = [index for index, count in enumerate(missing) if not count]
         while ready or self.due:
             if ready:
-                at = ready.pop()
-                self.starts[at] = self.ends[at] = self.now
-                if self.costs[at].busy:
-                    self.start(at)
+                index = ready.pop()
+                self.starts[index] = self.ends[index] = self.now
+                if self.costs[index].busy:
+                    self.start(index)
                     continue
             else:
-                end, at = heapq.heappop(self.due)
-                runs = self.vertices[at].role == "run"
-                if runs and (at not in self.rates or end != self.ends[at]):
+                end, index = heapq.heappop(self.due)
+                runs = self.vertices[index].role == "run"
+                if runs and (index not in self.rates or end != self.ends[index]):
                     continue
                 self.now = end
                 if runs:
-                    del self.rates[at]
-                    self.adjust(self.occupy(at, starting=False))
-            for follower in followers[at]:
+                    del self.rates[index]
+                    self.adjust(self.occupy(index, starting=False))
+            for follower in followers[index]:
                 missing[follower] -= 1
                 if not missing[follower]:
                     ready.append(follower)
         return self.starts, self.ends
 
-    def start(self, at: int) -> None:
-        if self.vertices[at].role != "run":  # a mere delay
-            self.ends[at] = self.now + self.costs[at].busy
-            heapq.heappush(self.due, (self.ends[at], at))
+    def start(self, index: int) -> None:
+        if self.vertices[index].role != "run":  # a mere delay
+            self.ends[index] = self.now + self.costs[index].busy
+            heapq.heappush(self.due, (self.ends[index], index))
             return
-        rivals = self.occupy(at, starting=True)
-        self.rates[at] = rate = self.rate(at)
-        self.ends[at] = self.now + self.costs[at].busy / rate
-        heapq.heappush(self.due, (self.ends[at], at))
+        rivals = self.occupy(index, starting=True)
+        self.rates[index] = rate = self.rate(index)
+        self.ends[index] = self.now + self.costs[index].busy / rate
+        heapq.heappush(self.due, (self.ends[index], index))
         self.adjust(rivals)
 
-    def occupy(self, at: int, starting: bool) -> set[int]:
+    def occupy(self, index: int, starting: bool) -> set[int]:
         """Takes or gives back what a vertex uses, and returns those that it thereby affects."""
-        (_, _, node, site), cost = self.vertices[at], self.costs[at]
+        (_, _, node, site), cost = self.vertices[index], self.costs[index]
         rivals: set[int] = set()
         claims = [(self.users[resource], load) for resource, load in cost.loads]
         for users, _ in claims:
             rivals.update(users)
         if node and site:
             if not node.communicates:
-                self.computing[site.classes[0]] = at
+                self.computing[site.classes[0]] = index
             elif cost.share:
                 claims += [(self.takers[each], cost.share) for each in site.classes]
-                rivals.update(self.computing.get(each, at) for each in site.classes)
+                rivals.update(self.computing.get(each, index) for each in site.classes)
         for users, load in claims:
             if starting:
-                users[at] = load
+                users[index] = load
             else:
-                del users[at]
-        rivals.discard(at)
+                del users[index]
+        rivals.discard(index)
         return rivals
 
-    def rate(self, at: int) -> float:
-        site, cost, rate = self.vertices[at].site, self.costs[at], 1.0
+    def rate(self, index: int) -> float:
+        site, cost, rate = self.vertices[index].site, self.costs[index], 1.0
         for resource, _ in cost.loads:
             rate = min(rate, 1 / max(1.0, sum(self.users[resource].values())))
-        if site and self.computing.get(site.classes[0]) == at:
+        if site and self.computing.get(site.classes[0]) == index:
             left = max(LEAST_COMPUTE, 1 - sum(self.takers[site.classes[0]].values()))
             rate *= min(1.0, left / (1 - cost.share))
         return rate
 
     def adjust(self, rivals: set[int]) -> None:
-        for at in rivals:
-            if at in self.rates and (rate := self.rate(at)) != self.rates[at]:
-                self.ends[at] = self.now + (self.ends[at] - self.now) * self.rates[at] / rate
-                self.rates[at] = rate
-                heapq.heappush(self.due, (self.ends[at], at))
+        for index in rivals:
+            if index in self.rates and (rate := self.rate(index)) != self.rates[index]:
+                self.ends[index] = (
+                    self.now + (self.ends[index] - self.now) * self.rates[index] / rate
+                )
+                self.rates[index] = rate
+                heapq.heappush(self.due, (self.ends[index], index))

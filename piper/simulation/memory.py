@@ -12,7 +12,8 @@ CATEGORIES = ("weights", "gradients", "optimizer", "activations", "communication
 
 
 class Memory:
-    """From `times[i]` until the next, each category holds `categories[name][i]` bytes.
+    """One device's memory over time. From `times[i]` until the next, each category holds
+    `categories[name][i]` bytes.
 
     A measurement that cannot tell what some bytes are for gives them the category "other".
     """

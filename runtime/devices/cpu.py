@@ -41,6 +41,8 @@ class _Queue:
 
 
 class CpuBackend(Backend):
+    """A CPU worker, which communicates through gloo."""
+
     where = torch.device("cpu")
 
     def __init__(self, member: Membership) -> None:

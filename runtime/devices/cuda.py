@@ -26,6 +26,8 @@ MOST_HELD = 64
 
 
 class CudaBackend(Backend):
+    """A GPU, which communicates through NCCL."""
+
     def __init__(self, member: Membership) -> None:
         super().__init__(member)
         if len(member.devices) > 1 and (version := cuda.nccl.version()) < (2, 26):

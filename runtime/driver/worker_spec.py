@@ -23,14 +23,14 @@ from piper.runtime.messages import Assignment, Binding, ShardSpec, StateSpec, pr
 
 def process_groups(plan: Plan) -> list[ProcessGroupKey]:
     """Every process group that the plan uses, in the one order in which all workers make them."""
-    found = {
+    keys = {
         process_group_of(instruction, program, device, ir_of(plan.graph).streams)
         for program in programs_of(plan)
         for instruction in program.instructions
         if isinstance(instruction, Communication)
         for device in program.devices
     }
-    return sorted(found)
+    return sorted(keys)
 
 
 def assignment(plan: Plan, program: Program) -> Assignment:
@@ -55,7 +55,7 @@ class WorkerSpec:
 
 
 def worker_specs(plan: Plan, model: CapturedModel, devices: Sequence[int]) -> dict[int, WorkerSpec]:
-    """For those of `devices` that the plan uses. Replicas get the same, unless they hold shards."""
+    """What each of `devices` that the plan uses is to hold. Replicas get the same, unless it is shards."""
     ir, specs = ir_of(plan.graph), {}
     for mesh in ir.strategy.meshes:
         made: dict[int, WorkerSpec] = {}

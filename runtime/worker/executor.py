@@ -123,14 +123,14 @@ class Executor:
             raise
 
     def _kind(self, instruction: Instruction) -> Hashable:
-        """Equal for instructions that run the same kernel on the same shapes."""
+        """A key that is equal for instructions that run the same kernel on the same shapes."""
         if not isinstance(instruction, Compute):
             return getattr(instruction, "node", None)
         codes = self._binding(instruction.microbatch).codes
         return codes[instruction.region, instruction.keeps].key, instruction.pass_
 
     def status(self) -> str | None:
-        """What a step is at, for another thread to tell."""
+        """Describes what the step is doing or waiting for. Another thread calls it."""
         if (running := self._running) is None:
             return None
         by_node = {getattr(each, "node", None): each for each in self.program.instructions}

@@ -27,7 +27,10 @@ def tiles_for(rows: int, sizes: Sequence[int]) -> list[int]:
 
 
 class _Tiling:
-    """Rows come device by device and then expert by expert; tiles are expert by expert, and padded."""
+    """Where each row lies among the tiles.
+
+    Rows come device by device and then expert by expert. Tiles are expert by expert, and padded.
+    """
 
     def __init__(self, counts: np.ndarray, sizes: Sequence[int], device: torch.device) -> None:
         self.tiles: list[tuple[int, slice]] = []
@@ -72,6 +75,8 @@ class _Saved:
 
 @dataclass(frozen=True)
 class Tiled:
+    """The kernels of a layer of experts, made of one expert's kernels for each size of tile."""
+
     code: ExpertKernels
     kernels: Mapping[int, Kernels]
 
@@ -96,16 +101,16 @@ class Tiled:
             check_counts(counts, len(rows))
         tiling = _Tiling(counts, sorted(self.kernels), rows.device)
         padded = tiling.pad(rows)
-        found = [k.forward([padded[own]], w, seed) for k, own, w in self._each(tiling, weights)]
+        results = [k.forward([padded[own]], w, seed) for k, own, w in self._each(tiling, weights)]
         result = self.code.result
         empty = rows.new_empty(0, result.shape[1], dtype=dtype_of(result))
-        saved = _Saved(tiling, [saved for _, saved in found], rows.new_empty(0, rows.shape[1]))
-        return [tiling.join([outputs[0] for outputs, _ in found], empty)], saved
+        saved = _Saved(tiling, [saved for _, saved in results], rows.new_empty(0, rows.shape[1]))
+        return [tiling.join([outputs[0] for outputs, _ in results], empty)], saved
 
-    def _passed_back(self, saved: _Saved, found: Sequence[Arrays]) -> Arrays:
+    def _passed_back(self, saved: _Saved, results: Sequence[Arrays]) -> Arrays:
         if not self.code.passes_back:
             return []
-        return [saved.tiling.join([each[0] for each in found], saved.no_rows)]
+        return [saved.tiling.join([each[0] for each in results], saved.no_rows)]
 
     def _adding(self, tiling: _Tiling, gradients: Arrays) -> Iterator[list[Any]]:
         """For each tile, its expert's sums so far, to be replaced in the list by the new ones."""
@@ -121,15 +126,15 @@ class Tiled:
     def backward(
         self, saved: Any, cotangents: Arrays, weights: Arrays, gradients: Arrays
     ) -> tuple[Arrays, Arrays]:
-        tiling, found = saved.tiling, []
+        tiling, results = saved.tiling, []
         padded = tiling.pad_with_zeros(as_tensor(cotangents[0]))
         work = zip(
             self._adding(tiling, gradients), self._each(tiling, weights), saved.tiles, strict=True
         )
         for sums, (kernels, rows, own), kept in work:
             passed, sums[:] = kernels.backward(kept, [padded[rows]], own, list(sums))
-            found.append(passed)
-        return self._passed_back(saved, found), gradients
+            results.append(passed)
+        return self._passed_back(saved, results), gradients
 
     def backward_inputs(
         self, saved: Any, cotangents: Arrays, weights: Arrays
@@ -137,9 +142,9 @@ class Tiled:
         tiling = saved.tiling
         padded = tiling.pad_with_zeros(as_tensor(cotangents[0]))
         work = zip(self._each(tiling, weights), saved.tiles, strict=True)
-        found = [k.backward_inputs(kept, [padded[rows]], own) for (k, rows, own), kept in work]
-        rest = _Saved(tiling, [rest for _, rest in found], saved.no_rows)
-        return self._passed_back(saved, [passed for passed, _ in found]), rest
+        results = [k.backward_inputs(kept, [padded[rows]], own) for (k, rows, own), kept in work]
+        rest = _Saved(tiling, [rest for _, rest in results], saved.no_rows)
+        return self._passed_back(saved, [passed for passed, _ in results]), rest
 
     def backward_weights(self, rest: Any, gradients: Arrays) -> Arrays:
         work = zip(self._adding(rest.tiling, gradients), rest.tiling.tiles, rest.tiles, strict=True)
