@@ -14,7 +14,7 @@ from piper.ir.layouts import Layout, layout_spec
 from piper.ir.mesh import Axis, Mesh, device_list
 from piper.ir.model import Model
 from piper.ir.nodes import COMPUTE_STREAM, Edge, Node, Selection, node_table
-from piper.ir.rules import Rule
+from piper.ir.rules import Rule, check_rule
 from piper.ir.selectors import (
     Selectable,
     Selector,
@@ -255,8 +255,7 @@ class Graph(Displayed):
                 part = comm.across(8).all_reduce(comm.within(8).reduce_scatter(x))
                 return comm.within(8).all_gather(part)
         """
-        if not callable(rule):
-            raise StrategyError(f"A rule is a function of (x, comm), not {printing.brief(rule)}.")
+        check_rule(rule)
         selector = check_selector(selector)
         if not self._ir.dag.index.find(selector, all_nodes=True):
             raise no_match(selector, self._ir.dag.index)
@@ -277,7 +276,8 @@ class Graph(Displayed):
         if not groups:
             raise StrategyError("An order needs at least one selector.")
         graph = self._naming([selector for group in groups for selector in group.members])
-        return graph._with(orders=(*self._ir.orders, Order(groups, origin_of("graph.order"))))
+        order = Order(groups, origin_of("graph.order"), len(self._ir.rewrites))
+        return graph._with(orders=(*self._ir.orders, order))
 
     @_method
     def recompute(self, selector: Selectable, keep: str | None = None) -> "Graph":
@@ -343,7 +343,7 @@ class Graph(Displayed):
             position
             for selector in selectors
             for position, passes in self._ir.strategy.find(selector).items()
-            if 0 < len(passes - {"F"}) < 3
+            if passes - {"F"} not in (set(), {"B", "BI", "BW"})
         ]
         graph = self._edit(halves, split_backward=True) if halves else self
         for selector in selectors:

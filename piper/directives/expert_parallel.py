@@ -42,6 +42,7 @@ def shard(
             "The model has no experts to shard.\nWrite its layers of experts with piper.experts; "
             "those of transformers' models are found as they are."
         )
+    graph.tag(sel)  # sets nothing, but explains a selector that matches no whole work
     experts = [node for node in graph.select(where(KIND="compute") & sel) if node.experts]
     if not experts:
         raise SelectionError(f"{sel!r} matches no experts.\nSelect them with where('EP').")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from piper.errors import StrategyError
-from piper.ir.mesh import Axis, AxisNames, Mesh, SubAxes, names_in, resolve
+from piper.ir.mesh import Axis, AxisNames, Mesh, SubAxes, in_order, names_in, resolve
 from piper.ir.streams import stream_name
 from piper.ir.types import FLAT, Placement, Replicate, Routed, Shard
 from piper.util import printing
@@ -36,7 +36,7 @@ class LayoutSpec:
 
     def on(self, mesh: Mesh) -> SubAxes:
         """Its axes on `mesh`."""
-        resolved = tuple(part for axis in self.axes for part in resolve(mesh, axis))
+        resolved = in_order(part for axis in self.axes for part in resolve(mesh, axis))
         if len({part.name for part in resolved}) < len(resolved):
             raise StrategyError("The layout names one of the mesh's axes twice.")
         return resolved
@@ -71,12 +71,15 @@ class _Kind(NamedTuple):
     stream: str | None = None
 
 
+REDUCE_STREAM = "reduce"
+"""The usual stream for sums of gradients, and that for the statistics of the update."""
+
 _KINDS = {
     "batch_used": _Kind(Shard(0)),
     "activations_used": _Kind(Routed, ("stream",), "experts"),
     "weights_used": _Kind(Shard(0)),
     "weights_stored": _Kind(FLAT, ("per", "prefetch", "stream"), "gather"),
-    "gradients_stored": _Kind(FLAT, ("per", "bucket_mb", "stream"), "reduce"),
+    "gradients_stored": _Kind(FLAT, ("per", "bucket_mb", "stream"), REDUCE_STREAM),
     "optimizer_stored": _Kind(FLAT),
 }
 UNSAID = Layouts(*(LayoutSpec(stream=_KINDS[field].stream) for field in Layouts._fields))
@@ -130,7 +133,12 @@ def _checked_layout(
             raise StrategyError(
                 f"An axis is a name, a tuple of names or an Axis, not {printing.brief(axis)}."
             )
-        if kind.placement not in (placement, type(placement)):
+        is_allowed = (
+            isinstance(placement, Routed)
+            if kind.placement is Routed
+            else placement == kind.placement
+        )
+        if not is_allowed:
             allowed = "Routed(...)" if kind.placement is Routed else kind.placement
             raise StrategyError(
                 f"{subject} as Replicate() or {allowed}, not as {printing.brief(placement)}."

@@ -15,7 +15,9 @@ from piper.util.arguments import positive
 from piper.util.limits import check_devices, listed
 
 REPLICA_AXIS = "dp"
-"""The axis of a plain list of devices. Every mesh has it, with size 1 unless it says otherwise."""
+"""The axis of a plain list of devices."""
+_OPTIONAL = (REPLICA_AXIS, "ep")
+"""The axes that a mesh may lack, if they are named together with one that it has."""
 STAGE_AXIS = "stages"
 """The outermost axis of several meshes that hold the same value, such as a tied weight."""
 
@@ -137,12 +139,14 @@ class Axis:
         for name in (self.name, *names_in(self.of)):
             if not isinstance(name, str) or not name:
                 raise StrategyError(f"An axis has a name such as 'dp', not {printing.brief(name)}.")
+        if self.name == STAGE_AXIS:
+            raise StrategyError(f"Piper keeps the axis {STAGE_AXIS!r} for itself.")
         if self.size is not None:
             object.__setattr__(self, "size", positive(self.size, self.argument))
 
 
 AxisNames = str | tuple[str, ...]
-"""One axis, or several taken as one, outermost first. A mesh need not have them all."""
+"""One axis, or several taken as one."""
 
 
 def names_in(names: AxisNames) -> tuple[str, ...]:
@@ -191,12 +195,15 @@ def resolve(mesh: Mesh, axis: Axis | AxisNames) -> SubAxes:
     """What `axis` means on `mesh`. Raises if the mesh has no such axis."""
     if not isinstance(axis, Axis):
         names = names_in(axis)
-        if not any(name in mesh.axes or name == REPLICA_AXIS for name in names):
+        missing = [name for name in names if name not in mesh.axes]
+        if len(missing) < len(names):
+            missing = [name for name in missing if name not in _OPTIONAL]
+        if missing or not names:
             raise StrategyError(
-                f"The mesh of {printing.devices(mesh)} has no axis {' or '.join(map(repr, names))}, "
+                f"The mesh of {printing.devices(mesh)} has no axis {' or '.join(map(repr, missing))}, "
                 f"only {_written(mesh._shape)}.\nPlace the work on a Mesh that has it."
             )
-        return tuple(own for name in names for own in axes_of(mesh) if own.name == name)
+        return tuple(own for own in axes_of(mesh) if own.name in names)
     if axis.name in mesh.axes or not axis.of:
         named = resolve(mesh, axis.name)
         if axis.size not in (None, size_of(named)):
@@ -231,6 +238,21 @@ def within(axes: SubAxes, count: int) -> SubAxes:
             f"Groups of {count} neighbours do not fit evenly into axes of {sizes} devices."
         )
     return tuple(reversed(inner_first))
+
+
+def nearest(axes: SubAxes, most: int) -> SubAxes:
+    """The largest part of `axes` whose size divides `most`, taken from the innermost on."""
+    inner_first = []
+    for axis in reversed(axes):
+        if (taken := math.gcd(axis.size, most)) > 1:
+            inner_first.append(axis._replace(size=taken))
+            most //= taken
+    return tuple(reversed(inner_first))
+
+
+def in_order(axes: Iterable[SubAxis]) -> SubAxes:
+    """As the mesh has them."""
+    return tuple(sorted(axes, key=lambda axis: -axis.stride))
 
 
 def without(axes: SubAxes, removed: SubAxes) -> SubAxes:

@@ -4,6 +4,7 @@
 rule, written on `Value` and `Comm`, in the place of one of them.
 """
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
@@ -147,8 +148,9 @@ class Comm:
             like: An earlier value whose array the result has. `function` then takes that `Array` as
                 its second argument, and Piper casts what it returns.
         """
-        if not callable(function):
-            raise StrategyError(f"comm.local takes a function, not {printing.brief(function)}.")
+        for given in (function,) if describe is None else (function, describe):
+            if not callable(given):
+                raise StrategyError(f"comm.local takes functions, not {printing.brief(given)}.")
         array, form = _checked(x).array, x._form
         if like is not None:
             if describe is not None:
@@ -172,6 +174,15 @@ class Comm:
 
 
 Rule = Callable[[Value, Comm], Value]
+
+
+def check_rule(rule: Any) -> None:
+    try:
+        inspect.signature(rule).bind("x", "comm")
+    except (TypeError, ValueError):
+        raise StrategyError(
+            f"A rule is a function of (x, comm), not {printing.brief(rule)}."
+        ) from None
 
 
 def _checked(x: object) -> Value:

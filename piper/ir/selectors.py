@@ -29,8 +29,11 @@ class TagIndex:
         tagged: Sequence[Mapping[str, TagValue]],
         keys: Sequence[Hashable],
         numbering: tuple[int, int] | None,
+        steps: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        """`keys` say which node each is, as `_key` does, in a graph of that `numbering`."""
+        """`keys` say which node each is, as `_key` does, in a graph of that `numbering`. `steps` has
+        the ids of those that a rule has made of another."""
+        self._steps = steps or {}
         self._keys, self._numbering, self._whole_instances = keys, numbering, False
         self.everything = frozenset(range(len(tagged)))
         self.positions: dict[str, dict[TagValue, set[int]]] = {}
@@ -43,9 +46,9 @@ class TagIndex:
                 self.positions[tag][value].add(position)
 
     @staticmethod
-    def of(nodes: Sequence[Node]) -> "TagIndex":
+    def of(nodes: Sequence[Node], steps: Mapping[str, Sequence[str]] | None = None) -> "TagIndex":
         numbering = nodes[0].numbering if nodes else None
-        return TagIndex([node.tags for node in nodes], list(map(_key, nodes)), numbering)
+        return TagIndex([node.tags for node in nodes], list(map(_key, nodes)), numbering, steps)
 
     def by_instance(self) -> "TagIndex":
         """The same index, but that a node of compute selects all passes of its region instance."""
@@ -72,21 +75,25 @@ class TagIndex:
         return {key: position for position, key in enumerate(self._keys)}
 
     def locate(self, node: Node) -> list[int]:
-        """The positions of `node`. A fused backward pass stands for its halves too."""
+        """The positions of `node`. A fused backward pass stands for its halves too, and a collective
+        for the steps that a rule has made of it."""
         if node.numbering and self._numbering and node.numbering != self._numbering:
             raise SelectionError(
                 f"{node.id} is of a graph with other regions or microbatches, in which that id meant "
                 "other work.\nChoose nodes after split and shard_tensor, or select them by their tags."
             )
         keys = [_key(node)]
-        if node.region is not None and (self._whole_instances or node.activity == "B"):
+        if node.id in self._steps:
+            keys = [(id, node.weights) for id in self._steps[node.id]]
+        elif node.region is not None and (self._whole_instances or node.activity == "B"):
             passes = PASSES if self._whole_instances else ("B", "BI", "BW")
             keys = [(node.region, node.microbatch, pass_) for pass_ in passes]
         return [self._position_of[key] for key in keys if key in self._position_of]
 
     def having(self, tag: str, values: Iterable[TagValue] | None) -> Set[int]:
         by_value = self.positions.get(tag, {})
-        if isinstance(values, range) and values[len(by_value) :]:  # longer, and perhaps vast
+        # A range may be too long even for `len`. Then it is the tag's own values that are gone through.
+        if isinstance(values, range) and values[len(by_value) :]:
             values = [value for value in by_value if isinstance(value, int) and value in values]
         wanted = list(by_value if values is None else values)
         if tag == "PASS" and "B" in wanted:
@@ -112,7 +119,10 @@ class TagIndex:
 
 
 def _key(node: Node) -> Hashable:
-    return node.id if node.region is None else (node.region, node.microbatch, node.activity)
+    """What says which work a node is. Other layouts may give a collective's id to other weights."""
+    if node.region is None:
+        return node.id, node.weights
+    return node.region, node.microbatch, node.activity
 
 
 def _span(values: Sequence[TagValue]) -> str:

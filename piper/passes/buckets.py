@@ -40,6 +40,8 @@ class Bucket:
     layout: ParamLayout
     """That of its first weight."""
     cuts: Mapping[str, Cut]
+    is_resident: bool
+    """Whether a device's shard lies within a whole copy that it keeps, which each gather fills again."""
 
     @cached_property
     def weights(self) -> tuple[str, ...]:
@@ -62,11 +64,6 @@ class Bucket:
     def stored_name(self) -> str:
         """In a device's state, if the bucket is divided: the name of the part that the device updates."""
         return f"p{self.number}"
-
-    @property
-    def is_resident(self) -> bool:
-        """Whether a device keeps room for all shards between steps, which each gather fills again."""
-        return not (self.layout.sharded and self.layout.storage.weights.axes)
 
     @property
     def weight_bytes(self) -> int:
@@ -156,7 +153,9 @@ def fill_buckets(
         arrays = {name: _slice_of(weights[name].array, layouts[name]) for name in names}
         cuts = {name: cut for name in names if (cut := layouts[name].cut)}
         layout = layouts[names[0]]
-        buckets.append(Bucket(number, FlatBuffer(arrays, size_of(layout.sharded)), layout, cuts))
+        is_resident = not (layout.sharded and layout.storage.weights.axes)
+        flat = FlatBuffer(arrays, size_of(layout.sharded))
+        buckets.append(Bucket(number, flat, layout, cuts, is_resident))
     return buckets
 
 

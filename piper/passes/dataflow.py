@@ -47,7 +47,7 @@ class Dataflow:
         self.division = ParamPartition(len(strategy.meshes) > 1, ways)
 
         self._types = KernelTypes(trace, strategy, self.buckets)
-        params = ParamComms(self.buckets, self._types)
+        params = ParamComms(self.buckets, self._types, self.trains)
         step = StepBuilder(trace, strategy, self._types, params)
         self.ops: dict[str, Op] = {op.node.id: op for op in params.gathers()}
         self.ops |= step.ops

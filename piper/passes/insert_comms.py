@@ -102,14 +102,9 @@ class StepBuilder:
     def _kernel(
         self, position: int, node: Node, reads: Sequence[Operand], writes: Sequence[str]
     ) -> None:
-        pass_, region = (
-            node.activity,
-            self._trace.regions[self._strategy.instances[position].region],
-        )
-        signature, mesh = (
-            self._types.signature(position, pass_),
-            self._strategy.placed[position].mesh,
-        )
+        pass_, mesh = node.activity, self._strategy.placed[position].mesh
+        region = self._trace.regions[self._strategy.instances[position].region]
+        signature = self._types.signature(position, pass_)
         borrows, gathers = ((), ()) if pass_ == "BW" else self._params.borrow(node)
         gradients = region.gradient_weights if pass_ in ("B", "BW") else ()
         self.ops[node.id] = KernelOp(
@@ -133,14 +128,10 @@ class StepBuilder:
         node = self._strategy.node(position, pass_)
         if not self._strategy.routing(position):
             return self._kernel(position, node, reads, writes)
-        instance, (mesh, _, layouts) = (
-            self._strategy.instances[position],
-            self._strategy.placed[position],
-        )
-        region, signature = (
-            self._trace.regions[instance.region],
-            self._types.signature(position, pass_),
-        )
+        instance = self._strategy.instances[position]
+        mesh, _, layouts = self._strategy.placed[position]
+        region = self._trace.regions[instance.region]
+        signature = self._types.signature(position, pass_)
         assert layouts.activations_used and layouts.activations_used.stream
         going = _Site(f"{node.id}:in", node, layouts.activations_used.stream)
         suffix = f"r{instance.region}.m{instance.microbatch}"

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 from piper.errors import CycleError, SelectionError
@@ -41,6 +42,8 @@ class Order:
 
     steps: tuple[Together, ...]
     origin: str
+    after_rewrites: int
+    """How many rewrites the graph had then."""
 
 
 class Constraints:
@@ -50,7 +53,9 @@ class Constraints:
     transfer that carries no value.
     """
 
-    def __init__(self, orders: Iterable[Order], find: Callable[[Selector], Sequence[Node]]) -> None:
+    def __init__(
+        self, orders: Iterable[Order], find: Callable[[Order, Selector], Sequence[Node]]
+    ) -> None:
         self.control_deps: list[ControlDep] = []
         self.signals: list[CommOp] = []
         self.interleaved: list[list[Sequence[Node]]] = []
@@ -59,7 +64,7 @@ class Constraints:
         """For those nodes: the first node of their `together`."""
         for number, order in enumerate(orders):
             with blame(order.origin):
-                steps = [self._step(step, find) for step in order.steps]
+                steps = [self._step(step, partial(find, order)) for step in order.steps]
                 for index, (before, after) in enumerate(pairwise(steps)):
                     if shared := [id for id in before if id in after]:
                         first, second = order.steps[index : index + 2]

@@ -35,8 +35,8 @@ class ParamComms:
     complete. Kernels that name the same buffer share it, so its name settles how long it lives.
     """
 
-    def __init__(self, buckets: Sequence[Bucket], types: KernelTypes) -> None:
-        self._buckets, self._types = buckets, types
+    def __init__(self, buckets: Sequence[Bucket], types: KernelTypes, trains: bool) -> None:
+        self._buckets, self._types, self._trains = buckets, types, trains
         self.buffers: dict[str, Buffer] = {}
         self._bucket_in: dict[str, Bucket] = {}
         self._readers: Users = defaultdict(list)
@@ -47,7 +47,7 @@ class ParamComms:
         names, mesh = [], node.meshes[0]
         for bucket in self._types.buckets_of(node.weights):
             if bucket.layout.sharded:
-                name = f"w{bucket.number}{_scope(bucket.layout.storage.weights, bucket, node)}"
+                name = f"w{bucket.number}{self._scope(bucket.layout.storage.weights, bucket, node)}"
                 if name not in self.buffers:
                     self._declare(name, "weights", bucket, bucket.weights_as(bucket.used))
                 self._readers[name, mesh].append(node)
@@ -60,13 +60,38 @@ class ParamComms:
         for bucket in self._types.buckets_of(gradients):
             name = _accumulator(bucket)
             if bucket.layout.sharded:
-                name = f"g{bucket.number}{_scope(bucket.layout.storage.gradients, bucket, node)}"
+                name = (
+                    f"g{bucket.number}{self._scope(bucket.layout.storage.gradients, bucket, node)}"
+                )
                 if name not in self.buffers:
                     self._declare(name, "gradients", bucket, *bucket.gradients_as(bucket.term))
             self._adders[bucket.number][name, node.meshes[0]].append(node)
             if bucket.pieces > 1:
                 names.append(name)
         return tuple(names)
+
+    def _scope(self, spec: LayoutSpec, bucket: Bucket, node: Node) -> str:
+        """The end of the name of the copy that `node` uses, which differs by `spec.per`."""
+        scope = ""
+        for tag in spec.per:
+            # An evaluation lacks the tags that directives have added.
+            if tag == MICROBATCH or not (self._trains or tag in node.tags):
+                # The regions that share a tied weight may run far apart, so each gets a copy.
+                is_tied = len(bucket.layout.regions) > 1
+                scope += (
+                    f".r{node.region}.m{node.microbatch}" if is_tied else f".m{node.microbatch}"
+                )
+            elif tag == "PASS":
+                scope += ".F" if node.tags["PASS"] == "F" else ".B"
+            elif tag in node.tags:
+                scope += f".{tag}={node.tags[tag]}"
+            else:
+                with blame(spec.origin):
+                    raise StrategyError(
+                        f"per={list(spec.per)} names the tag {tag}, which {node.id} does not have.\n"
+                        f"Its tags are {node.tags}. Name one of those, or {MICROBATCH!r}."
+                    )
+        return scope
 
     def _declare(self, name: str, role: Role, bucket: Bucket, holds: Declared) -> None:
         self.buffers[name] = Buffer(role, bucket.stored_name, holds)
@@ -120,27 +145,6 @@ class ParamComms:
 
 def _accumulator(bucket: Bucket) -> str:
     return f"s{bucket.number}"
-
-
-def _scope(spec: LayoutSpec, bucket: Bucket, node: Node) -> str:
-    """The end of the name of the copy that `node` uses. Nodes that differ in `spec.per` get other ones."""
-    scope = ""
-    for tag in spec.per:
-        if tag == MICROBATCH:
-            # The regions that share a tied weight may run far apart, so each gets its own copy.
-            is_tied = len(bucket.layout.regions) > 1
-            scope += f".r{node.region}.m{node.microbatch}" if is_tied else f".m{node.microbatch}"
-        elif tag == "PASS":
-            scope += ".F" if node.tags["PASS"] == "F" else ".B"
-        elif tag in node.tags:
-            scope += f".{tag}={node.tags[tag]}"
-        else:
-            with blame(spec.origin):
-                raise StrategyError(
-                    f"per={list(spec.per)} names the tag {tag}, which {node.id} does not have.\n"
-                    f"Its tags are {node.tags}. Name one of those, or {MICROBATCH!r}."
-                )
-    return scope
 
 
 @lru_cache(maxsize=2**12)

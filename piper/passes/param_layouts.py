@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from piper.errors import StrategyError
 from piper.ir.layouts import UNSAID, LayoutSpec
-from piper.ir.mesh import Axis, Mesh, SubAxes, resolve, size_of, within, without
+from piper.ir.mesh import Axis, Mesh, SubAxes, axes_of, in_order, nearest, resolve, size_of, without
 from piper.ir.model import Model
 from piper.ir.regions import Region, Weight
 from piper.ir.sharding import Cut, Cuts
@@ -127,8 +127,7 @@ def _expert_axes(strategy: StrategySpec, region: Region, placed: Placed) -> SubA
                 f"devices.\nGive {argument}={math.gcd(region.experts, replicas)}, or another common "
                 f"divisor of {region.experts} and {replicas}."
             )
-    # Rows are routed to the devices in the mesh's order, however the layout names the axes.
-    return tuple(sorted(axes, key=lambda axis: -axis.stride))
+    return axes
 
 
 def _check_replicas(axes: SubAxes, strategy: StrategySpec, mesh: Mesh) -> None:
@@ -166,10 +165,9 @@ def _settled(name: str, uses: _Uses, strategy: StrategySpec, model: Model) -> Pa
                 f"{name} is used both on values that are cut and on whole ones.\n"
                 "Leave whole the matrices before it."
             )
-    elif (
-        True in uses.in_shared_work
-    ):  # a whole weight, such as a norm's, gets a term from every share
-        summed += strategy.partition_axes(mesh)
+    elif any(uses.in_shared_work):
+        # A whole weight in shared work, such as a bias, gets a term from every share.
+        summed = in_order(summed + strategy.partition_axes(mesh))
     if weight.trainable and sliced and not trained:
         with blame(origin):
             raise StrategyError(
@@ -178,7 +176,7 @@ def _settled(name: str, uses: _Uses, strategy: StrategySpec, model: Model) -> Pa
             )
 
     storage = _latest_storage(uses.specs)
-    sharded = _shard_axes(storage, strategy, mesh, sliced)
+    sharded = _shard_axes(storage, strategy, mesh, summed)
     if not trained and not _is_worth_a_gather(weight, sliced, storage):
         sharded = ()
     return ParamLayout(
@@ -206,8 +204,12 @@ def _latest_storage(users: Sequence[Placed]) -> Storage:
     return Storage(*(latest(f"{what}_stored") for what in Storage._fields))
 
 
-def _shard_axes(storage: Storage, strategy: StrategySpec, mesh: Mesh, sliced: SubAxes) -> SubAxes:
-    """The axes along which the optimizer's state is sharded. Weights and gradients may only follow it."""
+def _shard_axes(storage: Storage, strategy: StrategySpec, mesh: Mesh, summed: SubAxes) -> SubAxes:
+    """The axes along which the optimizer's state is sharded. Weights and gradients may only follow it.
+
+    Shards lie among the devices that have terms of the same gradient: fewer than the replicas for
+    experts, and more for a whole weight in shared work.
+    """
     with blame(storage.optimizer.origin):
         axes = storage.optimizer.on(mesh)
         _check_replicas(axes, strategy, mesh)
@@ -218,16 +220,13 @@ def _shard_axes(storage: Storage, strategy: StrategySpec, mesh: Mesh, sliced: Su
                     f"A device updates the shard that it stores, so {what} can be sharded only as the "
                     "optimizer's state is.\nLay out 'optimizer' with the same stored=."
                 )
-    if without(axes, sliced) == axes:
-        return axes
-    # Experts have taken some of those devices, so the shards go to the nearest of the others.
-    whole = tuple(
-        part
-        for axis in storage.optimizer.axes
-        for part in resolve(mesh, axis.of if isinstance(axis, Axis) and axis.of else axis)
-    )
-    others = without(whole, sliced)
-    return within(others, math.gcd(size_of(axes), size_of(others)))
+    match storage.optimizer.axes:
+        case [Axis(name=name, size=size, of=among)] if among and name not in mesh.axes:
+            names = {axis.name for axis in resolve(mesh, among) + strategy.partition_axes(mesh)}
+            holders = tuple(axis for axis in summed if axis.name in names)
+            return nearest(holders, size) if size else holders
+    with blame(storage.optimizer.origin):
+        return without(axes, without(axes_of(mesh), summed))
 
 
 def _is_worth_a_gather(weight: Weight, sliced: SubAxes, storage: Storage) -> bool:

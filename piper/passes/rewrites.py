@@ -1,9 +1,7 @@
 """The edits of derived nodes: moving them to a stream, and replacing them by a user's rule."""
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
-from itertools import count
 
 from piper.errors import PiperError, StrategyError
 from piper.ir.ops import CommOp, Op
@@ -14,8 +12,8 @@ from piper.ir.streams import stream_name
 from piper.ir.tags import Tags
 from piper.util.source_info import line
 
-Change = Callable[[Op, Container[str]], Sequence[Op]]
-"""Gives the operations that take the place of one, with ids that are not taken. The last keeps its id."""
+Change = Callable[[Op], Sequence[Op]]
+"""Gives the operations that take the place of one. A single one keeps its id."""
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class DeferredRewrite:
 
 
 def to_stream(name: str) -> Change:
-    def move(op: Op, taken: Container[str]) -> list[Op]:
+    def move(op: Op) -> list[Op]:
         if op.node.communicates:
             stream_name(name, default="")
         return [replace(op, node=replace(op.node, stream=name))]
@@ -39,11 +37,9 @@ def to_stream(name: str) -> Change:
 
 
 def by_rule(rule: Rule) -> Change:
-    @cache
-    def steps(conversion: Conversion) -> list[Conversion]:
-        return apply_rule(rule, conversion)
+    known: dict[Conversion, list[Conversion]] = {}
 
-    def expand(op: Op, taken: Container[str]) -> list[CommOp]:
+    def expand(op: Op) -> list[CommOp]:
         if not isinstance(op, CommOp) or not op.conversion:
             raise StrategyError(
                 f"{op.node.id} is no communication, so no rule can take its place.\n"
@@ -55,7 +51,9 @@ def by_rule(rule: Rule) -> Change:
                 "its place.\nLeave it out of the selection."
             )
         try:
-            return _chained(op, steps(op.conversion), taken)
+            if op.conversion not in known:
+                known[op.conversion] = apply_rule(rule, op.conversion)
+            return _chained(op, known[op.conversion])
         except PiperError as error:
             raise StrategyError(
                 f"The rule fails for {op.node.id}{_line_of(error)}: {error}"
@@ -75,23 +73,25 @@ def _line_of(error: BaseException) -> str:
     return f", at {line(inner.tb_frame.f_code.co_filename, inner.tb_lineno)}"
 
 
-def _chained(whole: CommOp, steps: Sequence[Conversion], taken: Container[str]) -> list[CommOp]:
-    """An operation for each step. The first takes what `whole` did, and the last delivers its result."""
+def _chained(whole: CommOp, steps: Sequence[Conversion]) -> list[CommOp]:
+    """An operation for each step. The first takes the operand of `whole`, and the last gives its result."""
     ops: list[CommOp] = []
-    names = (f"{whole.node.id}/{number}" for number in count())
     for number, conversion in enumerate(steps):
+        id = f"{whole.node.id}/{number}" if len(steps) > 1 else whole.node.id
         tags = Tags(whole.node.tags, KIND=conversion.primitive.kind)
+        is_first, is_last = number == 0, number == len(steps) - 1
+        # With nothing to read, `whole` reduces in place, so its memory is its operand too.
+        uses_memory = is_last or (is_first and not whole.reads)
         op = replace(
             whole,
-            node=replace(whole.node, tags=tags, nbytes=conversion.nbytes),
+            node=replace(whole.node, id=id, tags=tags, nbytes=conversion.nbytes),
             conversion=conversion,
+            needs=whole.needs if is_first else (ops[-1].node.id,),
+            reads=whole.reads if is_first else (ops[-1].writes,),
+            writes=whole.writes if is_last else (id,),
+            changes=whole.changes if uses_memory else (),
+            gradients=whole.gradients if uses_memory else (),
+            accumulates=whole.accumulates and is_last,
         )
-        if ops:
-            op = replace(op, needs=(ops[-1].node.id,), reads=(ops[-1].writes,))
-        if number < len(steps) - 1:
-            name = next(name for name in names if name not in taken)
-            op = replace(op, node=replace(op.node, id=name), writes=(name,), accumulates=False)
-            if op.reads:
-                op = replace(op, changes=(), gradients=())
         ops.append(op)
     return ops

@@ -3,7 +3,7 @@ and then the change to the weights."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from piper.ir.layouts import UNSAID
+from piper.ir.layouts import REDUCE_STREAM
 from piper.ir.mesh import Mesh, SubAxes, axes_of, stacked, without
 from piper.ir.nodes import Devices, Node
 from piper.ir.ops import CommOp, Op, Operand, UpdateOp
@@ -76,13 +76,12 @@ def update_ops(
             )
             needs[mesh] = [node.id]
         if writes and term != total:
-            conversion, stream = standard_rule(term, total), UNSAID.gradients_stored
-            assert stream and stream.stream
+            conversion = standard_rule(term, total)
             node = Node(
                 id=f"all_reduce:{writes[0]}",
                 tags=Tags(KIND=conversion.primitive.kind),
                 meshes=meshes,
-                stream=stream.stream,
+                stream=REDUCE_STREAM,
                 nbytes=conversion.nbytes,
                 numbering=numbering,
             )

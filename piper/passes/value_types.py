@@ -17,7 +17,7 @@ from piper.util import printing
 def value_types(ir: GraphIR, what: str) -> dict[str, Type]:
     """Values that only a framework can look into have an array of their bytes."""
     flow = ir.dag.flow
-    trained = [bucket for bucket in flow.buckets if bucket.trained]
+    trained = [bucket for bucket in ir.dag.buckets if bucket.trained]
     match what:
         case "activations":
             return {name: own for name, own in flow.activations.items() if own.array != OPAQUE}
@@ -26,7 +26,7 @@ def value_types(ir: GraphIR, what: str) -> dict[str, Type]:
         case "weights":
             weights = ir.model.weights.items()
             types = {name: type_of(each.array, stacked(flow.homes[name])) for name, each in weights}
-            for bucket in flow.buckets:
+            for bucket in ir.dag.buckets:
                 types |= _by_weight(bucket, is_sharded=not bucket.is_resident)
             return types
         case "gradients":

@@ -103,7 +103,7 @@ class _Follower:
     ) -> None:
         self.ir, self.program, self.on_gpu = ir, program, target != "traced"
         self.op_lists, self.liveness = op_lists, liveness
-        self.buckets = {bucket.stored_name: bucket for bucket in ir.dag.flow.buckets}
+        self.buckets = {bucket.stored_name: bucket for bucket in ir.dag.buckets}
         persistent = persistent_bytes(ir, program.devices, self.on_gpu)
         self.held = [persistent.get(name, 0) for name in CATEGORIES]
         self.values: dict[str, list[_Held]] = {}

@@ -20,7 +20,7 @@ class _Updated(NamedTuple):
 
 def _updated(ir: GraphIR, mesh: Devices, on_gpu: bool) -> Iterator[_Updated]:
     costs, weights = ir.optimizer_costs(on_gpu), ir.model.weights
-    for bucket in reversed(ir.dag.flow.buckets):
+    for bucket in reversed(ir.dag.buckets):
         if bucket.trained and mesh in bucket.meshes:
             for name, array in reversed(list(bucket.flat.arrays.items())):
                 largest = min(array.size, bucket.flat.shard_size) / max(1, weights[name].array.size)
@@ -30,7 +30,7 @@ def _updated(ir: GraphIR, mesh: Devices, on_gpu: bool) -> Iterator[_Updated]:
 def persistent_bytes(ir: GraphIR, mesh: Devices, on_gpu: bool) -> dict[str, int]:
     """What each device of `mesh` holds between steps, by category."""
     flow = ir.dag.flow
-    buckets = [bucket for bucket in flow.buckets if mesh in bucket.meshes]
+    buckets = [bucket for bucket in ir.dag.buckets if mesh in bucket.meshes]
     held = {name for name, homes in flow.homes.items() if mesh in homes}
     constants = held.difference(*(bucket.weights for bucket in buckets))
     constant_bytes = sum(ir.model.weights[name].array.nbytes for name in constants)

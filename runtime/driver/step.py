@@ -16,6 +16,9 @@ from piper.frontends.state.shard_spec import joined
 from piper.graph import ir_of
 from piper.ir.instructions import Load
 from piper.ir.mesh import coordinate
+from piper.ir.ops import CommOp
+from piper.ir.primitives import TypeMismatch, formed
+from piper.ir.regions import RegionGraph
 from piper.plan import Plan, programs_of
 from piper.profiling.recording import timeline_of
 from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
@@ -170,6 +173,8 @@ class StepRunner:
         new = {serial: trace for serial, trace in used.items() if serial not in self._bound}
         unused = [serial for serial in self._bound if serial not in used]
         if new:
+            for trace in new.values():
+                _check_shapes(self.plan, trace)
             excess = max(0, len(unused) + len(used) - MOST_SPECIALIZATIONS)
             dropped, unused = unused[:excess], unused[excess:]
             requests: dict[int, Request[None]] = {}
@@ -231,6 +236,20 @@ class StepRunner:
             for slot, tensor in output.reports.items():
                 reports[self._indices(device)[slot.microbatch]][slot.value] = tensor
         return reports
+
+
+def _check_shapes(plan: Plan, trace: RegionGraph) -> None:
+    """Raises if a rule's collectives cannot take the activations of a new shape of microbatch."""
+    for op in ir_of(plan.graph).dag.ops.values():
+        if isinstance(op, CommOp) and op.like and op.conversion:
+            try:
+                op.conversion.primitive.describe(
+                    formed(op.conversion.form, trace.values[op.like.value])
+                )
+            except TypeMismatch as error:
+                raise BatchError(
+                    f"With this batch, the rule for {op.node.id} fails: {error}"
+                ) from None
 
 
 def _check_faults(output: StepOutput) -> None:

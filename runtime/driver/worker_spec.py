@@ -79,7 +79,7 @@ def _worker_spec(ir: GraphIR, model: CapturedModel, mesh: Mesh, device: int) -> 
 
     whole_gradients, shards, portions = [], {}, {name: model.portions[name] for name in held}
     trained: dict[str, FlatShard] = {}
-    for bucket in (bucket for bucket in flow.buckets if mesh in bucket.meshes):
+    for bucket in (bucket for bucket in ir.dag.buckets if mesh in bucket.meshes):
         if bucket.pieces == 1:
             whole_gradients.append(bucket.weights)
             continue

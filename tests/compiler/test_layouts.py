@@ -55,6 +55,7 @@ def test_a_mesh_is_its_devices_with_named_axes():
         (lambda: Mesh([0, 0], dp=2), "distinct numbers"),
         (lambda: Mesh(range(2), dp=2.0), "The axis dp must be a whole number"),
         (lambda: Mesh(range(2), stages=2), "keeps the axis 'stages'"),
+        (lambda: Axis("stages", 2), "keeps the axis 'stages'"),
         (lambda: Axis(3), "An axis has a name"),
         (lambda: Axis("tp", 0, argument="ways"), "ways must be a whole number"),
         (lambda: Shard("all"), "Shard takes a dimension"),
@@ -80,6 +81,25 @@ def test_the_order_of_a_meshs_axes_settles_its_groups():
     assert found["all_to_all.F.r4.m0:in"] == ((0, 2), (1, 3), (4, 6), (5, 7))
     assert found["all_reduce.experts0"] == ((0, 1), (2, 3), (4, 5), (6, 7))
     assert found["all_reduce.head"] == ((0, 1, 2, 3), (4, 5, 6, 7))
+
+
+def test_shards_lie_among_neighbours_whichever_axis_is_outermost():
+    mesh = Mesh(range(8), ep=2, dp=4)
+    found = groups(LAYERS, place(where(), mesh), replicate(where(), zero=1, shard_ways=2))
+    assert found["all_gather.w0:0"] == ((0, 1), (2, 3), (4, 5), (6, 7))
+
+
+@pytest.mark.parametrize(
+    ("devices", "ways", "shard_ways", "shards"), [(6, 2, 3, 3), (12, 4, 6, 3), (8, 2, 8, 4)]
+)
+def test_experts_are_sharded_among_the_replicas_that_they_leave(devices, ways, shard_ways, shards):
+    strategy = chain(
+        place(where(), range(devices)),
+        replicate(where(), zero=3, shard_ways=shard_ways),
+        shard(where("EP"), ways),
+    )
+    layout = piper.compile(mixture(1), strategy).graph.types("weights")["experts0"]
+    assert layout.array.size == -(-4096 * 1024 // ways // shards)
 
 
 def test_zero_on_axes_of_ones_own():
@@ -192,6 +212,11 @@ EXPERTS = where("EP")
             [replicate(where(), 1), laid_out("weights", stored={"dp": FLAT}, per=["STEP"])],
             "names the tag STEP",
         ),
+        ([laid_out("optimizer", stored={("dp", "gup"): FLAT})], "has no axis 'gup'"),
+        ([place(where(), Mesh(range(4), host=2, gpu=2))], "has no axis 'dp' or 'ep'"),
+        ([lambda g: g.lay_out(EXPERTS, "activations", used={"dp": Routed})], r"Routed\(...\), not"),
+        ([shard(where("Ep"))], "Did you mean EP"),
+        ([shard_tensor(where(), None)], "ways must be a whole number"),
         ([GRID], "nothing says how they share it along the axis 'tp'"),
         ([GRID, shard_tensor(where(), 4)], "ways=4 differs from the tp=2 of the mesh"),
         ([place(where(), Mesh(range(4), dp=4)), shard_tensor(where(), 2)], "has no axis 'tp'"),

@@ -3,6 +3,7 @@
 import random
 from dataclasses import replace
 
+import cloudpickle
 import pytest
 
 import piper
@@ -69,6 +70,26 @@ def test_a_later_rule_replaces_the_nodes_of_an_earlier_one():
     assert [node.kind for node in nodes] == kinds and len({node.id for node in nodes}) == 4
 
 
+@pytest.mark.parametrize("when", ["before the rule", "after it, by the node"])
+def test_orders_and_streams_bind_every_step_of_a_rule(when):
+    graph = recipe(dp=4)(LAYERS)
+    node = graph["all_reduce.layer1"]
+    rule = resharded("all_reduce", rules.by_all_reduce_and_back)
+    chosen = where(KIND="all_reduce", LAYER=1) if when == "before the rule" else node
+    bind = chain(piper.order(where(PASS="B"), chosen), piper.stream(chosen, "late"))
+    graph = piper.compile(
+        graph, chain(bind, rule) if when == "before the rule" else chain(rule, bind)
+    ).graph
+    steps = ["all_reduce.layer1/0", "all_reduce.layer1/1"]
+    assert [each.id for each in graph.nodes if each.stream == "late"] == steps
+    assert ("B.r0.m0", steps[0], "order") in graph.edges
+
+
+def test_a_plan_with_a_rule_can_be_pickled():
+    plan = piper.compile(LAYERS, chain(recipe(dp=4), resharded("all_reduce", rules.in_two_levels)))
+    assert str(cloudpickle.loads(cloudpickle.dumps(plan))) == str(plan)
+
+
 def test_gathers_in_several_steps_keep_their_prefetch_distance():
     def peak(*directives):
         graph = piper.synthetic(16, weight_bytes=MIB)
@@ -109,12 +130,7 @@ def test_random_plans_with_rules_cannot_hang():
                 if rng.random() < 0.3:
                     graph = graph.reshard_with(node, rng.choice(choices))
                     ruled += 1
-        try:
-            plan = piper.compile(graph, costs=costs)
-        except (
-            piper.errors.SelectionError
-        ):  # an order names the kind of a node that has been replaced
-            continue
+        plan = piper.compile(graph, costs=costs)
         assert nccl.run(programs_of(plan)), seed
     assert ruled > 100
 
@@ -150,6 +166,8 @@ def narrowed_for_good(x, comm):
         (0, "all_reduce", lambda x, c: c.local(abs, x, describe=str), "Return a piper.Array"),
         (0, "all_reduce", lambda x, c: c.local(abs, x, describe=str, like=x), "not both"),
         (0, "all_reduce", "fast", "A rule is a function"),
+        (0, "all_reduce", lambda x: x, "A rule is a function of"),
+        (0, "all_reduce", lambda x, c: c.local(abs, x, describe=x.array), "takes functions"),
         (1, "reduce_scatter", scattered_in_the_wrong_order, "in another order"),
         (1, "all_gather", gathered_in_the_wrong_order, "in another order than they were cut"),
         (0, "compute", rules.in_two_levels, "is no communication"),

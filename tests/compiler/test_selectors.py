@@ -141,3 +141,10 @@ def test_methods_take_the_directives_names_for_arguments():
     assert (graph.devices(), graph.values("MB", sel=where())) == ((1,), (0, 1))
     with pytest.raises(piper.PiperError, match="unexpected keyword argument 'bucket'"):
         graph.replicate(where(), zero=1, bucket=1)
+
+
+def test_a_collective_is_not_taken_for_another_that_has_got_its_id():
+    graph = piper.recipe(dp=2, zero=3, bucket_mb=1)(piper.synthetic(2, weight_bytes=64))
+    moved = graph.stream(graph["all_gather.w0.F.m0:0"], "own")  # of both layers, and then of one
+    with pytest.raises(piper.PiperError, match=r"has no node all_gather\.w0"):
+        piper.compile(moved.replicate(where(), zero=3))

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import torch
+
 import piper
 from piper import where
 
@@ -43,14 +45,20 @@ def doubled_on_the_wire(collective):
     return rule
 
 
-def in_bfloat16(x, comm):
-    """In the place of an all-reduce."""
+def in_bfloat16(x, comm, collective="all_reduce"):
     narrow = comm.local(
         lambda tensor: tensor.bfloat16(),
         x,
         describe=lambda array: replace(array, dtype="bfloat16", itemsize=2),
     )
-    return comm.local(lambda tensor, array: tensor, comm.all_reduce(narrow), like=x)
+    if collective == "all_reduce":
+        return comm.local(lambda tensor, array: tensor, comm.all_reduce(narrow), like=x)
+    dtype, wide = x.array.dtype, {"dtype": x.array.dtype, "itemsize": x.array.itemsize}
+    return comm.local(
+        lambda tensor: tensor.to(getattr(torch, dtype)),
+        getattr(comm, collective)(narrow),
+        describe=lambda array: replace(array, **wide),
+    )
 
 
 @piper.directive

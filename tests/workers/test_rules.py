@@ -1,5 +1,8 @@
 """Meshes, layouts and rules of the user's own train like the plain step."""
 
+import functools
+
+import numpy as np
 import pytest
 import torch
 
@@ -58,7 +61,10 @@ def test_equals_the_plain_step(pool, twin, name):
     calm = twin.named(run.gradients(batch))
     disturbed = twin.named(visits.disturb(run).gradients(batch))
     assert all((calm[name] == disturbed[name]).all() for name in calm)
-    timeline = run.step(batch, profile=True).timeline
+    evaluated = run.evaluate(batch).loss
+    stepped = run.step(batch, profile=True)
+    assert evaluated == pytest.approx(stepped.loss, rel=1e-9)
+    timeline = stepped.timeline
     assert {event.node for event in timeline.events} == {node.id for node in run.plan.graph.nodes}
 
 
@@ -78,3 +84,29 @@ def test_gradients_reduced_in_bfloat16_are_the_sum_of_the_rounded_terms(pool, tw
     for name, gradient in twin.named(run.gradients(twin.batch(batch))).items():
         first, second = ((torch.as_tensor(each[name]) / 2).bfloat16() for each in terms)
         assert torch.equal(torch.as_tensor(gradient), (first + second).double()), name
+
+
+@pytest.mark.parametrize("zero", [1, 3])
+def test_a_gather_that_rounds_leaves_the_stored_weights_as_they_are(pool, twin, zero):
+    rounding = functools.partial(rules.in_bfloat16, collective="all_gather")
+    run = pool.launch(twin.plan(chain(recipe(dp=2, zero=zero), resharded("all_gather", rounding))))
+    batch, weights = twin.batch(twins.text()), twins.arrays()
+    rounded = {
+        name: torch.tensor(each).bfloat16().double().numpy() for name, each in weights.items()
+    }
+    gradients = twin.named(run.gradients(batch))
+    assert all(
+        (np.asarray(each) == weights[n]).all() for n, each in twin.named(run.parameters()).items()
+    )
+    loss = twin.loss(twin.model(rounded), batch).item()
+    assert gradients and run.step(batch).loss == pytest.approx(loss, rel=1e-9)
+
+
+def test_a_batch_that_a_rule_cannot_divide_is_refused_and_the_run_goes_on(pool, twin):
+    rule = resharded("all_reduce", rules.by_all_reduce_and_back, of_weights=False)
+    run = pool.launch(
+        twin.plan(chain(place(where(), [0, 1]), shard_tensor(where("LAYER"), 2), rule))
+    )
+    with pytest.raises(piper.errors.BatchError, match="cannot cut the first dimension"):
+        run.step(twin.batch(twins.text(rows=7)))
+    assert run.step(twin.batch(twins.text(rows=6))).loss > 0
