@@ -254,9 +254,11 @@ class Free:
 
 
 Communication = Send | Receive | Collective
-Instruction = (
-    Clear | Allocate | Load | Store | Compute | Update | Communication | Record | Wait | Free
-)
+Computation = Compute | Update
+NodeInstruction = Computation | Communication
+"""Those that stand for a node of the graph."""
+Synchronisation = Record | Wait
+Instruction = Clear | Allocate | Load | Store | NodeInstruction | Synchronisation | Free
 
 
 def lane_of(instruction: Instruction) -> Lane:
@@ -266,8 +268,11 @@ def lane_of(instruction: Instruction) -> Lane:
 def values_read(instruction: Instruction) -> list[str]:
     if isinstance(instruction, Store):
         return [str(instruction.slot)]
-    terms = (value for operand in getattr(instruction, "reads", ()) for value in operand)
-    return [*terms, *getattr(instruction, "borrows", ())]
+    values: list[str] = []
+    for operand in getattr(instruction, "reads", ()):
+        values += operand
+    values += getattr(instruction, "borrows", ())
+    return values
 
 
 def values_changed(instruction: Instruction) -> tuple[str, ...]:

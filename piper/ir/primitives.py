@@ -204,6 +204,13 @@ class Conversion:
 
     def result(self, given: Type) -> Type:
         """What it makes of a value of the type `given`. Raises `TypeMismatch` if it cannot take that."""
+        return self._usual_result if given == self.operand else self._result(given)
+
+    @cached_property
+    def _usual_result(self) -> Type:
+        return self._result(self.operand)
+
+    def _result(self, given: Type) -> Type:
         if self.before:
             given = given._replace(array=self.operand.array)
         result = self.primitive.result(given)

@@ -6,9 +6,9 @@ import keyword
 import operator
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 from piper.errors import SelectionError
@@ -27,11 +27,11 @@ class TagIndex:
     def __init__(
         self,
         tagged: Sequence[Mapping[str, TagValue]],
-        keys: Sequence[Hashable],
+        keys: Callable[[], Iterable[Hashable]],
         numbering: tuple[int, int] | None,
         steps: Mapping[str, Sequence[str]] | None = None,
     ) -> None:
-        """`keys` say which node each is, as `_key` does, in a graph of that `numbering`. `steps` has
+        """`keys()` says which node each is, as `_key` does, in a graph of that `numbering`. `steps` has
         the ids of those that a rule has made of another."""
         self._steps = steps or {}
         self._keys, self._numbering, self._whole_instances = keys, numbering, False
@@ -48,7 +48,7 @@ class TagIndex:
     @staticmethod
     def of(nodes: Sequence[Node], steps: Mapping[str, Sequence[str]] | None = None) -> "TagIndex":
         numbering = nodes[0].numbering if nodes else None
-        return TagIndex([node.tags for node in nodes], list(map(_key, nodes)), numbering, steps)
+        return TagIndex([node.tags for node in nodes], partial(map, _key, nodes), numbering, steps)
 
     def by_instance(self) -> "TagIndex":
         """The same index, but that a node of compute selects all passes of its region instance."""
@@ -72,7 +72,7 @@ class TagIndex:
 
     @cached_property
     def _position_of(self) -> dict[Hashable, int]:
-        return {key: position for position, key in enumerate(self._keys)}
+        return {key: position for position, key in enumerate(self._keys())}
 
     def locate(self, node: Node) -> list[int]:
         """The positions of `node`. A fused backward pass stands for its halves too, and a collective

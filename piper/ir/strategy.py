@@ -1,12 +1,12 @@
 """The editable part of a graph: each region's work on each microbatch, and what was said of it."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache, partial
 from typing import Any, NamedTuple, TypeVar
 
 from piper.errors import SelectionError
-from piper.ir.layouts import Layouts
+from piper.ir.layouts import Layouts, LayoutSpec
 from piper.ir.mesh import REPLICA_AXIS, Axis, Mesh, SubAxes, axes_of, mesh_of, size_of, without
 from piper.ir.nodes import Devices, Node
 from piper.ir.recomputation import Kept
@@ -113,8 +113,7 @@ class StrategySpec:
         ]
         instances = self.instances
         tags = [{**instances[at].tags, "PASS": pass_, "KIND": "compute"} for at, pass_ in slots]
-        keys = [(instances[at].region, instances[at].microbatch, pass_) for at, pass_ in slots]
-        return slots, TagIndex(tags, keys, self.numbering)
+        return slots, TagIndex(tags, partial(_keys, instances, slots), self.numbering)
 
     @property
     def index(self) -> TagIndex:
@@ -284,9 +283,17 @@ class StrategySpec:
     def routing(self, position: int) -> Routing | None:
         """None unless the instance is a layer of experts whose rows go to other devices."""
         mesh, _, layouts = self.placed[position]
-        spec = layouts.activations_used
-        if spec is None or not isinstance(spec.placement, Routed):
-            return None
-        with blame(spec.origin):
-            axes = spec.on(mesh)
-        return Routing(axes, spec.placement) if axes else None
+        return _routing(layouts.activations_used, mesh) if layouts.activations_used else None
+
+
+@lru_cache(maxsize=1024)
+def _routing(spec: LayoutSpec, mesh: Mesh) -> Routing | None:
+    with blame(spec.origin):
+        axes = spec.on(mesh)
+    return Routing(axes, spec.placement) if axes and isinstance(spec.placement, Routed) else None
+
+
+def _keys(
+    instances: Sequence[RegionInstance], slots: Sequence[tuple[int, str]]
+) -> Iterator[Hashable]:
+    return ((instances[at].region, instances[at].microbatch, pass_) for at, pass_ in slots)

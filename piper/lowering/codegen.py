@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from operator import attrgetter
 
 from piper.ir.instructions import (
     COMPUTE,
@@ -11,6 +12,7 @@ from piper.ir.instructions import (
     Clear,
     Collective,
     Communication,
+    Computation,
     Compute,
     Free,
     Instruction,
@@ -45,6 +47,9 @@ class _Step:
     position: int
     computing: Lane
     """The lane that computed last. It allocates and frees, so that no memory changes streams."""
+    reads: list[str]
+    alters: tuple[str, ...]
+    """The values that it writes or changes."""
     before: list[Instruction] = field(default_factory=list)
     stores: list[Instruction] = field(default_factory=list)
     recorded: bool = False
@@ -108,7 +113,9 @@ class _Generator:
         computing = COMPUTE
         for event, main in self.mains(order):
             computing = computing if isinstance(main, Communication) else lane_of(main)
-            self.steps.append(_Step(event, main, lane_of(main), len(self.steps), computing))
+            reads, alters = values_read(main), (*values_written(main), *values_changed(main))
+            position = len(self.steps)
+            self.steps.append(_Step(event, main, lane_of(main), position, computing, reads, alters))
         self.by_id = {step.event: step for step in self.steps}
         self.waited: dict[tuple[Lane, Lane], int] = {}
 
@@ -144,7 +151,7 @@ class _Generator:
             finishing[step].append(launch)
         users: dict[str, list[_Step]] = defaultdict(list)
         for step in self.steps:
-            for value in (*values_read(step.main), *_altered(step.main)):
+            for value in (*step.reads, *step.alters):
                 if value not in self.state:
                     users[value].append(step)
         frees: dict[int, list[str]] = defaultdict(list)
@@ -178,9 +185,9 @@ class _Generator:
             ids = self.dag.ops[step.event].needs
             needed = [self.by_id[id] for id in ids if id in self.by_id]
         sums = [("gradient", name) for name in getattr(main, "gradients", ())]
-        used = (*values_read(main), *values_changed(main), *sums)
+        used = (*step.reads, *values_changed(main), *sums)
         needed += [changed_by[memory] for memory in used if memory in changed_by]
-        changed_by.update(dict.fromkeys((*_altered(main), *sums), step))
+        changed_by.update(dict.fromkeys((*step.alters, *sums), step))
         return [*needed, self.steps[0]] if isinstance(main, Update) else needed
 
     def waits(self, lane: Lane, needs: Iterable[_Step]) -> list[Instruction]:
@@ -196,7 +203,7 @@ class _Generator:
     def copy(self, step: _Step, changed_by: dict[object, _Step]) -> None:
         """Loads a value from the host just before its first use; stores one as soon as it exists."""
         flow = self.dag.flow
-        for value in values_read(step.main):
+        for value in step.reads:
             if value in flow.feeds and value not in changed_by:
                 feed = flow.feeds[value]
                 step.before.append(Load(step.lane, feed, flow.on_host(feed, self.mesh)))
@@ -233,12 +240,12 @@ class _Generator:
         for previous, step in pairwise(self.steps):
             main = step.main
             if isinstance(main, Collective) and not main.like:
-                operands = [value for value in values_read(main) if value not in self.state]
+                operands = [value for value in step.reads if value not in self.state]
                 if operands:
                     unfinished[step] = buffers.get(operands[0])
             for launch, buffer in list(unfinished.items()):
                 again = isinstance(main, Allocate) and main.buffer == buffer
-                if again or isinstance(main, Compute | Update):
+                if again or isinstance(main, Computation):
                     del unfinished[launch]
                     yield launch, step if isinstance(main, Compute) else previous
 
@@ -246,17 +253,15 @@ class _Generator:
         """A collective of activations is waited for only by the first step that needs its result."""
         unfinished: dict[str, _Step] = {}
         for step in self.steps:
-            arrived = (value for value in values_read(step.main) if value in unfinished)
+            arrived = (value for value in step.reads if value in unfinished)
             yield from ((unfinished.pop(value), step) for value in arrived)
             if isinstance(step.main, Collective) and step.main.like:
                 unfinished[step.main.writes[0]] = step
 
 
-def _altered(instruction: Instruction) -> tuple[str, ...]:
-    return *values_written(instruction), *values_changed(instruction)
-
-
 def _latest(steps: Iterable[_Step]) -> list[_Step]:
     """The last of `steps` on each lane."""
-    by_position = sorted(steps, key=lambda step: step.position)
-    return list({step.lane: step for step in by_position}.values())
+    latest: dict[Lane, _Step] = {}
+    for step in sorted(steps, key=attrgetter("position")):
+        latest[step.lane] = step
+    return list(latest.values())

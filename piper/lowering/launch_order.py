@@ -18,13 +18,13 @@ from piper.costs.symmetry import Sites
 from piper.graph import Graph, ir_of
 from piper.ir.instructions import (
     Communication,
+    Computation,
     Compute,
     Instruction,
     Lane,
     Program,
     Receive,
     Record,
-    Update,
     Wait,
     lane_of,
 )
@@ -154,7 +154,7 @@ def _dependencies(instructions: Sequence[Instruction]) -> list[tuple[int, int]]:
             records[instruction.event] = position
         elif isinstance(instruction, Wait):
             pairs.append((records[instruction.event], position))
-        elif isinstance(instruction, Compute | Update):
+        elif isinstance(instruction, Computation):
             kernels.append(position)
     for positions in (kernels, *lanes.values()):
         pairs += pairwise(positions)

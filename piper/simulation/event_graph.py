@@ -10,12 +10,11 @@ from piper.graph import Graph, ir_of
 from piper.ir.instructions import (
     COMPUTE,
     Communication,
-    Compute,
+    Computation,
     Lane,
     Program,
     Receive,
     Record,
-    Update,
     Wait,
 )
 from piper.ir.nodes import Node
@@ -96,7 +95,7 @@ class EventGraph:
                     self._wait(device := self._devices[class_], instruction)
                     if stops and op and op.node.meshes[-1] == program.devices:
                         device.issued += device.events[instruction.event]
-            elif isinstance(instruction, Compute | Update):
+            elif isinstance(instruction, Computation):
                 self._compute(ops[instruction.node].node, instruction.lane)
             elif isinstance(instruction, Communication):
                 self._communicate(ops[instruction.node].node, meeting)

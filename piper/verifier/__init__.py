@@ -7,7 +7,7 @@ stands between a plan that ran on a laptop and a cluster.
 from collections.abc import Sequence
 
 from piper.errors import PlanError
-from piper.ir.instructions import Collective, Communication, Instruction, Program, Record, Wait
+from piper.ir.instructions import Collective, Communication, Instruction, Program, Synchronisation
 from piper.util import printing
 from piper.verifier.activations import check_activations
 from piper.verifier.deadlock import walk
@@ -23,7 +23,7 @@ def verify(programs: Sequence[Program]) -> None:
         if len(meeting) > 1 and len({_payload(each) for _, each in meeting}) > 1:
             ends = (f"{each} on {printing.devices(program.devices)}" for program, each in meeting)
             raise PlanError(f"These would be matched, but carry different data: {'; '.join(ends)}.")
-        if not isinstance(meeting[0][1], Record | Wait):
+        if not isinstance(meeting[0][1], Synchronisation):
             meetings.append(meeting)
     check_activations(meetings)
     check_parameters(programs, meetings)

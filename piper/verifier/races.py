@@ -8,15 +8,15 @@ from piper.ir.instructions import (
     COMPUTE,
     Clear,
     Collective,
-    Communication,
     Compute,
     Free,
     Instruction,
     Lane,
+    NodeInstruction,
     Program,
     Record,
+    Synchronisation,
     Update,
-    Wait,
     lane_of,
     values_changed,
     values_read,
@@ -24,6 +24,8 @@ from piper.ir.instructions import (
 )
 from piper.util import printing
 from piper.verifier.refusal import refuse
+
+_WITH_GRADIENTS = Clear | Compute | Collective
 
 
 def check_races(program: Program) -> None:
@@ -64,9 +66,13 @@ class _Checker:
         for position, instruction in enumerate(self.program.instructions):
             self.position, lane = position, lane_of(instruction)
             self.clocks[lane][lane] = self.position
-            self.synchronise(instruction, lane)
+            if isinstance(instruction, Synchronisation):
+                self.synchronise(instruction, lane)
+                continue
+            if isinstance(instruction, NodeInstruction):
+                self.launch(instruction.node, lane)
             self.use_values(instruction, lane)
-            self.use_state(instruction, lane)
+            self.use_gradients(instruction, lane)
         if self.values:
             self.fail(f"the step ends, and {printing.some(list(self.values))} is never freed")
         for lane, position in self.launched.items():
@@ -76,19 +82,21 @@ class _Checker:
     def fail(self, problem: str) -> NoReturn:
         refuse(self.program, self.program.instructions[self.position], problem)
 
-    def synchronise(self, instruction: Instruction, lane: Lane) -> None:
+    def synchronise(self, instruction: Synchronisation, lane: Lane) -> None:
         clock = self.clocks[lane]
         if isinstance(instruction, Record):
             self.events[instruction.event] = dict(clock)
-        elif isinstance(instruction, Wait):
-            if instruction.event not in self.events:
-                self.fail("no earlier instruction records that event")
-            for other, position in self.events[instruction.event].items():
-                clock[other] = max(clock.get(other, -1), position)
-        elif isinstance(instruction, Communication | Compute | Update):
-            self.launched[lane] = self.positions[instruction.node] = self.position
-            for number in self.dependencies.get(instruction.node, ()):
-                self.check_dependency(number, lane)
+            return
+        if instruction.event not in self.events:
+            self.fail("no earlier instruction records that event")
+        for other, position in self.events[instruction.event].items():
+            if clock.get(other, -1) < position:
+                clock[other] = position
+
+    def launch(self, node: str, lane: Lane) -> None:
+        self.launched[lane] = self.positions[node] = self.position
+        for number in self.dependencies.get(node, ()):
+            self.check_dependency(number, lane)
 
     def check_dependency(self, number: int, lane: Lane) -> None:
         """Checks that `lane` has waited for all that one of the user's orders puts first."""
@@ -121,7 +129,8 @@ class _Checker:
         changed = (*values_changed(instruction), *freed)
         for value in (*values_read(instruction), *changed):
             if value in self.program.state:
-                continue  # only the update changes it, and `use_state` orders that
+                self.read_weights()
+                continue
             if value not in self.values:
                 self.fail(f"{value} does not exist yet, or has been freed")
             self.access(value, self.values[value], lane, changes=value in changed)
@@ -132,13 +141,16 @@ class _Checker:
                 self.fail(f"it overwrites {value}")
             self.values[value] = _Accesses({lane: self.position}, {lane: self.position})
 
-    def use_state(self, instruction: Instruction, lane: Lane) -> None:
+    def read_weights(self) -> None:
+        if self.updated:
+            self.fail("it reads weights after their update has begun")
+
+    def use_gradients(self, instruction: Instruction, lane: Lane) -> None:
         if isinstance(instruction, Clear):
             self.gradients = {name: _Accesses() for name in instruction.gradients}
-        gathers = any(value in self.program.state for value in values_read(instruction))
-        if self.updated and (gathers or (isinstance(instruction, Compute) and instruction.weights)):
-            self.fail("it reads weights after their update has begun")
-        if isinstance(instruction, Clear | Compute | Collective):
+        if isinstance(instruction, Compute) and instruction.weights:
+            self.read_weights()
+        if isinstance(instruction, _WITH_GRADIENTS):
             lent = isinstance(instruction, Compute) and instruction.changes
             for name in instruction.gradients:
                 if name not in self.gradients:

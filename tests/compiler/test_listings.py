@@ -206,8 +206,13 @@ def test_optax_state_goes_to_the_weights_that_have_it():
     assert found == {"a": 64 * (2 + 4) + 2, "b": 2}  # and half of Adam's counter each
 
 
-def test_a_frontend_need_not_tell_of_its_optimizer(monkeypatch):
+def test_a_frontend_need_not_tell_of_its_optimizer(monkeypatch, request):
     monkeypatch.delattr(TorchPart, "optimizer_costs")
+    forget = (
+        piper.frontends.SupportsOptimizerCosts._abc_caches_clear
+    )  # which classes have the method
+    forget()
+    request.addfinalizer(forget)
     plan = piper.compile(attention("operator"), piper.split(1))
     memory = piper.simulate(plan, Roofline(Cluster.a100())).memory[0]
     assert (memory.at_peak["optimizer"], memory.at_peak["weights"]) == (0, 3 * 4 * WIDTH**2)

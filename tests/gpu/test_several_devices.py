@@ -10,7 +10,7 @@ import piper
 from piper import chain, recipe, schedules, shard, stream, where
 from piper.errors import WorkerError
 from piper.runtime.devices.base import ProcessGroupKey
-from support import exact, models
+from support import exact, models, rules
 from support.plain import adam, assert_equal
 from support.strategies import STRATEGIES, STREAMS
 from support.visits import disturb
@@ -32,6 +32,22 @@ DENSE = {
         piper.replicate(where(), zero=3, shard_ways=2),
         piper.split(2),
     ),
+    "HSDP, on devices out of order": chain(
+        piper.place(where(), on=[2, 0, 3, 1]),
+        piper.replicate(where(), zero=3, shard_ways=2),
+        piper.split(2),
+    ),
+    "all-reduce in two levels": chain(
+        recipe(dp=4),
+        rules.resharded("all_reduce", rules.in_two_levels),
+        rules.resharded("all_reduce", rules.doubled_on_the_wire("all_reduce")),
+    ),
+    "ZeRO-2 by rules": chain(
+        recipe(dp=4, zero=2),
+        rules.resharded("reduce_scatter", rules.scattered_in_two_levels),
+        rules.resharded("all_gather", rules.gathered_in_two_levels),
+        rules.resharded("all_gather", rules.doubled_on_the_wire("all_gather")),
+    ),
     "PP2xTP2": layered(pp=2, tp=2, microbatches=4),
     "DP2xTP2, ZeRO-2": layered(dp=2, tp=2, zero=2, microbatches=2),
     "recomputed": layered(pp=2, dp=2, zero=3, microbatches=2, recompute=True),
@@ -51,6 +67,9 @@ WITH_EXPERTS = {
     "EP2, DualPipeV, capped": chain(DUALPIPE_V, shard(where("EP"), capacity=4.0)),
     "EP2, DualPipeV, ZeRO-3": layered(
         pp=2, dp=2, ep=2, zero=3, microbatches=4, schedule="dualpipe_v"
+    ),
+    "EP4, on devices out of order": chain(
+        piper.place(where(), on=[2, 0, 3, 1]), piper.replicate(where()), shard(where("EP"))
     ),
     "EP4 on two streams": chain(
         recipe(dp=4, ep=4, microbatches=2), stream(where(KIND="all_to_all", MB=1), "second")
