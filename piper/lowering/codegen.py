@@ -37,7 +37,7 @@ from piper.lowering.prefetch import WINDOW, delay_gathers, post_receives_early
 from piper.passes.dag import Dag
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Step:
     """An instruction that others can wait for, with those that surround it."""
 
@@ -154,9 +154,10 @@ class _Generator:
             for value in (*step.reads, *step.alters):
                 if value not in self.state:
                     users[value].append(step)
+        ends = [finished_at.get(step, step).position for step in self.steps]
         frees: dict[int, list[str]] = defaultdict(list)
         for value, steps in users.items():
-            frees[max(finished_at.get(step, step).position for step in steps)].append(value)
+            frees[max([ends[step.position] for step in steps])].append(value)
 
         changed_by: dict[object, _Step] = {}
         for step in self.steps:
@@ -166,20 +167,22 @@ class _Generator:
             freed = frees[step.position]
             last = finishing[step] + [user for value in freed for user in users[value]]
             step.after += self.waits(step.computing, last)
-            step.after += [Free(step.computing, tuple(freed))] if freed else []
+            if freed:
+                step.after.append(Free(step.computing, tuple(freed)))
         self.steps[-1].after += self.waits(COMPUTE, self.steps)
 
         instructions: list[Instruction] = []
         for step in self.steps:
-            instructions += [*step.before, step.main, *step.stores]
-            instructions += [Record(step.event, step.lane)] if step.recorded else []
+            instructions += (*step.before, step.main, *step.stores)
+            if step.recorded:
+                instructions.append(Record(step.event, step.lane))
             instructions += step.after
         return Program(self.mesh, tuple(instructions), self.state, control_deps)
 
     def needs(self, step: _Step, changed_by: dict[object, _Step]) -> list[_Step]:
         """Those that the graph gives, and whichever step last changed the memory that this uses."""
         main = step.main
-        if isinstance(main, Receive | Clear | Allocate):
+        if isinstance(main, Receive) or step.event not in self.dag.ops:
             needed = []
         else:
             ids = self.dag.ops[step.event].needs
@@ -193,8 +196,9 @@ class _Generator:
     def waits(self, lane: Lane, needs: Iterable[_Step]) -> list[Instruction]:
         """What makes `lane` follow `needs`, where it does not yet."""
         waits: list[Instruction] = []
-        for need in _latest(needs):
-            if need.lane != lane and self.waited.get((lane, need.lane), -1) < need.position:
+        elsewhere = [need for need in needs if need.lane != lane]
+        for need in _latest(elsewhere) if len(elsewhere) > 1 else elsewhere:
+            if self.waited.get((lane, need.lane), -1) < need.position:
                 self.waited[lane, need.lane] = need.position
                 need.recorded = True
                 waits.append(Wait(need.event, lane))
@@ -253,8 +257,9 @@ class _Generator:
         """A collective of activations is waited for only by the first step that needs its result."""
         unfinished: dict[str, _Step] = {}
         for step in self.steps:
-            arrived = (value for value in step.reads if value in unfinished)
-            yield from ((unfinished.pop(value), step) for value in arrived)
+            for value in step.reads:
+                if value in unfinished:
+                    yield unfinished.pop(value), step
             if isinstance(step.main, Collective) and step.main.like:
                 unfinished[step.main.writes[0]] = step
 

@@ -55,7 +55,7 @@ class Bucket:
     def trained(self) -> bool:
         return self.layout.trained
 
-    @property
+    @cached_property
     def pieces(self) -> int:
         """Into how many parts each weight is divided for its update. With 1, the frontend holds it."""
         return size_of(self.layout.sliced) * self.flat.ways

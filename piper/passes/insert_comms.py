@@ -214,8 +214,10 @@ class StepBuilder:
             self.values[name] = _Value(wanted, node, source.position if source else 0)
 
     def _writers(self, reads: Iterable[Operand]) -> tuple[str, ...]:
-        written = (name for operand in reads for name in operand if name in self.values)
-        return tuple(dict.fromkeys(self.values[name].writer.id for name in written))
+        """The ids of the nodes that wrote these operands, each once."""
+        values = self.values
+        ids = [values[name].writer.id for operand in reads for name in operand if name in values]
+        return tuple(dict.fromkeys(ids))
 
 
 def _early(name: str) -> str:

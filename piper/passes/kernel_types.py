@@ -1,7 +1,7 @@
 """Gives every kernel its signature, from the model and its layouts alone."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from piper.ir.mesh import Mesh, axes_of
 from piper.ir.regions import RegionGraph
@@ -31,12 +31,16 @@ class KernelTypes:
                 whole.update(dict(region.combined), region.partial_gradients)
         self._shares = shares - whole
         """The values of which each device of a replica has another part."""
+        self._holding: dict[tuple[str, ...], list[Bucket]] = {}
         self._between: dict[tuple[int, Mesh], Type] = {}
         self._signatures: dict[object, Signature] = {}
 
-    def buckets_of(self, weights: Iterable[str]) -> list[Bucket]:
-        holding = (self._bucket_of[name] for name in weights if name in self._bucket_of)
-        return list({bucket.number: bucket for bucket in holding}.values())
+    def buckets_of(self, weights: tuple[str, ...]) -> list[Bucket]:
+        """Those that hold any of `weights`, each once."""
+        if weights not in self._holding:
+            buckets = (self._bucket_of[name] for name in weights if name in self._bucket_of)
+            self._holding[weights] = list({bucket.number: bucket for bucket in buckets}.values())
+        return self._holding[weights]
 
     def between_kernels(self, value: int, mesh: Mesh) -> Type:
         """The type in which a value of the trace, or its gradient, is complete and can travel."""

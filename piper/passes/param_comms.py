@@ -54,7 +54,7 @@ class ParamComms:
                 names.append(name)
         return tuple(names), tuple(_id("all_gather", name, mesh) for name in names)
 
-    def accumulate(self, node: Node, gradients: Sequence[str]) -> tuple[str, ...]:
+    def accumulate(self, node: Node, gradients: tuple[str, ...]) -> tuple[str, ...]:
         """The buffers to which a kernel adds the gradients that the device does not hold whole."""
         names = []
         for bucket in self._types.buckets_of(gradients):

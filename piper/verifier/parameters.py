@@ -38,6 +38,7 @@ class _Checker:
         self.unconverted: dict[str, None] = {}
         """The values with terms of a gradient that a collective has yet to pass on."""
         self.allocated: dict[str, Declared] = {}
+        self.in_state = {held.terms: name for name, held in program.state.items()}
 
     def fail(self, problem: str) -> NoReturn:
         refuse(self.program, self.instruction, problem)
@@ -68,7 +69,7 @@ class _Checker:
     def compute(self, kernel: Compute) -> None:
         borrowed = self.lent(kernel.borrows)
         for wanted in kernel.signature.uses:
-            name = borrowed.get(wanted.terms) or self.stored(wanted)
+            name = borrowed.get(wanted.terms) or self.in_state.get(wanted.terms, min(wanted.terms))
             if name not in self.values or not lie_alike(self.values[name].type, wanted.type):
                 self.fail(f"{name} has not been gathered, as no all-gather fills it")
         changed = self.lent(kernel.changes)
@@ -76,11 +77,6 @@ class _Checker:
             name = changed.get(term.terms, min(term.terms))
             if name not in self.values or not lie_alike(self.values[name].type, term.type):
                 self.fail(f"{name} has already been reduced, or does not exist yet")
-
-    def stored(self, wanted: Declared) -> str:
-        """The name of a weight's shard in the device's state."""
-        names = (name for name, held in self.program.state.items() if held.terms == wanted.terms)
-        return next(names, min(wanted.terms))
 
     def convert(self, collective: Collective) -> None:
         memory = [*collective.changes, *map(gradient_of, collective.gradients)]
