@@ -21,7 +21,12 @@ STEPS = {
     "tensor": {"tp": 2, "microbatches": 4},
     "experts": {"dp": 2, "ep": 2, "microbatches": 4},
 }
-REPLICAS = (2_048, 16_384)
+PIPELINE = {"pp": 16, "zero": 1, "microbatches": 16, "schedule": "dualpipe_v", "over": "LAYER"}
+PLANS = {
+    "2,048 devices in a pipeline": (32, PIPELINE | {"dp": 128}),
+    "2,048 replicas": (2, {"dp": 2_048, "zero": 3}),
+    "16,384 replicas": (2, {"dp": 16_384, "zero": 3}),
+}
 
 
 def captured(framework, shape):
@@ -66,7 +71,7 @@ def serve():
                 )
                 work = functools.partial(run.step, batch)
             else:
-                graph, run = piper.synthetic(2, weight_bytes=2**20), None
+                graph, run = piper.synthetic(job["layers"], weight_bytes=2**20), None
                 work = functools.partial(piper.compile, graph, piper.recipe(**job["recipe"]))
         start = time.perf_counter()
         work()
@@ -98,8 +103,8 @@ def jobs():
                     f"{framework}, {model}, {name}",
                     {"framework": framework, "model": model, "recipe": recipe},
                 )
-    for replicas in REPLICAS:
-        yield f"compile, {replicas:,} replicas", {"recipe": {"dp": replicas, "zero": 3}}
+    for name, (layers, recipe) in PLANS.items():
+        yield f"compile, {name}", {"layers": layers, "recipe": recipe}
 
 
 def main():
@@ -122,7 +127,7 @@ def main():
             for driver in (ours, theirs) if round_ % 2 else (theirs, ours):
                 times[driver].append(driver.time())
         medians = (f"{statistics.median(each) * 1e3:8.1f} ms" for each in times.values())
-        print(f"{name:28}", *medians, ratio(*times.values()), flush=True)
+        print(f"{name:38}", *medians, ratio(*times.values()), flush=True)
 
 
 if __name__ == "__main__":
