@@ -18,7 +18,7 @@ from piper.errors import PiperError, SelectionError
 from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
 from piper.ir.ops import Op
-from piper.ir.selectors import Selector, check_selector, no_match
+from piper.ir.selectors import Selectable, Selector, check_selector, no_match
 from piper.ir.streams import StreamConfig
 from piper.kernel_model.regions import Target
 from piper.util.limits import LARGEST_AMOUNT, check_printable
@@ -100,7 +100,7 @@ class Costs(ABC):
         group for a collective. Piper itself slows the nodes of a stream that has a budget of SMs.
         """
 
-    def faster(self, selector: Selector, times: float) -> "Costs":
+    def faster(self, selector: Selectable, times: float) -> "Costs":
         """These costs, with the selected nodes `times` as fast. Below 1 is slower; `math.inf` is free.
 
         costs.faster(where(KIND="all_to_all"), 2)

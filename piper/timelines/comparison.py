@@ -8,7 +8,7 @@ from typing import NamedTuple
 from piper.costs.base import Costs
 from piper.costs.replay import Replay
 from piper.errors import PiperError
-from piper.ir.selectors import Selector
+from piper.ir.selectors import Selectable
 from piper.ir.tags import PASSES
 from piper.timelines.critical_path import OVERHEAD
 from piper.timelines.data import Origin, TimelineData
@@ -89,7 +89,7 @@ class Comparison(Displayed):
         """The step simulated with its actual durations. Its error is the simulator's, not the costs'."""
         return self._simulate(Replay(self.actual))
 
-    def what_if(self, selector: Selector, times: float) -> Timeline:
+    def what_if(self, selector: Selectable, times: float) -> Timeline:
         """The replay, had the selected nodes been `times` as fast."""
         return self._simulate(Replay(self.actual).faster(selector, times))
 

@@ -98,7 +98,11 @@ class Run:
     @property
     def data_rank(self) -> int:
         """Which of those parts this process gives."""
-        return self._runner.seat(self._workers.local_devices[0])[0] if self.data_ranks > 1 else 0
+        return (
+            self._runner.coordinates(self._workers.local_devices[0])[0]
+            if self.data_ranks > 1
+            else 0
+        )
 
     def step(
         self, batch: Any, profile: bool | Literal["kernels"] = False, local: bool = False

@@ -77,7 +77,7 @@ class StepRunner:
             for program in programs
         }
 
-    def seat(self, device: int) -> tuple[int, int]:
+    def coordinates(self, device: int) -> tuple[int, int]:
         """Returns the device's replica, and its place among the devices that share that replica's work."""
         mesh, strategy = self._programs[device].devices, self._strategy
         replica = coordinate(mesh, device, strategy.batch_axes(mesh))
@@ -163,7 +163,7 @@ class StepRunner:
 
     def _indices(self, device: int) -> range:
         """Returns the positions of the device's microbatches among those of all replicas."""
-        replica, _ = self.seat(device)
+        replica, _ = self.coordinates(device)
         count = self._splitter.microbatches
         return range(replica * count, (replica + 1) * count)
 
@@ -207,7 +207,7 @@ class StepRunner:
         requests = {}
         for device in self._local_devices:
             indices = self._indices(device)
-            _, rank = self.seat(device)
+            _, rank = self.coordinates(device)
             device_feeds = {}
             for slot in self._loads[self._programs[device].devices]:
                 index = indices[slot.microbatch]

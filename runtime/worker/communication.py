@@ -13,7 +13,7 @@ from piper.ir.ops import Operand, ValueId
 from piper.ir.primitives import AllGather, AllReduce, AllToAll, Conversion, ReduceScatter, formed
 from piper.ir.regions import Array
 from piper.runtime.devices.base import Backend, ProcessGroupKey
-from piper.runtime.messages import Assignment, Binding, StepInput, process_group_of
+from piper.runtime.messages import Binding, StepInput
 from piper.runtime.worker.local_functions import apply_locals
 from piper.runtime.worker.moe.token_dispatcher import Capped, Dropless, Route
 from piper.runtime.worker.shards import FlatTensor
@@ -27,7 +27,8 @@ class Communicator:
     """Runs the primitives of one step. Each is issued to the current lane, and returns at once."""
 
     device: Backend
-    assignment: Assignment
+    groups: Mapping[str, ProcessGroupKey]
+    """By node."""
     state: State
     bindings: Mapping[int, Binding]
     given: StepInput
@@ -40,8 +41,7 @@ class Communicator:
     """For each value that a collective has given: what waits for it, before its lane uses it again."""
 
     def start(self, instruction: Communication) -> None:
-        program, streams = self.assignment.program, self.assignment.streams
-        group = process_group_of(instruction, program, self.device.index, streams)
+        group = self.groups[instruction.node]
         match instruction:
             case Send():
                 self._send(instruction, group)

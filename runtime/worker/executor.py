@@ -16,6 +16,7 @@ from piper.ir.instructions import (
     Allocate,
     Clear,
     Collective,
+    Communication,
     Compute,
     Free,
     Instruction,
@@ -32,7 +33,7 @@ from piper.ir.ops import Operand
 from piper.ir.primitives import AllToAll
 from piper.ir.recomputation import Kept
 from piper.runtime.devices.base import Backend
-from piper.runtime.messages import Assignment, Binding, StepInput, StepOutput
+from piper.runtime.messages import Assignment, Binding, StepInput, StepOutput, process_group_of
 from piper.runtime.worker.communication import Communicator
 from piper.runtime.worker.kernels import KernelCache
 from piper.runtime.worker.profiler import Profiler
@@ -60,6 +61,11 @@ class Executor:
         }
         self._several_streams = len(ragged) > 1 or computing != {COMPUTE}
         self._assignment = assignment
+        self._groups = {
+            each.node: process_group_of(each, self.program, device.index, assignment.streams)
+            for each in self.program.instructions
+            if isinstance(each, Communication)
+        }
         self._computing, self._profiler = computing, Profiler(device, state)
         self._running: Instruction | None = None
         self._update: Generator[Any, Any, None] | None = None
@@ -83,7 +89,7 @@ class Executor:
         self._values: dict[str, Any] = {}
         self._communicator = Communicator(
             self.device,
-            self._assignment,
+            self._groups,
             self.state,
             self._bindings,
             given,
