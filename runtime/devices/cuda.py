@@ -210,25 +210,22 @@ class CudaBackend(Backend):
         dist.all_reduce(tensor, OPERATIONS[how], group=self._groups[key], async_op=False)
 
     def all_gather(self, whole: torch.Tensor, shard: torch.Tensor, key: ProcessGroupKey) -> None:
-        group = self._groups[key]
-        if _is_ascending(key):
-            _collective("all_gather")(whole, shard, group=group, async_op=False)
-        else:
-            dist.all_gather(
-                _by_rank(whole.view(len(key.devices), -1).unbind(), key), shard, group=group
-            )
+        ranked = whole if _is_ascending(key) else torch.empty_like(whole)
+        _collective("all_gather")(ranked, shard, group=self._groups[key], async_op=False)
+        if ranked is not whole:
+            parts, arrived = (each.view(len(key.devices), -1).unbind() for each in (whole, ranked))
+            for part, source in zip(_by_rank(parts, key), arrived, strict=True):
+                part.copy_(source)
 
     def reduce_scatter(
         self, shard: torch.Tensor, whole: torch.Tensor, key: ProcessGroupKey
     ) -> None:
         if whole.is_complex():  # which this collective alone does not see to
             shard, whole = (torch.view_as_real(each).view(-1) for each in (shard, whole))
-        parts, group = whole.view(len(key.devices), -1), self._groups[key]
-        own = parts[key.devices.index(self.index)]
-        if _is_ascending(key):
-            _collective("reduce_scatter")(own, whole, group=group, async_op=False)
-        else:
-            dist.reduce_scatter(own, _by_rank(parts.unbind(), key), group=group)
+        if not _is_ascending(key):
+            whole = torch.cat(_by_rank(whole.view(len(key.devices), -1).unbind(), key))
+        own = whole.view(len(key.devices), -1)[sorted(key.devices).index(self.index)]
+        _collective("reduce_scatter")(own, whole, group=self._groups[key], async_op=False)
         shard.add_(own)
 
     def all_to_all(
@@ -243,10 +240,8 @@ class CudaBackend(Backend):
         if _is_ascending(key):
             dist.all_to_all_single(into, rows, received, sent, group=group, async_op=False)
         else:
-            theirs, ours = (
-                _by_rank(into.split(received), key),
-                _by_rank(rows.split(sent), key),
-            )
+            theirs = _by_rank(into.split(received), key)
+            ours = _by_rank(rows.split(sent), key)
             dist.all_to_all(theirs, ours, group=group)
         self.hold(rows)
 
