@@ -54,7 +54,12 @@ STRATEGIES = {
 }
 
 
-@pytest.mark.parametrize("name", STRATEGIES)
+QUICK = ("local work under HSDP", "tensor parallelism outermost")
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in STRATEGIES]
+)
 def test_equals_the_plain_step(pool, twin, name):
     run = twin.matches(pool, STRATEGIES[name], clip_norm=0.5)
     batch = twin.batch(twins.text(7))
@@ -68,6 +73,7 @@ def test_equals_the_plain_step(pool, twin, name):
     assert {event.node for event in timeline.events} == {node.id for node in run.plan.graph.nodes}
 
 
+@pytest.mark.slow
 def test_a_rule_between_stages_of_a_tied_weight(pool, twin):
     strategy = chain(recipe(pp=2, dp=2, over="LAYER"), resharded("all_reduce", rules.in_two_levels))
     twin.matches(pool, strategy, twin.tied)
