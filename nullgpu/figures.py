@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from nullgpu import library
+from nullgpu import counts, library
+from piper.ir.instructions import Clear, Update
 from piper.runtime.driver.run import Run, workers_of
 
 
@@ -33,6 +34,7 @@ class Figures:
     calls: list[Call] = field(default_factory=list, repr=False)
     peak_bytes: int = 0
     """The most that torch's allocator had handed out."""
+    operators: list[counts.Counted] = field(default_factory=list, repr=False)
 
     def of_kind(self, *kinds: str) -> list[Call]:
         return [call for call in self.calls if call.kind in kinds]
@@ -50,8 +52,17 @@ class Figures:
         """To other GPUs, as NCCL's rings would send them."""
         return sum(call.bytes for call in self.of_kind("nccl"))
 
+    @property
+    def seconds_by_count(self) -> float | None:
+        """The time that `counts` gives the operators. None if Triton launched kernels, whose bytes
+        and FLOPs cannot be seen."""
+        if any(call.name.startswith("triton_") for call in self.of_kind("kernel")):
+            return None
+        return counts.Work.of(self.operators).seconds
 
-def _start() -> None:
+
+def _start(is_updating: Callable[[], bool]) -> None:
+    counts.COUNTER.start(is_updating)
     torch.cuda.reset_peak_memory_stats()
     library.start_recording()
 
@@ -63,14 +74,22 @@ def _stop() -> Figures:
         Call(c.kind.decode(), c.name.decode(), c.stream, c.priority, c.sms, c.communicator, c.bytes)
         for c in recorded
     ]
-    return Figures(calls, torch.cuda.max_memory_allocated())
+    return Figures(calls, torch.cuda.max_memory_allocated(), counts.COUNTER.stop())
 
 
-def of_this_process(action: Callable[[], Any]) -> Figures:
-    """The figures of `action`, such as a step of plain PyTorch."""
-    _start()
+def of_this_process(action: Callable[[], Any], update: Callable[[], Any] | None = None) -> Figures:
+    """The figures of `action` and then `update`, such as plain PyTorch's passes and its optimizer."""
+    is_updating = False
+    _start(lambda: is_updating)
     action()
+    if update:
+        is_updating = True
+        update()
     return _stop()
+
+
+def _start_in(worker: Any) -> None:
+    _start(lambda: isinstance(worker.executor._running, Clear | Update))
 
 
 @contextmanager
@@ -78,6 +97,6 @@ def of_workers(run: Run) -> Iterator[dict[int, Figures]]:
     """The figures of all that `run` does inside the block, by device. They are there when it ends."""
     figures: dict[int, Figures] = {}
     workers = workers_of(run)
-    workers.visit(lambda worker: _start())
+    workers.visit(_start_in)
     yield figures
     figures |= sorted(workers.visit(lambda worker: _stop()).items())

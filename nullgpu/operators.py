@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from nullgpu import library, values
+from nullgpu import counts, library, values
 
 _COMPOSITE = torch.DispatchKey.CompositeImplicitAutograd
 _FAKE = torch._C._TorchDispatchModeKey.FAKE
@@ -57,6 +57,7 @@ class Watcher(TorchDispatchMode):
         if library.launches() > launched:
             results = values.compute(operator, args, kwargs, results)
             _report_on_stream(operator, args, kwargs, results)
+            counts.COUNTER.note(operator, args, kwargs, results)
         elif not operator.is_view:
             _report_on_host(operator, args, kwargs)
         if race := library.take_race():
