@@ -120,6 +120,8 @@ def _bytes(name: str, read: Sequence[torch.Tensor], written: Sequence[torch.Tens
     def total(tensors: Iterable[torch.Tensor]) -> int:
         return sum(min(values.extent(tensor), tensor.nbytes) for tensor in tensors)
 
+    if name == "scatter_":  # it reads its indices and its source, and writes only the latter
+        return total(read[1:]) + total(read[2:])
     if name in _LOOKUPS:
         return 2 * total(written)
     return total(written) if name.startswith("nll_loss") else total((*read, *written))

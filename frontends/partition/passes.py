@@ -31,6 +31,10 @@ class JointGraph(Generic[S, V]):
     outputs: Sequence[V]
     input_gradients: Sequence[V]
     weight_gradients: Sequence[V]
+    early: Sequence[V] = ()
+    """What F computes and saves, although only the backward passes need it."""
+    repeated: Container[V] = ()
+    """What F does not save. BI computes it again, also if only BW needs it."""
 
 
 @dataclass(frozen=True)
@@ -94,14 +98,15 @@ def split_passes(
         is_saved: Whether the results of one of F's statements are saved. If not, the first backward
             pass that needs them computes them again.
     """
-    wanted = {"F": joint.outputs, "BI": joint.input_gradients, "BW": joint.weight_gradients}
-    bodies: dict[str, list[S]] = {}
-    at_hand: set[Hashable] = set()
-    for pass_, results in wanted.items():
-        bodies[pass_] = ancestors(joint.statements, results, at_hand)
-        for statement in bodies[pass_]:
-            if statement not in rematerialised and (pass_ != "F" or is_saved(statement)):
-                at_hand.update(statement.outputs)
+    bodies = {"F": ancestors(joint.statements, [*joint.outputs, *joint.early])}
+    kept = [each for each in bodies["F"] if each not in rematerialised and is_saved(each)]
+    saveable = _made(kept)
+    repeated = {value for value in saveable if value in joint.repeated}
+    at_hand = (saveable - repeated) | set(joint.early)
+    again = repeated & _made(ancestors(joint.statements, joint.weight_gradients, at_hand))
+    bodies["BI"] = ancestors(joint.statements, [*joint.input_gradients, *again], at_hand)
+    at_hand |= _made([each for each in bodies["BI"] if each not in rematerialised])
+    bodies["BW"] = ancestors(joint.statements, joint.weight_gradients, at_hand)
     backward = {*bodies["BI"], *bodies["BW"]}
     bodies["B"] = [statement for statement in joint.statements if statement in backward]
 

@@ -12,11 +12,13 @@ import torch
 from torch import nn
 
 from piper.errors import CaptureError, PiperError
+from piper.frontends.partition.chunked_loss import keep_loss_with_head
 from piper.frontends.protocol import MakeTrainer, Segment
 from piper.frontends.pytorch import caches
 from piper.frontends.pytorch.capture.convert import convert
 from piper.frontends.pytorch.capture.dropout import NoDropout
 from piper.frontends.pytorch.capture.export import export
+from piper.frontends.pytorch.fusion.cross_entropy import find_losses
 from piper.frontends.pytorch.kernels.code import TorchCode
 from piper.frontends.pytorch.optim.combined import combine, members_of, parameters_of
 from piper.frontends.pytorch.optim.optimizer_cost import optimizer_costs
@@ -150,7 +152,7 @@ class TorchPart:
         with self.watch.tracing(self, self.model), self.as_captured(), as_if_on_cpu(self.model):
             exported = export(self.call, self.model, trees, self.tagged, all_tags=self.trains)
         values = convert(exported, tape, inputs, self.keeper.names, self.weights)
-        return exported.result.holding(values)
+        return exported.result.holding(keep_loss_with_head(tape, values, find_losses))
 
     def code(self, segment: Segment) -> TorchCode:
         return TorchCode(segment)

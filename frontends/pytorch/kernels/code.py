@@ -13,8 +13,10 @@ from torch import fx
 
 from piper.errors import CaptureError
 from piper.frontends.protocol import Segment
+from piper.frontends.pytorch.fusion.forward import Fusions
 from piper.frontends.pytorch.kernels.execution import Kernel, TorchKernels, compiled, eager
 from piper.frontends.pytorch.kernels.partition import TorchPasses
+from piper.frontends.pytorch.ops import marks
 from piper.frontends.pytorch.ops.calls import Call, Constant
 from piper.frontends.pytorch.ops.default_dtype import default_dtype, spell_out_dtypes
 from piper.frontends.util import torch_internals
@@ -52,6 +54,7 @@ class TorchCode:
 
         self.constants = [op.payload for op in constants]
         self.calls = [(op.payload, [number[value] for value in op.inputs]) for op in calls]
+        self.fusions = Fusions.of(segment, calls, number)
         self.given = [segment.values[value] for value in given]
         self.inputs = len(segment.inputs)
         self.outputs = [(number[value], segment.values[value]) for value in segment.outputs]
@@ -70,7 +73,9 @@ class TorchCode:
     @cached_property
     def footprint(self) -> Footprint:
         try:
-            return self._passes(torch.device("cpu")).footprint()
+            cpu = torch.device("cpu")
+            for_gpu = self._passes(cpu, as_on_gpu=True) if self.fusions.differ_on_gpu else None
+            return self._passes(cpu).footprint(for_gpu)
         except Exception as error:
             raise CaptureError(
                 f"The backward pass of the region that starts at {self.source} cannot be traced: "
@@ -98,19 +103,18 @@ class TorchCode:
         random_on = device if self.random else None
         return TorchKernels(self._passes(device), constants, random_on, make, self.default_dtype)
 
-    def _passes(self, device: torch.device) -> TorchPasses:
+    def _passes(self, device: torch.device, as_on_gpu: bool = False) -> TorchPasses:
         given = (self.inputs, len(self.given) - self.inputs)
         results = (len(self.outputs), len(self.gradient_inputs))
-        return TorchPasses(self._joint(device), *given, *results, self.keeps_matmuls)
+        return TorchPasses(self._joint(device, as_on_gpu), *given, *results, self.keeps_matmuls)
 
-    def _joint(self, device: torch.device) -> fx.GraphModule:
+    def _joint(self, device: torch.device, as_on_gpu: bool = False) -> fx.GraphModule:
         """(given, cotangents) -> (outputs, input gradients, weight gradients) as one pure graph."""
         varied = self.gradient_inputs + self.gradient_weights
+        on_gpu = as_on_gpu or device.type == "cuda"
 
         def joint(*tensors: torch.Tensor) -> list[torch.Tensor]:
-            values = list(tensors[: len(self.given)])
-            for payload, inputs in self.calls:
-                values += payload.run([values[position] for position in inputs], device)
+            values = self.fusions.run(self.calls, tensors[: len(self.given)], device, on_gpu)
             # What crosses a boundary is contiguous, so that one trace fits wherever it comes from.
             outputs = [values[at].to(dtype_of(array)).contiguous() for at, array in self.outputs]
             cotangents = zip(self.gradient_outputs, tensors[len(self.given) :], strict=True)
@@ -143,4 +147,6 @@ class TorchCode:
                 ]
             with default_dtype(self.default_dtype):
                 amend = spell_out_dtypes if self._mixes_defaults else None
-                return torch_internals.trace(joint, fakes, amend)
+                module = torch_internals.trace(joint, fakes, amend)
+        marks.move_to_nodes(module.graph)
+        return module

@@ -38,6 +38,7 @@ def _with_methods(module: fx.GraphModule) -> fx.GraphModule:
         if (
             not isinstance(node.target, torch_internals.OpOverload)
             or node.target.namespace != "aten"
+            or "out" in node.kwargs
         ):
             continue
         name = torch_internals.name(node.target).replace("_unsafe_view", "view")

@@ -15,6 +15,7 @@ from piper.frontends.pytorch.kernels.flop_count import (
     held_bytes,
 )
 from piper.frontends.pytorch.kernels.peephole import tidy
+from piper.frontends.pytorch.ops import marks
 from piper.ir.op_lists import Operator, OpList
 from piper.ir.regions import Footprint, OpCounts
 
@@ -52,6 +53,7 @@ class TorchPasses:
         self._nodes = list(module.graph.nodes)
         arguments = module.graph.find_nodes(op="placeholder")
         results = list(self._nodes[-1].args[0])
+        self._repeated = _repeated(self._nodes)
         joint = JointGraph(
             _statements(self._nodes),
             inputs=arguments[:inputs],
@@ -60,6 +62,8 @@ class TorchPasses:
             outputs=results[:outputs],
             input_gradients=results[outputs : outputs + input_gradients],
             weight_gradients=results[outputs + input_gradients :],
+            early=[node for node in self._nodes if marks.mark_of(node) == marks.EARLY],
+            repeated=self._repeated,
         )
         self._of_weights = _weights_and_views(self._nodes, joint.weights)
         # A view of a weight is taken again wherever it is needed, so nothing saved aliases one.
@@ -75,13 +79,17 @@ class TorchPasses:
         """The nodes of a pass, without the views of weights."""
         return {node for statement in body for node in statement.outputs} - self._of_weights
 
-    def footprint(self) -> Footprint:
-        """A GPU's op list has the operators as they were traced, as in the runs that `Roofline` fits."""
+    def footprint(self, for_gpu: "TorchPasses | None" = None) -> Footprint:
+        """A GPU's op list has the operators as they were traced, as in the runs that `Roofline` fits.
+
+        `for_gpu` are the same passes with a GPU's fusions, if it has any of its own.
+        """
 
         def count(body: Sequence[_Statement]) -> OpCounts:
             return count_ops(self._computed(body))
 
-        on_gpu = self._op_list(Allocations(fused_norms(self._nodes)), tidied=False)
+        for_gpu = for_gpu or self
+        on_gpu = for_gpu._op_list(Allocations(fused_norms(for_gpu._nodes)), tidied=False)
         op_list = replace(self._op_list(Allocations({}), tidied=True), on_gpu=on_gpu)
         return self._passes.footprint(count, held_bytes, op_list)
 
@@ -139,7 +147,8 @@ class TorchPasses:
         products = {gradient: _product(gradient, body) for gradient in accumulators}
         folded = {node for chain in products.values() for node in chain}
         for node in self._nodes:
-            if node in body and node not in folded:
+            # What is computed again waits for its first use, or all layers' would be held at once.
+            if node in body and node not in folded and node not in self._repeated:
                 copy(node)
             for accumulator in accumulators.get(node, ()):
                 if products[node]:
@@ -177,6 +186,16 @@ def _weights_and_views(nodes: Iterable[fx.Node], weights: Iterable[fx.Node]) -> 
         if node.op == "get_attr" or (is_view and of_weights.issuperset(node.all_input_nodes)):
             of_weights.add(node)
     return of_weights
+
+
+def _repeated(nodes: Iterable[fx.Node]) -> set[fx.Node]:
+    """The nodes that are marked to be computed again, and their views."""
+    repeated: set[fx.Node] = set()
+    for node in nodes:
+        views = getattr(node.target, "is_view", False) and node.all_input_nodes[0] in repeated
+        if views or marks.mark_of(node) == marks.REPEATED:
+            repeated.add(node)
+    return repeated
 
 
 def _worth_keeping(node: fx.Node) -> bool:

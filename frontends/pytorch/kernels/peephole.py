@@ -26,12 +26,14 @@ _IN_PLACE = {
     aten.div.Scalar: aten.div_.Scalar,
     aten.addcmul.default: aten.addcmul_.default,
     aten.addmm.default: aten.addmm_.default,
+    aten.scatter.src: aten.scatter_.src,
 }
 _FRESH = {
     *_IN_PLACE,
     *(aten.mm.default, aten.bmm.default, aten.cat.default, aten.clone.default),
     *(aten.sum.dim_IntList, aten.mean.dim, aten.pow.Tensor_Scalar, aten.rsqrt.default),
     *(aten.silu.default, aten.silu_backward.default, aten.gelu.default, aten.gelu_backward.default),
+    aten._softmax.default,
 }
 """Their results have memory of their own. Any other operator's might be that of an operand."""
 
@@ -40,6 +42,7 @@ def tidy(graph: fx.Graph) -> None:
     """Rewrites a kernel in place. Every node that makes a tensor must have its fake in `meta`."""
     for rule in (_shorter_view, _merged_sum, _shorter_view):
         _rewrite(graph, rule)
+    _rewrite(graph, _joined_in_place)
     _reuse_memory(graph)
 
 
@@ -112,6 +115,32 @@ def _merged_sum(node: fx.Node) -> fx.Node | None:
             summed = _call(node.graph, aten.addmm.default, flat, *product.args)
             return _call(node.graph, aten.view.default, summed, list(term.meta["val"].shape))
     return None
+
+
+def _joined_in_place(node: fx.Node) -> fx.Node | None:
+    """Sums that are only joined, each written straight to its place. A GPU casts as it writes."""
+    if node.target is not aten.cat.default or not node.meta["val"].is_cuda:
+        return None
+    given = torch_internals.arguments(node.target, node.args, node.kwargs)
+    pieces, axis, fake = given["tensors"], given["dim"], node.meta["val"]
+    sums = [piece.args[0] if piece.target is torch_internals.TO_COPY else piece for piece in pieces]
+    if any(each.target is not aten.addcmul.default for each in sums):
+        return None
+    if any(len(each.users) > 1 for each in (*pieces, *sums)) or not fake.is_floating_point():
+        return None
+    if any(piece.meta["val"].dtype != fake.dtype for piece in pieces):
+        return None
+    layout = list(fake.shape), list(fake.stride())
+    joined = _call(
+        node.graph, aten.new_empty_strided.default, sums[0].args[0], *layout, dtype=fake.dtype
+    )
+    start = 0
+    for each in sums:
+        end = start + each.meta["val"].shape[axis]
+        place = _call(node.graph, aten.slice.Tensor, joined, axis, start, end)
+        node.graph.call_function(aten.addcmul.out, each.args, {**each.kwargs, "out": place})
+        start = end
+    return joined
 
 
 def _operands(node: fx.Node) -> list[fx.Node]:

@@ -125,7 +125,7 @@ class Call:
         with (
             torch.set_grad_enabled(self.grad),
             default_dtype(self.default_dtype),
-            self._with_backends(device),
+            self.with_backends(device),
         ):
             if self.changes:
                 changed = arguments[self.changes] = arguments[self.changes].clone()
@@ -137,7 +137,7 @@ class Call:
                 results = tensors_in(op(**nested(self.casts.operand, arguments)))
             return [each.to(dtype) for each, dtype in zip(results, self.casts.results, strict=True)]
 
-    def _with_backends(self, device: torch.device) -> AbstractContextManager[None]:
+    def with_backends(self, device: torch.device) -> AbstractContextManager[None]:
         """A CPU lacks most of them, and so makes its own choice."""
         if self.backends and device.type == "cuda":
             return torch_settings.temporarily(self.backends)

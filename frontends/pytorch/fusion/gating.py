@@ -1,0 +1,36 @@
+"""Finds gated activations such as SwiGLU, which are computed again rather than saved.
+
+The backward pass needs both of their operands in any case. So this halves what they save, for two
+pointwise kernels.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+
+from piper.frontends.partition.dataflow import Dataflow
+from piper.frontends.pytorch.fusion.matching import Fusion, Value, factors, is_call
+from piper.frontends.pytorch.ops import marks
+from piper.frontends.pytorch.ops.calls import Call
+
+
+@dataclass(frozen=True)
+class Repeated:
+    """A call that the backward pass makes again."""
+
+    call: Call
+
+    def run(self, inputs: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
+        return [marks.marked(each, marks.REPEATED) for each in self.call.run(inputs, device)]
+
+
+def fuse_gates(flow: Dataflow) -> Iterator[Fusion]:
+    """`silu(gate) * up`, and the same with `gelu`."""
+    for product in flow.operations:
+        for activated, up in factors(flow, Value(product.outputs[0])) if product.outputs else ():
+            activation = flow.makers.get(activated)
+            is_gate = is_call(activation, "silu", "gelu") and flow.only_reader(activated)
+            if activation and is_gate and flow.values[activated] == flow.values[up]:
+                for each in (activation, product):
+                    yield Fusion(each, Repeated(each.payload), each.inputs)
