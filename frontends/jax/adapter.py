@@ -26,6 +26,7 @@ from piper.frontends.jax.jaxpr.autocast import narrowed
 from piper.frontends.jax.jaxpr.equations import Atom, Const, Equation, Var, array_of, plain
 from piper.frontends.jax.jaxpr.export import ExportedUpdate
 from piper.frontends.jax.jaxpr.stacks import Stacks, row_name
+from piper.frontends.jax.kernels.chunked_loss import find_losses, with_chunked_losses
 from piper.frontends.jax.kernels.code import JaxCode
 from piper.frontends.jax.optim.optimizer_cost import optimizer_costs
 from piper.frontends.jax.optim.optimizers import check_optimizer
@@ -35,6 +36,7 @@ from piper.frontends.jax.sharding import batch_axis
 from piper.frontends.jax.sharding.tensor_parallel import JaxShardingRules
 from piper.frontends.jax.state import watching
 from piper.frontends.jax.state.state_dict import JaxStateDict
+from piper.frontends.partition.chunked_loss import keep_loss_with_head
 from piper.frontends.protocol import MakeTrainer, Segment
 from piper.frontends.state.state_dict import LocalParams
 from piper.frontends.tape import KEY, Operation, Tape
@@ -179,7 +181,8 @@ class JaxPart:
         record(tape, ancestors(stacks.equations, outputs), numbers)
         for name, var in changes.items():
             tape.change(name, numbers[var])
-        return result.holding(numbers[var] for var in forward.results)
+        results = [numbers[var] for var in forward.results]
+        return result.holding(keep_loss_with_head(tape, results, find_losses))
 
     def _check_change(self, name: str, atom: Atom, equations: Sequence[Equation]) -> None:
         """Refuses a new value for a leaf that is a constant, is trained, or would change its type."""
@@ -224,7 +227,7 @@ class JaxPart:
 
     @_as_captured
     def code(self, segment: Segment) -> JaxCode:
-        return JaxCode.of(segment, self.x64)
+        return JaxCode.of(with_chunked_losses(segment), self.x64)
 
     def describe_rows(self, operation: Operation, program: RowProgram) -> None:
         with jax.enable_x64(self.x64):

@@ -80,6 +80,11 @@ def defined_in(equation: Any) -> str:
     return str(getattr(wrapped, "jaxpr", wrapped).debug_info.func_src_info).partition(" at ")[2]
 
 
+def restates_derivative(equation: Any) -> bool:
+    """Whether it calls a function of JAX's whose custom rule is just its derivative."""
+    return library_function(equation) in ("_softmax", "_logsumexp_impl")
+
+
 def library_function(equation: Any) -> str | None:
     """The name of the function of JAX's own that a custom rule wraps."""
     if equation.primitive.name not in CUSTOM_RULES:

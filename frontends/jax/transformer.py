@@ -1,7 +1,7 @@
 """The built-in transformer in JAX. Its weights have the names and shapes of its PyTorch twin's."""
 
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -10,6 +10,8 @@ import numpy as np
 from piper.frontends.experts import experts
 from piper.frontends.shapes import Shape
 from piper.ir.tags import annotate
+
+Attention = Literal["cudnn", "xla"] | None
 
 
 def init(shape: Shape, seed: int = 0) -> dict[str, Any]:
@@ -85,7 +87,20 @@ def _mlp(block: Any, x: Any, shape: Shape) -> Any:
     return experts(_swiglu, block["experts"], x, chosen, gates / gates.sum(-1, keepdims=True))
 
 
-def _block(block: Any, x: Any, shape: Shape) -> Any:
+def _attend(q: Any, k: Any, v: Any, attention: Attention) -> Any:
+    """Causal attention, from [rows, heads, tokens, width] to [rows, tokens, heads, width]."""
+    if attention:
+        narrow = (each.transpose(0, 2, 1, 3).astype(jnp.bfloat16) for each in (q, k, v))
+        mixed = jax.nn.dot_product_attention(*narrow, is_causal=True, implementation=attention)
+        return mixed.astype(q.dtype)
+    if k.shape[1] < q.shape[1]:
+        k, v = (jnp.repeat(each, q.shape[1] // k.shape[1], axis=1) for each in (k, v))
+    scores = jnp.einsum("bhqd,bhkd->bhqk", q, k) / q.shape[-1] ** 0.5
+    weights = jax.nn.softmax(jnp.where(np.tri(q.shape[2], dtype=bool), scores, -jnp.inf))
+    return jnp.einsum("bhqk,bhkd->bhqd", weights, v).transpose(0, 2, 1, 3)
+
+
+def _block(block: Any, x: Any, shape: Shape, attention: Attention = None) -> Any:
     """One decoder layer: attention and then an MLP, each with its norm and a residual."""
     rows, length, width = x.shape
     x = x.reshape(-1, width)
@@ -96,22 +111,24 @@ def _block(block: Any, x: Any, shape: Shape) -> Any:
     )
     if shape.experts:
         q, k = _norm(block["query_norm"], q), _norm(block["key_norm"], k)
-    if shape.kv_width < width:
-        k, v = (jnp.repeat(each, width // shape.kv_width, axis=1) for each in (k, v))
-    scores = jnp.einsum("bhqd,bhkd->bhqk", _rotate(q), _rotate(k)) / q.shape[-1] ** 0.5
-    weights = jax.nn.softmax(jnp.where(np.tri(length, dtype=bool), scores, -jnp.inf))
-    h = jnp.einsum("bhqk,bhkd->bhqd", weights, v).transpose(0, 2, 1, 3).reshape(x.shape)
+    h = _attend(_rotate(q), _rotate(k), v, attention).reshape(x.shape)
     x = x + _linear(block["output"], h)
     x = x + _mlp(block, _norm(block["mlp_norm"], x), shape)
     return x.reshape(rows, length, width)
 
 
-def loss(model: dict[str, Any], batch: dict[str, Any], *, shape: Shape) -> Any:
-    """The mean cross-entropy of `batch["targets"]` given `batch["tokens"]`."""
+def loss(
+    model: dict[str, Any], batch: dict[str, Any], *, shape: Shape, attention: Attention = None
+) -> Any:
+    """The mean cross-entropy of `batch["targets"]` given `batch["tokens"]`.
+
+    With `attention`, that implementation of `jax.nn.dot_product_attention` is used, in bfloat16.
+    "cudnn" stores no scores, and runs only on GPUs.
+    """
     x = model["embedding"]["weight"][batch["tokens"]]
     for block in model["blocks"]:
         with annotate("LAYER"):
-            x = _block(block, x, shape)
+            x = _block(block, x, shape, attention)
     logits = _linear(model["head"], _norm(model["norm"], x.reshape(-1, shape.width)))
     chosen = jnp.take_along_axis(
         jax.nn.log_softmax(logits), batch["targets"].reshape(-1, 1), axis=1

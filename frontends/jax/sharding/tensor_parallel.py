@@ -40,9 +40,8 @@ def _own_rule(equation: Equation) -> Any:
 
 
 def _opens(equation: Equation) -> bool:
-    """Whether its body may stand in for it. These rules of JAX's only restate their derivative."""
-    function = internals.library_function(equation.traced)
-    return equation.name in internals.CHECKPOINTS or function in ("_softmax", "_logsumexp_impl")
+    """Whether its body may stand in for it."""
+    return equation.name in internals.CHECKPOINTS or internals.restates_derivative(equation.traced)
 
 
 class JaxShardingRules:
