@@ -18,11 +18,22 @@ def model_and_batch():
     return dict(zip("qkv", map(jnp.asarray, weights), strict=True)), batch
 
 
-def attention_loss(model, x, implementation):
+def attention_loss(model, x, implementation, hides=None):
+    """A row's first document ends at its last large feature. Padding or another document follows."""
+    positions = jnp.arange(x.shape[1])
+    lengths = 1 + jnp.max(jnp.where(x[..., 0] > 1, positions, 0), axis=1).astype(jnp.int32)
+    is_first = positions < lengths[:, None]
+    options = {
+        None: {},
+        "padding": {"query_seq_lengths": lengths, "key_value_seq_lengths": lengths},
+        "other documents": {"mask": (is_first[:, :, None] == is_first[:, None])[:, None]},
+    }[hides]
     with piper.annotate("LAYER"):
         q, k, v = ((x @ model[name]).reshape(*x.shape[:2], 2, 64) for name in "qkv")
         narrow = (each.astype(jnp.bfloat16) for each in (q, k, v))
-        mixed = jax.nn.dot_product_attention(*narrow, is_causal=True, implementation=implementation)
+        mixed = jax.nn.dot_product_attention(
+            *narrow, is_causal=True, implementation=implementation, **options
+        )
     return jnp.mean(mixed.astype(jnp.float32) ** 2)
 
 
@@ -55,11 +66,14 @@ def triton_loss(model, x, interpret):
         return jnp.mean(_doubled(x @ model["q"] @ model["k"] @ model["v"], interpret) ** 2)
 
 
+def _both(loss, **options):
+    return [functools.partial(loss, implementation=each, **options) for each in ("cudnn", "xla")]
+
+
 LOSSES = {
-    "cuDNN attention": (
-        functools.partial(attention_loss, implementation="cudnn"),
-        functools.partial(attention_loss, implementation="xla"),
-    ),
+    "cuDNN attention": _both(attention_loss),
+    "cuDNN attention, padded": _both(attention_loss, hides="padding"),
+    "cuDNN attention, packed": _both(attention_loss, hides="other documents"),
     "Triton": (
         functools.partial(triton_loss, interpret=False),
         functools.partial(triton_loss, interpret=True),

@@ -65,6 +65,7 @@ def test_transformers_own_loss_with_compiled_kernels():
     assert report.ok, report
 
 
+@pytest.mark.slow
 def test_a_loss_with_a_tag_of_its_own_stays_there():
     def loss(model, batch, tag):
         logits = model(batch["input_ids"], use_cache=False).logits.flatten(0, 1)
@@ -78,8 +79,23 @@ def test_a_loss_with_a_tag_of_its_own_stays_there():
         tagged = functools.partial(loss, tag=tag)
         graph = piper.capture(tagged, model, batch, optimizer=adam(model), tags=tags)
         assert is_chunked(graph) == (tag is None)
-        last = ir_of(graph).trace.regions[-1]
-        assert list(last.tags) == ([tag] if tag else [])
+        assert any("LOSS" in each.tags for each in ir_of(graph).trace.regions) == bool(tag)
+
+
+@pytest.mark.slow
+def test_the_region_of_a_loss_remains_when_its_head_takes_all_of_its_work(pool, x64):
+    def loss(model, batch):
+        with piper.annotate("HEAD"):
+            logits = batch["x"] @ model
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch["labels"]).sum()
+
+    model = jax_models.normal(0, 4, 32)
+    batch = {"x": jax_models.normal(1, 16, 4), "labels": jnp.arange(16)}
+    graph = piper.capture(loss, model, batch, optimizer=jax_models.ADAM)
+    assert is_chunked(graph)
+    assert [list(region.tags) for region in ir_of(graph).trace.regions] == [["HEAD"], []]
+    report = pool.check(piper.compile(graph, recipe(microbatches=2)), batch)
+    assert report.ok, report
 
 
 @pytest.mark.slow

@@ -48,7 +48,9 @@ def operators_of(pool, loss, model, batch, compute_dtype):
     plan = piper.compile(graph)
     report = pool.check(plan, batch)
     assert report.ok, report
-    return Counter(each.name for each in step_of(pool, plan, batch).operators)
+    operators = step_of(pool, plan, batch).operators
+    # Only the heads of keys and values have five axes, as they are repeated.
+    return Counter("repeat" if len(each.shape) == 5 else each.name for each in operators)
 
 
 @pytest.mark.parametrize("compute_dtype", [None, "bfloat16"])
@@ -59,7 +61,7 @@ def test_attention_and_norms_are_fused(two_workers, rows, compute_dtype):
     assert names[f"_scaled_dot_product_{kernel}_attention_backward"] == 1
     assert names["_fused_rms_norm"] == names["_fused_rms_norm_backward"] == 3
     assert not {"bmm", "rsqrt", "slice_backward"} & names.keys()
-    assert bool(names["clone"]) == (kernel == "efficient"), "only it needs the keys repeated"
+    assert bool(names["repeat"]) == (kernel == "efficient")
 
 
 @pytest.mark.parametrize("compute_dtype", [None, "bfloat16"])
