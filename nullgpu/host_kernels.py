@@ -103,6 +103,10 @@ def _in_float32(operator: Any) -> Callable[..., Any]:
     return kernel
 
 
+def _addmm_into_float32(total: Tensor, a: Tensor, b: Tensor, dtype: Any, *, out: Tensor) -> Tensor:
+    return torch.addmm(*_widened(total, a, b), out=out)
+
+
 _SUMMED_IN_FLOAT32 = (
     aten.mm,
     aten.bmm,
@@ -123,3 +127,4 @@ HOST_KERNELS = {each.default: _in_float32(each.default) for each in _SUMMED_IN_F
         (aten._fused_rms_norm_backward, _rms_norm_backward),
     )
 }
+HOST_KERNELS[aten.addmm.dtype_out] = _addmm_into_float32

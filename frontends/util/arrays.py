@@ -83,6 +83,11 @@ def dtype_of(array: Array) -> torch.dtype:
     return dtype
 
 
+def cast_like(array: Any, like: Array) -> Any:
+    """`array` in the element type of `like`, made by its own framework."""
+    return array.to(dtype_of(like)) if isinstance(array, torch.Tensor) else array.astype(like.dtype)
+
+
 def is_float(array: Array) -> bool:
     return array.dtype.startswith(("float", "bfloat", "complex"))
 

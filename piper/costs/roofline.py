@@ -11,6 +11,7 @@ from piper.costs.symmetry import Site
 from piper.costs.workload import (
     Evened,
     brings_counts,
+    cast_traffic,
     evened,
     is_last_round,
     rule_work,
@@ -118,6 +119,7 @@ class Roofline(BuiltInCosts):
                 rate = peak_rate(self.cluster.device, cost.dtype) * self.matmul_efficiency
                 multiplying += cost.flops * share / rate
         total = update_traffic(graph, node, device, on_host=False)
+        total += cast_traffic(graph, node, device)
         return self._streaming(total) + multiplying + self.kernel_overhead if total else 0.0
 
     def _host_update(self, graph: Graph, node: Node, device: int) -> float:

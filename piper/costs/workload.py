@@ -12,6 +12,9 @@ from piper.ir.primitives import AllToAll, owners_of
 from piper.ir.recomputation import kernels_of
 from piper.ir.regions import KernelInfo, OpCounts
 
+_MASTER_BYTES = 4
+"""Of an element of a weight that is cast: only float32 is."""
+
 
 class Ring(NamedTuple):
     """A collective that goes round a ring, as a multiple of the same between two devices."""
@@ -58,7 +61,7 @@ def ring_of(graph: Graph, node: Node, pairwise: bool = False) -> Ring:
 def kernels_run_by(graph: Graph, node: Node) -> KernelInfo:
     """The kernels of a node of compute, as recomputation has left them."""
     assert node.region is not None
-    return kernels_of(ir_of(graph).trace, node.region, node.keeps)
+    return kernels_of(ir_of(graph).dag.flow.trace, node.region, node.keeps)
 
 
 class RuleWork(NamedTuple):
@@ -121,6 +124,19 @@ def update_traffic(graph: Graph, node: Node, device: int, on_host: bool) -> floa
         if is_last_round(graph, node):
             moved += optimizer[name].moved if name in optimizer else 3 * nbytes
         total += moved * share.numerator / share.denominator
+    return total
+
+
+def cast_traffic(graph: Graph, node: Node, device: int) -> int:
+    """The bytes that `device` moves to cast weights in a step. They count with the first round."""
+    flow, total = ir_of(graph).dag.flow, 0
+    buckets = {bucket.stored_name: bucket for bucket in flow.buckets}
+    for buffer in flow.buffers.values() if is_first_round(graph, node) else ():
+        array = buffer.holds.type.array
+        if buffer.role == "cast shard" and node.meshes[0] in buckets[buffer.stored].meshes:
+            total += buckets[buffer.stored].shard_size(device) * (_MASTER_BYTES + array.itemsize)
+        elif buffer.role == "cast weights" and node.meshes[0] in flow.homes[buffer.weights[0]]:
+            total += array.size * (_MASTER_BYTES + array.itemsize)
     return total
 
 

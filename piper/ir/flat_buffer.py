@@ -21,6 +21,8 @@ class FlatBuffer:
     ways: int
     owned: Mapping[str, Owned] = field(default_factory=dict)
     """For all weights or none. What one place owns must lie together."""
+    cast_itemsize: int | None = None
+    """If it is also cast to a narrower type, in which its weights must be aligned too."""
 
     @property
     def element(self) -> Array:
@@ -28,7 +30,7 @@ class FlatBuffer:
         return Array((), first.dtype, first.itemsize)
 
     def _aligned(self, size: int) -> int:
-        return size + -size % (ALIGNMENT // self.element.itemsize)
+        return size + -size % (ALIGNMENT // (self.cast_itemsize or self.element.itemsize))
 
     @cached_property
     def offsets(self) -> dict[str, int]:

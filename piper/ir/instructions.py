@@ -72,6 +72,15 @@ class Allocate:
 
 
 @dataclass(frozen=True, slots=True)
+class Cast(Allocate):
+    """Makes a buffer with the device's weights, or its shard of some, in a narrower type."""
+
+    def __str__(self) -> str:
+        source = self.buffer.stored or printing.some(self.buffer.weights, 1)
+        return f"{self.value} = cast {source} to {self.buffer.holds.type.array.dtype}"
+
+
+@dataclass(frozen=True, slots=True)
 class Load:
     """Copies a value from the host."""
 

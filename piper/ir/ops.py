@@ -24,8 +24,11 @@ class ValueId(NamedTuple):
         return f"v{self.value}.m{self.microbatch}"
 
 
-Role = Literal["weights", "weight shard", "gradients", "gradient shard"]
-WEIGHT_ROLES = ("weights", "weight shard")
+Role = Literal[
+    "weights", "weight shard", "cast weights", "cast shard", "gradients", "gradient shard"
+]
+CAST_ROLES = ("cast weights", "cast shard")
+WEIGHT_ROLES = ("weights", "weight shard", *CAST_ROLES)
 
 
 class Buffer(NamedTuple):
@@ -33,9 +36,11 @@ class Buffer(NamedTuple):
 
     role: Role
     stored: str
-    """The value in the device's state that is packed in the same way."""
+    """The value in the device's state that is packed in the same way. "cast weights" have none."""
     holds: Declared
     """Once it has been filled."""
+    weights: tuple[str, ...] = ()
+    """Those of which "cast weights" are copies."""
 
 
 class Chunk(NamedTuple):

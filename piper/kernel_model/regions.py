@@ -44,7 +44,7 @@ class RegionOpLists:
         """That of a region whose experts, if it has any, are divided among `degree` devices."""
         options = keeps, degree, capacity
         if (index, options) not in self._by_region:
-            trace = self._ir.trace
+            trace = self._ir.dag.flow.trace
             region = trace.regions[index]
             sides = region.inputs, region.outputs, region.gradient_outputs, region.gradient_inputs
             arrays = [tuple(trace.values[value] for value in side) for side in sides]

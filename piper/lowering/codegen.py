@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import chain, pairwise
 from operator import attrgetter
 
 from piper.ir.instructions import (
     COMPUTE,
     Allocate,
+    Cast,
     Clear,
     Collective,
     Communication,
@@ -35,7 +36,7 @@ from piper.ir.instructions import (
 )
 from piper.ir.mesh import Mesh
 from piper.ir.nodes import Node
-from piper.ir.ops import Buffer, CommOp, KernelOp, OffloadOp, Op, RuleOp, UpdateOp
+from piper.ir.ops import CAST_ROLES, Buffer, CommOp, KernelOp, OffloadOp, Op, RuleOp, UpdateOp
 from piper.ir.primitives import Transfer
 from piper.lowering.offloading import finishing_offloads, offload_instruction, reservation
 from piper.lowering.prefetch import WINDOW, delay_gathers, post_receives_early
@@ -143,6 +144,9 @@ class _Generator:
 
     def __init__(self, dag: Dag, mesh: Mesh, order: Sequence[Node]) -> None:
         self.dag, self.mesh, self.state = dag, mesh, dag.flow.state(mesh)
+        buffers = dag.flow.buffers
+        self.casts = {name for name, buffer in buffers.items() if buffer.role in CAST_ROLES}
+        self.cast_shards = {name for name in self.casts if buffers[name].role == "cast shard"}
         self.steps: list[_Step] = []
         computing = COMPUTE
         for event, main in self.mains(order):
@@ -159,7 +163,10 @@ class _Generator:
         """The values that only rules use. Their memory is that of the rule's own lane."""
 
     def mains(self, order: Sequence[Node]) -> Iterator[tuple[str, Instruction]]:
-        """The nodes' instructions, with each buffer allocated just before it is first filled."""
+        """The nodes' instructions, with each buffer allocated just before it is first filled.
+
+        Weights are cast just before their first use.
+        """
         flow, computing = self.dag.flow, COMPUTE
         whole = [b for b in flow.buckets if flow.trains and self.mesh in b.meshes and not b.is_flat]
         yield "start", Clear(tuple(name for bucket in whole for name in bucket.weights))
@@ -167,6 +174,10 @@ class _Generator:
         for node in order:
             op = self.dag.ops[node.id]
             computing = computing if node.communicates else Lane(node.stream)
+            for value in (*op.borrows, *chain.from_iterable(op.reads)) if self.casts else ():
+                if value in self.casts and value not in allocated:
+                    allocated.add(value)
+                    yield value, Cast(computing, value, flow.buffers[value])
             for value in op.changes:
                 if value in flow.buffers and value not in allocated:
                     allocated.add(value)
@@ -201,8 +212,11 @@ class _Generator:
         ends = [finished_at.get(step, step).position for step in self.steps]
         frees: dict[int, list[str]] = defaultdict(list)
         frees_on_lane: dict[int, list[str]] = defaultdict(list)
+        last_kernel = max(step.position for step in self.steps if isinstance(step.main, Compute))
         for value, steps in users.items():
-            if value in self.of_rules and not isinstance(steps[-1].main, Send):
+            if value in self.cast_shards:  # any sooner, compute would wait for a gather
+                frees[max(last_kernel, *(ends[step.position] for step in steps))].append(value)
+            elif value in self.of_rules and not isinstance(steps[-1].main, Send):
                 frees_on_lane[steps[-1].position].append(value)
             else:
                 frees[max([ends[step.position] for step in steps])].append(value)
@@ -290,12 +304,12 @@ class _Generator:
         """A collective of weights or gradients overlaps the next pass before its operand is freed,
         unless that pass needs the same memory again."""
         buffers = self.dag.flow.buffers
+        freed_elsewhere = {*self.state, *self.of_rules, *self.cast_shards}
         unfinished: dict[_Step, Buffer | None] = {}
         for previous, step in pairwise(self.steps):
             main = step.main
             if isinstance(main, Collective | RunRule) and not main.like:
-                operands = [v for v in step.reads if v not in self.state and v not in self.of_rules]
-                if operands:
+                if operands := [value for value in step.reads if value not in freed_elsewhere]:
                     unfinished[step] = buffers.get(operands[0])
             for launch, buffer in list(unfinished.items()):
                 again = isinstance(main, Allocate) and main.buffer == buffer

@@ -72,6 +72,11 @@ class Bucket:
         return self.pieces > 1 or self.layout.on_host is not None
 
     @property
+    def is_lent(self) -> bool:
+        """Whether kernels find its weights in a buffer, which a gather or a reload fills."""
+        return bool(self.layout.sharded or self.layout.on_host)
+
+    @property
     def most_bytes(self) -> int | None:
         """What `bucket_mb` lets one collective carry. Too little to cut by means one weight each."""
         most = self.layout.storage.gradients.bucket_bytes
@@ -138,6 +143,19 @@ class Bucket:
     @cached_property
     def used(self) -> Type:
         """Of the weights that kernels compute with."""
+        return self._as_gathered(self._whole)
+
+    @cached_property
+    def sent(self) -> Type:
+        """Of the shards that a gather takes."""
+        return self._as_gathered(self.stored)
+
+    def _as_gathered(self, type_: Type) -> Type:
+        element = self.layout.gathered_as
+        return type_._replace(array=replace(element, shape=type_.array.shape)) if element else type_
+
+    @cached_property
+    def _whole(self) -> Type:
         if not self.is_flat:
             size = sum(array.size for array in self.flat.arrays.values())
         else:
@@ -149,14 +167,14 @@ class Bucket:
     @cached_property
     def stored(self) -> Type:
         """Of the weights that the optimizer updates."""
-        return self._sharded(self.used)
+        return self._sharded(self._whole)
 
     @cached_property
     def term(self) -> Type:
         """Of the gradients that kernels add to."""
         stages = without(axes_of(self.used.mesh), axes_of(self.meshes[0]))
         summed: SubAxes = stages + self.layout.summed
-        return placing(self.used._replace(array=self.used.array.accumulator), summed, Partial())
+        return placing(self.used._replace(array=self._whole.array.accumulator), summed, Partial())
 
     @cached_property
     def accumulated(self) -> Type:
@@ -233,7 +251,8 @@ def fill_buckets(
         is_resident = not (layout.sharded and layout.storage.weights.axes)
         if layout.on_host and not layout.on_host.stays_on_device:
             is_resident = False
-        flat = FlatBuffer(arrays, size_of(layout.sharded), owned)
+        cast_itemsize = layout.gathered_as.itemsize if layout.gathered_as else None
+        flat = FlatBuffer(arrays, size_of(layout.sharded), owned, cast_itemsize)
         buckets.append(Bucket(number, flat, layout, cuts, is_resident, assembled_on, needed_whole))
     return buckets
 
@@ -257,7 +276,7 @@ class _Kind(NamedTuple):
     axes: object
     options: object
     part: int
-    dtype: str
+    dtypes: object
     trained: bool
     has_owner: bool
 
@@ -270,7 +289,7 @@ class _Kind(NamedTuple):
             axes=(layout.sliced, layout.sharded, layout.summed),
             options=(*(spec.options for spec in layout.storage), layout.on_host),
             part=weight.part,
-            dtype=weight.array.dtype,
+            dtypes=(weight.array.dtype, layout.gathered_as),
             trained=layout.trained,
             has_owner=layout.owned is not None,
         )

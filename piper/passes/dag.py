@@ -126,11 +126,14 @@ class Dag:
 
     @cached_property
     def buckets(self) -> list[Bucket]:
-        """As the devices hold them. A rule for a gather may round, so it must not reach the shard."""
+        """As the devices hold them. A gather that casts or has a rule rounds, so it must not reach the
+        shard."""
         phases = (op for op in self.ops.values() if isinstance(op, RuleOp))
         altered = {op.node.weights for op in phases if op.prefetch is not None}
         return [
-            replace(bucket, is_resident=False) if bucket.weights in altered else bucket
+            replace(bucket, is_resident=False)
+            if bucket.flat.cast_itemsize or bucket.weights in altered
+            else bucket
             for bucket in self.flow.buckets
         ]
 

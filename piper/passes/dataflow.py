@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence, Set
 from functools import cached_property
 
+from piper.ir.casts import Casts, taking_cast
 from piper.ir.mesh import Mesh, SubAxes, groups, stacked
 from piper.ir.model import Model
 from piper.ir.nodes import Devices, Node
@@ -22,6 +23,7 @@ from piper.passes.ownership import assign_owners
 from piper.passes.param_comms import ParamComms
 from piper.passes.param_layouts import param_layouts
 from piper.passes.update import statistics_axes, statistics_type, update_ops
+from piper.passes.weight_casts import CastCopies, casts_by_region, for_evaluation, with_casts
 from piper.util.source_info import blame
 
 
@@ -33,6 +35,10 @@ class Dataflow:
     buckets: list[Bucket]
     islands: SubAxes
     """The axes along which the weights differ. They are the same on every mesh."""
+    casts: dict[int, Casts]
+    """By region: the weights that its kernels are given already cast."""
+    trace: RegionGraph
+    """With the kernels that take those."""
 
     def __init__(
         self,
@@ -46,17 +52,20 @@ class Dataflow:
 
         `apart` are sets of weights that share no shard with others.
         """
-        self.trace, self.weights, self._model = trace, model.weights, model
+        self.weights, self._model = model.weights, model
         self.trains, self._meshes = training is None, strategy.meshes
         if training:
-            self.homes, self.buckets = training.homes, training.buckets
+            self.homes, self.buckets = training.homes, for_evaluation(training.buckets, trace)
             self.islands = training.islands
         else:
             layouts = assign_owners(param_layouts(strategy, model), model, strategy.meshes)
+            layouts = with_casts(layouts, trace)
             self.homes = dict.fromkeys(model.weights, strategy.meshes[:1])
             self.homes |= {name: layout.meshes for name, layout in layouts.items()}
             self.buckets = fill_buckets(strategy.regions, model.weights, layouts, apart)
             self.islands = strategy.island_axes(strategy.meshes[0])
+        self.casts = casts_by_region(trace, self.buckets)
+        self.trace = trace = taking_cast(trace, self.casts)
         divided = [bucket for bucket in self.buckets if bucket.is_flat]
         ways = {
             name: 1 if bucket.is_updated_whole(name) else bucket.pieces
@@ -67,7 +76,8 @@ class Dataflow:
         self.division = ParamPartition(len(strategy.meshes) > 1 or on_host, ways)
 
         self._types = KernelTypes(trace, strategy, self.buckets)
-        params = ParamComms(self.buckets, self._types, self.trains)
+        copies = CastCopies(self.casts, self.buckets, model.weights)
+        params = ParamComms(self.buckets, self._types, copies, self.trains)
         step = StepBuilder(trace, strategy, self._types, params)
         self.ops: dict[str, Op] = {op.node.id: op for op in params.gathers()}
         passes = with_offloaded_activations(step.ops.values(), trace, strategy)

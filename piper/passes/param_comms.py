@@ -24,6 +24,7 @@ from piper.ir.types import Type
 from piper.passes.buckets import Bucket
 from piper.passes.kernel_types import KernelTypes
 from piper.passes.offloading import offload_node
+from piper.passes.weight_casts import CastCopies
 from piper.util.source_info import blame
 
 Users = dict[tuple[str, Devices], list[Node]]
@@ -37,24 +38,29 @@ class ParamComms:
     complete. Kernels that name the same buffer share it, so its name settles how long it lives.
     """
 
-    def __init__(self, buckets: Sequence[Bucket], types: KernelTypes, trains: bool) -> None:
-        self._buckets, self._types, self._trains = buckets, types, trains
+    def __init__(
+        self, buckets: Sequence[Bucket], types: KernelTypes, copies: CastCopies, trains: bool
+    ) -> None:
+        self._buckets, self._types, self._copies, self._trains = buckets, types, copies, trains
         self.buffers: dict[str, Buffer] = {}
         self._bucket_in: dict[str, Bucket] = {}
         self._readers: Users = defaultdict(list)
         self._adders: dict[int, Users] = defaultdict(lambda: defaultdict(list))
 
     def borrow(self, node: Node) -> tuple[tuple[str, ...], tuple[str, ...]]:
-        """The buffers in which a kernel finds its gathered weights, and the nodes that fill them."""
+        """The buffers in which a kernel finds gathered or cast weights, and the nodes that fill them."""
         names, fillers, mesh = [], [], node.meshes[0]
         for bucket in self._types.buckets_of(node.weights):
-            if bucket.layout.sharded or bucket.layout.on_host:
+            if bucket.is_lent:
                 name = f"w{bucket.number}{self._scope(_weights_spec(bucket), bucket, node)}"
                 if name not in self.buffers:
                     self._declare(name, "weights", bucket, bucket.weights_as(bucket.used))
                 self._readers[name, mesh].append(node)
                 names.append(name)
                 fillers.append(_id("all_gather" if bucket.layout.sharded else "reload", name, mesh))
+        for name, buffer in self._copies.borrowed_by(node):
+            self.buffers[name] = buffer
+            names.append(name)
         return tuple(names), tuple(fillers)
 
     def accumulate(self, node: Node, gradients: tuple[str, ...]) -> tuple[str, ...]:
@@ -107,16 +113,24 @@ class ParamComms:
             bucket = self._bucket_in[name]
             if not bucket.layout.sharded:
                 continue
-            conversion, spec = _on(mesh, bucket.stored, bucket.used), bucket.layout.storage.weights
+            conversion, spec = _on(mesh, bucket.sent, bucket.used), bucket.layout.storage.weights
             reload = reloads.get((_reloaded(name, bucket), mesh))
             yield CommOp(
                 node=_node(conversion, name, bucket, readers, spec),
                 needs=(reload.node.id,) if reload else (),
-                reads=(reload.changes if reload else (bucket.stored_name,),),
+                reads=(reload.changes if reload else (self._shard_to_send(bucket),),),
                 changes=(name,),
                 conversion=conversion,
                 prefetch=_prefetch(bucket),
             )
+
+    def _shard_to_send(self, bucket: Bucket) -> str:
+        """The device's own shard, or the cast of it that serves all the gathers of a step."""
+        if not bucket.layout.gathered_as:
+            return bucket.stored_name
+        name = f"{bucket.stored_name}:cast"
+        self._declare(name, "cast shard", bucket, bucket.weights_as(bucket.sent))
+        return name
 
     def _reloads(self) -> Iterator[OffloadOp]:
         """They bring weights from the host: into a kernel's buffer, or as the shard to be gathered."""

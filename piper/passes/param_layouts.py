@@ -10,7 +10,7 @@ from piper.errors import StrategyError
 from piper.ir.layouts import UNSAID, LayoutSpec
 from piper.ir.mesh import Axis, Mesh, SubAxes, axes_of, in_order, nearest, resolve, size_of, without
 from piper.ir.model import Model
-from piper.ir.regions import Region, Weight
+from piper.ir.regions import Array, Region, Weight
 from piper.ir.sharding import Cut, Cuts
 from piper.ir.strategy import Placed, StrategySpec
 from piper.ir.types import Owned
@@ -57,6 +57,8 @@ class ParamLayout:
     is_needed_whole: bool = False
     """Whether the optimizer cannot update it in pieces."""
     on_host: OnHost | None = None
+    gathered_as: Array | None = None
+    """One element of the narrower type in which its shards are gathered, if they are."""
 
 
 @dataclass

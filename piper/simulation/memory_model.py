@@ -17,6 +17,7 @@ from piper.graph import Graph, ir_of
 from piper.ir.instructions import (
     COMPUTE,
     Allocate,
+    Cast,
     Collective,
     Compute,
     Copy,
@@ -272,11 +273,11 @@ class _Follower:
                 self.hold(str(slot), self.allocate(holds.type.array.nbytes, _ACTIVATIONS))
             case Allocate(value=value, buffer=buffer):
                 nbytes = buffer.holds.type.array.nbytes
-                if buffer.role in ("gradient shard", "weight shard"):
+                if buffer.role in ("gradient shard", "weight shard", "cast shard"):
                     nbytes = self.shard_bytes(value)
                 if buffer.role not in WEIGHT_ROLES:
                     self.hold(value, self.allocate(nbytes, _GRADIENTS))
-                elif not self.buckets[buffer.stored].is_resident:
+                elif isinstance(instruction, Cast) or not self.buckets[buffer.stored].is_resident:
                     self.hold(value, self.allocate(nbytes, _WEIGHTS))
             case Receive(writes=[value], conversion=Conversion() as conversion):
                 self.stage(value, conversion.nbytes)

@@ -2,6 +2,7 @@
 
 from piper.strategies.all_reduce import (
     bfloat16_all_reduce,
+    bfloat16_reduce_scatter,
     gradient_all_reduces,
     two_level_all_reduce,
 )
@@ -13,6 +14,7 @@ from piper.strategies.zero_plus_plus import quantised_gathers, quantised_gradien
 
 __all__ = [
     "bfloat16_all_reduce",
+    "bfloat16_reduce_scatter",
     "bpipe",
     "diloco",
     "gradient_all_reduces",

@@ -22,6 +22,16 @@ def gradient_all_reduces(graph: Graph, sel: Selectable = _EVERYTHING) -> list[No
     )
 
 
+def collectives_of_zero(graph: Graph, kind: str, sel: Selectable = _EVERYTHING) -> list[Node]:
+    """The selected all-gathers of weights, or reduce-scatters of gradients, that no rule has replaced."""
+    if nodes := [n for n in graph.select(where(KIND=kind) & sel) if n.weights and not n.rule]:
+        return nodes
+    raise SelectionError(
+        f"{sel!r} matches no {kind} of ZeRO's, or none that is still without a rule.\n"
+        "Put replicate(..., zero=) before this directive."
+    )
+
+
 @directive
 def bfloat16_all_reduce(graph: Graph, sel: Selectable = _EVERYTHING) -> Graph:
     """Sums gradients in bfloat16, as torch's `bf16_compress_hook` does: half the bytes of float32."""
@@ -30,6 +40,19 @@ def bfloat16_all_reduce(graph: Graph, sel: Selectable = _EVERYTHING) -> Graph:
         return comm.all_reduce(gradient.bfloat16()).to(gradient.dtype)
 
     return graph.implement(gradient_all_reduces(graph, sel), in_bfloat16)
+
+
+@directive
+def bfloat16_reduce_scatter(graph: Graph, sel: Selectable = _EVERYTHING) -> Graph:
+    """Under ZeRO, sums gradients into their shards in bfloat16, as FSDP's `reduce_dtype` does.
+
+    The shards still collect the microbatches' sums in float32.
+    """
+
+    def in_bfloat16(gradients: torch.Tensor, comm: Comm) -> torch.Tensor:
+        return comm.reduce_scatter(gradients.bfloat16()).to(gradients.dtype)
+
+    return graph.implement(collectives_of_zero(graph, "reduce_scatter", sel), in_bfloat16)
 
 
 @directive

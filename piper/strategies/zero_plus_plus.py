@@ -2,8 +2,9 @@
 
 import torch
 
-from piper import Comm, Graph, Node, Selectable, directive, where
-from piper.errors import SelectionError, StrategyError
+from piper import Comm, Graph, Selectable, directive, where
+from piper.errors import StrategyError
+from piper.strategies.all_reduce import collectives_of_zero
 
 _EVERYTHING = where()
 
@@ -30,15 +31,6 @@ def dequantise(codes: torch.Tensor, scales: torch.Tensor, bits: int, length: int
     return ((codes.float() - most) * scales).flatten(1)[:, :length]
 
 
-def _of_weights(graph: Graph, kind: str, sel: Selectable) -> list[Node]:
-    if nodes := [n for n in graph.select(where(KIND=kind) & sel) if n.weights and not n.rule]:
-        return nodes
-    raise SelectionError(
-        f"{sel!r} matches no {kind} of ZeRO's, or none that is still without a rule.\n"
-        "Put replicate(..., zero=) before this directive."
-    )
-
-
 @directive
 def quantised_gathers(
     graph: Graph, bits: int = 8, block: int = 256, sel: Selectable = _EVERYTHING
@@ -55,7 +47,7 @@ def quantised_gathers(
         codes, scales = map(comm.all_gather, quantise(shard[None], bits, block))
         return dequantise(codes, scales, bits, len(shard)).flatten().to(shard.dtype)
 
-    return graph.implement(_of_weights(graph, "all_gather", sel), gather_quantised)
+    return graph.implement(collectives_of_zero(graph, "all_gather", sel), gather_quantised)
 
 
 @directive
@@ -88,4 +80,4 @@ def quantised_gradients(
         by_neighbour = gradients.view(far.size, near.size, -1).transpose(0, 1).flatten(1)
         return summed(summed(by_neighbour, near).view(far.size, -1), far)
 
-    return graph.implement(_of_weights(graph, "reduce_scatter", sel), reduce_quantised)
+    return graph.implement(collectives_of_zero(graph, "reduce_scatter", sel), reduce_quantised)

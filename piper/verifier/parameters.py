@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from piper.ir.instructions import (
     Allocate,
+    Cast,
     Collective,
     Compute,
     Copy,
@@ -69,6 +70,8 @@ class _Checker:
             for name in self.assembled.intersection(values_changed(instruction)):
                 self.fail(f"{name} gets another term after it has gone to its owners")
         match instruction:
+            case Cast(value=name, buffer=buffer):
+                self.values[name] = self.allocated[name] = buffer.holds
             case Allocate(value=name, buffer=buffer):
                 self.allocated[name] = buffer.holds
                 if buffer.role not in WEIGHT_ROLES:  # zeros are of any type
@@ -129,6 +132,8 @@ class _Checker:
                 if self.lacks_only_a_reload(wanted):
                     self.fail(f"{name} is still on the host, as no reload fills it")
                 self.fail(f"{name} has not been gathered, as no all-gather fills it")
+            if (given := self.values[name].type.array.dtype) != wanted.type.array.dtype:
+                self.fail(f"{name} is {given}, where the kernel takes {wanted.type.array.dtype}")
         changed = self.lent(kernel.changes)
         for term in kernel.signature.adds_to:
             name = changed.get(term.terms, min(term.terms))

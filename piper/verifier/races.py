@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from piper.ir.instructions import (
     COMPUTE,
+    Cast,
     Clear,
     Collective,
     Compute,
@@ -161,7 +162,9 @@ class _Checker:
     def use_gradients(self, instruction: Instruction, lane: Lane) -> None:
         if isinstance(instruction, Clear):
             self.gradients = {name: _Accesses() for name in instruction.gradients}
-        if isinstance(instruction, Compute) and instruction.weights:
+        if isinstance(instruction, Cast) or (
+            isinstance(instruction, Compute) and instruction.weights
+        ):
             self.read_weights()
         if isinstance(instruction, _WITH_GRADIENTS):
             lent = isinstance(instruction, Compute) and instruction.changes

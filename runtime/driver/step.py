@@ -200,7 +200,10 @@ class StepRunner:
             for program in programs_of(self.plan):
                 devices = set(program.devices).intersection(self._local_devices)
                 if devices:
-                    bindings = {s: binding(trace, program, bundles[s]) for s, trace in new.items()}
+                    bindings = {
+                        s: binding(self.plan, trace, program, bundles[s])
+                        for s, trace in new.items()
+                    }
                     bind = Request(WorkerInterface.bind, bindings, dropped, self.evaluation)
                     requests |= dict.fromkeys(devices, bind)
             self._bound = [serial for serial in self._bound if serial not in dropped]

@@ -11,6 +11,7 @@ from piper.frontends.protocol import Code
 from piper.frontends.state.shard_spec import FlatShard
 from piper.frontends.state.state_dict import LocalParams
 from piper.graph import ir_of
+from piper.ir.casts import casts_in, taking_cast
 from piper.ir.instructions import Communication, Compute, Program
 from piper.ir.mesh import Mesh, groups, size_of
 from piper.ir.recomputation import kernels_of
@@ -28,6 +29,7 @@ from piper.runtime.messages import (
     StateSpec,
     process_group_of,
 )
+from piper.util import printing
 
 
 def process_groups(plan: Plan) -> list[ProcessGroupKey]:
@@ -198,8 +200,25 @@ def bundles_for(plan: Plan, trace: RegionGraph) -> dict[str, RuleBundle]:
     return bundles
 
 
-def binding(trace: RegionGraph, program: Program, bundles: Mapping[str, RuleBundle]) -> Binding:
+def _with_cast_weights(plan: Plan, trace: RegionGraph) -> RegionGraph:
+    """`trace`, with kernels that take the weights in the types that the plan gives them."""
+    casts = ir_of(plan.graph).dag.flow.casts
+    for index, planned in casts.items():
+        possible = casts_in(trace.regions[index])
+        if uncast := [name for name in planned if possible.get(name) != planned[name]]:
+            raise BatchError(
+                f"For this batch the model reads {printing.some(uncast)} in float32, but for the "
+                f"example only in {planned[uncast[0]].dtype}. Nothing was changed.\n"
+                "A weight's casts must not depend on the shape of the batch."
+            )
+    return taking_cast(trace, casts)
+
+
+def binding(
+    plan: Plan, trace: RegionGraph, program: Program, bundles: Mapping[str, RuleBundle]
+) -> Binding:
     """What `program` needs of `trace`."""
+    trace = _with_cast_weights(plan, trace)
     wanted = {
         (each.region, each.keeps) for each in program.instructions if isinstance(each, Compute)
     }

@@ -246,7 +246,7 @@ class Executor:
                     self._communicator.start(instruction)
             case Allocate(lane, value, buffer):
                 with device.on(lane):
-                    values[value] = self.state.shards[buffer.stored].allocate(buffer.role)
+                    values[value] = self.state.allocate(buffer)
             case Load(lane, slot):
                 with device.on(lane):
                     values[str(slot)] = device.load(self._given.feeds[slot])

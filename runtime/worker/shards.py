@@ -1,6 +1,6 @@
 """The weights that a device stores in flat memory, which collectives use as it is."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -8,7 +8,7 @@ import torch
 
 from piper.frontends.util.arrays import dtype_of
 from piper.ir.flat_buffer import FlatBuffer
-from piper.ir.ops import Role
+from piper.ir.ops import Buffer
 from piper.runtime.devices.host_memory import host_empty
 from piper.runtime.messages import ShardSpec
 
@@ -59,12 +59,14 @@ class StoredShard:
         size = self._flat.size if index is None else len(self._flat.span(index))
         return FlatTensor(make(size, dtype=dtype, device=self._device), self._flat, index)
 
-    def allocate(self, role: Role) -> FlatTensor:
+    def allocate(self, buffer: Buffer) -> FlatTensor:
+        role, dtype = buffer.role, dtype_of(buffer.holds.type.array)
         if role == "weights":
-            return self.whole or self._make(None, torch.empty, self._dtype)
+            return self.whole or self._make(None, torch.empty, dtype)
+        if role == "cast shard":
+            return replace(self.weights, tensor=self.weights.tensor.to(dtype))
         if role == "weight shard":
             if self.whole:
                 return self.whole.shard(self._index)
-            return self._make(self._index, torch.empty, self._dtype)
-        index = self._index if role == "gradient shard" else None
-        return self._make(index, torch.zeros, dtype_of(self._flat.element.accumulator))
+            return self._make(self._index, torch.empty, dtype)
+        return self._make(self._index if role == "gradient shard" else None, torch.zeros, dtype)

@@ -8,11 +8,12 @@ import torch
 
 from piper.frontends.protocol import Borrowing
 from piper.frontends.state.shard_spec import OPTIMIZER, ShardMetadata
-from piper.frontends.util.arrays import as_tensor, dtype_of
+from piper.frontends.util.arrays import as_tensor, cast_like, dtype_of
 from piper.frontends.util.norms import squared_norm
+from piper.ir.ops import Buffer
 from piper.runtime.messages import RULES, Notes, StateSpec
 from piper.runtime.worker.host_trainer import SplitTrainer
-from piper.runtime.worker.shards import StoredShard
+from piper.runtime.worker.shards import FlatTensor, StoredShard
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -22,6 +23,12 @@ class Assembled(NamedTuple):
 
     weights: Tensors
     gradients: Tensors
+
+
+class CastWeights(NamedTuple):
+    """Copies of whole weights in a narrower type, each in its own framework's memory."""
+
+    views: Mapping[str, Any]
 
 
 class State:
@@ -83,6 +90,13 @@ class State:
         """As much of a weight as the device holds."""
         part, own = self.names[name]
         return self._stored[name] if name in self._stored else self.trainers[part].weights[own]
+
+    def allocate(self, buffer: Buffer) -> FlatTensor | CastWeights:
+        """Makes one of a step's buffers for weights or gradients."""
+        if buffer.role != "cast weights":
+            return self.shards[buffer.stored].allocate(buffer)
+        like = buffer.holds.type.array
+        return CastWeights({name: cast_like(self.weight(name), like) for name in buffer.weights})
 
     def gradient(self, name: str) -> Any:
         part, own = self.names[name]

@@ -1,6 +1,6 @@
 """A region's kernels: differentiated and exported in the driver, compiled by XLA in the worker."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -23,6 +23,7 @@ from piper.frontends.jax.jaxpr.equations import (
     struct_of,
 )
 from piper.frontends.jax.kernels.partition import ExportedKernel, JaxPasses
+from piper.frontends.jax.kernels.weight_casts import taking_cast, weight_casts
 from piper.frontends.partition.passes import JointGraph
 from piper.frontends.protocol import Arrays, Segment
 from piper.frontends.util.slicing import ancestors
@@ -117,6 +118,7 @@ class JaxCode:
 
     def __init__(self, passes: JaxPasses, key: str, x64: bool) -> None:
         self._passes, self.key, self._x64 = passes, key, x64
+        self._taking_cast: dict[frozenset[int], JaxCode] = {}
 
     @staticmethod
     def of(segment: Segment, x64: bool) -> "JaxCode":
@@ -147,6 +149,18 @@ class JaxCode:
     def _keeping_matmuls(self) -> "JaxCode":
         passes = JaxPasses(self._passes.joint, keeps_matmuls=True)
         return JaxCode(passes, f"{self.key} keeping matmuls", self._x64)
+
+    @cached_property
+    def weight_casts(self) -> Mapping[int, Array]:
+        return weight_casts(self._passes.joint)
+
+    def taking_cast(self, positions: frozenset[int]) -> "JaxCode":
+        if positions not in self._taking_cast:
+            casts = {at: self.weight_casts[at] for at in sorted(positions)}
+            passes = JaxPasses(taking_cast(self._passes.joint, casts), self._passes.keeps_matmuls)
+            key = f"{self.key} taking {list(casts)} cast"
+            self._taking_cast[positions] = JaxCode(passes, key, self._x64)
+        return self._taking_cast[positions]
 
     @cached_property
     def exported(self) -> "ExportedCode":

@@ -20,6 +20,7 @@ from piper.frontends.jax.jaxpr.equations import (
     value_of,
 )
 from piper.frontends.jax.jaxpr.export import ExportedFunction
+from piper.frontends.jax.kernels.weight_casts import is_view
 from piper.frontends.partition.passes import JointGraph, split_passes
 from piper.ir.op_lists import Allocation, Kind, Operator, OpList
 from piper.ir.regions import Footprint, OpCounts
@@ -59,7 +60,7 @@ class JaxPasses:
         def is_saved(equation: Equation) -> bool:
             return not keeps_matmuls or _flops(equation.traced) > 0
 
-        self.joint = joint
+        self.joint, self.keeps_matmuls = joint, keeps_matmuls
         self._passes = split_passes(joint, _rematerialised(joint), is_saved)
         self.bodies = self._passes.bodies
 
@@ -142,12 +143,13 @@ class JaxPasses:
 
 
 def _rematerialised(joint: JointGraph[Equation, Atom]) -> set[Equation]:
-    """The equations that do no arithmetic, and the casts of weights."""
+    """The equations that do no arithmetic, and the casts and slices of weights."""
     equations: set[Equation] = set()
     of_weights = set(joint.weights)
     for equation in joint.statements:
         on_weights = of_weights.issuperset(equation.variables)
-        if equation.name in _FREE or (on_weights and equation.name == "convert_element_type"):
+        is_cheap = is_view(equation) or equation.name == "convert_element_type"
+        if equation.name in _FREE or (on_weights and is_cheap):
             equations.add(equation)
             if on_weights:
                 of_weights.update(equation.outputs)

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
@@ -13,13 +13,15 @@ from torch import fx
 
 from piper.errors import CaptureError
 from piper.frontends.protocol import Segment
+from piper.frontends.pytorch.kernels.accumulation import adds_mixed_types
 from piper.frontends.pytorch.kernels.execution import Kernel, TorchKernels, compiled, eager
 from piper.frontends.pytorch.kernels.partition import TorchPasses
+from piper.frontends.pytorch.kernels.weight_casts import take_cast
 from piper.frontends.pytorch.ops.calls import Call, Constant
 from piper.frontends.pytorch.ops.default_dtype import default_dtype, spell_out_dtypes
 from piper.frontends.util import torch_internals
 from piper.frontends.util.arrays import dtype_of
-from piper.ir.regions import Footprint
+from piper.ir.regions import Array, Footprint
 
 _RECURRENT = re.compile(r"aten\.(lstm|gru|rnn_tanh|rnn_relu)\.")
 
@@ -65,12 +67,30 @@ class TorchCode:
         self.default_dtype = defaults[0] if defaults else torch.float32
         self._mixes_defaults = len(set(defaults)) > 1
         self.key = hashlib.sha1(repr(vars(self)).encode()).hexdigest()
+        self._narrows = any(segment.values[value].itemsize == 2 for value in made)
+        self._given_cast: Mapping[int, Array] = {}
+        """By position: the weights that it takes already cast."""
+        self._variants: dict[object, TorchCode] = {}
         self.source = next((op.source for op in calls if op.source), "an unknown line")
 
     @cached_property
     def footprint(self) -> Footprint:
-        try:
+        with self._explaining():
             return self._passes(torch.device("cpu")).footprint()
+
+    @cached_property
+    def weight_casts(self) -> Mapping[int, Array]:
+        weights = self.given[self.inputs : len(self.given) - len(self.constants)]
+        if not self._narrows or all(weight.dtype != "float32" for weight in weights):
+            return {}
+        with self._explaining():
+            casts = self._passes(torch.device("cpu")).weight_casts()
+        return {at: element for at, element in casts.items() if at < len(weights)}
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
         except Exception as error:
             raise CaptureError(
                 f"The backward pass of the region that starts at {self.source} cannot be traced: "
@@ -78,14 +98,18 @@ class TorchCode:
             ) from error
 
     def keeping_matmuls(self) -> "TorchCode":
-        return self._keeping_matmuls
+        return self._variant("keeping matmuls", keeps_matmuls=True)
 
-    @cached_property
-    def _keeping_matmuls(self) -> "TorchCode":
-        code = copy.copy(self)
-        vars(code).pop("footprint", None)
-        code.keeps_matmuls, code.key = True, f"{self.key} keeping matmuls"
-        return code
+    def taking_cast(self, positions: frozenset[int]) -> "TorchCode":
+        casts = {at: self.weight_casts[at] for at in sorted(positions)}
+        return self._variant(f"taking {list(casts)} cast", _given_cast=casts)
+
+    def _variant(self, name: str, **changes: Any) -> "TorchCode":
+        if name not in self._variants:
+            code = self._variants[name] = copy.copy(self)
+            vars(code).pop("footprint", None)
+            vars(code).update(changes, key=f"{self.key} {name}", _variants={})
+        return self._variants[name]
 
     def load(self, device: torch.device) -> TorchKernels:
         return self._load(device, eager)
@@ -101,7 +125,10 @@ class TorchCode:
     def _passes(self, device: torch.device) -> TorchPasses:
         given = (self.inputs, len(self.given) - self.inputs)
         results = (len(self.outputs), len(self.gradient_inputs))
-        return TorchPasses(self._joint(device), *given, *results, self.keeps_matmuls)
+        module = self._joint(device)
+        weights = module.graph.find_nodes(op="placeholder")[self.inputs :]
+        take_cast(module.graph, {weights[at]: each for at, each in self._given_cast.items()})
+        return TorchPasses(module, *given, *results, self.keeps_matmuls, adds_mixed_types(device))
 
     def _joint(self, device: torch.device) -> fx.GraphModule:
         """(given, cotangents) -> (outputs, input gradients, weight gradients) as one pure graph."""

@@ -8,6 +8,8 @@ import torch
 from torch import fx
 
 from piper.frontends.partition.passes import JointGraph, split_passes
+from piper.frontends.partition.weight_casts import find_weight_casts
+from piper.frontends.pytorch.kernels.accumulation import term_of
 from piper.frontends.pytorch.kernels.flop_count import (
     Allocations,
     count_ops,
@@ -15,8 +17,14 @@ from piper.frontends.pytorch.kernels.flop_count import (
     held_bytes,
 )
 from piper.frontends.pytorch.kernels.peephole import tidy
+from piper.frontends.pytorch.kernels.weight_casts import (
+    is_cast,
+    is_view,
+    keeps_elements,
+    narrows_to,
+)
 from piper.ir.op_lists import Operator, OpList
-from piper.ir.regions import Footprint, OpCounts
+from piper.ir.regions import Array, Footprint, OpCounts
 
 aten = torch.ops.aten
 
@@ -45,9 +53,13 @@ class TorchPasses:
         outputs: int,
         input_gradients: int,
         keeps_matmuls: bool,
+        mixes_types: bool = False,
     ) -> None:
-        """`module` is the joint graph. The numbers say how many values of each kind it has."""
-        self._module = module
+        """`module` is the joint graph. The numbers say how many values of each kind it has.
+
+        With `mixes_types`, 16-bit gradients are added to their accumulators without being widened first.
+        """
+        self._module, self._mixes_types = module, mixes_types
         _simplify(module.graph)
         self._nodes = list(module.graph.nodes)
         arguments = module.graph.find_nodes(op="placeholder")
@@ -62,10 +74,11 @@ class TorchPasses:
             weight_gradients=results[outputs + input_gradients :],
         )
         self._of_weights = _weights_and_views(self._nodes, joint.weights)
-        # A view of a weight is taken again wherever it is needed, so nothing saved aliases one.
-        views = {each for each in joint.statements if each.node in self._of_weights}
+        # Views and casts of weights are made again wherever they are needed, and so are never saved.
+        remade = _weights_and_views(self._nodes, joint.weights, casts=True)
+        statements = {each for each in joint.statements if each.node in remade}
         passes = split_passes(
-            joint, views, lambda each: not keeps_matmuls or _worth_keeping(each.node)
+            joint, statements, lambda each: not keeps_matmuls or _worth_keeping(each.node)
         )
         self._passes = replace(  # in the order of the trace
             passes, saved=sorted(passes.saved), saved_for_bw=sorted(passes.saved_for_bw)
@@ -74,6 +87,14 @@ class TorchPasses:
     def _computed(self, body: Sequence[_Statement]) -> set[fx.Node]:
         """The nodes of a pass, without the views of weights."""
         return {node for statement in body for node in statement.outputs} - self._of_weights
+
+    def weight_casts(self) -> dict[int, Array]:
+        """By position: the weights that are read only after a cast, each with an element of that."""
+        return find_weight_casts(
+            self._passes.joint,
+            lambda statement: keeps_elements(statement.node),
+            lambda statement: narrows_to(statement.node),
+        )
 
     def footprint(self) -> Footprint:
         """A GPU's op list has the operators as they were traced, as in the runs that `Roofline` fits."""
@@ -95,16 +116,22 @@ class TorchPasses:
             for node in graph.nodes:
                 if product := node.meta.get("product"):
                     matmul = allocations.operator(product)
-                    yield matmul._replace(writes=(), moved=matmul.moved + held_bytes([product]))
+                    moved = (
+                        matmul.moved - held_bytes([product]) + 2 * node.meta["accumulator bytes"]
+                    )
+                    yield matmul._replace(writes=(), moved=moved)
                 elif node.target is aten.add_.Tensor and "val" not in node.meta:
                     term = node.all_input_nodes[1]
-                    yield Operator("pointwise", allocations.of([term]), (), 3 * held_bytes([term]))
+                    moved = held_bytes([term]) + 2 * node.meta["accumulator bytes"]
+                    yield Operator("pointwise", allocations.of([term]), (), moved)
                 elif node.op == "call_function" and "val" in node.meta:
                     if node.meta.get("traced") not in self._of_weights:
                         yield allocations.operator(node)
 
         joint = self._passes.joint
-        graphs = {name: self._graph(name) for name in self._passes.bodies}  # to keep fakes alive
+        graphs = {  # all at once, to keep their fakes alive
+            name: self._graph(name, mixes_types=not tidied) for name in self._passes.bodies
+        }
         passes = {name: tuple(operators(graph)) for name, graph in graphs.items()}
         inputs, weights = allocations.of(joint.inputs), frozenset(allocations.of(self._of_weights))
         outputs, cotangents, gradients = map(
@@ -115,9 +142,9 @@ class TorchPasses:
         )
 
     def kernel(self, pass_: str) -> fx.GraphModule:
-        return fx.GraphModule(self._module, self._graph(pass_))
+        return fx.GraphModule(self._module, self._graph(pass_, self._mixes_types))
 
-    def _graph(self, pass_: str) -> fx.Graph:
+    def _graph(self, pass_: str, mixes_types: bool) -> fx.Graph:
         """One pass. Its nodes have their fakes, but for the accumulators and what is done to them."""
         signature = self._passes.signature(pass_)
         graph = fx.Graph()
@@ -134,23 +161,15 @@ class TorchPasses:
                 copies[node].meta["traced"] = node
             return copies[node]
 
-        # Each gradient is added as soon as it exists, and a product is added inside its matmul.
+        # Each gradient is added as soon as it exists, by the operator that makes it if that can.
         body = self._computed(self._passes.bodies[pass_])
-        products = {gradient: _product(gradient, body) for gradient in accumulators}
-        folded = {node for chain in products.values() for node in chain}
+        terms = {gradient: term_of(gradient, body, mixes_types) for gradient in accumulators}
+        folded = {node for term in terms.values() for node in term.folded}
         for node in self._nodes:
             if node in body and node not in folded:
                 copy(node)
             for accumulator in accumulators.get(node, ()):
-                if products[node]:
-                    *transposes, matmul = products[node]
-                    if len(transposes) % 2 == 1:
-                        accumulator = graph.call_function(aten.t.default, (accumulator,))
-                    factors = fx.node.map_arg(matmul.args, copy)
-                    adding = graph.call_function(aten.addmm_.default, (accumulator, *factors))
-                    adding.meta["product"] = matmul
-                else:
-                    graph.call_function(aten.add_.Tensor, (accumulator, copy(node)))
+                terms[node].add_to(accumulator, copy)
         graph.output((tuple(map(copy, signature.results)), tuple(map(copy, signature.kept))))
         return graph
 
@@ -169,12 +188,14 @@ def _with_items(node: fx.Node) -> list[fx.Node]:
     return [node, *(nested for item in items for nested in _with_items(item))]
 
 
-def _weights_and_views(nodes: Iterable[fx.Node], weights: Iterable[fx.Node]) -> set[fx.Node]:
-    """The weights, the graph's own constants, and the views of either."""
+def _weights_and_views(
+    nodes: Iterable[fx.Node], weights: Iterable[fx.Node], casts: bool = False
+) -> set[fx.Node]:
+    """The weights, the graph's own constants, and the views of either. With `casts`, those too."""
     of_weights = set(weights)
     for node in nodes:
-        is_view = getattr(node.target, "is_view", False) or node.target is operator.getitem
-        if node.op == "get_attr" or (is_view and of_weights.issuperset(node.all_input_nodes)):
+        follows = is_view(node) or (casts and is_cast(node))
+        if node.op == "get_attr" or (follows and of_weights.issuperset(node.all_input_nodes)):
             of_weights.add(node)
     return of_weights
 
@@ -183,18 +204,6 @@ def _worth_keeping(node: fx.Node) -> bool:
     """The results of matmuls and their kin, and random numbers, which could not be drawn again."""
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
     return is_random or count_ops([node]).flops > 0
-
-
-def _product(gradient: fx.Node, body: Iterable[fx.Node]) -> list[fx.Node]:
-    """The transposes and the matmul that make `gradient`, if nothing else needs them."""
-    chain = [gradient]
-    while chain[-1].target is aten.t.default:
-        chain.append(chain[-1].all_input_nodes[0])
-    results = next(iter(gradient.graph.find_nodes(op="output"))).args[0]
-    alone = all(len(node.users) == 1 for node in chain) and results.count(gradient) == 1
-    wide = gradient.meta["val"].itemsize > 2  # or else its accumulator has another type
-    is_matmul = chain[-1].target is aten.mm.default and chain[-1] in body
-    return chain if alone and wide and is_matmul else []
 
 
 def _simplify(graph: fx.Graph) -> None:

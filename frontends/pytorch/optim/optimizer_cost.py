@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
 from piper.errors import PiperError
+from piper.frontends.pytorch.optim import fusing
 from piper.frontends.pytorch.optim.optimizers import OptimizerSpec
 from piper.frontends.util import torch_internals
 from piper.frontends.util.arrays import array_of, dtype_of
@@ -73,7 +74,9 @@ class _Trial(NamedTuple):
     dtype: str
 
 
-def _try(spec: OptimizerSpec, group: int, like: Array, count: int, device: str = "cpu") -> _Trial:
+def _try(
+    spec: OptimizerSpec, group: int, like: Array, count: int, on_gpu: bool, device: str = "cpu"
+) -> _Trial:
     """Measures the second step on `count` weights, as the first one makes the state."""
     weights = {
         str(number): torch.nn.Parameter(torch.ones(like.shape, dtype=dtype_of(like), device=device))
@@ -81,12 +84,17 @@ def _try(spec: OptimizerSpec, group: int, like: Array, count: int, device: str =
     }
     groups = [list(weights) if at == group else [] for at in range(len(spec.groups))]
     optimizer = replace(spec, groups=groups).build(weights)
+    assert isinstance(optimizer, Optimizer)
     for weight in weights.values():
         weight.grad = torch.ones_like(weight)
+    settings = optimizer.param_groups[group]
+    is_open = settings.get("foreach", False) is None and not settings.get("fused")
+    if on_gpu and is_open and not fusing.may_fuse(optimizer, settings):
+        settings["foreach"] = True  # torch's default there
     with torch.random.fork_rng(devices=[]):
-        optimizer.step()
+        fusing.step(optimizer)
         with _Meter() as meter:
-            optimizer.step()
+            fusing.step(optimizer)
     state = Tree.of(optimizer.state.get(weights["0"], {})).leaves
     return _Trial(_tensors(list(state)), meter.moved, meter.peak, meter.flops, meter.dtype)
 
@@ -99,8 +107,6 @@ def optimizer_costs(
     for settings in spec.settings:
         if "capturable" in settings:  # which a CPU refuses
             settings["capturable"] = False
-        if on_gpu and settings.get("foreach", False) is None and not settings.get("fused"):
-            settings["foreach"] = True  # torch's default there
     trials: dict[tuple[int, Array], list[_Trial]] = {}
     costs = {}
 
@@ -109,7 +115,7 @@ def optimizer_costs(
         """Matmuls grow faster than their weight, so they are counted on its own shape if possible."""
         scaled = trials[group, like][0].flops * array.size // like.size
         try:
-            return scaled and _try(spec, group, array, 1, "meta").flops
+            return scaled and _try(spec, group, array, 1, on_gpu, "meta").flops
         except Exception:  # it looks at values
             return scaled
 
@@ -119,7 +125,7 @@ def optimizer_costs(
             like = replace(array, shape=(_SIDES + (1,) * len(array.shape))[: len(array.shape)])
             try:
                 if (group, like) not in trials:
-                    trials[group, like] = [_try(spec, group, like, n) for n in (1, 2, 3)]
+                    trials[group, like] = [_try(spec, group, like, n, on_gpu) for n in (1, 2, 3)]
             except Exception as error:
                 raise PiperError(
                     f"The memory and time of {type(optimizer).__name__} cannot be predicted, as it "

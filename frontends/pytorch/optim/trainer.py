@@ -9,6 +9,8 @@ import cloudpickle
 import torch
 
 from piper.frontends.pytorch import caches
+from piper.frontends.pytorch.optim import fusing
+from piper.frontends.pytorch.optim.combined import members_of, parameters_of
 from piper.frontends.pytorch.optim.optimizers import (
     OptimizerSpec,
     Settings,
@@ -82,9 +84,6 @@ class TorchTrainer:
         self, settings: Settings, scale: torch.Tensor | None, pieces: Tensors
     ) -> Generator[Any, Any, None]:
         yield from ()
-        if scale is not None:
-            for gradient in (*self._buckets.values(), *pieces.values()):
-                gradient.mul_(scale)
         # Only what the user changed is taken over: an optimizer may keep counters in its groups.
         for group, new, old in zip(
             self._optimizer.param_groups, settings, self._settings, strict=True
@@ -92,10 +91,14 @@ class TorchTrainer:
             group.update({key: value for key, value in new.items() if _differ(value, old.get(key))})
         self._settings = copy.deepcopy(settings)
         gradients = {**self.gradients, **pieces}
+        if scale is not None and any(p.itemsize < 4 for p in self._parameters.values()):
+            for gradient in (*self._buckets.values(), *pieces.values()):
+                gradient.mul_(scale)  # before it is rounded to its weight's type
+            scale = None
         for name, parameter in self._parameters.items():
             parameter.grad = gradients[name].to(parameter.dtype) if name in gradients else None
-        if self._parameters:
-            self._optimizer.step()
+        for member in filter(parameters_of, members_of(self._optimizer)):
+            fusing.step(member, scale)
         for name, parameter in self._parameters.items():
             parameter.grad = None
             if parameter.data_ptr() != self._memory[name].data_ptr():  # it assigned `data`
