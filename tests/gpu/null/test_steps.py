@@ -140,6 +140,35 @@ def test_the_predicted_peak_is_that_of_the_allocator(two_workers, zero):
     assert step.peak_bytes > 4e9 and step.peak_bytes == pytest.approx(predicted, rel=0.05)
 
 
+def test_zero_3_gathers_matrices_in_bfloat16(two_workers):
+    def sent(*rules, **options):
+        model, batch = transformer.Transformer(models.SHAPE), models.text_batch()
+        graph = piper.capture(transformer.loss, model, batch, optimizer=sgd(model), **options)
+        calls = figures_of(two_workers, graph, chain(recipe(dp=2, zero=3), *rules), batch)[0].calls
+        kinds = ("ncclAllGather", "ncclReduceScatter")
+        return [sum(call.bytes for call in calls if call.name == kind) for kind in kinds]
+
+    (gathered, reduced), mixed = sent(), {"compute_dtype": "bfloat16"}
+    narrow = sent(piper.strategies.bfloat16_reduce_scatter(), **mixed)
+    assert gathered / 2 < narrow[0] < 0.6 * gathered  # the embedding and the norms keep float32
+    assert narrow[1] == pytest.approx(reduced / 2, rel=0.02)
+
+
+def test_a_step_casts_each_matrix_once_and_never_widens_its_gradient(two_workers):
+    def launches(microbatches):
+        model = torch.nn.Sequential(*(torch.nn.Linear(16, 16, bias=False) for _ in range(4)))
+        x = torch.randn(8, 16).bfloat16()
+        options = {"optimizer": adam(model), "compute_dtype": "bfloat16", "clip_norm": 1.0}
+        graph = piper.capture(lambda model, x: model(x).mean(), model, x, **options)
+        step = figures_of(two_workers, graph, recipe(microbatches=microbatches), x)[0]
+        return [call.name for call in step.of_kind("kernel")]
+
+    one, two = launches(1), launches(2)
+    assert [sum("bfloat16_copy" in name for name in each) for each in (one, two)] == [4, 4]
+    assert two.count("cuBLAS") - one.count("cuBLAS") == 11 >= len(two) - len(one) - 5
+    assert sum("FusedAdam" in name for name in one) == 1
+
+
 def test_a_model_chooses_its_own_attention(two_workers):
     def attention_kernels(backends, **options):
         def loss(model, batch):
