@@ -105,7 +105,7 @@ class StepBuilder:
         pass_, mesh = node.activity, self._strategy.placed[position].mesh
         region = self._trace.regions[self._strategy.instances[position].region]
         signature = self._types.signature(position, pass_)
-        borrows, gathers = ((), ()) if pass_ == "BW" else self._params.borrow(node)
+        borrows, gathers = ((), ()) if pass_ == "BW" else self._params.borrow(node, mesh)
         gradients = region.gradient_weights if pass_ in ("B", "BW") else ()
         self.ops[node.id] = KernelOp(
             node=node,

@@ -47,9 +47,10 @@ class ParamComms:
         self._readers: Users = defaultdict(list)
         self._adders: dict[int, Users] = defaultdict(lambda: defaultdict(list))
 
-    def borrow(self, node: Node) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    def borrow(self, node: Node, mesh: Mesh) -> tuple[tuple[str, ...], tuple[str, ...]]:
         """The buffers in which a kernel finds gathered or cast weights, and the nodes that fill them."""
-        names, fillers, mesh = [], [], node.meshes[0]
+        assert node.region is not None
+        names, fillers = [], []
         for bucket in self._types.buckets_of(node.weights):
             if bucket.is_lent:
                 name = f"w{bucket.number}{self._scope(_weights_spec(bucket), bucket, node)}"
@@ -58,7 +59,7 @@ class ParamComms:
                 self._readers[name, mesh].append(node)
                 names.append(name)
                 fillers.append(_id("all_gather" if bucket.layout.sharded else "reload", name, mesh))
-        for name, buffer in self._copies.borrowed_by(node):
+        for name, buffer in self._copies.borrowed_by(node.region, mesh):
             self.buffers[name] = buffer
             names.append(name)
         return tuple(names), tuple(fillers)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from piper.ir.casts import Casts, casts_in, casts_in_all
-from piper.ir.nodes import Node
+from piper.ir.mesh import Mesh
 from piper.ir.ops import Buffer
 from piper.ir.regions import Array, RegionGraph, Weight
 from piper.ir.signatures import Declared
@@ -86,11 +86,10 @@ class CastCopies:
             for index in sharing:
                 self._of_region[index].append((number, element, names))
 
-    def borrowed_by(self, node: Node) -> Iterator[tuple[str, Buffer]]:
-        """The buffers in which a kernel finds its copies, each with its name."""
-        assert node.region is not None
-        for number, element, names in self._of_region.get(node.region, ()):
+    def borrowed_by(self, region: int, mesh: Mesh) -> Iterator[tuple[str, Buffer]]:
+        """The buffers in which a region's kernels find their copies, each with its name."""
+        for number, element, names in self._of_region.get(region, ()):
             array = replace(element, shape=(sum(self._arrays[name].size for name in names),))
             title = f"the weights of {printing.some(names, 1)} in {element.dtype}"
-            holds = Declared.of(title, type_of(array, node.meshes[0]))
+            holds = Declared.of(title, type_of(array, mesh))
             yield f"cast{number}", Buffer("cast weights", "", holds, tuple(names))

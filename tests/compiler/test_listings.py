@@ -185,11 +185,18 @@ def test_torch_optimizer_state_is_that_of_the_real_optimizer(make):
         assert upkeep[name].state == sum(each.nbytes for each in optimizer.state[weight].values())
 
 
-def test_adam_needs_room_for_one_weight_on_a_cpu_and_for_all_on_a_gpu():
+@pytest.mark.parametrize(
+    ("make", "wanted"),
+    [
+        (type("Unfused", (torch.optim.Adam,), {}), (80_000, 0, 0, 40_000)),
+        (torch.optim.Adam, (0,) * 4),
+    ],
+)
+def test_unless_fused_adam_needs_room_for_one_weight_on_a_cpu_and_for_all_on_a_gpu(make, wanted):
     model = nn.Linear(100, 100, bias=False)
-    part = TorchPart(nn.Linear.forward, model, torch.optim.Adam(model.parameters()), {}, None)
+    part = TorchPart(nn.Linear.forward, model, make(model.parameters()), {}, None)
     cpu, gpu = (part.optimizer_costs(on_gpu)["weight"] for on_gpu in (False, True))
-    assert (cpu.scratch, cpu.together, gpu.scratch, gpu.together) == (80_000, 0, 0, 40_000)
+    assert (cpu.scratch, cpu.together, gpu.scratch, gpu.together) == wanted
 
 
 def test_optax_state_goes_to_the_weights_that_have_it():

@@ -1,7 +1,7 @@
 """How a backward kernel adds a weight's gradient to its accumulator, in as few passes as it can."""
 
 from collections.abc import Callable, Container
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -34,7 +34,7 @@ class Term(NamedTuple):
             if first.meta["val"].itemsize > 2:
                 adding = graph.call_function(aten.addmm_.default, operands)
             else:
-                into = {"out": accumulator}
+                into: dict[str, Any] = {"out": accumulator}
                 adding = graph.call_function(aten.addmm.dtype_out, (*operands, torch.float32), into)
             adding.meta["product"] = first
         adding.meta["accumulator bytes"] = array_of(self.gradient.meta["val"]).accumulator.nbytes

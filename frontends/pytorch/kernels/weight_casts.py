@@ -56,7 +56,7 @@ def take_cast(graph: fx.Graph, weights: Mapping[fx.Node, Array]) -> None:
             given = source.meta["val"]
             if keeps_elements(node):
                 retyped.add(node)
-                node.meta["val"] = node.target(given, *node.args[1:], **node.kwargs)  # type: ignore[operator]
+                node.meta["val"] = node.target(given, *node.args[1:], **node.kwargs)
             elif node.target is not aten._to_copy.default:
                 with graph.inserting_before(node):
                     wide = graph.call_function(

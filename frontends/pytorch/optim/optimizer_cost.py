@@ -88,7 +88,7 @@ def _try(
     for weight in weights.values():
         weight.grad = torch.ones_like(weight)
     settings = optimizer.param_groups[group]
-    is_open = settings.get("foreach", False) is None and not settings.get("fused")
+    is_open = settings.get("foreach", False) is None and settings.get("fused") is None
     if on_gpu and is_open and not fusing.may_fuse(optimizer, settings):
         settings["foreach"] = True  # torch's default there
     with torch.random.fork_rng(devices=[]):
