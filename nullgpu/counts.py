@@ -131,7 +131,7 @@ def _flops(operator: Any, given: dict[str, Any], results: Any) -> int:
     name = operator._opname.removesuffix("_")
     if name in _MATMULS:
         left = given.get("mat1", given.get("batch1", given["self"]))
-        right = given.get("mat2", given.get("batch2"))
+        right = given["mat2" if "mat2" in given else "batch2"]
         rows = left.shape[-2:] if right.ndim == 2 else left.shape  # groups share out the columns
         return int(2 * math.prod(rows) * right.shape[-1])
     if "attention" in name and "query" in given:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Literal, NamedTuple
 
 Kind = Literal[
@@ -60,8 +61,12 @@ class OpList:
     input_gradients: tuple[int, ...]
     compiled: bool = False
     """Whether a compiler fuses each pass and launches it as a whole, as XLA does."""
-    on_gpu: "OpList | None" = None
-    """The same, if the framework has kernels there that its trace on a CPU does not show."""
+    trace_for_gpu: "Callable[[], OpList] | None" = None
+    """Gives the same for a GPU, if the framework has other kernels there."""
+
+    @cached_property
+    def on_gpu(self) -> "OpList | None":
+        return self.trace_for_gpu() if self.trace_for_gpu else None
 
     def needs(self, pass_: str) -> set[int]:
         """The blocks that a pass reads without having written them, and that so must be kept for it."""

@@ -216,8 +216,4 @@ def test_jax(loss, x64):
     wanted, wanted_gradients = jax.jit(jax.value_and_grad(loss))(model, batch)
     assert value == pytest.approx(float(wanted), rel=1e-12)
     for name, gradient in wanted_gradients.items():
-        assert (
-            relative(gradients[name], 3 * np.asarray(gradient)) < 1e-12
-            or name == "bias"
-            and loss is over_tokens
-        )
+        np.testing.assert_allclose(gradients[name], 3 * gradient, rtol=1e-10, atol=1e-12)

@@ -6,8 +6,8 @@ from torch import nn
 from torch.nn import functional
 
 import piper
-from piper.graph import ir_of
 from piper.frontends.util.arrays import dtype_of
+from piper.graph import ir_of
 from support.plain import relative, sgd
 
 CPU = torch.device("cpu")
@@ -109,6 +109,13 @@ def as_halves(x, weights, swap=False):
 )
 def test_rotations(rotate, is_fused):
     assert fused(rotate) == ["Rotation"] * is_fused
+
+
+def test_a_rotation_that_attention_does_not_take_can_be_viewed_as_the_model_does():
+    def rotate(x, weights):
+        return as_halves(x.transpose(1, 2), weights).view_as(x)
+
+    assert fused(rotate) == ["Rotation"]
 
 
 def attend(repeat, **options):

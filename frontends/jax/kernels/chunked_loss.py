@@ -147,7 +147,7 @@ class _Walk:
 
     def _is_per_class(self, atom: Atom) -> bool:
         size = self._tokens * self._classes
-        return atom.aval.shape[-1:] == (self._classes,) and _size(atom) == size
+        return _size(atom) == size and tuple(atom.aval.shape[-1:]) == (self._classes,)
 
     def _on_chunk(self, equation: Equation, is_chain: bool) -> Callable[..., Any] | None:
         """What the equation does to the arrays of a chunk, if it treats each token on its own."""
@@ -297,9 +297,9 @@ class _ChunkedSum:
             return operand if position == self._chunked else operand.reshape(1, -1)
         width = operand.shape[-1] if position == 0 else 1
         for cut in self._found.slices if position == 0 else ():
-            starts, ends, steps = map(cut.params.get, ("start_indices", "limit_indices", "strides"))
+            starts, ends = cut.params["start_indices"], cut.params["limit_indices"]
             operand = operand.reshape(*cut.inputs[0].aval.shape[:-1], width)
-            operand = jax.lax.slice(operand, starts, (*ends[:-1], width), steps)
+            operand = jax.lax.slice(operand, starts, (*ends[:-1], width), cut.params["strides"])
         rows = operand.reshape(self._tokens, width)
         # The last chunk is filled up with a real token, whose loss is as finite as any.
         filling = jnp.broadcast_to(rows[-1:], (-self._tokens % self._chunk, width))

@@ -49,7 +49,7 @@ class GroupedAttention:
         given = self.call.arguments
         if query.is_cuda:
             with self.call.with_backends(query.device):
-                is_enabled = torch.backends.cuda.flash_sdp_enabled()  # type: ignore[no-untyped-call]
+                is_enabled = torch.backends.cuda.flash_sdp_enabled()
             if not is_enabled or torch.cuda.get_device_capability(query.device) < (8, 0):
                 return False
         return (
@@ -93,7 +93,7 @@ def _unrepeated(flow: Dataflow, heads: Value) -> Value:
     expanded = made_by(flow, heads, "reshape", "flatten").get("self")
     single = made_by(flow, expanded, "expand").get("self")
     source = made_by(flow, single, "unsqueeze").get("self")
-    if expanded is None or source is None or len(flow.values[source].shape) != 4:
+    if expanded is None or single is None or source is None or len(flow.values[source].shape) != 4:
         return heads
     rows, groups, *rest = flow.values[source].shape
     size = shape[1] // groups

@@ -121,6 +121,8 @@ def _from_head(flow: Dataflow, head: Operation) -> Found | None:
         elif is_normalised:
             return None
         elif is_call(reader, "log_softmax") and is_last_axis(flow, value, arguments(reader)["dim"]):
+            if flow.values[result].itemsize > max(4, flow.values[value].itemsize):
+                return None
             is_normalised = True
         elif _changes_each_logit(reader) and dtype(flow, result) in _TYPES:
             scaling.append(reader)

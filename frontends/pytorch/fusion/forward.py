@@ -49,10 +49,6 @@ class Fusions:
             {position[each]: each.payload.casts.dtype for each in _sharing_a_cast(flow)},
         )
 
-    @property
-    def differ_on_gpu(self) -> bool:
-        return bool(self.on_gpu or self.shared_casts)
-
     def run(
         self,
         calls: Sequence[NumberedCall],

@@ -18,7 +18,6 @@ RESHAPES = (
     "squeeze",
     "unflatten",
     "unsqueeze",
-    "view",
 )
 CASTS = ("to", "type_as")
 

@@ -29,6 +29,8 @@ class Rotation:
 
     dtype: torch.dtype
     """Of the result. The arithmetic is in the type that the operands promote to."""
+    is_for_attention: bool
+    """Then the result lies in memory as x does, so that no heads are copied around attention."""
 
     def run(self, inputs: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
         x, *tables = inputs
@@ -39,8 +41,10 @@ class Rotation:
             for part in ((table, table) if table.shape[-1] == half else table.chunk(2, -1))
         ]
         if any(table.requires_grad for table in tables):
-            return [_rotated(x, halves, 1, self.dtype)]
-        return [_Rotate.apply(x, self.dtype, *halves)]  # type: ignore[no-untyped-call]
+            rotated = _rotated(x, halves, 1, self.dtype)
+        else:
+            rotated = _Rotate.apply(x, self.dtype, *halves)  # type: ignore[no-untyped-call]
+        return [rotated if self.is_for_attention else rotated.contiguous()]
 
 
 class _Rotate(torch.autograd.Function):
@@ -59,7 +63,7 @@ class _Rotate(torch.autograd.Function):
 def _rotated(
     x: torch.Tensor, tables: Sequence[torch.Tensor], sign: int, kind: torch.dtype
 ) -> torch.Tensor:
-    """The result lies in memory as `x` does, so that the heads around attention need no copy."""
+    """`x` rotated forwards or backwards, with its axes in the same order in memory."""
     order = [*sorted(range(x.ndim - 1), key=x.stride, reverse=True), x.ndim - 1]
     first, second = x.permute(order).chunk(2, -1)
     first_cos, second_cos, first_sin, second_sin = (
@@ -74,7 +78,7 @@ def _rotated(
 
 def fuse_rotations(flow: Dataflow) -> Iterator[Fusion]:
     """Rotations of the first half of the last axis against the second."""
-    narrowed = _narrowed_by_attention(flow)
+    attended = _attended(flow)
     for operation in flow.operations:
         if not is_call(operation, "add", "cat"):
             continue
@@ -86,24 +90,26 @@ def fuse_rotations(flow: Dataflow) -> Iterator[Fusion]:
                 flow.values[x].shape == shape
                 and flow.values[cos].shape[-1:] == flow.values[sin].shape[-1:] == widths
                 and dtype(flow, cos) == dtype(flow, sin) == kind
-                and kind.is_floating_point
+                and dtype(flow, x).is_floating_point
             ):
-                yield Fusion(operation, Rotation(narrowed.get(result, kind)), [x, cos, sin])
+                rotation = Rotation(attended.get(result, kind), result in attended)
+                yield Fusion(operation, rotation, [x, cos, sin])
                 break
 
 
-def _narrowed_by_attention(flow: Dataflow) -> dict[int, torch.dtype]:
-    """The values whose only use is to be cast by attention, with the type that it casts them to."""
-    narrowed: dict[int, torch.dtype] = {}
-    for operation in flow.operations:
-        if is_call(operation, ATTENTION) and isinstance(operation.payload.casts, CastOperands):
-            for operand in grouped_operands(flow, operation):
-                reader = flow.only_reader(operand)
-                while reader and reader is not operation:  # those that repeat its heads
-                    reader = flow.only_reader(reader.outputs[0])
-                if reader and dtype(flow, operand) == torch.float32:
-                    narrowed[operand] = operation.payload.casts.dtype
-    return narrowed
+def _attended(flow: Dataflow) -> dict[int, torch.dtype]:
+    """The values whose only use is in attention, with the type that it takes them in."""
+    attended: dict[int, torch.dtype] = {}
+    for operation in (each for each in flow.operations if is_call(each, ATTENTION)):
+        for operand in grouped_operands(flow, operation):
+            reader = flow.only_reader(operand)
+            while reader and reader is not operation:  # those that repeat its heads
+                reader = flow.only_reader(reader.outputs[0])
+            casts, kind = operation.payload.casts, dtype(flow, operand)
+            if reader:
+                is_cast = isinstance(casts, CastOperands) and kind == torch.float32
+                attended[operand] = casts.dtype if is_cast else kind
+    return attended
 
 
 def _terms(flow: Dataflow, value: Value, name: str) -> list[tuple[Any, Any]]:

@@ -23,6 +23,7 @@ from piper.frontends.pytorch.ops.calls import Call, Constant
 from piper.frontends.pytorch.ops.default_dtype import default_dtype, spell_out_dtypes
 from piper.frontends.util import torch_internals
 from piper.frontends.util.arrays import dtype_of
+from piper.ir.op_lists import OpList
 from piper.ir.regions import Array, Footprint
 
 _RECURRENT = re.compile(r"aten\.(lstm|gru|rnn_tanh|rnn_relu)\.")
@@ -79,9 +80,11 @@ class TorchCode:
     @cached_property
     def footprint(self) -> Footprint:
         with self._explaining():
-            cpu = torch.device("cpu")
-            for_gpu = self._passes(cpu, as_on_gpu=True) if self.fusions.differ_on_gpu else None
-            return self._passes(cpu).footprint(for_gpu)
+            return self._passes(torch.device("cpu")).footprint(self._gpu_op_list)
+
+    def _gpu_op_list(self) -> OpList:
+        with self._explaining():
+            return self._passes(torch.device("cpu"), as_on_gpu=True).gpu_op_list()
 
     @cached_property
     def weight_casts(self) -> Mapping[int, Array]:

@@ -1,7 +1,7 @@
 """PyTorch's side of the split into passes: what is rematerialised and saved, and each pass as a graph."""
 
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import torch
@@ -100,19 +100,16 @@ class TorchPasses:
             lambda statement: narrows_to(statement.node),
         )
 
-    def footprint(self, for_gpu: "TorchPasses | None" = None) -> Footprint:
-        """A GPU's op list has the operators as they were traced, as in the runs that `Roofline` fits.
-
-        `for_gpu` are the same passes with a GPU's fusions, if it has any of its own.
-        """
-
+    def footprint(self, trace_for_gpu: Callable[[], OpList]) -> Footprint:
         def count(body: Sequence[_Statement]) -> OpCounts:
             return count_ops(self._computed(body))
 
-        for_gpu = for_gpu or self
-        on_gpu = for_gpu._op_list(Allocations(fused_norms(for_gpu._nodes)), tidied=False)
-        op_list = replace(self._op_list(Allocations({}), tidied=True), on_gpu=on_gpu)
+        op_list = replace(self._op_list(Allocations({}), tidied=True), trace_for_gpu=trace_for_gpu)
         return self._passes.footprint(count, held_bytes, op_list)
+
+    def gpu_op_list(self) -> OpList:
+        """It has the operators as they were traced, as in the runs that `Roofline` fits."""
+        return self._op_list(Allocations(fused_norms(self._nodes)), tidied=False)
 
     def _op_list(self, allocations: Allocations, tidied: bool) -> OpList:
         def operators(graph: fx.Graph) -> Iterator[Operator]:
