@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Protocol
 
-from piper.frontends.partition.dataflow import Dataflow
 from piper.frontends.partition.regions import views_of
+from piper.frontends.partition.use_def import UseDef
 from piper.frontends.tape import Operation, Tape
 from piper.frontends.util.slicing import ancestors
 
@@ -40,7 +40,7 @@ def chunk_size(tokens: int) -> int:
 
 
 def keep_loss_with_head(
-    tape: Tape, results: Sequence[int], find: Callable[[Dataflow], Iterable[HeadAndLoss]]
+    tape: Tape, results: Sequence[int], find: Callable[[UseDef], Iterable[HeadAndLoss]]
 ) -> list[int]:
     """Gives each loss the tags of its head, so that one region has both. It returns the results.
 
@@ -53,7 +53,7 @@ def keep_loss_with_head(
     position = {operation: at for at, operation in enumerate(tape.operations)}
     own = [each for each in live if tape.meta.part_of[each] == tape.meta.part]
     results = list(results)
-    for loss in list(find(Dataflow(own, tape.values, wanted))):
+    for loss in list(find(UseDef(own, tape.values, wanted))):
         tags = loss.head.tags
         between = live[live.index(loss.head) : live.index(loss.total) + 1]
         moved = [each for each in between if each.tags != tags]

@@ -18,7 +18,7 @@ from piper.frontends.jax import internals
 from piper.frontends.jax.jaxpr.equations import Atom, Equation, Inliner, Var
 from piper.frontends.jax.jaxpr.unstacking import ELEMENTWISE
 from piper.frontends.partition import chunked_loss
-from piper.frontends.partition.dataflow import Dataflow
+from piper.frontends.partition.use_def import UseDef
 from piper.frontends.protocol import Segment
 from piper.frontends.tape import Operation, descendants
 from piper.frontends.util.arrays import is_float
@@ -29,7 +29,7 @@ _ONE_COLUMN = jax.lax.GatherDimensionNumbers((0, 1), (), (1,))
 
 
 @dataclass
-class Found:
+class LossEquations:
     """The equations from a head to the scalar that its loss ends in."""
 
     head: Operation
@@ -52,7 +52,7 @@ class Found:
     """Those that have one element in all, or one for each class."""
 
 
-def find_losses(flow: Dataflow) -> Iterator[Found]:
+def find_losses(flow: UseDef) -> Iterator[LossEquations]:
     for operation in flow.operations:
         if _is_head(operation) and (found := _Walk(flow, operation).to_total()):
             yield found
@@ -97,16 +97,16 @@ def _opened(equation: Equation) -> list[Equation]:
 class _Walk:
     """Follows a head's logits through the equations that read them."""
 
-    def __init__(self, flow: Dataflow, head: Operation) -> None:
+    def __init__(self, flow: UseDef, head: Operation) -> None:
         self._flow, self._variables = flow, dict[int, Var]()
         product = self._wired(head)
         [logits] = product.outputs
-        self._found = Found(head, head, product, logits, self._variables)
+        self._found = LossEquations(head, head, product, logits, self._variables)
         self._classes = logits.aval.shape[-1]
         self._tokens = _size(logits) // self._classes
         self._reached: set[Atom] = {logits}
 
-    def to_total(self) -> Found | None:
+    def to_total(self) -> LossEquations | None:
         found, flow = self._found, self._flow
         values = set(found.head.outputs)
         for operation in flow.operations[flow.operations.index(found.head) + 1 :]:
@@ -237,7 +237,7 @@ def with_chunked_losses(segment: Segment) -> Segment:
     operations = list(segment.operations)
     varied = descendants(operations, [*segment.gradient_inputs, *segment.gradient_weights])
     taken: set[Operation] = set()
-    for found in find_losses(Dataflow(segment.operations, segment.values, segment.outputs)):
+    for found in find_losses(UseDef(segment.operations, segment.values, segment.outputs)):
         x, matrix = found.product.inputs
         numbers: dict[Atom, int] = {var: value for value, var in found.variables.items()}
         tokens, replaced = _size(found.losses), {found.head, *found.operations}
@@ -263,7 +263,7 @@ def with_chunked_losses(segment: Segment) -> Segment:
 class _ChunkedSum:
     """The scalar, from (the head's input, the operands per token, its matrix, the shared operands)."""
 
-    def __init__(self, found: Found, tokens: int, differentiated: Sequence[int]) -> None:
+    def __init__(self, found: LossEquations, tokens: int, differentiated: Sequence[int]) -> None:
         self._found, self._tokens, self._differentiated = found, tokens, differentiated
         self._chunk = chunked_loss.chunk_size(tokens)
         self._chunked = 1 + len(found.per_token)

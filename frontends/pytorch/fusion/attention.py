@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from piper.frontends.partition.dataflow import Dataflow
+from piper.frontends.partition.use_def import UseDef
 from piper.frontends.pytorch.fusion.matching import (
     Fusion,
     Value,
@@ -60,7 +60,7 @@ class GroupedAttention:
         )
 
 
-def fuse_attention(flow: Dataflow) -> Iterator[Fusion]:
+def fuse_attention(flow: UseDef) -> Iterator[Fusion]:
     """Attention with grouped queries, whether the model repeats its keys or leaves that to torch."""
     for operation in flow.operations:
         if not is_call(operation, ATTENTION):
@@ -77,13 +77,13 @@ def fuse_attention(flow: Dataflow) -> Iterator[Fusion]:
             yield Fusion(operation, GroupedAttention(operation.payload), inputs)
 
 
-def grouped_operands(flow: Dataflow, attention: Operation) -> tuple[Value, Value, Value]:
+def grouped_operands(flow: UseDef, attention: Operation) -> tuple[Value, Value, Value]:
     """Its queries, and its keys and values as they were before their heads were repeated."""
     given = arguments(attention)
     return given["query"], _unrepeated(flow, given["key"]), _unrepeated(flow, given["value"])
 
 
-def _unrepeated(flow: Dataflow, heads: Value) -> Value:
+def _unrepeated(flow: UseDef, heads: Value) -> Value:
     shape = flow.values[heads].shape
     if len(shape) != 4:
         return heads

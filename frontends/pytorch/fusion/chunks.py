@@ -15,7 +15,7 @@ _NARROW_TERMS = 8
 """How many chunks' shares of the head's gradient are summed in 16 bits, before float32 takes over."""
 
 
-class Rows(NamedTuple):
+class TokenSlice(NamedTuple):
     """A slice of the logits along another axis than the classes'. The head's input is sliced instead."""
 
     shape: tuple[int, ...]
@@ -23,7 +23,7 @@ class Rows(NamedTuple):
     call: Call
 
 
-class Step(NamedTuple):
+class ReductionStep(NamedTuple):
     """A call on the way from the tokens' losses to a scalar."""
 
     call: Call
@@ -44,13 +44,13 @@ class ChunkedCrossEntropy:
     is_transposed: bool
     """Whether the matrix has a column for each class, and not a row."""
     bias: int | None
-    rows: Sequence[Rows]
+    rows: Sequence[TokenSlice]
     scaling: Sequence[Call]
     class_weights: int | None
     ignore_index: int
     smoothing: float
     loss_dtype: torch.dtype
-    reduction: Sequence[Step]
+    reduction: Sequence[ReductionStep]
 
     def run(self, inputs: Sequence[Tensor], device: torch.device) -> list[Tensor]:
         x, matrix, labels = inputs[:3]

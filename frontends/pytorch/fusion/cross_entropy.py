@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from piper.frontends.partition import chunked_loss
-from piper.frontends.partition.dataflow import Dataflow
-from piper.frontends.pytorch.fusion.chunks import ChunkedCrossEntropy, Rows, Step
+from piper.frontends.partition.use_def import UseDef
+from piper.frontends.pytorch.fusion.chunks import ChunkedCrossEntropy, ReductionStep, TokenSlice
 from piper.frontends.pytorch.fusion.matching import (
     CASTS,
     RESHAPES,
@@ -31,11 +31,11 @@ _TYPES = (torch.bfloat16, torch.float32, torch.float64)
 
 
 @dataclass(frozen=True)
-class Found:
+class LossCalls:
     """The calls from a head to the scalar that its loss ends in."""
 
     head: Operation
-    rows: Sequence[Rows]
+    rows: Sequence[TokenSlice]
     """What selects among the tokens' logits."""
     scaling: Sequence[Operation]
     """What changes each logit on its own."""
@@ -48,13 +48,13 @@ class Found:
         return self.reduction[-1][0]
 
 
-def find_losses(flow: Dataflow) -> Iterator[Found]:
+def find_losses(flow: UseDef) -> Iterator[LossCalls]:
     for operation in flow.operations:
         if is_call(operation, *_HEADS) and (found := _from_head(flow, operation)):
             yield found
 
 
-def fuse_losses(flow: Dataflow) -> Iterator[Fusion]:
+def fuse_losses(flow: UseDef) -> Iterator[Fusion]:
     for found in find_losses(flow):
         head, loss = arguments(found.head), arguments(found.loss)
         x, matrix = (head[name] for name in _HEADS[found.head.name])
@@ -70,7 +70,7 @@ def fuse_losses(flow: Dataflow) -> Iterator[Fusion]:
             return len(inputs) - 1
 
         reduction = [
-            Step(
+            ReductionStep(
                 step.payload, [position(v if i != at else None) for i, v in enumerate(step.inputs)]
             )
             for step, at in found.reduction
@@ -91,7 +91,7 @@ def fuse_losses(flow: Dataflow) -> Iterator[Fusion]:
         yield Fusion(found.total, payload, inputs)
 
 
-def _from_head(flow: Dataflow, head: Operation) -> Found | None:
+def _from_head(flow: UseDef, head: Operation) -> LossCalls | None:
     given, value = arguments(head), head.outputs[0]
     x, matrix = (flow.values[given[name]] for name in _HEADS[head.name])
     if len(matrix.shape) != 2 or len(x.shape) < 2 or dtype(flow, value) not in _TYPES:
@@ -102,7 +102,7 @@ def _from_head(flow: Dataflow, head: Operation) -> Found | None:
     if given.get("bias") is not None and flow.values[given["bias"]].shape != (classes,):
         return None
 
-    rows: list[Rows] = []
+    rows: list[TokenSlice] = []
     scaling: list[Operation] = []
     is_normalised, classes_are_second = False, False
     while (reader := flow.only_reader(value)) and not is_call(reader, *_LOSSES):
@@ -113,7 +113,7 @@ def _from_head(flow: Dataflow, head: Operation) -> Found | None:
         if is_call(reader, *RESHAPES) and flow.values[result].shape[-1:] == (classes,):
             pass
         elif is_call(reader, "slice") and not is_last_axis(flow, value, arguments(reader)["dim"]):
-            rows.append(Rows(shape[:-1], reader.payload))
+            rows.append(TokenSlice(shape[:-1], reader.payload))
         elif _moves_classes_second(reader, len(shape)):
             classes_are_second = True
         elif is_call(reader, "to") and dtype(flow, result) == dtype(flow, value):
@@ -138,7 +138,7 @@ def _from_head(flow: Dataflow, head: Operation) -> Found | None:
         if flow.values[before].itemsize < flow.values[after].itemsize <= 4:
             scaling.pop()  # the loss is taken in float32 in any case
     reduction = _reduction(flow, reader.outputs[0])
-    return Found(head, rows, scaling, reader, reduction) if reduction else None
+    return LossCalls(head, rows, scaling, reader, reduction) if reduction else None
 
 
 def _moves_classes_second(operation: Operation, axes: int) -> bool:
@@ -159,7 +159,7 @@ def _changes_each_logit(operation: Operation) -> bool:
     return is_call(operation, "to", "tanh")
 
 
-def _is_supported(flow: Dataflow, loss: Operation, logits: int, is_normalised: bool) -> bool:
+def _is_supported(flow: UseDef, loss: Operation, logits: int, is_normalised: bool) -> bool:
     given: dict[str, Any] = arguments(loss)
     return (
         given["self"] == logits
@@ -170,7 +170,7 @@ def _is_supported(flow: Dataflow, loss: Operation, logits: int, is_normalised: b
     )
 
 
-def _reduction(flow: Dataflow, value: int) -> list[tuple[Operation, int]]:
+def _reduction(flow: UseDef, value: int) -> list[tuple[Operation, int]]:
     """The calls that lead from `value` to a scalar, if that is linear in it."""
     steps = []
     while flow.values[value].shape:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from piper.frontends.partition.dataflow import Dataflow
+from piper.frontends.partition.use_def import UseDef
 from piper.frontends.protocol import Segment
 from piper.frontends.pytorch.fusion.attention import fuse_attention
 from piper.frontends.pytorch.fusion.cross_entropy import fuse_losses
@@ -34,7 +34,7 @@ class Fusions:
 
     @staticmethod
     def of(segment: Segment, calls: Sequence[Operation], number: Mapping[int, int]) -> "Fusions":
-        flow = Dataflow(calls, segment.values, segment.outputs)
+        flow = UseDef(calls, segment.values, segment.outputs)
         position = {operation: at for at, operation in enumerate(calls)}
 
         def numbered(fusions: Iterable[Fusion]) -> dict[int, NumberedCall]:
@@ -68,7 +68,7 @@ class Fusions:
         return values
 
 
-def _sharing_a_cast(flow: Dataflow) -> list[Operation]:
+def _sharing_a_cast(flow: UseDef) -> list[Operation]:
     """The projections of one input, such as those of the queries, the keys and the values."""
     projections: dict[int, list[Operation]] = {}
     for operation in flow.operations:

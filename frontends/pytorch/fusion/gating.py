@@ -9,14 +9,14 @@ from dataclasses import dataclass
 
 import torch
 
-from piper.frontends.partition.dataflow import Dataflow
+from piper.frontends.partition.use_def import UseDef
 from piper.frontends.pytorch.fusion.matching import Fusion, Value, factors, is_call
 from piper.frontends.pytorch.ops import marks
 from piper.frontends.pytorch.ops.calls import Call
 
 
 @dataclass(frozen=True)
-class Repeated:
+class RematerialisedCall:
     """A call that the backward pass makes again."""
 
     call: Call
@@ -25,7 +25,7 @@ class Repeated:
         return [marks.marked(each, marks.REPEATED) for each in self.call.run(inputs, device)]
 
 
-def fuse_gates(flow: Dataflow) -> Iterator[Fusion]:
+def fuse_gates(flow: UseDef) -> Iterator[Fusion]:
     """`silu(gate) * up`, and the same with `gelu`."""
     for product in flow.operations:
         for activated, up in factors(flow, Value(product.outputs[0])) if product.outputs else ():
@@ -33,4 +33,4 @@ def fuse_gates(flow: Dataflow) -> Iterator[Fusion]:
             is_gate = is_call(activation, "silu", "gelu") and flow.only_reader(activated)
             if activation and is_gate and flow.values[activated] == flow.values[up]:
                 for each in (activation, product):
-                    yield Fusion(each, Repeated(each.payload), each.inputs)
+                    yield Fusion(each, RematerialisedCall(each.payload), each.inputs)

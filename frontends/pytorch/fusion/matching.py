@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from piper.frontends.partition.dataflow import Dataflow
+from piper.frontends.partition.use_def import UseDef
 from piper.frontends.pytorch.ops.calls import Call, Input, nested
 from piper.frontends.tape import Operation
 from piper.frontends.util.arrays import dtype_of
@@ -56,13 +56,13 @@ def is_number(argument: Any) -> bool:
     return type(argument) in (int, float)
 
 
-def made_by(flow: Dataflow, value: Any, *names: str) -> dict[str, Any]:
+def made_by(flow: UseDef, value: Any, *names: str) -> dict[str, Any]:
     """The arguments of the call that makes `value`, if it is one of these. Otherwise nothing."""
     maker = flow.makers.get(value) if isinstance(value, Value) else None
     return arguments(maker) if maker and is_call(maker, *names) else {}
 
 
-def factors(flow: Dataflow, value: Any) -> list[tuple[Value, Value]]:
+def factors(flow: UseDef, value: Any) -> list[tuple[Value, Value]]:
     """If `value` is a product of two tensors: those, in both orders."""
     product = made_by(flow, value, "mul")
     if not isinstance(product.get("other"), Value):
@@ -70,15 +70,15 @@ def factors(flow: Dataflow, value: Any) -> list[tuple[Value, Value]]:
     return [(product["self"], product["other"]), (product["other"], product["self"])]
 
 
-def dtype(flow: Dataflow, value: int) -> torch.dtype:
+def dtype(flow: UseDef, value: int) -> torch.dtype:
     return dtype_of(flow.values[value])
 
 
-def is_last_axis(flow: Dataflow, value: int, axis: int) -> bool:
+def is_last_axis(flow: UseDef, value: int, axis: int) -> bool:
     return axis in (-1, len(flow.values[value].shape) - 1)
 
 
-def before_widening(flow: Dataflow, value: Value) -> Value:
+def before_widening(flow: UseDef, value: Value) -> Value:
     """`value`, or what it is an exact copy of in the same floating type or a narrower one."""
     source = made_by(flow, value, *CASTS).get("self")
     if source is None or not dtype(flow, source).is_floating_point:

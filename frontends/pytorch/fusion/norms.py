@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from piper.frontends.partition.dataflow import Dataflow
+from piper.frontends.partition.use_def import UseDef
 from piper.frontends.pytorch.fusion.matching import (
     CASTS,
     Fusion,
@@ -20,7 +20,7 @@ from piper.frontends.pytorch.ops.calls import Call, Input
 from piper.frontends.tape import Operation
 
 
-def fuse_norms(flow: Dataflow) -> Iterator[Fusion]:
+def fuse_norms(flow: UseDef) -> Iterator[Fusion]:
     """`x * rsqrt(mean(x ** 2, -1) + eps)`, and its product with a weight."""
     for operation in flow.operations:
         if not is_call(operation, "mul", "div"):
@@ -46,7 +46,7 @@ def fuse_norms(flow: Dataflow) -> Iterator[Fusion]:
 
 
 def _rms_norm(
-    flow: Dataflow, replaced: Operation, rows: Value, epsilon: float, weight: Value | None = None
+    flow: UseDef, replaced: Operation, rows: Value, epsilon: float, weight: Value | None = None
 ) -> Fusion:
     given = {
         "input": Input(0),
@@ -58,7 +58,7 @@ def _rms_norm(
     return Fusion(replaced, call, [rows] if weight is None else [rows, weight])
 
 
-def _normalised(flow: Dataflow, value: Value) -> tuple[Value, float] | None:
+def _normalised(flow: UseDef, value: Value) -> tuple[Value, float] | None:
     """The rows and the epsilon, if `value` is those rows over their root mean square."""
     candidates = [(rows, _under_inverse_root(flow, root)) for rows, root in factors(flow, value)]
     quotient = made_by(flow, value, "div")
@@ -76,17 +76,17 @@ def _normalised(flow: Dataflow, value: Value) -> tuple[Value, float] | None:
     return None
 
 
-def _under_inverse_root(flow: Dataflow, value: Value) -> Any:
+def _under_inverse_root(flow: UseDef, value: Value) -> Any:
     return made_by(flow, value, "rsqrt").get("self", _base_of(flow, value, -0.5))
 
 
-def _base_of(flow: Dataflow, value: Value, exponent: float) -> Any:
+def _base_of(flow: UseDef, value: Value, exponent: float) -> Any:
     power = made_by(flow, value, "pow")
     is_wanted = is_number(power.get("exponent")) and power["exponent"] == exponent
     return power["self"] if is_wanted else None
 
 
-def _mean_square_of(flow: Dataflow, value: Value) -> Value | None:
+def _mean_square_of(flow: UseDef, value: Value) -> Value | None:
     mean = made_by(flow, value, "mean")
     if not mean.get("keepdim") or mean["dtype"] or len(mean["dim"] or ()) != 1:
         return None

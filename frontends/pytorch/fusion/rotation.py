@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from piper.frontends.partition.dataflow import Dataflow
+from piper.frontends.partition.use_def import UseDef
 from piper.frontends.pytorch.fusion.attention import ATTENTION, grouped_operands
 from piper.frontends.pytorch.fusion.matching import (
     Fusion,
@@ -76,7 +76,7 @@ def _rotated(
     return torch.cat(halves, -1).permute([order.index(axis) for axis in range(x.ndim)])
 
 
-def fuse_rotations(flow: Dataflow) -> Iterator[Fusion]:
+def fuse_rotations(flow: UseDef) -> Iterator[Fusion]:
     """Rotations of the first half of the last axis against the second."""
     attended = _attended(flow)
     for operation in flow.operations:
@@ -97,7 +97,7 @@ def fuse_rotations(flow: Dataflow) -> Iterator[Fusion]:
                 break
 
 
-def _attended(flow: Dataflow) -> dict[int, torch.dtype]:
+def _attended(flow: UseDef) -> dict[int, torch.dtype]:
     """The values whose only use is in attention, with the type that it takes them in."""
     attended: dict[int, torch.dtype] = {}
     for operation in (each for each in flow.operations if is_call(each, ATTENTION)):
@@ -112,7 +112,7 @@ def _attended(flow: Dataflow) -> dict[int, torch.dtype]:
     return attended
 
 
-def _terms(flow: Dataflow, value: Value, name: str) -> list[tuple[Any, Any]]:
+def _terms(flow: UseDef, value: Value, name: str) -> list[tuple[Any, Any]]:
     """The operands of a sum, in both orders, or of a difference."""
     given = made_by(flow, value, name)
     if given.get("alpha") != 1:
@@ -121,14 +121,14 @@ def _terms(flow: Dataflow, value: Value, name: str) -> list[tuple[Any, Any]]:
     return [terms, terms[::-1]] if name == "add" else [terms]
 
 
-def _joined(flow: Dataflow, value: Value) -> Sequence[Value]:
+def _joined(flow: UseDef, value: Value) -> Sequence[Value]:
     """The two tensors that `value` joins along its last axis."""
     given = made_by(flow, value, "cat")
     is_pair = given and len(given["tensors"]) == 2 and is_last_axis(flow, value, given["dim"])
     return given["tensors"] if is_pair else ()
 
 
-def _whole(flow: Dataflow, first: Any, second: Any) -> Value | None:
+def _whole(flow: UseDef, first: Any, second: Any) -> Value | None:
     """The tensor whose last axis these are the two halves of."""
     split = made_by(flow, first, "chunk", "split", "split_with_sizes")
     slices = [made_by(flow, each, "slice") for each in (first, second)]
@@ -146,7 +146,7 @@ def _whole(flow: Dataflow, first: Any, second: Any) -> Value | None:
     return whole if taken == [range(width // 2), range(width // 2, width)] else None
 
 
-def _as_sum(flow: Dataflow, value: Value) -> Iterator[tuple[Value, Value, Value]]:
+def _as_sum(flow: UseDef, value: Value) -> Iterator[tuple[Value, Value, Value]]:
     """`x * cos + cat([-second, first]) * sin`."""
     for straight, crossed in _terms(flow, value, "add"):
         for swapped, sin in factors(flow, crossed):
@@ -155,7 +155,7 @@ def _as_sum(flow: Dataflow, value: Value) -> Iterator[tuple[Value, Value, Value]
                 yield from ((x, cos, sin) for x, cos in factors(flow, straight) if x == whole)
 
 
-def _as_halves(flow: Dataflow, value: Value) -> Iterator[tuple[Value, Value, Value]]:
+def _as_halves(flow: UseDef, value: Value) -> Iterator[tuple[Value, Value, Value]]:
     """`cat([first * cos - second * sin, second * cos + first * sin])`."""
     if not (halves := _joined(flow, value)):
         return

@@ -7,7 +7,7 @@ from piper.frontends.tape import Operation
 from piper.ir.regions import Array
 
 
-class Dataflow:
+class UseDef:
     """Some operations, indexed to find patterns in them. `results` are used beyond them."""
 
     def __init__(
