@@ -1,19 +1,19 @@
 """`experts`: a mixture-of-experts layer that `shard` can spread over devices."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Protocol
 
 import torch
 
 from piper.errors import CaptureError
-from piper.frontends.protocol import Code, Segment
+from piper.frontends.protocol import Code, Kernels, Segment
 from piper.frontends.registry import frontend_for_experts
 from piper.frontends.tape import Operation, Tape, at_line
 from piper.frontends.util.arrays import as_tensor, dtype_of
 from piper.frontends.util.slicing import ancestors
 from piper.frontends.util.trees import Tree
-from piper.ir.expert_kernels import ExpertKernels
+from piper.ir.expert_kernels import ExpertKernels, GroupedInfo
 from piper.ir.regions import Array
 
 LEAST_TILE = 16
@@ -82,6 +82,22 @@ def not_given() -> CaptureError:
     )
 
 
+KernelsByShape = Callable[[int, int], Kernels]
+"""Gives the kernels for a number of experts, and a number of rows for all of them together."""
+
+
+class GroupedCode(GroupedInfo, Protocol):
+    """The `Code` of all of a device's experts at once. Its kernels take the stacked weights.
+
+    If it is ragged, their inputs are the rows `[rows, width]` in the order of their experts, and a NumPy
+    array of how many each expert has, which is at least 1. Rows beyond those are to be ignored, and
+    their answers may be anything. Otherwise the one input is `[experts, rows of each, width]`.
+    """
+
+    def load(self, device: torch.device, compiles: bool) -> KernelsByShape | None:
+        """None if the expert cannot be grouped on this device."""
+
+
 @dataclass(frozen=True)
 class ExpertLayer:
     """The payload of the operation that stands for a layer of experts. Piper makes its kernels.
@@ -92,14 +108,16 @@ class ExpertLayer:
 
     trace: Callable[[Tape, Sequence[int]], int]
     """Writes one expert to a tape, given the values (some rows, *its weights). Returns the answer."""
+    group: Callable[[Segment], GroupedCode] | None = field(default=None, kw_only=True)
+    """Makes the code of all experts at once, from that of one expert on one row."""
 
 
 def per_expert(
-    segment: Segment, code: Callable[[Segment], Code], tried: dict[object, dict[int, Code]]
+    segment: Segment, code: Callable[[Segment], Code], tried: dict[object, Any]
 ) -> ExpertKernels:
-    """The kernels of a segment that ends in a `ExpertLayer` operation: one expert's, for a few tile sizes.
+    """The kernels of a segment that ends in a `ExpertLayer` operation.
 
-    `tried` caches the tiles of earlier layers.
+    `tried` caches the codes of earlier layers.
     """
     *views, routed = segment.operations
     rows, _, *stacks = routed.inputs
@@ -111,7 +129,7 @@ def per_expert(
     arrays = [replace(segment.values[v], shape=segment.values[v].shape[1:]) for v in stacks]
     count, (total, width) = segment.values[stacks[0]].shape[0], segment.values[rows].shape
 
-    def tile(size: int) -> Code:
+    def traced(size: int) -> Segment:
         tape = Tape()
         given = [tape.value(replace(segment.values[rows], shape=(size, width)))]
         of_expert = dict(zip(sources, map(tape.value, arrays), strict=True))
@@ -122,43 +140,62 @@ def per_expert(
                 f"An expert draws random numbers, with {random.name}{at_line(random)}, which would depend "
                 "on how its rows are grouped.\nApply dropout to the result of piper.experts."
             )
-        return code(
-            Segment(
-                tape.values,
-                operations,
-                tuple(given),
-                tuple(of_expert[weight] for weight in segment.weights),
-                (answer,),
-                tuple(given) if segment.gradient_inputs else (),
-                tuple(of_expert[weight] for weight in segment.gradient_weights),
-                (answer,) if segment.gradient_outputs else (),
-            )
+        return Segment(
+            tape.values,
+            operations,
+            tuple(given),
+            tuple(of_expert[weight] for weight in segment.weights),
+            (answer,),
+            tuple(given) if segment.gradient_inputs else (),
+            tuple(of_expert[weight] for weight in segment.gradient_weights),
+            (answer,) if segment.gradient_outputs else (),
         )
 
     # About an eighth, a half and twice an expert's even share.
     least = max(LEAST_TILE, 1 << (total // count // 16).bit_length())
     sizes = [size for size in (least, 4 * least, 16 * least) if size <= max(least, total)]
-    smallest, expert_weights = (
-        tile(least),
-        [arrays[sources.index(weight)] for weight in segment.weights],
-    )
+    on_least = traced(least)
+    smallest = code(on_least)
+    expert_weights = [arrays[sources.index(weight)] for weight in segment.weights]
     key = (smallest.key, len(sizes))
     if key not in tried:
         few = min(least, _TRIAL_ROWS)
-        trial = smallest if few == least else tile(few)
+        trial = smallest if few == least else code(traced(few))
         if _mixes_rows(trial, replace(segment.values[rows], shape=(few, width)), expert_weights):
             raise CaptureError(
                 f"An expert{at_line(routed)} answers one row according to the others, so its result would "
                 "depend on how rows are grouped.\nTake statistics of the tokens outside piper.experts."
             )
-        tried[key] = {size: smallest if size == least else tile(size) for size in sizes}
+        tiles = {size: smallest if size == least else code(traced(size)) for size in sizes}
+        tried[key] = tiles, _grouped(routed.payload, traced, on_least)
+    tiles, grouped = tried[key]
     return ExpertKernels(
-        tried[key],
+        tiles,
         tuple(array.shape for array in expert_weights),
         tuple(map(segment.weights.index, segment.gradient_weights)),
         segment.values[routed.outputs[0]],
         bool(segment.gradient_inputs),
+        grouped,
     )
+
+
+def _grouped(
+    layer: ExpertLayer, traced: Callable[[int], Segment], tile: Segment
+) -> GroupedCode | None:
+    """The code of all experts at once, if an expert does to one row what it does to those of `tile`."""
+    if layer.group is None:
+        return None
+    try:
+        row = traced(1)
+    except Exception:  # as after a `squeeze()`, which takes the axis of the rows too
+        return None
+
+    def outline(segment: Segment) -> list[tuple[str, list[int]]]:
+        # Whether a view is needed may depend on a size being 1.
+        computing = (each for each in segment.operations if not each.rearranges)
+        return [(op.name, [len(segment.values[v].shape) for v in op.outputs]) for op in computing]
+
+    return layer.group(row) if outline(row) == outline(tile) else None
 
 
 def _mixes_rows(code: Code, rows: Array, weights: Sequence[Array]) -> bool:

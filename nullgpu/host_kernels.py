@@ -1,6 +1,7 @@
 """Versions for the CPU of the operators that torch has only for CUDA, or runs slowly on a CPU."""
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -93,6 +94,25 @@ def _rms_norm_backward(given: dict[str, Any]) -> tuple[Tensor, Tensor]:
     return (of_unit - unit * along_unit) * factor, of_weight
 
 
+def _grouped_mm(given: dict[str, Any]) -> Tensor:
+    """What CUDA's kernel may leave unwritten is NaN: the rows after the last group and, as on
+    Blackwell, the sum over a group with no rows. Its assertions on the device are raised."""
+    left, right = _widened(given["self"], given["mat2"])
+    if left.ndim != 2 or given["offs"] is None:
+        raise NotImplementedError("The null GPU computes only grouped matmuls of ragged rows.")
+    groups = [slice(*ends) for ends in pairwise([0, *given["offs"].tolist()])]
+    if right.ndim == 3:
+        result = left.new_full((len(left), right.shape[2]), torch.nan)
+        for rows, matrix in zip(groups, right, strict=True):
+            result[rows] = left[rows] @ matrix
+        return result
+    takes_any_size = given["self"].stride(0) == 1 and given["mat2"].stride(1) == 1
+    if not takes_any_size and any(rows.start % 8 or rows.start == rows.stop for rows in groups):
+        raise RuntimeError("In this layout, a group's rows must be a multiple of 16 bytes.")
+    sums = [left[:, rows] @ right[rows] * (1 if rows.stop > rows.start else torch.nan) for rows in groups]
+    return torch.stack(sums)
+
+
 def _in_float32(operator: Any) -> Callable[..., Any]:
     """As on a GPU, 16-bit products and the statistics of norms are summed in float32."""
 
@@ -121,5 +141,6 @@ HOST_KERNELS = {each.default: _in_float32(each.default) for each in _SUMMED_IN_F
         (aten._scaled_dot_product_efficient_attention_backward, _attention),
         (aten._fused_rms_norm, _rms_norm),
         (aten._fused_rms_norm_backward, _rms_norm_backward),
+        (aten._grouped_mm, _grouped_mm),
     )
 }

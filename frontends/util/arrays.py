@@ -67,6 +67,12 @@ def on_host(array: Any) -> torch.Tensor:
     return tensor if tensor.is_meta else tensor.cpu()
 
 
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """`array` as a tensor on `device`. The host does not wait for the copy."""
+    tensor = torch.from_numpy(array)
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
 @cache
 def can_hold(dtype: np.dtype[Any]) -> bool:
     """Whether `on_host` takes NumPy arrays of this type."""

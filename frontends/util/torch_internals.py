@@ -12,6 +12,7 @@ from piper.frontends.util.trees import Unpacked
 
 OpOverload = torch._ops.OpOverload
 TO_COPY = torch.ops.aten._to_copy.default
+GROUPED_MM = torch.ops.aten._grouped_mm.default
 _LOUD = (
     "_subclasses.fake_tensor",
     "fx.experimental.recording",
@@ -92,6 +93,18 @@ def inductor(module: fx.GraphModule, examples: Sequence[torch.Tensor]) -> Callab
     return standalone_compile(
         module, distinct, dynamic_shapes="from_example_inputs", options=options
     )
+
+
+@contextmanager
+def vmap_without_loops() -> Iterator[None]:
+    """Inside the block, `torch.vmap` raises for an operator that it would run sample by sample."""
+    functorch: Any = torch._C._functorch
+    before = functorch._is_vmap_fallback_enabled()
+    functorch._set_vmap_fallback_enabled(False)
+    try:
+        yield
+    finally:
+        functorch._set_vmap_fallback_enabled(before)
 
 
 def storage(tensor: torch.Tensor) -> int:

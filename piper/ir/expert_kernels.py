@@ -2,16 +2,32 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Protocol
 
 from piper.ir.regions import Array, Footprint, KernelInfo, OpCounts
 
 
+class GroupedInfo(Protocol):
+    """Kernels that run all of a device's experts in one call, for any number of experts and rows."""
+
+    @property
+    def key(self) -> str: ...
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether each expert has its own number of rows, as in a grouped matmul. Otherwise all
+        have the same number, as in a batched one."""
+
+    def footprint(self, experts: int, rows: int) -> Footprint | None:
+        """For so many experts with `rows` rows each. None if the expert cannot be grouped."""
+
+    def keeping_matmuls(self) -> "GroupedInfo": ...
+
+
 @dataclass(frozen=True)
 class ExpertKernels:
-    """One expert's kernels, for a few fixed numbers of rows, which are run tile by tile.
-
-    So neither framework needs a grouped matmul or a shape that is known only at run time.
-    """
+    """A layer of experts: one expert's kernels for a few fixed numbers of rows, which are run tile by
+    tile, and kernels for all experts at once, which a GPU prefers."""
 
     tiles: Mapping[int, KernelInfo]
     """By their number of rows."""
@@ -23,6 +39,7 @@ class ExpertKernels:
     """For all the rows of one microbatch."""
     passes_back: bool
     """Whether the rows have a gradient."""
+    grouped: GroupedInfo | None = None
 
     @property
     def key(self) -> str:
@@ -43,4 +60,5 @@ class ExpertKernels:
         return Footprint(forward, inputs, weights, *held)
 
     def keeping_matmuls(self) -> "ExpertKernels":
-        return replace(self, tiles={size: t.keeping_matmuls() for size, t in self.tiles.items()})
+        tiles = {size: tile.keeping_matmuls() for size, tile in self.tiles.items()}
+        return replace(self, tiles=tiles, grouped=self.grouped and self.grouped.keeping_matmuls())

@@ -1,5 +1,6 @@
 """The kernels that a worker has made, kept for later shapes and plans that need the same ones."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, cast
@@ -7,6 +8,7 @@ from typing import Any, cast
 import torch
 from cachetools import LRUCache
 
+from piper.frontends.experts import GroupedCode, KernelsByShape
 from piper.frontends.protocol import Arrays, Code, Compilable, Kernels
 from piper.ir.expert_kernels import ExpertKernels
 from piper.ir.recomputation import Repeated
@@ -21,18 +23,30 @@ class KernelCache:
 
     def __init__(self, device: torch.device, compiles: bool = False) -> None:
         self._device, self._compiles = device, compiles
-        self._kernels: LRUCache[tuple[type, str], Kernels] = LRUCache(MOST_KERNELS)
+        self._kernels: LRUCache[tuple[type, str], Any] = LRUCache(MOST_KERNELS)
+        self.groups_experts = device.type == "cuda"
+        """A CPU runs experts tile by tile: its calls cost little, and a tile stays in its cache."""
 
     def load(self, code: AnyCode) -> Kernels:
         if isinstance(code, ExpertKernels):
-            return Tiled(code, {size: self.load(cast(Code, t)) for size, t in code.tiles.items()})
+            tiles = {size: self.load(cast(Code, tile)) for size, tile in code.tiles.items()}
+            return Tiled(code, tiles, self._load_grouped(cast(GroupedCode | None, code.grouped)))
         if isinstance(code, Repeated):
             return _Recomputing(self.load(cast(Code, code.inner)))
         key = type(code), code.key
         if key not in self._kernels:
             load = cast(Compilable, code).load_compiled if self._compiles else code.load
             self._kernels[key] = load(self._device)
-        return self._kernels[key]
+        return cast(Kernels, self._kernels[key])
+
+    def _load_grouped(self, code: GroupedCode | None) -> KernelsByShape | None:
+        if code is None or not self.groups_experts:
+            return None
+        key = type(code), code.key
+        if key not in self._kernels:
+            by_shape = code.load(self._device, self._compiles)
+            self._kernels[key] = by_shape and functools.lru_cache(MOST_KERNELS)(by_shape)
+        return cast(KernelsByShape | None, self._kernels[key])
 
     def forget(self, codes: Iterable[AnyCode], but: Iterable[AnyCode]) -> None:
         """Drops the kernels of a shape that has gone, `but` for those that other shapes share."""
@@ -45,6 +59,8 @@ def _keys(codes: Iterable[AnyCode]) -> Iterator[tuple[type, str]]:
     for code in codes:
         if isinstance(code, ExpertKernels):
             yield from _keys(cast(Code, tile) for tile in code.tiles.values())
+            if code.grouped:
+                yield type(code.grouped), code.grouped.key
         elif isinstance(code, Repeated):
             yield from _keys([cast(Code, code.inner)])
         else:

@@ -20,7 +20,7 @@ from piper.plan import programs_of
 from piper.runtime.control.control_plane import Ranks
 from piper.runtime.control.requests import LaunchOptions
 from piper.runtime.driver import preflight
-from piper.runtime.worker.moe.tiled_experts import tiles_for
+from piper.runtime.worker.moe.tiling import tiles_for
 from support import jax_models, models, nccl
 from support.plain import sgd
 

@@ -18,6 +18,7 @@ from piper.frontends.pytorch.capture.rewrites import record
 from piper.frontends.pytorch.capture.seeds import is_draw, record_seeded
 from piper.frontends.pytorch.capture.unsupported import check_dense, valueless
 from piper.frontends.pytorch.capture.views import VIEWS, record_view
+from piper.frontends.pytorch.kernels.grouped_experts import GroupedExperts
 from piper.frontends.pytorch.ops.calls import Constant, nested, tensors_in
 from piper.frontends.pytorch.ops.default_dtype import default_dtype
 from piper.frontends.tape import Tape
@@ -184,7 +185,7 @@ def _route(recorder: Recorder, arguments: dict[str, Any], result: Any) -> Traced
 
     operands = [arguments["rows"], arguments["counts"], *arguments["weights"]]
     inputs = list(map(recorder.read, operands))
-    payload = TorchRouted(trace, lambda *given: function(None, given))
+    payload = TorchRouted(trace, lambda *given: function(None, given), group=GroupedExperts.of)
     [value] = recorder.emit("experts", payload, inputs, [result], differentiable=recorder.grad)
     return recorder.root(value, result)
 

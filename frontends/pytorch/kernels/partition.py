@@ -15,6 +15,7 @@ from piper.frontends.pytorch.kernels.flop_count import (
     held_bytes,
 )
 from piper.frontends.pytorch.kernels.peephole import tidy
+from piper.frontends.pytorch.ops.grouped_matmul import GROUPED_MATMULS
 from piper.ir.op_lists import Operator, OpList
 from piper.ir.regions import Footprint, OpCounts
 
@@ -182,7 +183,7 @@ def _weights_and_views(nodes: Iterable[fx.Node], weights: Iterable[fx.Node]) -> 
 def _worth_keeping(node: fx.Node) -> bool:
     """The results of matmuls and their kin, and random numbers, which could not be drawn again."""
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return is_random or count_ops([node]).flops > 0
+    return is_random or node.target in GROUPED_MATMULS or count_ops([node]).flops > 0
 
 
 def _product(gradient: fx.Node, body: Iterable[fx.Node]) -> list[fx.Node]:

@@ -1,7 +1,7 @@
-"""Runs one expert's kernels over the rows of each of a device's experts, a tile at a time."""
+"""Runs a device's experts over their rows: all in one call, or one expert and one tile at a time."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
@@ -9,65 +9,17 @@ from typing import Any
 import numpy as np
 import torch
 
+from piper.frontends.experts import KernelsByShape
 from piper.frontends.protocol import Arrays, Kernels
 from piper.frontends.util.arrays import as_tensor, dtype_of
 from piper.ir.expert_kernels import ExpertKernels
-from piper.runtime.worker.moe.token_dispatcher import Route, check_counts
-
-
-def tiles_for(rows: int, sizes: Sequence[int]) -> list[int]:
-    """Sizes, given in ascending order, that cover `rows` with few calls and little padding."""
-    *smaller, size = sizes
-    whole, rest = divmod(rows, size)
-    if not rest:
-        return [size] * whole
-    finer = tiles_for(rest, smaller) if smaller else [size]
-    overhead = sizes[0] // 2  # what a call costs, in rows
-    return [size] * whole + (finer if sum(finer) + overhead * (len(finer) - 1) < size else [size])
-
-
-class _Tiling:
-    """Where each row lies among the tiles.
-
-    Rows come device by device and then expert by expert. Tiles are expert by expert, and padded.
-    """
-
-    def __init__(self, counts: np.ndarray, sizes: Sequence[int], device: torch.device) -> None:
-        self.tiles: list[tuple[int, slice]] = []
-        starts = (counts.cumsum() - counts.ravel()).reshape(counts.shape)
-        sources, places, end = [np.zeros(0, int)], np.zeros(counts.sum(), int), 0
-        for expert in range(counts.shape[1]):
-            pairs = zip(starts[:, expert], counts[:, expert], strict=True)
-            own = np.concatenate([np.arange(start, start + count) for start, count in pairs])
-            places[own] = end + np.arange(len(own))
-            chosen = tiles_for(len(own), sizes)
-            # Padding repeats real rows: an expert need not be finite on zeros.
-            sources.append(np.resize(own, sum(chosen)))
-            for size in chosen:
-                self.tiles.append((expert, slice(end, end := end + size)))
-        self._sources, self._places = (
-            _on(device, each) for each in (np.concatenate(sources), places)
-        )
-
-    def pad(self, rows: torch.Tensor) -> torch.Tensor:
-        return rows.index_select(0, self._sources)
-
-    def pad_with_zeros(self, rows: torch.Tensor) -> torch.Tensor:
-        padded = rows.new_zeros(len(self._sources), rows.shape[1])
-        return padded.index_copy_(0, self._places, rows)
-
-    def join(self, tiles: Arrays, empty: torch.Tensor) -> torch.Tensor:
-        return torch.cat([empty, *map(as_tensor, tiles)]).index_select(0, self._places)
-
-
-def _on(device: torch.device, indices: np.ndarray) -> torch.Tensor:
-    tensor = torch.from_numpy(indices)
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+from piper.runtime.worker.moe.tiling import Group, Tile, Tiling, batched_group, ragged_group
+from piper.runtime.worker.moe.token_dispatcher import Dropless, Route, check_counts
 
 
 @dataclass(frozen=True)
 class _Saved:
-    tiling: _Tiling
+    tiling: Tiling
     tiles: list[Any]
     no_rows: torch.Tensor
     """Of the inputs' width and type, for a device that was sent nothing."""
@@ -75,22 +27,33 @@ class _Saved:
 
 @dataclass(frozen=True)
 class Tiled:
-    """The kernels of a layer of experts, made of one expert's kernels for each size of tile."""
+    """The kernels of a layer of experts, made of the kernels of its tiles."""
 
     code: ExpertKernels
     kernels: Mapping[int, Kernels]
+    """One expert's, by the size of the tile."""
+    grouped: KernelsByShape | None
 
-    def _split(self, stacks: Arrays, positions: Sequence[int] | None = None) -> list[torch.Tensor]:
-        shapes = (
-            self.code.shapes if positions is None else [self.code.shapes[at] for at in positions]
-        )
-        tensors = zip(map(as_tensor, stacks), shapes, strict=True)
-        return [each.view(each.numel() // math.prod(shape), *shape) for each, shape in tensors]
+    @property
+    def _is_ragged(self) -> bool:
+        return bool(self.code.grouped and self.code.grouped.is_ragged)
 
-    def _each(self, tiling: _Tiling, weights: Arrays) -> Iterator[tuple[Kernels, slice, Arrays]]:
-        stacks = self._split(weights)
-        for expert, rows in tiling.tiles:
-            yield self.kernels[rows.stop - rows.start], rows, [stack[expert] for stack in stacks]
+    def _group(self, counts: np.ndarray, is_steady: bool) -> Group | None:
+        if not (self.grouped and counts.any()):
+            return None
+        return ragged_group(counts, is_steady) if self._is_ragged else batched_group(counts)
+
+    def _kernels_of(self, tiling: Tiling, tile: Tile) -> Kernels:
+        if tile.expert is not None:
+            return self.kernels[tile.rows.stop - tile.rows.start]
+        assert self.grouped and tiling.group
+        return self.grouped(len(tiling.group.shares), tile.rows.stop)
+
+    def _weights(self, tiling: Tiling, weights: Arrays) -> Iterator[Arrays]:
+        """Those of each tile."""
+        stacks = list(map(_stacked, weights, self.code.shapes))
+        for expert, _ in tiling.tiles:
+            yield stacks if expert is None else [stack[expert] for stack in stacks]
 
     def forward(self, inputs: Arrays, weights: Arrays, seed: int) -> tuple[Arrays, Any]:
         rows, route = as_tensor(inputs[0]), inputs[1]
@@ -99,41 +62,58 @@ class Tiled:
         else:
             counts = as_tensor(route).cpu().numpy()[None]
             check_counts(counts, len(rows))
-        tiling = _Tiling(counts, sorted(self.kernels), rows.device)
-        padded = tiling.pad(rows)
-        results = [k.forward([padded[own]], w, seed) for k, own, w in self._each(tiling, weights)]
+        group = self._group(counts.sum(0), is_steady=not isinstance(route, Dropless))
+        tiling = Tiling(counts, group, sorted(self.kernels), rows.device)
+        padded, answers, kept = tiling.pad(rows), [], []
+        shares = [group.shares] if group and self._is_ragged else []
+        for tile, own in zip(tiling.tiles, self._weights(tiling, weights), strict=True):
+            given = [tiling.part(padded, tile), *shares]
+            [answer], saved = self._kernels_of(tiling, tile).forward(given, own, seed)
+            answers.append(as_tensor(answer))
+            kept.append(saved)
         result = self.code.result
         empty = rows.new_empty(0, result.shape[1], dtype=dtype_of(result))
-        saved = _Saved(tiling, [saved for _, saved in results], rows.new_empty(0, rows.shape[1]))
-        return [tiling.join([outputs[0] for outputs, _ in results], empty)], saved
+        return [tiling.join(answers, empty)], _Saved(tiling, kept, rows.new_empty(0, rows.shape[1]))
 
     def _passed_back(self, saved: _Saved, results: Sequence[Arrays]) -> Arrays:
         if not self.code.passes_back:
             return []
-        return [saved.tiling.join([each[0] for each in results], saved.no_rows)]
+        return [saved.tiling.join([as_tensor(each[0]) for each in results], saved.no_rows)]
 
-    def _adding(self, tiling: _Tiling, gradients: Arrays) -> Iterator[list[Any]]:
-        """For each tile, its expert's sums so far, to be replaced in the list by the new ones."""
-        stacks = self._split(gradients, self.code.trained)
-        for expert, tiles in groupby(tiling.tiles, lambda tile: tile[0]):
-            views = [stack[expert] for stack in stacks]
-            sums = list(views)
-            yield from (sums for _ in tiles)
+    def _add(
+        self, saved: _Saved, gradients: Arrays, add: Callable[[Tile, Any, Arrays], Arrays]
+    ) -> Arrays:
+        """The new sums. `add(tile, what it saved, the sums so far of its weights)` gives a tile's."""
+        shapes = [self.code.shapes[position] for position in self.code.trained]
+        work = zip(saved.tiling.tiles, saved.tiles, strict=True)
+        for expert, tiles in groupby(work, lambda pair: pair[0].expert):
+            if expert is None and all(map(_is_stacked, gradients, shapes)):
+                gradients = add(*next(tiles), gradients)  # XLA adds in place only to its own arrays
+                continue
+            stacks = list(map(_stacked, gradients, shapes))
+            views = stacks if expert is None else [stack[expert] for stack in stacks]
+            sums: Arrays = views
+            for tile, kept in tiles:
+                sums = add(tile, kept, list(sums))
             for view, total in zip(views, sums, strict=True):
                 if total is not view:
                     view.copy_(as_tensor(total))
+        return gradients
 
     def backward(
         self, saved: Any, cotangents: Arrays, weights: Arrays, gradients: Arrays
     ) -> tuple[Arrays, Arrays]:
         tiling, results = saved.tiling, []
         padded = tiling.pad_with_zeros(as_tensor(cotangents[0]))
-        work = zip(
-            self._adding(tiling, gradients), self._each(tiling, weights), saved.tiles, strict=True
-        )
-        for sums, (kernels, rows, own), kept in work:
-            passed, sums[:] = kernels.backward(kept, [padded[rows]], own, list(sums))
+        by_tile = self._weights(tiling, weights)
+
+        def add(tile: Tile, kept: Any, sums: Arrays) -> Arrays:
+            kernels = self._kernels_of(tiling, tile)
+            passed, sums = kernels.backward(kept, [tiling.part(padded, tile)], next(by_tile), sums)
             results.append(passed)
+            return sums
+
+        gradients = self._add(saved, gradients, add)
         return self._passed_back(saved, results), gradients
 
     def backward_inputs(
@@ -141,13 +121,26 @@ class Tiled:
     ) -> tuple[Arrays, Any]:
         tiling = saved.tiling
         padded = tiling.pad_with_zeros(as_tensor(cotangents[0]))
-        work = zip(self._each(tiling, weights), saved.tiles, strict=True)
-        results = [k.backward_inputs(kept, [padded[rows]], own) for (k, rows, own), kept in work]
+        work = zip(tiling.tiles, saved.tiles, self._weights(tiling, weights), strict=True)
+        results = [
+            self._kernels_of(tiling, tile).backward_inputs(kept, [tiling.part(padded, tile)], own)
+            for tile, kept, own in work
+        ]
         rest = _Saved(tiling, [rest for _, rest in results], saved.no_rows)
         return self._passed_back(saved, [passed for passed, _ in results]), rest
 
     def backward_weights(self, rest: Any, gradients: Arrays) -> Arrays:
-        work = zip(self._adding(rest.tiling, gradients), rest.tiling.tiles, rest.tiles, strict=True)
-        for sums, (_, rows), kept in work:
-            sums[:] = self.kernels[rows.stop - rows.start].backward_weights(kept, list(sums))
-        return gradients
+        def add(tile: Tile, kept: Any, sums: Arrays) -> Arrays:
+            return self._kernels_of(rest.tiling, tile).backward_weights(kept, sums)
+
+        return self._add(rest, gradients, add)
+
+
+def _is_stacked(array: Any, shape: tuple[int, ...]) -> bool:
+    return len(array.shape) > 0 and tuple(array.shape[1:]) == shape
+
+
+def _stacked(array: Any, shape: tuple[int, ...]) -> torch.Tensor:
+    """`array`, which may be flat, with an axis for the experts and then the `shape` of one's part."""
+    tensor = as_tensor(array)
+    return tensor.view(tensor.numel() // math.prod(shape), *shape)
