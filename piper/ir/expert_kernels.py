@@ -1,6 +1,6 @@
 """The kernels of a region of experts, as the compiler sees them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Protocol
 
@@ -18,8 +18,9 @@ class GroupedInfo(Protocol):
         """Whether each expert has its own number of rows, as in a grouped matmul. Otherwise all
         have the same number, as in a batched one."""
 
-    def footprint(self, experts: int, rows: int) -> Footprint | None:
-        """For so many experts with `rows` rows each. None if the expert cannot be grouped."""
+    @property
+    def footprint(self) -> Callable[[int, int], Footprint | None]:
+        """Given a number of experts, and the rows of each. None if the expert cannot be grouped."""
 
     def keeping_matmuls(self) -> "GroupedInfo": ...
 

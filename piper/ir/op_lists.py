@@ -62,6 +62,8 @@ class OpList:
     """Whether a compiler fuses each pass and launches it as a whole, as XLA does."""
     on_gpu: "OpList | None" = None
     """The same, if the framework has kernels there that its trace on a CPU does not show."""
+    groups_experts: bool = False
+    """Whether one call of it runs all of a device's experts."""
 
     def needs(self, pass_: str) -> set[int]:
         """The blocks that a pass reads without having written them, and that so must be kept for it."""

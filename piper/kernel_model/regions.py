@@ -1,5 +1,6 @@
 """The operators that a node really runs: on which kind of device, recomputed, or expert by expert."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal
@@ -10,7 +11,7 @@ from piper.ir.mesh import size_of
 from piper.ir.nodes import Node
 from piper.ir.op_lists import Allocation, Operator, Operators, OpList, holding
 from piper.ir.recomputation import Kept
-from piper.ir.regions import Array, Footprint, KernelInfo, Region
+from piper.ir.regions import Array, Footprint, Region
 from piper.kernel_model import attention, fusion
 
 Target = Literal["traced", "fused", "unfused"]
@@ -59,20 +60,31 @@ class RegionOpLists:
     ) -> OpList:
         kernels = region.kernels.keeping_matmuls() if keeps == "matmuls" else region.kernels
         if isinstance(kernels, ExpertKernels):
-            tokens = kernels.result.shape[0]
-            per_expert = tokens * capacity * degree / region.experts
-            size = max((s for s in kernels.tiles if s <= per_expert), default=min(kernels.tiles))
-            tile = self._on_target(
-                kernels.tiles[size], [side[:1] for side in arrays], size / tokens
-            )
-            op_list = _tiled(tile, region.experts // degree * max(1.0, per_expert / size), arrays)
+            op_list = self._of_experts(kernels, arrays, region.experts // degree, degree, capacity)
         else:
-            op_list = self._on_target(kernels, arrays)
+            op_list = self._on_target(kernels.footprint, arrays)
         return _recomputed(op_list) if keeps == "inputs" else op_list
 
-    def _on_target(self, kernels: KernelInfo, arrays: Boundary, share: float = 1) -> OpList:
+    def _of_experts(
+        self, kernels: ExpertKernels, arrays: Boundary, experts: int, degree: int, capacity: float
+    ) -> OpList:
+        """That of a device's `experts`, if all are sent equally many rows."""
+        tokens = kernels.result.shape[0]
+        per_expert = tokens * capacity / experts
+        if self._target != "traced" and kernels.grouped:
+            if footprint := kernels.grouped.footprint(experts, math.ceil(per_expert)):
+                group = replace(self._on_target(footprint, arrays), groups_experts=True)
+                if degree == 1 and kernels.grouped.is_ragged:  # the rows stay as they come
+                    return replace(group, inputs=group.inputs[: len(arrays[0])])
+                return _tiled(group, 1, arrays)
+        size = max((s for s in kernels.tiles if s <= per_expert), default=min(kernels.tiles))
+        rows = [side[:1] for side in arrays]
+        tile = self._on_target(kernels.tiles[size].footprint, rows, size / tokens)
+        return _tiled(tile, experts * max(1.0, per_expert / size), arrays)
+
+    def _on_target(self, footprint: Footprint, arrays: Boundary, share: float = 1) -> OpList:
         """The traced operators, fused as the device fuses them. They see `share` of each array."""
-        op_list = kernels.footprint.listing or _from_totals(kernels.footprint, arrays, share)
+        op_list = footprint.listing or _from_totals(footprint, arrays, share)
         if self._target != "traced":
             op_list = fusion.with_fused_dropout(op_list.on_gpu or op_list)
             op_list = (attention.fused if self._target == "fused" else attention.unfused)(op_list)
@@ -153,11 +165,15 @@ def _tiled(tile: OpList, calls: float, arrays: Boundary) -> OpList:
             writes = tuple(block for block in operator.writes if block not in early)
             yield operator._replace(writes=writes, calls=operator.calls * calls)
         for result in tile.results(pass_):
-            blocks.append(blocks[result])
-            yield copy(result, len(blocks) - 1)
-            yield copy(len(blocks) - 1, (outputs if pass_ == "F" else gradients)[0])
+            joined = result
+            if not tile.groups_experts:
+                blocks.append(blocks[result])
+                joined = len(blocks) - 1
+                yield copy(result, joined)
+            yield copy(joined, (outputs if pass_ == "F" else gradients)[0])
             yield holding((result, *padded))
 
     passes = tile.rewritten((), rewrite).passes
     sides = outputs, cotangents, gradients
-    return OpList(tuple(blocks), passes, inputs, tile.weights, *sides, compiled=tile.compiled)
+    kind = {"compiled": tile.compiled, "groups_experts": tile.groups_experts}
+    return OpList(tuple(blocks), passes, inputs, tile.weights, *sides, on_gpu=None, **kind)

@@ -235,15 +235,15 @@ class _Follower:
             for storage in (storage for storage, needed in operands[0] if needed):
                 self.hold(writes[-1], storage)
         if op_list.compiled and instruction.changes:  # XLA cannot add into memory that it is lent
-            workspace += self.gradient_bytes(instruction)
+            workspace += self.gradient_bytes(instruction, op_list.groups_experts)
         self.run(instruction, workspace)
         for operand in operands:
             for storage, _ in operand:
                 self.release(storage)
 
-    def gradient_bytes(self, kernel: Compute) -> int:
-        """Of the gradients that one call of its kernel gives. Experts are run one at a time."""
-        experts, total = self.ir.trace.regions[kernel.region].experts, 0
+    def gradient_bytes(self, kernel: Compute, is_grouped: bool) -> int:
+        """Of the gradients that one call of its kernel gives, which may run just one expert."""
+        experts, total = 0 if is_grouped else self.ir.trace.regions[kernel.region].experts, 0
         for buffer in kernel.changes:
             bucket = self.buckets[self.ir.dag.flow.buffers[buffer].stored]
             calls = experts // size_of(bucket.layout.sliced) or 1

@@ -10,6 +10,7 @@ from piper.frontends.jax import internals
 from piper.frontends.jax.capture.flat import flatten
 from piper.frontends.jax.jaxpr.autocast import narrowed
 from piper.frontends.jax.jaxpr.equations import Equation, Var, array_of, line_of
+from piper.frontends.jax.kernels.batched_experts import BatchedExperts
 from piper.frontends.tape import Operation, Role, Tape
 
 _REARRANGING = (
@@ -63,4 +64,4 @@ def _routed(equation: Equation) -> ExpertLayer:
             record(tape, flat.equations, numbers)
         return numbers[flat.results[0]]
 
-    return ExpertLayer(trace)
+    return ExpertLayer(trace, group=lambda row: BatchedExperts(row, x64))

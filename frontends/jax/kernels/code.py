@@ -1,6 +1,6 @@
 """A region's kernels: differentiated and exported in the driver, compiled by XLA in the worker."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import groupby
@@ -75,13 +75,25 @@ def _evaluate_checkpointed(equations: Sequence[Equation], values: dict[Var, Any]
         values.update(zip(outputs, results, strict=True))
 
 
-def _joint(segment: Segment) -> JointGraph[Equation, Atom]:
-    """Differentiates the segment."""
+def forward_of(segment: Segment) -> Callable[..., list[Any]]:
+    """The segment as a function from its inputs and weights to its outputs."""
+    given = [*segment.inputs, *segment.weights]
+    variables = {value: _var(segment.values[value]) for value in given}
+    equations = _rewired(segment, variables)
+
+    def forward(*arrays: Any) -> list[Any]:
+        values = {variables[value]: array for value, array in zip(given, arrays, strict=True)}
+        _evaluate_checkpointed(equations, values)
+        return [values[variables[value]] for value in segment.outputs]
+
+    return forward
+
+
+def joint_of(segment: Segment, function: Callable[..., list[Any]]) -> JointGraph[Equation, Atom]:
+    """Differentiates `function`, which takes and gives the segment's values."""
     given = [*segment.inputs, *segment.weights]
     arguments = [_var(segment.values[value]) for value in given]
     cotangents = [_var(segment.values[value]) for value in segment.gradient_outputs]
-    variables = {value: _var(segment.values[value]) for value in given}
-    equations = _rewired(segment, variables)
     varied = [*segment.gradient_inputs, *segment.gradient_weights]
 
     def joint(*arrays: Any) -> Any:
@@ -89,10 +101,9 @@ def _joint(segment: Segment) -> JointGraph[Equation, Atom]:
 
         def forward(*varying: Any) -> Any:
             known = fixed | dict(zip(varied, varying, strict=True))
-            values = {variables[value]: array for value, array in known.items()}
-            _evaluate_checkpointed(equations, values)
-            outputs = [plain(values[variables[value]]) for value in segment.outputs]
-            return [values[variables[value]] for value in segment.gradient_outputs], outputs
+            outputs = function(*(known[value] for value in given))
+            by_value = dict(zip(segment.outputs, outputs, strict=True))
+            return [by_value[value] for value in segment.gradient_outputs], list(map(plain, outputs))
 
         _, pull_back, outputs = jax.vjp(forward, *(fixed[value] for value in varied), has_aux=True)
         return outputs, pull_back(list(arrays[len(given) :]))
@@ -121,7 +132,7 @@ class JaxCode:
     @staticmethod
     def of(segment: Segment, x64: bool) -> "JaxCode":
         try:
-            joint = _joint(segment)
+            joint = joint_of(segment, forward_of(segment))
         except Exception as error:
             source = next((op.source for op in segment.operations if op.source), "an unknown line")
             raise CaptureError(
@@ -151,9 +162,7 @@ class JaxCode:
     @cached_property
     def exported(self) -> "ExportedCode":
         with jax.enable_x64(self._x64):
-            passes = ("F", "B", "BI", "BW") if self._passes.joint.cotangents else ("F",)
-            kernels = {name: self._passes.kernel(name) for name in passes}
-        return ExportedCode(self.key, self.footprint, kernels)
+            return ExportedCode(self.key, self.footprint, self._passes.kernels())
 
     def load(self, device: torch.device) -> "JaxKernels":
         """Kernels for the few operations that run in the driver."""

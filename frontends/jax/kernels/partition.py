@@ -110,7 +110,11 @@ class JaxPasses:
             compiled=True,
         )
 
-    def kernel(self, pass_: str) -> ExportedKernel:
+    def kernels(self) -> dict[str, ExportedKernel]:
+        passes = ("F", "B", "BI", "BW") if self.joint.cotangents else ("F",)
+        return {name: self._kernel(name) for name in passes}
+
+    def _kernel(self, pass_: str) -> ExportedKernel:
         signature = self._passes.signature(pass_)
         arguments, gradients = signature.arguments, signature.accumulated
         # A weight is copied if it is a result, as its memory will be used again.
@@ -176,14 +180,16 @@ def count_ops(equations: Iterable[Equation]) -> OpCounts:
 
 def _flops(traced: Any) -> int:
     name = traced.primitive.name
-    size = math.prod(traced.outvars[0].aval.shape) if traced.outvars else 0
+    size: int = math.prod(traced.outvars[0].aval.shape) if traced.outvars else 0
     if name == "dot_general":
         (contracted, _), _ = traced.params["dimension_numbers"]
-        return int(2 * size * math.prod(traced.invars[0].aval.shape[axis] for axis in contracted))
+        depth: int = math.prod(traced.invars[0].aval.shape[axis] for axis in contracted)
+        return 2 * size * depth  # which is symbolic for a batch of experts
     if name == "conv_general_dilated":
         kernel = traced.invars[1].aval.shape
         features = kernel[traced.params["dimension_numbers"].rhs_spec[0]]
-        return int(2 * size * math.prod(kernel) // features)
+        taps: int = math.prod(kernel) // features
+        return 2 * size * taps
     inner = sum(_flops(each) for jaxpr in internals.inner_jaxprs(traced) for each in jaxpr.eqns)
     return inner * (internals.scan(traced).length if name == "scan" else 1)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -34,15 +35,23 @@ class GroupedExperts:
         """`expert` is one expert on one row."""
         self._expert, self._keeps_matmuls = expert, keeps_matmuls
         self.key = f"{expert.key} grouped{' keeping matmuls' if keeps_matmuls else ''}"
+        self.footprint = cache(self._footprint)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GroupedExperts, (self._expert, self._keeps_matmuls)
 
     @staticmethod
     def of(row: Segment) -> "GroupedExperts":
         return GroupedExperts(TorchCode(row))
 
     def keeping_matmuls(self) -> "GroupedExperts":
+        return self._keeping_matmuls
+
+    @cached_property
+    def _keeping_matmuls(self) -> "GroupedExperts":
         return GroupedExperts(self._expert, keeps_matmuls=True)
 
-    def footprint(self, experts: int, rows: int) -> Footprint | None:
+    def _footprint(self, experts: int, rows: int) -> Footprint | None:
         if (graph := self._graph(_HOST)) is None:
             return None
         footprint = self._code(graph, experts, experts * rows, grouped_matmul.even).footprint
@@ -66,7 +75,7 @@ class GroupedExperts:
         try:
             graph = ExpertGraph(_traced(self._expert, device), self._weights)
             self._code(graph, 2, 4, grouped_matmul.even).load(device)
-        except (CannotGroupError, RuntimeError, ValueError):  # the last two are how vmap refuses
+        except Exception:  # a `CannotGroupError`, or one of the many ways in which vmap refuses
             return None
         return graph
 

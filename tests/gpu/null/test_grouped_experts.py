@@ -1,0 +1,117 @@
+"""Experts in bfloat16 run as torch's grouped matmuls: their values, their launches and their memory."""
+
+import functools
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+import piper
+from nullgpu import figures
+from piper import chain, offload, recipe, recompute, shard, where
+
+slow = pytest.mark.slow
+
+
+class Mixture(nn.Module):
+    """A layer of SwiGLU experts whose routing comes with the batch."""
+
+    def __init__(self, experts, width, hidden, has_bias):
+        super().__init__()
+        self.scale = nn.Parameter(torch.ones(width))
+        shapes = {"gate": (hidden, width), "up": (hidden, width), "down": (width, hidden)}
+        shapes |= {"bias": (hidden,)} if has_bias else {}
+        self.stacks = nn.ParameterDict({n: torch.empty(experts, *s) for n, s in shapes.items()})
+        self.reset_parameters()
+
+    def reset_parameters(self):
+        for weight in self.parameters():
+            nn.init.normal_(weight, std=0.3)
+
+
+def swiglu(w, x):
+    gate = functional.silu(functional.linear(x, w["gate"], w.get("bias")))
+    return functional.linear(gate * functional.linear(x, w["up"]), w["down"])
+
+
+def loss(model, batch):
+    x = batch["x"] * model.scale
+    return piper.experts(swiglu, dict(model.stacks), x, batch["chosen"], batch["gates"]).mean()
+
+
+def captured(model, chosen):
+    x, gates = torch.randn(len(chosen), len(model.scale)), torch.rand(chosen.shape)
+    batch, optimizer = {"x": x, "chosen": chosen, "gates": gates}, torch.optim.SGD(model.parameters())
+    return piper.capture(loss, model, batch, optimizer=optimizer, compute_dtype="bfloat16"), batch
+
+
+@functools.cache
+def small():
+    """The last expert gets no token, and the others get numbers that are no multiples of 8."""
+    torch.manual_seed(0)
+    model = Mixture(4, 16, 8, has_bias=True)
+    graph, batch = captured(model, torch.randint(3, (52, 2)))
+    with torch.autocast("cpu", torch.bfloat16):
+        value = loss(model, batch)
+    gradients = torch.autograd.grad(value, list(model.parameters()))
+    return graph, batch, dict(zip(dict(model.named_parameters()), gradients, strict=True))
+
+
+def grouped_matmuls(step):
+    return [call for call in step.of_kind("kernel") if "prepare_grouped_gemm_data" in call.name]
+
+
+def assert_groups_and_equals_plain(run, batch, wanted, matmuls):
+    with figures.of_workers(run) as step:
+        gradients = run.gradients(batch)
+    assert len(grouped_matmuls(step[0])) == matmuls
+    for name, gradient in wanted.items():
+        assert (gradients[name] - gradient).norm() < 2**-6 * gradient.norm(), name
+    assert not gradients["stacks.down"][3].any()
+
+
+@pytest.mark.parametrize(
+    ("strategy", "matmuls"),
+    [
+        pytest.param(recipe(microbatches=2, schedule="zero_bubble"), 18, id="split backward"),
+        pytest.param(recipe(dp=2, ep=2), 9, id="dropless"),
+        pytest.param(chain(recipe(dp=2), shard(where("EP"), capacity=2)), 9, id="capped"),
+        pytest.param(recipe(dp=2, zero=3), 9, id="ZeRO-3"),
+        pytest.param(chain(recipe(), recompute(where())), 12, id="recomputed"),
+        pytest.param(chain(recipe(), recompute(where(), keep="matmuls")), 9, id="keeping matmuls"),
+        pytest.param(chain(recipe(microbatches=2, schedule="gpipe"), offload(where("EP"))), 18, id="offloaded"),
+    ],
+)
+def test_gradients_are_those_of_the_plain_layer(two_workers, strategy, matmuls):
+    graph, batch, wanted = small()
+    run = two_workers.launch(piper.compile(graph, strategy))
+    assert_groups_and_equals_plain(run, batch, wanted, matmuls)
+
+
+def test_compiled_kernels_group_too():
+    graph, batch, _ = small()
+    with piper.launch(piper.compile(graph), "cuda", compile_kernels=True) as run:
+        with figures.of_workers(run) as step:
+            run.gradients(batch)
+    assert len(grouped_matmuls(step[0])) == 9
+
+
+@pytest.mark.parametrize("replicas", [1, 2])
+def test_launches_and_memory_of_a_layer_of_olmoe(two_workers, replicas):
+    """A microbatch's launches include those of the loss, and of loading the batch."""
+    with torch.device("meta"):
+        model = Mixture(64, 2048, 1024, has_bias=False)
+    costs, launches = piper.costs.Roofline(piper.costs.Cluster.h100()), []
+    for microbatches in (1, 2):
+        rows = 4096 * replicas * microbatches
+        graph, batch = captured(model, torch.arange(rows * 8).view(rows, 8) % 64)
+        plan = piper.compile(graph, recipe(dp=replicas, ep=replicas, microbatches=microbatches))
+        run = two_workers.launch(plan)
+        run.step(batch)
+        with figures.of_workers(run) as step:
+            run.step(batch)
+        launches.append(step[0].launches)
+        import collections;print(*collections.Counter(c.name[:110] for c in step[0].calls).items(),sep="\n"); print(launches, step[0].peak_bytes, piper.simulate(plan, costs).memory[0].peak, piper.simulate(plan, costs).step_time)
+    assert launches[1] - launches[0] <= 100
+    assert step[0].peak_bytes == pytest.approx(piper.simulate(plan, costs).memory[0].peak, rel=0.05)
