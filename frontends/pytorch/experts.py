@@ -49,7 +49,8 @@ def answers(
         return answer  # type: ignore[no-any-return]
 
     ids, stacks = chosen.reshape(-1), list(weights.leaves)
-    order = ids.argsort(stable=True)
+    # A GPU's radix sort takes a pass for each byte of the keys.
+    order = ids.to(torch.int16 if len(stacks[0]) <= 2**15 else torch.int32).argsort(stable=True)
     counts = (ids[:, None] == torch.arange(len(stacks[0]), device=ids.device)).sum(0)
     rows = x.index_select(0, order // chosen.shape[1])
     called = _called.get()
@@ -65,7 +66,7 @@ def answers(
         called.append(expert)
         with annotate("EP"):
             result = routed(rows, counts, stacks, len(called) - 1, like.shape[1], like.dtype)
-    return result.index_select(0, order.argsort())
+    return torch.empty_like(result).index_copy(0, order, result)
 
 
 @contextmanager

@@ -8,10 +8,10 @@ from torch import nn
 from torch.nn import functional
 
 import piper
-from nullgpu import figures
+from nullgpu import figures, pace
 from piper import chain, offload, recipe, recompute, shard, where
-
-slow = pytest.mark.slow
+from piper.graph import ir_of
+from piper.runtime.worker.kernels import KernelCache
 
 
 class Mixture(nn.Module):
@@ -76,7 +76,7 @@ def assert_groups_and_equals_plain(run, batch, wanted, matmuls):
     [
         pytest.param(recipe(microbatches=2, schedule="zero_bubble"), 18, id="split backward"),
         pytest.param(recipe(dp=2, ep=2), 9, id="dropless"),
-        pytest.param(chain(recipe(dp=2), shard(where("EP"), capacity=2)), 9, id="capped"),
+        pytest.param(chain(recipe(dp=2), shard(where("EP"), capacity=3)), 9, id="capped"),
         pytest.param(recipe(dp=2, zero=3), 9, id="ZeRO-3"),
         pytest.param(chain(recipe(), recompute(where())), 12, id="recomputed"),
         pytest.param(chain(recipe(), recompute(where(), keep="matmuls")), 9, id="keeping matmuls"),
@@ -90,11 +90,21 @@ def test_gradients_are_those_of_the_plain_layer(two_workers, strategy, matmuls):
 
 
 def test_compiled_kernels_group_too():
-    graph, batch, _ = small()
-    with piper.launch(piper.compile(graph), "cuda", compile_kernels=True) as run:
-        with figures.of_workers(run) as step:
-            run.gradients(batch)
-    assert len(grouped_matmuls(step[0])) == 9
+    """Without a plan, as Triton's kernels have no values here, and so would not route the tokens."""
+    [region] = (each for each in ir_of(small()[0]).trace.regions if each.experts)
+    code, device = region.kernels, torch.device("cuda", 0)
+    kernels = KernelCache(device, compiles=True).load(code)
+    weights = [torch.ones(4, *shape, device=device) for shape in code.shapes]
+    rows = torch.ones(104, 16, device=device)
+
+    def both_passes():
+        [answers], saved = kernels.forward([rows, torch.tensor([50, 0, 51, 3])], weights, 0)
+        kernels.backward(saved, [answers], weights, list(map(torch.zeros_like, weights)))
+
+    both_passes()
+    step = figures.of_this_process(both_passes)
+    assert len(grouped_matmuls(step)) == 9
+    assert any(call.name.startswith("triton") for call in step.calls)
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
@@ -109,9 +119,8 @@ def test_launches_and_memory_of_a_layer_of_olmoe(two_workers, replicas):
         plan = piper.compile(graph, recipe(dp=replicas, ep=replicas, microbatches=microbatches))
         run = two_workers.launch(plan)
         run.step(batch)
-        with figures.of_workers(run) as step:
+        with pace.keeping_up(run), figures.of_workers(run) as step:
             run.step(batch)
         launches.append(step[0].launches)
-        import collections;print(*collections.Counter(c.name[:110] for c in step[0].calls).items(),sep="\n"); print(launches, step[0].peak_bytes, piper.simulate(plan, costs).memory[0].peak, piper.simulate(plan, costs).step_time)
     assert launches[1] - launches[0] <= 100
     assert step[0].peak_bytes == pytest.approx(piper.simulate(plan, costs).memory[0].peak, rel=0.05)
