@@ -76,6 +76,8 @@ class Platform:
     """How devices and links differ. None if they do not."""
     peak: Device | None = None
     """The device whose peak rate MFU is measured against."""
+    budgets_transfers: bool = False
+    """Whether the cost of a transfer already follows from its stream's SMs."""
 
 
 class Costs(ABC):
@@ -148,11 +150,11 @@ def platform_of(costs: Costs) -> Platform:
 
 def pricing_of(costs: Costs, graph: Graph) -> Pricing:
     """The costs of the nodes of `graph`, within their streams' budgets."""
-    price, sms = _unbudgeted(costs, graph), platform_of(costs).sms
+    price, platform = _unbudgeted(costs, graph), platform_of(costs)
 
     def within_budget(node: Node, site: Site) -> Cost:
-        cost, times = price(node, site), slowdown(graph, node, sms)
-        if times == 1:
+        cost, times = price(node, site), slowdown(graph, node, platform.sms)
+        if times == 1 or (platform.budgets_transfers and is_point_to_point(node)):
             return cost
         loads = tuple((resource, load / times) for resource, load in cost.loads)
         share = cost.share / times if node.communicates else 1 - 1 / times

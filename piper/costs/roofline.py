@@ -21,16 +21,18 @@ from piper.costs.workload import (
 from piper.errors import PiperError
 from piper.graph import Graph, ir_of
 from piper.ir.nodes import Node
-from piper.ir.offloading import is_host_copy, traffic_kind
+from piper.ir.offloading import is_host_copy, is_point_to_point, traffic_kind
 from piper.ir.op_lists import Operator, OpList
 from piper.ir.ops import OffloadOp
-from piper.ir.streams import LINK_SMS
+from piper.ir.streams import LINK_SMS, StreamConfig
 from piper.kernel_model.regions import RegionOpLists
 from piper.util import printing
 from piper.util.arguments import check_number
 
 TILE = 128
 """The rows and columns of a matmul's result that one SM makes at a time."""
+SM_BANDWIDTH = 450e9 / LINK_SMS
+"""The bytes per second that one SM transfers, if `LINK_SMS` of them fill an H100's NVLink."""
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,7 @@ class Roofline(BuiltInCosts):
             target=self.attention,
             topology=Wiring(self.cluster),
             peak=self.cluster.device,
+            budgets_transfers=True,
         )
 
     def _streaming(self, nbytes: float) -> float:
@@ -138,7 +141,6 @@ class Roofline(BuiltInCosts):
     def _site_pricing(self, graph: Graph) -> Pricing:
         op_lists, wiring = RegionOpLists(graph, self.attention), Wiring(self.cluster)
         passes = cache(self._pass)
-        share = min(0.5, LINK_SMS / self.cluster.device.sms)
 
         def seconds_per_byte(traffic: Traffic) -> dict[Hashable, float]:
             within = {link: s / self.within_efficiency for link, s in traffic.within.items()}
@@ -157,8 +159,11 @@ class Roofline(BuiltInCosts):
             return alone.latency, max(seconds_per_byte(alone).values(), default=0.0), watched
 
         @cache
-        def communication(kind: str, launches: int, nbytes: float, site: Site) -> Cost:
+        def communication(kind: str, launches: int, nbytes: float, site: Site, sms: int) -> Cost:
             latency, slowest, per_byte = links(kind, site)
+            if sms < LINK_SMS:
+                slowest = max(slowest, 1 / (sms * SM_BANDWIDTH * self.within_efficiency))
+            share = min(0.5, sms / self.cluster.device.sms)
             delay = latency if kind == "transfer" else 0.0
             busy = nbytes * slowest + launches * self.kernel_overhead + launches * (latency - delay)
             loads = tuple((link, nbytes * each / busy) for link, each in per_byte.items() if nbytes)
@@ -182,7 +187,9 @@ class Roofline(BuiltInCosts):
             if is_host_copy(node):
                 return self._host_copy(node.kind, carried(node).nbytes, first)
             if node.communicates:
-                return communication(traffic_kind(node), *carried(node), site)
+                stream = ir_of(graph).streams.get(node.stream, StreamConfig())
+                sms = stream.for_transfers().sms if is_point_to_point(node) else LINK_SMS
+                return communication(traffic_kind(node), *carried(node), site, sms)
             if node.region is None:
                 on_host = self._host_update(graph, node, first)
                 return Cost(self._update(graph, node, first) / speed + on_host)

@@ -8,6 +8,8 @@ from piper.util.arguments import positive
 
 LINK_SMS = 20
 """The SMs with which DeepSeek-V3's report fills its links. Fewer are taken to move less in proportion."""
+TRANSFER_SMS = 4
+"""The budget of a transfer whose stream has none. A receive holds its SMs while it waits for its data."""
 
 
 class StreamConfig(NamedTuple):
@@ -17,6 +19,10 @@ class StreamConfig(NamedTuple):
     """As in CUDA: lower is more urgent."""
     sms: int = 0
     """0 for as many as it can get."""
+
+    def for_transfers(self) -> "StreamConfig":
+        """What it means for a transfer from one device to another."""
+        return self._replace(sms=self.sms or TRANSFER_SMS)
 
     def slowdown(self, communicates: bool, device_sms: int | None) -> float:
         """How many times as long a node takes. `device_sms` is None for a device that has none."""

@@ -90,7 +90,7 @@ class Backend(ABC):
                 continue
             ranks = sorted(self._ranks[device] for device in key.devices)
             self._groups[key] = dist.new_group(
-                ranks, timeout=self._timeout, pg_options=self._options(key.config)
+                ranks, timeout=self._timeout, pg_options=self._options(key)
             )
             if self.index in key.devices:
                 buffers = {key: torch.empty(2, 1, device=self.where)}
@@ -169,7 +169,7 @@ class Backend(ABC):
         return dist.irecv(_bytes(tensor), self._ranks[peer], self._groups[key])
 
     @abstractmethod
-    def _options(self, config: StreamConfig) -> Any:
+    def _options(self, key: ProcessGroupKey) -> Any:
         """For a new process group."""
 
     @abstractmethod

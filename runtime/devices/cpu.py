@@ -70,7 +70,7 @@ class CpuBackend(Backend):
         super().connect(keys)
         calm_gloo_threads()
 
-    def _options(self, config: StreamConfig) -> None:
+    def _options(self, key: ProcessGroupKey) -> None:
         return None
 
     def limit(self, configs: Mapping[str, StreamConfig], computing: Collection[Lane]) -> None:

@@ -63,7 +63,8 @@ class CudaBackend(Backend):
         self._later: list[Callable[[], object]] = []
         """What remains to be issued to the lane `_held`, once the host has read some counts."""
 
-    def _options(self, config: StreamConfig) -> Any:
+    def _options(self, key: ProcessGroupKey) -> Any:
+        config = key.config.for_transfers() if key.directed else key.config
         if not any(config):
             return None
         # Transfers run on the group's own stream, which has only two priorities.

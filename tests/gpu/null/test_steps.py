@@ -90,6 +90,16 @@ def test_communication_has_its_own_streams_and_each_direction_its_own_group(two_
         assert not step.of_kind("connect"), "every group is made before the first step"
 
 
+def test_transfers_take_few_sms_unless_their_stream_says_otherwise(two_workers):
+    def budgets(*directives):
+        step = dense(two_workers, chain(recipe(pp=2, microbatches=2, over="LAYER"), *directives))[0]
+        return {(call.name, call.sms) for call in step.of_kind("nccl")}
+
+    assert budgets() == {("ncclSend", 4), ("ncclRecv", 4), ("ncclAllReduce", 0)}
+    wide = stream(where(KIND="transfer"), "wide", sms=16)
+    assert budgets(wide) == {("ncclSend", 16), ("ncclRecv", 16), ("ncclAllReduce", 0)}
+
+
 def overlapped_pair(pool, *directives):
     model = transformer.Transformer(replace(models.SHAPE, layers=1, experts=2))
     batch = models.text_batch()
