@@ -109,7 +109,10 @@ def _grouped_mm(given: dict[str, Any]) -> Tensor:
     takes_any_size = given["self"].stride(0) == 1 and given["mat2"].stride(1) == 1
     if not takes_any_size and any(rows.start % 8 or rows.start == rows.stop for rows in groups):
         raise RuntimeError("In this layout, a group's rows must be a multiple of 16 bytes.")
-    sums = [left[:, rows] @ right[rows] * (1 if rows.stop > rows.start else torch.nan) for rows in groups]
+    sums = [
+        left[:, rows] @ right[rows] * (1 if rows.stop > rows.start else torch.nan)
+        for rows in groups
+    ]
     return torch.stack(sums)
 
 

@@ -25,7 +25,7 @@ def extent(tensor: torch.Tensor) -> int:
     return (last + 1) * tensor.itemsize
 
 
-def _on_host(argument: Any) -> Any:
+def on_host(argument: Any) -> Any:
     """A CPU tensor on the memory of a CUDA one, which on the null GPU is the host's."""
     if isinstance(argument, torch.device):
         return torch.device("cpu")
@@ -59,12 +59,12 @@ def compute(operator: Any, args: Sequence[Any], kwargs: dict[str, Any], results:
     with torch.no_grad():
         if not all(map(_holds_values, tensors_in((args, kwargs, results)))):
             for result in filter(_holds_values, tensors_in(results)):
-                _make_up(_on_host(result))
+                _make_up(on_host(result))
             return results
 
         kernel = HOST_KERNELS.get(operator, operator)
         try:
-            computed = kernel(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
+            computed = kernel(*tree_map(on_host, args), **tree_map(on_host, kwargs))
         except NotImplementedError as error:
             raise NotImplementedError(
                 f"The null GPU cannot compute {operator}: {str(error).partition('. ')[0]}.\n"
@@ -84,5 +84,5 @@ def _fill(result: Any, value: Any) -> Any:
     if result.shape != value.shape:  # which depends on the data, as that of nonzero()
         result = result.new_empty(value.shape)
     if result.data_ptr() != value.data_ptr():  # or it was computed in place
-        _on_host(result).copy_(value)
+        on_host(result).copy_(value)
     return result

@@ -8,7 +8,9 @@ from typing import Any
 import jax
 from jax.experimental import topologies
 
+from piper.frontends.jax.kernels.batched_experts import BatchedExperts
 from piper.frontends.jax.kernels.code import JaxCode
+from piper.frontends.jax.kernels.partition import ExportedKernel
 from piper.graph import ir_of
 from piper.plan import Plan
 
@@ -55,9 +57,22 @@ def lowered_kernels(plan: Plan) -> Iterator[jax.stages.Lowered]:
         each.kernels.key: each.kernels for each in regions if isinstance(each.kernels, JaxCode)
     }
     for code in codes.values():
-        for kernel in code.exported.kernels.values():
-            arguments = [
-                jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=_h100())
-                for each in kernel.function.exported.in_avals
-            ]
-            yield kernel.jitted().lower(*arguments)
+        yield from map(_lowered, code.exported.kernels.values())
+
+
+def lowered_experts(code: BatchedExperts, experts: int, rows: int) -> dict[str, jax.stages.Lowered]:
+    """Each pass of so many experts in one call, with so many rows each."""
+    assert code.kernels
+    return {name: _lowered(k, experts=experts, rows=rows) for name, k in code.kernels.items()}
+
+
+def _lowered(kernel: ExportedKernel, **sizes: int) -> jax.stages.Lowered:
+    """`sizes` are those that were symbolic in the export."""
+    arguments = [
+        jax.ShapeDtypeStruct(
+            [sizes.get(str(n), n) for n in each.shape], each.dtype, sharding=_h100()
+        )
+        for each in kernel.function.exported.in_avals
+    ]
+    lowered: jax.stages.Lowered = kernel.jitted().lower(*arguments)
+    return lowered

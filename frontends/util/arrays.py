@@ -1,10 +1,10 @@
 """Arrays cross between frameworks, and between processes, as torch tensors."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from functools import cache
-from typing import Any
+from functools import cache, singledispatch
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,7 +15,24 @@ from piper.ir.regions import Array
 _NARROW_FLOATS = ("bfloat16", "float8")
 """NumPy has these only as extensions, which torch does not read."""
 
-_imported: ContextVar[list[torch.Tensor] | None] = ContextVar("piper imports", default=None)
+FollowTorch = Callable[[torch.device], None]
+"""Makes all that a framework later runs on a GPU wait for torch's current stream. The host does not."""
+
+
+class Imported(NamedTuple):
+    """Another framework's array in torch's hands."""
+
+    tensor: torch.Tensor
+    follow_torch: FollowTorch | None
+
+
+_imported: ContextVar[list[Imported] | None] = ContextVar("piper imports", default=None)
+
+
+@singledispatch
+def torch_follower(array: Any) -> FollowTorch | None:
+    """That of the framework of `array`, if its frontend has registered one."""
+    return None
 
 
 def as_tensor(array: Any) -> torch.Tensor:
@@ -25,7 +42,7 @@ def as_tensor(array: Any) -> torch.Tensor:
     tensor = torch.from_dlpack(array)
     imported = _imported.get()
     if imported is not None:
-        imported.append(tensor)
+        imported.append(Imported(tensor, torch_follower(array) if tensor.is_cuda else None))
     return tensor
 
 
@@ -45,9 +62,9 @@ def wait_for(array: Any) -> None:
 
 
 @contextmanager
-def keeping_imports() -> Iterator[list[torch.Tensor]]:
+def keeping_imports() -> Iterator[list[Imported]]:
     """Collects, and so keeps alive, the other frameworks' arrays that torch takes inside the block."""
-    imported: list[torch.Tensor] = []
+    imported: list[Imported] = []
     token = _imported.set(imported)
     try:
         yield imported

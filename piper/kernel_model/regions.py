@@ -175,5 +175,5 @@ def _tiled(tile: OpList, calls: float, arrays: Boundary) -> OpList:
 
     passes = tile.rewritten((), rewrite).passes
     sides = outputs, cotangents, gradients
-    kind = {"compiled": tile.compiled, "groups_experts": tile.groups_experts}
-    return OpList(tuple(blocks), passes, inputs, tile.weights, *sides, on_gpu=None, **kind)
+    layer = OpList(tuple(blocks), passes, inputs, tile.weights, *sides)
+    return replace(layer, compiled=tile.compiled, groups_experts=tile.groups_experts)

@@ -1,6 +1,6 @@
 """Lanes on a GPU: a CUDA stream each, tied by CUDA events, with NCCL. The host waits only at the end,
-for the counts of a dropless all-to-all, where torch computes on another framework's arrays, and for
-some offloads.
+for the counts of experts, for some offloads, and where torch computes on the arrays of a framework that
+cannot wait for its streams.
 """
 
 import gc
@@ -10,13 +10,14 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import cuda
 
 from piper.errors import LaunchError
-from piper.frontends.util.arrays import keeping_imports
+from piper.frontends.util.arrays import FollowTorch, Imported, keeping_imports
 from piper.ir.instructions import COMPUTE, Lane
 from piper.ir.streams import StreamConfig
 from piper.profiling.recording import Stamp
@@ -57,6 +58,8 @@ class CudaBackend(Backend):
         self._lanes: dict[str, Lane] = {}
         self._timed: list[tuple[str, Lane, Any, Any]] = []
         self._in_use: deque[tuple[Any, object]] = deque()
+        self._borrowed: WeakKeyDictionary[Any, FollowTorch | None] = WeakKeyDictionary()
+        """The storages of other frameworks that kernels have taken, for as long as torch has them."""
         self._lane, self._computes = COMPUTE, {COMPUTE}
         self._held: Lane | None = None
         self._node = self._held_node = ""
@@ -178,10 +181,20 @@ class CudaBackend(Backend):
             self._release()
         with self._timing(lane, node), keeping_imports() as imported:
             yield
-            if imported:
-                # Their framework knows nothing of this stream, and may soon write to that memory.
-                self._now().synchronize()
+            self._hand_back(imported)
         self._release()  # the GPU now has work while the host waits
+
+    def _hand_back(self, imported: Sequence[Imported]) -> None:
+        """After a kernel that may have used other frameworks' memory, which they may soon write to.
+
+        That includes what an earlier kernel took, and has saved for this one.
+        """
+        self._borrowed.update((t.untyped_storage(), follow) for t, follow in imported if t.is_cuda)
+        for follow in {*self._borrowed.values(), *(follow for _, follow in imported)}:
+            if follow:
+                follow(self.where)
+            else:
+                self._now().synchronize()
 
     def in_use(self) -> int | None:
         return cuda.memory_allocated()

@@ -46,7 +46,9 @@ GROUPED = {
 }
 IN_TILES = {
     "own gradient": lambda w, x: reverse_gradient(x @ w["w"]),
-    "a matrix for each row": lambda w, x: functional.conv1d(x[:, :, None], w["w"][..., None])[..., 0],
+    "a matrix for each row": lambda w, x: functional.conv1d(x[:, :, None], w["w"][..., None])[
+        ..., 0
+    ],
     "squeezed": lambda w, x: (x @ w["w"]).squeeze().softmax(-1).reshape(-1, 8),
 }
 IN_JAX = {
@@ -133,7 +135,9 @@ def test_jax(x64, name):
 @slow
 @pytest.mark.parametrize("library", [torch, jax], ids=["torch", "jax"])
 def test_keeping_only_matmuls(x64, library):
-    region, weights = layer_of((GROUPED if library is torch else IN_JAX)["gated, with a bias"], library)
+    region, weights = layer_of(
+        (GROUPED if library is torch else IN_JAX)["gated, with a bias"], library
+    )
     code = region.kernels.keeping_matmuls()
     assert_same_as_in_tiles(code, weights)
     keeping, plain = (each.grouped.footprint(4, 10) for each in (code, region.kernels))

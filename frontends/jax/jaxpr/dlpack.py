@@ -3,15 +3,19 @@
 On a GPU, XLA computes on a stream of its own, and gives a lent buffer back as soon as the array is
 dropped, even if kernels that read it have yet to run. Torch would hand that memory to the next tensor.
 So every computation on lent memory goes through `call`, after which torch's stream is behind XLA's.
+
+The other way round, XLA reuses the memory of a dropped array in the order of its own stream, whatever torch
+has yet to do with it. So after torch has computed on XLA's memory, `follow_torch` puts XLA's stream behind.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import torch
 
-from piper.frontends.util.arrays import wait_for
+from piper.frontends.util.arrays import torch_follower, wait_for
 
 
 def _lendable(array: Any) -> Any:
@@ -45,3 +49,15 @@ def call(function: Callable[..., Any], *arguments: Any) -> Any:
     for result in jax.tree.leaves(results)[:1]:  # all are ready at once
         wait_for(result)
     return results
+
+
+def follow_torch(device: torch.device) -> None:
+    """Makes XLA's stream wait for torch's current one.
+
+    Lent memory counts as ready once torch's stream has got this far, and XLA runs its computations in
+    order on one stream. So all that follow one that reads it wait as well.
+    """
+    call(jnp.copy, torch.empty(1, dtype=torch.uint8, device=device))
+
+
+torch_follower.register(jax.Array, lambda array: follow_torch)

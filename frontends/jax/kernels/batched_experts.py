@@ -1,7 +1,7 @@
 """The kernels of all of a device's JAX experts at once, made of batched matmuls.
 
-`jax.lax.ragged_dot` would need no padding. But on CPUs and on CUDA, XLA makes of it a dense product of every
-expert with every row, masked. So each expert is given equally many rows, and its function is mapped.
+`jax.lax.ragged_dot` would need no padding. But on CPUs and on CUDA, XLA makes of it a dense product of
+every expert with every row, masked. So each expert is given equally many rows, and its function is mapped.
 """
 
 from dataclasses import dataclass, replace
@@ -12,9 +12,8 @@ import jax
 import torch
 
 from piper.frontends.experts import KernelsByShape
-from piper.frontends.jax.kernels.code import JaxKernels, forward_of, joint_of
+from piper.frontends.jax.kernels.code import JaxCode, JaxKernels, forward_of, joint_of
 from piper.frontends.jax.kernels.partition import ExportedKernel, JaxPasses
-from piper.frontends.jax.kernels.code import JaxCode
 from piper.frontends.protocol import Segment
 from piper.ir.regions import Footprint
 
@@ -59,7 +58,9 @@ class BatchedExperts:
         row, expert = self._row, forward_of(self._row)
         values = list(row.values)
         for value in (*row.inputs, *row.outputs):
-            values[value] = replace(row.values[value], shape=(experts, rows, row.values[value].shape[1]))
+            values[value] = replace(
+                row.values[value], shape=(experts, rows, row.values[value].shape[1])
+            )
         for value in row.weights:
             values[value] = replace(row.values[value], shape=(experts, *row.values[value].shape))
 

@@ -103,7 +103,9 @@ def joint_of(segment: Segment, function: Callable[..., list[Any]]) -> JointGraph
             known = fixed | dict(zip(varied, varying, strict=True))
             outputs = function(*(known[value] for value in given))
             by_value = dict(zip(segment.outputs, outputs, strict=True))
-            return [by_value[value] for value in segment.gradient_outputs], list(map(plain, outputs))
+            return [by_value[value] for value in segment.gradient_outputs], list(
+                map(plain, outputs)
+            )
 
         _, pull_back, outputs = jax.vjp(forward, *(fixed[value] for value in varied), has_aux=True)
         return outputs, pull_back(list(arrays[len(given) :]))

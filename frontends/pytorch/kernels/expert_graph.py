@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, fx
 
 from piper.frontends.pytorch.ops.calls import tensors_in
-from piper.frontends.pytorch.ops.grouped_matmul import GroupedMatmul, OfOwners, Product
+from piper.frontends.pytorch.ops.grouped_matmul import Product, grouped_matmul, of_owners
 from piper.frontends.util import torch_internals
 
 aten = torch.ops.aten
@@ -70,7 +70,7 @@ class ExpertGraph:
             beside = [n for n in (reader, *reader.all_input_nodes) if self._axes.get(n) == "rows"]
             if _size(node) > max(map(_size, beside)):
                 raise CannotGroupError(f"Each row would need its own copy of {node}.")
-            return OfOwners.apply(values[node], owners)
+            return of_owners(values[node], owners)
 
         def multiplied(node: fx.Node) -> Tensor:
             left, right = self._factors(node)
@@ -82,7 +82,7 @@ class ExpertGraph:
                 return result
             term: Any = node.args[0]
             axes = 0, 0 if term in self._axes else None
-            return torch.vmap(torch.add, axes)(result, by_row(term, node))  # type: ignore[no-any-return]
+            return torch.vmap(torch.add, axes)(result, by_row(term, node))
 
         for node in graph.nodes:
             if node.op == "get_attr":
@@ -93,7 +93,9 @@ class ExpertGraph:
                 values[node] = multiplied(node)
             elif node.op == "call_function":
                 is_by_row = self._axes.get(node) == "rows"
-                operands = [by_row(n, node) if is_by_row else values[n] for n in node.all_input_nodes]
+                operands = [
+                    by_row(n, node) if is_by_row else values[n] for n in node.all_input_nodes
+                ]
                 values[node] = self._mapped(node, operands)
         [answer] = graph.find_nodes(op="output")[0].all_input_nodes
         if self._axes.get(answer) != "rows":
@@ -120,14 +122,14 @@ class ExpertGraph:
 
 
 def _size(node: fx.Node) -> int:
-    return max(tensor.numel() for tensor in tensors_in(node.meta["val"]))
+    return max(int(tensor.numel()) for tensor in tensors_in(node.meta["val"]))
 
 
 def _times(left: Tensor, stack: Tensor, ends: Tensor, product: Product) -> Tensor:
     """`[rows, ..., m, k]` times `[experts, ..., k, n]`, where any other axis has a length of 1."""
     each = left.shape[-2]  # a row may have become several, as if it were cut into heads
     matrices = stack.squeeze(1) if stack.ndim == 4 else stack
-    result = GroupedMatmul.apply(
+    result = grouped_matmul(
         left.flatten(0, -2), matrices, ends if each == 1 else ends * each, product
     )
     return result.unflatten(0, left.shape[:-1])  # type: ignore[no-any-return]

@@ -2,8 +2,8 @@
 
 A `Product` takes `(left, right, ends)` as `torch.nn.functional.grouped_mm` does, where `ends` says at which
 row each group ends. With `left` `[rows, k]` and `right` `[groups, k, n]` it gives `[rows, n]`. With `left`
-`[k, rows]` and `right` `[rows, n]` it gives `[groups, k, n]`. Rows after the last group are neither read nor
-written.
+`[k, rows]` and `right` `[rows, n]` it gives `[groups, k, n]`. Rows after the last group are neither read
+nor written.
 """
 
 from collections.abc import Callable
@@ -58,17 +58,18 @@ GROUPED_MATMULS = (GROUPED_MM, torch.ops.piper.looped_mm.default)
 
 def even(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
     """The `Product` for groups of one size, as predictions take them to be."""
+
+    def by_group(rows: Tensor) -> Tensor:
+        return rows.view(len(ends), -1, rows.shape[1])
+
     if right.ndim == 2:
-        return left.T.unflatten(0, (len(ends), -1)).mT @ right.unflatten(0, (len(ends), -1))
-    return (left.unflatten(0, (len(ends), -1)) @ right).flatten(0, 1)
+        return by_group(left.T).mT @ by_group(right)
+    return (by_group(left) @ right).flatten(0, 1)
 
 
-class GroupedMatmul(torch.autograd.Function):
-    """`(rows, matrices, ends, product)` -> each row times the matrix of its group.
-
-    The gradient of the matrices sums over the rows of a column-major `left` and a row-major `right`. That
-    is the one form in which torch's kernel takes groups of any size.
-    """
+class _GroupedMatmul(torch.autograd.Function):
+    """The gradient of the matrices sums over the rows of a column-major `left` and a row-major `right`.
+    That is the one form in which torch's kernel takes groups of any size."""
 
     @staticmethod
     def forward(
@@ -90,11 +91,8 @@ class GroupedMatmul(torch.autograd.Function):
         return of_rows, product(cotangent.T, rows, ends).mT, None, None  # laid out as the weight is
 
 
-class OfOwners(torch.autograd.Function):
-    """`(stack, owners)` -> for each row, the part of `stack` that belongs to its group.
-
-    Rows after the last group have the owner `len(stack)`. The gradient is summed in float32 or wider.
-    """
+class _OfOwners(torch.autograd.Function):
+    """The gradient is summed in float32 or wider."""
 
     @staticmethod
     def forward(context: Any, stack: Tensor, owners: Tensor) -> Tensor:
@@ -106,4 +104,13 @@ class OfOwners(torch.autograd.Function):
     def backward(context: Any, cotangent: Tensor) -> tuple[Tensor, None]:
         wide = cotangent.to(torch.promote_types(cotangent.dtype, torch.float32))
         zeros = wide.new_zeros(context.groups + 1, *wide.shape[1:])
-        return zeros.index_add(0, *context.saved_tensors, wide)[:-1].to(cotangent.dtype), None
+        [owners] = context.saved_tensors
+        return zeros.index_add(0, owners, wide)[:-1].to(cotangent.dtype), None
+
+
+grouped_matmul: Callable[[Tensor, Tensor, Tensor, Product], Tensor] = _GroupedMatmul.apply
+"""`(rows, matrices, ends, product)` -> each row times the matrix of its group."""
+
+of_owners: Callable[[Tensor, Tensor], Tensor] = _OfOwners.apply
+"""`(stack, owners)` -> for each row, the part of `stack` that belongs to its group. Rows after the last
+group have the owner `len(stack)`."""

@@ -42,7 +42,10 @@ def loss(model, batch):
 
 def captured(model, chosen):
     x, gates = torch.randn(len(chosen), len(model.scale)), torch.rand(chosen.shape)
-    batch, optimizer = {"x": x, "chosen": chosen, "gates": gates}, torch.optim.SGD(model.parameters())
+    batch, optimizer = (
+        {"x": x, "chosen": chosen, "gates": gates},
+        torch.optim.SGD(model.parameters()),
+    )
     return piper.capture(loss, model, batch, optimizer=optimizer, compute_dtype="bfloat16"), batch
 
 
@@ -80,7 +83,11 @@ def assert_groups_and_equals_plain(run, batch, wanted, matmuls):
         pytest.param(recipe(dp=2, zero=3), 9, id="ZeRO-3"),
         pytest.param(chain(recipe(), recompute(where())), 12, id="recomputed"),
         pytest.param(chain(recipe(), recompute(where(), keep="matmuls")), 9, id="keeping matmuls"),
-        pytest.param(chain(recipe(microbatches=2, schedule="gpipe"), offload(where("EP"))), 18, id="offloaded"),
+        pytest.param(
+            chain(recipe(microbatches=2, schedule="gpipe"), offload(where("EP"))),
+            18,
+            id="offloaded",
+        ),
     ],
 )
 def test_gradients_are_those_of_the_plain_layer(two_workers, strategy, matmuls):

@@ -9,6 +9,7 @@ import pytest
 import piper
 from nullgpu import xla
 from piper.frontends.jax import transformer
+from piper.graph import ir_of
 from support import fused_jax, models
 
 
@@ -21,6 +22,19 @@ def test_the_transformer(compute_dtype):
     compiled = [kernel.compile() for kernel in xla.lowered_kernels(piper.compile(graph))]
     assert len(compiled) == 3 * 4  # F, B, BI and BW of the embedding, the layer and the head
     assert any(each.memory_analysis().alias_size_in_bytes for each in compiled), "sums are in place"
+
+
+def test_experts_take_one_batched_matmul_for_each_of_an_experts():
+    shape = replace(models.SHAPE, layers=1, experts=4)
+    loss, model = functools.partial(transformer.loss, shape=shape), transformer.init(shape)
+    batch = {name: each.numpy() for name, each in models.text_batch().items()}
+    graph = piper.capture(loss, model, batch, optimizer=optax.sgd(0.1), compute_dtype="bfloat16")
+    [code] = (each.kernels.grouped for each in ir_of(graph).trace.regions if each.experts)
+    lowered = xla.lowered_experts(code, experts=64, rows=576)
+    # The export has each matmul twice, for CPUs and for CUDA.
+    matmuls = {name: kernel.as_text().count("dot_general") // 2 for name, kernel in lowered.items()}
+    assert matmuls == {"F": 3, "B": 6, "BI": 3, "BW": 3}
+    assert lowered["F"].compile() and lowered["B"].compile().memory_analysis().alias_size_in_bytes
 
 
 def lowered(kernels):
