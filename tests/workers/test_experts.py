@@ -16,6 +16,7 @@ import piper
 from piper import chain, place, recipe, replicate, schedules, shard, split, stages, where
 from piper.frontends.jax import transformer as jax_transformer
 from piper.frontends.pytorch import transformer
+from piper.graph import ir_of
 from support import jax_models, models, plain, rules
 from support.visits import disturb
 
@@ -276,3 +277,46 @@ def test_jax_experts_under_vmap_and_a_scan_over_stacked_layers(pool, x64):
 
     model = {"router": jax_models.normal(0, 2, 4, 4), "w": jax_models.normal(1, 2, 4, 4, 4)}
     jax_models.assert_trains_like_plain(pool, loss, model, recipe(2, 2, 2, over="LAYER"))
+
+
+@pytest.fixture
+def grouping_pool(pool):
+    """The workers, with their experts in one call as on a GPU."""
+
+    def set_grouping(worker, groups):
+        worker.kernels.groups_experts = groups
+
+    pool.workers.visit(set_grouping, True)
+    yield pool
+    pool.workers.visit(set_grouping, False)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("framework", ["torch", "jax"])
+def test_grouped_experts(grouping_pool, x64, framework):
+    test_the_built_in_model(grouping_pool, framework, "DualPipeV, ZeRO-3")
+    for route in ROUTES:
+        test_idle_experts_idle_devices_and_uneven_pieces(grouping_pool, x64, framework, route)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["Qwen3Moe", "GptOss"])
+def test_the_experts_of_transformers_are_grouped(grouping_pool, family):
+    import transformers
+
+    sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 8, "num_hidden_layers": 1}
+    experts = {
+        "GptOss": {"num_local_experts": 4, "head_dim": 8},
+        "Qwen3Moe": {"num_experts": 4, "moe_intermediate_size": 8},
+    }
+    config = getattr(transformers, f"{family}Config")(
+        **sizes, **experts[family], num_attention_heads=2, num_key_value_heads=1,
+        num_experts_per_tok=2, experts_implementation="eager",
+    )  # fmt: skip
+    model, batches = getattr(transformers, f"{family}ForCausalLM")(config), [models.causal_batch()]
+    wanted = plain.plain_outcome(models.hub_loss, model.double(), batches, plain.sgd)
+    graph = piper.capture(models.hub_loss, model, batches[0], optimizer=plain.sgd(model))
+    [layer] = (region for region in ir_of(graph).trace.regions if region.experts)
+    assert layer.kernels.grouped.footprint(2, 8)
+    run = grouping_pool.launch(piper.compile(graph, recipe(dp=2, ep=2)))
+    plain.piper_outcome(run, batches).assert_equals(wanted, 1e-6)  # the loss is in float32

@@ -96,6 +96,28 @@ def test_gradients_are_those_of_the_plain_layer(two_workers, strategy, matmuls):
     assert_groups_and_equals_plain(run, batch, wanted, matmuls)
 
 
+def test_weights_in_bfloat16_may_lie_anywhere_and_their_gradients_add_up_in_float32():
+    _, batch, _ = small()
+    model = Mixture(4, 16, 8, has_bias=True).bfloat16()
+    batch = batch | {"x": batch["x"].bfloat16()}
+    graph = piper.capture(loss, model, batch, optimizer=torch.optim.SGD(model.parameters()))
+    [region] = (each for each in ir_of(graph).trace.regions if each.experts)
+    rows, counts = torch.randn(104, 16).bfloat16(), torch.tensor([50, 0, 51, 3])
+
+    def gradients(device):
+        kernels = KernelCache(device).load(region.kernels)
+        stacks = [model.get_parameter(name).detach().to(device) for name in region.weights]
+        weights = [torch.cat([each.new_zeros(1), each.flatten()])[1:] for each in stacks]
+        sums = [torch.full(each.shape, 4096.0, device=device) for each in stacks]
+        [answers], saved = kernels.forward([rows.to(device), counts], weights, 0)
+        return [each.cpu() - 4096 for each in kernels.backward(saved, [answers], weights, sums)[1]]
+
+    cuda = torch.device("cuda", 0)
+    assert len(grouped_matmuls(figures.of_this_process(lambda: gradients(cuda)))) == 9
+    for ours, in_tiles in zip(gradients(cuda), gradients(torch.device("cpu")), strict=True):
+        assert (ours - in_tiles).norm() < 2**-6 * in_tiles.norm()
+
+
 def test_compiled_kernels_group_too():
     """Without a plan, as Triton's kernels have no values here, and so would not route the tokens."""
     [region] = (each for each in ir_of(small()[0]).trace.regions if each.experts)
