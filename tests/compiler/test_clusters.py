@@ -59,6 +59,19 @@ def test_the_transfers_of_replicas_share_a_nodes_link(sharers, seconds):
     assert durations(timeline, "transfer") == pytest.approx([seconds] * 2)
 
 
+@pytest.mark.parametrize(
+    ("devices_per_node", "sms", "rate"),
+    [(2, None, 90e9), (2, 16, 360e9), (2, 32, 450e9), (1, None, 50e9), (1, 16, 50e9), (1, 2, 45e9)],
+)
+def test_a_transfer_is_bound_by_its_link_or_its_sms(devices_per_node, sms, rate):
+    links = Connection(450e9, 0.0), Connection(50e9, 0.0)
+    costs = replace(toy(), cluster=Cluster(TOY, *links, devices_per_node=devices_per_node))
+    budget = [piper.stream(where(KIND="transfer"), "links", sms=sms)] if sms else []
+    strategy = chain(recipe(pp=2, over="LAYER"), *budget)
+    timeline = predict(strategy, costs, layers=2, boundary_bytes=10**9)
+    assert durations(timeline, "transfer") == pytest.approx([1e9 / rate] * 2)
+
+
 def test_different_nodes_of_the_graph_share_a_link_while_both_use_it():
     """Two stages in each machine reduce across machines: the second from 4 s on, the first from 6."""
     strategy = recipe(2, 2, over="LAYER", layout=("dp", "pp"))
