@@ -63,6 +63,8 @@ class OpList:
     """Whether a compiler fuses each pass and launches it as a whole, as XLA does."""
     trace_for_gpu: "Callable[[], OpList] | None" = None
     """Gives the same for a GPU, if the framework has other kernels there."""
+    groups_experts: bool = False
+    """Whether one call of it runs all of a device's experts."""
 
     @cached_property
     def on_gpu(self) -> "OpList | None":
