@@ -11,6 +11,7 @@ from piper.errors import PiperError
 from piper.frontends.captured.batches import Batch, Microbatch, by_island
 from piper.frontends.captured.islands import as_one_batch
 from piper.frontends.captured.model import CapturedModel, of_part
+from piper.frontends.captured.outline import SplitBatch
 from piper.frontends.protocol import Reference
 from piper.frontends.util.arrays import on_host
 from piper.frontends.util.torch_settings import full_precision
@@ -145,8 +146,8 @@ def check_run(run: Run, batch: Any, tolerance: float | None = None) -> Check:
     data = model.read(batch)
     as_loop = _is_defined_by_microbatches(model, ir.strategy.pieces)
     data.counts_alone = as_loop
-    outcome = step_with_gradients(run, data)
-    loss, references = _plain_passes(model, data, outcome.microbatches, as_loop)
+    split, outcome = step_with_gradients(run, data)
+    loss, references = _plain_passes(model, data, split, as_loop)
     scale = 1.0
     limit = model.options.clip_norm
     if limit is not None:
@@ -186,11 +187,11 @@ def _is_defined_by_microbatches(model: CapturedModel, count: int) -> bool:
 
 
 def _plain_passes(
-    model: CapturedModel, data: Batch, microbatches: Sequence[Microbatch], as_loop: bool
+    model: CapturedModel, data: Batch, split: SplitBatch, as_loop: bool
 ) -> tuple[float, list[Reference]]:
     """Returns the plain loss of the batch, and copies of the parts with the first island's gradients."""
+    microbatches, whole = split.microbatches, as_one_batch(split, model.arrays())
     islands, loss = by_island(microbatches), 0.0
-    whole = as_one_batch(microbatches, model.arrays(), model.options.loss_weight == "sum")
     rows = data.cuts(len(islands), 1) if len(islands) > 1 else None
     for number, island in reversed(list(enumerate(islands))):
         counted = [at for at in island if microbatches[at].share]

@@ -96,6 +96,8 @@ class Staging:
     """The keys of weights to leave out."""
     rule_keys: Mapping[str, str] | None = None
     """The key for each of its rules' states, if they are wanted."""
+    only: frozenset[ShardMetadata] | None = None
+    """The shards to set aside, whether it owns them or not. None for all that it owns."""
 
 
 @dataclass(frozen=True)

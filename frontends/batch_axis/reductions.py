@@ -58,6 +58,21 @@ class Share(NamedTuple):
     """Turns what it has divided by its island's count into what the whole batch's count would give."""
 
 
+class PartialReduction(NamedTuple):
+    """A `Reduction` of some of the microbatches, which merges with that of others."""
+
+    how: str
+    value: torch.Tensor
+    common: torch.Tensor | None = None
+    """For a mean: the value that all of them have, which keeps a shared array exact and in its type."""
+
+    def merge(self, other: "PartialReduction") -> "PartialReduction":
+        common = self.common
+        if common is None or other.common is None or not torch.equal(common, other.common):
+            common = None
+        return PartialReduction(self.how, _reduced(self.how, [self.value, other.value]), common)
+
+
 @dataclass(frozen=True)
 class Reduction:
     """How the microbatches' values of an array without rows give the whole batch's."""
@@ -70,21 +85,40 @@ class Reduction:
     is_counted: bool = False
     """Whether a fed count went into the values."""
 
-    def of(self, parts: Sequence[torch.Tensor], shares: Sequence[Share]) -> torch.Tensor:
+    def partial(self, parts: Sequence[torch.Tensor], shares: Sequence[Share]) -> PartialReduction:
+        """Reduces the values of some of the microbatches."""
         if self.is_counted and any(share.recount != 1 for share in shares):
             pairs = zip(parts, (share.recount for share in shares), strict=True)
             parts = [part * factor if factor else torch.zeros_like(part) for part, factor in pairs]
         if self.how != "sum":
-            stacked = torch.stack(list(parts))
-            return stacked.amax(0) if self.how == "max" else stacked.amin(0)
+            return PartialReduction(self.how, _reduced(self.how, parts))
         if self.growth == 1:
-            return torch.stack([_widened(part) for part in parts]).sum(0)
-        if not self.growth and all(torch.equal(part, parts[0]) for part in parts):
-            return parts[0]  # which keeps a shared array exact, and in its type
+            return PartialReduction("sum", _reduced("sum", [_widened(part) for part in parts]))
+        is_common = not self.growth and all(torch.equal(part, parts[0]) for part in parts)
         fractions = (share.of_loss if self.by_loss else share.of_rows for share in shares)
         wide = torch.promote_types(parts[0].dtype, torch.float64)
         pairs = zip(parts, fractions, strict=True)
-        return torch.stack([x.to(wide) * f ** (1 - self.growth) for x, f in pairs if f]).sum(0)
+        terms = [x.to(wide) * f ** (1 - self.growth) for x, f in pairs if f]
+        total = _reduced("sum", terms or [torch.zeros_like(parts[0], dtype=wide)])
+        return PartialReduction("sum", total, parts[0] if is_common else None)
+
+    def finish(self, partial: PartialReduction, whole: Share = Share(1.0, 1.0)) -> torch.Tensor:  # noqa: B008
+        """The result, given that of all microbatches. Their shares were in proportion to `whole`."""
+        if partial.common is not None:
+            return partial.common
+        scale = whole.of_loss if self.by_loss else whole.of_rows
+        if self.how != "sum" or self.growth == 1 or scale == 1:
+            return partial.value
+        return partial.value.div(scale ** (1 - self.growth))
+
+
+def _reduced(how: str, parts: Sequence[torch.Tensor]) -> torch.Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    stacked = torch.stack(list(parts))
+    if how == "sum":
+        return stacked.sum(0)
+    return stacked.amax(0) if how == "max" else stacked.amin(0)
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""A batch, its microbatches, and what the host feeds each of them."""
+"""A batch and its microbatches."""
 
 import copy
 import functools
@@ -10,18 +10,18 @@ from typing import Any, Literal
 import torch
 
 from piper.errors import BatchError
-from piper.frontends.batch_axis.counts import FedCount
 from piper.frontends.batch_axis.reductions import Share
 from piper.frontends.captured.specialization import Specialization
-from piper.frontends.util.arrays import cast, dtype_of, on_host
+from piper.frontends.util.arrays import cast, on_host
 from piper.frontends.util.patterns import within
 from piper.frontends.util.trees import Tree
-from piper.ir.regions import Array
 
 LossWeight = Literal["mean", "sum"] | Callable[[Any], Any] | None
 Tensors = Mapping[str, torch.Tensor]
 Counts = tuple[tuple[torch.Tensor, ...], ...]
 """For each count that a microbatch is fed: the microbatch's own values of its sources."""
+Shapes = tuple[tuple[tuple[int, ...], str], ...]
+"""The shape and the type of each of a microbatch's arrays."""
 
 
 class Batch:
@@ -50,15 +50,20 @@ class Batch:
             )
         return next(iter(rows.values()))
 
-    def cuts(self, replicas: int, microbatches: int, islands: int = 1) -> list[slice]:
-        """The rows of each microbatch, replica by replica.
+    def cuts(
+        self, replicas: int, microbatches: int, islands: int = 1, of: Iterable[int] | None = None
+    ) -> list[slice]:
+        """The rows of each microbatch, replica by replica, or only `of` some replicas.
 
         Sizes differ by at most one row, and may be 0. The batch is first cut among the islands, so that
         their rows do not depend on how many replicas each has.
         """
-        parts = _divide(slice(0, self.rows), islands)
-        shares = [share for part in parts for share in _divide(part, replicas // islands)]
-        return [microbatch for share in shares for microbatch in _divide(share, microbatches)]
+        whole, per_island, cuts = slice(0, self.rows), replicas // islands, []
+        for replica in range(replicas) if of is None else of:
+            island, number = divmod(replica, per_island)
+            share = _part(_part(whole, islands, island), per_island, number)
+            cuts += [_part(share, microbatches, index) for index in range(microbatches)]
+        return cuts
 
     def holding(self, leaves: Iterable[torch.Tensor]) -> "Batch":
         """A batch of the same structure, around other arrays."""
@@ -121,10 +126,10 @@ def unmatched(unsplit: Sequence[str], names: Sequence[str]) -> list[str]:
     return [pattern for pattern in unsplit if not any(within(pattern, name) for name in names)]
 
 
-def _divide(rows: slice, count: int) -> list[slice]:
+def _part(rows: slice, count: int, index: int) -> slice:
     size, extra = divmod(rows.stop - rows.start, count)
-    starts = [rows.start + i * size + min(i, extra) for i in range(count + 1)]
-    return [slice(starts[i], starts[i + 1]) for i in range(count)]
+    start = rows.start + index * size + min(index, extra)
+    return slice(start, start + size + int(index < extra))
 
 
 @dataclass(frozen=True)
@@ -140,8 +145,10 @@ class Microbatch:
     fraction: float = 1.0
     """Its fraction of the batch's rows."""
     seed: int = 0
-    counts: Counts | None = None
-    """What `counts_of` gives, if another process has the data."""
+    position: int = 0
+    """Its place among the step's microbatches, which go replica by replica."""
+    counts: Counts = ()
+    """What `counts_of` gives, once they have been counted."""
     counts_alone: bool = False
     """It divides by its own counts, and not by its share of the whole batch's."""
     island: int = 0
@@ -153,6 +160,10 @@ class Microbatch:
     @property
     def empty(self) -> bool:
         return not self.rows
+
+    @property
+    def shapes(self) -> Shapes:
+        return shapes_of(self.data)
 
     @property
     def shares(self) -> Share:
@@ -179,38 +190,13 @@ class Microbatch:
         return cast(self.data.names[leaf], self.data.leaves[leaf], specialization.values[value])
 
 
+def shapes_of(data: Tree) -> Shapes:
+    return tuple((tuple(leaf.shape), str(leaf.dtype)) for leaf in data.leaves)
+
+
 def mix(*numbers: int) -> int:
     """A 63-bit seed that depends on every one of `numbers`."""
     return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest()) >> 1
-
-
-def feeds(
-    microbatches: Sequence[Microbatch], weights: Tensors, wanted: Iterable[int]
-) -> dict[int, dict[int, torch.Tensor]]:
-    """What the host gives the `wanted` microbatches, by the trace's numbers. `weights` are on the host."""
-    counts = [counts_of(microbatch, weights) for microbatch in microbatches]
-    totals = [
-        total_counts([microbatches[at] for at in island], [counts[at] for at in island], weights)
-        for island in by_island(microbatches)
-    ]
-    fed = {}
-    for index in wanted:
-        microbatch = microbatches[index]
-        specialization, trace = microbatch.specialization, microbatch.specialization.trace
-        stand_ins = {
-            value: _fed_count(microbatch, count, local_counts, total, weights).to(
-                dtype_of(specialization.values[value])
-            )
-            for (value, count), local_counts, total in zip(
-                specialization.counts.items(), counts[index], totals[microbatch.island], strict=True
-            )
-        }
-        arrays = [_filled(trace.values[0], microbatch.share)] + [
-            stand_ins[v] if v in stand_ins else microbatch.known(v, weights)
-            for v in specialization.fed
-        ]
-        fed[index] = dict(zip(trace.feeds, arrays, strict=True))
-    return fed
 
 
 def by_island(microbatches: Sequence[Microbatch]) -> list[list[int]]:
@@ -221,46 +207,8 @@ def by_island(microbatches: Sequence[Microbatch]) -> list[list[int]]:
     return islands
 
 
-def total_counts(
-    microbatches: Sequence[Microbatch], counts: Sequence[Counts], weights: Tensors
-) -> list[torch.Tensor]:
-    """The value of each fed count for these microbatches together, given their own `counts`."""
-    counted = [at for at, microbatch in enumerate(microbatches) if microbatch.share]
-    shares, first = [microbatches[at].shares for at in counted], microbatches[counted[0]]
-    totals = []
-    for number, count in enumerate(first.specialization.counts.values()):
-        columns = zip(*(counts[at][number] for at in counted), strict=True)
-        pairs = zip(count.sources, columns, strict=True)
-        given = {value: reduction.of(column, shares) for (value, reduction), column in pairs}
-        known = functools.partial(first.known, weights=weights)
-        totals.append(first.specialization.compute(count.value, given, known))
-    return totals
-
-
-def _fed_count(
-    microbatch: Microbatch,
-    count: FedCount,
-    local_counts: Sequence[torch.Tensor],
-    total: torch.Tensor,
-    weights: Tensors,
-) -> torch.Tensor:
-    """What a microbatch divides by in place of its own count."""
-    if count.growth is None or (microbatch.counts_alone and microbatch.share):
-        given = {value: each for (value, _), each in zip(count.sources, local_counts, strict=True)}
-        alone = microbatch.specialization.compute(
-            count.value, given, lambda v: microbatch.known(v, weights)
-        )
-        # A microbatch with no labels adds 0 to a batch that has some, and not 0 / 0.
-        return total if count.growth is None and not alone.any() else alone
-    # Its sum is divided by its share of the whole count, and weighted by that share again.
-    share = microbatch.share if microbatch.specialization.pooling.by_loss else microbatch.fraction
-    return total.double() * (share or 1) ** count.growth if count.growth else total
-
-
 def counts_of(microbatch: Microbatch, weights: Tensors) -> Counts:
     """A microbatch's own values of the sums behind each pooled count, computed on the host."""
-    if microbatch.counts is not None:
-        return microbatch.counts
     counts, known = [], functools.partial(microbatch.known, weights=weights)
     for count in microbatch.specialization.counts.values():
         try:
@@ -276,7 +224,3 @@ def counts_of(microbatch: Microbatch, weights: Tensors) -> Counts:
                 "Each must be the number of a class, or ignore_index."
             ) from error
     return tuple(counts)
-
-
-def _filled(array: Array, number: float) -> torch.Tensor:
-    return torch.full(array.shape, number, dtype=dtype_of(array))

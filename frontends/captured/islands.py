@@ -7,51 +7,50 @@ from dataclasses import replace
 import torch
 
 from piper.frontends.batch_axis.counts import FedCount
-from piper.frontends.captured.batches import Microbatch, Tensors, by_island, counts_of, total_counts
+from piper.frontends.captured.batches import Microbatch, Tensors
+from piper.frontends.captured.outline import SplitBatch, Totals
 from piper.util.source_info import warn
 
 
-def as_one_batch(
-    microbatches: Sequence[Microbatch], weights: Tensors, is_sum: bool
-) -> Sequence[Microbatch]:
+def as_one_batch(split: SplitBatch, weights: Tensors) -> Sequence[Microbatch]:
     """The microbatches with their shares of the whole batch, in place of those of their islands."""
-    islands = by_island(microbatches)
-    if len(islands) == 1:
+    microbatches = split.microbatches
+    if len(split.outline.islands) == 1:
         return microbatches
-    total = 1 if is_sum else sum(each.weight for each in microbatches)
-    rows = sum(each.rows for each in microbatches)
-    whole = [
-        replace(each, share=each.weight / total, fraction=each.rows / rows) for each in microbatches
+    whole = split.outline.whole
+    total = 1 if split.is_sum else whole.weight
+    recounts = {} if microbatches[0].counts_alone else _recounts(split, whole, weights)
+    return [
+        replace(
+            each,
+            share=each.weight / total,
+            fraction=each.rows / whole.rows,
+            recount=recounts.get(each.island, 1.0),
+        )
+        for each in microbatches
     ]
-    if microbatches[0].counts_alone:
-        return whole
-    recounts = _recounts(microbatches, whole, islands, weights)
-    return [replace(each, recount=recounts[each.island]) for each in whole]
 
 
-def _recounts(
-    apart: Sequence[Microbatch],
-    whole: Sequence[Microbatch],
-    islands: Sequence[Sequence[int]],
-    weights: Tensors,
-) -> list[float]:
+def _recounts(split: SplitBatch, whole: Totals, weights: Tensors) -> dict[int, float]:
     """For each island: the factor between its loss with the whole batch's count, and with its own.
 
     A device reports only the sum of a loss's terms, so all of them go by the first count.
     """
-    pooling, fed = apart[0].specialization.pooling, apart[0].specialization.counts.values()
+    specialization = split.microbatches[0].specialization
+    pooling, fed = specialization.pooling, specialization.counts.values()
     scaling = {number: count for number, count in enumerate(fed) if count.power}
     if not scaling:
-        return [1.0] * len(islands)
-    counts = [counts_of(each, weights) for each in apart]
-    of_batch, recounts = total_counts(whole, counts, weights), []
-    for island in islands:
-        own = total_counts([apart[at] for at in island], [counts[at] for at in island], weights)
-        part = sum(whole[at].share if pooling.by_loss else whole[at].fraction for at in island)
+        return {}
+    of_batch, recounts = split.total_counts(whole, weights), {}
+    for island in {each.island for each in split.microbatches}:
+        totals = split.outline.islands[island]
+        own, part = split.total_counts(totals, weights), totals.rows / whole.rows
+        if pooling.by_loss:
+            part = totals.weight if split.is_sum else totals.weight / whole.weight
         factors = torch.cat([_factor(c, own[n], of_batch[n], part) for n, c in scaling.items()])
-        recounts.append(factors[0].item())
+        recounts[island] = factors[0].item()
         needed = [*factors.tolist(), 1.0] if pooling.has_uncounted_terms else factors.tolist()
-        if not all(math.isclose(factor, recounts[-1], rel_tol=1e-6) for factor in needed):
+        if not all(math.isclose(factor, recounts[island], rel_tol=1e-6) for factor in needed):
             warn(
                 "The islands have different shares of the count at "
                 f"{next(iter(scaling.values())).source_line}, and the loss also has a term that does "

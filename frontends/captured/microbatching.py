@@ -1,37 +1,20 @@
 """Splits a batch into microbatches, one set for each replica."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
-from typing import NamedTuple
+from functools import cached_property
 
 import torch
 
 from piper.errors import BatchError, CaptureError
-from piper.frontends.captured.batches import (
-    Batch,
-    Counts,
-    Microbatch,
-    Tensors,
-    by_island,
-    counts_of,
-    mix,
-)
+from piper.frontends.captured.batches import Batch, Microbatch, Shapes, Tensors, counts_of, mix
 from piper.frontends.captured.model import CapturedModel
+from piper.frontends.captured.outline import Outline, SplitBatch
 from piper.frontends.captured.specialization import Specialization
-from piper.frontends.util.arrays import array_of, dtype_of
+from piper.frontends.util.arrays import array_of
 from piper.frontends.util.trees import Tree
-from piper.ir.regions import Array, RegionGraph
-
-
-class Outline(NamedTuple):
-    """All that a process needs to know of a microbatch that another one feeds."""
-
-    arrays: tuple[Array, ...]
-    weight: float
-    rows: int
-    counts: Counts
+from piper.ir.regions import RegionGraph
 
 
 @dataclass(frozen=True)
@@ -49,12 +32,22 @@ class BatchSplitter:
     islands: Sequence[int] = ()
     """The island of each replica, if there are several."""
 
-    def split(self, batch: Batch, seed: int = 0, step: int = 0) -> list[Microbatch]:
-        """The microbatches of a whole batch, replica by replica."""
-        return self.settled(self.drafts(batch, self.replicas), seed, step)
+    def split(
+        self, batch: Batch, weights: Tensors | None = None, seed: int = 0, step: int = 0
+    ) -> SplitBatch:
+        """All the microbatches of a whole batch. With the host's `weights`, their labels are counted."""
+        drafts = self.drafts(batch, range(self.replicas))
+        if weights is not None:
+            drafts = counted(drafts, weights)
+        return self.settled(batch, drafts, Outline.of(drafts), seed, step)
 
-    def drafts(self, batch: Batch, replicas: int, own_data: bool = False) -> list[Microbatch]:
-        """The microbatches of a batch for so many replicas, each with its weight in place of a share."""
+    def drafts(
+        self, batch: Batch, replicas: Sequence[int], local: bool = False, own_data: bool = False
+    ) -> list[Microbatch]:
+        """The microbatches of these replicas, each with its weight in place of a share.
+
+        With `local`, the batch is only the part of the one replica.
+        """
         example = self.model.example
         if batch.tree.names != example.tree.names:
             raise BatchError(
@@ -68,23 +61,43 @@ class BatchSplitter:
             )
         if self.replicas * self.microbatches == 1:
             return [Microbatch(self._specialize(batch.tree, batch), batch.tree, 1.0)]
-        cuts = self._cuts(batch, replicas)
+        cuts = self.cuts(batch, replicas, local)
         weights, microbatches = batch.weights(cuts, self.model.options.loss_weight), []
-        for rows, weight in zip(cuts, weights, strict=True):
-            count = rows.stop - rows.start
-            is_own = weight != 0 or (own_data and count > 0)
-            data = batch.select(rows) if is_own else self._heaviest(batch, cuts, weights)
-            microbatches.append(Microbatch(self._specialize(data, batch), data, weight, count))
+        if not all(0 <= weight < math.inf for weight in weights):
+            raise _bad_weights(weights)
+        stand_in = None
+        for index, (rows, weight) in enumerate(zip(cuts, weights, strict=True)):
+            count, replica = rows.stop - rows.start, replicas[index // self.microbatches]
+            if weight != 0 or (own_data and count > 0):
+                data = batch.select(rows)
+            else:
+                data = stand_in = stand_in or self._heaviest(batch, local)
+            microbatches.append(
+                Microbatch(
+                    self._specialize(data, batch),
+                    data,
+                    weight,
+                    count,
+                    position=replica * self.microbatches + index % self.microbatches,
+                    island=self.islands[replica] if self.islands else 0,
+                )
+            )
         return list(map(self._counting_alone, microbatches)) if batch.counts_alone else microbatches
 
-    def _cuts(self, batch: Batch, replicas: int) -> list[slice]:
-        """The rows of each microbatch. Each island gets neighbouring rows, wherever its replicas are."""
-        if replicas == 1 or not self.islands:
-            return batch.cuts(replicas, self.microbatches)
-        cuts = iter(batch.cuts(replicas, self.microbatches, len(set(self.islands))))
-        in_turn = sorted(range(replicas), key=self.islands.__getitem__)
-        by_replica = {replica: list(islice(cuts, self.microbatches)) for replica in in_turn}
-        return [rows for replica in range(replicas) for rows in by_replica[replica]]
+    def cuts(self, batch: Batch, replicas: Sequence[int], local: bool) -> list[slice]:
+        """The rows of each of the `drafts`."""
+        if local:
+            return batch.cuts(1, self.microbatches)
+        islands, places = self._places
+        return batch.cuts(self.replicas, self.microbatches, islands, [places[r] for r in replicas])
+
+    @cached_property
+    def _places(self) -> tuple[int, dict[int, int]]:
+        """The number of islands, and each replica's place in the batch. An island gets neighbouring
+        rows, wherever its replicas are."""
+        islands = self.islands or [0] * self.replicas
+        in_turn = sorted(range(self.replicas), key=islands.__getitem__)
+        return len(set(islands)), {replica: place for place, replica in enumerate(in_turn)}
 
     def _counting_alone(self, microbatch: Microbatch) -> Microbatch:
         """Makes a microbatch divide by its own counts. One that would divide by zero counts for nothing."""
@@ -93,75 +106,63 @@ class BatchSplitter:
             return replace(microbatch, counts_alone=True)
         return replace(microbatch, share=0.0)
 
-    def _heaviest(self, batch: Batch, cuts: Sequence[slice], weights: list[float]) -> Tree:
+    def _heaviest(self, batch: Batch, local: bool) -> Tree:
         """The data of the microbatch with the greatest weight, from the example if all have none."""
+        cuts = self.cuts(batch, range(self.replicas), local)
+        weights = batch.weights(cuts, self.model.options.loss_weight)
         if not any(weights):
             batch = self.model.example
             cuts = batch.cuts(self.replicas, self.microbatches)
             weights = batch.weights(cuts, self.model.options.loss_weight)
         return batch.select(cuts[weights.index(max(weights))])
 
-    def outlines(self, drafts: Sequence[Microbatch], weights: Tensors) -> list[Outline]:
-        """What other processes need to know of these microbatches."""
-        return [
-            Outline(tuple(map(array_of, p.data.leaves)), p.share, p.rows, counts_of(p, weights))
-            for p in drafts
-        ]
+    def settled(
+        self, batch: Batch, drafts: Sequence[Microbatch], outline: Outline, seed: int, step: int
+    ) -> SplitBatch:
+        """Turns the weights of `drafts` into shares, and gives each its seed.
 
-    def with_others(
-        self, local: Sequence[Microbatch], replica: int, outlines: Mapping[int, Sequence[Outline]]
-    ) -> list[Microbatch]:
-        """All drafts, given one replica's, and the outlines of each."""
-
-        def from_outline(outline: Outline) -> Microbatch:
-            zeros = (torch.zeros((), dtype=dtype_of(a)).expand(a.shape) for a in outline.arrays)
-            data = local[0].data.holding(zeros)
-            specialization = self._specialize(data, self.model.example)
-            return Microbatch(
-                specialization, data, outline.weight, outline.rows, counts=outline.counts
-            )
-
-        drafts: list[Microbatch] = []
-        for other in sorted(outlines):
-            drafts += local if other == replica else map(from_outline, outlines[other])
-        return drafts
-
-    def settled(self, drafts: Sequence[Microbatch], seed: int, step: int) -> list[Microbatch]:
-        """Turns the weights of all the step's drafts into shares, and gives each its seed."""
-        weights = [microbatch.share for microbatch in drafts]
-        if all(microbatch.empty for microbatch in drafts):
+        `outline` is that of all the step's drafts, of which other processes may have the rest.
+        """
+        islands = outline.islands
+        if not outline.with_rows:
             raise BatchError("This batch has no rows.")
-        if not (min(weights) >= 0 and 0 < sum(weights) < math.inf):
+        if not 0 < sum(totals.weight for totals in islands.values()) < math.inf:
+            raise _bad_weights([draft.share for draft in drafts])
+        if idle := [island for island, totals in islands.items() if not totals.weight]:
+            lack = "only rows whose loss_weight is 0" if islands[min(idle)].rows else "no rows"
             raise BatchError(
-                f"loss_weight gave {weights} for the pieces of this batch.\n"
-                "None may be negative, and one must be positive."
-            )
-        if self.islands:
-            drafts = [
-                replace(draft, island=self.islands[position // self.microbatches])
-                for position, draft in enumerate(drafts)
-            ]
-        islands = by_island(drafts)
-        totals = [sum(weights[at] for at in island) for island in islands]
-        rows = [sum(drafts[at].rows for at in island) for island in islands]
-        if not all(totals):
-            idle = totals.index(0)
-            lack = "only rows whose loss_weight is 0" if rows[idle] else "no rows"
-            raise BatchError(
-                f"Island {idle} has {lack} in this batch, and so no loss to train on.\n"
+                f"Island {min(idle)} has {lack} in this batch, and so no loss to train on.\n"
                 f"Give each of the {len(islands)} islands a row that counts. Nothing was changed."
             )
         is_sum = self.model.options.loss_weight == "sum"
-        return [
+        microbatches = [
             replace(
                 draft,
                 weight=draft.share,
-                share=draft.share if is_sum else draft.share / totals[draft.island],
-                fraction=draft.rows / rows[draft.island],
-                seed=mix(seed, step, position),
+                share=draft.share if is_sum else draft.share / islands[draft.island].weight,
+                fraction=draft.rows / islands[draft.island].rows,
+                seed=mix(seed, step, draft.position),
             )
-            for position, draft in enumerate(drafts)
+            for draft in drafts
         ]
+        own = {each.shapes: each for each in reversed(microbatches) if each.share}
+        in_order = dict.fromkeys(
+            s for s, _ in sorted(outline.shapes, key=outline.shapes.__getitem__)
+        )
+        samples = {shapes: own.get(shapes) or self._sample(batch, shapes) for shapes in in_order}
+        return SplitBatch(microbatches, outline, samples, is_sum)
+
+    def _sample(self, batch: Batch, shapes: Shapes) -> Microbatch:
+        """A microbatch of these shapes, with zeros for rows, and the batch's arrays that are not split."""
+        leaves = []
+        for leaf, is_split, (shape, name) in zip(
+            batch.tree.leaves, batch.split, shapes, strict=True
+        ):
+            dtype = getattr(torch, name.removeprefix("torch."))
+            fits = not is_split and leaf.shape == shape and leaf.dtype == dtype
+            leaves.append(leaf if fits else torch.zeros((), dtype=dtype).expand(shape))
+        data = batch.tree.holding(leaves)
+        return Microbatch(self._specialize(data, self.model.example), data, 0.0)
 
     def _specialize(self, data: Tree, batch: Batch) -> Specialization:
         try:
@@ -179,6 +180,21 @@ class BatchSplitter:
                 "one that the plan was compiled for.\nCapture and compile with such a batch."
             )
         return specialization
+
+
+def counted(drafts: Sequence[Microbatch], weights: Tensors) -> list[Microbatch]:
+    """The drafts with their own values of the counts that they are fed."""
+    return [
+        replace(draft, counts=counts_of(draft, weights)) if draft.specialization.counts else draft
+        for draft in drafts
+    ]
+
+
+def _bad_weights(weights: list[float]) -> BatchError:
+    return BatchError(
+        f"loss_weight gave {weights} for the pieces of this batch.\n"
+        "None may be negative, and one must be positive."
+    )
 
 
 def _describe(data: Tree) -> str:

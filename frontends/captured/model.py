@@ -12,8 +12,9 @@ from cachetools import LRUCache
 from piper.errors import BatchError, CaptureError, PiperError, StrategyError
 from piper.frontends.batch_axis.reductions import NO_POOLING, Pooling
 from piper.frontends.batch_axis.verdict import Combination
-from piper.frontends.captured.batches import Batch, LossWeight, Microbatch, unmatched
-from piper.frontends.captured.results import Reports, results
+from piper.frontends.captured.batches import Batch, LossWeight, unmatched
+from piper.frontends.captured.outline import SplitBatch
+from piper.frontends.captured.results import PartialResults, results
 from piper.frontends.captured.specialization import NamedPart, Specialization, TraceOptions
 from piper.frontends.captured.splitting import SplitChecker
 from piper.frontends.protocol import Code, Part, Rounding, Segment
@@ -219,13 +220,17 @@ class CapturedModel:
 
     # For the runtime
 
-    def read(self, batch: Any) -> Batch:
-        """A user's batch, taken apart into its arrays."""
+    def take_apart(self, batch: Any) -> Tree:
+        """A user's batch as a tree of its arrays, which stay as they are."""
 
         def unpack(node: Any) -> Any:
             return next(filter(None, (named.part.unpack(node) for named in self.parts)), None)
 
-        return Batch(Tree.of(batch, unpack), self.options.unsplit)
+        return Tree.of(batch, unpack)
+
+    def read(self, batch: Any) -> Batch:
+        """A user's batch, with its arrays on the host."""
+        return Batch(self.take_apart(batch), self.options.unsplit)
 
     def specialize(self, data: Tree, split: Sequence[bool], microbatches: int) -> Specialization:
         """The trace for a microbatch like `data`, which is one of so many."""
@@ -246,14 +251,11 @@ class CapturedModel:
             for microbatches, each in self.splitting.verdicts.items()
         }
 
-    def result(self, microbatches: Sequence[Microbatch], reports: Sequence[Reports]) -> Any:
-        """What the function would return for the whole batch."""
-        native, combinations = (
-            self.parts[-1].part.keeper.native,
-            self.combinations[len(microbatches)],
-        )
-        combined = results(microbatches, reports, combinations)
-        return microbatches[0].specialization.result.build(
+    def result(self, split: SplitBatch, partial: PartialResults, microbatches: int) -> Any:
+        """What the function would return for the whole batch, which was split into so many."""
+        native = self.parts[-1].part.keeper.native
+        combined = results(split, partial, self.combinations[microbatches])
+        return next(iter(split.samples.values())).specialization.result.build(
             native(leaf) if isinstance(leaf, torch.Tensor) else leaf for leaf in combined
         )
 

@@ -18,6 +18,8 @@ AT_ONCE_BYTES = 2**23
 
 LazyArray = StoredArray | Callable[[], torch.Tensor]
 """An array that a worker can read itself, or else a function that gives the whole of it here."""
+Wanted = Mapping[str, Sequence[ShardMetadata]]
+"""By the key of an array: the shards of it that one rank needs."""
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,12 @@ class StateSource:
     """The keys of arrays that are all zeros, as a new worker has them already."""
     island_notes: Sequence[Notes] = ()
     """As `notes`, for each island but the first."""
+    reshard: Callable[[Wanted], Mapping[str, LazyArray]] | None = None
+    """Gives arrays that are right only in the wanted shards, if other ranks have to send those."""
+
+    def take_shards(self, keys: Sequence[str], wanted: Wanted) -> Mapping[str, LazyArray]:
+        """As `take`, for a rank that needs only some shards of some of the arrays."""
+        return self.reshard(wanted) if self.reshard else self.take(keys)
 
     @property
     def islands(self) -> int:
@@ -52,8 +60,16 @@ class StateSource:
             taken = self.take([keys[key] for key in wanted])
             return {key: taken[keys[key]] for key in wanted}
 
+        def reshard(wanted: Wanted) -> Mapping[str, LazyArray]:
+            assert self.reshard
+            taken = self.reshard({keys[key]: shards for key, shards in wanted.items()})
+            return {key: taken[keys[key]] for key in wanted}
+
         arrays = {key: self.arrays[stored] for key, stored in keys.items()}
-        return StateSource(arrays, take, [self.notes, *self.island_notes][number], self.zeros)
+        notes = [self.notes, *self.island_notes][number]
+        return StateSource(
+            arrays, take, notes, self.zeros, reshard=reshard if self.reshard else None
+        )
 
     @property
     def weights(self) -> dict[str, Array]:
@@ -68,6 +84,13 @@ class StateSource:
         for group in self.groups(keys):
             for key, array in self.take(group).items():
                 yield key, shard_of(array, ShardMetadata(key, self.arrays[key]))
+
+    def read_on_rank_0(self, keys: Iterable[str], rank: int) -> Iterator[tuple[str, torch.Tensor]]:
+        """As `read`, but the other ranks get nothing."""
+        for group in self.groups(keys):
+            wanted = {key: [ShardMetadata(key, self.arrays[key])] for key in group if rank == 0}
+            arrays = self.take_shards(group, wanted)
+            yield from ((key, shard_of(arrays[key], whole)) for key, (whole,) in wanted.items())
 
     def optimizer(self, prefix: str) -> OptimizerState:
         """Returns the optimizer state of the part with this prefix."""

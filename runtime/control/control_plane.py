@@ -1,30 +1,34 @@
 """The control plane between the driver processes of one job.
 
-Each rank talks to rank 0, which passes everything on. Under the local launcher there is one rank,
-and nothing is sent.
+Ranks agree through collectives on a gloo process group, and learn of faults through a c10d store.
+Under the local launcher there is one rank, and nothing is sent.
 """
 
-import functools
-import selectors
+import operator
+import select
 import socket
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar, cast
 
 from piper.errors import LaunchError, PiperError, WorkerError
-from piper.runtime.control import rpc
+from piper.runtime.control.collectives import Collectives
+from piper.runtime.control.monitor import Ending
+from piper.runtime.control.peers import Peers
 from piper.runtime.control.processes import LOOPBACK, Processes
 from piper.util import printing
 
 T = TypeVar("T")
 Shared = TypeVar("Shared")
 
+Merge = Callable[[T, T], T]
+"""Joins the values of two neighbouring ranges of ranks, the lower first. It must be associative."""
 Readers = Mapping[socket.socket, Callable[[], None]]
 """Sockets, each with the function to call when it has something to read."""
 _GRACE_SECONDS = 4.0
-"""How much longer the others wait than rank 0, which can tell what all of them were doing."""
+"""How much longer the others wait than rank 0, so that all of them give the same table."""
 _LEAST_SILENCE = 10.0
 
 
@@ -37,49 +41,39 @@ class RankLocation(NamedTuple):
     """The network interface by which it reaches the other ranks."""
     store: tuple[str, int] | None = None
     """The address of the c10d store, where its worker finds the others."""
-    shares_clock: bool = True
-    """Whether its clock is rank 0's."""
+    clocks: Sequence[int] = (0,)
+    """For each rank of the job: the first rank that has the same clock."""
 
 
 class Ranks:
-    """This process's end of the control plane: its links to other ranks, and its workers' processes.
+    """This process's end of the control plane: its connection to other ranks, and its workers' processes.
 
-    Rank 0 has a link to every other rank, and each of those has one to rank 0. A message is a pair
-    of its kind and its contents.
+    All ranks call each collective together. Its `label` names the call that is under way.
     """
 
     def __init__(
         self,
         rank: int = 0,
         size: int = 1,
-        links: Mapping[int, socket.socket] | None = None,
+        peers: Peers | None = None,
         location: RankLocation = RankLocation(),  # noqa: B008
-        store: object = None,
+        silence: float = 0.0,
     ) -> None:
-        """`store` is the workers' c10d store if this process serves it, to be kept alive."""
-        self.rank, self.size, self.location, self._store = rank, size, location, store
+        """A link is given up once it has been silent for `silence` seconds.
+
+        A rank may rightly be waited for much longer, as while it traces, but its heartbeat goes on.
+        """
+        self.rank, self.size, self.location = rank, size, location
         self.processes = Processes()
-        self._links = dict(links or {})
-        self._inbox: dict[tuple[str, int], deque[Any]] = defaultdict(deque)
-        self._closed: dict[int, str] = {}
-        """The reason that each rank gave, of those that have closed their runs."""
+        self._peers, self._silence = peers, max(silence, _LEAST_SILENCE)
+        self._collectives = 0
+        """How many this rank has started."""
+        if peers:
+            weakref.finalize(self, peers.close, Ending.gone(rank))
 
     @property
     def alive(self) -> bool:
         return self.processes.end.alive
-
-    def watch_links(self, seconds: float) -> None:
-        """Has the kernel give up a link that is silent for so long.
-
-        A rank may rightly be waited for much longer, as while it traces, but its host still answers.
-        """
-        seconds = max(seconds, _LEAST_SILENCE)
-        options = {"TCP_KEEPIDLE": 2, "TCP_KEEPINTVL": 2, "TCP_USER_TIMEOUT": round(seconds * 1000)}
-        for link in self._links.values():
-            link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            for name, value in options.items():
-                if hasattr(socket, name):
-                    link.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
 
     def require_alive(self) -> None:
         if not self.alive:
@@ -91,6 +85,8 @@ class Ranks:
         self.require_alive()
         grace = _GRACE_SECONDS if self.rank > 0 else 0.0
         try:
+            if self._peers:
+                self._peers.monitor.report = self.processes.statuses
             try:
                 yield time.monotonic() + seconds + grace
             except TimeoutError:
@@ -101,114 +97,143 @@ class Ranks:
         except BaseException as error:
             self.close(error)
             raise
+        finally:
+            if self._peers:
+                self._peers.monitor.report = None
 
     def wait(
         self, done: Callable[[], object], deadline: float, readers: Readers | None = None
     ) -> None:
-        """Handles messages until `done()`. Raises if another rank has failed, or at the deadline."""
+        """Serves the `readers` until `done()`. Raises if another rank has failed, or at the deadline."""
+        handlers: dict[int, Callable[[], object]] = {
+            connection.fileno(): read for connection, read in (readers or {}).items()
+        }
+        if peers := self._peers:
+            handlers[peers.wakeups.fileno()] = lambda: peers.wakeups.read(256)
+        poller, start = select.poll(), time.monotonic()
+        for descriptor in handlers:
+            poller.register(descriptor, select.POLLIN)
         while not done():
-            with selectors.DefaultSelector() as selector:
-                links = {
-                    link: functools.partial(self._receive, r) for r, link in self._links.items()
-                }
-                for connection, read in {**links, **(readers or {})}.items():
-                    selector.register(connection, selectors.EVENT_READ, read)
-                ready = selector.select(max(0.0, deadline - time.monotonic()))
-                if not ready:
-                    raise TimeoutError
-                key, _ = ready[0]
-                key.data()
+            self._check_peers(start)
+            seconds_left = deadline - time.monotonic()
+            if ready := poller.poll(min(max(0.0, seconds_left), 1.0) * 1e3):
+                handlers[ready[0][0]]()
+            elif seconds_left <= 0:
+                raise TimeoutError
 
-    def _receive(self, peer: int) -> None:
-        """Reads one message, and answers it or puts it in the inbox."""
+    def _check_peers(self, waiting_since: float) -> None:
+        """Raises if a rank has failed, has closed its run before this collective, or is out of reach."""
+        if not self._peers:
+            return
+        monitor = self._peers.monitor
+        if monitor.ending and monitor.ending.collectives < self._collectives:
+            raise WorkerError(monitor.ending.message)
+        since = time.monotonic() - self._silence
+        if waiting_since < since and (peer := monitor.silent_rank(since)) is not None:
+            raise WorkerError(
+                f"The link to rank {peer} is down: it cannot be reached "
+                f"(no answer for {self._silence:g} s)."
+            )
+
+    def _run(self, function: Callable[[Collectives], T], deadline: float) -> T:
+        assert self._peers
+        self._collectives += 1
+        future = self._peers.submit(function)
+        self.wait(future.done, deadline)
+        return future.result()
+
+    # Collectives within a `limit`
+
+    def all_reduce(self, label: str, value: T, merge: Merge[T], deadline: float) -> T:
+        """Returns the values of all ranks, merged. Its time grows with the logarithm of their number."""
+        if self.size == 1:
+            return value
+
+        def merge_alike(lower: _Labelled, upper: _Labelled) -> _Labelled:
+            labels = {**upper[0], **lower[0]}
+            return labels, merge(lower[1], upper[1]) if len(labels) == 1 else None
+
+        own: _Labelled = {label: self.rank}, value
+        labels, merged = self._run(lambda group: group.all_reduce(own, merge_alike), deadline)
+        if len(labels) > 1:
+            first, other, *_ = sorted(labels, key=labels.__getitem__)
+            raise WorkerError(
+                f"Rank 0 is in {first}, but rank {labels[other]} is in {other}.\n"
+                "All ranks must call the run's methods together, in the same order."
+            )
+        return cast(T, merged)
+
+    def all_to_all(self, label: str, outgoing: Mapping[int, T], deadline: float) -> list[T]:
+        """Sends values straight to the ranks that they are for. Returns this rank's, by sender."""
+        if self.size == 1:
+            return list(outgoing.values())
+        remote = {rank: value for rank, value in outgoing.items() if rank != self.rank}
+        receivers = self.all_reduce(label, [sum(1 << r for r in remote)], operator.add, deadline)
+        sources = [rank for rank, bits in enumerate(receivers) if bits >> self.rank & 1]
+        values = self._run(lambda group: group.exchange(remote, sources), deadline)
+        received = dict(zip(sources, values, strict=True))
+        if self.rank in outgoing:
+            received[self.rank] = outgoing[self.rank]
+        return [received[rank] for rank in sorted(received)]
+
+    def clock_offset(self, deadline: float) -> float:
+        """Measures how far this clock is ahead of rank 0's, to within half of the fastest round trip."""
+        clocks = self.location.clocks
+        measured = sorted(set(clocks) - {0})
+        if not measured:
+            return 0.0
+        offset = self._run(lambda group: group.clock_offset(measured), deadline)
+        offsets = self.all_reduce("profile", [offset], operator.add, deadline)
+        return offsets[clocks[self.rank]]
+
+    # Work on every rank. If `function` raises on one, all raise, and the run can go on.
+
+    def run_and_reduce(
+        self,
+        label: str,
+        function: Callable[[], tuple[T, Shared]],
+        merge: Merge[Shared],
+        seconds: float,
+    ) -> tuple[T, Shared]:
+        """Calls `function`, which returns a pair. Returns this rank's first, and all seconds merged."""
+        self.require_alive()
+        if self.size == 1:
+            return function()
+
+        def first_failure_or_merged(lower: Any, upper: Any) -> Any:
+            if isinstance(lower, _Failure):
+                return lower
+            if isinstance(upper, _Failure):
+                return upper
+            try:
+                return merge(lower, upper)
+            except Exception as error:
+                return _Failure.of(error, self.rank)
+
+        def share(value: Shared | _Failure) -> Shared | _Failure:
+            with self.limit(seconds) as deadline:
+                return self.all_reduce(label, value, first_failure_or_merged, deadline)
+
         try:
-            kind, contents = rpc.receive(self._links[peer])
-        except EOFError:
-            raise WorkerError(f"Rank {peer} has gone: its process ended, or its host.") from None
-        except OSError as error:
-            if error.errno is None:  # a deadline of this process
-                raise
-            raise _unreachable(peer, error) from None
-        if kind == "failed":
-            raise WorkerError(contents)
-        if kind == "closed":
-            self._links.pop(peer).close()
-            self._closed[peer] = contents
-        elif kind == "status?":
-            self._send(peer, rpc.encode(("status", self.processes.statuses())))
-        elif kind == "time?":
-            self._send(peer, rpc.encode(("time", time.perf_counter())))
-        else:
-            self._inbox[kind, peer].append(contents)
-
-    def _send(self, peer: int, frame: memoryview) -> None:
-        try:
-            if peer in self._links:
-                self._links[peer].sendall(frame)
-        except OSError as error:
-            if not isinstance(error, ConnectionError):
-                if error.errno is None:  # a deadline of this process
-                    raise
-                raise _unreachable(peer, error) from None
-            while peer in self._links:  # its last words say why
-                self._receive(peer)
-
-    def _next(self, kind: str, peer: int, deadline: float) -> Any:
-        """Waits for the next message of this kind from `peer`, and returns its contents."""
-        self.wait(lambda: self._inbox[kind, peer] or self._closed.get(peer), deadline)
-        if not self._inbox[kind, peer]:
-            raise WorkerError(self._closed[peer])
-        return self._inbox[kind, peer].popleft()
-
-    def gather(self, label: str, value: T, deadline: float, everywhere: bool = True) -> list[T]:
-        """Returns each rank's value. Without `everywhere`, ranks other than 0 get an empty list.
-
-        `label` names the call that is under way, which must be the same on all ranks.
-        """
-        for link in self._links.values():
-            link.settimeout(max(1.0, deadline - time.monotonic()))
-        if self.rank > 0:
-            self._send(0, rpc.encode(("value", (label, value))))
-            return cast(list[T], self._next("values", 0, deadline))
-        values = [value]
-        for peer in range(1, self.size):
-            peer_label, peer_value = self._next("value", peer, deadline)
-            if peer_label != label:
-                raise WorkerError(
-                    f"Rank 0 is in {label}, but rank {peer} is in {peer_label}.\n"
-                    "All ranks must call the run's methods together, in the same order."
-                )
-            values.append(peer_value)
-        if self._links:
-            frame = rpc.encode(("values", values if everywhere else []))
-            for peer in list(self._links):
-                self._send(peer, frame)
-        return values
+            local, shared = function()
+        except Exception as error:
+            share(_Failure.of(error, self.rank))
+            raise
+        merged = share(shared)
+        if isinstance(merged, _Failure):
+            raise merged.kind(merged.message)
+        return local, merged
 
     def run_and_gather(
         self, label: str, function: Callable[[], tuple[T, Shared]], seconds: float
     ) -> tuple[T, list[Shared]]:
-        """Calls `function` on every rank. If it raises on one, all raise, and the run can go on.
+        """As `run_and_reduce`, with a list of every rank's second result."""
 
-        `function` returns a pair. The first result stays on its rank, and the second is sent to
-        all. Returns this rank's first, and every rank's second.
-        """
-        self.require_alive()
-        if self.size == 1:
+        def listed() -> tuple[T, list[Shared]]:
             local, shared = function()
             return local, [shared]
-        try:
-            local, shared = function()
-        except Exception as error:
-            with self.limit(seconds) as deadline:
-                self.gather(label, _Failure.of(error, self.rank), deadline)
-            raise
-        with self.limit(seconds) as deadline:
-            by_rank = self.gather(label, shared, deadline)
-        for result in by_rank:
-            if isinstance(result, _Failure):
-                raise result.kind(result.message)
-        return local, by_rank
+
+        return self.run_and_reduce(label, listed, operator.add, seconds)
 
     def all_gather(self, label: str, function: Callable[[], T], seconds: float) -> list[T]:
         """As `run_and_gather`, for a function whose whole result is sent to all."""
@@ -217,47 +242,30 @@ class Ranks:
 
     def broadcast(self, label: str, function: Callable[[], T], seconds: float, rank: int = 0) -> T:
         """As `all_gather`, but only `rank` calls `function`. All return its result."""
-        by_rank = self.all_gather(label, lambda: function() if self.rank == rank else None, seconds)
-        return cast(T, by_rank[rank])
 
-    def clock_offset(self, deadline: float) -> float:
-        """Measures how far this clock is ahead of rank 0's, to within half of the fastest round trip."""
-        if self.location.shares_clock:
-            return 0.0
-        samples: list[tuple[float, float]] = []
-        for _ in range(16):
-            before = time.perf_counter()
-            self._send(0, rpc.encode(("time?", None)))
-            remote_time = self._next("time", 0, deadline)
-            after = time.perf_counter()
-            samples.append((after - before, (before + after) / 2 - remote_time))
-        _, offset = min(samples)
-        return offset
+        def call() -> tuple[None, list[T]]:
+            return None, [function()] if self.rank == rank else []
+
+        _, results = self.run_and_reduce(label, call, operator.add, seconds)
+        return results[0]
 
     def _status_table(self) -> str:
         """Asks what every worker is doing, for the message of a timeout."""
-        peers = list(self._links)
-        for peer in peers:
-            rpc.try_send(self._links[peer], ("status?", None))
-        by_rank, silent = [self.processes.statuses()], []
-        deadline = time.monotonic() + 2
-        for peer in peers:
-            try:
-                by_rank.append(self._next("status", peer, deadline))
-            except TimeoutError:
-                silent.append([f"  rank {peer}", "is not in this call, or cannot be reached"])
-        rows = [
-            [f"  device {device}", status]
-            for statuses in by_rank
-            for device, status in sorted(statuses.items())
+        by_rank = dict(self._peers.monitor.statuses()) if self._peers else {}
+        by_rank[self.rank] = self.processes.statuses()
+        statuses = sorted(status for own in by_rank.values() for status in own.items())
+        rows = [[f"  device {device}", status] for device, status in statuses]
+        silent = [
+            [f"  rank {rank}", "is not in this call, or cannot be reached"]
+            for rank in range(self.size)
+            if rank not in by_rank
         ]
         return printing.table(rows + silent)
 
     def interrupt(self) -> None:
         """Makes another thread's wait fail. That thread then closes what it was waiting on."""
-        for link in list(self._links.values()):
-            with suppress(OSError):
-                link.shutdown(socket.SHUT_RDWR)
+        if self._peers:
+            self._peers.monitor.end(Ending(f"Rank {self.rank} has closed its run."))
         for child in self.processes.children.values():
             child.process.kill()
 
@@ -267,22 +275,22 @@ class Ranks:
         The others are told first, so that they hear of the cause before they see its effects.
         """
         if isinstance(error, WorkerError):
-            message = "failed", str(error)
+            ending = Ending(str(error))
         elif error and not isinstance(error, PiperError | SystemExit):
-            message = "failed", f"Rank {self.rank} stopped with {type(error).__name__}: {error}"
+            ending = Ending(f"Rank {self.rank} stopped with {type(error).__name__}: {error}")
         elif error:
-            message = "closed", f"Rank {self.rank} has closed its run: {error}"
+            ending = Ending(f"Rank {self.rank} has closed its run: {error}", self._collectives)
         else:
-            message = "closed", f"Rank {self.rank} has closed its run."
-        for link in self._links.values():
-            rpc.try_send(link, message)
-            link.close()
-        self._links, self._store = {}, None
-        self.processes.end()
+            ending = Ending(f"Rank {self.rank} has closed its run.", self._collectives)
+        try:
+            if self._peers:
+                self._peers.close(ending)
+        finally:
+            self.processes.end()
 
 
-def _unreachable(peer: int, error: OSError) -> WorkerError:
-    return WorkerError(f"The link to rank {peer} is down: it cannot be reached ({error.strerror}).")
+_Labelled = tuple[Mapping[str, int], Any]
+"""The first rank that is in each call, and the merged value if all are in the same."""
 
 
 class _Failure(NamedTuple):

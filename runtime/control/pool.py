@@ -1,6 +1,7 @@
 """The driver's handle on the workers, one for each device. They can run one plan after another."""
 
 import functools
+import operator
 import os
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -9,7 +10,7 @@ from typing import Any, TypeVar
 
 from piper.errors import CheckpointError, LaunchError, WorkerError
 from piper.runtime.control import gpus, rpc
-from piper.runtime.control.control_plane import Ranks
+from piper.runtime.control.control_plane import Merge, Ranks
 from piper.runtime.control.processes import environment
 from piper.runtime.control.requests import LaunchOptions, Request, WorkerInterface
 from piper.runtime.devices.base import Membership, ProcessGroupKey
@@ -81,25 +82,26 @@ class WorkerPool:
 
     # Requests to the workers
 
-    def ask_local(self, requests: Mapping[int, Request[T]], at_least: float = 0.0) -> dict[int, T]:
-        """Returns the answers of this process's workers. Other requests are left to their ranks."""
-        frames = self._frames(requests)
-        with self.ranks.limit(max(self.timeout, at_least)) as deadline:
-            return self._exchange(frames, deadline)
-
-    def ask(
-        self, requests: Mapping[int, Request[T]], at_least: float = 0.0, everywhere: bool = True
+    def ask_local(
+        self,
+        requests: Mapping[int, Request[T]],
+        at_least: float = 0.0,
+        meanwhile: Callable[[], None] | None = None,
     ) -> dict[int, T]:
-        """Returns the answers of all ranks' workers, by device. All ranks call it together.
+        """Returns the answers of this process's workers. Other requests are left to their ranks.
 
-        Without `everywhere`, only rank 0 gets them.
+        `meanwhile` is called once the requests have been sent.
         """
         frames = self._frames(requests)
-        # Only in a step can a rank have no request: the plan may leave its device idle.
-        label = next((request.name for request in requests.values()), "step")
+        with self.ranks.limit(max(self.timeout, at_least)) as deadline:
+            return self._exchange(frames, deadline, meanwhile)
+
+    def ask(self, requests: Mapping[int, Request[T]], at_least: float = 0.0) -> dict[int, T]:
+        """Returns the answers of all ranks' workers, by device. All ranks call it together."""
+        frames, label = self._frames(requests), next(iter(requests.values())).name
         with self.ranks.limit(max(self.timeout, at_least)) as deadline:
             local_answers = self._exchange(frames, deadline)
-            answers = _merged(self.ranks.gather(label, local_answers, deadline, everywhere))
+            answers = self.ranks.all_reduce(label, local_answers, operator.or_, deadline)
         for answer in answers.values():
             if isinstance(answer, CheckpointError):
                 raise answer
@@ -121,6 +123,16 @@ class WorkerPool:
 
     # Work in the drivers. All ranks call these together, and if `function` raises on one, all raise.
 
+    def run_and_reduce(
+        self,
+        label: str,
+        function: Callable[[], tuple[T, Shared]],
+        merge: Merge[Shared],
+        at_least: float = 0.0,
+    ) -> tuple[T, Shared]:
+        """Returns the first of this rank's two results, and the second of all ranks merged."""
+        return self.ranks.run_and_reduce(label, function, merge, max(self.timeout, at_least))
+
     def run_and_gather(
         self, label: str, function: Callable[[], tuple[T, Shared]], at_least: float = 0.0
     ) -> tuple[T, list[Shared]]:
@@ -129,8 +141,13 @@ class WorkerPool:
 
     def run_on_all_ranks(self, label: str, function: Callable[[], T], at_least: float = 0.0) -> T:
         """Returns this rank's result, which is sent nowhere."""
-        result, _ = self.run_and_gather(label, lambda: (function(), None), at_least)
+        result, _ = self.run_and_reduce(label, lambda: (function(), 0), max, at_least)
         return result
+
+    def all_to_all(self, label: str, outgoing: Mapping[int, T]) -> list[T]:
+        """Sends values straight to the ranks that they are for, and returns those for this one."""
+        with self.ranks.limit(max(self.timeout, START_UP_SECONDS)) as deadline:
+            return self.ranks.all_to_all(label, outgoing, deadline)
 
     def all_gather(self, label: str, function: Callable[[], T], at_least: float = 0.0) -> list[T]:
         """Returns every rank's result."""
@@ -147,7 +164,7 @@ class WorkerPool:
         """Measures how far each device's clock is ahead of the first's."""
         with self.ranks.limit(self.timeout) as deadline:
             offsets = dict.fromkeys(self.local_devices, self.ranks.clock_offset(deadline))
-            return _merged(self.ranks.gather("profile", offsets, deadline))
+            return self.ranks.all_reduce("profile", offsets, operator.or_, deadline)
 
     def _frames(self, requests: Mapping[int, Request[T]]) -> dict[int, memoryview]:
         """Encodes the requests for the local workers, before any is sent."""
@@ -163,7 +180,12 @@ class WorkerPool:
                 "Check the optimizer's attributes and param_groups."
             ) from error
 
-    def _exchange(self, frames: Mapping[int, memoryview], deadline: float) -> dict[int, Any]:
+    def _exchange(
+        self,
+        frames: Mapping[int, memoryview],
+        deadline: float,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> dict[int, Any]:
         """Sends the encoded requests, and waits for all their answers."""
         children = self.ranks.processes.children
         answers: dict[int, Any] = {}
@@ -184,6 +206,10 @@ class WorkerPool:
             children[device].requests.settimeout(max(1e-3, deadline - time.monotonic()))
             with suppress(ConnectionError):  # reading tells why
                 children[device].requests.sendall(frame)
+        if meanwhile:
+            start = time.monotonic()
+            meanwhile()
+            deadline += time.monotonic() - start  # a worker may have been waiting to be read
         # A worker with no request can still die, and others may be waiting for it.
         readers = {child.requests: functools.partial(read, d) for d, child in children.items()}
         self.ranks.wait(lambda: len(answers) == len(frames), deadline, readers)
@@ -213,7 +239,3 @@ class WorkerPool:
                     self._exchange(leave, time.monotonic() + 10)
         finally:
             self.ranks.close(error)
-
-
-def _merged(by_rank: Sequence[Mapping[int, T]]) -> dict[int, T]:
-    return {device: value for by_device in by_rank for device, value in by_device.items()}

@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,7 @@ from typing import NamedTuple
 
 from piper.errors import WorkerError
 from piper.runtime.control import rpc
+from piper.runtime.control.shared_memory import SharedMemory
 
 ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**32)}
 """Keeps glibc from returning activations to the system, and faulting them in again, every step."""
@@ -71,17 +73,22 @@ class Child(NamedTuple):
 class Processes:
     """The worker processes of one driver, by device. They end with it, or when `end` is called.
 
-    Each is reached only through sockets that it inherits.
+    Each is reached only through sockets and shared memory that it inherits.
     """
 
     def __init__(self) -> None:
         self.children: dict[int, Child] = {}
         self.folder = os.path.join(tempfile.gettempdir(), f"piper-{secrets.token_hex(8)}")
-        self.end = weakref.finalize(self, _end, os.getpid(), self.children, self.folder)
+        self.shared_memory = SharedMemory()
+        self.end = weakref.finalize(
+            self, _end, os.getpid(), self.children, self.folder, self.shared_memory
+        )
+        self._asking_statuses = threading.Lock()
 
     def start(self, devices: Sequence[int], variables: Mapping[str, str]) -> None:
         # Only now is there someone to remove it if the driver is killed.
         os.mkdir(self.folder, 0o700)
+        shared_files = self.shared_memory.open()
         for device in devices:
             requests, their_requests = socket.socketpair()
             status, their_status = socket.socketpair()
@@ -90,7 +97,7 @@ class Processes:
                 arguments = [*inherited, os.getpid(), self.folder, *sys.path]
                 process = subprocess.Popen(
                     [sys.executable, "-c", _BOOT, *map(str, arguments)],
-                    pass_fds=inherited,
+                    pass_fds=[*inherited, *shared_files],
                     env=variables,
                     stdin=subprocess.DEVNULL,
                     start_new_session=True,  # Ctrl-C is for the driver to handle
@@ -98,7 +105,11 @@ class Processes:
                 self.children[device] = Child(process, requests, status)
 
     def statuses(self) -> dict[int, str]:
-        """Asks what each worker is doing."""
+        """Asks what each worker is doing. Any thread may call it."""
+        with self._asking_statuses:
+            return self._statuses() if self.end.alive else {}
+
+    def _statuses(self) -> dict[int, str]:
         statuses, deadline = {}, time.monotonic() + 1
         for child in self.children.values():
             rpc.try_send(child.status, None)
@@ -128,7 +139,7 @@ class Processes:
         return None
 
 
-def _end(owner: int, children: Mapping[int, Child], folder: str) -> None:
+def _end(owner: int, children: Mapping[int, Child], folder: str, shared: SharedMemory) -> None:
     if os.getpid() != owner:  # a fork, such as a DataLoader's, leaves its parent's workers alone
         return
     for child in children.values():
@@ -137,4 +148,5 @@ def _end(owner: int, children: Mapping[int, Child], folder: str) -> None:
         process.wait()
         for connection in connections:
             connection.close()
+    shared.close()
     shutil.rmtree(folder, ignore_errors=True)

@@ -2,14 +2,14 @@
 
 import fcntl
 import functools
-import hmac
 import json
 import os
 import secrets
 import socket
 import struct
 import time
-from contextlib import ExitStack, suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -17,14 +17,15 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from piper.errors import LaunchError
-from piper.runtime.control import rpc
+from piper.runtime.control.collectives import Collectives
 from piper.runtime.control.control_plane import RankLocation, Ranks
+from piper.runtime.control.peers import Peers
 from piper.runtime.control.processes import LOOPBACK
 from piper.util import printing
 
-_KEY = "piper/first rank"
+_LAUNCH = "piper/launch"
 _LOCAL = "127.0.0.1"
-_TOKEN_BYTES = 16
+_POLL_SECONDS = 0.05
 _SIOCGIFADDR = 0x8915
 
 
@@ -36,11 +37,21 @@ class Job(NamedTuple):
 
 
 class _Hello(NamedTuple):
-    """A rank's first message to rank 0. The identities are equal where ranks share a host or a clock."""
+    """What a rank tells the others. The identities are equal where ranks share a host or a clock."""
 
-    rank: int
+    nonce: str
     host: str
     clock: str
+    address: str
+    """One under which other hosts may know its own."""
+
+
+class _Welcome(NamedTuple):
+    """Rank 0's answer once all have come: their hellos, and where it serves the run's own store."""
+
+    hellos: Sequence[_Hello]
+    address: str
+    port: int
 
 
 def current_job() -> Job | None:
@@ -91,113 +102,133 @@ def _interface(address: str) -> str | None:
     return None
 
 
-def _addresses() -> list[str]:
-    """Lists the addresses under which other hosts may know this one."""
-    addresses = [os.environ.get("MASTER_ADDR", ""), socket.gethostname()]
-    with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        probe.connect((addresses[0], 9))  # this sends nothing, and only picks a route
-        addresses.insert(0, probe.getsockname()[0])
-    return list(dict.fromkeys(filter(None, addresses)))
+def _outward_address(destinations: Iterable[str]) -> str:
+    """Returns this host's address on the first route to one of these that is not the loopback."""
+    for destination in filter(None, destinations):
+        with suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+            probe.connect((destination, 9))  # this sends nothing, and only picks a route
+            if not (address := probe.getsockname()[0]).startswith("127."):
+                return str(address)
+    return socket.gethostname()
 
 
-def join(job: Job, seconds: float) -> Ranks:
-    """Links this rank with the others of its job.
+def join(job: Job, seconds: float, silence: float, store: Any = None) -> Ranks:
+    """Connects this rank with the others of its job, within `seconds`. `silence` is as for `Ranks`.
 
-    Rank 0 leaves a notice in the job's store: its address, and two secrets by which both sides know
-    each other. What a rank finds there may be from an earlier run or attempt, so it looks again
-    until it is let in.
+    They meet in `store`, which by default is the job's. Rank 0 then serves a store for this run
+    alone, in which the drivers make their process group, and the workers theirs.
     """
-    store, deadline = _store(seconds), time.monotonic() + seconds
-    hello = _Hello(job.rank, host_identity(), _identity("time"))
+    store, deadline = store or _store(seconds), time.monotonic() + seconds
+    address = _outward_address([os.environ.get("MASTER_ADDR", ""), socket.gethostname()])
+    hello = _Hello(secrets.token_hex(8), host_identity(), _identity("time"), address)
+    timeout = timedelta(seconds=seconds + 60)  # Piper's own deadlines come first
     if job.rank == 0:
-        return _accept_ranks(job, store, hello, deadline)
-    while time.monotonic() < deadline:
-        link = _connect(json.loads(store.get(_KEY))) if store.check([_KEY]) else None
-        if link:
-            try:
-                link.settimeout(max(1.0, deadline - time.monotonic()))
-                link.sendall(rpc.encode(hello))
-                location, outward = rpc.receive(link)
-            except (OSError, EOFError) as error:
-                link.close()
-                raise LaunchError("Rank 0 gave up before all ranks had joined.") from error
-            if outward is None:
-                outward = link.getsockname()[0]
-            location = _completed(location, outward, link.getpeername()[0])
-            return Ranks(job.rank, job.size, {0: link}, location)
-        time.sleep(0.05)
-    raise LaunchError(
-        f"Rank 0 could not be reached within {seconds:g} s.\nEvery rank must call launch."
-    )
-
-
-def _completed(location: RankLocation, outward: str, rank_0_address: str) -> RankLocation:
-    """Adds to a location what only its own rank can tell. `outward` is that rank's address."""
+        welcome, run_store = _welcome_ranks(job, store, hello, deadline, timeout)
+    elif answer := _greet(job, store, hello, deadline):
+        welcome, run_store = answer, None
+    else:
+        raise LaunchError(
+            f"Rank 0 could not be reached within {seconds:g} s.\nEvery rank must call launch."
+        )
+    location = _location(job.rank, welcome)
     assert location.store
-    return location._replace(
-        local_rank=int(os.environ.get("LOCAL_RANK", location.local_rank)),
-        interface=LOOPBACK if outward == _LOCAL else _interface(outward),
-        store=(rank_0_address, location.store[1]),
-    )
+    try:
+        run_store = run_store or dist.TCPStore(*location.store, timeout=timeout)
+        run_store = dist.PrefixStore("drivers", run_store)
+        with _gloo_on(location.interface):
+            group = dist.ProcessGroupGloo(run_store, job.rank, job.size, timeout)
+    except RuntimeError as error:
+        raise LaunchError(
+            f"The ranks could not connect to each other: {error}\n"
+            "Name an interface on which all hosts are reached in GLOO_SOCKET_IFNAME."
+        ) from error
+    return Ranks(job.rank, job.size, Peers(run_store, Collectives(group)), location, silence)
 
 
-def _connect(notice: dict[str, Any]) -> socket.socket | None:
-    """Returns a link to rank 0, or None if nobody there knows the notice's secrets."""
-    for address in [_LOCAL] if notice["host"] == host_identity() else notice["addresses"]:
-        with suppress(OSError, EOFError), ExitStack() as cleanup:
-            link = cleanup.enter_context(socket.create_connection((address, notice["port"]), 5))
-            if hmac.compare_digest(
-                rpc.read_exactly(link, _TOKEN_BYTES), bytes.fromhex(notice["greeting"])
-            ):
-                link.sendall(bytes.fromhex(notice["reply"]))
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                cleanup.pop_all()
-                return link
+def _greet(job: Job, store: Any, hello: _Hello, deadline: float) -> _Welcome | None:
+    """Answers rank 0's call, and waits to be welcomed.
+
+    What a rank finds in the job's store may be from an earlier run or attempt. So it answers each
+    call that it sees, until a welcome has its own nonce.
+    """
+    answered = None
+    while time.monotonic() < deadline:
+        launch = store.get(_LAUNCH).decode() if store.check([_LAUNCH]) else None
+        if launch != answered:
+            store.set(f"{launch}/{job.rank}", json.dumps(hello))
+            answered = launch
+        if launch and store.check([f"{launch}/welcome"]):
+            hellos, address, port = json.loads(store.get(f"{launch}/welcome"))
+            if list(hello) in hellos:
+                if not port:
+                    raise LaunchError("Rank 0 gave up before all ranks had joined.")
+                return _Welcome([_Hello(*each) for each in hellos], address, port)
+        time.sleep(_POLL_SECONDS)
     return None
 
 
-def _accept_ranks(job: Job, store: Any, hello: _Hello, deadline: float) -> Ranks:
-    """Rank 0's side of `join`. It also starts the store in which the workers meet."""
-    on_one_host = os.environ.get("LOCAL_WORLD_SIZE") == str(job.size) or _addresses()[0] == _LOCAL
-    greeting, reply = (secrets.token_bytes(_TOKEN_BYTES) for _ in range(2))
-    links: dict[int, socket.socket] = {}
-    hellos = {0: hello}
-    bound = _LOCAL if on_one_host else ""
-    with socket.create_server((bound, 0), backlog=job.size) as listener, ExitStack() as cleanup:
-        notice = {"host": hello.host, "addresses": _addresses(), "port": listener.getsockname()[1]}
-        store.set(_KEY, json.dumps(notice | {"greeting": greeting.hex(), "reply": reply.hex()}))
-        while len(hellos) < job.size:
-            seconds_left = deadline - time.monotonic()
-            if seconds_left <= 0:
-                late = [rank for rank in range(job.size) if rank not in hellos]
-                raise LaunchError(
-                    f"No word came from rank {printing.some(late, 8)}.\nEvery rank must call launch."
-                )
-            listener.settimeout(seconds_left)
-            with suppress(OSError, EOFError):
-                link = cleanup.enter_context(listener.accept()[0])
-                link.settimeout(5)
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                link.sendall(greeting)
-                if hmac.compare_digest(rpc.read_exactly(link, _TOKEN_BYTES), reply):
-                    peer = rpc.receive(link)
-                    links[peer.rank], hellos[peer.rank] = link, peer
-                else:
-                    link.close()
-        cleanup.pop_all()
-    remote_links = [link for rank, link in links.items() if hellos[rank].host != hello.host]
-    outward = remote_links[0].getsockname()[0] if remote_links else _LOCAL
-    store_socket = socket.create_server(("" if remote_links else _LOCAL, 0), backlog=job.size)
-    port = store_socket.getsockname()[1]
-    worker_store = dist.TCPStore(
-        _LOCAL, port, is_master=True, wait_for_workers=False, master_listen_fd=store_socket.detach()
+def _welcome_ranks(
+    job: Job, store: Any, hello: _Hello, deadline: float, timeout: timedelta
+) -> tuple[_Welcome, Any]:
+    """Rank 0's side of `_greet`. It also returns the run's store, which is on loopback if it can be."""
+    launch = f"piper/{hello.nonce}"
+    keys = [f"{launch}/{rank}" for rank in range(job.size)]
+    store.set(keys[0], json.dumps(hello))
+    store.set(_LAUNCH, launch)
+    while not store.check(keys) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+    present = [store.check([key]) for key in keys]
+    hellos = [
+        _Hello(*json.loads(store.get(k))) for k, came in zip(keys, present, strict=True) if came
+    ]
+    if late := [rank for rank, came in enumerate(present) if not came]:
+        store.set(f"{launch}/welcome", json.dumps(_Welcome(hellos, "", 0)))
+        raise LaunchError(
+            f"No word came from rank {printing.some(late, 8)}.\nEvery rank must call launch."
+        )
+    remote = [each.address for each in hellos if each.host != hello.host]
+    listener = socket.create_server(("" if remote else _LOCAL, 0), backlog=job.size)
+    port = listener.getsockname()[1]
+    run_store = dist.TCPStore(
+        _LOCAL,
+        port,
+        is_master=True,
+        timeout=timeout,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    welcome = _Welcome(
+        hellos, _outward_address([*remote, hello.address]) if remote else _LOCAL, port
+    )
+    store.set(f"{launch}/welcome", json.dumps(welcome))
+    return welcome, run_store
+
+
+def _location(rank: int, welcome: _Welcome) -> RankLocation:
+    hellos = welcome.hellos
+    on_host = [other for other, hello in enumerate(hellos) if hello.host == hellos[rank].host]
+    is_one_host = len(on_host) == len(hellos)
+    clocks = [hello.clock for hello in hellos]
+    return RankLocation(
+        local_rank=int(os.environ.get("LOCAL_RANK", on_host.index(rank))),
+        ranks_on_host=len(on_host),
+        interface=LOOPBACK if is_one_host else _interface(_outward_address([welcome.address])),
+        store=(_LOCAL if 0 in on_host else welcome.address, welcome.port),
+        clocks=tuple(map(clocks.index, clocks)),
     )
 
-    def location(rank: int) -> RankLocation:
-        on_host = [other for other in sorted(hellos) if hellos[other].host == hellos[rank].host]
-        shares_clock = hellos[rank].clock == hello.clock
-        return RankLocation(on_host.index(rank), len(on_host), None, ("", port), shares_clock)
 
-    for rank, link in links.items():
-        rpc.try_send(link, (location(rank), None if link in remote_links else outward))
-    return Ranks(0, job.size, links, _completed(location(0), outward, _LOCAL), worker_store)
+@contextmanager
+def _gloo_on(interface: str | None) -> Iterator[None]:
+    """A gloo group that is made inside the block listens on the same interface as the workers."""
+    name = "GLOO_SOCKET_IFNAME"
+    chosen = os.environ.get(name)
+    if interface and (interface == LOOPBACK or chosen is None):
+        os.environ[name] = interface
+    try:
+        yield
+    finally:
+        if chosen is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = chosen

@@ -138,6 +138,10 @@ class WorkerInterface(ABC):
         """
 
     @abstractmethod
+    def digest_of_shards(self) -> str:
+        """Returns a hash that is equal for devices with the same shards of weights and optimizer state."""
+
+    @abstractmethod
     def fetch_staged(self, keys: Collection[str]) -> dict[ShardMetadata, torch.Tensor]:
         """Returns the staged shards of the arrays with these keys."""
 

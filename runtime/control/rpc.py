@@ -1,4 +1,4 @@
-"""Messages over a socket whose other end is trusted: one that was inherited, or authenticated."""
+"""Pickled messages between the processes of a run, which trust each other."""
 
 import io
 import pickle
@@ -55,11 +55,11 @@ def try_send(connection: socket.socket, message: Any) -> None:
 
 def receive(connection: socket.socket) -> Any:
     """Returns the next message. Raises EOFError if the other side has gone."""
-    (length,) = struct.unpack("<Q", read_exactly(connection, 8))
-    return pickle.loads(read_exactly(connection, length))
+    (length,) = struct.unpack("<Q", _read_exactly(connection, 8))
+    return pickle.loads(_read_exactly(connection, length))
 
 
-def read_exactly(connection: socket.socket, length: int) -> bytearray:
+def _read_exactly(connection: socket.socket, length: int) -> bytearray:
     data = bytearray(length)
     missing = memoryview(data)
     while missing:

@@ -69,7 +69,7 @@ def export(state: StateTransfer, folder: Path) -> None:
         if not parts[0].prefix:  # a composed model has no one configuration
             parts[0].part.keeper.export(staging)
 
-    with state.staged("export", optimizer=False, everywhere=False) as source, ExitStack() as held:
+    with state.staged("export", optimizer=False) as source, ExitStack() as held:
         on_rank_0(lock_folder)
         keys = [named.prefix + key for named in parts for key in named.part.keeper.file_names()]
         total_bytes = sum(source.arrays[key].nbytes for key in keys)
@@ -78,7 +78,9 @@ def export(state: StateTransfer, folder: Path) -> None:
         try:
             on_rank_0(files.begin)
             for position, file_keys in enumerate(keys_by_file):
-                on_rank_0(files.write, position, dict(source.read(file_keys)))
+                arrays = dict(source.read_on_rank_0(file_keys, workers.ranks.rank))
+                on_rank_0(files.write, position, arrays)
+                del arrays
             on_rank_0(files.finish, total_bytes, write_extra_files)
         finally:
             if workers.ranks.rank == 0:

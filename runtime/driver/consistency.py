@@ -1,5 +1,6 @@
 """Checks that the ranks of one job have the same plan, and agree on each step."""
 
+import hashlib
 import zlib
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -7,7 +8,6 @@ from typing import Any, NamedTuple
 
 from piper.errors import BatchError, LaunchError
 from piper.frontends.captured.batches import Batch
-from piper.frontends.captured.microbatching import Outline
 from piper.frontends.captured.model import CapturedModel
 from piper.graph import ir_of
 from piper.plan import Plan
@@ -75,33 +75,57 @@ class StepRequest:
     profile: bool | str = False
 
 
+class RankPlace(NamedTuple):
+    """Which of a step's data one driver feeds, and which others feed the same."""
+
+    rank: int
+    ranks: int
+    replicas: Sequence[int]
+    """All of them under the local launcher, and else the rank's `data_rank`."""
+    copies: int = 1
+    """How many ranks feed those replicas, as the stages of one pipeline do."""
+    is_first: bool = True
+    """Whether it is the first of those ranks, and so speaks for their microbatches."""
+
+
 class StepSummary(NamedTuple):
-    """What one rank tells the others of the step that it is about to start."""
+    """The step that one rank is about to start, in enough detail to say how another's differs."""
 
     request: StepRequest
     settings: int
     """A digest of the optimizers' settings."""
     data_rank: int
     arrays: Mapping[str, Hashable]
-    """Fingerprints of the batch's contents, by name."""
-    outlines: Sequence[Outline]
+    """As `fingerprints` gives them."""
 
     @staticmethod
     def of(
-        batch: Batch,
-        request: StepRequest,
-        settings: Any,
-        data_rank: int,
-        outlines: Sequence[Outline],
+        request: StepRequest, settings: Any, data_rank: int, arrays: Mapping[str, Hashable]
     ) -> "StepSummary":
-        tree = batch.tree
-        arrays: dict[str, Hashable] = dict(
-            zip(tree.names, map(fingerprint, tree.leaves), strict=True)
-        )
-        arrays["Python values"] = _digest(
-            [other for other in tree.others if isinstance(other[1], str)]
-        )
-        return StepSummary(request, _digest(storable(settings)), data_rank, arrays, outlines)
+        return StepSummary(request, _digest(storable(settings)), data_rank, arrays)
+
+    def checksum(self, place: RankPlace) -> int:
+        """A number whose sum over all ranks is 0 if `check_step` would find nothing.
+
+        Each rank adds a hash of what it has. The first of the ranks that must have the same also takes
+        its own away, once for each of them.
+        """
+        of_all = self.request, self.settings, None if self.request.local else self.arrays
+        of_replica = self.data_rank, self.arrays
+        terms = [(of_all, place.rank == 0, place.ranks), (of_replica, place.is_first, place.copies)]
+        return sum(_hash(value) * (1 - count if leads else 1) for value, leads, count in terms)
+
+
+def _hash(value: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(value).encode(), digest_size=8).digest())
+
+
+def fingerprints(batch: Batch) -> dict[str, Hashable]:
+    """Digests of the batch's contents, by name."""
+    tree = batch.tree
+    arrays: dict[str, Hashable] = dict(zip(tree.names, map(fingerprint, tree.leaves), strict=True))
+    arrays["Python values"] = _digest([other for other in tree.others if isinstance(other[1], str)])
+    return arrays
 
 
 def check_step(summaries: Sequence[StepSummary]) -> None:

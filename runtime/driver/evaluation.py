@@ -45,9 +45,8 @@ class EvaluationCache:
             is_cached = key in self._runners and not staleness.is_stale(self._runners[key].model)
             return (key, batch), is_cached
 
-        looked_up, cached_by_rank = self._workers.run_and_gather("evaluate", look_up)
-        key, batch = looked_up
-        if not all(cached_by_rank):
+        (key, batch), is_cached = self._workers.run_and_reduce("evaluate", look_up, min)
+        if not is_cached:
             plan = self._workers.run_on_all_ranks("evaluate", lambda: self._compile(batch, outputs))
             self._install(key, plan)
         self._runners.move_to_end(key)
@@ -75,7 +74,7 @@ class EvaluationCache:
             add = Request(WorkerInterface.add_evaluation, number, assignment(plan, program), keep)
             requests |= dict.fromkeys(program.devices, add)
         workers.ask_local(requests, START_UP_SECONDS)
-        self._runners[key] = StepRunner(plan, workers, number)
+        self._runners[key] = StepRunner(plan, workers, number, self._training.place)
 
 
 def _function_key(function: Callable[..., Any] | None) -> Hashable:

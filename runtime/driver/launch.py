@@ -62,7 +62,7 @@ def launch(
             raise LaunchError(f"share_gpus=True, but {reason}.\nLeave it out for CPU workers.")
         options = LaunchOptions(compile_kernels, share_gpus)
         seconds, job = max(timeout, START_UP_SECONDS), rendezvous.current_job()
-        ranks = rendezvous.join(job, seconds) if job else Ranks()
+        ranks = rendezvous.join(job, seconds, timeout) if job else Ranks()
 
         def prepare() -> tuple[InitialWeights, str]:
             preflight.check(plan, kind, ranks, options)
@@ -70,7 +70,6 @@ def launch(
             return initial, initial.digest
 
         try:
-            ranks.watch_links(timeout)
             held.enter_context(checkpointing.holding_weights(weights, ranks))
             initial_weights, digests = ranks.run_and_gather("launch", prepare, seconds)
             consistency.check_plans(plan, ranks)

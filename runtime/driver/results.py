@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+from piper.runtime.driver.step import StepOutcome
 from piper.timelines.timeline import Timeline
 
 
@@ -30,6 +31,13 @@ class Evaluation:
     loss: float | None = None
     aux: Any = None
     outputs: Any = None
+
+
+def step_result(outcome: StepOutcome) -> StepResult:
+    loss, aux = loss_and_aux(outcome.returned)
+    return StepResult(
+        loss, outcome.grad_norm, aux, outcome.timeline, outcome.dropped, not outcome.updated
+    )
 
 
 def loss_and_aux(returned: Any) -> tuple[float, Any]:

@@ -1,7 +1,8 @@
 """`Run`: a plan on live workers, from the user's process."""
 
 import os
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from types import TracebackType
@@ -10,8 +11,9 @@ from typing import Any, Literal, Self
 import torch
 
 from piper.costs import Measured
-from piper.errors import LaunchError
+from piper.errors import BatchError, LaunchError
 from piper.frontends.captured.batches import Batch
+from piper.frontends.captured.outline import SplitBatch
 from piper.frontends.watching.snapshots import TRACING
 from piper.graph import ir_of
 from piper.plan import Plan
@@ -27,7 +29,8 @@ from piper.runtime.driver.consistency import StepRequest
 from piper.runtime.driver.evaluation import EvaluationCache
 from piper.runtime.driver.initial_weights import InitialWeights
 from piper.runtime.driver.locking import RunLock
-from piper.runtime.driver.results import Evaluation, StepResult, loss_and_aux
+from piper.runtime.driver.preparation import Lookahead, PreparedBatch
+from piper.runtime.driver.results import Evaluation, StepResult, loss_and_aux, step_result
 from piper.runtime.driver.state_transfer import StateTransfer
 from piper.runtime.driver.step import StepOutcome, StepRunner
 from piper.runtime.driver.user_edits import UserEdits
@@ -53,6 +56,9 @@ class Run:
     ) -> None:
         self._workers, self._owns_workers = workers, owns_workers
         self._lock = RunLock()
+        self._lookahead: Lookahead | None = None
+        """That of the latest iterator that `steps` was given."""
+        self._fetching_thread: int | None = None
         try:
             state = StateTransfer(plan, workers)
             self._step_count, self._seed = 0, state.model.options.seed
@@ -83,7 +89,8 @@ class Run:
     @property
     def step_count(self) -> int:
         """How many steps have been taken, skipped ones included."""
-        return self._step_count
+        # A loader that is asked for its batch a step early sees the count that a plain loop would show.
+        return self._step_count + int(self._fetching_thread == threading.get_ident())
 
     @property
     def rank(self) -> int:
@@ -98,11 +105,7 @@ class Run:
     @property
     def data_rank(self) -> int:
         """Which of those parts this process gives."""
-        return (
-            self._runner.coordinates(self._workers.local_devices[0])[0]
-            if self.data_ranks > 1
-            else 0
-        )
+        return self._runner.place.replicas[0]
 
     def step(
         self, batch: Any, profile: bool | Literal["kernels"] = False, local: bool = False
@@ -111,16 +114,53 @@ class Run:
 
         With `profile`, the result has the step's timeline, and with "kernels" all that ran within it.
         """
-        if profile not in (False, True, "kernels"):
-            raise LaunchError(f"profile is False, True or 'kernels', not {profile!r}.")
-        if profile:
-            self._warn_if_sharing()
-        with self._in_call("step"):
-            outcome = self._train(batch, profile=profile, local=local)
-        loss, aux = loss_and_aux(outcome.returned)
-        return StepResult(
-            loss, outcome.grad_norm, aux, outcome.timeline, outcome.dropped, not outcome.updated
-        )
+        self._check_profile(profile)
+        with self._lock.held("step"):
+            return step_result(self._train(batch, profile=profile, local=local))
+
+    def steps(
+        self,
+        batches: Iterable[Any],
+        profile: bool | Literal["kernels"] = False,
+        local: bool = False,
+    ) -> Iterator[StepResult]:
+        """Yields the result of `step` on each of the `batches`, such as those of a `DataLoader`.
+
+        The next batch is fetched and prepared while the workers run the present one. Its step starts
+        only when its result is asked for, so the body of the loop may do anything between two steps.
+
+        Example:
+            for result in run.steps(loader):
+                scheduler.step()
+        """
+        self._check_profile(profile)
+        is_iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
+        if not is_iterable or isinstance(batches, Mapping):
+            raise BatchError(
+                f"steps takes an iterable of batches, such as a DataLoader, not {type(batches).__name__}."
+                "\nFor one batch, call step."
+            )
+        # A loop that was left early has taken one more batch from an iterator than it has trained on.
+        lookahead = self._lookahead
+        if not (lookahead and lookahead.source is batches):
+            lookahead = Lookahead(batches)
+        if lookahead.source is batches:
+            self._lookahead = lookahead
+        return self._steps(lookahead, profile, local)
+
+    def _steps(self, batches: Lookahead, profile: bool | str, local: bool) -> Iterator[StepResult]:
+        def fetch() -> None:
+            self._fetching_thread = threading.get_ident()
+            try:
+                batches.fetch(self._runner.feeder, self._state.host, local)
+            finally:
+                self._fetching_thread = None
+
+        for batch, ahead in batches:
+            with self._lock.held("steps"):
+                outcome = self._train(batch, ahead, fetch, profile=profile, local=local)
+            del batch, ahead  # which frees its shared memory
+            yield step_result(outcome)
 
     def evaluate(
         self, batch: Any, outputs: Callable[..., Any] | None = None, local: bool = False
@@ -216,7 +256,7 @@ class Run:
             new = switching.workers_for(plan, old)
             try:
                 state = StateTransfer(plan, new)
-                with self._state.staged("switch", optimizer=True) as source:
+                with self._state.staged("switch", optimizer=True, on_replicas=True) as source:
                     state.check_fit(source, progress, "The run")
                     if repr(state.descriptions()) != repr(progress.descriptions):
                         warn("The plan's optimizer has other settings, which now hold.")
@@ -279,15 +319,40 @@ class Run:
         if self._workers.shares_gpus:
             warn(gpus.TIMES_MEAN_NOTHING)
 
+    def _check_profile(self, profile: object) -> None:
+        if profile not in (False, True, "kernels"):
+            raise LaunchError(f"profile is False, True or 'kernels', not {profile!r}.")
+        if profile:
+            self._warn_if_sharing()
+
+    def _request(self, name: str, **options: Any) -> StepRequest:
+        self._workers.options.warn_of_changes()
+        return StepRequest(name, self._seed, self._step_count, **options)
+
     def _run_plan(
         self, batch: Any, name: str, runner: StepRunner | None = None, **options: Any
     ) -> StepOutcome:
-        self._workers.options.warn_of_changes()
-        request = StepRequest(name, self._seed, self._step_count, **options)
-        return (runner or self._runner).run(batch, request, self._state.host, self.data_rank)
+        runner, host = runner or self._runner, self._state.host
+        step = runner.agree(batch, self._request(name, **options), host)
+        assert step
+        return runner.run(step, host)
 
-    def _train(self, batch: Any, **options: Any) -> StepOutcome:
-        outcome = self._run_plan(batch, "step", None, update=True, **options)
+    def _train(
+        self,
+        batch: Any,
+        ahead: PreparedBatch | None = None,
+        meanwhile: Callable[[], None] | None = None,
+        **options: Any,
+    ) -> StepOutcome:
+        """Takes a step. The look for the user's edits shares the ranks' one round before it."""
+        runner, host = self._runner, self._state.host
+        request = self._request("step", update=True, **options)
+        step = runner.agree(batch, request, host, self._edits.look, ahead)
+        if step is None:
+            self._edits.apply(self._state, "step")
+            step = runner.agree(batch, request, host, ahead=ahead)
+        assert step
+        outcome = runner.run(step, host, meanwhile)
         if outcome.updated:
             self._state.host.update(outcome.host_state)
         self._step_count += 1
@@ -332,9 +397,10 @@ def workers_of(run: Run) -> WorkerPool:
     return run._workers
 
 
-def step_with_gradients(run: Run, batch: Batch) -> StepOutcome:
-    """Trains on `batch`, and also reports the step's microbatches and gradients."""
-    return run._train(batch, gradients=True)
+def step_with_gradients(run: Run, batch: Batch) -> tuple[SplitBatch, StepOutcome]:
+    """Trains on `batch`. Returns all the step's microbatches, and an outcome with its gradients."""
+    split = run._runner.splitter.split(batch, run._state.host, run._seed, run._step_count)
+    return split, run._train(batch, gradients=True)
 
 
 def weights_of(run: Run) -> dict[str, torch.Tensor]:

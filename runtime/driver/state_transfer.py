@@ -18,10 +18,17 @@ from piper.ir.regions import Array
 from piper.plan import Plan, programs_of
 from piper.runtime.checkpoint import loading, strategy_state
 from piper.runtime.checkpoint.loading import Progress
-from piper.runtime.checkpoint.state_source import LazyArray, StateSource, in_memory, shard_of
+from piper.runtime.checkpoint.state_source import (
+    LazyArray,
+    StateSource,
+    Wanted,
+    in_memory,
+    shard_of,
+)
 from piper.runtime.checkpoint.tensors import StoredArray
 from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
 from piper.runtime.control.requests import Request, WorkerInterface
+from piper.runtime.driver.resharding import Piece, Resharder
 from piper.runtime.driver.worker_spec import assignment, process_groups, worker_specs
 from piper.runtime.messages import RULES, Notes, Staging
 from piper.util.source_info import warn
@@ -47,7 +54,7 @@ class StateTransfer:
         self._island_of = {
             device: coordinate(mesh, device, ir.dag.flow.islands)
             for mesh in ir.strategy.meshes
-            for device in self._specs.keys() & mesh
+            for device in mesh
         }
         self._rule_states = strategy_state.rule_states(ir)
         self.host: dict[str, torch.Tensor] = {}
@@ -95,7 +102,7 @@ class StateTransfer:
         if source.islands != len(self._witnesses):
             return [(source.island(0), list(self._specs))]
         return [
-            (source.island(number), [d for d, own in self._island_of.items() if own == number])
+            (source.island(number), [d for d in self._specs if self._island_of[d] == number])
             for number in range(source.islands)
         ]
 
@@ -158,10 +165,18 @@ class StateTransfer:
 
     def _send(self, source: StateSource, keys: Iterable[str], destinations: Destinations) -> None:
         for group in source.groups(keys):
-            self._send_group(group, source.take(group), destinations)
+            wanted = {
+                key: [
+                    *(shard for _, shard in destinations.get(key, ())),
+                    *(self.model.portions[name] for name in self._host_names[key]),
+                ]
+                for key in group
+            }
+            wanted = {key: shards for key, shards in wanted.items() if shards}
+            self._send_group(wanted, source.take_shards(group, wanted), destinations)
 
     def _send_group(
-        self, keys: Sequence[str], arrays: Mapping[str, LazyArray], destinations: Destinations
+        self, keys: Iterable[str], arrays: Mapping[str, LazyArray], destinations: Destinations
     ) -> None:
         """Gives each local worker its shards of these arrays. What is in files, it reads itself."""
         by_device = defaultdict(list)
@@ -207,27 +222,37 @@ class StateTransfer:
         return stagings
 
     @contextmanager
-    def staged(self, call: str, optimizer: bool, everywhere: bool = True) -> Iterator[StateSource]:
+    def staged(
+        self, call: str, optimizer: bool, on_replicas: bool = False
+    ) -> Iterator[StateSource]:
         """Gives the present state as a source, which lasts even if the workers are filled anew.
 
-        That is the first island's weights, and with `optimizer` all the rest of the state too. Without
-        `everywhere`, only rank 0 gets the values of its arrays.
+        That is the first island's weights, and with `optimizer` all the rest of the state too. With
+        `on_replicas`, each rank keeps its own copy, so that it need not be sent what it has already.
         """
         workers, buffers, stagings = self.workers, self.host_buffers(), self.stagings(optimizer)
 
+        def arrays_of(keys: Collection[str], pieces: Iterable[Piece]) -> Mapping[str, LazyArray]:
+            on_host = [(shard, x.clone()) for shard, x in buffers.items() if shard.key in keys]
+            return in_memory(joined([*on_host, *pieces]))
+
         def take(keys: Sequence[str]) -> Mapping[str, LazyArray]:
             fetch = Request(WorkerInterface.fetch_staged, set(keys))
-            answers = workers.ask(dict.fromkeys(stagings, fetch), START_UP_SECONDS, everywhere)
-            shards = [(shard, x.clone()) for shard, x in buffers.items() if shard.key in keys]
-            for fetched in answers.values():
-                shards += fetched.items()
-            return in_memory(joined(shards))
+            answers = workers.ask(dict.fromkeys(stagings, fetch), START_UP_SECONDS)
+            return arrays_of(keys, (piece for own in answers.values() for piece in own.items()))
+
+        def reshard(wanted: Wanted) -> Mapping[str, LazyArray]:
+            return arrays_of(wanted, resharder.pieces(wanted))
 
         workers.barrier(call)
         try:
             answers = workers.ask(
                 {d: Request(WorkerInterface.stage_state, each) for d, each in stagings.items()}
             )
+            resharder, several_ranks = Resharder(workers, call), workers.ranks.size > 1
+            if on_replicas and several_ranks:
+                shards = {device: shards for device, (shards, _) in answers.items()}
+                resharder = Resharder(workers, call, self._stage_on_replicas(stagings, shards))
             arrays = self._weight_arrays()
             for device in stagings:
                 arrays |= {shard.key: shard.whole for shard in answers[device][0]}
@@ -235,11 +260,29 @@ class StateTransfer:
                 self._merged(answers[device][1] for device in devices)
                 for devices in (self._witnesses if optimizer else self._witnesses[:1])
             )
-            yield StateSource(arrays, take, first, island_notes=others)
+            yield StateSource(
+                arrays, take, first, island_notes=others, reshard=reshard if several_ranks else None
+            )
         finally:
             if workers.alive:
                 clear = Request(WorkerInterface.clear_staged)
-                workers.ask_local(dict.fromkeys(stagings, clear))
+                workers.ask_local(dict.fromkeys(self._specs, clear))
+
+    def _stage_on_replicas(
+        self, stagings: Mapping[int, Staging], staged: Mapping[int, Sequence[ShardMetadata]]
+    ) -> list[int]:
+        """Has this rank's device stage what any of its replicas has `staged`. Returns those replicas."""
+        (device,), workers = self.workers.local_devices, self.workers
+        digests = workers.ask_all(Request(WorkerInterface.digest_of_shards))
+        holdings = {d: (self._island_of[d], digest) for d, digest in digests.items()}
+        replicas = [d for d in sorted(holdings) if holdings[d] == holdings[device]]
+        staging = replace(
+            stagings.get(device, Staging(optimizer=True)),
+            prefix=strategy_state.island_prefix(self._island_of[device]),
+            only=frozenset(shard for d in replicas for shard in staged.get(d, ())),
+        )
+        workers.ask_local({device: Request(WorkerInterface.stage_state, staging)})
+        return replicas
 
     def _merged(self, by_device: Iterable[Notes]) -> Notes:
         merged: dict[str, dict[str, Any]] = {named.prefix: {} for named in self.model.parts}

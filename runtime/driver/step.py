@@ -1,48 +1,65 @@
-"""The driver's side of a step: splits the batch, has the workers run, and joins their results."""
+"""The driver's side of a step: splits the batch, has the workers run, and joins their results.
 
+Each rank handles only its own replica's microbatches. It learns of the others in two reductions: one
+before any worker starts, and one of their results.
+"""
+
+import functools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+import operator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
 from piper.errors import BatchError
-from piper.frontends.captured import batches, islands, results, staleness
-from piper.frontends.captured.batches import Batch, Microbatch, Tensors
+from piper.frontends.captured import islands, results, staleness
+from piper.frontends.captured.batches import Microbatch, Shapes, Tensors
+from piper.frontends.captured.feeds import Feeds, all_feeds
 from piper.frontends.captured.microbatching import BatchSplitter
 from piper.frontends.captured.model import MOST_SPECIALIZATIONS, CapturedModel
-from piper.frontends.state.shard_spec import joined
+from piper.frontends.captured.outline import NO_MICROBATCHES, Outline, SplitBatch
+from piper.frontends.captured.results import PartialResults
+from piper.frontends.state.shard_spec import ShardMetadata, joined
 from piper.graph import ir_of
-from piper.ir.instructions import Load
+from piper.ir.instructions import Load, Store
 from piper.ir.mesh import coordinate, groups
+from piper.ir.ops import ValueId
 from piper.passes.graph_ir import GraphIR
 from piper.plan import Plan, programs_of
-from piper.profiling.recording import timeline_of
+from piper.profiling.recording import StepRecording, timeline_of
 from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
 from piper.runtime.control.requests import Request, WorkerInterface
-from piper.runtime.driver.consistency import StepRequest, StepSummary, check_step
+from piper.runtime.driver.consistency import RankPlace, StepRequest, StepSummary, check_step
+from piper.runtime.driver.preparation import Feeder, PreparedBatch
 from piper.runtime.driver.worker_spec import binding, bundles_for
-from piper.runtime.messages import StepInput, StepOutput
+from piper.runtime.messages import Faults, StepInput, StepOutput
 from piper.timelines.timeline import Timeline
 from piper.util import printing
 from piper.util.progress import working
 
 Settings = Sequence[Any] | None
 """The settings of each part's optimizer, such as its learning rate. None for no update."""
-Reports = list[dict[int, torch.Tensor]]
-"""For each microbatch: the values that the workers reported, such as its loss."""
-Feeds = dict[int, dict[int, torch.Tensor]]
-"""By the position of a microbatch: what the host gives it."""
 Turn = Mapping[int, int]
 """For each device that takes part in one run of a plan: the device whose microbatches it runs."""
+
+
+@dataclass(frozen=True)
+class AgreedStep:
+    """A run of a plan in which no rank has found anything wrong."""
+
+    request: StepRequest
+    prepared: PreparedBatch
+    outline: Outline
+    """Of the microbatches of all ranks."""
+    settings: Settings
 
 
 @dataclass(frozen=True)
 class StepOutcome:
     """All that the driver learns from one run of a plan."""
 
-    microbatches: Sequence[Microbatch]
     returned: Any
     """What the user's function returns, for the whole batch."""
     grad_norm: float
@@ -54,70 +71,188 @@ class StepOutcome:
     """The buffers that the driver keeps, as they would be after the step."""
 
 
+class _Proposal(NamedTuple):
+    """What some ranks say before a step."""
+
+    outline: Outline
+    checksum: int = 0
+    has_edits: bool = False
+
+    def merge(self, other: "_Proposal") -> "_Proposal":
+        return _Proposal(
+            self.outline.merge(other.outline),
+            self.checksum + other.checksum,
+            self.has_edits or other.has_edits,
+        )
+
+
+class _Report(NamedTuple):
+    """What some devices have found in a step."""
+
+    results: PartialResults
+    squared_norm: float
+    verdict: tuple[bool, Faults] | None
+    """Whether the weights were updated, and the faults of all devices. One device speaks for all."""
+    gradients: dict[ShardMetadata, torch.Tensor]
+    recordings: dict[int, StepRecording]
+
+    def merge(self, other: "_Report") -> "_Report":
+        return _Report(
+            self.results.merge(other.results),
+            self.squared_norm + other.squared_norm,
+            other.verdict or self.verdict,
+            self.gradients | other.gradients,
+            self.recordings | other.recordings,
+        )
+
+
 class StepRunner:
     """Runs one plan on live workers, a batch at a time.
 
     `evaluation` is the number by which the workers know a forward-only plan, or None for training.
+    Such a plan is given the `place` of the training plan, as it may leave devices idle.
     """
 
-    def __init__(self, plan: Plan, workers: WorkerPool, evaluation: int | None = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        workers: WorkerPool,
+        evaluation: int | None = None,
+        place: RankPlace | None = None,
+    ) -> None:
         ir = ir_of(plan.graph)
         assert isinstance(ir.model, CapturedModel)
         self.plan, self.model, self.evaluation = plan, ir.model, evaluation
         self._workers = workers
-        self._splitter = splitter_of(ir)
-        self._strategy = ir.strategy
-        self._witnesses = ir.dag.flow.witnesses[0]
+        self.splitter = splitter_of(ir)
+        self._count = self.splitter.replicas * self.splitter.microbatches
+        self._witnesses = dict.fromkeys(ir.dag.flow.witnesses[0])
         """Devices that own every weight of the first island once between them."""
         self._periods = ir.dag.periods
         self._bound: list[int] = []
         """The specializations that the workers have kernels for, from the least recently used on."""
-        programs = programs_of(plan)
-        self._programs = {device: program for program in programs for device in program.devices}
-        self._local_devices = [d for d in workers.local_devices if d in self._programs]
+        self._last_shapes: set[Shapes] = set()
         self._turns = _turns(ir)
-        self._loads = {
-            program.devices: [each.slot for each in program.instructions if isinstance(each, Load)]
-            for program in programs
-        }
+        self._coordinates: dict[int, tuple[int, int]] = {}
+        """Each device's replica, and its place among the devices that share that replica's work."""
+        self._loads: dict[int, list[ValueId]] = {}
+        self._reporters: dict[tuple[int, ValueId], int] = {}
+        """The device whose report counts, of those in a replica that store the same value."""
+        for program in programs_of(plan):
+            mesh = program.devices
+            axes = ir.strategy.batch_axes(mesh), ir.strategy.partition_axes(mesh)
+            loads = [each.slot for each in program.instructions if isinstance(each, Load)]
+            stores = [each.slot for each in program.instructions if isinstance(each, Store)]
+            for device in mesh:
+                replica, partition = (coordinate(mesh, device, own) for own in axes)
+                self._coordinates[device], self._loads[device] = (replica, partition), loads
+                self._reporters.update(((replica, slot), device) for slot in stores)
+        self._local_devices = [d for d in workers.local_devices if d in self._coordinates]
+        self.place = place or self._place()
+        loaded = {slot.value for device in self._local_devices for slot in self._loads[device]}
+        shareable = () if self._feeds_others else loaded
+        memory = workers.ranks.processes.shared_memory
+        self.feeder = Feeder(self.splitter, self.place, memory, shareable)
 
-    def coordinates(self, device: int) -> tuple[int, int]:
-        """Returns the device's replica, and its place among the devices that share that replica's work."""
-        mesh, strategy = self._programs[device].devices, self._strategy
-        replica = coordinate(mesh, device, strategy.batch_axes(mesh))
-        return replica, coordinate(mesh, device, strategy.partition_axes(mesh))
+    def _place(self) -> RankPlace:
+        ranks, devices = self._workers.ranks, self._workers.devices
+        if ranks.size == 1:
+            return RankPlace(0, 1, range(self.splitter.replicas))
+        replicas = [self._coordinates[device][0] for device in devices]
+        own = replicas[ranks.rank]
+        is_first = replicas.index(own) == ranks.rank
+        return RankPlace(ranks.rank, ranks.size, [own], replicas.count(own), is_first)
 
-    def run(self, batch: Any, request: StepRequest, host: Tensors, data_rank: int) -> StepOutcome:
-        """Runs the plan on `batch`. `host` has the weights that the driver itself computes with."""
-        trains = self.evaluation is None
-        microbatches, settings = self._split(batch, request, host, data_rank, own_data=not trains)
-        runs_twice = trains and self._needs_run_for_aux(microbatches)
+    @property
+    def _feeds_others(self) -> bool:
+        """Whether the workers of other ranks run this rank's microbatches, or the reverse."""
+        return len(self._turns) > 1 and self.place.ranks > 1
+
+    def agree(
+        self,
+        batch: Any,
+        request: StepRequest,
+        host: Tensors,
+        has_edits: Callable[[], bool] = lambda: False,
+        ahead: PreparedBatch | None = None,
+        own_data: bool = False,
+    ) -> AgreedStep | None:
+        """Prepares `batch`, unless that has been done `ahead`, and reads the optimizers' settings.
+
+        It raises on all ranks if one finds anything wrong. It returns None if one `has_edits` to the
+        model, which must first be applied. `host` has the weights that the driver itself computes with.
+        """
+        workers, place, trains = self._workers, self.place, self.evaluation is None
+
+        def summary(prepared: PreparedBatch, settings: Settings) -> StepSummary:
+            return StepSummary.of(request, settings, place.replicas[0], prepared.fingerprints)
+
+        def propose() -> tuple[tuple[PreparedBatch, Settings] | None, _Proposal]:
+            if has_edits():
+                return None, _Proposal(NO_MICROBATCHES, has_edits=True)
+            if trains:
+                staleness.refuse_changes(self.model)
+            if ahead and ahead.is_current(self.feeder, host, request.local):
+                prepared = ahead
+            else:
+                is_own = own_data or not trains
+                prepared = PreparedBatch(self.feeder, batch, host, request.local, is_own)
+            settings = [p.part.settings() for p in self.model.parts] if request.update else None
+            checksum = summary(prepared, settings).checksum(place) if place.ranks > 1 else 0
+            return (prepared, settings), _Proposal(prepared.outline, checksum)
+
+        own, of_all = workers.run_and_reduce(
+            request.name, propose, _Proposal.merge, START_UP_SECONDS
+        )
+        if own is None or of_all.has_edits:
+            return None
+        prepared, settings = own
+        if of_all.checksum:
+            check_step(workers.all_gather(request.name, lambda: summary(prepared, settings)))
+        return AgreedStep(request, prepared, of_all.outline, settings)
+
+    def run(
+        self, step: AgreedStep, host: Tensors, meanwhile: Callable[[], None] | None = None
+    ) -> StepOutcome:
+        """Runs the plan. `meanwhile` is called while the workers are busy."""
+        request, split = step.request, self._settled(step)
+        runs_twice = self.evaluation is None and self._needs_run_for_aux(split)
         if runs_twice:
-            for_aux, _ = self._split(batch, request, host, data_rank, own_data=True)
-            no_update = StepRequest(request.name, request.seed, request.step)
-            _, reports = self._execute(for_aux, no_update, host, None)
-            returned = self._result(for_aux, reports, host)
+            no_update = StepRequest(request.name, request.seed, request.step, request.local)
+            for_aux = self.agree(step.prepared.batch, no_update, host, own_data=True)
+            assert for_aux
+            aux_split = self._settled(for_aux)
+            report = self._execute(for_aux, aux_split, host)
+            returned = self.model.result(aux_split, report.results, self._count)
 
         offsets = self._workers.clock_offsets() if request.profile else {}
-        outputs, reports = self._execute(microbatches, request, host, settings)
+        report = self._execute(step, split, host, meanwhile)
         if not runs_twice:
-            returned = self._result(microbatches, reports, host)
+            returned = self.model.result(split, report.results, self._count)
         timeline = None
         if request.profile:
-            recordings = {d: output.recording for d, output in outputs.items() if output.recording}
             plan = self.plan.at_step(self._number(request))
-            timeline = timeline_of(plan, recordings, offsets, self._workers.kind)
-        of_owners = [outputs[device] for device in self._witnesses]
+            timeline = timeline_of(plan, report.recordings, offsets, self._workers.kind)
+        assert report.verdict
+        updated, faults = report.verdict
         return StepOutcome(
-            microbatches=microbatches,
             returned=returned,
-            grad_norm=math.sqrt(sum(output.squared_norm for output in of_owners)),
-            updated=of_owners[0].updated,
-            dropped=of_owners[0].faults.dropped,
+            grad_norm=math.sqrt(report.squared_norm),
+            updated=updated,
+            dropped=faults.dropped,
             timeline=timeline,
-            gradients=joined(shard for output in of_owners for shard in output.gradients.items()),
-            host_state=results.next_state(microbatches, reports, host),
+            gradients=joined(report.gradients.items()),
+            host_state=results.next_state(split, report.results, host),
         )
+
+    def _settled(self, step: AgreedStep) -> SplitBatch:
+        request, prepared = step.request, step.prepared
+        split = self.splitter.settled(
+            prepared.batch, prepared.drafts, step.outline, request.seed, request.step
+        )
+        if self._count > 1:
+            results.check_shapes(split, self.model.combinations[self._count])
+        return split
 
     def _number(self, request: StepRequest) -> int:
         """The number by which rules after the update are due. Calibration times them all."""
@@ -130,66 +265,25 @@ class StepRunner:
             return frozenset(self._periods)
         return frozenset(id for id, every in self._periods.items() if self._number(request) % every)
 
-    def _result(self, microbatches: Sequence[Microbatch], reports: Reports, host: Tensors) -> Any:
-        """What the user's function returns for the whole batch."""
-        is_sum = self.model.options.loss_weight == "sum"
-        return self.model.result(islands.as_one_batch(microbatches, host, is_sum), reports)
-
-    def _needs_run_for_aux(self, microbatches: Sequence[Microbatch]) -> bool:
+    def _needs_run_for_aux(self, split: SplitBatch) -> bool:
         """Whether `aux` takes a run of its own, with no update.
 
         A microbatch with no share of the loss trains on another's data, as its own could spoil the
         gradients. Its rows of `aux` are wanted all the same.
         """
-        has_stand_ins = any(not each.share and not each.empty for each in microbatches)
-        return has_stand_ins and any(
-            combination != "weighted" for combination in self.model.combinations[len(microbatches)]
+        return split.outline.has_stand_ins and any(
+            combination != "weighted" for combination in self.model.combinations[self._count]
         )
 
-    def _split(
-        self, given: Any, request: StepRequest, host: Tensors, data_rank: int, own_data: bool
-    ) -> tuple[list[Microbatch], Settings]:
-        """Splits a batch into the microbatches of all replicas, and reads the optimizers' settings.
-
-        No worker starts the step until every rank has found nothing wrong with its batch.
-        """
-        splitter, several_ranks = self._splitter, self._workers.ranks.size > 1
-        local = request.local and several_ranks
-
-        def prepare() -> tuple[tuple[list[Microbatch], Settings], StepSummary | None]:
-            if self.evaluation is None:
-                staleness.refuse_changes(self.model)
-            batch = given if isinstance(given, Batch) else self.model.read(given)
-            drafts = splitter.drafts(batch, 1 if local else splitter.replicas, own_data)
-            settings, summary = None, None
-            if request.update:
-                settings = [named.part.settings() for named in self.model.parts]
-            if several_ranks:
-                outlines = splitter.outlines(drafts, host)  # so that a bad label fails on all ranks
-                shared = outlines if local else ()
-                summary = StepSummary.of(batch, request, settings, data_rank, shared)
-            return (drafts, settings), summary
-
-        prepared, by_rank = self._workers.run_and_gather(request.name, prepare)
-        drafts, settings = prepared
-        summaries = [summary for summary in by_rank if summary]
-        if several_ranks:
-            check_step(summaries)
-        if local:
-            outlines = {summary.data_rank: summary.outlines for summary in summaries}
-            drafts = splitter.with_others(drafts, data_rank, outlines)
-        results.check_shapes(drafts, self.model.combinations[len(drafts)])
-        return splitter.settled(drafts, request.seed, request.step), settings
-
-    def _indices(self, device: int) -> range:
+    def _positions(self, device: int) -> range:
         """Returns the positions of the device's microbatches among those of all replicas."""
-        replica, _ = self.coordinates(device)
-        count = self._splitter.microbatches
+        replica, _ = self._coordinates[device]
+        count = self.splitter.microbatches
         return range(replica * count, (replica + 1) * count)
 
-    def _bind(self, microbatches: Sequence[Microbatch]) -> None:
+    def _bind(self, samples: Iterable[Microbatch]) -> None:
         """Has the workers make the kernels for new shapes, before they start the step."""
-        used = {each.specialization.serial: each.specialization.trace for each in microbatches}
+        used = {each.specialization.serial: each.specialization.trace for each in samples}
         new = {serial: trace for serial, trace in used.items() if serial not in self._bound}
         unused = [serial for serial in self._bound if serial not in used]
         if new:
@@ -210,62 +304,80 @@ class StepRunner:
 
     def _execute(
         self,
-        microbatches: Sequence[Microbatch],
-        request: StepRequest,
+        step: AgreedStep,
+        split: SplitBatch,
         host: Tensors,
-        settings: Settings,
-    ) -> tuple[dict[int, StepOutput], Reports]:
-        """Sends each worker its inputs. Returns the outputs by device, and all their reports."""
-        self._bind(microbatches)
-        feeds = self._feeds(microbatches, request, host)
-        reports: Reports = [{} for _ in microbatches]
-        for turn in self._turns:
-            outputs = self._take_turn(turn, microbatches, feeds, request, settings)
-            for device, output in sorted(outputs.items()):
-                for slot, tensor in output.reports.items():
-                    reports[self._indices(turn[device])[slot.microbatch]][slot.value] = tensor
-        return outputs, reports
+        meanwhile: Callable[[], None] | None = None,
+    ) -> _Report:
+        """Sends each worker its inputs. Returns what the devices of all ranks have found."""
+        workers, name = self._workers, step.request.name
+        self._bind([*split.samples.values(), *split.microbatches])
+        feeds = all_feeds(split, step.prepared.feeds, host)
+        microbatches = islands.as_one_batch(split, host)
+        if self._feeds_others:
+            microbatches, feeds = self._of_all_ranks(name, split, microbatches, feeds)
+        elif not split.samples.keys() <= self._last_shapes:
+            # Time spent on a new shape, by any rank, does not count against the step's.
+            workers.barrier(name, START_UP_SECONDS)
+        self._last_shapes = set(split.samples)
 
-    def _feeds(
-        self, microbatches: Sequence[Microbatch], request: StepRequest, host: Tensors
-    ) -> Feeds:
-        """Computes the feeds of this rank's microbatches, and gets those that it runs for others."""
-        workers = self._workers
-        wanted = {index for device in self._local_devices for index in self._indices(device)}
+        def take_turn(turn: Turn) -> _Report:
+            requests = self._requests(turn, step, split, microbatches, feeds)
+            outputs = workers.ask_local(requests, meanwhile=meanwhile)
+            _, report = workers.run_and_reduce(
+                name,
+                lambda: (None, self._report(turn, split, microbatches, outputs)),
+                _Report.merge,
+                START_UP_SECONDS if meanwhile else 0.0,  # nor does another rank's loader
+            )
+            assert report.verdict
+            _check_faults(report.verdict[1])
+            return report
 
-        def compute() -> Feeds:
-            return batches.feeds(microbatches, host, wanted)
+        return functools.reduce(_Report.merge, map(take_turn, self._turns))
 
-        # Time spent on a new shape, by any rank, does not count against the step's.
-        if len(self._turns) == 1:
-            return workers.run_on_all_ranks(request.name, compute, START_UP_SECONDS)
-        by_rank = workers.all_gather(request.name, compute, START_UP_SECONDS)
-        return {index: fed for feeds in by_rank for index, fed in feeds.items()}
+    def _of_all_ranks(
+        self, name: str, split: SplitBatch, microbatches: Sequence[Microbatch], feeds: Feeds
+    ) -> tuple[list[Microbatch], Feeds]:
+        """Gathers the microbatches of all ranks, with their feeds in place of their data."""
 
-    def _take_turn(
+        def own() -> tuple[None, dict[int, tuple[Shapes, dict[str, Any], Any]]]:
+            described = {}
+            for each in microbatches if self.place.is_first else ():
+                numbers = {k: v for k, v in vars(each).items() if isinstance(v, int | float)}
+                described[each.position] = each.shapes, numbers, feeds[each.position]
+            return None, described
+
+        _, by_position = self._workers.run_and_reduce(name, own, operator.or_, START_UP_SECONDS)
+        described = [by_position[position] for position in sorted(by_position)]
+        gathered = [replace(split.samples[shapes], **numbers) for shapes, numbers, _ in described]
+        return gathered, {position: fed for position, (_, _, fed) in by_position.items()}
+
+    def _requests(
         self,
         turn: Turn,
+        step: AgreedStep,
+        split: SplitBatch,
         microbatches: Sequence[Microbatch],
         feeds: Feeds,
-        request: StepRequest,
-        settings: Settings,
-    ) -> dict[int, StepOutput]:
-        largest = max(microbatches, key=lambda each: sum(x.numel() for x in each.data.leaves))
+    ) -> dict[int, Request[StepOutput]]:
+        request, by_position = step.request, {each.position: each for each in microbatches}
+        largest = max(split.samples, key=lambda shapes: sum(math.prod(s) for s, _ in shapes))
         requests, omitted = {}, self._omitted(request)
         for device in filter(turn.__contains__, self._local_devices):
-            indices = self._indices(turn[device])
-            _, rank = self.coordinates(device)
+            own = [by_position[position] for position in self._positions(turn[device])]
+            _, partition = self._coordinates[device]
             device_feeds = {}
-            for slot in self._loads[self._programs[device].devices]:
-                index = indices[slot.microbatch]
-                whole = feeds[index][slot.value]
-                device_feeds[slot] = microbatches[index].for_rank(rank, slot.value, whole)
+            for slot in self._loads[device]:
+                microbatch = own[slot.microbatch]
+                whole = feeds[microbatch.position][slot.value]
+                device_feeds[slot] = microbatch.for_rank(partition, slot.value, whole)
             step_input = StepInput(
-                bindings=[microbatches[index].specialization.serial for index in indices],
-                largest=largest.specialization.serial,
-                seeds=[microbatches[index].seed for index in indices],
+                bindings=[each.specialization.serial for each in own],
+                largest=split.samples[largest].specialization.serial,
+                seeds=[each.seed for each in own],
                 feeds=device_feeds,
-                settings=settings,
+                settings=step.settings,
                 report_gradients=request.gradients and device in self._witnesses,
                 profile=request.profile,
                 seed=hash((request.seed, request.step)),
@@ -273,9 +385,32 @@ class StepRunner:
                 times_rules=request.name == "calibrate",
             )
             requests[device] = Request(WorkerInterface.step, step_input, self.evaluation)
-        outputs = self._workers.ask(requests)
-        _check_faults(outputs[self._witnesses[0]])
-        return outputs
+        return requests
+
+    def _report(
+        self,
+        turn: Turn,
+        split: SplitBatch,
+        microbatches: Sequence[Microbatch],
+        outputs: Mapping[int, StepOutput],
+    ) -> _Report:
+        """Reduces the outputs of this rank's workers."""
+        reports: dict[int, dict[int, torch.Tensor]] = {}
+        for device, output in outputs.items():
+            (replica, _), positions = self._coordinates[device], self._positions(turn[device])
+            for slot, tensor in output.reports.items():
+                if self._reporters[replica, slot] == device:
+                    reports.setdefault(positions[slot.microbatch], {})[slot.value] = tensor
+        combinations = self.model.combinations[self._count]
+        of_owners = [outputs[device] for device in sorted(outputs) if device in self._witnesses]
+        speaker = outputs.get(next(iter(self._witnesses)))
+        return _Report(
+            results.partial_results(split, microbatches, reports, combinations),
+            sum(output.squared_norm for output in of_owners),
+            (speaker.updated, speaker.faults) if speaker else None,
+            {shard: x for output in of_owners for shard, x in output.gradients.items()},
+            {device: output.recording for device, output in outputs.items() if output.recording},
+        )
 
 
 def splitter_of(ir: GraphIR) -> BatchSplitter:
@@ -296,9 +431,8 @@ def _turns(ir: GraphIR) -> list[Turn]:
     return [{group[0]: group[turn] for group in peers} for turn in range(len(peers[0]))]
 
 
-def _check_faults(output: StepOutput) -> None:
+def _check_faults(faults: Faults) -> None:
     """Raises if the workers refused the step, because tokens could not reach their experts."""
-    faults = output.faults
     if not faults.refused:
         return
     if faults.strays:

@@ -1,5 +1,6 @@
 """Carries over to the workers what the user writes to the model during a run, or warns of it."""
 
+import operator
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
@@ -75,6 +76,7 @@ class UserEdits:
         """Whether the user has had the present trained weights from the run."""
         self._warned: set[object] = set()
         self._removed: list[str] = []
+        self._pending: dict[str, _Edit] = {}
         self._watch_model()
         self._optimizers = [named.part.keeper.watch_optimizer() for named in model.parts]
 
@@ -105,13 +107,20 @@ class UserEdits:
     def apply(self, state: StateTransfer, call: str, ignored: Collection[str] = ()) -> None:
         """Brings the run up to date with the model, except for the keys in `ignored`, before `call`."""
 
-        def find() -> tuple[dict[str, _Edit], dict[str, bool]]:
-            edits = {key: edit for key, edit in self._find().items() if key not in ignored}
-            return edits, {key: self._takes_effect(key, edit) for key, edit in edits.items()}
+        def find() -> tuple[dict[str, _Edit], dict[int, dict[str, bool]]]:
+            self.look()
+            edits = {key: edit for key, edit in self._pending.items() if key not in ignored}
+            takes_effect = {key: self._takes_effect(key, edit) for key, edit in edits.items()}
+            return edits, {state.workers.ranks.rank: takes_effect} if edits else {}
 
-        edits, by_rank = state.workers.run_and_gather(call, find, START_UP_SECONDS)
-        if any(by_rank):
+        edits, by_rank = state.workers.run_and_reduce(call, find, operator.or_, START_UP_SECONDS)
+        self._pending = {}
+        if by_rank:
             self._reconcile(state, call, edits, by_rank)
+
+    def look(self) -> bool:
+        """Whether this rank has edits for `apply`. It warns of changes that can never be applied."""
+        self._pending |= self._find()
         self._warn_once(
             self._removed,
             "Your model no longer has {}, which the workers go on using.\nCapture again and launch.",
@@ -122,6 +131,7 @@ class UserEdits:
                 "{} has been written to since launch, which does not reach the workers' optimizers.\n"
                 "To train on from it, call run.write_back() and launch the plan again.",
             )
+        return bool(self._pending)
 
     def _find(self) -> dict[str, _Edit]:
         """Returns the edits since the last look, by key."""
@@ -160,17 +170,17 @@ class UserEdits:
         state: StateTransfer,
         call: str,
         edits: Mapping[str, _Edit],
-        by_rank: list[dict[str, bool]],
+        by_rank: Mapping[int, Mapping[str, bool]],
     ) -> None:
         """Sends the workers the edits that take effect, and warns of the others.
 
         `by_rank` tells for each rank's edits whether they take effect. The lowest such rank's is sent.
         """
         sources: dict[str, int] = {}
-        for rank, takes_effect in reversed(list(enumerate(by_rank))):
+        for rank, takes_effect in sorted(by_rank.items(), reverse=True):
             sources |= {key: rank for key in takes_effect if takes_effect[key]}
         in_sync = state.workers.all_gather(call, lambda: self._in_sync & sources.keys())[0]
-        doubtful = sorted({key for edited in by_rank for key in edited} - in_sync)
+        doubtful = sorted({key for edited in by_rank.values() for key in edited} - in_sync)
         lost, behind, equal = [], [], set()
         for key, in_run in state.some_weights(doubtful, call):
             if edit := edits.get(key):

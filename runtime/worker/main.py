@@ -1,6 +1,7 @@
 """A worker process: it answers the driver's requests until it is ended."""
 
 import gc
+import hashlib
 import os
 import shutil
 import socket
@@ -137,15 +138,23 @@ class Worker(WorkerInterface):
         state, staged = self.executor.state, {}
         notes: Notes = {}
         if staging.prefix is not None:
-            for shard, tensor in state.contents(state.owned, staging.optimizer).items():
-                if shard.key not in staging.omitted:
-                    staged[shard.under(staging.prefix)] = tensor
+            names = state.owned if staging.only is None else state.names
+            for shard, tensor in state.contents(names, staging.optimizer).items():
+                stored = shard.under(staging.prefix)
+                is_asked_for = staging.only is None or stored in staging.only
+                if is_asked_for and shard.key not in staging.omitted:
+                    staged[stored] = tensor
             notes = state.notes(state.owned) if staging.optimizer else {}
         if staging.rule_keys is not None:
             for name, tensor in state.rule_states.items():
                 staged[ShardMetadata(staging.rule_keys[name], array_of(tensor))] = tensor.detach()
         self._staged = staged
         return list(staged), notes
+
+    def digest_of_shards(self) -> str:
+        state = self.executor.state
+        shards = sorted(map(repr, state.contents(state.names, optimizer=True)))
+        return hashlib.sha1(repr(shards).encode()).hexdigest()
 
     def fetch_staged(self, keys: Collection[str]) -> dict[ShardMetadata, torch.Tensor]:
         return {shard: tensor for shard, tensor in self._staged.items() if shard.key in keys}

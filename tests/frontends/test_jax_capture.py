@@ -17,7 +17,7 @@ import piper
 from piper import annotate, split, where
 from piper.errors import BatchError, CaptureError
 from piper.frontends import as_tensor
-from piper.frontends.captured import batches
+from piper.frontends.captured.feeds import data_feeds
 from piper.frontends.captured.microbatching import BatchSplitter
 from piper.frontends.jax import transformer
 from piper.frontends.jax.jaxpr.dlpack import adopt
@@ -499,9 +499,8 @@ def test_64_bit_data_is_narrowed_only_if_no_value_changes(values, message):
     def prepare():
         graph = capture(lambda m, b: looped(m, b) + b["wide"].mean(), batch=batch)
         model = ir_of(graph).model
-        return batches.feeds(
-            BatchSplitter(model, ir_of(graph).trace, 1, 1).split(model.read(batch)), {}, [0]
-        )
+        splitter = BatchSplitter(model, ir_of(graph).trace, 1, 1)
+        return data_feeds(splitter.split(model.read(batch)).microbatches)
 
     if message:
         with pytest.raises(BatchError, match=message):
