@@ -1,10 +1,14 @@
 """One rank's script under torchrun: `job.py SCENARIO FOLDER`. It checks what it sees itself."""
 
 import os
+import signal
 import sys
+import threading
 import time
-from contextlib import suppress
+from collections import Counter
+from contextlib import closing, suppress
 from pathlib import Path
+from unittest import mock
 
 import jax
 import pytest
@@ -13,9 +17,12 @@ import torch
 import piper
 from piper import recipe
 from piper.errors import BatchError, CheckpointError, LaunchError, WorkerError
+from piper.runtime.control.pool import WorkerPool
 from support.custom_ops import obey
 from support.islands import as_one, copies, islands
+from support.models import Stack, capture_stack, pairs
 from support.plain import assert_equal
+from support.pool import Pool
 from support.twins import TWINS, arrays, text
 
 RANK, SIZE, FOLDER = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), Path(sys.argv[2])
@@ -105,6 +112,115 @@ def in_islands():
         assert_equal(twin.named(run.parameters()), wanted.weights, 1e-9, "weights")
 
 
+def results():
+    """What ranks reduce between them: counts, weights, every kind of `aux`, and changing buffers."""
+
+    def loss(m, b):
+        out = m(m.norm(b["x"]))
+        right, counts = (out.argmax(1) == b["labels"]).sum(), (b["labels"] >= 0).sum()
+        aux = {"out": out, "mean": out.mean(0), "most": out.max(), "accuracy": right / counts}
+        return torch.nn.functional.cross_entropy(out, b["labels"]), aux
+
+    def batch(rows):
+        labels = torch.randint(4, (rows,))
+        return {"x": pairs(rows)["x"], "labels": labels.where(torch.arange(rows) % 3 > 0, -100)}
+
+    torch.manual_seed(0)
+    model, batches = Stack(), [batch(rows) for rows in (12, 9, 12)]
+    model.norm = torch.nn.BatchNorm1d(4, affine=False).double()
+    graph = capture_stack(loss, model, batches[0], across_rows="microbatch")
+    plan = piper.compile(graph, recipe(pp=SIZE // 2, dp=2, microbatches=2, over="LAYER"))
+
+    def train(run):
+        found = list(run.steps(batches))
+        aux = {
+            f"{i} {k}": torch.as_tensor(v) for i, r in enumerate(found) for k, v in r.aux.items()
+        }
+        norms = torch.tensor([[r.loss, r.grad_norm] for r in found], dtype=torch.float64)
+        return aux | run.buffers() | run.gradients(batches[1]) | {"losses and norms": norms}
+
+    with piper.launch(plan, "cpu") as run:
+        found = train(run)
+        steps = run.steps([batches[0], batch(0) if RANK == SIZE - 1 else batches[0]], local=True)
+        assert next(steps).aux["out"].shape == (24, 4)
+        with pytest.raises(BatchError, match="should hold the same data"):
+            next(steps)
+        run.write_back()
+        if RANK == 1:
+            model.layers[0].bias.data.fill_(7.0)
+        run.step(batches[0])
+        assert run.parameters()["layers.0.bias"].min() > 6
+    if RANK == 0:  # one driver of all the devices, which has every microbatch itself
+        torch.manual_seed(0)
+        model.load_state_dict(Stack().state_dict(), strict=False)
+        model.norm.reset_running_stats()
+        with closing(Pool(SIZE)) as pool:
+            assert_equal(found, train(pool.launch(plan)), 1e-12, "results")
+
+
+def switching():
+    """Counts the elements that this rank's driver sends and receives."""
+    twin, moved, exchange = TWINS["torch"], Counter(), WorkerPool.all_to_all
+
+    def counting(workers, label, outgoing):
+        received = exchange(workers, label, outgoing)
+        own = outgoing.get(RANK)
+        for way, lists in (("sent", outgoing.values()), ("received", received)):
+            moved[way] += sum(x.numel() for pieces in lists if pieces is not own for _, x in pieces)
+        return received
+
+    def switch(strategy):
+        moved.clear()
+        ask = WorkerPool.ask
+
+        def checking(workers, requests, *rest):
+            assert all(request.name != "fetch_staged" for request in requests.values())
+            return ask(workers, requests, *rest)
+
+        with mock.patch.multiple(WorkerPool, all_to_all=counting, ask=checking):
+            run.switch(piper.compile(graph, strategy))
+        losses.append(run.step(batches[len(losses)]).loss)
+        return moved["sent"], moved["received"]
+
+    graph, batches = twin.plan(None).graph, [twin.batch(text(i)) for i in range(8)]
+    elements = 3 * sum(array.size for array in arrays().values())  # with Adam's two moments
+    with piper.launch(piper.compile(graph, recipe(dp=SIZE)), "cpu") as run:
+        losses = [run.step(batches[0]).loss]
+        assert switch(recipe(dp=SIZE, microbatches=2)) == (0, 0)
+        assert switch(recipe(dp=SIZE, zero=3))[1] <= len(arrays()) * SIZE  # Adam's counts of steps
+        assert max(switch(PIPELINE)) < elements / 2
+        switch(recipe(dp=2, tp=2, zero=1))
+        switch(recipe(pp=2, tp=2, microbatches=2, over="LAYER"))
+        switch(STRATEGY)
+        switch(recipe(dp=SIZE))
+        wanted = twin.plain(twin.loss, batches)
+        assert losses == pytest.approx(wanted.losses, rel=1e-9)
+        assert_equal(twin.named(run.parameters()), wanted.weights, 1e-9, "weights")
+
+
+def sixteen():
+    twin = TWINS["torch"]
+    batches = [twin.batch(text(i, rows=16)) for i in range(4)]
+    graph = twin.plan(None, batch=batches[0], clip_norm=0.5).graph
+
+    def own(batch):
+        return {name: each.chunk(run.data_ranks)[run.data_rank] for name, each in batch.items()}
+
+    with piper.launch(
+        piper.compile(graph, recipe(4, dp=4, microbatches=4, over="LAYER")), "cpu"
+    ) as run:
+        losses = [result.loss for result in run.steps(map(own, batches[:2]), local=True)]
+        with pytest.raises(BatchError, match="Ranks 0 and 13 should hold the same data"):
+            run.step(batches[int(RANK == 13)])
+        run.switch(piper.compile(graph, recipe(dp=16, zero=3)))
+        losses += [result.loss for result in run.steps(batches[2:])]
+        wanted = twin.plain(twin.loss, batches, clip_norm=0.5)
+        assert losses == pytest.approx(wanted.losses, rel=1e-9)
+        assert_equal(twin.named(run.parameters()), wanted.weights, 1e-9, "weights")
+        with pytest.raises(WorkerError, match="Rank 0 is in step, but rank 11 is in evaluate"):
+            (run.evaluate if RANK == 11 else run.step)(batches[0])
+
+
 def commanded():
     twin = TWINS["torch"]
 
@@ -141,6 +257,24 @@ def faults():
         run = piper.launch(plan, "cpu", timeout=3 if command > 0 else 120)
         with pytest.raises(WorkerError, match=message):
             run.step(batch(0, command))
+
+
+def stopped_drivers():
+    """With no torchrun to end the others: Ctrl-C on rank 1, and then SIGKILL for the rank in VICTIM."""
+    plan, batch, _ = commanded()
+    for victim, number, message in [
+        (1, signal.SIGINT, "Rank 1 stopped with KeyboardInterrupt"),
+        (int(os.environ["VICTIM"]), signal.SIGKILL, f"Rank {os.environ['VICTIM']} has gone"),
+    ]:
+        run = piper.launch(plan, "cpu")
+        run.step(batch(0))
+        expected, start = pytest.raises(WorkerError, match=message), time.monotonic()
+        if victim == RANK:
+            threading.Timer(0.5, os.kill, (os.getpid(), number)).start()
+            expected = pytest.raises(KeyboardInterrupt)
+        with expected:
+            run.step(batch(0, 600.0))
+        assert "closed" in repr(run) and time.monotonic() - start < 30
 
 
 def hosts(after_the_cut=lambda run, batch: run.step(batch(0))):

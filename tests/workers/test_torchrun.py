@@ -2,6 +2,8 @@
 
 import os
 import shutil
+import signal
+import socket
 import subprocess
 import sys
 import time
@@ -13,10 +15,13 @@ import pytest
 TESTS = Path(__file__).parents[1]
 
 
+def variables(folder):
+    return os.environ | {"PYTHONPATH": f"{TESTS.parent}:{TESTS}", "TMPDIR": str(folder)}
+
+
 def torchrun(scenario, folder, *options, before=()):
-    variables = os.environ | {"PYTHONPATH": f"{TESTS.parent}:{TESTS}", "TMPDIR": str(folder)}
     command = [sys.executable, "-m", "torch.distributed.run", *options, "-m", "support.job"]
-    return subprocess.Popen([*before, *command, scenario, folder], env=variables)
+    return subprocess.Popen([*before, *command, scenario, folder], env=variables(folder))
 
 
 def finish(folder, ranks, *jobs):
@@ -33,13 +38,42 @@ def finish(folder, ranks, *jobs):
     [("in_torch", 2)]
     + [
         pytest.param(*case, marks=pytest.mark.slow)
-        for case in [("in_jax", 4), ("in_islands", 4), ("faults", 4), ("restarts", 2)]
+        for case in [
+            ("in_jax", 4),
+            ("in_islands", 4),
+            ("results", 4),
+            ("switching", 4),
+            ("faults", 4),
+            ("restarts", 2),
+            ("sixteen", 16),
+        ]
     ],
 )
 def test_on_one_host(tmp_path, scenario, ranks):
     options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     restarts = f"--max-restarts={int(scenario == 'restarts')}"
     finish(tmp_path, ranks, torchrun(scenario, tmp_path, *options, restarts))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("victim", [0, 1])
+def test_without_torchrun_a_driver_that_is_stopped_is_named(tmp_path, victim):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    job = {"WORLD_SIZE": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "VICTIM": victim}
+    command = [sys.executable, "-m", "support.job", "stopped_drivers", tmp_path]
+    ranks = [
+        subprocess.Popen(
+            command,
+            env=variables(tmp_path) | {k: str(v) for k, v in (job | {"RANK": rank}).items()},
+        )
+        for rank in range(2)
+    ]
+    try:
+        assert ranks[victim].wait(600) == -signal.SIGKILL and ranks[1 - victim].wait(60) == 0
+    finally:
+        for rank in ranks:
+            rank.kill()
 
 
 @pytest.fixture
