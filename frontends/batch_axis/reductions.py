@@ -62,11 +62,14 @@ class PartialReduction(NamedTuple):
     """A `Reduction` of some of the microbatches, which merges with that of others."""
 
     how: str
-    value: torch.Tensor
+    value: torch.Tensor | int | float
+    """A plain sum of scalars is a number, which is the quickest to add up and to send."""
     common: torch.Tensor | None = None
     """For a mean: the value that all of them have, which keeps a shared array exact and in its type."""
 
     def merge(self, other: "PartialReduction") -> "PartialReduction":
+        if not isinstance(self.value, torch.Tensor) or not isinstance(other.value, torch.Tensor):
+            return PartialReduction(self.how, self.value + other.value)
         common = self.common
         if common is None or other.common is None or not torch.equal(common, other.common):
             common = None
@@ -92,6 +95,8 @@ class Reduction:
             parts = [part * factor if factor else torch.zeros_like(part) for part, factor in pairs]
         if self.how != "sum":
             return PartialReduction(self.how, _reduced(self.how, parts))
+        if self.growth == 1 and not (parts[0].ndim or parts[0].is_complex()):
+            return PartialReduction("sum", sum(part.item() for part in parts))
         if self.growth == 1:
             return PartialReduction("sum", _reduced("sum", [_widened(part) for part in parts]))
         is_common = not self.growth and all(torch.equal(part, parts[0]) for part in parts)
@@ -106,6 +111,9 @@ class Reduction:
         """The result, given that of all microbatches. Their shares were in proportion to `whole`."""
         if partial.common is not None:
             return partial.common
+        if not isinstance(partial.value, torch.Tensor):
+            is_whole = isinstance(partial.value, int)
+            return torch.tensor(partial.value, dtype=torch.int64 if is_whole else torch.float64)
         scale = whole.of_loss if self.by_loss else whole.of_rows
         if self.how != "sum" or self.growth == 1 or scale == 1:
             return partial.value

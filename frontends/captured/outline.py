@@ -17,8 +17,10 @@ K = TypeVar("K")
 T = TypeVar("T")
 
 
-def merged(ours: Mapping[K, T], theirs: Mapping[K, T], merge: Callable[[T, T], T]) -> dict[K, T]:
+def merged(ours: Mapping[K, T], theirs: Mapping[K, T], merge: Callable[[T, T], T]) -> Mapping[K, T]:
     """The entries of both mappings, with `merge` of the values where both have the key."""
+    if not ours or not theirs:
+        return ours or theirs
     both = dict(ours)
     for key, value in theirs.items():
         both[key] = merge(both[key], value) if key in both else value

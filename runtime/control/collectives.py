@@ -1,12 +1,15 @@
 """Collectives of Python objects among the drivers of a job, over a gloo process group."""
 
+import copyreg
+import functools
+import io
 import pickle
 import struct
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,7 +18,13 @@ from piper.runtime.control import rpc
 
 T = TypeVar("T")
 
-_HEAD_BYTES = 4096
+_LENGTH = struct.Struct("<Q")
+_REDUCERS = copyreg.dispatch_table | dict.fromkeys(
+    (torch.Tensor, torch.nn.Parameter), rpc.reduce_tensor
+)
+_RADIX = 4
+"""How many ranks merge their values in each stage of a reduction."""
+_HEAD_BYTES = 1024
 """A receive needs its buffer beforehand. So a longer message goes as a head of this size, and a tail."""
 _HEAD, _TAIL, _NEVER_SENT = range(3)
 _FOREVER = timedelta(days=3650)
@@ -30,12 +39,15 @@ class PeerLost(Exception):
         self.peer = peer
 
 
-@contextmanager
-def _talking_to(peer: int) -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        raise PeerLost(peer) from error
+class _Buffer(NamedTuple):
+    """Some memory, and the same as gloo takes it."""
+
+    memory: Any
+    tensors: list[torch.Tensor]
+
+    @staticmethod
+    def of(memory: Any) -> "_Buffer":
+        return _Buffer(memory, [torch.frombuffer(memory, dtype=torch.uint8)])
 
 
 class Collectives:
@@ -44,40 +56,44 @@ class Collectives:
     def __init__(self, group: "dist.ProcessGroupGloo") -> None:
         self._group: Any = group
         self.rank, self.size = group.rank(), group.size()
-        self._head = bytearray(_HEAD_BYTES)
-        self._head_tensors = [torch.frombuffer(self._head, dtype=torch.uint8)]
+        self._outgoing = _Buffer.of(bytearray(_HEAD_BYTES))
+        self._incoming = [_Buffer.of(bytearray(_HEAD_BYTES)) for _ in range(_RADIX - 1)]
+        self._width = 1 << (self.size.bit_length() - 1)
+        self._stages = _stages(self.rank, self.size, self._width)
 
     def all_reduce(self, value: T, merge: Callable[[T, T], T]) -> T:
         """Merges the values of all ranks in their order, with the same result on each.
 
-        It goes by recursive doubling, in log2(size) exchanges, where gloo's own ring would take
-        2 (size - 1). Ranks beyond a power of two first hand their values to a neighbour.
+        It is a butterfly of log4(size) stages, where gloo's own ring would take 2 (size - 1). Ranks
+        beyond a power of two first hand their values to a neighbour.
         """
-        rank, width = self.rank, 1 << (self.size.bit_length() - 1)
-        surplus = self.size - width
-        is_paired = rank < 2 * surplus
+        rank, is_paired = self.rank, self.rank < 2 * (self.size - self._width)
         if is_paired and rank % 2:
-            merged: T = self._swap(rank - 1, value)
+            merged: T = self._swap([rank - 1], value)[0]
             return merged
         if is_paired:
             value = merge(value, self.exchange({}, [rank + 1])[0])
-        place = rank // 2 if is_paired else rank - surplus
-        for bit in range(width.bit_length() - 1):
-            other = place ^ (1 << bit)
-            theirs = self._swap(2 * other if other < surplus else other + surplus, value)
-            value = merge(value, theirs) if place < other else merge(theirs, value)
+        for peers, position in self._stages:
+            values = self._swap(peers, value)
+            values.insert(position, value)
+            value = functools.reduce(merge, values)
         if is_paired:
             self.exchange({rank + 1: value}, [])
         return value
 
     def exchange(self, outgoing: Mapping[int, Any], sources: Collection[int]) -> list[Any]:
         """Sends a value straight to each of some ranks, and returns those of the `sources`."""
-        sends = {peer: self._send(peer, value) for peer, value in outgoing.items()}
-        received = [self._receive(peer) for peer in sources]
-        for peer, works in sends.items():
-            with _talking_to(peer):
-                for work in works:
-                    work.wait(_FOREVER)
+        group, buffer, sends, received = self._group, self._incoming[0], [], []
+        try:
+            for peer, value in outgoing.items():
+                sends += [(peer, group.send(x, peer, tag)) for tag, x in _parts(_encoded(value))]
+            for peer in sources:
+                group.recv(buffer.tensors, peer, _HEAD).wait(_FOREVER)
+                received.append(self._decoded(buffer.memory, peer))
+            for peer, work in sends:  # noqa: B007
+                work.wait(_FOREVER)
+        except RuntimeError as error:
+            raise PeerLost(peer) from error
         return received
 
     def clock_offset(self, measured: Sequence[int]) -> float:
@@ -88,14 +104,14 @@ class Collectives:
         if self.rank == 0:
             for peer in measured:
                 for _ in range(_CLOCK_SAMPLES):
-                    self._receive(peer)
+                    self.exchange({}, [peer])
                     self.exchange({peer: time.perf_counter()}, [])
         if self.rank not in measured:
             return 0.0
         samples: list[tuple[float, float]] = []
         for _ in range(_CLOCK_SAMPLES):
             before = time.perf_counter()
-            remote_time = self._swap(0, None)
+            remote_time = self._swap([0], None)[0]
             after = time.perf_counter()
             samples.append((after - before, (before + after) / 2 - remote_time))
         _, offset = min(samples)
@@ -115,27 +131,75 @@ class Collectives:
             work = self._group.recv_anysource([torch.empty(1)], _NEVER_SENT)
             work.wait(timedelta(milliseconds=1))
 
-    def _swap(self, peer: int, value: Any) -> Any:
-        return self.exchange({peer: value}, [peer])[0]
+    def _swap(self, peers: Sequence[int], value: Any) -> list[Any]:
+        """As `exchange`, of one value with a few peers. A short one goes through standing buffers."""
+        group, frame, works, received = self._group, _encoded(value), [], []
+        if len(frame) <= _HEAD_BYTES:
+            self._outgoing.memory[: len(frame)] = frame
+            parts = [(_HEAD, self._outgoing.tensors)]
+        else:
+            parts = _parts(frame)
+        try:
+            for peer, buffer in zip(peers, self._incoming, strict=False):
+                works.append((peer, buffer, group.recv(buffer.tensors, peer, _HEAD)))
+            sends = []
+            for peer in peers:
+                for tag, tensors in parts:
+                    sends.append((peer, group.send(tensors, peer, tag)))
+            for peer, _, work in works:  # noqa: B007
+                work.wait(_FOREVER)
+            for peer, buffer, _ in works:
+                received.append(self._decoded(buffer.memory, peer))
+            for peer, work in sends:  # noqa: B007
+                work.wait(_FOREVER)
+        except RuntimeError as error:
+            raise PeerLost(peer) from error
+        return received
 
-    def _send(self, peer: int, value: Any) -> list[Any]:
-        frame = torch.frombuffer(rpc.encode(value), dtype=torch.uint8)
-        with _talking_to(peer):
-            if frame.numel() <= _HEAD_BYTES:
-                return [self._group.send([frame], peer, _HEAD)]
-            return [
-                self._group.send([frame[:_HEAD_BYTES]], peer, _HEAD),
-                self._group.send([frame[_HEAD_BYTES:]], peer, _TAIL),
-            ]
+    def _decoded(self, head: bytearray, peer: int) -> Any:
+        """The value that starts with `head`. If it has a tail, that is received first."""
+        (length,), frame = _LENGTH.unpack_from(head), head
+        if length > _HEAD_BYTES:
+            frame = bytearray(length)
+            frame[:_HEAD_BYTES] = head
+            tail = _Buffer.of(memoryview(frame)[_HEAD_BYTES:])
+            self._group.recv(tail.tensors, peer, _TAIL).wait(_FOREVER)
+        return pickle.loads(memoryview(frame)[_LENGTH.size : length])
 
-    def _receive(self, peer: int) -> Any:
-        frame = self._head
-        with _talking_to(peer):
-            self._group.recv(self._head_tensors, peer, _HEAD).wait(_FOREVER)
-            length = 8 + struct.unpack_from("<Q", frame)[0]
-            if length > _HEAD_BYTES:
-                frame = bytearray(length)
-                frame[:_HEAD_BYTES] = self._head
-                tail = torch.frombuffer(frame, dtype=torch.uint8, offset=_HEAD_BYTES)
-                self._group.recv([tail], peer, _TAIL).wait(_FOREVER)
-        return pickle.loads(memoryview(frame)[8:length])
+
+def _stages(rank: int, size: int, width: int) -> list[tuple[list[int], int]]:
+    """For each stage of a butterfly of `width` ranks: this rank's peers, and its position among them."""
+    surplus = size - width
+    members = [*range(0, 2 * surplus, 2), *range(2 * surplus, size)]
+    stages, stride = [], 1
+    while rank in members and stride < width:
+        radix, place = min(_RADIX, width // stride), members.index(rank)
+        position = place // stride % radix
+        peers = [members[place + (other - position) * stride] for other in range(radix)]
+        stages.append(([peer for peer in peers if peer != rank], position))
+        stride *= radix
+    return stages
+
+
+def _parts(frame: memoryview) -> list[tuple[int, list[torch.Tensor]]]:
+    """The head of a frame and any tail, with their tags."""
+    parts = {_HEAD: frame[:_HEAD_BYTES], _TAIL: frame[_HEAD_BYTES:]}
+    return [(tag, _Buffer.of(part).tensors) for tag, part in parts.items() if part]
+
+
+def _encoded(value: Any) -> memoryview:
+    """Returns a frame: its own length, and then a pickle.
+
+    All ranks run the same script, so classes can go by name, which needs no Python code.
+    """
+    stream = io.BytesIO()
+    stream.write(bytes(_LENGTH.size))
+    pickler = pickle.Pickler(stream, protocol=5)
+    pickler.dispatch_table = _REDUCERS
+    try:
+        pickler.dump(value)
+        frame = stream.getbuffer()
+    except (pickle.PicklingError, AttributeError):  # it has a local class or function
+        frame = rpc.encode(value)
+    _LENGTH.pack_into(frame, 0, len(frame))
+    return frame

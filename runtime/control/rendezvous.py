@@ -135,7 +135,7 @@ def join(job: Job, seconds: float, silence: float, store: Any = None) -> Ranks:
     try:
         run_store = run_store or dist.TCPStore(*location.store, timeout=timeout)
         run_store = dist.PrefixStore("drivers", run_store)
-        with _gloo_on(location.interface):
+        with _gloo_on(location.interface), _calm_threads():
             group = dist.ProcessGroupGloo(run_store, job.rank, job.size, timeout)
     except RuntimeError as error:
         raise LaunchError(
@@ -232,3 +232,21 @@ def _gloo_on(interface: str | None) -> Iterator[None]:
             os.environ.pop(name, None)
         else:
             os.environ[name] = chosen
+
+
+@contextmanager
+def _calm_threads() -> Iterator[None]:
+    """Threads that start inside the block do not preempt others when they wake.
+
+    gloo's socket thread would preempt the one that is about to feed it, and spin on its lock.
+    """
+    can_set = False
+    with suppress(AttributeError, OSError):  # only Linux has the policy
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            can_set = True
+    try:
+        yield
+    finally:
+        if can_set:
+            os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))

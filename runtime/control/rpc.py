@@ -4,7 +4,9 @@ import io
 import pickle
 import socket
 import struct
+import sys
 from contextlib import suppress
+from types import FunctionType
 from typing import Any
 
 import cloudpickle
@@ -13,27 +15,31 @@ import torch
 
 def _tensor(data: Any, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
     """Rebuilds a pickled tensor in torch's own memory, which is aligned as other frameworks need."""
-    tensor = torch.empty(shape, dtype=dtype)
-    if tensor.numel():
-        tensor.view(-1).view(torch.uint8).copy_(torch.frombuffer(data, dtype=torch.uint8))
-    return tensor
+    if not len(data):
+        return torch.empty(shape, dtype=dtype)
+    return torch.frombuffer(data, dtype=dtype).view(shape).clone()
+
+
+def reduce_tensor(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """Pickles a tensor as its own bytes: torch would pickle all of the storage behind a slice."""
+    dense = tensor
+    if dense.requires_grad or dense.is_conj() or dense.is_neg() or not dense.is_cpu:
+        dense = dense.detach().cpu().resolve_conj().resolve_neg()
+    flat = dense.contiguous().as_strided((dense.numel(),), (1,))
+    data = pickle.PickleBuffer(flat.view(torch.uint8).numpy().data)
+    return _tensor, (data, tensor.dtype, tuple(tensor.shape))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    """A pickler for messages.
-
-    Classes and functions from a script or a notebook travel by value.
-
-    Tensors travel as their own bytes: torch would pickle all of the storage behind a slice.
-    """
+    """A pickler for messages. Classes and functions from a script or a notebook travel by value."""
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, torch.Tensor):
-            dense = obj.detach().cpu().resolve_conj().resolve_neg().contiguous()
-            flat = dense.as_strided((dense.numel(),), (1,))
-            data = pickle.PickleBuffer(flat.view(torch.uint8).numpy().data)
-            return _tensor, (data, obj.dtype, tuple(obj.shape))
-        return super().reducer_override(obj)
+        if isinstance(obj, type | FunctionType):
+            is_ours = str(obj.__module__).startswith("piper.")
+            if is_ours and getattr(sys.modules.get(obj.__module__), obj.__qualname__, None) is obj:
+                return NotImplemented  # as cloudpickle would find, at many times the cost
+            return super().reducer_override(obj)
+        return reduce_tensor(obj) if isinstance(obj, torch.Tensor) else NotImplemented
 
 
 def encode(message: Any) -> memoryview:

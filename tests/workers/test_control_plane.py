@@ -77,22 +77,29 @@ def test_if_one_rank_raises_all_do_and_can_go_on(on_two_ranks, error, told, mess
     assert results(futures) == [1, 1]
 
 
-@pytest.mark.parametrize(("size", "most_messages"), [(3, 2), (7, 3), (8, 3)])
-def test_values_of_any_length_merge_in_order_in_few_messages(size, most_messages, monkeypatch):
-    send, sent = collectives.Collectives._send, [0] * size
-
-    def counting(self, peer, value):
-        sent[self.rank] += 1
-        return send(self, peer, value)
-
+@pytest.mark.parametrize("size", [3, 7, 9])
+def test_values_of_any_length_merge_in_the_order_of_the_ranks(size):
     def reduce(ranks):
         own = str(ranks.rank) * 1000 * ranks.rank
         return ranks.run_and_reduce("a", lambda: (None, own), operator.add, 30)[1]
 
-    monkeypatch.setattr(collectives.Collectives, "_send", counting)
     with job(size) as start:
         assert set(results(start(reduce))) == {"".join(str(r) * 1000 * r for r in range(size))}
-    assert max(sent) == most_messages
+
+
+def test_256_ranks_hear_of_each_other_in_four_stages():
+    heard = [[rank] for rank in range(256)]
+    stages = list(zip(*(collectives._stages(rank, 256, 256) for rank in range(256)), strict=True))
+    for stage in stages:
+        heard = [
+            [
+                each
+                for source in (*peers[:position], rank, *peers[position:])
+                for each in heard[source]
+            ]
+            for rank, (peers, position) in enumerate(stage)
+        ]
+    assert len(stages) == 4 and heard == [list(range(256))] * 256
 
 
 def test_values_go_straight_to_their_ranks():
