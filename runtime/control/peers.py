@@ -2,6 +2,7 @@
 
 import os
 import queue
+import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -19,8 +20,9 @@ class Peers:
     Ctrl-C, at a deadline, or at the news of a fault. `wakeups` is readable after any event.
     """
 
-    def __init__(self, store: Any, collectives: Collectives) -> None:
-        self._owner = os.getpid()
+    def __init__(self, store: Any, link: socket.socket | None, collectives: Collectives) -> None:
+        """`link` is the connection of `store`, unless this rank serves that itself."""
+        self._owner, self._link = os.getpid(), link
         self._collectives: Collectives | None = collectives
         self._store = store
         """Rank 0 serves it to the workers too, so it outlives the monitor."""
@@ -62,6 +64,11 @@ class Peers:
             self.monitor.end(ending)
             self.monitor.join()
         finally:
+            # No thread may stay in torch's code: it would abort the process if it woke as Python exits.
+            if self._link:
+                with self._link, suppress(OSError):
+                    self._link.shutdown(socket.SHUT_RDWR)
+                self.monitor.join()
             self._calls.put(None)
             collectives.abort()
             for thread in self._threads:

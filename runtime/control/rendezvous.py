@@ -132,8 +132,10 @@ def join(job: Job, seconds: float, silence: float, store: Any = None) -> Ranks:
         )
     location = _location(job.rank, welcome)
     assert location.store
+    link = None
     try:
-        run_store = run_store or dist.TCPStore(*location.store, timeout=timeout)
+        if not run_store:
+            run_store, link = _connect(location.store, timeout)
         run_store = dist.PrefixStore("drivers", run_store)
         with _gloo_on(location.interface), _calm_threads():
             group = dist.ProcessGroupGloo(run_store, job.rank, job.size, timeout)
@@ -142,7 +144,25 @@ def join(job: Job, seconds: float, silence: float, store: Any = None) -> Ranks:
             f"The ranks could not connect to each other: {error}\n"
             "Name an interface on which all hosts are reached in GLOO_SOCKET_IFNAME."
         ) from error
-    return Ranks(job.rank, job.size, Peers(run_store, Collectives(group)), location, silence)
+    peers = Peers(run_store, link, Collectives(group))
+    return Ranks(job.rank, job.size, peers, location, silence)
+
+
+def _connect(address: tuple[str, int], timeout: timedelta) -> tuple[Any, socket.socket | None]:
+    """Returns a client of a store, and a handle on its connection.
+
+    A `TCPStore` cannot end a call that is stuck on a cut link, but shutting that handle down does.
+    """
+    before = set(os.listdir("/dev/fd"))
+    store = dist.TCPStore(*address, timeout=timeout)
+    for descriptor in sorted(map(int, os.listdir("/dev/fd")), key=lambda fd: str(fd) in before):
+        with (
+            suppress(OSError),
+            socket.fromfd(descriptor, socket.AF_INET6, socket.SOCK_STREAM) as link,
+        ):
+            if link.getpeername()[1:2] == address[1:]:
+                return store, link.dup()
+    return store, None
 
 
 def _greet(job: Job, store: Any, hello: _Hello, deadline: float) -> _Welcome | None:
