@@ -1,22 +1,26 @@
 """What a step costs a driver under torchrun, as the ranks grow.
 
-python benchmarks/control_plane.py [RANKS ...] [--steps 30]
+python benchmarks/control_plane.py [--real 2 4 8 16] [--echoed 16 64 256] [--steps 100]
 
-Every rank is a real driver process, which runs `run.step` and agrees with the others over gloo, on
-loopback. Two things let 256 of them fit one machine: they are forks that share torch's memory, and in
-place of a worker each has a stand-in that answers at once. As they take turns on the cores, the figure
-is processor time, not elapsed time. It leaves out the network's latency, of which a step has
+Drivers run `run.step` under data parallelism, and agree over gloo on loopback. In place of a worker,
+each has a stand-in that answers at once. With real ranks, every rank is a process. 256 of those do not
+fit a small machine, so with echoed ranks only rank 0 runs, under the plan for all of them. Each rank that
+it talks to (12 of 256) is a process that answers with rank 0's own message of that stage, which stands
+for as many ranks as the real one would. The processes take turns on the cores, so the figures are
+processor times, not elapsed times. They leave out the network's latency, of which a step has
 2 log4(ranks) one-way trips in a row. It needs Linux.
 """
 
 import argparse
 import gc
+import itertools
 import multiprocessing
 import os
 import pickle
 import tempfile
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +33,7 @@ from piper.frontends.pytorch.transformer import Transformer, loss
 from piper.frontends.shapes import Shape
 from piper.ir.instructions import Store
 from piper.plan import programs_of
-from piper.runtime.control import rendezvous, rpc
+from piper.runtime.control import collectives, rendezvous, rpc
 from piper.runtime.control.control_plane import Ranks
 from piper.runtime.control.pool import WorkerPool
 from piper.runtime.control.requests import LaunchOptions
@@ -38,7 +42,7 @@ from piper.runtime.messages import StepOutput
 from piper.util import printing
 
 SHAPE = Shape(vocabulary=64, width=16, heads=2, hidden=32, layers=2, sequence=64)
-STAGES = MICROBATCHES = 2
+MICROBATCHES = 2
 WARM_UP = 3
 
 
@@ -74,15 +78,28 @@ def batch_of(rows):
 
 
 def plan_for(ranks):
-    """Two stages, and as many replicas as that leaves."""
-    model, replicas = Transformer(SHAPE), ranks // STAGES
-    optimizer = torch.optim.AdamW(model.parameters())
-    graph = piper.capture(loss, model, batch_of(replicas * MICROBATCHES), optimizer=optimizer)
-    strategy = piper.recipe(STAGES, dp=replicas, microbatches=MICROBATCHES, over="LAYER")
-    plan = piper.compile(graph, strategy)
+    model, batch = Transformer(SHAPE), batch_of(ranks * MICROBATCHES)
+    graph = piper.capture(loss, model, batch, optimizer=torch.optim.AdamW(model.parameters()))
+    plan = piper.compile(graph, piper.recipe(dp=ranks, microbatches=MICROBATCHES))
     # What is made at the first step is then made once, for all the forks.
-    Run(plan, StandIns(plan, Ranks()), owns_workers=False).step(batch_of(replicas * MICROBATCHES))
+    Run(plan, StandIns(plan, Ranks()), owns_workers=False).step(batch)
     return plan
+
+
+def stages_among_echoes(ranks):
+    """Rank 0's stages in a job of so many ranks, with its peers numbered from 1."""
+    numbers = itertools.count(1)
+    return [([next(numbers) for _ in peers], 0) for peers, _ in collectives.stages(0, ranks)]
+
+
+def echo(group, cancels):
+    """Answers rank 0 with its own messages. One peer of each stage `cancels` its checksum."""
+    with suppress(collectives.PeerLost):
+        while True:
+            labels, value = group.exchange({}, [0])[0]
+            if hasattr(value, "checksum"):
+                value = value._replace(checksum=-value.checksum if cancels else 0)
+            group.exchange({0: (labels, value)}, [])
 
 
 def helper_clocks():
@@ -95,6 +112,12 @@ def helper_clocks():
 
 def drive(plan, job, path, steps, results):
     ranks = rendezvous.join(job, 600, 600, dist.FileStore(path))
+    if job.size < len(plan.devices):
+        group, stages = ranks._peers._collectives, stages_among_echoes(len(plan.devices))
+        if job.rank > 0:
+            echo(group, cancels=any(job.rank == peers[0] for peers, _ in stages))
+            return ranks.close()
+        ranks.size, group._stages, group._neighbour = len(plan.devices), stages, None
     all_reduce, agreeing = ranks.all_reduce, [0.0]
 
     def timed(*arguments):
@@ -114,14 +137,15 @@ def drive(plan, job, path, steps, results):
         results.send(Seconds(*np.median(np.diff(readings[WARM_UP - 1 :], axis=0), axis=0).tolist()))
 
 
-def _measure(ranks, steps, answer):
+def _measure(ranks, steps, echoed, answer):
     torch.set_num_threads(1)
     plan, context = plan_for(ranks), multiprocessing.get_context("fork")
     receiving, sending = context.Pipe(duplex=False)
     gc.freeze()  # or each fork's collector would copy all of the heap
     with tempfile.TemporaryDirectory() as folder:
         path = os.path.join(folder, "store")
-        jobs = [rendezvous.Job(rank, ranks) for rank in range(ranks)]
+        size = 1 + sum(len(peers) for peers, _ in stages_among_echoes(ranks)) if echoed else ranks
+        jobs = [rendezvous.Job(rank, size) for rank in range(size)]
         drivers = [
             context.Process(target=drive, args=(plan, job, path, steps, sending), daemon=True)
             for job in jobs
@@ -129,17 +153,19 @@ def _measure(ranks, steps, answer):
         for driver in drivers:
             driver.start()
         sending.close()
-        seconds = [receiving.recv() for _ in drivers]
+        seconds = [receiving.recv() for _ in range(1 if echoed else ranks)]
         for driver in drivers:
             driver.join()
-    answer.send(seconds)
+    answer.send(max(seconds))
 
 
-def seconds_by_rank(ranks, steps=30):
-    """Each driver's `Seconds`, in no order. The forks come from a fresh process."""
+def measure(ranks, steps=100, echoed=False):
+    """The `Seconds` of the busiest driver. The ranks are forks of a fresh process."""
+    if echoed and (ranks < 8 or ranks & (ranks - 1)):
+        raise ValueError(f"The number of echoed ranks is a power of two from 8 on, not {ranks}.")
     context = multiprocessing.get_context("spawn")
     receiving, sending = context.Pipe(duplex=False)
-    parent = context.Process(target=_measure, args=(ranks, steps, sending))
+    parent = context.Process(target=_measure, args=(ranks, steps, echoed, sending))
     parent.start()
     sending.close()
     try:
@@ -148,21 +174,21 @@ def seconds_by_rank(ranks, steps=30):
         parent.join()
 
 
-def step_seconds(ranks=256, steps=30):
-    """The figure for the control plane: its processor time for a step, in the busiest driver."""
-    return max(each.control_plane for each in seconds_by_rank(ranks, steps))
+def step_seconds(ranks=256, steps=100):
+    """The control plane's processor time for a step on rank 0, with the other ranks echoed."""
+    return measure(ranks, steps, echoed=True).control_plane
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("ranks", nargs="*", type=int, default=[2, 4, 8, 16, 64, 256])
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--real", nargs="*", type=int, default=[2, 4, 8, 16])
+    parser.add_argument("--echoed", nargs="*", type=int, default=[16, 64, 256])
+    parser.add_argument("--steps", type=int, default=100)
     arguments = parser.parse_args()
-    if any(ranks < STAGES or ranks % STAGES for ranks in arguments.ranks):
-        parser.error(f"each number of ranks must be a multiple of {STAGES}")
     print(__doc__.split("\n\n")[-1])
-    rows = [["ranks", "control plane, on the busiest rank", "all that its driver does"]]
-    for ranks in arguments.ranks:
-        busiest = max(seconds_by_rank(ranks, arguments.steps))
-        rows.append([str(ranks), *map(printing.duration, busiest)])
+    rows = [["ranks", "control plane", "all that the driver does"]]
+    for how in ("real", "echoed"):
+        for ranks in getattr(arguments, how):
+            seconds = measure(ranks, arguments.steps, echoed=how == "echoed")
+            rows.append([f"{ranks}, {how}", *map(printing.duration, seconds)])
     print(printing.table(rows))

@@ -4,6 +4,7 @@ python benchmarks/step_time.py [dense] [tiny] [large] [--rounds 40] [--device cu
 """
 
 import functools
+import itertools
 import statistics
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
@@ -51,8 +52,11 @@ class Arena:
         plan = piper.compile(self.graph, contestant.strategy)
         return piper.launch(plan, self.device, compile_kernels=contestant.compiled)
 
-    def race(self, contestants):
-        """Their times in each round, by name."""
+    def race(self, contestants, overlapped=False):
+        """Their times in each round, by name. With `overlapped`, Piper's also go through `run.steps`.
+
+        That prepares the next batch within the timed call, so each call still does one step's work.
+        """
         steps = {}
         with ExitStack() as stack:
             stack.callback(self.peers.ask, "clear")
@@ -60,11 +64,14 @@ class Arena:
                 if isinstance(each, Piper):
                     run = stack.enter_context(self.launch(each))
                     steps[name] = lambda run=run: run.step(self.batch).loss
+                    if overlapped:
+                        results = run.steps(itertools.repeat(self.batch))
+                        steps[f"{name}, run.steps"] = lambda results=results: next(results).loss
                 else:
                     self.peers.ask("add", name, each.trainer, each.compiled, each.options)
                     steps[name] = lambda name=name: sum(self.peers.ask("step", name))
             times, losses = race(steps, self.rounds)
-        last = [own[-1] for name, own in losses.items() if contestants[name] != Torch("alone")]
+        last = [losses[name][-1] for name, each in contestants.items() if each != Torch("alone")]
         assert max(last) - min(last) < 1e-4 * max(last), f"They train differently: {losses}"
         return times
 
@@ -144,7 +151,7 @@ def best(arena):
         if count == EACH:  # torch cannot split a compiled backward pass
             peers["torch's dualpipe_v"] = Torch("dualpipe_v")
             peers["torch's interleaved, compiled"] = Torch("interleaved", compiled=True)
-        times = arena.race(peers | ours)
+        times = arena.race(peers | ours, overlapped=True)
         fastest = times[min(peers, key=lambda name: statistics.median(times[name]))]
         yield from ((name, step_of(own), ratio(fastest, own)) for name, own in times.items())
 

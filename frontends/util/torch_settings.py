@@ -5,7 +5,7 @@ A worker is a fresh interpreter, so it is given those that the user's process ha
 
 import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -97,8 +97,10 @@ def current(names: Iterable[str] = _SETTINGS) -> Settings:
     """The values that the settings with these `names` have now."""
     values = {}
     for name in names:
-        with suppress(RuntimeError):  # the older interface has no answer once the newer was used
+        try:  # not `suppress`, which costs more than the call, in every step
             values[name] = _SETTINGS[name].get()
+        except RuntimeError:  # the older interface has no answer once the newer was used
+            continue
     return values
 
 

@@ -129,7 +129,7 @@ class Tree:
 
     def holding(self, leaves: Iterable[Any]) -> "Tree":
         """The same structure around other leaves."""
-        return dataclasses.replace(self, leaves=tuple(leaves))
+        return Tree(self.names, tuple(leaves), self.structure, self._build)
 
     def build(self, leaves: Iterable[Any] | None = None) -> Any:
         """The container, around its own leaves or the given ones."""

@@ -1,5 +1,6 @@
 """Tells whether arrays have been written to, without reading all of them."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
@@ -13,6 +14,7 @@ WHOLE_BYTES = 2**18
 """The smallest arrays are compared in full, up to so many bytes between them."""
 SAMPLES = 16
 """How many elements of a larger array are compared."""
+_TO_BYTES = operator.methodcaller("tobytes")
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -93,6 +95,11 @@ class Probes:
                 self._on_host[name] = elements
         self._devices = {name: each.device for name, each in self._tensors.items()}
         self._marks, self._samples = self._read_marks(), self._read_samples()
+        self._host_samples = list(self._samples.values())[: len(self._on_host)]
+
+    def _read_host(self) -> list[bytes]:
+        """The samples that are in the host's memory, by a loop that runs in C."""
+        return list(map(_TO_BYTES, self._on_host.values()))
 
     def _read_marks(self) -> tuple[list[int], list[int]]:
         tensors = self._tensors.values()
@@ -117,6 +124,8 @@ class Probes:
             written = {
                 n: True for n, (new, old) in zip(self._tensors, pairs, strict=True) if new != old
             }
+        elif not self._on_devices and self._read_host() == self._host_samples:
+            return written
         # The memory behind a view may be gone once the tensor has been given other memory.
         samples = self._read_samples(but=written)
         if samples != self._samples:

@@ -58,8 +58,9 @@ class Collectives:
         self.rank, self.size = group.rank(), group.size()
         self._outgoing = _Buffer.of(bytearray(_HEAD_BYTES))
         self._incoming = [_Buffer.of(bytearray(_HEAD_BYTES)) for _ in range(_RADIX - 1)]
-        self._width = 1 << (self.size.bit_length() - 1)
-        self._stages = _stages(self.rank, self.size, self._width)
+        self._stages = stages(self.rank, self.size)
+        self._neighbour = self.rank ^ 1 if self.rank < 2 * _surplus(self.size) else None
+        """Of a pair of neighbours, only the first takes part in the stages."""
 
     def all_reduce(self, value: T, merge: Callable[[T, T], T]) -> T:
         """Merges the values of all ranks in their order, with the same result on each.
@@ -67,18 +68,18 @@ class Collectives:
         It is a butterfly of log4(size) stages, where gloo's own ring would take 2 (size - 1). Ranks
         beyond a power of two first hand their values to a neighbour.
         """
-        rank, is_paired = self.rank, self.rank < 2 * (self.size - self._width)
-        if is_paired and rank % 2:
-            merged: T = self._swap([rank - 1], value)[0]
+        neighbour = self._neighbour
+        if neighbour is not None and neighbour < self.rank:
+            merged: T = self._swap([neighbour], value)[0]
             return merged
-        if is_paired:
-            value = merge(value, self.exchange({}, [rank + 1])[0])
+        if neighbour is not None:
+            value = merge(value, self.exchange({}, [neighbour])[0])
         for peers, position in self._stages:
             values = self._swap(peers, value)
             values.insert(position, value)
             value = functools.reduce(merge, values)
-        if is_paired:
-            self.exchange({rank + 1: value}, [])
+        if neighbour is not None:
+            self.exchange({neighbour: value}, [])
         return value
 
     def exchange(self, outgoing: Mapping[int, Any], sources: Collection[int]) -> list[Any]:
@@ -167,18 +168,23 @@ class Collectives:
         return pickle.loads(memoryview(frame)[_LENGTH.size : length])
 
 
-def _stages(rank: int, size: int, width: int) -> list[tuple[list[int], int]]:
-    """For each stage of a butterfly of `width` ranks: this rank's peers, and its position among them."""
-    surplus = size - width
-    members = [*range(0, 2 * surplus, 2), *range(2 * surplus, size)]
-    stages, stride = [], 1
-    while rank in members and stride < width:
-        radix, place = min(_RADIX, width // stride), members.index(rank)
+def _surplus(size: int) -> int:
+    """How many ranks there are beyond a power of two."""
+    return size - (1 << (size.bit_length() - 1))
+
+
+def stages(rank: int, size: int) -> list[tuple[list[int], int]]:
+    """For each stage of the butterfly: the rank's peers, and its own position among them."""
+    paired = 2 * _surplus(size)
+    members = [*range(0, paired, 2), *range(paired, size)]
+    listed, stride = [], 1
+    while rank in members and stride < len(members):
+        radix, place = min(_RADIX, len(members) // stride), members.index(rank)
         position = place // stride % radix
         peers = [members[place + (other - position) * stride] for other in range(radix)]
-        stages.append(([peer for peer in peers if peer != rank], position))
+        listed.append(([peer for peer in peers if peer != rank], position))
         stride *= radix
-    return stages
+    return listed
 
 
 def _parts(frame: memoryview) -> list[tuple[int, list[torch.Tensor]]]:

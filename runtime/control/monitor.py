@@ -41,6 +41,8 @@ class Monitor:
 
     def __init__(self, store: Any, rank: int, size: int, wake: Callable[[], None]) -> None:
         self._store, self._rank, self._size, self._wake = store, rank, size, wake
+        self._period = max(_POLL_SECONDS, size / _POLLS_PER_SECOND)
+        self._answer_seconds = _ANSWER_SECONDS + 4 * self._period
         self.ending: Ending | None = None
         self.report: Callable[[], Statuses] | None = None
         """Gives this rank's statuses, while it is in a call."""
@@ -63,7 +65,7 @@ class Monitor:
     def join(self) -> None:
         """After `end`: waits a little for all ranks to have heard of it."""
         if self._thread is not threading.current_thread():
-            self._thread.join(_ANSWER_SECONDS + 0.5)
+            self._thread.join(self._answer_seconds + 0.5)
 
     def silent_rank(self, since: float) -> int | None:
         """Returns a rank from which nothing has been heard since then, if there is one."""
@@ -73,11 +75,11 @@ class Monitor:
         """Asks the other ranks for theirs. Those that are in no call, or out of reach, are left out."""
         self._wants_statuses = True
         self._has_work.set()
-        self._has_statuses.wait(_ANSWER_SECONDS + 0.5)
+        self._has_statuses.wait(self._answer_seconds + 0.5)
         return self._statuses
 
     def _run(self) -> None:
-        period, next_heartbeat = max(_POLL_SECONDS, self._size / _POLLS_PER_SECOND), 0.0
+        next_heartbeat = 0.0
         try:
             while not self.ending:
                 if time.monotonic() >= next_heartbeat:
@@ -86,7 +88,7 @@ class Monitor:
                 if self._wants_statuses:
                     self._collect_statuses()
                 self._read_news()
-                self._has_work.wait(period)
+                self._has_work.wait(self._period)
                 self._has_work.clear()
             self._leave(self.ending)
         except RuntimeError:  # the store has gone
@@ -120,7 +122,7 @@ class Monitor:
         self._wants_statuses = False
         self._store.add("news", 1)
         keys = {rank: f"status/{rank}" for rank in range(self._size) if rank != self._rank}
-        deadline = time.monotonic() + _ANSWER_SECONDS
+        deadline = time.monotonic() + self._answer_seconds
         while not self._store.check(list(keys.values())) and time.monotonic() < deadline:
             self._read_news()  # another rank may be asking too
             time.sleep(_POLL_SECONDS)
@@ -136,7 +138,7 @@ class Monitor:
         they see connections close. Rank 0 keeps the store until nobody uses it."""
         self._store.compare_set("ending", "", json.dumps(ending))
         self._store.add("news", 1)
-        deadline = time.monotonic() + _ANSWER_SECONDS
+        deadline = time.monotonic() + self._answer_seconds
 
         def wait_for_all(counter: str) -> None:
             while self._store.add(counter, 0) < self._size and time.monotonic() < deadline:

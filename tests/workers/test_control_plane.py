@@ -89,7 +89,7 @@ def test_values_of_any_length_merge_in_the_order_of_the_ranks(size):
 
 def test_256_ranks_hear_of_each_other_in_four_stages():
     heard = [[rank] for rank in range(256)]
-    stages = list(zip(*(collectives._stages(rank, 256, 256) for rank in range(256)), strict=True))
+    stages = list(zip(*(collectives.stages(rank, 256) for rank in range(256)), strict=True))
     for stage in stages:
         heard = [
             [
