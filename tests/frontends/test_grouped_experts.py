@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import piper
-from piper.frontends.util.arrays import as_tensor
+from piper.frontends.util.arrays import as_tensor, dtype_of
 from piper.graph import ir_of
 from piper.runtime.worker.kernels import KernelCache
 from piper.runtime.worker.moe.tiling import Tiling, batched_group, ragged_group, rounded_up
@@ -59,24 +59,28 @@ IN_JAX = {
 }
 
 
-def layer_of(expert, library):
-    """The region of a layer of four such experts, on 40 rows in float64, and its weights."""
+def layer_of(expert, library, dtype=np.float64, **options):
+    """The region of a layer of four such experts, on 40 rows, and its weights."""
     random = np.random.default_rng(0)
-    stacks = {name: random.normal(size=(4, *shape)) for name, shape in SHAPES.items()}
-    batch = {"x": np.ones((20, 8)), "chosen": np.zeros((20, 2), int), "gates": np.ones((20, 2))}
+    stacks = {name: random.normal(size=(4, *shape)).astype(dtype) for name, shape in SHAPES.items()}
+    batch = {
+        "x": np.ones((20, 8), dtype),
+        "chosen": np.zeros((20, 2), int),
+        "gates": np.ones((20, 2), dtype),
+    }
 
     def loss(model, batch):
         weights, x = {name: model[name] for name in SHAPES}, batch["x"] * model["scale"]
         return piper.experts(expert, weights, x, batch["chosen"], batch["gates"]).mean()
 
-    model = stacks | {"scale": np.ones(8)}
+    model = stacks | {"scale": np.ones(8, dtype)}
     if library is torch:
         model, batch = jax.tree.map(torch.tensor, (model, batch))
         model = nn.ParameterDict(model)
         optimizer = torch.optim.SGD(model.parameters())
     else:
         model, optimizer = jax.tree.map(jnp.asarray, model), optax.sgd(0.1)
-    regions = ir_of(piper.capture(loss, model, batch, optimizer=optimizer)).trace.regions
+    regions = ir_of(piper.capture(loss, model, batch, optimizer=optimizer, **options)).trace.regions
     [region] = (each for each in regions if each.experts)
     return region, [torch.tensor(stacks[name]) for name in region.weights]
 
@@ -87,13 +91,12 @@ def passes(code, weights, counts, groups):
     cache.groups_experts = groups
     kernels = cache.load(pickle.loads(pickle.dumps(code)))
     generator = torch.Generator().manual_seed(0)
-    rows, cotangent = (
-        torch.randn(40, width, dtype=torch.float64, generator=generator)
-        for width in (8, code.result.shape[1])
-    )
+    wide = dtype_of(code.result.accumulator)
+    rows = torch.randn(40, 8, dtype=wide, generator=generator)
+    cotangent = torch.randn(code.result.shape, dtype=dtype_of(code.result), generator=generator)
 
     def ones():
-        return [torch.ones_like(weights[position]) for position in code.trained]
+        return [torch.ones_like(weights[position], dtype=wide) for position in code.trained]
 
     answers, saved = kernels.forward([rows, torch.tensor(counts)], weights, 0)
     passed, sums = kernels.backward(saved, [cotangent], weights, ones())
@@ -143,6 +146,20 @@ def test_keeping_only_matmuls(x64, library):
     keeping, plain = (each.grouped.footprint(4, 10) for each in (code, region.kernels))
     assert keeping.saved_bytes < plain.saved_bytes
     assert keeping.effort("B").flops == plain.effort("B").flops
+
+
+@slow
+@pytest.mark.parametrize("groups", [False, True], ids=["tiles", "grouped"])
+@pytest.mark.parametrize("library", [torch, jax], ids=["torch", "jax"])
+def test_weights_that_come_cast_change_no_number(library, groups):
+    expert = (GROUPED if library is torch else IN_JAX)["gated, with a bias"]
+    region, weights = layer_of(expert, library, np.float32, compute_dtype="bfloat16")
+    code, casts = region.kernels, region.kernels.weight_casts
+    assert {region.weights[at] for at in casts} >= {"w", "v"}
+    narrow = [each.bfloat16() if at in casts else each for at, each in enumerate(weights)]
+    ours, tiles = passes(code.taking_cast(casts), narrow, COUNTS[1], groups)
+    assert (tiles[0].expert is None) == groups
+    torch.testing.assert_close(ours, passes(code, weights, COUNTS[1], groups)[0], rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("kind", ["tiles", "ragged", "batched"])
