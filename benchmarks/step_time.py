@@ -137,23 +137,32 @@ def link(arena):
     yield from ((name, step_of(own), ratio(times["DDP"], own)) for name, own in times.items())
 
 
+def best_times(arena, microbatches):
+    """The times of Piper's contestants and of its peers, by name. Either side may compile."""
+    peers, ours = {}, {}
+    for compiled in (False, True):
+        suffix = f", {printing.count(microbatches, 'piece')}{', compiled' * compiled}"
+        for name in ("DDP", "ZeRO-1"):
+            peers[f"torch's {name}{suffix}"] = Torch(name, compiled, {"microbatches": microbatches})
+        for level, name in enumerate(("DP", "ZeRO-1")):
+            strategy = recipe(dp=2, zero=level, microbatches=microbatches)
+            ours[name + suffix] = Piper(strategy, compiled)
+    if microbatches == EACH:  # torch cannot split a compiled backward pass
+        peers["torch's dualpipe_v"] = Torch("dualpipe_v")
+        peers["torch's interleaved, compiled"] = Torch("interleaved", compiled=True)
+    times = arena.race(peers | ours, overlapped=True)
+    theirs = {name: times.pop(name) for name in peers}
+    return times, theirs
+
+
 def best(arena):
-    """Either side may compile. First with the usual microbatches, then with each share in one piece."""
+    """First with the usual microbatches, then with each share in one piece."""
     yield "contestant", "step", "the best peer over it"
-    for count in (EACH, 1):
-        peers, ours = {}, {}
-        for compiled in (False, True):
-            suffix = f", {printing.count(count, 'piece')}{', compiled' * compiled}"
-            for name in ("DDP", "ZeRO-1"):
-                peers[f"torch's {name}{suffix}"] = Torch(name, compiled, {"microbatches": count})
-            for level, name in enumerate(("DP", "ZeRO-1")):
-                ours[name + suffix] = Piper(recipe(dp=2, zero=level, microbatches=count), compiled)
-        if count == EACH:  # torch cannot split a compiled backward pass
-            peers["torch's dualpipe_v"] = Torch("dualpipe_v")
-            peers["torch's interleaved, compiled"] = Torch("interleaved", compiled=True)
-        times = arena.race(peers | ours, overlapped=True)
-        fastest = times[min(peers, key=lambda name: statistics.median(times[name]))]
-        yield from ((name, step_of(own), ratio(fastest, own)) for name, own in times.items())
+    for microbatches in (EACH, 1):
+        ours, theirs = best_times(arena, microbatches)
+        fastest = min(theirs.values(), key=statistics.median)
+        for name, own in (theirs | ours).items():
+            yield name, step_of(own), ratio(fastest, own)
 
 
 TABLES = {table.__name__: table for table in (schedules, zero, link, best)}

@@ -18,8 +18,8 @@ class CastsWeights(Protocol):
     def weight_casts(self) -> Mapping[int, Array]:
         """By the position of each such weight: one element of the narrower type."""
 
-    def taking_cast(self, positions: frozenset[int]) -> KernelInfo:
-        """The same kernels, given these weights in that type. Their gradients keep the wider one."""
+    def taking_cast(self, casts: Mapping[int, Array]) -> KernelInfo:
+        """The same kernels, given some of those weights cast. Their gradients keep the wider type."""
 
 
 def casts_in(region: Region) -> Casts:
@@ -45,6 +45,6 @@ def taking_cast(trace: RegionGraph, by_region: Mapping[int, Casts]) -> RegionGra
     for index, casts in by_region.items():
         region = regions[index]
         assert isinstance(region.kernels, CastsWeights)
-        positions = frozenset(map(region.weights.index, casts))
-        regions[index] = replace(region, kernels=region.kernels.taking_cast(positions))
+        by_position = {at: casts[name] for at, name in enumerate(region.weights) if name in casts}
+        regions[index] = replace(region, kernels=region.kernels.taking_cast(by_position))
     return replace(trace, regions=tuple(regions)) if by_region else trace

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Protocol, cast
 
+from piper.ir.casts import CastsWeights
 from piper.ir.regions import Array, Footprint, KernelInfo, OpCounts
 
 
@@ -23,6 +24,9 @@ class GroupedInfo(Protocol):
         """Given a number of experts, and the rows of each. None if the expert cannot be grouped."""
 
     def keeping_matmuls(self) -> "GroupedInfo": ...
+
+    def taking_cast(self, casts: Mapping[int, Array]) -> "GroupedInfo":
+        """The same, given the stacks at these positions in a narrower type."""
 
 
 @dataclass(frozen=True)
@@ -63,3 +67,18 @@ class ExpertKernels:
     def keeping_matmuls(self) -> "ExpertKernels":
         tiles = {size: tile.keeping_matmuls() for size, tile in self.tiles.items()}
         return replace(self, tiles=tiles, grouped=self.grouped and self.grouped.keeping_matmuls())
+
+    @property
+    def weight_casts(self) -> Mapping[int, Array]:
+        """Those that the tiles of all sizes make."""
+        first, *others = (
+            tile.weight_casts if isinstance(tile, CastsWeights) else {}
+            for tile in self.tiles.values()
+        )
+        return {at: own for at, own in first.items() if all(o.get(at) == own for o in others)}
+
+    def taking_cast(self, casts: Mapping[int, Array]) -> "ExpertKernels":
+        tiles = {
+            size: cast(CastsWeights, tile).taking_cast(casts) for size, tile in self.tiles.items()
+        }
+        return replace(self, tiles=tiles, grouped=self.grouped and self.grouped.taking_cast(casts))

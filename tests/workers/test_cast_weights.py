@@ -11,6 +11,7 @@ import torch
 import piper
 from piper import chain, recipe, where
 from piper.errors import BatchError
+from piper.graph import ir_of
 from piper.ir.instructions import Cast
 from piper.plan import programs_of
 from piper.strategies import bfloat16_reduce_scatter, optimizer_on_host, quantised_gathers
@@ -175,3 +176,39 @@ def test_a_shape_that_reads_a_cast_weight_in_float32_is_refused(pool):
     ):
         run.step(long)
     assert run.step(short).loss == 4
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("groups", [False, True], ids=["in tiles", "grouped"])
+def test_experts_are_given_their_stacks_cast(pool, twin, groups):
+    def loss(w, batch):
+        def expert(own, rows):
+            return twin.xp.tanh(rows @ own["up"]) @ own["down"]
+
+        return (
+            piper.experts(expert, dict(w), batch["x"], batch["chosen"], batch["gates"]) ** 2
+        ).mean()
+
+    def gradients(strategy):
+        plan = piper.compile(graph, strategy)
+        return casts(plan), twin.named(pool.launch(plan).gradients(batch))
+
+    def group_experts(worker, on):
+        worker.kernels.groups_experts = on
+
+    random = np.random.default_rng(0)
+    shapes = {"up": (4, 8, 16), "down": (4, 16, 8), "x": (16, 8), "gates": (16, 2)}
+    drawn = {name: random.normal(size=shape).astype("f") / 3 for name, shape in shapes.items()}
+    model = twin.model({name: drawn.pop(name) for name in ("up", "down")})
+    batch = twin.batch(drawn | {"chosen": random.integers(4, size=(16, 2), dtype=np.int32)})
+    graph = twin.plan(None, loss, batch, model, compute_dtype="bfloat16").graph
+    pool.workers.visit(group_experts, groups)
+    try:
+        in_each_pass, wanted = gradients(chain(recipe(dp=2, ep=2), optimizer_on_host()))
+        once, got = gradients(recipe(dp=2, ep=2))
+    finally:
+        pool.workers.visit(group_experts, False)
+    assert not in_each_pass and len(once[0].buffer.weights) == 2
+    plain.assert_equal(got, wanted, 1e-5, "gradients")
+    for region in ir_of(piper.compile(graph).graph).dag.flow.trace.regions:
+        assert not region.experts or region.kernels.grouped.footprint(4, 8)

@@ -131,7 +131,7 @@ class JaxCode:
 
     def __init__(self, passes: JaxPasses, key: str, x64: bool) -> None:
         self._passes, self.key, self._x64 = passes, key, x64
-        self._taking_cast: dict[frozenset[int], JaxCode] = {}
+        self._taking_cast: dict[str, JaxCode] = {}
 
     @staticmethod
     def of(segment: Segment, x64: bool) -> "JaxCode":
@@ -167,13 +167,12 @@ class JaxCode:
     def weight_casts(self) -> Mapping[int, Array]:
         return weight_casts(self._passes.joint)
 
-    def taking_cast(self, positions: frozenset[int]) -> "JaxCode":
-        if positions not in self._taking_cast:
-            casts = {at: self.weight_casts[at] for at in sorted(positions)}
+    def taking_cast(self, casts: Mapping[int, Array]) -> "JaxCode":
+        key = f"{self.key} taking {list(casts)} cast"
+        if key not in self._taking_cast:
             passes = JaxPasses(taking_cast(self._passes.joint, casts), self._passes.keeps_matmuls)
-            key = f"{self.key} taking {list(casts)} cast"
-            self._taking_cast[positions] = JaxCode(passes, key, self._x64)
-        return self._taking_cast[positions]
+            self._taking_cast[key] = JaxCode(passes, key, self._x64)
+        return self._taking_cast[key]
 
     @cached_property
     def exported(self) -> "ExportedCode":

@@ -32,6 +32,8 @@ def taking_cast(
     joint: JointGraph[Equation, Atom], casts: Mapping[int, Array]
 ) -> JointGraph[Equation, Atom]:
     """`joint` with the weights at these positions in a narrower type, and without their casts."""
+    if not casts.items() <= weight_casts(joint).items():
+        raise ValueError("A weight that is to be given cast is also read as it is.")
 
     def retyped(atom: Atom, element: Array) -> Var:
         return Var(struct_of(replace(element, shape=tuple(atom.aval.shape))))

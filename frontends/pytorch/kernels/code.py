@@ -108,8 +108,7 @@ class TorchCode:
     def keeping_matmuls(self) -> "TorchCode":
         return self._variant("keeping matmuls", keeps_matmuls=True)
 
-    def taking_cast(self, positions: frozenset[int]) -> "TorchCode":
-        casts = {at: self.weight_casts[at] for at in sorted(positions)}
+    def taking_cast(self, casts: Mapping[int, Array]) -> "TorchCode":
         return self._variant(f"taking {list(casts)} cast", _given_cast=casts)
 
     def _variant(self, name: str, **changes: Any) -> "TorchCode":

@@ -1,6 +1,6 @@
 """The kernels of all of a device's PyTorch experts at once, made of grouped matmuls."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Any
@@ -31,14 +31,22 @@ class GroupedExperts:
 
     is_ragged = True
 
-    def __init__(self, expert: TorchCode, keeps_matmuls: bool = False) -> None:
-        """`expert` is one expert on one row."""
-        self._expert, self._keeps_matmuls = expert, keeps_matmuls
+    def __init__(
+        self,
+        expert: TorchCode,
+        keeps_matmuls: bool = False,
+        casts: Mapping[int, Array] | None = None,
+    ) -> None:
+        """`expert` is one expert on one row. `casts` are the stacks that come in a narrower type."""
+        self._expert, self._keeps_matmuls, self._casts = expert, keeps_matmuls, casts
         self.key = f"{expert.key} grouped{' keeping matmuls' if keeps_matmuls else ''}"
+        if casts:
+            self.key += f" taking {list(casts)} cast"
         self.footprint = cache(self._footprint)
+        self._taking_cast: dict[tuple[int, ...], GroupedExperts] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return GroupedExperts, (self._expert, self._keeps_matmuls)
+        return GroupedExperts, (self._expert, self._keeps_matmuls, self._casts)
 
     @staticmethod
     def of(row: Segment) -> "GroupedExperts":
@@ -49,7 +57,11 @@ class GroupedExperts:
 
     @cached_property
     def _keeping_matmuls(self) -> "GroupedExperts":
-        return GroupedExperts(self._expert, keeps_matmuls=True)
+        return GroupedExperts(self._expert, keeps_matmuls=True, casts=self._casts)
+
+    def taking_cast(self, casts: Mapping[int, Array]) -> "GroupedExperts":
+        variant = GroupedExperts(self._expert, self._keeps_matmuls, casts)
+        return self._taking_cast.setdefault(tuple(casts), variant)
 
     def _footprint(self, experts: int, rows: int) -> Footprint | None:
         if (graph := self._graph(_HOST)) is None:
@@ -111,6 +123,7 @@ class GroupedExperts:
             )
         )
         code.default_dtype, code.source = expert.default_dtype, expert.source
+        code = code.taking_cast(self._casts) if self._casts else code
         return code.keeping_matmuls() if self._keeps_matmuls else code
 
 
