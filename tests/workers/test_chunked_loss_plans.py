@@ -91,7 +91,7 @@ def test_the_region_of_a_loss_remains_when_its_head_takes_all_of_its_work(pool, 
 
     model = jax_models.normal(0, 4, 32)
     batch = {"x": jax_models.normal(1, 16, 4), "labels": jnp.arange(16)}
-    graph = piper.capture(loss, model, batch, optimizer=jax_models.ADAM)
+    graph = piper.capture(loss, model, batch, optimizer=jax_models.ADAM, loss_weight="sum")
     assert is_chunked(graph)
     assert [list(region.tags) for region in ir_of(graph).trace.regions] == [["HEAD"], []]
     report = pool.check(piper.compile(graph, recipe(microbatches=2)), batch)
