@@ -1,17 +1,38 @@
 """The kernels of a region of experts, as the compiler sees them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Protocol, cast
 
+from piper.ir.casts import CastsWeights
 from piper.ir.regions import Array, Footprint, KernelInfo, OpCounts
+
+
+class GroupedInfo(Protocol):
+    """Kernels that run all of a device's experts in one call, for any number of experts and rows."""
+
+    @property
+    def key(self) -> str: ...
+
+    @property
+    def is_ragged(self) -> bool:
+        """Whether each expert has its own number of rows, as in a grouped matmul. Otherwise all
+        have the same number, as in a batched one."""
+
+    @property
+    def footprint(self) -> Callable[[int, int], Footprint | None]:
+        """Given a number of experts, and the rows of each. None if the expert cannot be grouped."""
+
+    def keeping_matmuls(self) -> "GroupedInfo": ...
+
+    def taking_cast(self, casts: Mapping[int, Array]) -> "GroupedInfo":
+        """The same, given the stacks at these positions in a narrower type."""
 
 
 @dataclass(frozen=True)
 class ExpertKernels:
-    """One expert's kernels, for a few fixed numbers of rows, which are run tile by tile.
-
-    So neither framework needs a grouped matmul or a shape that is known only at run time.
-    """
+    """A layer of experts: one expert's kernels for a few fixed numbers of rows, which are run tile by
+    tile, and kernels for all experts at once, which a GPU prefers."""
 
     tiles: Mapping[int, KernelInfo]
     """By their number of rows."""
@@ -23,6 +44,7 @@ class ExpertKernels:
     """For all the rows of one microbatch."""
     passes_back: bool
     """Whether the rows have a gradient."""
+    grouped: GroupedInfo | None = None
 
     @property
     def key(self) -> str:
@@ -43,4 +65,20 @@ class ExpertKernels:
         return Footprint(forward, inputs, weights, *held)
 
     def keeping_matmuls(self) -> "ExpertKernels":
-        return replace(self, tiles={size: t.keeping_matmuls() for size, t in self.tiles.items()})
+        tiles = {size: tile.keeping_matmuls() for size, tile in self.tiles.items()}
+        return replace(self, tiles=tiles, grouped=self.grouped and self.grouped.keeping_matmuls())
+
+    @property
+    def weight_casts(self) -> Mapping[int, Array]:
+        """Those that the tiles of all sizes make."""
+        first, *others = (
+            tile.weight_casts if isinstance(tile, CastsWeights) else {}
+            for tile in self.tiles.values()
+        )
+        return {at: own for at, own in first.items() if all(o.get(at) == own for o in others)}
+
+    def taking_cast(self, casts: Mapping[int, Array]) -> "ExpertKernels":
+        tiles = {
+            size: cast(CastsWeights, tile).taking_cast(casts) for size, tile in self.tiles.items()
+        }
+        return replace(self, tiles=tiles, grouped=self.grouped and self.grouped.taking_cast(casts))

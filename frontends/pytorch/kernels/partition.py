@@ -24,6 +24,7 @@ from piper.frontends.pytorch.kernels.weight_casts import (
     narrows_to,
 )
 from piper.frontends.pytorch.ops import marks
+from piper.frontends.pytorch.ops.grouped_matmul import GROUPED_MATMULS
 from piper.ir.op_lists import Operator, OpList
 from piper.ir.regions import Array, Footprint, OpCounts
 
@@ -219,7 +220,7 @@ def _repeated(nodes: Iterable[fx.Node]) -> set[fx.Node]:
 def _worth_keeping(node: fx.Node) -> bool:
     """The results of matmuls and their kin, and random numbers, which could not be drawn again."""
     is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return is_random or count_ops([node]).flops > 0
+    return is_random or node.target in GROUPED_MATMULS or count_ops([node]).flops > 0
 
 
 def _simplify(graph: fx.Graph) -> None:
