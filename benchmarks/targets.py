@@ -20,8 +20,7 @@ from pathlib import Path
 import torch
 from torch.nn import functional
 
-ROOT = Path(__file__).parents[1]
-sys.path.insert(0, str(ROOT))  # Piper need not be installed
+sys.path.insert(0, str(Path(__file__).parents[1]))  # Piper need not be installed
 
 import gpu_step
 
@@ -218,7 +217,8 @@ def rows_of(part):
     needs_gpu = part in ("llama", "compiled") and not torch.cuda.is_available()
     launcher = ["-m", "nullgpu"] if needs_gpu or part in ("experts", "waits") else []
     command = [sys.executable, *launcher, __file__, "--here", part]
-    ended = subprocess.run(command, cwd=ROOT, stdout=subprocess.PIPE, text=True, check=True)
+    root = Path(__file__).parents[1]
+    ended = subprocess.run(command, cwd=root, stdout=subprocess.PIPE, text=True, check=True)
     return json.loads(ended.stdout.splitlines()[-1])
 
 
