@@ -247,7 +247,7 @@ class Ranks:
             return None, [function()] if self.rank == rank else []
 
         _, results = self.run_and_reduce(label, call, operator.add, seconds)
-        return results[0]
+        return cast(T, results[0])
 
     def _status_table(self) -> str:
         """Asks what every worker is doing, for the message of a timeout."""
