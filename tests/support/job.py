@@ -261,6 +261,7 @@ def faults():
 
 def stopped_drivers():
     """With no torchrun to end the others: Ctrl-C on rank 1, and then SIGKILL for the rank in VICTIM."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     plan, batch, _ = commanded()
     for victim, number, message in [
         (1, signal.SIGINT, "Rank 1 stopped with KeyboardInterrupt"),
