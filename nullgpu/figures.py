@@ -89,7 +89,11 @@ def of_this_process(action: Callable[[], Any], update: Callable[[], Any] | None 
 
 
 def _start_in(worker: Any) -> None:
-    _start(lambda: isinstance(worker.executor._running, Clear | Update))
+    def is_updating() -> bool:
+        executors = worker.executors.values()  # there is none while a checkpoint loads
+        return any(isinstance(each._running, Clear | Update) for each in executors)
+
+    _start(is_updating)
 
 
 @contextmanager
