@@ -50,8 +50,8 @@ class Fixed(BuiltInCosts):
         return Platform(sms=self.sms)
 
     def _site_pricing(self, graph: Graph) -> Pricing:
-        trace, sizes = ir_of(graph).trace, ir_of(graph).strategy.sizes
-        strategy = ir_of(graph).strategy
+        trace, strategy = ir_of(graph).trace, ir_of(graph).strategy
+        sizes = strategy.sizes
         usual = sum(sizes) / len(sizes) * min(map(strategy.pieces_on, strategy.meshes))
         regions, layers = trace.regions, _layers(trace.regions)
         forward = _shares(layers, regions, range(len(regions)))
@@ -97,9 +97,11 @@ def _shares(
     depths: dict[Origin, int] = defaultdict(int)
     for origin, piece in parts:
         depths[origin] = max(depths[origin], len(piece))
-    return {
-        index: region.fraction / (wholes[layers[index]] * parts[region.origin, region.piece])
-        if len((region := regions[index]).piece) == depths[region.origin]
-        else 0.0
-        for index in chosen
-    }
+
+    def share(index: int) -> float:
+        region = regions[index]
+        if len(region.piece) < depths[region.origin]:
+            return 0.0
+        return region.fraction / (wholes[layers[index]] * parts[region.origin, region.piece])
+
+    return {index: share(index) for index in chosen}

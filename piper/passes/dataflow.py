@@ -16,7 +16,7 @@ from piper.ir.strategy import StrategySpec
 from piper.ir.types import Type
 from piper.passes.assemblies import with_assemblies
 from piper.passes.buckets import Bucket, fill_buckets
-from piper.passes.insert_comms import StepBuilder
+from piper.passes.insert_comms import build_step
 from piper.passes.kernel_types import KernelTypes
 from piper.passes.mesh_fit import check_degrees
 from piper.passes.offloading import with_offloaded_activations
@@ -58,11 +58,8 @@ class Dataflow:
         `apart` are sets of weights that share no shard with others.
         """
         self.weights, self._model, trace = model.weights, model, traces[0]
-        self.trains, self.cohorts, self._meshes = (
-            training is None,
-            strategy.cohorts,
-            strategy.meshes,
-        )
+        self.trains = training is None
+        self.cohorts, self._meshes = strategy.cohorts, strategy.meshes
         check_degrees(trace, strategy)
         if training:
             self.homes, self.buckets = training.homes, for_evaluation(training.buckets, trace)
@@ -93,7 +90,7 @@ class Dataflow:
         self._types = [types[id(each)] for each in traces]
         copies = CastCopies(self.casts, self.buckets, model.weights)
         params = ParamComms(self.buckets, self._types[0], copies, self.trains)
-        step = StepBuilder(trace, strategy, self._types, params)
+        step = build_step(trace, strategy, self._types, params)
         self.ops: dict[str, Op] = {op.node.id: op for op in params.gathers()}
         passes = with_offloaded_activations(step.ops.values(), self.traces, strategy)
         self.ops |= {op.node.id: op for op in passes}
@@ -107,7 +104,7 @@ class Dataflow:
             self.ops |= {op.node.id: op for op in whole_update}
 
         self.buffers = params.buffers
-        self.activations = {name: value.type for name, value in step.values.items()}
+        self.activations = {name: value.type for name, value in step.written.items()}
         microbatches = range(strategy.microbatches)
         reports = (ValueId(v, microbatch) for microbatch in microbatches for v in trace.reports)
         self.feeds = step.feeds
@@ -156,9 +153,8 @@ class Dataflow:
         everything = stacked(tuple(self.cohorts.meshes))
         candidates = groups(everything, statistics_axes(self.cohorts, self.buckets, self.islands))
         group_of = {group[0]: group for group in candidates}
-        busy = {
-            device for mesh in self._meshes for device in mesh
-        }  # an evaluation may leave some idle
+        # An evaluation may leave some devices idle.
+        busy = {device for mesh in self._meshes for device in mesh}
         by_island = (group_of[first] for first in groups(everything, self.islands)[0])
         return tuple(tuple(filter(busy.__contains__, group)) for group in by_island)
 

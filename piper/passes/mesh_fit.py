@@ -19,9 +19,8 @@ def check_degrees(trace: RegionGraph, strategy: StrategySpec) -> None:
     needed: dict[tuple[Mesh, Location], set[str]] = defaultdict(set)
     selected: dict[Mesh, set[str]] = defaultdict(set)
     pairs = zip(strategy.instances, strategy.placed, strict=True)
-    for index, said, (mesh, location, _) in dict.fromkeys(
-        (i.region, i.degrees, p) for i, p in pairs
-    ):
+    distinct = dict.fromkeys((each.region, each.degrees, placed) for each, placed in pairs)
+    for index, said, (mesh, location, _) in distinct:
         needed[mesh, location] |= trace.axes_in(trace.regions[index])
         selected[mesh].update(map(str, said.values()))
     for (mesh, location), labels in needed.items():

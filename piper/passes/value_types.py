@@ -95,9 +95,8 @@ def _saved(ir: GraphIR) -> Iterator[tuple[str, Type]]:
     for op in ir.dag.flow.ops.values():
         if isinstance(op, KernelOp) and op.writes and op.signature.gives[-1].type.array == OPAQUE:
             assert op.node.region is not None and op.node.microbatch is not None
-            footprint = kernels_of(
-                ir.traces[op.node.microbatch], op.node.region, op.node.keeps
-            ).footprint
+            trace = ir.traces[op.node.microbatch]
+            footprint = kernels_of(trace, op.node.region, op.node.keeps).footprint
             is_forward = op.node.activity == "F"
             nbytes = footprint.saved_bytes if is_forward else footprint.saved_for_bw_bytes
             for value in ir.trace.regions[op.node.region].regathered if is_forward else ():

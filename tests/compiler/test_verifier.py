@@ -22,7 +22,7 @@ from piper.ir.instructions import (
 )
 from piper.ir.mesh import resolve
 from piper.ir.primitives import AllGather, AllReduce, AllToAll, ReduceScatter
-from piper.passes.insert_comms import StepBuilder
+from piper.passes.exchanges import ExchangeBuilder
 from piper.passes.param_comms import ParamComms
 from piper.plan import programs_of
 from piper.verifier import verify
@@ -221,7 +221,7 @@ def test_a_compiler_that_derives_no_gather_is_caught(monkeypatch):
 
 
 def test_a_compiler_that_takes_a_partial_sum_for_the_whole_is_caught(monkeypatch):
-    monkeypatch.setattr(StepBuilder, "_complete", lambda self, terms, like: tuple(terms))
+    monkeypatch.setattr(ExchangeBuilder, "_add_up", lambda self, terms, like: tuple(terms))
     with pytest.raises(PlanError, match=f"the gradient of v.*{CAUSES[COMBINE]}"):
         piper.compile(untied(), recipe(tp=2))
 
