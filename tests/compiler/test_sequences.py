@@ -366,3 +366,35 @@ def test_transformers_mask_is_known_to_be_causal_at_any_length(rows):
     steps = [each.step for each in kernels if isinstance(each, AttentionCode)]
     assert len(steps) == 4 * 2 and all(step.is_causal for step in steps)
     assert {tile.mask is None for step in steps for tile in step.tiles} == {rows == "whole"}
+
+
+MASKS = {
+    "a comparison": (lambda at: at[:, None] >= at, True),
+    "a triangle": (lambda at: torch.ones(len(at), len(at), dtype=torch.bool).tril(), True),
+    "a window beyond the length": (
+        lambda at: (at[:, None] >= at) & (at[:, None] - 9000 < at),
+        True,
+    ),
+    "a window": (lambda at: (at[:, None] >= at) & (at[:, None] - 9 < at), False),
+    "the later keys": (lambda at: at[:, None] <= at, False),
+    "a prefix": (lambda at: (at[:, None] >= at) | (at < 9), False),
+    "blocks": (lambda at: at[:, None] // 4 >= at // 4, False),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MASKS)
+def test_a_large_mask_is_left_to_the_kernel_only_if_it_is_causal(name):
+    make, is_causal = MASKS[name]
+
+    def loss(model, x):
+        x = model(x)[:, None]
+        mask = make(torch.arange(x.shape[2]))
+        return functional.scaled_dot_product_attention(x, x, x, mask).mean()
+
+    model = nn.Linear(8, 8)
+    optimizer = torch.optim.SGD(model.parameters())
+    graph = piper.capture(loss, model, torch.zeros(1, 8192, 8), optimizer=optimizer)
+    kernels = (region.kernels for region in recipe(cp=2)(graph)._ir.trace.regions)
+    steps = [each.step for each in kernels if isinstance(each, AttentionCode)]
+    assert {tile.mask is None for step in steps for tile in step.tiles} == {is_causal}

@@ -8,8 +8,10 @@ from piper.frontends.pytorch.ops.calls import Call, Constant, ReadView, WriteVie
 from piper.frontends.tape import Operation, Tape
 from piper.frontends.util.arrays import dtype_of
 
-_MOST_SCORES = 2**24
-"""A larger mask is not computed. Each comparison in it is known by its two vectors of positions."""
+_FEW_SCORES = 2**24
+"""A larger mask is first tried on two tokens, which tells all if it only compares their positions."""
+_MOST_SCORES = 2**30
+"""A larger one is never computed."""
 _BROADCASTING = {
     "__and__", "__or__", "add", "bitwise_and", "bitwise_not", "bitwise_or", "eq", "ge", "gt", "le",
     "logical_and", "logical_not", "logical_or", "lt", "masked_fill", "mul", "ne", "sub", "to", "where",
@@ -20,33 +22,54 @@ _CPU = torch.device("cpu")
 
 def is_causal(tape: Tape, mask: int, queries: int, keys: int) -> bool:
     """Whether the value `mask` follows from shapes alone, and hides just the later keys."""
-    if tape.values[mask].shape[-2:] != (queries, keys):
+    operations = _making(tape, mask) if tape.values[mask].shape[-2:] == (queries, keys) else None
+    if operations is None:
         return False
-    makers = {value: operation for operation in tape.operations for value in operation.outputs}
-    needed, pending = set[Operation](), [mask]
-    while pending:
-        maker = makers.get(pending.pop())
-        if maker is None or not _is_plain(maker):
+    known = (
+        _for_two_tokens(tape, operations, (queries, keys)) if queries * keys > _FEW_SCORES else {}
+    )
+    if mask not in known:
+        if queries * keys > _MOST_SCORES:
             return False
-        if maker not in needed:
-            pending += maker.read
-            needed.add(maker)
-
-    known: dict[int, torch.Tensor] = {}
-    is_large = queries * keys > _MOST_SCORES
-    for operation in (each for each in tape.operations if each in needed):
-        if is_large and tape.values[operation.outputs[0]].shape[-2:] == (queries, keys):
-            sample = _sample(operation, known, tape)
-            if sample is None:
-                return False
-            known[operation.outputs[0]] = sample
-        else:
+        known = {}
+        for operation in operations:
             _evaluate(tape, operation, known)
     first_row = _one_row(known[mask])
     earlier = torch.ones(first_row.shape[-2:], dtype=torch.bool, device=_CPU).tril()
     if first_row.is_floating_point():  # it is added to the scores
         return bool(torch.where(earlier, first_row == 0, first_row == -torch.inf).all())
     return bool((first_row == earlier).all())
+
+
+def _making(tape: Tape, mask: int) -> list[Operation] | None:
+    """The operations that make `mask`, in order. None if it depends on more than shapes."""
+    makers = {value: operation for operation in tape.operations for value in operation.outputs}
+    needed, pending = set[Operation](), [mask]
+    while pending:
+        maker = makers.get(pending.pop())
+        if maker is None or not _is_plain(maker):
+            return None
+        if maker not in needed:
+            pending += maker.read
+            needed.add(maker)
+    return [operation for operation in tape.operations if operation in needed]
+
+
+def _for_two_tokens(
+    tape: Tape, operations: list[Operation], pairs: tuple[int, int]
+) -> dict[int, torch.Tensor]:
+    """Their results for two tokens in place of all `pairs`, up to the first that two cannot stand for."""
+    known: dict[int, torch.Tensor] = {}
+    for operation in operations:
+        if tape.values[operation.outputs[0]].shape[-2:] != pairs:
+            if any(tape.values[value].shape[-2:] == pairs for value in operation.read):
+                break
+            _evaluate(tape, operation, known)
+        elif (sample := _sample(operation, known, tape)) is not None:
+            known[operation.outputs[0]] = sample
+        else:
+            break
+    return known
 
 
 def _is_plain(operation: Operation) -> bool:
@@ -60,11 +83,8 @@ def _sample(
     operation: Operation, known: dict[int, torch.Tensor], tape: Tape
 ) -> torch.Tensor | None:
     """A large result for two tokens only, if it tells of a pair no more than which one is earlier."""
-    pairs, name, call = (
-        tape.values[operation.outputs[0]].shape[-2:],
-        operation.name,
-        operation.payload,
-    )
+    name, call = operation.name, operation.payload
+    pairs = tape.values[operation.outputs[0]].shape[-2:]
     if not isinstance(call, Call) or not all(value in known for value in operation.inputs):
         return None
     operands = [known[value] for value in operation.inputs]
