@@ -5,7 +5,6 @@ of every answer. Those are added up after each token's weighted sum, which has t
 """
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -17,7 +16,7 @@ from piper.frontends.tensor_parallel.auto_plan import search
 from piper.frontends.tensor_parallel.axes import RulesByPart, ShardingRules
 from piper.frontends.tensor_parallel.expert_layers import Layer, expert_layers
 from piper.frontends.tensor_parallel.propagation import ShardedOp
-from piper.frontends.tensor_parallel.search import CutRequest, is_matrix
+from piper.frontends.tensor_parallel.search import CutRequest, is_matrix, refusal
 from piper.frontends.tensor_parallel.spmd_partition import SpmdPartition
 from piper.frontends.util.arrays import is_float
 from piper.frontends.util.slicing import ancestors
@@ -40,11 +39,11 @@ def choose_in_experts(
 ) -> WeightCuts:
     """`before`, with cuts of the experts that `request` reaches.
 
-    Experts that cannot be cut stay whole, unless it names them.
+    Experts that cannot be cut stay whole, and `compile` warns of them. If it names them, it raises.
     """
     flow = UseDef(ancestors(tape.operations, reports), tape.values, reports)
     named = {*(request.columns or ()), *(request.rows or ())}
-    cuts, forced = dict(before.experts), set(before.forced)
+    cuts, forced, left_whole = dict(before.experts), set(before.forced), dict(before.left_whole)
     layers = list(expert_layers(tape, flow))
     for layer in layers:
         rules = rules_by_part(tape.meta.part_of[layer.operation])
@@ -55,9 +54,11 @@ def choose_in_experts(
             cuts |= find()
             forced.update(layer.names)
         elif not named and forced.isdisjoint(layer.names):
-            with suppress(StrategyError):
+            try:
                 cuts |= find()
-    return replace(before, experts=cuts, forced=frozenset(forced))
+            except StrategyError as error:
+                left_whole |= dict.fromkeys(layer.names, str(error).partition("\n")[0])
+    return replace(before, experts=cuts, forced=frozenset(forced), left_whole=left_whole)
 
 
 def _cuts_of(
@@ -83,16 +84,17 @@ def _cuts_of(
     answer = layer.operation.payload.trace(own, given)
     attempt, state = search(own, [answer], lambda part: rules, ways, {}, request)
     for step in [step for step in attempt.steps if isinstance(step, ShardedOp)]:
-        for (
-            position,
-            cut,
-        ) in step.taken.items():  # an expert has no feed to take its part of a bias by
+        # An expert has no feed by which to take its part of a whole bias, so biases are cut too.
+        for position, cut in step.taken.items():
             value = step.operation.inputs[position]
             if bias := own.meta.weight_names.get(attempt.behind(value)[0]):
                 attempt.cut_weight(value, cut, bias)
     cuts = state.settled | attempt.chosen
     named = {*(request.columns or ()), *(request.rows or ())}.intersection(layer.names)
     missed = [n for n in sorted(named - cuts.keys()) if is_matrix(own.meta.weights[n].array)]
+    if not cuts and not named:
+        blocked = next(iter(state.left_whole.values()), None)
+        raise refusal(blocked, ".") if blocked else StrategyError("They have no pair of matmuls.")
     if missed or not cuts:
         raise StrategyError(
             f"{printing.some(missed or layer.names)} cannot be cut as asked.\nA matrix in columns= "
@@ -161,13 +163,9 @@ def with_experts_cut(
             _check_layer(layer, given, flow)
             stacks = (given.values[views[0]] for views in layer.views)
             wholes = dict(zip(layer.names, map(_of_one, stacks), strict=True))
-            payload, how = (
-                layer.operation.payload,
-                (rules, cuts.ways, of_expert, scale_by_part(part)),
-            )
-            payloads[layer.operation] = replace(
-                payload, trace=partial(_trace, payload, wholes, *how)
-            )
+            payload, scale = layer.operation.payload, scale_by_part(part)
+            trace = partial(_trace, payload, wholes, rules, cuts.ways, of_expert, scale)
+            payloads[layer.operation] = replace(payload, trace=trace)
             tape.meta.sharding.ways[cuts.axis] = cuts.ways
             ends.add(layer.combining[-1])
     tape.operations, summed = [], dict[int, int]()

@@ -129,6 +129,8 @@ class WeightCuts:
     """As `weights`, for stacked experts. A fold along the same axis takes the place of these."""
     forced: frozenset[str] = frozenset()
     """The weights of the experts that the user has asked by name to cut. No fold undoes that."""
+    left_whole: Mapping[str, str] = field(default_factory=dict, compare=False)
+    """The weights of the experts that were selected and could not be cut, each with the reason."""
 
     def of(self, name: str) -> Cut | None:
         return self.weights.get(name) or self.experts.get(name)
@@ -163,12 +165,18 @@ class Cuts:
 
     @cached_property
     def in_effect(self) -> tuple[WeightCuts, ...]:
-        """`matrices`, without the cuts of experts that a fold has taken the place of."""
+        """`matrices`, without what they say of the experts that are folded along the same axis."""
 
         def unfolded(own: WeightCuts) -> WeightCuts:
             folds = (fold.weights for fold in self.folds if fold.axis == own.axis)
             folded = frozenset[str]().union(*folds) - own.forced
-            return replace(own, experts={n: c for n, c in own.experts.items() if n not in folded})
+            return replace(
+                own,
+                experts={name: cut for name, cut in own.experts.items() if name not in folded},
+                left_whole={
+                    name: why for name, why in own.left_whole.items() if name not in folded
+                },
+            )
 
         return tuple(map(unfolded, self.matrices))
 

@@ -28,6 +28,7 @@ def check_placement(ir: GraphIR) -> None:
         _check_unlike_meshes(strategy, origins)
     if not ir.training:
         _warn_of_no_effect(ir)
+        _warn_of_whole_experts(ir)
 
 
 def _check_batch(strategy: StrategySpec, placed: Placed, instance: RegionInstance) -> None:
@@ -122,4 +123,15 @@ def _warn_of_no_effect(ir: GraphIR) -> None:
                 f"{spec.origin}: every device keeps all of {printing.some(bucket.weights)}, with the "
                 "optimizer's state, as meshes that differ or overlap use it. To shard it, place all "
                 "its uses on one mesh."
+            )
+
+
+def _warn_of_whole_experts(ir: GraphIR) -> None:
+    """Names the experts that tensor parallelism could not cut, and that no fold has divided."""
+    for cuts in ir.model.cuts.in_effect:
+        if names := sorted(name for name in cuts.left_whole if not cuts.of(name)):
+            warn(
+                f"{cuts.origin}: the {cuts.ways} devices of a group all repeat the work of the experts "
+                f"{printing.some(names)}. {cuts.left_whole[names[0]]} To share it, divide the experts "
+                f"among them with shard(where('EP'), along={ir.strategy.axis_name(cuts.axis)!r})."
             )

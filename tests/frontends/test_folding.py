@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -25,10 +26,16 @@ def squashed(weights, rows):
     return two_matrices(weights, rows).tanh()
 
 
+def side_by_side(weights, rows):
+    return (rows @ weights["up"] + rows @ weights["down"].mT).cumsum(1)[:, :6]
+
+
 class Mixture(nn.Module):
-    def __init__(self, expert, hidden):
+    def __init__(self, expert, hidden, blocks):
         super().__init__()
         self.expert, self.first, self.router = expert, nn.Linear(6, 6), nn.Linear(6, 8)
+        if blocks:
+            self.first = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 6))
         self.up = nn.Parameter(torch.randn(8, 6, hidden))
         self.down = nn.Parameter(torch.randn(8, hidden, 6))
 
@@ -43,8 +50,8 @@ def loss(model, x):
 
 
 @functools.cache
-def mixture(expert=two_matrices, hidden=8):
-    model = Mixture(expert, hidden)
+def mixture(expert=two_matrices, hidden=8, blocks=False):
+    model = Mixture(expert, hidden, blocks)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     return piper.capture(loss, model, torch.randn(16, 4, 6), optimizer=optimizer)
 
@@ -130,6 +137,23 @@ def test_experts_that_cannot_be_cut_stay_whole_unless_they_are_named():
             CUT(graph)
         with pytest.raises(StrategyError, match=problem):
             shard_tensor(ALL, 2, columns="up", rows="down")(graph)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("options", "problem"),
+    [
+        ({"expert": squashed}, "cannot pass through tanh"),
+        ({"hidden": 7}, "axis of 7"),
+        ({"expert": side_by_side}, "no pair of matmuls|The cut of"),
+    ],
+)
+def test_experts_that_stay_whole_are_warned_of_unless_they_are_folded(options, problem):
+    graph, cut = mixture(**options, blocks=True), shard_tensor(ALL, 2)
+    with pytest.warns(UserWarning, match=f"repeat the work of the experts down.*({problem})"):
+        compiled(range(4), cut, graph=graph)
+    with warnings.catch_warnings(action="error"):
+        compiled(range(4), cut, shard(EXPERTS, along="tp"), graph=graph)
 
 
 @pytest.mark.slow
