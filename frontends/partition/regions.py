@@ -151,7 +151,9 @@ class _Cutter:
     def _segment(self, position: int) -> tuple[Segment, tuple[int, ...], tuple[int, ...]]:
         """A run's segment, its outputs and those of them that have gradients."""
         operations, flow = self._runs[position].operations, self._flows[position]
-        inputs = tuple(value for value in self._needs[position] if value not in self._weights)
+        # Whether indices are used before their array may depend on a size being 1, so they come last.
+        needs = sorted(self._needs[position], key=self._tape.meta.sharding.feeds.__contains__)
+        inputs = tuple(value for value in needs if value not in self._weights)
         held = tuple(value for value in self._needs[position] if value in self._weights)
         outputs = tuple(v for each in operations for v in each.outputs if v in self._used_later)
         passed: dict[int, int] = {}

@@ -1,6 +1,7 @@
 """Sequence parallelism, context parallelism and runs of tokens equal the plain run."""
 
 import contextlib
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -293,3 +294,55 @@ def test_a_checkpoint_moves_from_each_cut_to_the_next(pool, tmp_path):
         run.save(tmp_path)
     assert losses == pytest.approx(wanted[0], rel=1e-9)
     plain.assert_equal(run.parameters(), wanted[1], 1e-9, "weights")
+
+
+def assigned(x):
+    """As latent attention puts its keys together, and as rotary code interleaves."""
+    joined = x.new_empty(*x.shape[:-1], 12)
+    joined[..., :8].copy_(x)
+    rest = joined[..., 8:]
+    joined[..., 8:] = x[..., :4].sin()
+    joined[..., 1:8:2] = x[..., 4:] * 2
+    joined[..., 2:3] = 0.5
+    joined[..., 4:5].zero_()
+    return joined[..., :8] + rest.sum(-1, keepdim=True)
+
+
+def assigned_to_tokens(x):
+    x = x.clone()
+    x[:, 2:5, 1:3] = x[:, 1:4, 5:7] * 2
+    return x
+
+
+def assigned_in_jax(x):
+    joined = jnp.zeros((*x.shape[:-1], 12)).at[..., :8].set(x).at[..., 8:].set(jnp.sin(x[..., :4]))
+    joined = joined.at[..., 1:8:2].set(x[..., 4:] * 2).at[..., 2:3].set(0.5)
+    return joined[..., :8] + joined[..., 8:].sum(-1, keepdims=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("work", [assigned, assigned_to_tokens, assigned_in_jax])
+@pytest.mark.parametrize(
+    "strategy", [on(2, shard_context(ALL, 2)), split(2, axis=1)], ids=["ring", "runs"]
+)
+def test_assignments_to_slices_need_whole_sequences_only_if_they_slice_those(
+    pool, x64, work, strategy
+):
+    batches = [models.tokens(), models.tokens(4, 12)]
+    if work is assigned_in_jax:
+        weights = {"table": torch.randn(32, 8).double().numpy()}
+        case = jax_case(
+            lambda weights, tokens: jnp.tanh(work(weights["table"][tokens])).mean(),
+            jax.tree.map(jnp.asarray, weights),
+            batches,
+        )
+    else:
+        case = torch_case(
+            lambda model, tokens: work(model(tokens)).tanh().mean(), nn.Embedding(32, 8), batches
+        )
+    if work is assigned_to_tokens:
+        expected = pytest.warns(UserWarning, match="not known to treat each token")
+    else:
+        expected = warnings.catch_warnings(action="error", category=UserWarning)
+    with expected:
+        case.assert_trains(pool, strategy)

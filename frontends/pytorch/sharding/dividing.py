@@ -12,6 +12,7 @@ from piper.frontends.partition.use_def import UseDef
 from piper.frontends.pytorch.fusion.attention import grouped_operands
 from piper.frontends.pytorch.fusion.matching import arguments
 from piper.frontends.pytorch.ops.calls import Call, Constant, Input
+from piper.frontends.pytorch.sharding.assignments import as_pure
 from piper.frontends.pytorch.sharding.axes import RESHAPES
 from piper.frontends.pytorch.sharding.tensor_parallel import Writer
 from piper.frontends.tape import Operation, Tape
@@ -144,7 +145,9 @@ class TorchDivisionRules:
         return operation.outputs
 
     def simplify(self, operation: Operation, tape: Tape) -> Sequence[int] | None:
-        """Writes statistics as means, of which parts can be put together."""
+        """Writes statistics as means, of which parts can be put together, and assignments as slices."""
+        if (result := as_pure(operation, tape)) is not None:
+            return [result]
         if not isinstance(operation.payload, Call):
             return None
         call = Writer(operation, tape)
