@@ -346,3 +346,62 @@ def test_assignments_to_slices_need_whole_sequences_only_if_they_slice_those(
         expected = warnings.catch_warnings(action="error", category=UserWarning)
     with expected:
         case.assert_trains(pool, strategy)
+
+
+class Predicting(nn.Module):
+    """A block on all tokens, and another on all but one, as in multi-token prediction."""
+
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(32, 8), nn.Linear(8, 32)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 12), nn.GELU(), nn.Linear(12, 8))
+            for _ in range(2)
+        )
+
+    def forward(self, tokens, kept):
+        x = self.embedding(tokens)
+        x = (x + self.blocks[0](x))[:, kept]
+        return self.head(x + self.blocks[1](x))
+
+
+def shifted_after_the_head(model, tokens):
+    return functional.cross_entropy(model(tokens, slice(None))[:, :-1].mT, tokens[:, 1:])
+
+
+def without_the_last(model, tokens):
+    logits = model(tokens, slice(-1))
+    return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+
+def without_the_first(model, tokens):
+    return functional.cross_entropy(model(tokens, slice(1, None)).mT, tokens[:, :-1])
+
+
+def shifted_in_jax(weights, tokens):
+    x = weights["table"][tokens]
+    x = (x + jnp.tanh(x @ weights["up"]) @ weights["down"])[:, :-1]
+    x = x + jnp.tanh(x @ weights["next_up"]) @ weights["next_down"]
+    logits = x @ weights["head"]
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "loss", [shifted_after_the_head, without_the_last, without_the_first, shifted_in_jax]
+)
+@pytest.mark.parametrize(
+    "strategy",
+    [on(2, SEQUENCE_PARALLEL), on(4, shard_context(ALL, 2), SEQUENCE_PARALLEL)],
+    ids=["SP2", "ring2xSP2"],
+)
+def test_sequence_parallelism_takes_the_odd_length_that_a_shift_leaves(pool, x64, loss, strategy):
+    batches = [models.tokens(), models.tokens(4, 12)]
+    if loss is shifted_in_jax:
+        shapes = {"table": (32, 8), "up": (8, 12), "down": (12, 8), "head": (8, 32)}
+        shapes |= {"next_up": (8, 12), "next_down": (12, 8)}
+        weights = {name: jnp.asarray(torch.randn(shape).double()) for name, shape in shapes.items()}
+        case = jax_case(loss, weights, batches)
+    else:
+        case = torch_case(loss, Predicting(), batches)
+    case.assert_trains(pool, strategy)
