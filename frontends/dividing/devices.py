@@ -37,6 +37,15 @@ class AmongDevices(Divider):
         self.tape.meta.sharding.ways[name] = ways
         self._feeds: dict[object, int] = {}
         self._gathered: dict[object, int] = {}
+        leaves = self.finder.alongs.keys() & self.tape.meta.batch_leaves.keys()
+        self._given_lengths = {self.finder.alongs[v].length(self.shape(v)) for v in leaves}
+
+    def may_pad(self, length: int) -> bool:
+        """Whether the model has made this length of one that was divided, as by `hidden[:, :-1]`.
+
+        No padding of the batch could make both divide.
+        """
+        return bool(self.parts) and length not in self._given_lengths
 
     def tags(self, piece: int | None) -> Tags:
         return self.operations[self.slot].tags
@@ -104,6 +113,13 @@ class AmongDevices(Divider):
         return self.feed(
             places_in(layout.positions().flatten(), layout.length)[None], (layout, "places"), True
         )
+
+    def padded(self, value: int, along: Along, layout: AxisLayout) -> int:
+        """A value with all positions of an even layout, those that its axis lacks included."""
+        if not layout.pads:
+            return value
+        indices = self.feed(layout.indices().reshape(1, -1), (layout, "padded"), is_common=True)
+        return self.take(value, along, indices, None)
 
     def merged(self, stacked: int, along: Along) -> int:
         """Puts the parts on the first axis end to end along the positions."""

@@ -18,16 +18,12 @@ class SequenceParallel(AmongDevices):
     def __init__(self, given: DividedTape, shards: TokenShards, context: Context) -> None:
         super().__init__(given, 1, shards.work, context, shards.axis, shards.ways)
         self._shared = Phases(self.tape, self.operations, self.finder.weights).shared
-        leaves = self.finder.alongs.keys() & self.tape.meta.batch_leaves.keys()
-        self._given_lengths = {self.finder.alongs[v].length(self.shape(v)) for v in leaves}
         for slot, operation in enumerate(self.operations):
             if isinstance(operation.payload, ExpertLayer) and self.name in self._shared[operation]:
                 self.selected[slot] = False  # experts that are cut take all the tokens
 
     def layout(self, length: int, operation: Operation) -> AxisLayout:
-        """The batch's sequences must divide. Those that the model then makes of them, such as
-        `hidden[:, :-1]`, are padded."""
-        if length % self.ways and (not self.parts or length in self._given_lengths):
+        if length % self.ways and not self.may_pad(length):
             raise StrategyError(
                 f"The {length} tokens that a device has of each row in {operation.name}"
                 f"{at_line(operation)} do not divide among {self.ways} devices.\n"
@@ -52,11 +48,9 @@ class SequenceParallel(AmongDevices):
         features = math.prod(size for axis, size in enumerate(shape) if axis not in (0, along.axis))
         if features == 1:
             return False
-        layout, whole = self.layout(along.length(shape), all_reduce), self.whole(term)
-        if layout.pads:
-            padded = self.feed(layout.indices().reshape(1, -1), (layout, "padded"), is_common=True)
-            whole = self.take(whole, along, padded, None)
-        scattered = self.exchange("reduce_scatter", self.stacked(whole, along))
+        layout = self.layout(along.length(shape), all_reduce)
+        padded = self.padded(self.whole(term), along, layout)
+        scattered = self.exchange("reduce_scatter", self.stacked(padded, along))
         part = self.arrays().reshape(scattered, self.shape(scattered)[1:])
         self.finder.alongs[result] = along
         self.note(result, Parts(along, layout, (part,)))

@@ -405,3 +405,42 @@ def test_sequence_parallelism_takes_the_odd_length_that_a_shift_leaves(pool, x64
     else:
         case = torch_case(loss, Predicting(), batches)
     case.assert_trains(pool, strategy)
+
+
+class Resizing(nn.Module):
+    """Attention on sequences whose length the model has changed."""
+
+    def __init__(self, change, attention):
+        super().__init__()
+        self.change, self.attention = change, attention
+        self.embedding, self.head = nn.Embedding(32, 8), nn.Linear(8, 32)
+        self.prefix, self.mix = nn.Parameter(torch.randn(3, 8)), nn.Linear(8, 24, bias=False)
+
+    def forward(self, tokens):
+        x = self.embedding(tokens).tanh()
+        if self.change == "a prefix":
+            x = torch.cat([self.prefix.expand(len(x), -1, -1), x], 1)
+        else:
+            x = x[:, :-1] if self.change == "a slice" else x.cumsum(1)[:, :-1]
+        q, k, v = self.mix(x).unflatten(-1, (3, 4, 2)).permute(2, 0, 3, 1, 4)
+        if self.attention == "fused":
+            mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        else:
+            later = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool).triu(1)
+            mixed = (q @ k.mT).masked_fill(later, -torch.inf).softmax(-1) @ v
+        logits = self.head(x + mixed.transpose(1, 2).flatten(2))[:, 1 - tokens.shape[1] :]
+        return functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("change", ["a slice", "a slice of whole sequences", "a prefix"])
+@pytest.mark.parametrize("attention", ["fused", "written out"])
+@pytest.mark.parametrize("name", ["ring4", "ulysses2", "runs of tokens"])
+def test_lengths_that_the_model_has_changed_need_not_divide(pool, change, attention, name):
+    batches = [models.tokens(), models.tokens(4, 16)]
+    case = torch_case(lambda model, tokens: model(tokens), Resizing(change, attention), batches)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        case.assert_trains(pool, STRATEGIES[name])
+    is_even = name == "runs of tokens" and change != "a slice"
+    is_warned_of = any("sliced or lengthened" in str(each.message) for each in caught)
+    assert is_warned_of == (attention == "fused" and not is_even)

@@ -10,7 +10,7 @@ from piper.frontends.dividing.attention.steps import AttentionStep
 from piper.frontends.dividing.divider import Divider
 from piper.frontends.dividing.following import Passage
 from piper.frontends.dividing.rules import FusedAttention
-from piper.frontends.tape import Operation
+from piper.frontends.tape import Operation, at_line
 
 _SWAP = (0, 2, 1, 3)
 """Of the heads and the tokens."""
@@ -18,6 +18,16 @@ _SWAP = (0, 2, 1, 3)
 
 def tokens_of(call: FusedAttention) -> Along:
     return Along(1 if call.tokens_first else 2)
+
+
+def why_whole(operation: Operation) -> str:
+    """The start of the warning for work that a cut of the tokens could not divide."""
+    if operation.role == "attention":
+        return (
+            f"The attention in {operation.name}{at_line(operation)} has a mask that is learned, or "
+            "sequences that the model has sliced or lengthened so that they do not divide evenly"
+        )
+    return f"{operation.name}{at_line(operation)} is not known to treat each token on its own"
 
 
 class FusedWriter:

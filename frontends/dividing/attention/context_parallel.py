@@ -7,7 +7,7 @@ import torch
 
 from piper.errors import StrategyError
 from piper.frontends.dividing.along import Along, AxisLayout, Parts
-from piper.frontends.dividing.attention.blocks import FusedWriter, Meeting, tokens_of
+from piper.frontends.dividing.attention.blocks import FusedWriter, Meeting, tokens_of, why_whole
 from piper.frontends.dividing.attention.specs import TileSpec
 from piper.frontends.dividing.context import Context, DividedTape
 from piper.frontends.dividing.devices import AmongDevices
@@ -28,23 +28,20 @@ class _AmongTokens(AmongDevices):
         self.shards = shards
 
     def layout(self, length: int, operation: Operation) -> AxisLayout:
-        if length % (count := self.runs * self.ways):
+        count = self.runs * self.ways
+        if length % count and not self.may_pad(length):
             each = ", each of which has an early and a late run of them" if self.runs > 1 else ""
             raise StrategyError(
                 f"The {length} tokens of {operation.name}{at_line(operation)} do not divide among "
                 f"{self.ways} devices{each}.\nPad the sequences to a multiple of {count}."
             )
-        return (
-            AxisLayout.zigzag(length, self.ways)
-            if self.runs > 1
-            else AxisLayout.even(length, self.ways)
-        )
+        divide = AxisLayout.zigzag if self.runs > 1 else AxisLayout.even
+        return divide(length, self.ways)
 
     def warn_of_mixing(self, operation: Operation) -> str:
         return (
-            f"{self.shards.origin}: {operation.name}{at_line(operation)} is not known to treat each "
-            "token on its own, so every device gets whole sequences for it. The result is right, but "
-            "that takes more time and memory."
+            f"{self.shards.origin}: {why_whole(operation)}, so every device gets whole sequences for "
+            "it. The result is right, but that takes more time and memory."
         )
 
 
@@ -186,6 +183,7 @@ class Ulysses(_AmongTokens):
         self, output: int, local: int, heads: Along, tokens: Along, operation: Operation
     ) -> None:
         layout = self.layout(tokens.length(self.shape(output)), operation)
+        local = self.padded(local, tokens, layout)
         self.note(output, Parts(tokens, layout, (self._traded(local, heads, tokens),)))
 
     def _fused(self, operation: Operation, call: FusedAttention) -> bool:

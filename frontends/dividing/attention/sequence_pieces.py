@@ -3,7 +3,7 @@
 import functools
 
 from piper.errors import StrategyError
-from piper.frontends.dividing.attention.blocks import FusedWriter, Meeting
+from piper.frontends.dividing.attention.blocks import FusedWriter, Meeting, why_whole
 from piper.frontends.dividing.attention.causality import causal_weights
 from piper.frontends.dividing.attention.specs import TileSpec
 from piper.frontends.dividing.context import Context, DividedTape
@@ -22,14 +22,15 @@ class SequencePieces(InPieces):
 
     def warn_of_mixing(self, operation: Operation) -> str:
         return (
-            f"{self.said.origin}: {operation.name}{at_line(operation)} is not known to treat each "
-            "token on its own, so it waits for all runs of a sequence. The result is right, but no run "
-            "can be scheduled ahead of the others."
+            f"{self.said.origin}: {why_whole(operation)}, so it waits for all runs of a sequence. The "
+            "result is right, but no run can be scheduled ahead of the others."
         )
 
     def visit_specially(self, operation: Operation) -> bool:
         if call := self.attention(operation):
             writer = FusedWriter.of(self, operation, call)
+            if not writer and call.is_causal:
+                return False
             if not writer or not writer.is_causal:
                 raise _not_causal(operation)
             self._fused(writer)
