@@ -8,6 +8,7 @@ import torch
 from piper.frontends.dividing.along import Along, AxisLayout, Parts
 from piper.frontends.dividing.context import Context, DividedTape
 from piper.frontends.dividing.divider import Divider
+from piper.frontends.dividing.following import Passage
 from piper.frontends.tape import DeviceFeed, Exchanging, Operation
 from piper.ir.mesh import REPLICA_AXIS
 from piper.ir.regions import ExchangeKind
@@ -154,3 +155,22 @@ class AmongReplicas(AmongDevices):
 
     def layout(self, length: int, operation: Operation) -> AxisLayout:
         return AxisLayout.even(length, self.ways, may_pad=True)
+
+    def resized(
+        self, operation: Operation, inputs: Sequence[int], passage: Passage, length: int, piece: int
+    ) -> Sequence[int] | None:
+        """One replica must get the same regions as several, so it leaves whole what they would."""
+        if self.ways == 1 and not self._takes_other_rows(operation, passage, 2 * length):
+            return None
+        return super().resized(operation, inputs, passage, length, piece)
+
+    def _takes_other_rows(self, operation: Operation, passage: Passage, length: int) -> bool:
+        tape, alongs = self.tape, passage.alongs
+        inputs = [
+            tape.value(alongs[v].resized(tape.values[v], length)) if v in alongs else v
+            for v in operation.inputs
+        ]
+        written, tape.operations = tape.operations, []
+        results = super().resized(operation, inputs, passage, length, 0)
+        tape.operations = written
+        return results is not None

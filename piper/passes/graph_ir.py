@@ -54,7 +54,7 @@ class GraphIR:
                 raise StrategyError(
                     f"With across_rows='batch', the work at {(theirs or ours).source} is divided in "
                     f"another way on {replicas} replicas than on one.\n"
-                    "Capture with more rows, or leave out the cuts of its tokens."
+                    "Capture with more rows, leave out any cut of its tokens, or use one replica."
                 )
         return placed
 

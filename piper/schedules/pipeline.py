@@ -68,9 +68,12 @@ def pipelines(graph: Graph) -> tuple[Graph, list[Pipeline]]:
     ]
 
 
-def work_across_microbatches(graph: Graph) -> Sequence[Node]:
-    """The work in which the microbatches meet, as under `across_rows="batch"`. Usually there is none."""
-    return graph.select(where(KIND="compute") - where("MB")) if graph.values("MB") else ()
+def work_across_microbatches(graph: Graph) -> Node | None:
+    """The last work in which microbatches meet, as under `across_rows="batch"`. Usually there is none."""
+    nodes = (
+        graph.select(where(KIND="compute", PASS="F") - where("MB")) if graph.values("MB") else ()
+    )
+    return max(nodes, key=lambda node: node.region or 0, default=None)
 
 
 def _spread_work(graph: Graph) -> list[Node]:
@@ -157,7 +160,7 @@ def order_devices(graph: Graph, devices: Iterable[tuple[Sequence[Chunk], Steps]]
     if meeting := work_across_microbatches(graph):
         if starts_backward_early:
             warn(
-                f"The microbatches meet in the work at {meeting[0].source}, so all forward passes come "
+                f"The microbatches meet in the work at {meeting.source}, so all forward passes come "
                 "before the first backward pass, as in gpipe, and not as this schedule asks. To hold "
                 "fewer activations, use recompute."
             )

@@ -101,6 +101,19 @@ def jax_normalised(weights, batch):
     return jnp.square(in_jax(weights, batch["x"], normalises=True) - batch["y"][:, :3]).mean()
 
 
+def pooled(model, batch):
+    """A learned query, repeated for each row, as in attention pooling."""
+    query = model.layers[0].weight[:3].T.repeat(len(batch["x"]), 1, 1).tanh()
+    scores = (query @ model(batch["x"])[..., None])[..., 0]
+    return (scores @ batch["y"].T).logsumexp(0).mean()
+
+
+def jax_pooled(weights, batch):
+    query = jnp.tanh(jnp.tile(weights["first"][:, :3], (len(batch["x"]), 1, 1)))
+    scores = jnp.einsum("rij,rj->ri", query, in_jax(weights, batch["x"]))
+    return jax.nn.logsumexp(scores @ batch["y"].T, 0).mean()
+
+
 LOSSES = {
     each.__name__: each
     for each in (
@@ -108,10 +121,12 @@ LOSSES = {
         preferences,
         balance,
         regression,
+        pooled,
         jax_contrastive,
         jax_preferences,
         jax_balance,
         jax_normalised,
+        jax_pooled,
     )
 }
 

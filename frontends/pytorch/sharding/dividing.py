@@ -134,6 +134,11 @@ class TorchDivisionRules:
         elif name in _EXPANDS:
             call = replace(call, target="aten.expand.default")
             given = {"self": Input(0), "size": shape, "implicit": False}
+        elif name in ("repeat", "tile"):
+            before = (1,) * (len(shape) - len(inputs[0].shape)) + inputs[0].shape
+            call = replace(call, target="aten.repeat.default")
+            repeats = [new // max(old, 1) for old, new in zip(before, shape, strict=True)]
+            given = {"self": Input(0), "repeats": repeats}
         elif name == "repeat_interleave":
             given["output_size"] = None
         elif isinstance(given.get("size"), list):

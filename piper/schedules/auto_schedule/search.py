@@ -54,7 +54,7 @@ def auto(
     microbatches_of(graph)
     if meeting := work_across_microbatches(graph):
         raise StrategyError(
-            f"The microbatches meet in the work at {meeting[0].source}, so all forward passes come "
+            f"The microbatches meet in the work at {meeting.source}, so all forward passes come "
             "before the first backward pass, and there is no order to find.\nUse gpipe()."
         )
     contest = _Contest(graph, costs, limit, objective)
