@@ -98,7 +98,7 @@ def plan_of(run, graph=None):
     strategy = chain(
         recipe(run.pp, run.dp, tp=run.tp, microbatches=microbatches, over="LAYER"),
         piper.recompute(where("LAYER")),
-        replicate(where(), bucket_mb=2**20),
+        *([replicate(where(), bucket_mb=2**20)] if run.dp > 1 else []),
     )
     return piper.compile(graph, strategy, costs_of(run, START))
 

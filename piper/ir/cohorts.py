@@ -1,7 +1,7 @@
 """Cohorts: the sets of devices that belong to the same meshes, each of which runs one program."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 from functools import lru_cache
 
 from piper.ir.mesh import REPLICA_AXIS, Mesh, are_alike, axes_of, mesh_of
@@ -25,7 +25,7 @@ class Cohorts:
 
         self.meshes: dict[Mesh, tuple[Mesh, ...]] = {}
         """For each cohort: those that it is in, the smallest first."""
-        self._within: dict[Devices, list[Mesh]] = defaultdict(list)
+        self._within: dict[Devices, tuple[Mesh, ...]] = defaultdict(tuple)
         for shared, devices in members.items():
             by_size = tuple(sorted(shared, key=len))
             cohort = by_size[0]
@@ -33,7 +33,7 @@ class Cohorts:
                 cohort = mesh_of(tuple(devices), ((REPLICA_AXIS, len(devices)),))
             self.meshes[cohort] = by_size
             for mesh in dict.fromkeys((cohort, *shared)):
-                self._within[mesh].append(cohort)
+                self._within[mesh] += (cohort,)
 
         self.are_alike = are_alike(meshes)
         """Whether the meshes all have the same axes, and share no device."""
@@ -44,8 +44,10 @@ class Cohorts:
                 name += "'"
             self._names.setdefault(mesh, name)
 
-    def of(self, meshes: Iterable[Devices]) -> tuple[Mesh, ...]:
+    def of(self, meshes: Sequence[Devices]) -> tuple[Mesh, ...]:
         """The cohorts that make up these meshes, each once."""
+        if len(meshes) == 1:  # as for most nodes
+            return self._within[meshes[0]]
         return tuple(dict.fromkeys(cohort for mesh in meshes for cohort in self._within[mesh]))
 
     def is_in(self, cohort: Devices, mesh: Devices) -> bool:

@@ -115,10 +115,10 @@ class StepValues:
             conversion = standard_rule(given, wanted, has_route=len(writes) == 1)
         kind, parent = conversion.primitive.kind, spec.parent
         routes = primitive.routes if isinstance(primitive, ManyToMany) else None
-        axis_tag = {"AXIS": spec.axis} if spec.axis else {}
+        tags = parent.tags.without("AXIS") if "AXIS" in parent.tags else parent.tags
         node = Node(
             id=f"{'send' if kind == 'transfer' else kind}.{spec.label}",
-            tags=Tags(parent.tags.without("AXIS"), KIND=kind, **axis_tag),
+            tags=Tags(tags, KIND=kind, AXIS=spec.axis) if spec.axis else Tags(tags, KIND=kind),
             meshes=(given.mesh, mesh) if kind == "transfer" else (mesh,),
             stream=spec.stream,
             source=parent.source,
