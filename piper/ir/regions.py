@@ -160,7 +160,7 @@ class Region:
 
     @property
     def origin(self) -> Origin:
-        tags = self.tags.without(*self.piece) if self.piece else self.tags
+        tags = self.tags.without(*self.piece)
         return Origin(self.part, tags, bool(self.experts), self.occurrence)
 
     @property

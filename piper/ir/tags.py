@@ -45,6 +45,8 @@ class Tags(dict[str, TagValue]):
     clear = pop = popitem = setdefault = update = _refuse
 
     def without(self, *tags: str) -> "Tags":
+        if self.keys().isdisjoint(tags):
+            return self
         return Tags({tag: value for tag, value in self.items() if tag not in tags})
 
 

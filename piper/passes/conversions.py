@@ -115,7 +115,7 @@ class StepValues:
             conversion = standard_rule(given, wanted, has_route=len(writes) == 1)
         kind, parent = conversion.primitive.kind, spec.parent
         routes = primitive.routes if isinstance(primitive, ManyToMany) else None
-        tags = parent.tags.without("AXIS") if "AXIS" in parent.tags else parent.tags
+        tags = parent.tags.without("AXIS")
         node = Node(
             id=f"{'send' if kind == 'transfer' else kind}.{spec.label}",
             tags=Tags(tags, KIND=kind, AXIS=spec.axis) if spec.axis else Tags(tags, KIND=kind),
