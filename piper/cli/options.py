@@ -65,7 +65,7 @@ class CommonOptions:
     rows: Annotated[int | None, _model("Of the whole batch. By default at least 16.", min=1)] = None
     pp: Annotated[int | None, _strategy("Device lists of the pipeline.", min=1)] = None
     dp: Annotated[int | None, _strategy("Replicas.", min=1)] = None
-    ep: Annotated[int | None, _strategy("Devices that divide the experts.", min=1)] = None
+    ep: Annotated[int | None, _strategy("Replicas or devices for the experts.", min=1)] = None
     tp: Annotated[int | None, _strategy("Devices that divide each matrix.", min=1)] = None
     cp: Annotated[int | None, _strategy("Devices that share each sequence.", min=1)] = None
     attention: Annotated[Attention | None, _strategy("Under --cp. By default ring.")] = None
