@@ -18,7 +18,7 @@ from piper.errors import CheckpointError
 from piper.frontends.state.shard_spec import FlatShard, ShardMetadata
 from piper.ir.regions import Array
 from piper.runtime.checkpoint import tensors, values
-from piper.runtime.checkpoint.tensors import StoredArray, StoredTensor
+from piper.runtime.checkpoint.tensors import SafetensorsArray, StoredTensor
 from piper.util import io
 
 NAME = "checkpoint.json"
@@ -120,7 +120,7 @@ class Manifest:
     def __init__(self, folder: Path, contents: Mapping[str, Any]) -> None:
         self.folder, self.contents = folder, contents
         self.arrays: dict[str, Array] = {}
-        self.stored: dict[str, StoredArray] = {}
+        self.stored: dict[str, SafetensorsArray] = {}
         with interpreting(folder):
             for field, kind in _FIELDS.items():
                 if not isinstance(contents[field], kind):
@@ -147,7 +147,7 @@ class Manifest:
         for place in listed["pieces"]:
             path = str((self.folder / place["file"]).absolute())
             entries.append(StoredTensor(path, place["tensor"], _shard_from_json(key, array, place)))
-        self.arrays[key], self.stored[key] = array, StoredArray(tuple(entries))
+        self.arrays[key], self.stored[key] = array, SafetensorsArray(tuple(entries))
 
     def decode(self, data: Any, native: Callable[[torch.Tensor], Any]) -> Any:
         """Decodes a value of the manifest, such as `extra`, and reads the arrays within it."""

@@ -3,6 +3,7 @@
 import math
 import os
 import zlib
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -38,9 +39,17 @@ class StoredTensor(NamedTuple):
         return tensor.reshape(self.shard.shape)
 
 
+class StoredArray(ABC):
+    """An array in files. A worker is sent this, and reads its own shard."""
+
+    @abstractmethod
+    def read(self, shard: ShardMetadata) -> torch.Tensor:
+        """A copy of the shard's elements, in the type of `shard.whole`."""
+
+
 @dataclass(frozen=True)
-class StoredArray:
-    """An array in files, as one or more tensors. A worker is sent this, and reads its own shard."""
+class SafetensorsArray(StoredArray):
+    """An array that is one or more tensors of safetensors files."""
 
     entries: tuple[StoredTensor, ...]
 

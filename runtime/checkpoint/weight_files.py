@@ -17,7 +17,7 @@ from piper.frontends.state.state_dict import StateDictAdapter
 from piper.frontends.util.arrays import is_float
 from piper.ir.regions import Array
 from piper.runtime.checkpoint import manifest, strategy_state, tensors, unread
-from piper.runtime.checkpoint.tensors import StoredArray, StoredTensor
+from piper.runtime.checkpoint.tensors import SafetensorsArray, StoredArray, StoredTensor
 from piper.util import printing
 
 INDEX = "model.safetensors.index.json"
@@ -179,7 +179,9 @@ def _one_weight(sources: Mapping[str, _FileTensor], key: str, whole: ShardMetada
                 f"{source.file} has {key} as {source.kind} of shape {list(source.shape)}, "
                 f"not as {whole.whole}."
             )
-        stored[name] = source.stored or StoredArray((StoredTensor(str(source.file), name, whole),))
+        stored[name] = source.stored or SafetensorsArray(
+            (StoredTensor(str(source.file), name, whole),)
+        )
     first, *others = stored
     for other in others:
         if not torch.equal(stored[first].read(whole), stored[other].read(whole)):
