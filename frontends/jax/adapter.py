@@ -25,6 +25,7 @@ from piper.frontends.jax.context import LossContext, running
 from piper.frontends.jax.jaxpr.autocast import narrowed
 from piper.frontends.jax.jaxpr.equations import Atom, Const, Equation, Var, array_of, plain
 from piper.frontends.jax.jaxpr.export import ExportedUpdate
+from piper.frontends.jax.jaxpr.shardings import single_device, unsharded_jaxpr
 from piper.frontends.jax.jaxpr.stacks import Stacks, row_name
 from piper.frontends.jax.kernels.chunked_loss import find_losses, with_chunked_losses
 from piper.frontends.jax.kernels.code import JaxCode
@@ -53,11 +54,11 @@ SHAPES_BETWEEN_CLEARINGS = 32
 
 
 def _as_captured(method: Any) -> Any:
-    """Runs a method with 64-bit types and the precision of products as they were at capture."""
+    """Runs a method on no mesh, with 64-bit types and the precision of products as at capture."""
 
     @functools.wraps(method)
     def wrapped(self: "JaxPart", *args: Any, **kwargs: Any) -> Any:
-        with jax.enable_x64(self.x64), jax.default_matmul_precision(self.precision):
+        with single_device(self.x64), jax.default_matmul_precision(self.precision):
             return method(self, *args, **kwargs)
 
     return wrapped
@@ -159,7 +160,8 @@ class JaxPart:
             caches.clear()
         try:
             with self.watch.tracing(self, self.keeper.model), internals.fresh_traces():
-                jaxpr = jax.make_jaxpr(flat)(list(self.likes.values()), _canonical(KEY), given)
+                likes = list(self.likes.values()), _canonical(KEY), given
+                jaxpr = unsharded_jaxpr(flat, self.keeper.mesh, *likes)
         except PiperError:
             raise
         except Exception as error:
@@ -232,7 +234,7 @@ class JaxPart:
         return JaxCode.of(with_chunked_losses(segment), self.x64)
 
     def describe_rows(self, operation: Operation, program: RowProgram) -> None:
-        with jax.enable_x64(self.x64):
+        with single_device(self.x64):
             batch_axis.describe(operation, program)
 
     def whole(self, arrays: Mapping[str, torch.Tensor], names: Sequence[str]) -> dict[str, Any]:

@@ -9,6 +9,8 @@ import jax.numpy as jnp
 from piper.errors import CaptureError
 from piper.frontends.experts import check_answer, not_given
 from piper.frontends.jax import internals
+from piper.frontends.jax.jaxpr.shardings import ignoring_shardings
+from piper.frontends.jax.mesh_internals import MeshContext
 from piper.frontends.util.trees import Tree
 from piper.ir.tags import annotate, is_recording
 
@@ -67,6 +69,7 @@ def _tiled(expert: Any, rows: Any, counts: Any, stacks: Sequence[Any]) -> Any:
 
 
 def _marked(expert: Any, rows: Any, counts: Any, stacks: Sequence[Any]) -> Any:
+    expert = ignoring_shardings(expert, MeshContext.current())
     of_expert = [jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype) for stack in stacks]
     jaxpr = jax.make_jaxpr(expert)(jax.ShapeDtypeStruct(rows.shape, rows.dtype), *of_expert)
     if any(isinstance(each, jax.core.Tracer) for each in jaxpr.consts):

@@ -14,7 +14,6 @@ ClosedJaxpr, Jaxpr, Literal = core.ClosedJaxpr, core.Jaxpr, core.Literal
 CALLS = ("jit", "pjit", "closed_call", "core_call")
 CHECKPOINTS = ("remat2", "checkpoint")
 CUSTOM_RULES = ("custom_jvp_call", "custom_vjp_call")
-SHARDING = ("sharding_constraint", "shard_map", "reshard", "mesh_cast", "xla_pmap")
 
 # A primitive with no results marks where a scope opens (with its tag) or closes (with None). Unlike
 # a name or a counter, it is still there once for every call of a function that was traced only once.
@@ -129,11 +128,6 @@ def in_place_of(equation: Any, function: Any) -> list[Any]:
         )
         for inner in jaxpr.eqns
     ]
-
-
-def has_shardings(equation: Any) -> bool:
-    given = (*equation.params.get("in_shardings", ()), *equation.params.get("out_shardings", ()))
-    return any(isinstance(each, jax.sharding.Sharding) for each in given)
 
 
 class Scan(NamedTuple):

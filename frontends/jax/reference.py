@@ -12,6 +12,7 @@ import torch
 from piper.frontends.jax import internals
 from piper.frontends.jax.jaxpr.equations import plain
 from piper.frontends.jax.jaxpr.leaves import Leaves
+from piper.frontends.jax.jaxpr.shardings import ignoring_shardings, single_device
 from piper.frontends.jax.state.state_dict import JaxStateDict
 from piper.frontends.util.trees import Tree
 
@@ -43,14 +44,14 @@ class JaxReference:
 
     def __init__(self, part: EagerJaxPart) -> None:
         self.part = part
-        with jax.enable_x64(part.x64):
-            self.arrays = {name: jnp.asarray(leaf) for name, leaf in part.leaves.arrays().items()}
+        with single_device(part.x64):
+            self.arrays = part.whole(part.keeper.arrays(), list(part.keeper.likes))
             self.totals = {name: jnp.zeros_like(self.arrays[name]) for name in part.trained}
 
     @contextmanager
     def _exactly(self) -> Iterator[None]:
         """Runs the block with the model's own types, and on a GPU without TF32."""
-        with jax.enable_x64(self.part.x64), jax.default_matmul_precision("highest"):
+        with single_device(self.part.x64), jax.default_matmul_precision("highest"):
             yield
 
     def run(
@@ -75,7 +76,7 @@ class JaxReference:
             given, words = list(map(native, batch.leaves)), native(key)
             passed = list(map(native, carried.leaves)) if carried else []
             trained = {name: self.arrays[name] for name in part.trained}
-            jitted = jax.jit(function)
+            jitted = jax.jit(ignoring_shardings(function, part.keeper.mesh))
             _, vjp, (outputs, changes) = jax.vjp(
                 lambda *varied: jitted(*varied, self.arrays), trained, passed, has_aux=True
             )
@@ -101,7 +102,6 @@ class JaxReference:
     def update(self, gradients: Mapping[str, torch.Tensor]) -> Mapping[str, Any]:
         part, optimizer = self.part, self.part.transformation
 
-        @jax.jit
         def step(weights: Any, gradients: Any) -> Any:
             weights, gradients = part.leaves.only(weights), part.leaves.only(gradients)
             updates, _ = optimizer.update(gradients, optimizer.init(weights), weights)
@@ -109,5 +109,6 @@ class JaxReference:
 
         with self._exactly():
             trained = {name: self.arrays[name] for name in part.trained}
-            updated = step(trained, part.whole(gradients, part.trained)) if trained else []
+            jitted = jax.jit(ignoring_shardings(step, part.keeper.mesh))
+            updated = jitted(trained, part.whole(gradients, part.trained)) if trained else []
         return self.arrays | dict(zip(part.trained, updated, strict=True))

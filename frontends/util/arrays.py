@@ -74,6 +74,8 @@ def keeping_imports() -> Iterator[list[Imported]]:
 
 def on_host(array: Any) -> torch.Tensor:
     """`array` as a CPU tensor with no history. It is a copy only where it has to be."""
+    if len(getattr(getattr(array, "sharding", None), "device_set", ())) > 1:
+        array = np.asarray(array)  # DLPack cannot bring one of JAX's that lies on several devices
     if isinstance(array, np.ndarray | np.generic):
         array = np.require(array, requirements=["C", "W"])
         if array.dtype.name.startswith(_NARROW_FLOATS):

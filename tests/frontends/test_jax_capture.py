@@ -390,12 +390,6 @@ def tags_in_custom_jvp(model, batch):
     return function(model, batch)
 
 
-def constrained(model, batch):
-    mesh = jax.sharding.Mesh(jax.devices()[:1], ["data"])
-    sharding = jax.NamedSharding(mesh, jax.P("data"))
-    return looped(model, jax.lax.with_sharding_constraint(batch, sharding))
-
-
 def prints(model, batch):
     jax.lax.scan(lambda _, x: (jax.debug.print("{}", x), None), None, batch["x"])
     return looped(model, batch)
@@ -429,7 +423,6 @@ HERE = r"at test_jax_capture.py:\d+"
         ),
         (tag_in_cond, "cond cannot be cut"),
         (tags_in_custom_jvp, "custom_jvp cannot be cut"),
-        (constrained, f"sharding_constraint {HERE}"),
         (prints, f"host callback debug_.* {HERE}"),
         (calls_back, f"host callback pure_callback does {HERE}"),
         (branches, f"does not trace {HERE}: TracerBoolConversionError"),

@@ -55,8 +55,6 @@ class Forward(Inliner):
             self._mark(traced, operands)
             return []
         _check(traced)
-        if traced.primitive.name == "device_put":
-            return operands
         if traced.primitive.name == "transpose":
             return [self._transpose(traced, *operands)]
         if traced.primitive.name in internals.CALLS:
@@ -184,12 +182,6 @@ def _rows(index: int, *stacks: Any) -> list[Any]:
 
 def _check(traced: Any) -> None:
     name = traced.primitive.name
-    if name in internals.SHARDING or internals.has_shardings(traced):
-        _refuse(
-            traced,
-            f"The model has a sharding of its own, from {name}",
-            "Remove it: the strategy says where values live.",
-        )
     if "callback" in name or name == "debug_print":
         _refuse(
             traced,

@@ -10,6 +10,7 @@ from piper.frontends.jax import internals
 from piper.frontends.jax.capture.flat import flatten
 from piper.frontends.jax.jaxpr.autocast import narrowed
 from piper.frontends.jax.jaxpr.equations import Equation, Var, array_of, line_of
+from piper.frontends.jax.jaxpr.shardings import single_device
 from piper.frontends.jax.kernels.batched_experts import BatchedExperts
 from piper.frontends.tape import Operation, Role, Tape
 
@@ -55,7 +56,7 @@ def _routed(equation: Equation) -> ExpertLayer:
     def trace(tape: Tape, values: Sequence[int]) -> int:
         arrays = (tape.values[value] for value in values)
         likes = [jax.ShapeDtypeStruct(array.shape, jnp.dtype(array.dtype)) for array in arrays]
-        with jax.enable_x64(x64):
+        with single_device(x64):
             jaxpr = jax.make_jaxpr(equation.params["expert"])(*likes)
             jaxpr = narrowed(jaxpr, equation.params.get("narrow"))
             inputs = [Var(aval) for aval in jaxpr.in_avals]

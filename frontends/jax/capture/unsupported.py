@@ -7,6 +7,7 @@ import jax
 
 from piper.errors import CaptureError
 from piper.frontends.jax.jaxpr.equations import LIBRARIES
+from piper.frontends.jax.jaxpr.shardings import SHARD_MAP_REPAIR
 from piper.frontends.util.source_lines import model_line
 
 _REPAIRS = {
@@ -39,6 +40,8 @@ def explain(error: Exception) -> CaptureError:
             "cuDNN's attention needs JAX's CUDA plug-in, and for Hopper's features it must see the GPU: "
             "start the script with XLA_PYTHON_CLIENT_PREALLOCATE=false, and not JAX_PLATFORMS=cpu."
         )
+    if "shard_map" in message:
+        repair = f"A shard_map is taken only where it divides nothing. {SHARD_MAP_REPAIR}"
     return CaptureError(
         f"The model does not trace{f' at {source}' if source else ''}: {type(error).__name__}: {message}\n"
         + repair

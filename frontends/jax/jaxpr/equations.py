@@ -11,7 +11,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from piper.frontends.jax import internals
+from piper.frontends.jax import internals, mesh_internals
 from piper.frontends.util.source_lines import model_line
 from piper.ir.regions import Array
 from piper.ir.tags import Tags
@@ -126,7 +126,9 @@ class Inliner:
 
     def call(self, function: Callable[..., Any], *arguments: Atom) -> list[Atom]:
         """Traces `function`, and returns the leaves of its result."""
-        return self.jaxpr(jax.make_jaxpr(function)(*(struct(a.aval) for a in arguments)), arguments)
+        with mesh_internals.without_mesh():
+            jaxpr = jax.make_jaxpr(function)(*(struct(a.aval) for a in arguments))
+        return self.jaxpr(jaxpr, arguments)
 
     def jaxpr(self, jaxpr: Any, arguments: Sequence[Atom]) -> list[Atom]:
         consts = jaxpr.consts if isinstance(jaxpr, internals.ClosedJaxpr) else ()

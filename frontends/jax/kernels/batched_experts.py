@@ -12,6 +12,7 @@ import jax
 import torch
 
 from piper.frontends.experts import KernelsByShape
+from piper.frontends.jax.jaxpr.shardings import single_device
 from piper.frontends.jax.kernels.code import JaxCode, JaxKernels, forward_of, joint_of, passes_of
 from piper.frontends.jax.kernels.partition import ExportedKernel, JaxPasses
 from piper.frontends.partition.variants import PLAIN, Variant, WithVariants
@@ -31,7 +32,7 @@ class BatchedExperts(WithVariants):
 
     @cached_property
     def key(self) -> str:
-        with jax.enable_x64(self._x64):
+        with single_device(self._x64):
             expert = JaxCode.of(self._row, self._x64)
         return self.variant.key_of(f"{expert.key} batched")
 
@@ -39,14 +40,14 @@ class BatchedExperts(WithVariants):
         return BatchedExperts(self._row, self._x64, variant)
 
     def _footprint(self, experts: int, rows: int) -> Footprint | None:
-        with jax.enable_x64(self._x64):
+        with single_device(self._x64):
             return self._passes(experts, rows).footprint() if self.kernels else None
 
     @cached_property
     def kernels(self) -> dict[str, ExportedKernel] | None:
         """For any number of experts and rows, as only a worker knows them."""
         try:
-            with jax.enable_x64(self._x64):
+            with single_device(self._x64):
                 return self._passes(*jax.export.symbolic_shape("experts, rows")).kernels()
         except Exception:  # some primitive has no rule for vmap, or for symbolic sizes
             return None

@@ -22,6 +22,7 @@ from piper.frontends.jax.jaxpr.equations import (
     plain,
     struct_of,
 )
+from piper.frontends.jax.jaxpr.shardings import single_device
 from piper.frontends.jax.kernels.partition import ExportedKernel, JaxPasses
 from piper.frontends.jax.kernels.weight_casts import taking_cast, weight_casts
 from piper.frontends.partition.passes import JointGraph
@@ -179,7 +180,7 @@ class JaxCode(WithVariants):
 
     @cached_property
     def exported(self) -> "ExportedCode":
-        with jax.enable_x64(self._x64):
+        with single_device(self._x64):
             return ExportedCode(self.key, self.footprint, self._passes.kernels())
 
     def load(self, device: torch.device) -> "JaxKernels":
@@ -241,5 +242,5 @@ class _HostKernels(JaxKernels):
     """Kernels that run in the driver, with 64-bit types on as in a worker."""
 
     def forward(self, inputs: Arrays, weights: Arrays, seed: int) -> tuple[Arrays, Any]:
-        with jax.enable_x64(True):  # as in a worker
+        with single_device(True):  # as in a worker
             return super().forward(inputs, weights, seed)

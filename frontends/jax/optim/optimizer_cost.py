@@ -20,9 +20,7 @@ def optimizer_costs(optimizer: Optimizer) -> dict[str, OptimizerCost]:
     leaves, trained = optimizer.leaves, optimizer.trained
     named = jax.tree.leaves_with_path(leaves.only({name: name for name in trained}))
     owners = {tuple(path): name for path, name in named}
-    state = jax.eval_shape(
-        lambda state_bytes: optimizer.transformation.init(leaves.only(state_bytes)), trained
-    )
+    state = jax.tree.unflatten(optimizer.structure, optimizer.state)
     held: dict[str | None, int] = dict.fromkeys([None, *trained], 0)
     for path, leaf in jax.tree.leaves_with_path(state):
         ends = (tuple(path[start:]) for start in range(len(path) + 1))

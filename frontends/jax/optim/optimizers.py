@@ -12,7 +12,9 @@ from piper.errors import CaptureError
 from piper.frontends.jax.jaxpr.equations import array_of, plain, struct, typed
 from piper.frontends.jax.jaxpr.export import ExportedFunction, ExportedUpdate, UpdateStep
 from piper.frontends.jax.jaxpr.leaves import Leaves, dotted
+from piper.frontends.jax.jaxpr.shardings import ignoring_shardings, unsharded_jaxpr
 from piper.frontends.jax.jaxpr.stacks import row_name
+from piper.frontends.jax.mesh_internals import MeshContext
 from piper.frontends.jax.optim import masks
 from piper.frontends.jax.optim.equations import OptimizerEquations
 from piper.frontends.jax.optim.partition import OptimizerPartition
@@ -44,7 +46,12 @@ class Optimizer:
     """An optax transformation, traced once on the shapes of the trained leaves."""
 
     def __init__(
-        self, transformation: Any, leaves: Leaves, trained: Mapping[str, Any], stacks: Sequence[str]
+        self,
+        transformation: Any,
+        leaves: Leaves,
+        trained: Mapping[str, Any],
+        stacks: Sequence[str],
+        mesh: MeshContext,
     ) -> None:
         """`trained` has the shape and type of each whole leaf, and `stacks` those that are split."""
         self.transformation, self.leaves, self.trained = transformation, leaves, dict(trained)
@@ -54,17 +61,19 @@ class Optimizer:
             else [name]
             for name, like in trained.items()
         }
+        self.init = ignoring_shardings(
+            lambda arrays: transformation.init(leaves.only(arrays)), mesh
+        )
+        """From the trained leaves by name to the first state."""
         self._partition: tuple[Mapping[str, int], OptimizerPartition] | None = None
         is_linen = isinstance(leaves.model, Mapping) and "params" in leaves.model
         try:
-            state = jax.eval_shape(
-                lambda arrays: transformation.init(leaves.only(arrays)), self.trained
-            )
+            state = jax.eval_shape(self.init, self.trained)
             self.state, self.structure = jax.tree.flatten(state)
             paths = [dotted(path) for path, _ in jax.tree.leaves_with_path(state)]
             self.arrays = dict(zip(paths, map(array_of, self.state), strict=True))
             self.arguments = [*map(struct, [*trained.values(), *trained.values(), *self.state])]
-            self.jaxpr = jax.make_jaxpr(self.step)(*self.arguments)
+            self.jaxpr = unsharded_jaxpr(self._step, mesh, *self.arguments)
         except Exception as error:
             raise CaptureError(
                 f"The optimizer fails on this model: {type(error).__name__}: {error}\nIt is given the "
@@ -74,7 +83,7 @@ class Optimizer:
         if is_linen:
             masks.warn_of_unused_labels(transformation, leaves.only(self.trained))
 
-    def step(self, *arrays: Any) -> list[Any]:
+    def _step(self, *arrays: Any) -> list[Any]:
         """(weights, gradients, state) -> (weights, state), on whole leaves."""
         count, names = len(self.trained), list(self.trained)
         weights, gradients = (
@@ -91,7 +100,7 @@ class Optimizer:
         return results
 
     def initial_state(self, arrays: Mapping[str, Any]) -> dict[str, Any]:
-        leaves = jax.tree.leaves(self.transformation.init(self.leaves.only(arrays)))
+        leaves = jax.tree.leaves(self.init(arrays))
         return dict(zip(self.arrays, leaves, strict=True))
 
     @cached_property
@@ -127,7 +136,7 @@ class Optimizer:
             remaining = iter(given)
             leaves = [_join([next(remaining) for _ in rows]) for rows in [*self.rows.values()] * 2]
             state = [typed(next(remaining), like) for like in self.state]
-            results = self.step(*leaves, *state)
+            results = jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *leaves, *state)
             parted = zip(results, self.rows.values(), strict=False)
             weights = [row for leaf, rows in parted for row in _part(leaf, len(rows))]
             return [*weights, *map(plain, results[len(self.rows) :])]

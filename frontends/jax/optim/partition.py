@@ -49,6 +49,7 @@ class _Standing:
     """The weight that a value belongs to, if any, and the round in which it is known."""
 
     owner: str | None = None
+    """A model that is a single array has the empty name."""
     round: int = 0
     """How many rounds of statistics come before it."""
 
@@ -97,7 +98,9 @@ class OptimizerPartition:
         while True:
             self._assign(owners)
             inherited = {
-                each.before: owner for each in changes if (owner := self.owner(each.after))
+                each.before: owner
+                for each in changes
+                if (owner := self.owner(each.after)) is not None
             }
             if any(owners.get(before, owner) != owner for before, owner in inherited.items()):
                 _refuse(None, "moves state from one weight to another")
@@ -114,11 +117,11 @@ class OptimizerPartition:
         self.equations: list[Equation] = []
         for equation in self._whole:
             standings = [self._of(atom) for atom in equation.inputs]
-            owned = [atom for atom in equation.inputs if self.owner(atom)]
+            owned = [atom for atom in equation.inputs if self.owner(atom) is not None]
             small = all(size(atom) == 1 for atom in owned)
             several = len(set(map(self.owner, owned))) > 1
             # A sum over many weights is a chain of additions, and all its terms go in one round.
-            extends_total = small and any(each.round and not each.owner for each in standings)
+            extends_total = small and any(each.round and each.owner is None for each in standings)
             cut = [atom for atom in owned if self.owner(atom) in self.ways]
             if several and not small:
                 problem = f"joins whole arrays of different weights, with {equation.name}"
@@ -135,19 +138,19 @@ class OptimizerPartition:
             ):
                 equation = replace(equation, inputs=list(map(self._shared, equation.inputs)))
                 standings = [self._of(atom) for atom in equation.inputs]
-            owner = next((each.owner for each in standings if each.owner), None)
+            owner = next((each.owner for each in standings if each.owner is not None), None)
             standing = _Standing(owner, max((each.round for each in standings), default=0))
             self._standing.update(dict.fromkeys(equation.outputs, standing))
             self.equations.append(equation)
 
     def _need_whole(self, atom: Atom, equation: Equation) -> None:
-        if (name := self.owner(atom)) and name not in self.needed_whole:
+        if (name := self.owner(atom)) is not None and name not in self.needed_whole:
             reason = f"{culprit(equation.site)} needs all of it at once, for {equation.name}"
             self.needed_whole[name] = WholeWeights((name,), reason)
 
     def _shared(self, scalar: Atom) -> Atom:
         """`scalar`, as all stages can have it."""
-        if self.owner(scalar) and scalar not in self._totals:
+        if self.owner(scalar) is not None and scalar not in self._totals:
             self._totals[scalar] = Var(scalar.aval)
             self._publish(scalar, SUM, self._totals[scalar])
         return self._totals.get(scalar, scalar)
@@ -158,6 +161,6 @@ class OptimizerPartition:
             _refuse(None, "joins complex numbers of different weights")
         if standing.round == len(self.published):
             self.published.append([])
-        slots = self.ways.get(standing.owner or "", 1)
+        slots = 1 if standing.owner is None else self.ways.get(standing.owner, 1)
         self.published[standing.round].append(Statistic(atom, reduction, slots, total))
         self._standing[total] = _Standing(None, standing.round + 1)

@@ -48,11 +48,13 @@ class LocalUpdate:
 
         The state of a stack whose layers the optimizer mixes goes with the first layer.
         """
-        first_of = {unit: names[0] for unit, names in self._partition.units.items()}
+        first_of: dict[str | None, str] = {
+            u: names[0] for u, names in self._partition.units.items()
+        }
         return [
             (
                 wholes[leaf]._replace(row=row, piece=self._piece(before)),
-                first_of.get(self._partition.owner(before) or ""),
+                first_of.get(self._partition.owner(before)),
             )
             for (leaf, row), before, _ in self._state
         ]
@@ -86,7 +88,8 @@ class LocalUpdate:
         return groups
 
     def _piece(self, atom: Atom) -> FlatShard | None:
-        return self._pieces.get(self._partition.owner(atom) or "")
+        owner = self._partition.owner(atom)
+        return None if owner is None else self._pieces.get(owner)
 
     def _local_aval(self, var: Var) -> Any:
         piece = self._piece(var)

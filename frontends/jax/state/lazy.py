@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import torch
@@ -21,6 +20,7 @@ from piper.frontends.jax.jaxpr.equations import (
     plain,
     value_of,
 )
+from piper.frontends.jax.jaxpr.shardings import single_device
 from piper.frontends.util.arrays import on_host
 from piper.frontends.util.slicing import ancestors
 
@@ -52,7 +52,7 @@ class LazyResults:
             return [plain(jnp.asarray(each)) for each in results.values()]
 
         self._inputs, self._x64 = {Var(like): name for name, like in given.items()}, x64
-        with jax.enable_x64(x64):
+        with single_device(x64):
             results = inliner.call(flat, *self._inputs)
         self._equations, self._results = inliner.equations, dict(zip(keys, results, strict=True))
         self._makers = {var: each for each in inliner.equations for var in each.outputs}
@@ -70,7 +70,7 @@ class LazyResults:
         result = self._results[key]
         equations = ancestors(self._equations, [result])
         read = {result, *(atom for each in equations for atom in each.inputs)}
-        with jax.enable_x64(self._x64):
+        with single_device(self._x64):
             values = {var: given(name) for var, name in self._inputs.items() if var in read}
             evaluate(equations, values)
             return on_host(jnp.asarray(value_of(result, values), result.aval.dtype))

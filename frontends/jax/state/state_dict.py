@@ -13,7 +13,9 @@ from piper.errors import CaptureError, LaunchError
 from piper.frontends.jax.jaxpr.dlpack import adopt
 from piper.frontends.jax.jaxpr.equations import array_of, is_key, typed
 from piper.frontends.jax.jaxpr.leaves import leaves_of
+from piper.frontends.jax.jaxpr.shardings import ignoring_shardings, single_device
 from piper.frontends.jax.jaxpr.stacks import row_name
+from piper.frontends.jax.mesh_internals import MeshContext
 from piper.frontends.jax.optim.optimizers import Optimizer
 from piper.frontends.jax.state import watching
 from piper.frontends.jax.state.lazy import LazyResults
@@ -38,6 +40,8 @@ class JaxStateDict(StateDictAdapter):
         super().__init__(model)
         self.transformation, self.leaves = transformation, leaves_of(model)
         self.x64 = jnp.result_type(float) == jnp.float64
+        self.mesh = MeshContext.current()
+        """Under which the user's functions are traced, whenever that is."""
         self.likes = {
             name: jax.ShapeDtypeStruct(np.shape(leaf), jnp.result_type(leaf))
             for name, leaf in self.leaves.arrays().items()
@@ -56,11 +60,11 @@ class JaxStateDict(StateDictAdapter):
         """Fixes which leaves train and which are stacks, and traces the optimizer."""
         self.stacks, likes = stacks, {name: self.likes[name] for name in trained}
         self.optimizer = (
-            Optimizer(self.transformation, self.leaves, likes, stacks) if likes else None
+            Optimizer(self.transformation, self.leaves, likes, stacks, self.mesh) if likes else None
         )
 
     def native(self, tensor: torch.Tensor) -> Any:
-        with jax.enable_x64(self.x64 or tensor.dtype == torch.float64):
+        with single_device(self.x64 or tensor.dtype == torch.float64):
             return jnp.asarray(np.asarray(adopt(tensor)).copy())
 
     def on_host(self, name: str, array: Any) -> torch.Tensor:
@@ -94,7 +98,8 @@ class JaxStateDict(StateDictAdapter):
         if function is None:
             raise LaunchError(f"{printing.some(keys)}: only a shape, with no values.\n{repair}")
         try:
-            made = LazyResults(lambda _: leaves_of(function()).arrays(), {}, self.x64)
+            arrays = ignoring_shardings(lambda _: leaves_of(function()).arrays(), self.mesh)
+            made = LazyResults(arrays, {}, self.x64)
         except Exception as error:
             raise LaunchError(
                 f"weights= fails when it is traced with no arguments: {type(error).__name__}: {error}"
@@ -146,7 +151,7 @@ class JaxStateDict(StateDictAdapter):
     def state_portions(
         self, holding: LocalParams, state: OptimizerState
     ) -> Iterable[ShardMetadata]:
-        with jax.enable_x64(self.x64):
+        with single_device(self.x64):
             return [each for each, _ in self.optimizer.held(holding)] if self.optimizer else ()
 
     def describe(self) -> Any:
