@@ -17,7 +17,7 @@ from piper.frontends.protocol import MakeTrainer, Segment
 from piper.frontends.pytorch import caches
 from piper.frontends.pytorch.capture.convert import convert
 from piper.frontends.pytorch.capture.dropout import NoDropout
-from piper.frontends.pytorch.capture.export import export
+from piper.frontends.pytorch.capture.export_cache import ExportCache
 from piper.frontends.pytorch.fusion.cross_entropy import find_losses
 from piper.frontends.pytorch.kernels.code import TorchCode
 from piper.frontends.pytorch.optim.combined import combine, members_of, parameters_of
@@ -88,6 +88,7 @@ class TorchPart:
             optimized &= {id(named[name]) for name in match_weights(trainable, list(named))}
         self.keeper, self.watch = TorchStateDict(model, optimizer), Watch()
         self._traces, self._generated_before = 0, caches.generated_functions()
+        self._exports = ExportCache()
         self.weights = {
             name: Weight(array_of(tensor), tensor.requires_grad and id(tensor) in optimized)
             for name, tensor in self.keeper.tensors().items()
@@ -151,9 +152,12 @@ class TorchPart:
         self._traces += 1
         if self._traces % SHAPES_BETWEEN_CLEARINGS == 0:
             caches.clear(since=self._generated_before)
-        with self.watch.tracing(self, self.model), self.as_captured(), as_if_on_cpu(self.model):
-            exported = export(self.call, self.model, trees, self.tagged, all_tags=self.trains)
-        values = convert(exported, tape, inputs, self.keeper.names, self.weights)
+        with TRACING:  # the next export may change this one's program
+            with self.watch.tracing(self, self.model), self.as_captured(), as_if_on_cpu(self.model):
+                exported = self._exports.export(
+                    self.call, self.model, trees, self.tagged, all_tags=self.trains
+                )
+            values = convert(exported, tape, inputs, self.keeper.names, self.weights)
         return exported.result.holding(keep_loss_with_head(tape, values, find_losses))
 
     def code(self, segment: Segment) -> TorchCode:

@@ -1,7 +1,8 @@
 """Every private or experimental API of torch that Piper uses, each behind one small function."""
 
+import functools
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -62,24 +63,31 @@ def tensor_tables(module: torch.nn.Module) -> tuple[dict[str, Any], ...]:
     return module._parameters, module._buffers
 
 
+def make_graph(function: Callable[..., Any], fakes: Sequence[torch.Tensor]) -> fx.GraphModule:
+    """The operators that `function` reaches below autograd."""
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    module: fx.GraphModule = make_fx(function, tracing_mode="fake")(*fakes)
+    return module
+
+
 def trace(
     function: Callable[..., Any],
     fakes: Sequence[torch.Tensor],
     amend: Callable[[fx.Graph], None] | None = None,
+    make: Callable[[Callable[..., Any], Sequence[torch.Tensor]], fx.GraphModule] = make_graph,
 ) -> fx.GraphModule:
     """The operators that `function` reaches below autograd, with none in place.
 
     `amend` changes them as they were first traced, before anything runs them again.
     """
-    from torch.fx.experimental.proxy_tensor import make_fx
-
-    traced = make_fx(function, tracing_mode="fake")(*fakes)
+    traced = make(function, fakes)
     if amend:
         amend(traced.graph)
         traced.recompile()
     if any(isinstance(n.target, OpOverload) and written(n.target) for n in traced.graph.nodes):
         plain = [fake.detach() for fake in fakes]
-        traced = make_fx(torch.func.functionalize(traced), tracing_mode="fake")(*plain)
+        traced = make(torch.func.functionalize(traced), plain)
     return traced
 
 
@@ -140,6 +148,7 @@ def is_foreign(op: object) -> bool:
     return isinstance(op, OpOverload) and op.namespace not in ("aten", "prims", "piper")
 
 
+@functools.cache
 def name(op: OpOverload) -> str:
     """The operator's name, which decides how it is treated.
 
@@ -276,7 +285,8 @@ def flash_attention_backward(
     return list(kernel(*given, *lengths, 0.0, is_causal, *state, scale=scale))
 
 
-def written(op: OpOverload) -> list[str]:
+@functools.cache
+def written(op: OpOverload) -> Sequence[str]:
     """The arguments that `op` changes in place."""
     return [a.name for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
 
@@ -287,12 +297,16 @@ def result_count(op: OpOverload) -> int:
 
 def arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
     """All arguments of a call by name, defaults included."""
-    declared = op._schema.arguments
-    defaults = {a.name: a.default_value for a in declared if a.has_default_value()}
-    return defaults | dict(zip((a.name for a in declared), args, strict=False)) | kwargs
+    return {**_defaults(op), **dict(zip(argument_names(op), args, strict=False)), **kwargs}
 
 
-def argument_names(op: OpOverload) -> list[str]:
+@functools.cache
+def _defaults(op: OpOverload) -> Mapping[str, Any]:
+    return {a.name: a.default_value for a in op._schema.arguments if a.has_default_value()}
+
+
+@functools.cache
+def argument_names(op: OpOverload) -> Sequence[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
@@ -339,7 +353,7 @@ def custom_op_pieces(op: OpOverload) -> CustomOp | None:
         definition._backward_fn,
         definition._setup_context_fn,
     )
-    return CustomOp(definition._qualname, definition._schema, written(op), functions)
+    return CustomOp(definition._qualname, definition._schema, list(written(op)), functions)
 
 
 def has_gradient_hooks(parameter: torch.Tensor) -> bool:

@@ -108,10 +108,16 @@ def run_forward(methods: Methods, context: Any, arguments: Sequence[Any]) -> Any
     return result
 
 
+def node_of(value: Any) -> Any:
+    """The node of the autograd graph that made `value`, if any. No mode takes this for the model's call."""
+    with torch._C.DisableTorchFunction():
+        return getattr(value, "grad_fn", None)
+
+
 def edges_of(node: Any) -> list[Any]:
     """The nodes of the autograd graph to which `node` passes gradients."""
     if hasattr(node, "piper_results"):
-        return [each.grad_fn for each in node.piper_results]
+        return list(map(node_of, node.piper_results))
     return [each for each, _ in node.next_functions]
 
 

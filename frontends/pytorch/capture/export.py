@@ -1,7 +1,7 @@
 """Exports the loss with its tags, and refuses what export would silently drop."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
@@ -73,12 +73,27 @@ class Exported:
     """What was exported, with nothing of Piper's around the function."""
 
 
+Exporter = Callable[
+    [LossModule, tuple[torch.Tensor, ...], AbstractContextManager[Any]],
+    torch.export.ExportedProgram,
+]
+"""Makes the program of a module on some arguments. The module runs under the modes that it is given."""
+
+
+def _torch_export(
+    step: LossModule, leaves: tuple[torch.Tensor, ...], modes: AbstractContextManager[Any]
+) -> torch.export.ExportedProgram:
+    with restoring(step.model), modes:  # export leaves copies in place of lists and dicts
+        return torch.export.export(step, leaves, strict=False)
+
+
 def export(
     function: Callable[..., Any],
     model: nn.Module,
     trees: Sequence[Tree],
     tagged: Mapping[str, Sequence[str]],
     all_tags: bool = True,
+    exporter: Exporter = _torch_export,
 ) -> Exported:
     """Exports `function(model, *trees)`.
 
@@ -109,9 +124,9 @@ def export(
 
     def attempt() -> torch.export.ExportedProgram:
         with suppress(_InputReshaped), _tagging(model, tagged, all_tags):
-            return _export(_OnInputs(watched, model, trees), trees, seeds)
+            return _export(_OnInputs(watched, model, trees), trees, seeds, exporter)
         with _tagging(model, tagged, all_tags):
-            return _export(_OnViews(watched, model, trees), trees, seeds)
+            return _export(_OnViews(watched, model, trees), trees, seeds, exporter)
 
     devices = (leaf.device for tree in trees for leaf in tree.leaves)
     seeds = Seeds(next(devices, torch.device("cpu")))
@@ -122,7 +137,7 @@ def export(
         seeded = seeds.repeated(streams)
         if assigned:
             with suppress(_Finished):
-                _export(_Twice(function, model, trees), trees, seeds)
+                _export(_Twice(function, model, trees), trees, seeds, exporter)
     step = LossModule(function, model, trees)
     return Exported(program, experts=experts, seeded=seeded, step=step, **observed)
 
@@ -167,8 +182,10 @@ class _Twice(LossModule):
         raise _Finished
 
 
-def _export(step: LossModule, trees: Sequence[Tree], seeds: Seeds) -> torch.export.ExportedProgram:
-    """Runs `torch.export` with tags and lines noted, and explains its failures."""
+def _export(
+    step: LossModule, trees: Sequence[Tree], seeds: Seeds, exporter: Exporter
+) -> torch.export.ExportedProgram:
+    """Runs `exporter` with tags and lines noted, and explains its failures."""
     numbering = Numbering()
 
     @contextmanager
@@ -210,7 +227,6 @@ def _export(step: LossModule, trees: Sequence[Tree], seeds: Seeds) -> torch.expo
             torch_internals.keeping_annotations(),
             torch_internals.unvalidated_distributions(),
             recording(scope),
-            restoring(step.model),  # export leaves copies in place of lists and dicts
         ):
             # Export takes two arguments that share memory for one, as with labels=input_ids.
             leaves = tuple(
@@ -220,8 +236,7 @@ def _export(step: LossModule, trees: Sequence[Tree], seeds: Seeds) -> torch.expo
                 for tree in trees
                 for leaf in tree.leaves
             )
-            with annotating:
-                return torch.export.export(step, leaves, strict=False)
+            return exporter(step, leaves, annotating)
     except PiperError:
         raise
     except Exception as error:
@@ -279,7 +294,7 @@ def _tagging(
 def _reached(model: nn.Module, results: Sequence[Any]) -> set[str]:
     """The names of the parameters that autograd reaches from `results`, in the graph that tracing built."""
     leaves = {id(result) for result in results}
-    pending = [getattr(result, "grad_fn", None) for result in results]
+    pending = list(map(autograd_internals.node_of, results))
     seen = set()
     while pending:
         node = pending.pop()

@@ -5,7 +5,7 @@ import hashlib
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -22,12 +22,15 @@ from piper.frontends.pytorch.kernels.weight_casts import take_cast
 from piper.frontends.pytorch.ops import marks
 from piper.frontends.pytorch.ops.calls import Call, Constant
 from piper.frontends.pytorch.ops.default_dtype import default_dtype, spell_out_dtypes
+from piper.frontends.pytorch.retracing.graphs import GraphCache
 from piper.frontends.util import torch_internals
 from piper.frontends.util.arrays import dtype_of
 from piper.ir.op_lists import OpList
 from piper.ir.regions import Array, Footprint
 
 _RECURRENT = re.compile(r"aten\.(lstm|gru|rnn_tanh|rnn_relu)\.")
+_GRAPHS = GraphCache()
+"""Codes come to a worker one by one, so only the process can know those of other shapes."""
 
 
 @contextmanager
@@ -132,6 +135,12 @@ class TorchCode(WithVariants):
             module, *given, *results, variant.keeps_matmuls, mixes_types, variant.regathered
         )
 
+    @property
+    def _wiring(self) -> int:
+        """A hash of the calls without their sizes, which the codes of a region's other shapes share."""
+        calls = ((getattr(payload, "target", None), *inputs) for payload, inputs in self.calls)
+        return hash((*calls, *self.gradient_inputs, *self.gradient_weights))
+
     def _joint(self, device: torch.device, as_on_gpu: bool = False) -> fx.GraphModule:
         """(given, cotangents) -> (outputs, input gradients, weight gradients) as one pure graph."""
         varied = self.gradient_inputs + self.gradient_weights
@@ -171,6 +180,7 @@ class TorchCode(WithVariants):
                 ]
             with default_dtype(self.default_dtype):
                 amend = spell_out_dtypes if self._mixes_defaults else None
-                module = torch_internals.trace(joint, fakes, amend)
+                make = partial(_GRAPHS.trace, (self._wiring, device, on_gpu))
+                module = torch_internals.trace(joint, fakes, amend, make)
         marks.move_to_nodes(module.graph)
         return module

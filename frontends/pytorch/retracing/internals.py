@@ -1,0 +1,103 @@
+"""The private APIs of torch that retracing uses, each behind one small function."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any, NamedTuple
+
+import torch
+from torch._subclasses import FakeTensor
+
+_META = torch.device("meta")
+
+
+class TensorForm(NamedTuple):
+    """All that an operator can tell of a fake tensor, but for the memory that it lies in."""
+
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+    requires_grad: bool
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> "TensorForm":
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset()
+        return TensorForm(*layout, tensor.dtype, tensor.device, tensor.requires_grad)  # type: ignore[arg-type]
+
+
+def is_plain_fake(tensor: torch.Tensor) -> bool:
+    """Whether it is a fake of which its `TensorForm` tells everything."""
+    return (
+        type(tensor) is FakeTensor
+        and (tensor.constant is None or not tensor.numel())
+        and tensor.layout is torch.strided
+        and not (tensor._has_symbolic_sizes_strides or tensor.is_conj() or tensor.is_neg())
+    )
+
+
+def new_fake(mode: Any, form: TensorForm, memory: torch.UntypedStorage) -> torch.Tensor:
+    """A fake tensor on `memory`, which is on the meta device. No operator is traced for it."""
+    with torch._C._DisableTorchDispatch(), torch._C._DisablePythonDispatcher():
+        empty = torch.empty(0, dtype=form.dtype, device=_META)
+        empty.set_(memory, form.offset, form.shape, form.stride)
+        empty.requires_grad = form.requires_grad
+        return FakeTensor(mode, empty, form.device)
+
+
+def mark_as_parameter(fake: torch.Tensor) -> None:
+    """Makes it an instance of `nn.Parameter`, without the operator that the constructor calls."""
+    fake._is_param = True  # type: ignore[attr-defined]
+
+
+def stop_caching(mode: Any) -> None:
+    """A fake mode otherwise keeps the result of every call, which costs as much as the call."""
+    mode.cache_enabled = False
+
+
+def annotations() -> dict[str, Any]:
+    """What a node that was traced now would have as `meta["custom"]`."""
+    return dict(torch.fx.traceback.get_current_meta().get("custom", ()))
+
+
+def is_added_by_export(op: Any) -> bool:
+    """Whether it is a check that export writes into its graph, and that the model has not called."""
+    return op is torch.ops.aten._assert_tensor_metadata.default
+
+
+def without_autocast_cache() -> AbstractContextManager[None]:
+    """As in `make_fx`, each use of a weight under autocast casts it anew."""
+    from torch.fx.experimental.proxy_tensor import disable_autocast_cache
+
+    return disable_autocast_cache()
+
+
+@contextmanager
+def as_in_export(run: Callable[[Any, Sequence[Any], dict[str, Any]], Any]) -> Iterator[None]:
+    """`run(op, args, kwargs)` takes the place of every operator that `torch.export` would record.
+
+    Those are the operators above autocast and autograd, before any is decomposed. Code that asks whether
+    it is being exported is told so.
+    """
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._export.utils import _compiling_state_context
+    from torch._subclasses.schema_check_mode import SchemaCheckMode
+    from torch.export._trace import _ignore_backend_decomps
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Intercepting(SchemaCheckMode):  # the one class of observer that torch lets in up there
+        def __init__(self) -> None:
+            TorchDispatchMode.__init__(self, torch._C.DispatchKey.PreDispatch)
+
+        def __torch_dispatch__(
+            self, called: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            return run(called, args, kwargs or {})
+
+    with (
+        _ignore_backend_decomps(),
+        _compiling_state_context(),
+        enable_python_dispatcher(),
+        Intercepting(),
+    ):
+        yield

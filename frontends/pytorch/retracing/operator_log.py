@@ -1,0 +1,225 @@
+"""Logs the operators that a function calls on fake tensors, and works out each distinct call only once.
+
+Identical layers make the same calls on operands of the same forms. So all but the first layer cost
+little more than their own Python code.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from piper.frontends.pytorch.retracing.internals import TensorForm, is_plain_fake, new_fake
+from piper.frontends.util import torch_internals
+
+aten = torch.ops.aten
+
+_META = torch.device("meta")
+_CONSTANTS = {
+    *(bool, int, str, type(None), type(...)),
+    *(torch.device, torch.dtype, torch.layout, torch.memory_format),
+}
+_SEQUENCES = (list, tuple, torch.Size)
+
+
+class OperatorCall(NamedTuple):
+    """One call of an operator."""
+
+    op: Any
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    result: Any
+    context: Any
+    """The log's `context` at the time."""
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
+    """Applies `function` to the tensors within an operator's arguments or results."""
+    if isinstance(value, torch.Tensor):
+        return function(value)
+    if isinstance(value, _SEQUENCES):
+        return type(value)([map_tensors(function, each) for each in value])
+    if isinstance(value, dict):
+        return {name: map_tensors(function, each) for name, each in value.items()}
+    return value
+
+
+def tensors_within(value: Any) -> list[torch.Tensor]:
+    tensors: list[torch.Tensor] = []
+    map_tensors(tensors.append, value)
+    return tensors
+
+
+@functools.cache
+def is_factory(op: Any) -> bool:
+    """Whether it is one such as `torch.arange`, whose caller gets a copy if anybody holds the result."""
+    return "pin_memory" in torch_internals.argument_names(op) and not torch_internals.is_foreign(op)
+
+
+class _Unusual(Exception):
+    """A call that cannot stand for another, nor another for it."""
+
+
+def _key(value: Any, operands: dict[int, torch.Tensor]) -> Hashable:
+    """What an operator can tell of its arguments. Their tensors are added to `operands`, by identity."""
+    kind = type(value)
+    if kind in _CONSTANTS:
+        return kind, value
+    if kind is float:
+        return value.hex()  # type: ignore[no-any-return]
+    if kind in _SEQUENCES:
+        return kind, *[_key(each, operands) for each in value]
+    if kind is dict:
+        return kind, *[(name, _key(each, operands)) for name, each in value.items()]
+    if kind is slice:
+        return kind, _key((value.start, value.stop, value.step), operands)
+    if not isinstance(value, torch.Tensor) or not is_plain_fake(value):
+        raise _Unusual
+    if id(value) in operands:
+        return list(operands).index(id(value))
+    operands[id(value)] = value
+    return TensorForm.of(value)
+
+
+def _memory_like(tensor: torch.Tensor) -> torch.UntypedStorage:
+    return torch.UntypedStorage(tensor.untyped_storage().nbytes(), device=_META)
+
+
+class _Output(NamedTuple):
+    """A tensor that a precedent has made."""
+
+    tensor: torch.Tensor
+    form: TensorForm
+    """As it was made: whether it requires a gradient can change."""
+    base: torch.Tensor | None
+    """The earlier tensor on whose memory it lies, if any."""
+
+
+@dataclass(frozen=True)
+class _Precedent:
+    """The first call of a function on arguments of some form, with the operators that it reached."""
+
+    operands: Sequence[torch.Tensor]
+    calls: Sequence[OperatorCall]
+    outputs: Sequence[_Output]
+    returned: Any
+
+    @staticmethod
+    def of(
+        operands: Sequence[torch.Tensor], calls: Sequence[OperatorCall], returned: Any
+    ) -> "_Precedent":
+        known, outputs = {id(each): each for each in operands}, []
+        for call in calls:
+            is_closed = all(id(each) in known for each in tensors_within((call.args, call.kwargs)))
+            if torch_internals.written(call.op) or not is_closed:
+                raise _Unusual
+            for tensor in tensors_within(call.result):
+                if not is_plain_fake(tensor):
+                    raise _Unusual
+                if id(tensor) not in known:
+                    memory = torch_internals.storage(tensor)
+                    bases = (x for x in known.values() if torch_internals.storage(x) == memory)
+                    outputs.append(_Output(tensor, TensorForm.of(tensor), next(bases, None)))
+                    known[id(tensor)] = tensor
+        results = returned if isinstance(returned, list | tuple) else [returned]
+        if not calls or not all(id(each) in known for each in results):
+            raise _Unusual
+        return _Precedent(operands, calls, outputs, returned)
+
+    def repeat(self, operands: Sequence[torch.Tensor], log: "OperatorLog") -> Any:
+        """Logs the same calls on other operands, and returns their result."""
+        twins = dict(zip(map(id, self.operands), operands, strict=True))
+
+        def twin(tensor: torch.Tensor) -> torch.Tensor:
+            return twins[id(tensor)]
+
+        for tensor, form, base in self.outputs:
+            if base is None:
+                memory = _memory_like(tensor)
+            else:
+                memory = twin(base).untyped_storage()
+                log.viewed.add(torch_internals.storage(twin(base)))
+            twins[id(tensor)] = new_fake(log.mode, form, memory)
+        for op, args, kwargs, result, _ in self.calls:
+            args, kwargs = map_tensors(twin, args), map_tensors(twin, kwargs)
+            log.add(op, args, kwargs, map_tensors(twin, result))
+        return map_tensors(twin, self.returned)
+
+
+class OperatorLog:
+    """The calls of operators on the tensors of one fake `mode`, in order.
+
+    `context` says what else a call is to be logged with.
+    """
+
+    def __init__(self, mode: Any, context: Callable[[], Any] = lambda: None) -> None:
+        self.mode, self._context = mode, context
+        self._calls: list[OperatorCall] = []
+        self._made_last: weakref.ref[torch.Tensor] | None = None
+        """The result of the last call, if that was a factory's. The call has a twin of it meanwhile."""
+        self.viewed: set[int] = set()
+        """The memory of which repeated calls have taken views. Autograd does not know them for such."""
+        self._precedents: dict[Hashable, _Precedent] = {}
+
+    @property
+    def calls(self) -> list[OperatorCall]:
+        tensor, self._made_last = self._made_last and self._made_last(), None
+        if tensor is not None:
+            self._calls[-1] = self._calls[-1]._replace(result=tensor)
+        return self._calls
+
+    def fake_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A fake of the same form, on memory of its own."""
+        return new_fake(self.mode, TensorForm.of(tensor), _memory_like(tensor))
+
+    def add(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
+        self.calls.append(OperatorCall(op, args, kwargs, result, self._context()))
+
+    def run(
+        self,
+        op: Any,
+        args: Sequence[Any],
+        kwargs: dict[str, Any],
+        around: Callable[[], AbstractContextManager[Any]] = nullcontext,
+    ) -> Any:
+        """Calls an operator inside `around`, and logs it as `make_fx` would record it."""
+        if op is aten.lift_fresh.default:
+            op = aten.lift_fresh_copy.default
+            if type(args[0]) is torch.Tensor and args[0].numel() != 1:  # or its value is followed
+                self.add(op, args, kwargs, result := self.fake_of(args[0]))
+                return result
+        with around():
+            result = op(*args, **kwargs)
+        if isinstance(result, bool | int | float | torch.device):  # only Python code reads these
+            return result
+        if is_factory(op) and is_plain_fake(result):
+            twin = new_fake(self.mode, TensorForm.of(result), result.untyped_storage())
+            self.add(op, args, kwargs, twin)
+            self._made_last = weakref.ref(result)
+        else:
+            self.add(op, args, kwargs, result)
+        return result
+
+    def once(self, identity: Hashable, arguments: Any, call: Callable[[], Any]) -> Any:
+        """The result of `call`, which is not called if there is a precedent for it.
+
+        The operators that it reaches must follow from `identity` and from the form of `arguments`.
+        """
+        by_identity: dict[int, torch.Tensor] = {}
+        try:
+            key = identity, _key(arguments, by_identity)
+        except _Unusual:
+            return call()
+        operands = list(by_identity.values())
+        if precedent := self._precedents.get(key):
+            return precedent.repeat(operands, self)
+        start = len(self.calls)
+        returned = call()
+        if len(self.calls) > start:
+            with suppress(_Unusual):
+                self._precedents[key] = _Precedent.of(operands, self.calls[start:], returned)
+        return returned

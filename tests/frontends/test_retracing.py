@@ -1,0 +1,286 @@
+"""A trace that is made from an earlier one equals a whole trace, and another path gets a whole one."""
+
+from contextlib import nullcontext
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+import piper
+from piper.errors import CaptureError
+from piper.frontends.pytorch.kernels import code
+from piper.frontends.pytorch.retracing.graphs import GraphCache
+from piper.frontends.util import torch_internals
+from piper.graph import ir_of
+
+CPU = torch.device("cpu")
+
+
+class Layers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
+        self.norm, self.table = nn.BatchNorm1d(4), torch.randn(32, 4)
+        self.experts = nn.Parameter(torch.randn(2, 4, 4))
+
+
+def between_layers(function):
+    """A loss that calls `function(model, x)` after each of its identical layers."""
+
+    def loss(model, x):
+        for layer in model.layers:
+            with piper.annotate("LAYER"):
+                x = function(model, layer(x))
+        return x.float().square().mean()
+
+    return loss
+
+
+def tokens(length, rows=2):
+    return torch.ones(rows, length, 4)
+
+
+def captured(loss, model, batch):
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    return ir_of(piper.capture(loss, model, batch, optimizer=optimizer)).model
+
+
+def traced(model, batch):
+    return model.specialize_unpooled(model.read(batch).tree)
+
+
+def kernels_of(trace):
+    """The source of each kernel, and the form of each value in it."""
+
+    def form(fake):
+        if isinstance(fake, torch.Tensor):
+            return fake.shape, fake.stride(), fake.dtype, fake.requires_grad
+        return fake and list(map(form, fake))
+
+    codes = {each.kernels.key: each.kernels for each in trace.trace.regions if not each.experts}
+    modules = [each._joint(CPU) for each in codes.values()]
+    return [(each.code, [form(n.meta.get("val")) for n in each.graph.nodes]) for each in modules]
+
+
+def all_of(trace):
+    operations = [
+        (each.name, each.inputs, each.outputs, each.tags, each.source, each.differentiable)
+        for each in trace.traced.operations
+    ]
+    return trace.outline(), operations, trace.values, trace.weights, kernels_of(trace)
+
+
+def whole_traces(loss, model, example, batch):
+    """How many exports and traces of kernels `batch` takes after `example`, to the same result."""
+    with mock.patch.object(code, "_GRAPHS", GraphCache()):
+        wanted = all_of(captured(loss, model, batch).whole_specialization)
+    with mock.patch.object(code, "_GRAPHS", GraphCache()):
+        earlier = captured(loss, model, example)
+        kernels_of(earlier.whole_specialization)
+        with (
+            mock.patch.object(torch.export, "export", wraps=torch.export.export) as exports,
+            mock.patch.object(
+                torch_internals, "make_graph", wraps=torch_internals.make_graph
+            ) as graphs,
+        ):
+            assert all_of(traced(earlier, batch)) == wanted
+    return exports.call_count, graphs.call_count
+
+
+def test_a_new_length_takes_no_export_and_no_trace_of_a_kernel():
+    """It fails if one of the private APIs in `retracing/internals.py` has moved."""
+
+    def function(model, x):
+        positions = torch.arange(x.shape[1])[:, None]
+        return (x + positions).reshape(-1, 4).view(x.shape) / x.shape[1] ** 0.5
+
+    assert whole_traces(between_layers(function), Layers(), tokens(5), tokens(7, 3)) == (0, 0)
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x):
+        return x * 2
+
+    @staticmethod
+    def backward(context, cotangent):
+        return cotangent * cotangent.shape[1]
+
+
+def filled(model, x):
+    result = torch.zeros_like(x)
+    result[:, 1:] = x[:, :-1]
+    result += x
+    return result.relu_()
+
+
+def without_gradient(model, x):
+    with torch.no_grad():
+        largest = x.amax(1, keepdim=True)
+    x.detach()
+    return x / largest + x.detach()
+
+
+def narrowed(model, x):
+    with torch.autocast("cpu", torch.bfloat16):
+        x = x @ x.mT @ x
+        with torch.autocast("cpu", enabled=False):
+            return x.float().softmax(1)
+
+
+def seeded(model, x):
+    return x + torch.randn(x.shape, generator=torch.Generator().manual_seed(1))
+
+
+def logged(model, x):
+    model.latest = x.detach()
+    return x.sin()
+
+
+def attending(model, x):
+    """Its mask is causal for a few tokens, and a window for more."""
+    distance = torch.arange(x.shape[1])[:, None] - torch.arange(x.shape[1])
+    heads = x[:, None]
+    mask = (distance >= 0) & (distance < 6)
+    return functional.scaled_dot_product_attention(heads, heads, heads, mask)[:, 0]
+
+
+SAME_OPERATORS = {
+    "in place": filled,
+    "no_grad": without_gradient,
+    "autocast": narrowed,
+    "seeded": seeded,
+    "attribute": logged,
+    "window": attending,
+    "Function": lambda m, x: Doubled.apply(x),
+    "dropout": lambda m, x: functional.dropout(x, 0.5),
+    "buffers": lambda m, x: m.norm(x.mT).mT,
+    "constants": lambda m, x: x * torch.tensor(list(range(x.shape[1])))[:, None] * torch.tensor(2),
+    "table": lambda m, x: x + m.table[: x.shape[1]],
+    "tuples": lambda m, x: torch.cat(x.split([1, x.shape[1] - 1], 1)[::-1], 1).sort(1).values,
+    "checkpoint": lambda m, x: checkpoint(torch.sin, x, use_reentrant=False),
+    "number by length": lambda m, x: x * (2 if x.shape[1] < 6 else 2.5),
+    "padding to chunks": lambda m, x: functional.pad(x, (0, 0, 0, -x.shape[1] % 4))[:, :3],
+    "tags by length": lambda m, x: piper.annotate("LONG" if x.shape[1] > 6 else "SHORT")(torch.sin)(
+        x
+    ),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SAME_OPERATORS)
+def test_the_same_operators_need_no_export(name):
+    loss = between_layers(SAME_OPERATORS[name])
+    assert whole_traces(loss, Layers(), tokens(5), tokens(7))[0] == 0
+
+
+def is_long(x):
+    return x.shape[1] > 6
+
+
+def swapped(model, x):
+    first, second = x.sin(), x.cos()
+    return second - first if is_long(x) else first - second
+
+
+def under(context):
+    def function(model, x):
+        with context() if is_long(x) else nullcontext():
+            y = x @ x.mT @ x
+        return x + y
+
+    return function
+
+
+def frozen(model, x):
+    model.layers[2].bias.requires_grad_(not is_long(x))
+    return x
+
+
+def through_a_view(model, x):
+    result = torch.zeros(x.shape)
+    whole, first = result[:, 0:], result[:, :1]
+    first.copy_(x[:, :1])
+    return x + whole * (2 if whole.requires_grad else 3)
+
+
+OTHER_PATHS = {
+    "operator": lambda m, x: x.sin() if is_long(x) else x.cos(),
+    "one more": lambda m, x: x.sin().mul_(2) if is_long(x) else x.sin(),
+    "one fewer": lambda m, x: x.sin() if is_long(x) else x.sin().mul_(2),
+    "operands": swapped,
+    "weight": lambda m, x: x + m.layers[is_long(x)].bias,
+    "detach": lambda m, x: x + (x.detach() if is_long(x) else x),
+    "no_grad": under(torch.no_grad),
+    "autocast": under(lambda: torch.autocast("cpu", torch.bfloat16)),
+    "type": lambda m, x: x + m.norm.bias.to(torch.int32 if is_long(x) else torch.float16),
+    "chunks": lambda m, x: torch.cat([each.cumsum(1) for each in x.split(3, 1)], 1),
+    "requires_grad": frozen,
+    "history": lambda m, x: x * (2 if is_long(x) and x.grad_fn else 3),
+    "gradient through a view": through_a_view,
+    "strides in place": lambda m, x: x.clone().transpose_(0, 1).transpose(0, 1),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", OTHER_PATHS)
+def test_another_path_is_exported(name):
+    assert whole_traces(between_layers(OTHER_PATHS[name]), Layers(), tokens(5), tokens(7))[0] > 0
+
+
+@pytest.mark.slow
+def test_each_path_is_exported_once():
+    model = captured(between_layers(OTHER_PATHS["operator"]), Layers(), tokens(5))
+    with mock.patch.object(torch.export, "export", wraps=torch.export.export) as exports:
+        for length in (7, 4, 8, 3, 9):
+            names = {each.name for each in traced(model, tokens(length)).traced.operations}
+            assert names & {"sin", "cos"} == {"sin" if length > 6 else "cos"}
+    assert exports.call_count == 1
+
+
+@pytest.mark.slow
+def test_a_length_that_fails_is_explained_as_at_capture():
+    loss = between_layers(lambda model, x: x + model.table[:5])
+    with pytest.raises(CaptureError) as at_capture:
+        captured(loss, Layers(), tokens(7))
+    model = captured(loss, Layers(), tokens(5))
+    with pytest.raises(CaptureError) as later:
+        traced(model, tokens(7))
+    assert str(later.value) in str(at_capture.value)
+
+
+SIZES = {
+    "vocab_size": 64,
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "pad_token_id": 0,
+}
+GROUPED = {"num_key_value_heads": 1, "head_dim": 8}
+ARCHITECTURES = {
+    "llama": GROUPED,
+    "gemma2": {**GROUPED, "sliding_window": 6},
+    "gpt2": {},
+    "bert": {"is_decoder": True},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_models_of_transformers_need_no_export(name):
+    config = transformers.AutoConfig.for_model(name, **SIZES, **ARCHITECTURES[name])
+    model = transformers.AutoModelForCausalLM.from_config(config)
+
+    def batch(length):
+        ids = torch.ones(2, length, dtype=torch.long)
+        return {"input_ids": ids, "labels": ids, "attention_mask": ids}
+
+    def loss(model, batch):
+        return model(**batch, use_cache=False).loss
+
+    assert whole_traces(loss, model, batch(5), batch(9)) == (0, 0)
