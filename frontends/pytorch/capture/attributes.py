@@ -1,8 +1,7 @@
 """Tensors that a model keeps in plain attributes, whose changes torch.export does not see."""
 
-import copy
 import dataclasses
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -16,6 +15,10 @@ from piper.errors import CaptureError
 from piper.frontends.pytorch.ops.calls import nested
 from piper.frontends.util import torch_internals
 
+_ATOMS = frozenset({bool, float, int, str, set, type(None)})
+"""They hold nothing that is looked for, and are most of a module's attributes."""
+_CONTAINERS = (dict, list, deque, tuple)
+
 
 def _contents(model: nn.Module) -> Iterator[tuple[str, Any]]:
     """All that `model` holds, by path, down through containers."""
@@ -27,14 +30,17 @@ def _contents(model: nn.Module) -> Iterator[tuple[str, Any]]:
             yield path, node
         elif id(node) not in seen:
             seen.add(id(node))
-            if isinstance(node, nn.Module | SimpleNamespace) or (
+            if type(node) in (dict, OrderedDict) and not node:  # as most tables of hooks are
+                yield path, node
+            elif isinstance(node, nn.Module | SimpleNamespace) or (
                 dataclasses.is_dataclass(node) and isinstance(getattr(node, "__dict__", None), dict)
             ):
                 yield path, vars(node)
                 children = node.named_children() if isinstance(node, nn.Module) else ()
-                named = (*children, *vars(node).items())
+                held = (item for item in vars(node).items() if type(item[1]) not in _ATOMS)
+                named = (*children, *held)
                 pending += ((f"{path}.{name}".lstrip("."), each) for name, each in named)
-            elif isinstance(node, dict | list | deque | tuple):
+            elif isinstance(node, _CONTAINERS):
                 yield path, node
                 items = node.items() if isinstance(node, dict) else enumerate(node)
                 pending += ((f"{path}[{key!r}]", each) for key, each in items)
@@ -57,12 +63,16 @@ def differing(before: dict[str, torch.Tensor], after: dict[str, torch.Tensor]) -
 @contextmanager
 def restoring(model: nn.Module) -> Iterator[None]:
     """Undoes what the block does to attributes, Python values too: a cache may have its length in one."""
-    saved = [(n, copy.copy(n)) for _, n in _contents(model) if isinstance(n, dict | list | deque)]
+    saved = [
+        (node, dict(node) if isinstance(node, dict) else list(node))
+        for _, node in _contents(model)
+        if isinstance(node, (dict, list, deque))
+    ]
     try:
         yield
     finally:
         for node, before in saved:
-            if _identities(node) != _identities(before):
+            if (node or before) and _identities(node) != _identities(before):
                 node.clear()
                 (node.update if isinstance(node, dict) else node.extend)(before)
 
