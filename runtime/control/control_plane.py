@@ -249,6 +249,16 @@ class Ranks:
         _, results = self.run_and_reduce(label, call, operator.add, seconds)
         return cast(T, results[0])
 
+    def decide_aside(self, name: str, value: Any, decide: Callable[[Sequence[Any]], T]) -> T:
+        """Rank 0 calls `decide` on the values of all ranks, and all return its result.
+
+        It is for a thread in the background, and so is no collective: it goes through the store, as
+        JSON, under a `name` that is used once. It waits until the job ends, and then raises.
+        """
+        if not self._peers:
+            return decide([value])
+        return cast(T, self._peers.decide_aside(name, value, decide, self.rank, self.size))
+
     def _status_table(self) -> str:
         """Asks what every worker is doing, for the message of a timeout."""
         by_rank = dict(self._peers.monitor.statuses()) if self._peers else {}

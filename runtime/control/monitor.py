@@ -41,8 +41,9 @@ class Monitor:
 
     def __init__(self, store: Any, rank: int, size: int, wake: Callable[[], None]) -> None:
         self._store, self._rank, self._size, self._wake = store, rank, size, wake
-        self._period = max(_POLL_SECONDS, size / _POLLS_PER_SECOND)
-        self._answer_seconds = _ANSWER_SECONDS + 4 * self._period
+        self.period = max(_POLL_SECONDS, size / _POLLS_PER_SECOND)
+        """The seconds between two of one rank's questions to the store."""
+        self._answer_seconds = _ANSWER_SECONDS + 4 * self.period
         self.ending: Ending | None = None
         self.report: Callable[[], Statuses] | None = None
         """Gives this rank's statuses, while it is in a call."""
@@ -88,7 +89,7 @@ class Monitor:
                 if self._wants_statuses:
                     self._collect_statuses()
                 self._read_news()
-                self._has_work.wait(self._period)
+                self._has_work.wait(self.period)
                 self._has_work.clear()
             self._leave(self.ending)
         except RuntimeError:  # the store has gone

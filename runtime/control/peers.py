@@ -1,18 +1,24 @@
 """A driver's connection to the other ranks of its job, and the threads that keep it."""
 
+import json
 import os
 import queue
 import socket
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from piper.errors import WorkerError
 from piper.runtime.control.collectives import Collectives, PeerLost
 from piper.runtime.control.monitor import Ending, Monitor
 
 T = TypeVar("T")
+
+_RECEIPT_SECONDS = 5.0
+"""How long rank 0 waits for the others to read a decision, as its store goes when its run is closed."""
 
 
 class Peers:
@@ -54,6 +60,40 @@ class Peers:
 
         self._calls.put(call)
         return future
+
+    def decide_aside(
+        self, name: str, value: Any, decide: Callable[[Sequence[Any]], Any], rank: int, size: int
+    ) -> Any:
+        """As `Ranks.decide_aside`."""
+        store = self._store
+        if store is None:
+            raise WorkerError("The run has been closed.")
+        values, decided, receipts = [f"{name}/{each}" for each in range(size)], name, f"{name}/read"
+
+        def wait_for(keys: Sequence[str]) -> list[Any]:
+            while True:
+                ending = self.monitor.ending  # what was set before it still counts
+                if store.check(keys):
+                    return list(map(json.loads, store.multi_get(keys)))
+                if ending:
+                    raise WorkerError(ending.message)
+                time.sleep(self.monitor.period)
+
+        store.set(values[rank], json.dumps(value))
+        if rank > 0:
+            [decision] = wait_for([decided])
+            with suppress(RuntimeError):
+                store.add(receipts, 1)
+            return decision
+        decision = decide(wait_for(values))
+        with suppress(RuntimeError):
+            store.set(decided, json.dumps(decision))
+            for key in values:
+                store.delete_key(key)
+            deadline = time.monotonic() + _RECEIPT_SECONDS
+            while store.add(receipts, 0) < size - 1 and time.monotonic() < deadline:
+                time.sleep(self.monitor.period)
+        return decision
 
     def close(self, ending: Ending) -> None:
         """Tells the other ranks why this one stops, and then closes its connections."""

@@ -13,6 +13,7 @@ import threading
 import time
 import weakref
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 from piper.errors import WorkerError
@@ -25,8 +26,8 @@ LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
 
 # A fresh interpreter, not a fork or multiprocessing's spawn: it never runs the user's script.
 _BOOT = (
-    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[5:]; "
-    "from piper.runtime.worker.main import main; main(*map(int, sys.argv[1:4]), sys.argv[4])"
+    "import gc, sys; gc.disable(); sys.path[:] = sys.argv[6:]; "
+    "from piper.runtime.worker.main import main; main(*map(int, sys.argv[1:5]), sys.argv[5])"
 )
 
 
@@ -62,12 +63,14 @@ def environment(workers: int, interface: str | None = LOOPBACK) -> dict[str, str
 
 
 class Child(NamedTuple):
-    """A worker's process, and the driver's ends of its two sockets."""
+    """A worker's process, and the driver's ends of its sockets."""
 
     process: "subprocess.Popen[bytes]"
     requests: socket.socket
     status: socket.socket
     """A thread of the worker answers on this one, whatever its main thread is stuck in."""
+    saves: socket.socket
+    """On this one it reports on each file that it has written in the background."""
 
 
 class Processes:
@@ -92,8 +95,9 @@ class Processes:
         for device in devices:
             requests, their_requests = socket.socketpair()
             status, their_status = socket.socketpair()
-            with their_requests, their_status:
-                inherited = [their_requests.fileno(), their_status.fileno()]
+            saves, their_saves = socket.socketpair()
+            with their_requests, their_status, their_saves:
+                inherited = [their_requests.fileno(), their_status.fileno(), their_saves.fileno()]
                 arguments = [*inherited, os.getpid(), self.folder, *sys.path]
                 process = subprocess.Popen(
                     [sys.executable, "-c", _BOOT, *map(str, arguments)],
@@ -102,7 +106,7 @@ class Processes:
                     stdin=subprocess.DEVNULL,
                     start_new_session=True,  # Ctrl-C is for the driver to handle
                 )
-                self.children[device] = Child(process, requests, status)
+                self.children[device] = Child(process, requests, status, saves)
 
     def statuses(self) -> dict[int, str]:
         """Asks what each worker is doing. Any thread may call it."""
@@ -123,6 +127,21 @@ class Processes:
                 except EOFError:
                     statuses[device] = "has ended"
         return statuses
+
+    def written(self, device: int, path: Path) -> tuple[int, int] | str:
+        """Waits for a file that a worker writes in the background, on any thread.
+
+        Returns its size and checksum, or else what has gone wrong.
+        """
+        report: tuple[int, int] | str
+        try:
+            with self.children[device].saves.dup() as saves:  # `end` closes the original
+                while True:
+                    reported, report = rpc.receive(saves)
+                    if reported == path:  # any other is of a save that was given up
+                        return report
+        except (EOFError, OSError):
+            return f"The worker on device {device} ended before it had written its file."
 
     def death(self) -> WorkerError | None:
         """Returns an error that tells of a worker whose process has ended, if there is one."""

@@ -150,6 +150,13 @@ class WorkerInterface(ABC):
         """Writes all staged shards to one safetensors file."""
 
     @abstractmethod
+    def write_staged_in_background(self, path: Path) -> list[ShardMetadata]:
+        """Copies the staged shards, begins to write them, and returns which they are.
+
+        `Processes.written` tells how that ends.
+        """
+
+    @abstractmethod
     def clear_staged(self) -> None:
         """Lets go of the staged shards."""
 

@@ -39,6 +39,7 @@ from piper.runtime.messages import (
     StepInput,
     StepOutput,
 )
+from piper.runtime.worker.background_writer import BackgroundWriter
 from piper.runtime.worker.executor import Executor
 from piper.runtime.worker.kernels import KernelCache
 from piper.runtime.worker.microbenchmarks import hardware, time_handover, time_host_copy, time_link
@@ -48,7 +49,8 @@ from piper.runtime.worker.state import State
 class Worker(WorkerInterface):
     """One device's state, and an executor for each plan that runs on it."""
 
-    def __init__(self) -> None:
+    def __init__(self, writer: BackgroundWriter) -> None:
+        self._writer = writer
         self.executors: dict[int | None, Executor] = {}
         """That of training under None, and those of evaluations by their numbers."""
         self.current_request: str | None = None
@@ -163,6 +165,10 @@ class Worker(WorkerInterface):
         with writing(path):
             return manifest.write_shards(path, self._staged)
 
+    def write_staged_in_background(self, path: Path) -> list[ShardMetadata]:
+        self._writer.start(path, self._staged)
+        return list(self._staged)
+
     def clear_staged(self) -> None:
         self._staged = {}
 
@@ -236,14 +242,15 @@ def _watch_driver(worker: Worker, status: socket.socket, driver_pid: int, folder
     _exit(folder)
 
 
-def main(requests: int, status: int, driver_pid: int, folder: str) -> None:
-    """Serves requests forever. `requests` and `status` are the descriptors of inherited sockets.
+def main(requests: int, status: int, saves: int, driver_pid: int, folder: str) -> None:
+    """Serves requests forever. The first three numbers are the descriptors of inherited sockets.
 
     Each answer is a pair: whether the run can go on, and the result or the traceback.
     """
     gc.freeze()  # looking for garbage among the imports would take a quarter of their time
     gc.enable()
-    connection, worker = socket.socket(fileno=requests), Worker()
+    connection = socket.socket(fileno=requests)
+    worker = Worker(BackgroundWriter(socket.socket(fileno=saves)))
     arguments = (worker, socket.socket(fileno=status), driver_pid, folder)
     threading.Thread(target=_watch_driver, args=arguments, daemon=True).start()
     try:
