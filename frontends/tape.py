@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
+from piper.frontends.util.data_checks import DataCheck
 from piper.ir.regions import Array, ExchangeKind, Origin, Weight
 from piper.ir.tags import Tags
 
@@ -139,6 +140,8 @@ class TapeMetadata:
     """The new value of each buffer that the forward pass changes."""
     pooled_counts: set[int] = field(default_factory=set)
     """The values that were given to `Tape.pooled`."""
+    checks: list[DataCheck] = field(default_factory=list)
+    """The model's assertions, and its other guards."""
     known_early: set[int] = field(default_factory=set)
     """The values that the host can compute before the step, from the batch and small constants."""
     part_of: dict[Operation, int] = field(default_factory=dict)
@@ -148,6 +151,11 @@ class TapeMetadata:
     prefix: str = ""
     """What goes before the names of that part's weights."""
     sharding: TapeSharding = field(default_factory=TapeSharding)
+
+    @property
+    def early_checks(self) -> list[DataCheck]:
+        """Those that the host runs before each step."""
+        return [check for check in self.checks if check.value is not None]
 
     @property
     def trained(self) -> list[int]:

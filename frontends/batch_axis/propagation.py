@@ -41,6 +41,7 @@ from piper.frontends.batch_axis.steps import (
     Strided,
     behind,
 )
+from piper.frontends.tape import Tape, descendants
 
 MayFeed = Callable[[CountUse, Mapping[int, Fact]], bool]
 """Whether the host may feed the whole batch's count there, given the facts so far."""
@@ -58,7 +59,7 @@ class RowPropagation:
         self._trains = trains
         self._traces, self._program, self._may_feed = traces, traces.whole, may_feed
         tape = traces.whole.tape
-        self._in_state = behind(self._program.steps, tape.meta.changes.values())
+        self._in_state = behind(self._program.steps, _running_statistics(tape))
         self._numbers = sizes.Numbers(traces)
         self.facts: dict[int, Fact] = {}
         self.pools: dict[Step, int] = {}
@@ -205,7 +206,10 @@ class RowPropagation:
         ]
         others = [k for at, k in enumerate(kinds) if at not in early and not isinstance(k, Shared)]
         has_rows = any(isinstance(kind, Rows | Fragment) for kind in others)
-        for position in early if others else ():
+        # A choice between two tables, as of longrope's factors by the greatest position, is the batch's.
+        chooses = rule.added and all(isinstance(kinds[at], Shared) for at in rule.added)
+        chooses_table = chooses and math.prod(visit.output_shapes[0]) > 1
+        for position in early if others or chooses_table else ():
             count, value = kinds[position], visit.step.inputs[position]
             assert isinstance(count, Pooled)
             is_guard = rule.added and position not in rule.added
@@ -220,6 +224,14 @@ class RowPropagation:
                 visit.trails[position] = visit.trails[position]._replace(
                     uses=frozenset([use]), late=True
                 )
+
+
+def _running_statistics(tape: Tape) -> list[int]:
+    """The new values of the state that builds on its old ones. Other state is only overwritten."""
+    changes = tape.meta.changes
+    old = (value for value, name in tape.meta.weight_names.items() if name in changes)
+    stateful = descendants(tape.operations, old)
+    return [value for value in changes.values() if value in stateful]
 
 
 def _sliced(visit: Visit, rule: Loop | Branches) -> Sequence[Kind]:

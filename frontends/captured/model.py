@@ -22,6 +22,7 @@ from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.tensor_parallel.axes import ShardingRules
 from piper.frontends.tensor_parallel.search import CutRequest
 from piper.frontends.util.arrays import array_of
+from piper.frontends.util.data_checks import warn_of_left_out
 from piper.frontends.util.patterns import as_list, within
 from piper.frontends.util.trees import Tree
 from piper.ir.mesh import Axis
@@ -99,6 +100,7 @@ class CapturedModel:
             trains=not training,
         )
         self.whole = self.whole_specialization.trace
+        warn_of_left_out(self.whole_specialization.traced.meta.checks)
         self.state_names: tuple[str, ...] = self._trace_options.state or tuple(
             self.whole_specialization.changes
         )
@@ -283,6 +285,10 @@ class CapturedModel:
     def specialize_unpooled(self, data: Tree) -> Specialization:
         """The trace for some of the example's rows, with no count pooled over the batch."""
         return self._specialize(data, self.example.split)
+
+    def specialize_whole(self, batch: Batch) -> Specialization:
+        """The trace for all of a batch, for the host alone."""
+        return self._uncut._specialize(batch.tree, batch.split)
 
     @property
     def combinations(self) -> Mapping[int, Sequence[Combination]]:

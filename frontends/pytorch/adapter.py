@@ -157,7 +157,9 @@ class TorchPart:
                 exported = self._exports.export(
                     self.call, self.model, trees, self.tagged, all_tags=self.trains
                 )
-            values = convert(exported, tape, inputs, self.keeper.names, self.weights)
+            values = convert(
+                exported, tape, inputs, self.keeper.names, self.weights, self.describe_rows
+            )
         return exported.result.holding(keep_loss_with_head(tape, values, find_losses))
 
     def code(self, segment: Segment) -> TorchCode:

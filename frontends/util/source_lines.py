@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from functools import cache
+from types import FrameType
 
 from piper.util import source_info
 
@@ -15,7 +16,7 @@ _FRAMEWORKS = tuple(
     )
 )  # fmt: skip
 _TRACER = os.path.join(source_info.PACKAGE, "frontends", "captured", "specialization.py")
-_WRAPPERS = (os.path.join("transformers", "modeling_layers.py"), "typing_extensions.py")
+_WRAPPERS = ("typing_extensions.py",)
 
 
 @cache
@@ -41,3 +42,24 @@ def model_line(frames: Iterable[tuple[str, int | None]], libraries: tuple[str, .
         if is_model_file(filename) and not filename.startswith(libraries):
             return source_info.line(filename, number)
     return ""
+
+
+def model_caller(frames: Iterable[tuple[FrameType, int]]) -> str:
+    """The line of the module's `forward` that has called a library's helper, if the model's line is in one.
+
+    `frames` are given innermost first. A line of transformers' `masking_utils.py` names no model.
+    """
+    helper = None
+    for frame, number in frames:
+        filename = frame.f_code.co_filename
+        if filename == _TRACER:
+            break
+        if is_model_file(filename):
+            helper = helper or filename
+            if "-packages" not in filename or frame.f_code.co_name == "forward":
+                return "" if filename == helper else source_info.line(filename, number)
+    return ""
+
+
+def called_from(line: str, caller: str) -> str:
+    return f"{line}, called from {caller}" if line and caller else line

@@ -12,6 +12,7 @@ from unittest import mock
 from piper.errors import CaptureError, PiperError
 from piper.frontends.util.source_lines import is_model_file
 from piper.frontends.watching.generators import Generator, reachable
+from piper.frontends.watching.switches import how_to_turn_off
 from piper.util import printing
 from piper.util.source_info import line, warn
 
@@ -32,7 +33,7 @@ class Draws:
         self._generators, self._of_torch = reachable(*roots)
         self._states = [generator.get() for generator in self._generators]
         self._torch_states = [generator.get_state() for generator in self._of_torch]
-        self._new_seeds = 0
+        self._roots, self._new_seeds = roots, 0
 
     def restore(self) -> None:
         for generator, state in zip(self._generators, self._states, strict=True):
@@ -64,7 +65,7 @@ class Draws:
             if not is_same:
                 raise CaptureError(
                     f"{self._describe(trace, used)}. The trace would keep one draw for the whole run."
-                    f"\n{_REPAIR}"
+                    f"\n{how_to_turn_off(*self._roots) or _REPAIR}"
                 )
         if not is_certain:
             warn(

@@ -9,6 +9,7 @@ import torch
 
 from piper.frontends.captured import feeds
 from piper.frontends.captured.batches import Batch, Tensors
+from piper.frontends.captured.checks import check_batch
 from piper.frontends.captured.microbatching import BatchSplitter, counted
 from piper.frontends.captured.outline import NO_MICROBATCHES, Outline
 from piper.frontends.watching.probes import Probes, is_mutable_array
@@ -50,6 +51,7 @@ class PreparedBatch:
         self._probes: Probes | None = None
         self.batch = given if isinstance(given, Batch) else splitter.model.read(given)
         drafts = splitter.drafts(self.batch, place.replicas, self._local, own_data)
+        check_batch(splitter.model, self.batch, drafts, self._reads)
         self.drafts = counted(drafts, self._reads)
         self.outline = Outline.of(self.drafts) if place.is_first else NO_MICROBATCHES
         """What this rank adds to the outline of the step."""

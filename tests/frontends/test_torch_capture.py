@@ -157,18 +157,11 @@ def reenters(m, b):
     return checkpoint(m, m.layers[0](b["x"]), use_reentrant=True).mean()
 
 
-VALIDATES = pytest.mark.skipif(torch.__version__ >= "2.15", reason="export skips the validation")
-
-
-def validates(m, b):
-    return torch.distributions.Normal(m(b["x"]), 1, validate_args=True).mean.mean()
-
-
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
         (branches_on_data, r"does not export at test_torch_capture.py:\d+(.|\n)*torch.where"),
-        (lambda m, b: m(b["x"][b["y"][:, 0] > 0]).mean(), "depends on the data"),
+        (lambda m, b: m(b["x"][b["y"][:, 0] > 0]).median(), "depends on the data"),
         (lambda m, b: m(b["nope"]), "does not export.*KeyError"),
         (hooks_a_tensor, r"register_hook at test_torch_capture.py:\d+"),
         (changes_a_parameter, "changes the parameter layers.0.weight in place"),
@@ -176,7 +169,6 @@ def validates(m, b):
         (keeps_state_in_an_attribute, "attribute previous"),
         (penalises_a_gradient, r"torch.autograd.grad at test_torch_capture.py:\d+"),
         (reenters, "use_reentrant=False"),
-        pytest.param(validates, "Leave validate_args out", marks=VALIDATES),
         (lambda m, b: (m(b["x"]) * outsider).mean(), "no parameter of the model"),
         (lambda m, b: m(b["x"]), r"float64\[8, 4\], not a floating-point scalar"),
         (lambda m, b: {"loss": m(b["x"]).mean()}, "returned dict"),
@@ -197,7 +189,7 @@ def test_torchs_own_branches_on_data_have_their_own_repairs():
     layer = nn.TransformerEncoderLayer(4, 2, 4)
     encoder = nn.TransformerEncoder(layer, 1, enable_nested_tensor=False).double()
     with pytest.raises(CaptureError, match="is_causal=True"):
-        capture_stack(lambda m, b: m(b["x"], torch.ones(8, 8).bool().triu(1)).mean(), encoder)
+        capture_stack(lambda m, b: m(b["x"], b["x"] @ b["x"].T).mean(), encoder)
 
 
 def test_distributions_and_inference_mode_are_no_obstacle():

@@ -8,10 +8,20 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from piper.frontends.pytorch.capture import conditions
 from piper.frontends.pytorch.capture.dropped_arguments import complete
 from piper.frontends.pytorch.capture.seeds import Seeds, could_draw
 from piper.frontends.pytorch.capture.unsupported import check_call, line_of
+from piper.frontends.pytorch.ops.ctc import ctc_loss
 from piper.frontends.util import torch_internals, torch_settings
+from piper.frontends.util.source_lines import model_caller
+
+_STAND_INS: dict[Any, Any] = {
+    **dict.fromkeys((torch.equal, torch.Tensor.equal), conditions.equal),
+    **dict.fromkeys((torch.allclose, torch.Tensor.allclose), conditions.allclose),
+    torch.nn.functional.ctc_loss: ctc_loss,
+}
+"""For the functions that export does not take."""
 
 
 def current_line() -> str:
@@ -32,6 +42,7 @@ class Annotating(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         source = current_line()
+        caller = model_caller(traceback.walk_stack(inspect.currentframe()))
         check_call(func, source)
         if getattr(func, "__self__", None) is torch.Tensor.data:
             self.data_at = self.data_at or source
@@ -39,11 +50,12 @@ class Annotating(TorchFunctionMode):
         generator = kwargs.pop("generator", None)
         with torch_internals.annotated(
             source=source,
+            caller=caller,
             backends=self._attention_backends(),
             dtype=torch.get_default_dtype(),
             streams=self._seeds.streams_of(generator) if could_draw(func) else None,
         ):
-            return func(*args, **kwargs)
+            return _STAND_INS.get(func, func)(*args, **kwargs)
 
     def _attention_backends(self) -> torch_settings.Settings | None:
         changed = torch_settings.changed_since(self._outer_settings)

@@ -80,15 +80,19 @@ def intercepting_functions(apply: Callable[[Methods, Sequence[Any]], Any]) -> It
         for name, method in (("forward", forward), ("setup_context", base.setup_context)):
             undo.enter_context(mock.patch.object(kind, name, staticmethod(method)))
 
+    def patch_new(kind: Any) -> None:
+        if not kind.__module__.startswith("torch."):  # as those that `vmap` makes
+            patch(kind)
+
     def patch_all(kind: Any) -> None:
         for subclass in kind.__subclasses__():
-            if subclass not in originals and not subclass.__module__.startswith("torch."):
-                patch(subclass)
+            if subclass not in originals:
+                patch_new(subclass)
             patch_all(subclass)
 
     with ExitStack() as undo, outside:
         patch_all(base)
-        undo.enter_context(mock.patch.object(base, "__init_subclass__", classmethod(patch)))
+        undo.enter_context(mock.patch.object(base, "__init_subclass__", classmethod(patch_new)))
         yield
 
 

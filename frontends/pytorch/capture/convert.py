@@ -1,5 +1,6 @@
 """Reads an exported program onto a tape."""
 
+import functools
 import operator
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -10,20 +11,26 @@ from torch import fx
 from torch.export.graph_signature import InputKind
 
 from piper.errors import CaptureError
+from piper.frontends.pytorch.capture import export_internals
 from piper.frontends.pytorch.capture.export import Exported, export
 from piper.frontends.pytorch.capture.functionalize import Recorder, Traced
 from piper.frontends.pytorch.capture.functions import check_no_cotangent_escapes, record_function
+from piper.frontends.pytorch.capture.masking import dispatch as masking
+from piper.frontends.pytorch.capture.masking.masker import Describe, Masker
+from piper.frontends.pytorch.capture.masking.values import DataDependent, Unknown, leaves_of
 from piper.frontends.pytorch.capture.recordings import RecordedCall, TorchRouted, keep
 from piper.frontends.pytorch.capture.rewrites import record
 from piper.frontends.pytorch.capture.seeds import is_draw, record_seeded
-from piper.frontends.pytorch.capture.unsupported import check_dense, valueless
+from piper.frontends.pytorch.capture.unsupported import FLEX_REPAIR, check_dense, valueless
 from piper.frontends.pytorch.capture.views import VIEWS, record_view
+from piper.frontends.pytorch.capture.vmaps import Vmaps
 from piper.frontends.pytorch.kernels.grouped_experts import GroupedExperts
 from piper.frontends.pytorch.ops.calls import Constant, nested, tensors_in
 from piper.frontends.pytorch.ops.default_dtype import default_dtype
 from piper.frontends.tape import Tape
 from piper.frontends.util import torch_internals
 from piper.frontends.util.arrays import dtype_of
+from piper.frontends.util.data_checks import warn_of_left_out
 from piper.frontends.util.trees import Tree
 from piper.ir.regions import Weight
 from piper.ir.tags import Tags
@@ -35,10 +42,12 @@ def convert(
     inputs: Sequence[int],
     names: Mapping[str, str],
     declared: Mapping[str, Weight],
+    describe: Describe,
 ) -> list[int]:
     """Writes an exported program to a tape, and returns the results' values.
 
-    `names` gives the first name of each parameter and buffer.
+    `names` gives the first name of each parameter and buffer, and `describe` what an operation does with
+    each axis.
     """
     program, recorder = exported.program, Recorder(tape, exported.experts)
     recorder.seeded = exported.seeded
@@ -64,7 +73,12 @@ def convert(
             arguments.append(_LateConstant(path, program.constants.get(spec.target), fake))
 
     held = {name: weight.value for name, weight in weights.items()}
-    results = _walk(program.graph_module, arguments, recorder)
+    like = placeholders[0].meta["val"] if placeholders else None
+    walker = _Walker(recorder, describe, like)
+    with walker.vmaps.closing():
+        results = walker.walk(program.graph_module, arguments)
+    for result in leaves_of(results, DataDependent):
+        masking.refuse(recorder, result)
     values = [recorder.read(result) for result in results]
     changes = {
         name: recorder.read(weight)
@@ -76,11 +90,11 @@ def convert(
     check_no_cotangent_escapes(tape, [*values, *tape.meta.changes.values()])
     trained = [name for name in weights if declared[name].trainable]
     operations, is_seeded = tape.operations[start:], bool(exported.seeded)
-    keep(
-        RecordedCall(
-            exported.step, tape, operations, inputs, held, trained, values, changes, is_seeded
-        )
+    recorded = RecordedCall(
+        exported.step, tape, operations, inputs, held, trained, values, changes, is_seeded
     )
+    if not recorder.draws_for_all_positions:  # or the function itself would get other numbers
+        keep(recorded)
     return values
 
 
@@ -110,53 +124,128 @@ class _LateConstant:
         return recorder.root(value, self.fake, f"the tensor {self.path}, which is no buffer,")
 
 
-def _walk(module: fx.GraphModule, arguments: Sequence[Any], recorder: Recorder) -> Any:
-    """Records each node of an exported graph, and returns its results."""
-    given = iter(arguments)
-    values: dict[fx.Node, Any] = {}
+class _Walker:
+    """Records the nodes of an exported program."""
 
-    def look_up(argument: Any) -> Any:
-        value = values[argument] if isinstance(argument, fx.Node) else argument
-        return value.traced(recorder) if isinstance(value, _LateConstant) else value
+    def __init__(self, recorder: Recorder, describe: Describe, like: Any) -> None:
+        """`like` is any tensor of the export."""
+        self._recorder, self._describe = recorder, describe
+        self._masker = Masker(recorder, describe, like)
+        self.vmaps = Vmaps(recorder, self._record_fixed, like)
 
-    for node in module.graph.nodes:
-        if node.op == "placeholder":
-            values[node] = next(given)
-        elif node.op == "get_attr":
-            values[node] = operator.attrgetter(node.target)(module)
-        elif node.op == "output":
-            return nested(look_up, node.args[0])
-        elif node.target is operator.getitem:
-            values[node] = values[node.args[0]][node.args[1]]
-        elif not isinstance(node.target, torch_internals.OpOverload):
-            values[node] = _block(node, nested(look_up, node.args), recorder)
-        elif "assert" not in torch_internals.name(node.target):
-            recorder.tags = Tags(torch_internals.annotation(node, "tags") or ())
-            recorder.source = torch_internals.annotation(node, "source") or ""
-            recorder.backends = torch_internals.annotation(node, "backends")
-            named = torch_internals.arguments(node.target, node.args, node.kwargs)
-            recorder.default_dtype = (
-                torch_internals.annotation(node, "dtype") or recorder.default_dtype
+    def walk(self, module: fx.GraphModule, arguments: Sequence[Any]) -> Any:
+        """Records each node of a graph, and returns its results."""
+        given = iter(arguments)
+        values: dict[fx.Node, Any] = {}
+
+        def look_up(argument: Any) -> Any:
+            value = values[argument] if isinstance(argument, fx.Node) else argument
+            return value.traced(self._recorder) if isinstance(value, _LateConstant) else value
+
+        for node in module.graph.nodes:
+            if node.op == "placeholder":
+                values[node] = next(given)
+            elif node.op == "get_attr":
+                values[node] = operator.attrgetter(node.target)(module)
+            elif node.op == "output":
+                return nested(look_up, node.args[0])
+            elif node.target is operator.getitem:
+                whole = values[node.args[0]]
+                values[node] = whole if isinstance(whole, Unknown) else whole[node.args[1]]
+            elif not _gives_nothing(node):
+                self._adopt_annotations(node)
+                values[node] = self._node(node, *nested(look_up, (node.args, node.kwargs)))
+
+    def _adopt_annotations(self, node: fx.Node) -> None:
+        recorder, note = self._recorder, functools.partial(torch_internals.annotation, node)
+        if isinstance(node.target, torch_internals.OpOverload) or note("source"):
+            recorder.tags, recorder.backends = Tags(note("tags") or ()), note("backends")
+            recorder.source, recorder.caller = note("source") or "", note("caller") or ""
+            recorder.default_dtype = note("dtype") or recorder.default_dtype
+
+    def _node(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        recorder, op, result = self._recorder, node.target, node.meta.get("val")
+        is_operator = isinstance(op, torch_internals.OpOverload)
+        if not is_operator and isinstance(result, torch.SymBool | torch.SymFloat | torch.SymInt):
+            return masking.record_masked(self._masker, op, dict(enumerate(args)), result)
+        if export_internals.vmap_step(op):
+            return self.vmaps.run(op, args, kwargs)
+        if not is_operator:
+            return self._block(node, args)
+        arguments = torch_internals.arguments(op, args, kwargs)
+        if op.overloadpacket is export_internals.ASSERTION:
+            condition = args[0] if isinstance(args[0], Traced) else None
+            kind = torch_internals.annotation(node, "check") or "assertion"
+            return recorder.check(condition, arguments.get("assert_msg", ""), kind)
+        if leaves_of(arguments, DataDependent) or not masking.has_fixed_shapes(
+            op, arguments, result
+        ):
+            return masking.record_masked(self._masker, op, arguments, result)
+        if self.vmaps.depth:
+            return self.vmaps.run(op, args, kwargs)
+        if recorder.seeded and is_draw(op, arguments):
+            streams = torch_internals.annotation(node, "streams") or {}
+            if stream := recorder.seeded.get(streams.get(tensors_in(result)[0].device.type, -1)):
+                return record_seeded(recorder, stream, op, arguments, result)
+        return self._record_fixed(op, arguments, result)
+
+    def _record_fixed(self, op: Any, arguments: dict[str, Any], result: Any) -> Any:
+        recorder = self._recorder
+        if op is torch.ops.piper.experts.default:
+            return _route(recorder, self._describe, arguments, result)
+        if op is torch.ops.piper.function.default:
+            return record_function(recorder, op, arguments, result)
+        if op in VIEWS:
+            return record_view(recorder, op, arguments, result)
+        return record(recorder, op, arguments, result)
+
+    def _block(self, node: fx.Node, args: list[Any]) -> Any:
+        """Opens a `no_grad` or `autocast` block, which may hold several tags."""
+        recorder = self._recorder
+        name, outside = getattr(node.target, "__name__", ""), (recorder.grad, recorder.autocast)
+        if name == "wrap_with_set_grad_enabled":
+            recorder.grad, body, *operands = args
+        elif name == "wrap_with_autocast":
+            device, dtype, enabled, _, body, *operands = args
+            places = {each.fake.device.type for each in operands if isinstance(each, Traced)}
+            if enabled and device != "cpu" and places == {"cpu"}:
+                sources = (torch_internals.annotation(each, "source") for each in body.graph.nodes)
+                recorder.source = next(filter(None, sources), "")
+                recorder.refuse(
+                    f'The model is on the CPU, so torch.autocast("{device}") would have no effect, '
+                    "wherever the workers run",
+                    'Write torch.autocast("cpu", dtype), whose casts the workers make on any device.',
+                )
+            if device in places or not places:
+                recorder.autocast = (dtype or torch.get_autocast_dtype(device)) if enabled else None
+        else:
+            if "functorch" in getattr(node.target, "__module__", ""):
+                name = "a transform of torch.func other than vmap"
+            recorder.refuse(
+                f"The model uses {name or node.target}, which Piper cannot cut into regions",
+                FLEX_REPAIR
+                if "flex" in name
+                else "Write it with ordinary tensor operations, such as torch.where.",
             )
-            values[node] = _record(recorder, node, nested(look_up, named))
+        results = self.walk(body, operands)
+        recorder.grad, recorder.autocast = outside
+        return results
 
 
-def _record(recorder: Recorder, node: fx.Node, arguments: dict[str, Any]) -> Any:
-    op, result = node.target, node.meta.get("val")
-    if recorder.seeded and is_draw(op, arguments):
-        streams = torch_internals.annotation(node, "streams") or {}
-        if stream := recorder.seeded.get(streams.get(tensors_in(result)[0].device.type, -1)):
-            return record_seeded(recorder, stream, op, arguments, result)
-    if op is torch.ops.piper.experts.default:
-        return _route(recorder, arguments, result)
-    if op is torch.ops.piper.function.default:
-        return record_function(recorder, op, arguments, result)
-    if op in VIEWS:
-        return record_view(recorder, op, arguments, result)
-    return record(recorder, op, arguments, result)
+def _gives_nothing(node: fx.Node) -> bool:
+    """Whether it is one of export's own assertions on sizes, or only told Python a type."""
+    op = node.target
+    if (
+        not isinstance(op, torch_internals.OpOverload)
+        or op.overloadpacket is export_internals.ASSERTION
+    ):
+        return False
+    return node.meta.get("val") is None and not node.users and not torch_internals.written(op)
 
 
-def _route(recorder: Recorder, arguments: dict[str, Any], result: Any) -> Traced:
+def _route(
+    recorder: Recorder, describe: Describe, arguments: dict[str, Any], result: Any
+) -> Traced:
     """Records a layer of experts, with a payload that exports one expert when Piper asks."""
     expert = recorder.experts[arguments["expert"]]
     device = result.device
@@ -174,48 +263,18 @@ def _route(recorder: Recorder, arguments: dict[str, Any], result: Any) -> Traced
         arrays = (tape.values[value] for value in values)
         given = [torch.empty(a.shape, dtype=dtype_of(a), device=device) for a in arrays]
         try:
-            return convert(
-                export(function, torch.nn.Module(), [Tree.of(given)], {}), tape, values, {}, {}
-            )[0]
+            exported = export(function, torch.nn.Module(), [Tree.of(given)], {})
+            output = convert(exported, tape, values, {}, {}, describe)[0]
         except CaptureError as error:
             raise CaptureError(
                 f"An expert of the layer at {source} cannot be traced on its own, with only the "
                 f"weights and rows that it is given.\n{error}"
             ) from error
+        warn_of_left_out(check._replace(value=None) for check in tape.meta.checks)
+        return output
 
     operands = [arguments["rows"], arguments["counts"], *arguments["weights"]]
     inputs = list(map(recorder.read, operands))
     payload = TorchRouted(trace, lambda *given: function(None, given), group=GroupedExperts.of)
     [value] = recorder.emit("experts", payload, inputs, [result], differentiable=recorder.grad)
     return recorder.root(value, result)
-
-
-def _block(node: fx.Node, args: list[Any], recorder: Recorder) -> Any:
-    """Opens a `no_grad` or `autocast` block, which may hold several tags."""
-    name, outside = getattr(node.target, "__name__", ""), (recorder.grad, recorder.autocast)
-    if name == "wrap_with_set_grad_enabled":
-        recorder.grad, body, *operands = args
-    elif name == "wrap_with_autocast":
-        device, dtype, enabled, _, body, *operands = args
-        places = {each.fake.device.type for each in operands if isinstance(each, Traced)}
-        if enabled and device != "cpu" and places == {"cpu"}:
-            sources = (torch_internals.annotation(each, "source") for each in body.graph.nodes)
-            recorder.source = next(filter(None, sources), "")
-            recorder.refuse(
-                f'The model is on the CPU, so torch.autocast("{device}") would have no effect, '
-                "wherever the workers run",
-                'Write torch.autocast("cpu", dtype), whose casts the workers make on any device.',
-            )
-        if device in places or not places:
-            recorder.autocast = (dtype or torch.get_autocast_dtype(device)) if enabled else None
-    else:
-        recorder.source = torch_internals.annotation(node, "source") or recorder.source
-        if "functorch" in getattr(node.target, "__module__", ""):
-            name = "torch.vmap or another transform of torch.func"
-        recorder.refuse(
-            f"The model uses {name or node.target}, which Piper cannot cut into regions",
-            "Write it with ordinary tensor operations, such as torch.where.",
-        )
-    results = _walk(body, operands, recorder)
-    recorder.grad, recorder.autocast = outside
-    return results

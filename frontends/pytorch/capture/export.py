@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from piper.errors import CaptureError, PiperError
-from piper.frontends.pytorch.capture import autograd_internals
+from piper.frontends.pytorch.capture import autograd_internals, export_internals
 from piper.frontends.pytorch.capture.annotating import Annotating, current_line
 from piper.frontends.pytorch.capture.attributes import (
     check_no_state,
@@ -18,6 +18,7 @@ from piper.frontends.pytorch.capture.attributes import (
     kept_tensors,
     restoring,
 )
+from piper.frontends.pytorch.capture.conditions import answering_conditions
 from piper.frontends.pytorch.capture.functions import keeping_backwards
 from piper.frontends.pytorch.capture.seeds import Seeds
 from piper.frontends.pytorch.capture.unsupported import (
@@ -226,6 +227,8 @@ def _export(
             torch.enable_grad(),
             torch_internals.keeping_annotations(),
             torch_internals.unvalidated_distributions(),
+            export_internals.indexing_with_operators(),
+            answering_conditions(),
             recording(scope),
         ):
             # Export takes two arguments that share memory for one, as with labels=input_ids.

@@ -28,6 +28,8 @@ from piper.frontends.pytorch.ops.traits import traits
 from piper.frontends.tape import Operation, Tape
 from piper.frontends.util import torch_internals
 from piper.frontends.util.arrays import array_of
+from piper.frontends.util.data_checks import DataCheck, GuardKind
+from piper.frontends.util.source_lines import called_from
 from piper.frontends.util.torch_settings import Settings
 from piper.ir.tags import Tags
 
@@ -65,14 +67,32 @@ class Recorder:
         self.seeded: Mapping[int, torch.Generator] = {}
         """As `Exported.seeded`."""
         self.tags, self.source = Tags(), ""
+        self.caller = ""
+        """If `source` is in a library's helper: the line of the model that has called it."""
         self.grad = True
         self.autocast: torch.dtype | None = None
         self.backends: Settings | None = None
         """Those that the model has chosen for attention."""
         self.default_dtype = torch.get_default_dtype()
+        self.draws_for_all_positions = False
+        """Whether random numbers are drawn for more entries than the model's own code has."""
+
+    @property
+    def place(self) -> str:
+        return called_from(self.source, self.caller)
 
     def refuse(self, problem: str, repair: str) -> NoReturn:
-        raise CaptureError(f"{problem}{f' (at {self.source})' if self.source else ''}.\n{repair}")
+        raise CaptureError(f"{problem}{f' (at {self.place})' if self.source else ''}.\n{repair}")
+
+    def check(self, condition: Traced | None, text: str, kind: GuardKind = "assertion") -> None:
+        """Notes that the trace takes `condition` to hold. The host checks that at each step, if it can."""
+        value = self.read(condition) if condition and kind != "log" else None
+        value = value if value in self.tape.meta.known_early else None
+        self.tape.meta.checks.append(DataCheck(kind, self.place, value, text))
+
+    def apply(self, op: Any, *args: Any, **kwargs: Any) -> Any:
+        """`call`, with the arguments as the operator takes them."""
+        return self.call(op, torch_internals.arguments(op, args, kwargs))
 
     def root(self, value: int, fake: torch.Tensor, fixed: str | None = None) -> Traced:
         """A tensor with memory of its own."""

@@ -1,6 +1,6 @@
 """Operators that are recorded as others, because they would be wrong or slow in a region."""
 
-from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from piper.frontends.pytorch.capture.masks import is_causal
 from piper.frontends.util import torch_internals
 
 aten = torch.ops.aten
-_NONE, _MEAN, _SUM = 0, 1, 2  # torch's numbers for the reductions of a loss
+NONE, MEAN, SUM = 0, 1, 2  # torch's numbers for the reductions of a loss
 Arguments = dict[str, Any]
 
 
@@ -30,25 +30,46 @@ def record(recorder: Recorder, op: Any, arguments: Arguments, result: Any) -> An
     if name in ("batch_norm", "instance_norm") and arguments["running_mean"] is not None:
         if arguments.get("training") or arguments.get("use_input_stats"):
             return _normalise(recorder, op, arguments, result)
+    if name in ("copy_", "fill_", "zero_") and _is_untouched_buffer(recorder, arguments["self"]):
+        source = arguments.get("src", arguments.get("value", 0))
+        return _overwrite(recorder, arguments["self"], source)
     if op is aten.nanmean.default:
         return _mean_of_numbers(recorder, arguments)
-    if op.namespace == "aten" and arguments.get("reduction") in (_MEAN, _SUM):
+    if op.namespace == "aten" and arguments.get("reduction") in (MEAN, SUM):
         ignores = "ignore_index" in arguments and not arguments["target"].fake.is_floating_point()
-        if isinstance(result, torch.Tensor) and (ignores or arguments["reduction"] == _SUM):
+        if isinstance(result, torch.Tensor) and (ignores or arguments["reduction"] == SUM):
             return _reduce(recorder, op, arguments, result.dtype)
     return recorder.call(op, arguments, result)
 
 
-def _caller(recorder: Recorder) -> Callable[..., Any]:
-    def call(op: Any, *args: Any, **kwargs: Any) -> Any:
-        return recorder.call(op, torch_internals.arguments(op, args, kwargs))
+def _is_untouched_buffer(recorder: Recorder, tensor: Traced) -> bool:
+    """Whether it is all of a buffer, as the step before has left it."""
+    base, view = recorder.layouts(tensor)
+    return base == view and tensor.aliases.base in recorder.tape.meta.weight_names
 
-    return call
+
+def _overwrite(recorder: Recorder, buffer: Traced, source: Any) -> Traced:
+    """Records a copy to all of a buffer without its old value, so that no microbatch waits for another."""
+    call, fake = recorder.apply, buffer.fake
+    if isinstance(source, Traced):
+        new = call(aten.expand.default, call(aten.to.dtype, source, fake.dtype), list(fake.shape))
+        new = call(aten.clone.default, new)
+    else:
+        with fake.fake_mode:  # type: ignore[attr-defined]
+            result = torch.empty_like(fake)
+        full = torch_internals.arguments(aten.full.default, [list(fake.shape), source], {})
+        new = recorder.call(
+            aten.full.default, full | {"dtype": fake.dtype, "device": fake.device}, result
+        )
+    outside, recorder.grad = recorder.grad, True  # there is no earlier history for autograd to keep
+    recorder.write(replace(buffer, grad=True), new.value)
+    recorder.grad = outside
+    return buffer
 
 
 def _normalise(recorder: Recorder, op: Any, arguments: Arguments, result: Any) -> Traced:
     """Records a norm and, apart from it, the change to its running statistics that it does not declare."""
-    call, x = _caller(recorder), arguments["input"]
+    call, x = recorder.apply, arguments["input"]
     output = recorder.call(op, arguments | {"running_mean": None, "running_var": None}, result)
     outside, recorder.grad, recorder.autocast = (recorder.grad, recorder.autocast), False, None
     per_example = "use_input_stats" in arguments
@@ -64,7 +85,7 @@ def _normalise(recorder: Recorder, op: Any, arguments: Arguments, result: Any) -
 
 def _mean_of_numbers(recorder: Recorder, arguments: Arguments) -> Any:
     """`nanmean` as a sum over a count, each of which can be put together from pieces."""
-    call, x = _caller(recorder), arguments["self"]
+    call, x = recorder.apply, arguments["self"]
     is_number = call(aten.logical_not.default, call(aten.isnan.default, x))
     count = call(aten.sum.dim_IntList, is_number, arguments["dim"], arguments["keepdim"])
     return call(aten.div.Tensor, recorder.call(aten.nansum.default, arguments), count)
@@ -72,7 +93,7 @@ def _mean_of_numbers(recorder: Recorder, arguments: Arguments) -> Any:
 
 def _reduce(recorder: Recorder, op: Any, arguments: Arguments, dtype: torch.dtype) -> Traced:
     """Spells out a loss's reduction. A mean that skips labels divides by the whole batch's count."""
-    call = _caller(recorder)
+    call = recorder.apply
     outside, recorder.autocast = recorder.autocast, None
     if outside:  # autocast computes losses in float32
         dtype = torch.promote_types(dtype, torch.float32)
@@ -81,8 +102,8 @@ def _reduce(recorder: Recorder, op: Any, arguments: Arguments, dtype: torch.dtyp
         ]
         arguments = arguments | {key: call(aten.to.dtype, arguments[key], dtype) for key in floats}
     wide = torch.promote_types(dtype, torch.float32)
-    total = call(aten.sum.default, recorder.call(op, arguments | {"reduction": _NONE}), dtype=wide)
-    if arguments["reduction"] == _MEAN:
+    total = call(aten.sum.default, recorder.call(op, arguments | {"reduction": NONE}), dtype=wide)
+    if arguments["reduction"] == MEAN:
         counted = call(aten.ne.Scalar, arguments["target"], arguments["ignore_index"])
         if arguments["weight"] is not None:
             classes = call(aten.mul.Tensor, arguments["target"], counted)

@@ -11,18 +11,27 @@ import torch
 from torch.utils.checkpoint import CheckpointFunction
 
 from piper.errors import CaptureError
-from piper.frontends.util.source_lines import is_model_file, model_line
+from piper.frontends.util.source_lines import called_from, is_model_file, model_caller, model_line
+from piper.frontends.watching.switches import how_to_turn_off
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _CUSTOM_OP = (
     "Write it as an autograd.Function, or a torch.library.custom_op with register_autograd."
 )
+KEEP_SHAPES = (
+    "Keep all positions: compute on the whole tensor, and apply a mask with torch.where, or as a "
+    "weight in a sum."
+)
+FLEX_REPAIR = (
+    "Use scaled_dot_product_attention, with a mask in the place of mask_mod and score_mod. In "
+    'transformers, set attn_implementation="sdpa".'
+)
+_FLEX_FILE = os.path.join("nn", "attention", "flex_attention.py")
 _BRANCHES = {
     "nn/modules/batchnorm.py": "Give BatchNorm a momentum: with None, it reads its count in Python.",
     "nn/modules/transformer.py": (
         "Say whether the mask is causal, with is_causal=True or False (tgt_is_causal in a decoder)."
     ),
-    "distributions/distribution.py": "Leave validate_args out, or set it to False.",
 }
 """The repairs for torch's own branches on values, by the file that they are in."""
 _BY_MESSAGE = {
@@ -36,6 +45,32 @@ _BY_MESSAGE = {
 
 def line_of(frames: Iterable[tuple[FrameType, int]]) -> str:
     return model_line(((frame.f_code.co_filename, number) for frame, number in frames), (_TORCH,))
+
+
+def place_of(frames: Sequence[tuple[FrameType, int]]) -> str:
+    """The model's line for an error. For one in a library's helper, it also names the model's own."""
+    return called_from(line_of(frames), model_caller(frames))
+
+
+def is_torch_file(filename: str) -> bool:
+    return filename.startswith(_TORCH)
+
+
+def random_branch(frames: Sequence[FrameType]) -> CaptureError:
+    """The error for a branch on a random number, as in LayerDrop."""
+    repair = _switches(frames) or (
+        "Set its probability to 0, as with layerdrop=0, or run both arms and choose with torch.where."
+    )
+    return CaptureError(
+        f"The model branches on a random number at {place_of([(f, f.f_lineno) for f in frames])}, as "
+        f"LayerDrop does, but a trace runs the same layers at every step.\n{repair}"
+    )
+
+
+def _switches(frames: Iterable[FrameType]) -> str:
+    own = (frame for frame in frames if is_model_file(frame.f_code.co_filename))
+    modules = (frame.f_locals.get("self") for frame in own)
+    return how_to_turn_off(*(each for each in modules if isinstance(each, torch.nn.Module)))
 
 
 def check_no_autocast() -> None:
@@ -98,17 +133,24 @@ def explain(error: Exception, data_at: str = "") -> CaptureError:
     `data_at` is the line at which the model first used `Tensor.data`, if it did.
     """
     frames = list(traceback.walk_tb(error.__traceback__))[::-1]
-    source = line_of(frames)
+    source = place_of(frames)
     message = str(error).strip().split("\n")[0]
     problem = f"{type(error).__name__}: {message}"
     usual = "Check that loss(model, batch) runs as it is, and that torch.export.export takes it."
     repair = next((each for text, each in _BY_MESSAGE.items() if text in message), usual)
-    if any(frame.f_code.co_name == "pack_padded_sequence" for frame, _ in frames):
+    if any(frame.f_code.co_filename.endswith(_FLEX_FILE) for frame, _ in frames):
+        problem, repair = (
+            "flex_attention compiles kernels of its own, which Piper cannot cut.",
+            FLEX_REPAIR,
+        )
+    elif any(frame.f_code.co_name == "pack_padded_sequence" for frame, _ in frames):
         problem = "the shape of a packed sequence depends on the data."
         repair = "Run the layer on the padded batch, and mask or gather its outputs by the lengths."
     elif "data-dependent" in message or "DataDependent" in type(error).__name__:
         problem = "Python needs the value of a tensor there, and a trace has none."
         repair = _for_value(frames)
+    elif "unbacked symbols" in message:
+        problem, repair = "a shape depends on a number from the data.", KEEP_SHAPES
     elif "fake tensor in the exported program constant" in message:
         source, problem = data_at, "it uses a tensor that tracing lost sight of."
         repair = "If the model uses Tensor.data, use detach() or torch.no_grad() in its place."
@@ -128,13 +170,12 @@ def _for_value(frames: Sequence[tuple[FrameType, int]]) -> str:
         if repair := _BRANCHES.get(filename.removeprefix(_TORCH)):
             return repair
         if is_model_file(filename):
-            lines = (linecache.getline(filename, each) for each in range(number - 2, number + 1))
-            if "layerdrop" in "".join(lines).replace("_", "").lower():
-                return "LayerDrop runs other layers at each step: set layerdrop=0 in the config."
+            if "random" in frame.f_code.co_names and (switches := _switches(f for f, _ in frames)):
+                return switches
             if "one_hot(" in linecache.getline(filename, number):
                 return "Give one_hot its num_classes."
             break
     return (
         "Python code cannot branch on a tensor's values here, or turn them into numbers: "
-        "keep the tensor, and use torch.where or a mask."
+        "keep the tensor, and use torch.where or a mask. For len(x[mask]), write mask.sum()."
     )

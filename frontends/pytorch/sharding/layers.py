@@ -42,7 +42,7 @@ def describe(call: Operands) -> bool:
     """Adds the operator's steps, and says whether it is known."""
     if not call.tensors or "::" in call.name:
         return False
-    if "reduction" in call.given:
+    if "reduction" in call.given or call.name == "ctc_loss":
         _loss(call)
         return True
     return _product(call) or _layer(call) or _reshaping(call)

@@ -110,8 +110,6 @@ def _advanced(call: Operands) -> bool:
     program, labels = call.program, call.labels
     listed = enumerate(call.given["indices"])
     given = {axis: call.tensor(each) for axis, each in listed if isinstance(each, Input)}
-    if any(program.tape.values[value].dtype in ("bool", "uint8") for value in given.values()):
-        return _masked(call, given)
     picked = tuple(
         ("picked", number) for number in range(max(len(program.shapes[v]) for v in given.values()))
     )
@@ -133,26 +131,5 @@ def _advanced(call: Operands) -> bool:
         table,
         indices,
         _writes(call),
-    )
-    return True
-
-
-def _masked(call: Operands, given: dict[int, int]) -> bool:
-    """Adds the steps of `x[mask] = value`, where every chosen element gets the same."""
-    program, [(first, mask), *more] = call.program, given.items()
-    if more or not call.has("values"):
-        return False
-    end = first + len(program.shapes[mask])
-    value, after = call.value("values"), call.labels[end:]
-    shape = program.shapes[value]
-    if len(shape) > len(after):
-        if any(size > 1 for size in shape[: len(shape) - len(after)]):
-            return False
-        squeezed = program.value(shape[len(shape) - len(after) :])
-        program.add(Reshape(), [value], [squeezed])
-        value = squeezed
-    labels = (call.labels, call.labels[first:end], last(after, len(program.shapes[value])))
-    program.add(
-        Map(labels, (call.labels,), added=(0, 2)), [call.value("self"), mask, value], call.outputs
     )
     return True

@@ -1,0 +1,36 @@
+"""Runs a model's assertions on the host before a step."""
+
+import functools
+from collections.abc import Sequence
+
+from piper.errors import BatchError
+from piper.frontends.captured.batches import Batch, Microbatch, Tensors
+from piper.frontends.captured.model import CapturedModel
+from piper.frontends.util.data_checks import DataCheck
+
+
+def check_batch(
+    model: CapturedModel, batch: Batch, microbatches: Sequence[Microbatch], weights: Tensors
+) -> None:
+    """Raises `BatchError` if the batch fails one of the model's checks.
+
+    They are about the whole batch, as a microbatch may well fail `assert mask.any()`. But a new shape of
+    that would cost a trace of its own, which is made only once a microbatch has failed.
+    """
+    if not any(each.specialization.traced.meta.early_checks for each in microbatches):
+        return
+    is_traced = [x.shape for x in batch.tree.leaves] == [x.shape for x in model.example.tree.leaves]
+    if not is_traced and not any(_failed(each, weights) for each in microbatches):
+        return
+    whole = Microbatch(model.specialize_whole(batch), batch.tree, 1.0)
+    if failed := _failed(whole, weights):
+        raise BatchError(failed.failure)
+
+
+def _failed(microbatch: Microbatch, weights: Tensors) -> DataCheck | None:
+    traced, known = microbatch.specialization, functools.partial(microbatch.known, weights=weights)
+    for check in traced.traced.meta.early_checks:
+        assert check.value is not None
+        if not traced.compute(check.value, {}, known).all():
+            return check
+    return None

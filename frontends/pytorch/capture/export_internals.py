@@ -1,0 +1,121 @@
+"""What Piper uses of the insides of an export that is under way, and of `torch.vmap`."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import fx
+from torch._subclasses import FakeTensor
+
+ASSERTION = torch.ops.aten._assert_async
+"""The operator that asserts a tensor's truth."""
+
+
+def _tracer() -> Any:
+    """None outside an export, and below an operator that it has recorded."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_mode
+
+    mode = get_proxy_mode()
+    return mode and mode.tracer
+
+
+def node_of(tensor: torch.Tensor) -> fx.Node | None:
+    """The node that made `tensor`, in the graph that the export is building."""
+    from torch.fx.experimental.proxy_tensor import get_proxy_slot
+
+    tracer = _tracer()
+    slot: Any = tracer and get_proxy_slot(tensor, tracer, None)
+    return slot.proxy.node if slot else None
+
+
+def is_unknown_value(error: Exception) -> bool:
+    """Whether it says that Python has asked for a value which depends on the data."""
+    from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+
+    return isinstance(error, GuardOnDataDependentSymNode)
+
+
+def _replacing(
+    owner: Any, name: str, replacement: Callable[..., Any]
+) -> AbstractContextManager[Any]:
+    """For what this thread exports, `replacement(original, *arguments)` stands for a function."""
+    original, thread = getattr(owner, name), threading.get_ident()
+
+    def replaced(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() == thread and _tracer():
+            return replacement(original, *args, **kwargs)
+        return original(*args, **kwargs)
+
+    return mock.patch.object(owner, name, replaced)
+
+
+@contextmanager
+def replacing_truth(replacement: Callable[..., Any]) -> Iterator[None]:
+    """Replaces `bool()` of traced tensors, and of comparisons of numbers that were taken from them.
+
+    Unlike a mode, that reaches into the functions of `torch.nn.functional` too.
+    """
+    with (
+        _replacing(FakeTensor, "__bool__", replacement),
+        _replacing(torch.SymBool, "__bool__", replacement),
+    ):
+        yield
+
+
+def assuming_many_entries(applies: Callable[[], bool]) -> AbstractContextManager[Any]:
+    """Where `applies`, a test of how many entries a mask has picked is answered as for very many."""
+    original = torch.fx.experimental.sym_node.SymNode.guard_bool
+
+    def guard_bool(node: Any, *place: Any) -> bool:
+        try:
+            return original(node, *place)
+        except RuntimeError as error:
+            symbols = node.expr.free_symbols
+            if not (is_unknown_value(error) and symbols <= node.shape_env.size_like and applies()):
+                raise
+            return bool(node.expr.subs(dict.fromkeys(symbols, math.factorial(8))))
+
+    return mock.patch.object(torch.fx.experimental.sym_node.SymNode, "guard_bool", guard_bool)
+
+
+def replacing_checks(replacement: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Replaces the function of (error, condition, message) behind `torch._check` and its relatives."""
+    return _replacing(torch, "_check_with", replacement)
+
+
+def tensor_arguments(op: Any) -> list[str]:
+    """The names of an operator's arguments that take one tensor."""
+    declared = op._schema.arguments
+    return [each.name for each in declared if str(each.type) in ("Tensor", "Optional[Tensor]")]
+
+
+def indexing_with_operators() -> AbstractContextManager[Any]:
+    """`TransformGetItemToIndex` indexes with an `autograd.Function`, which export cannot see into."""
+    from torch._dynamo import _trace_wrapped_higher_order_op as module
+
+    return _replacing(module, "mod_index", lambda _, x, indices: torch.ops.aten.index(x, indices))
+
+
+def vmap_step(target: Any) -> str | None:
+    """What a node of an exported `torch.vmap` does: "enter", "leave", "batch", "unbatch" or "prepare"."""
+    steps = {
+        "_vmap_increment_nesting": "enter",
+        "_vmap_decrement_nesting": "leave",
+        "_add_batch_dim": "batch",
+        "_remove_batch_dim": "unbatch",
+        "lazy_load_decompositions": "prepare",
+    }
+    is_own = "functorch" in (getattr(target, "__module__", None) or "")
+    return steps.get(target.__name__) if is_own else None
+
+
+def leave_vmap() -> None:
+    torch._C._functorch._vmap_decrement_nesting()
+
+
+def is_batched(tensor: Any) -> bool:
+    return isinstance(tensor, torch.Tensor) and torch._C._functorch.is_batchedtensor(tensor)
