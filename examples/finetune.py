@@ -15,7 +15,6 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import piper
@@ -29,10 +28,8 @@ parser.add_argument("--checkpoint", type=Path, help="a folder to save to, and to
 parser.add_argument("--export", help="a folder for the trained model")
 arguments = parser.parse_args()
 
-files = snapshot_download(
-    "HuggingFaceTB/SmolLM2-135M-Instruct", allow_patterns=["*.json", "*.safetensors"]
-)
-tokenizer = AutoTokenizer.from_pretrained(files)
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+tokenizer = AutoTokenizer.from_pretrained(NAME)
 paragraphs = [" ".join(each.split()) for text in topics.values() for each in text.split("\n\n")]
 paragraphs = [each for each in dict.fromkeys(paragraphs) if 40 < len(each) < 200]
 held_out, paragraphs = paragraphs[:16], paragraphs[16:]
@@ -58,7 +55,7 @@ def optimize(model):
 
 
 with torch.device("meta"):
-    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(files), dtype=torch.float32)
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(NAME), dtype=torch.float32)
 optimizer, scheduler = optimize(model)
 graph = piper.capture(
     loss,
@@ -72,7 +69,7 @@ graph = piper.capture(
 plan = piper.compile(graph, piper.recipe(pp=2, dp=2, zero=3, microbatches=2, over="LAYER"))
 
 losses = {}
-with piper.launch(plan, weights=files, share_gpus=arguments.share_gpus) as run:
+with piper.launch(plan, weights=NAME, share_gpus=arguments.share_gpus) as run:
     say = print if run.rank == 0 else lambda text: None
     say(run)
     if arguments.checkpoint and arguments.checkpoint.exists():
@@ -91,7 +88,7 @@ with piper.launch(plan, weights=files, share_gpus=arguments.share_gpus) as run:
         run.export(arguments.export)
 
 if arguments.plain and run.rank == 0:
-    model = AutoModelForCausalLM.from_pretrained(files, dtype=torch.float32).train().to(run.device)
+    model = AutoModelForCausalLM.from_pretrained(NAME, dtype=torch.float32).train().to(run.device)
     optimizer, scheduler = optimize(model)
     for step in range(arguments.steps):
         optimizer.zero_grad()

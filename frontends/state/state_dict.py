@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from piper.errors import LaunchError, PiperError
+from piper.frontends.state.file_layout import FileLayout
 from piper.frontends.state.shard_spec import FlatShard, ShardMetadata
 from piper.frontends.util.arrays import array_of, on_host
 from piper.frontends.watching.slots import Slots
@@ -77,6 +78,11 @@ class StateDictAdapter:
 
     def export(self, folder: Path) -> None:
         """Writes whatever belongs beside the weights' files."""
+
+    def file_layout(self) -> FileLayout:
+        """How the arrays are read from files and exported. By default, as the two above say."""
+        arrays = {shard.key: shard.whole for shard in self.portions().values()}
+        return FileLayout(arrays, self.file_names(), self.export)
 
     def write_back(self, read: Reader) -> Any:
         """The user's model with these weights. It is changed in place if it can be."""

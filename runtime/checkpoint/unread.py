@@ -26,7 +26,7 @@ _ATTACHMENT = re.compile(
 Needed only where a name's place does not tell: in a module that holds more than one layer.
 """
 _QUANTISATION_KEYS = ("quantization_config", "compression_config", "quantization")
-_QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
+QUANTISATION_FILES = ("hf_quant_config.json", "quantize_config.json", "quant_config.json")
 
 
 def unread_tensors(
@@ -83,7 +83,7 @@ def _modules_above(name: str) -> Iterator[str]:
 
 def check_not_quantised(folder: Path) -> None:
     """Refuses a folder whose configuration says that its tensors are codes."""
-    for name in _QUANTISATION_FILES:
+    for name in QUANTISATION_FILES:
         if (folder / name).exists():
             raise CheckpointError(
                 f"{folder} has {name}, so its weights are quantised.\n{DEQUANTISE}"
@@ -112,6 +112,7 @@ def check_no_adapter(folder: Path, read: Collection[Path]) -> None:
     for adapter in folder.glob("adapter_model.*"):
         if adapter.absolute() not in read:
             raise CheckpointError(
-                f"{folder} also holds the adapter {adapter.name}, which Piper would not apply.\nMerge "
-                "it into the weights, as peft's merge_and_unload() does, or move it to another folder."
+                f"{folder} holds the adapter {adapter.name}, for which the model has no place.\n"
+                "To train it further, give the model to peft's get_peft_model. Otherwise merge it into "
+                "the weights, as merge_and_unload() does, or move it to another folder."
             )

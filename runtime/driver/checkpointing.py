@@ -1,20 +1,25 @@
-"""Saving, exporting and reading checkpoints, with all the ranks of a job taking part."""
+"""Saving and reading checkpoints, with all the ranks of a job taking part."""
 
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
 from piper.errors import CheckpointError
-from piper.runtime.checkpoint import generations, locks, manifest, saving, weight_files
+from piper.runtime.checkpoint import foreign, generations, loading, locks, manifest, saving
 from piper.runtime.checkpoint.loading import Progress
 from piper.runtime.checkpoint.manifest import Manifest
+from piper.runtime.checkpoint.state_source import StateSource
 from piper.runtime.checkpoint.tensors import writing
 from piper.runtime.control.control_plane import Ranks
 from piper.runtime.control.pool import START_UP_SECONDS
 from piper.runtime.control.requests import Request, WorkerInterface
 from piper.runtime.driver.state_transfer import StateTransfer
+from piper.runtime.driver.weight_sources import locations_in
+
+Contents = tuple[StateSource, Progress, Any]
+"""A checkpoint's state, and its `extra`."""
 
 
 @contextmanager
@@ -31,8 +36,7 @@ def reading(folder: Path, ranks: Ranks, call: str) -> Iterator[Manifest]:
 @contextmanager
 def holding_weights(weights: object, ranks: Ranks) -> Iterator[None]:
     """Keeps the checkpoints and exports that `launch`'s `weights` names as they are."""
-    given = weights.values() if isinstance(weights, Mapping) else [weights]
-    paths = [Path(path).expanduser() for path in given if isinstance(path, str | os.PathLike)]
+    paths = [Path(location).expanduser() for location in locations_in(weights)]
     with ExitStack() as held:
 
         def choose() -> dict[int, object]:
@@ -49,42 +53,39 @@ def holding_weights(weights: object, ranks: Ranks) -> Iterator[None]:
             yield
 
 
-def export(state: StateTransfer, folder: Path) -> None:
-    """Gathers the weights on rank 0, which writes them one file at a time."""
-    workers, parts = state.workers, state.model.parts
+@contextmanager
+def opened(state: StateTransfer, folder: Path, seed: int) -> Iterator[Contents]:
+    """Gives what the checkpoint in `folder` holds, once its files have been verified."""
+    if foreign.is_foreign(folder):
+        with _opened_foreign(state, folder, seed) as contents:
+            yield contents
+        return
+    ranks, native = state.workers.ranks, state.model.parts[-1].part.keeper.native
+    with reading(folder, ranks, "load") as saved:
+        files = saved.files[ranks.rank :: ranks.size]
+        state.workers.run_on_all_ranks("load", lambda: saved.verify(files), START_UP_SECONDS)
+        source, progress = loading.contents(saved, native)
+        yield source, progress, loading.extra_of(saved, native, ranks.rank, ranks.size)
 
-    def on_rank_0(write: Callable[..., None], *arguments: Any) -> None:
-        def attempt() -> None:
-            with writing(folder):
-                write(*arguments)
 
-        workers.broadcast("export", attempt)
+@contextmanager
+def _opened_foreign(state: StateTransfer, folder: Path, seed: int) -> Iterator[Contents]:
+    """The run keeps its seed, and the arrays that another library's checkpoint leaves out."""
+    ranks = state.workers.ranks
 
-    def lock_folder() -> None:
-        # Files are replaced one by one, so other exports and launches from here must wait.
-        folder.mkdir(parents=True, exist_ok=True)
-        held.enter_context(locks.holding(folder, exclusive=True))
+    def verified() -> tuple[foreign.ForeignState, None]:
+        saved = foreign.read(folder, state.model)
+        saved.verify(ranks.rank, ranks.size)
+        return saved, None
 
-    def write_extra_files(staging: Path) -> None:
-        if not parts[0].prefix:  # a composed model has no one configuration
-            parts[0].part.keeper.export(staging)
-
-    with state.staged("export", optimizer=False) as source, ExitStack() as held:
-        on_rank_0(lock_folder)
-        keys = [named.prefix + key for named in parts for key in named.part.keeper.file_names()]
-        total_bytes = sum(source.arrays[key].nbytes for key in keys)
-        keys_by_file = list(source.groups(keys, weight_files.file_bytes(total_bytes)))
-        files = weight_files.Export(folder, keys_by_file)
-        try:
-            on_rank_0(files.begin)
-            for position, file_keys in enumerate(keys_by_file):
-                arrays = dict(source.read_on_rank_0(file_keys, workers.ranks.rank))
-                on_rank_0(files.write, position, arrays)
-                del arrays
-            on_rank_0(files.finish, total_bytes, write_extra_files)
-        finally:
-            if workers.ranks.rank == 0:
-                files.discard()
+    saved, _ = state.workers.run_and_gather("load", verified, START_UP_SECONDS)
+    is_whole = all(shard.key in saved.arrays for shard in state.model.portions.values())
+    with nullcontext() if is_whole else state.staged("load", optimizer=False) as live:
+        yield (
+            saved.source(live),
+            Progress(saved.step_count, seed, {"": saved.description}),
+            saved.extra,
+        )
 
 
 def save(state: StateTransfer, folder: Path, progress: Progress, extra: Any) -> None:

@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,11 +12,9 @@ from piper.frontends.captured.model import CapturedModel
 from piper.frontends.captured.specialization import NamedPart
 from piper.frontends.state.shard_spec import OPTIMIZER, ShardMetadata
 from piper.frontends.util.arrays import array_of
-from piper.runtime.checkpoint import weight_files
 from piper.runtime.checkpoint.state_source import LazyArray, StateSource, in_memory, shard_of
 from piper.runtime.control.pool import WorkerPool
-from piper.util import printing
-from piper.util.source_info import warn
+from piper.runtime.driver.weight_sources import WeightSources
 
 
 class InitialWeights:
@@ -33,6 +30,7 @@ class InitialWeights:
         """The keys of the arrays that this process has, which may differ between ranks."""
         self._notes: dict[str, Mapping[str, Any]] = {}
         self._zeros: set[str] = set()
+        self._sources: list[WeightSources] = []
         names = [named.prefix.rstrip(".") for named in model.parts]
         by_part = isinstance(weights, Mapping) and names != [""] and set(weights) <= set(names)
         for name, named in zip(names, model.parts, strict=True):
@@ -43,43 +41,36 @@ class InitialWeights:
             self._add_optimizer(named)
 
     def _add_weights(self, named: NamedPart, given: Any, prefixes: list[str], seed: int) -> None:
-        """Adds one part's weights. `given` is a path, an initialiser or None."""
-        adapter, function = named.part.keeper, None
-        values: dict[str, LazyArray] = {}
-        arrays = adapter.arrays()
-        if isinstance(given, str | os.PathLike):
-            in_files = weight_files.find(given, adapter, prefixes, named.prefix)
-            values |= in_files.weights
-            if not values:
-                raise LaunchError(
-                    f"{given} has none of the model's weights, such as {named.prefix}{next(iter(arrays))}."
-                    "\nUse the files of this model."
-                )
-            absent = [key for key in adapter.file_names() if key not in values]
-            if empty := [key for key in absent if arrays[key].is_meta]:
-                raise LaunchError(
-                    f"{given} lacks {printing.some(empty)}, for which the model has no values either."
-                    "\nGive those real tensors before capture, or use the files of this model."
-                )
-            if absent:
-                warn(f"{given} lacks {printing.some(absent)}, so the model's own values are used.")
-            for message in in_files.warnings:
-                warn(message)
-        elif callable(given):
-            function = given
-        elif given is not None:
-            raise LaunchError(
-                f"weights is a path to safetensors files or a function, not {type(given).__name__}.\n"
-                "For compose, it may also be a dict of those by the parts' names."
-            )
-        empty = [key for key, array in arrays.items() if array.is_meta and key not in values]
+        """Adds one part's weights. `given` says which files to read, or is an initialiser or None."""
+        adapter, function = named.part.keeper, given if callable(given) else None
+        arrays, sources = adapter.arrays(), WeightSources(adapter, named.prefix, prefixes)
+        self._sources.append(sources)
+        if given is not None and not function:
+            sources.read(given)
+        empty = [
+            key for key, array in arrays.items() if array.is_meta and key not in sources.values
+        ]
+        if function and not empty:
+            raise LaunchError("weights= is a function, but every weight has its values already.")
+        values = in_memory(arrays) | sources.values
         if empty:
             make = adapter.initialiser(empty, function, seed)
             values |= {key: functools.partial(make, key) for key in empty}
-        elif function:
-            raise LaunchError("weights= is a function, but every weight has its values already.")
-        self._in_memory.update(named.prefix + key for key in arrays if key not in values)
-        self._values |= {named.prefix + key: v for key, v in (in_memory(arrays) | values).items()}
+
+        def read(key: str) -> torch.Tensor:
+            return shard_of(values[key], ShardMetadata(key, array_of(arrays[key])))
+
+        adapted: dict[str, LazyArray] = {}
+        for each in sources.layout.adapters().values():
+            adapted |= each.first_values(sources.values, sources.restored, read, function, seed)
+        own = {key for key in arrays if key not in sources.values and key not in empty}
+        self._in_memory.update(named.prefix + key for key in (*own, *adapted))
+        self._values |= {named.prefix + key: value for key, value in (values | adapted).items()}
+
+    @property
+    def base_name(self) -> str | None:
+        """The folder or the name of the pretrained model that the weights are read from."""
+        return self._sources[0].base_name
 
     def _whole(self, key: str) -> torch.Tensor:
         return shard_of(self._values[key], ShardMetadata(key, self._arrays[key]))

@@ -35,10 +35,12 @@ def launch(
     Args:
         plan: From `compile`.
         device: "cuda" for GPUs and NCCL, "cpu" for gloo, or "auto" for GPUs if there are any.
-        weights: A safetensors file, a folder of them or a checkpoint, from which each worker reads its
-            own shards. Or, for weights that have no values yet, a function: in PyTorch one that
-            initialises the model that it is given, and in JAX the one that `jax.eval_shape` was given.
-            A PyTorch model on `meta` needs neither if its modules can initialise themselves.
+        weights: A name on the Hugging Face hub, a folder or file of weights, a saved PEFT adapter or a
+            checkpoint, from which each worker reads its own shards. A list of those is read in order,
+            and a dict gives them by submodule or by part. Or, for weights that have no values yet, a
+            function: in PyTorch one that initialises the model that it is given, and in JAX the one
+            that `jax.eval_shape` was given. A PyTorch model on `meta` needs neither if its modules can
+            initialise themselves.
         timeout: The seconds that a step may take before the run is given up.
         compile_kernels: Has Inductor compile PyTorch's kernels, within the first step of each shape.
             Identical layers are compiled once, and kept in Inductor's cache on disk. JAX's

@@ -16,13 +16,12 @@ from piper.frontends.captured.batches import Batch
 from piper.frontends.captured.outline import SplitBatch
 from piper.frontends.watching.snapshots import TRACING
 from piper.plan import Plan
-from piper.runtime.checkpoint import loading
 from piper.runtime.checkpoint.loading import Progress
 from piper.runtime.checkpoint.state_source import StateSource
 from piper.runtime.control import gpus
 from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
 from piper.runtime.control.requests import Request, WorkerInterface
-from piper.runtime.driver import checkpointing, set_parameters, switching
+from piper.runtime.driver import checkpointing, exporting, set_parameters, switching
 from piper.runtime.driver.calibration import calibrate
 from piper.runtime.driver.consistency import StepRequest
 from piper.runtime.driver.evaluation import EvaluationCache
@@ -62,6 +61,7 @@ class Run:
             state = StateTransfer(plan, workers)
             self._step_count, self._seed = 0, state.model.options.seed
             initial_weights = initial_weights or InitialWeights(state.model)
+            self._base_name = initial_weights.base_name
             self._adopt(state, initial_weights.source(workers))
         except BaseException as error:
             self.__exit__(type(error), error, None)
@@ -215,9 +215,12 @@ class Run:
             return returned
 
     def export(self, folder: Folder) -> None:
-        """Writes the weights as the Hugging Face hub keeps them, one file at a time."""
+        """Writes the weights as the Hugging Face hub keeps them, one file at a time.
+
+        A model of transformers loads back with `from_pretrained`. Of a PEFT model, it writes the adapter.
+        """
         with blame(origin_of("run.export")), self._in_call("export"), working("exporting"):
-            checkpointing.export(self._state, Path(folder).expanduser())
+            exporting.export(self._state, Path(folder).expanduser(), self._base_name)
 
     def save(self, folder: Folder, extra: Any = None) -> None:
         """Writes a checkpoint that any strategy can load, in the place of the one in `folder`.
@@ -228,21 +231,22 @@ class Run:
             checkpointing.save(self._state, Path(folder), self._progress(), extra)
 
     def load(self, folder: Folder) -> Any:
-        """Goes on from a checkpoint, and returns its `extra`. If it is refused, nothing changes."""
-        with blame(origin_of("run.load")), self._lock.held("load"), working("loading"):
-            ranks, native = self._workers.ranks, self._model.parts[-1].part.keeper.native
-            with checkpointing.reading(Path(folder).expanduser(), ranks, "load") as saved:
-                files = saved.files[ranks.rank :: ranks.size]
-                self._workers.run_on_all_ranks(
-                    "load", lambda: saved.verify(files), START_UP_SECONDS
-                )
-                source, progress = loading.contents(saved, native)
-                extra = loading.extra_of(saved, native, ranks.rank, ranks.size)
-                state = StateTransfer(self.plan, self._workers)
-                state.check_fit(source, progress, f"The checkpoint in {folder}")
-                for named in self._model.parts:
-                    named.part.keeper.resume(progress.descriptions[named.prefix])
-                self._replace_state(state, source, progress)
+        """Goes on from a checkpoint, and returns its `extra`. If it is refused, nothing changes.
+
+        The checkpoint may also be one of `torch.distributed.checkpoint`, with an optimizer's state.
+        """
+        with (
+            blame(origin_of("run.load")),
+            self._lock.held("load"),
+            working("loading"),
+            checkpointing.opened(self._state, Path(folder).expanduser(), self._seed) as contents,
+        ):
+            source, progress, extra = contents
+            state = StateTransfer(self.plan, self._workers)
+            state.check_fit(source, progress, f"The checkpoint in {folder}")
+            for named in self._model.parts:
+                named.part.keeper.resume(progress.descriptions[named.prefix])
+            self._replace_state(state, source, progress)
         return extra
 
     def switch(self, plan: Plan) -> None:

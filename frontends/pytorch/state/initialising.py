@@ -1,13 +1,11 @@
 """Gives the tensors of a model on `meta` their first values, one at a time."""
 
-import copy
 import functools
 import inspect
 import math
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -16,7 +14,7 @@ from torch import nn
 from piper.errors import LaunchError
 from piper.frontends.captured.batches import mix
 from piper.frontends.pytorch.capture.attributes import restoring
-from piper.frontends.pytorch.state.tensors import first_names, like, set_tensor, tensor_at
+from piper.frontends.pytorch.state.tensors import first_names, set_tensor, tensor_at, twin_of
 
 
 class Initialiser:
@@ -24,9 +22,7 @@ class Initialiser:
     it does nothing and draws no random numbers, so a value depends only on the seed and its name."""
 
     def __init__(self, model: nn.Module, function: Callable[..., Any] | None, seed: int) -> None:
-        tensors = chain(model.parameters(), model.buffers())
-        twins = {id(each): like(each, each.detach().to("meta")) for each in tensors}
-        self._model, self._function, self._seed = copy.deepcopy(model, twins), function, seed
+        self._model, self._function, self._seed = twin_of(model, {}), function, seed
         self._first_names, self._makers = first_names(self._model), dict[str, str]()
 
     def __call__(self, name: str) -> torch.Tensor:
@@ -41,6 +37,11 @@ class Initialiser:
                 "it a real tensor before capture."
             )
         return value
+
+    def adjusted(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        """What the user's function alone makes of a tensor that starts as `value`."""
+        assert self._function
+        return self._after(name, value.clone(), [functools.partial(self._function, self._model)])
 
     def _maker(self, name: str) -> str:
         """Which of a tied tensor's names is that of the module whose initialisation it gets.
@@ -83,17 +84,28 @@ class Initialiser:
         return None if untouched else value
 
     def _starting_from(self, name: str, fill: float, reseeding: bool) -> torch.Tensor:
-        """Initialises a tensor that starts as `fill`.
+        old = tensor_at(self._model, name)
+        start = torch.full(old.shape, fill, dtype=old.dtype, device="cpu")
+        return self._after(name, start, self._steps(name), reseeding)
+
+    def _after(
+        self,
+        name: str,
+        start: torch.Tensor,
+        steps: Iterable[Callable[[], Any]],
+        reseeding: bool = False,
+    ) -> torch.Tensor:
+        """The value that `steps` leave in a tensor.
 
         With `reseeding`, a step that sets the whole tensor hides what the earlier ones drew.
         """
         model, old = self._model, tensor_at(self._model, name)
         seed = mix(self._seed, zlib.crc32(self._first_names[name].encode()))
         with restoring(model), torch.random.fork_rng(devices=[]), torch.no_grad():
-            set_tensor(model, old, torch.full(old.shape, fill, dtype=old.dtype, device="cpu"))
+            set_tensor(model, old, start)
             torch.default_generator.manual_seed(seed)
             try:
-                for step in self._steps(name):
+                for step in steps:
                     step()
                     if reseeding:
                         torch.default_generator.manual_seed(seed)

@@ -1,9 +1,7 @@
 """The state of a PyTorch model and its optimizer, by the names of `named_parameters`."""
 
-import copy
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,8 +18,11 @@ from piper.frontends.pytorch.optim.optimizers import (
     take_notes,
 )
 from piper.frontends.pytorch.state.initialising import Initialiser
+from piper.frontends.pytorch.state.optimizer_import import import_optimizer
+from piper.frontends.pytorch.state.pretrained.layout import TorchFileLayout
 from piper.frontends.pytorch.state.tensors import first_names, like, named_tensors, tensor_at
 from piper.frontends.pytorch.state.watching import RULES, OptimizerWatch
+from piper.frontends.state.file_layout import FileLayout
 from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.state.state_dict import LocalParams, OptimizerState, Reader, StateDictAdapter
 from piper.frontends.util.arrays import array_of, on_host
@@ -70,27 +71,8 @@ class TorchStateDict(StateDictAdapter):
     ) -> Reader:
         return Initialiser(self.model, function, seed)
 
-    def file_names(self) -> Mapping[str, Sequence[str]]:
-        # transformers saves some models without the prefix that their head adds.
-        base = f"{getattr(self.model, 'base_model_prefix', '')}."
-        aliases: dict[str, list[str]] = {}
-        for name in self.model.state_dict():
-            if name in self.names:
-                others = [name, name.removeprefix(base), base + name]
-                aliases.setdefault(self.names[name], []).extend(others)
-        return aliases
-
-    def export(self, folder: Path) -> None:
-        """Writes the model's configuration, with which `from_pretrained` takes the folder."""
-        for name in ("config", "generation_config"):
-            config: Any = getattr(self.model, name, None)
-            if hasattr(config, "save_pretrained"):
-                config = copy.deepcopy(config)
-                if name == "config":  # it still has the type that the model was loaded in
-                    floats = (p.dtype for p in self.model.parameters() if p.is_floating_point())
-                    config.dtype = max(floats, key=lambda dtype: dtype.itemsize)
-                    config.architectures = [type(self.model).__name__]
-                config.save_pretrained(folder)
+    def file_layout(self) -> FileLayout:
+        return TorchFileLayout(self.model)
 
     def write_back(self, read: Reader) -> Any:
         with torch.no_grad():
@@ -196,6 +178,12 @@ class TorchStateDict(StateDictAdapter):
             if moved := sorted(set(theirs) ^ set(group)):
                 return f"differs in whether {printing.some(moved)} is in parameter group {position}"
         return None
+
+    def import_optimizer(
+        self, saved: Sequence[Mapping[str, Any]]
+    ) -> tuple[Any, Mapping[str, Any], Mapping[str, torch.Tensor]]:
+        settings, notes, tensors = import_optimizer(self.model, self.optimizer, saved)
+        return self.describe() | {"settings": settings}, notes, tensors
 
     def resume(self, description: Any) -> None:
         pairs = zip(self.optimizer.param_groups, description["settings"], strict=True)

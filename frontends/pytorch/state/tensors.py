@@ -1,5 +1,6 @@
 """A module's parameters and buffers, by name."""
 
+import copy
 import operator
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -20,8 +21,8 @@ def named_tensors(model: nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 def first_names(model: nn.Module) -> dict[str, str]:
     """For each name, the first that the same tensor has."""
-    first: dict[int, str] = {}
-    return {name: first.setdefault(id(each), name) for name, each in named_tensors(model)}
+    keys = keys_by_id(model)
+    return {name: keys[id(each)] for name, each in named_tensors(model)}
 
 
 def tensor_at(model: nn.Module, name: str) -> torch.Tensor:
@@ -61,3 +62,25 @@ def as_if_on_cpu(model: nn.Module) -> Iterator[None]:
         yield
     finally:
         _replace(model, {id(fake): empty[key] for key, fake in fakes.items()})
+
+
+def keys_by_id(model: nn.Module) -> dict[int, str]:
+    """The first name of each tensor, by the tensor's id."""
+    keys: dict[int, str] = {}
+    for name, tensor in named_tensors(model):
+        keys.setdefault(id(tensor), name)
+    return keys
+
+
+def saved_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """The parameters and buffers that `state_dict` has, by their names there."""
+    registered = keys_by_id(model)
+    return {name: x for name, x in model.state_dict(keep_vars=True).items() if id(x) in registered}
+
+
+def twin_of(model: nn.Module, values: Mapping[str, torch.Tensor]) -> nn.Module:
+    """A copy of the model that holds these values, with all its other tensors on `meta`."""
+    twins = {id(each): like(each, each.detach().to("meta")) for _, each in named_tensors(model)}
+    for name, value in values.items():
+        twins[id(tensor_at(model, name))] = like(tensor_at(model, name), value)
+    return copy.deepcopy(model, twins)
