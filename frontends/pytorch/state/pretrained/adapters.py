@@ -55,7 +55,7 @@ class PeftAdapters:
         saved = saved_tensors(self._host).items()
         used = (tensor for name, tensor in saved if ".original_module." not in name)
         self.base_keys = list(dict.fromkeys(self._key_of[id(x)] for x in used if id(x) in in_base))
-        self._configs: dict[str, Any] = self._host.peft_config
+        self._configs: Any = self._host.peft_config
         named = (config.base_model_name_or_path for config in self._configs.values())
         self.base_name: str | None = next(filter(None, named), None)
 
@@ -114,7 +114,7 @@ class PeftAdapters:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", ".*to a meta parameter")
-                result = peft.set_peft_model_state_dict(twin, saved, name)
+                result: Any = peft.set_peft_model_state_dict(twin, saved, name)
         except (KeyError, RuntimeError) as error:
             raise CheckpointError(
                 f"The adapter in {folder} does not fit the model: {error}"

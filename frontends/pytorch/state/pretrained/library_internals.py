@@ -62,7 +62,7 @@ def as_published(model: Any, state: dict[str, torch.Tensor]) -> dict[str, torch.
     """The tensors that `save_pretrained` would make of `state`."""
     from transformers.core_model_loading import revert_weight_conversion
 
-    return revert_weight_conversion(model, state)
+    return dict(revert_weight_conversion(model, state))
 
 
 def may_be_unexpected(model: Any) -> Collection[str]:
