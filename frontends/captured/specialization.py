@@ -27,7 +27,8 @@ from piper.frontends.protocol import (
 )
 from piper.frontends.tape import DeviceFeed, Operation, Tape, descendants, free_values
 from piper.frontends.tensor_parallel.auto_plan import choose
-from piper.frontends.tensor_parallel.axes import RulesByPart, ShardingRules, SupportsTensorParallel
+from piper.frontends.tensor_parallel.axes import RulesByPart, ShardingRules
+from piper.frontends.tensor_parallel.general_rules import rules_of
 from piper.frontends.tensor_parallel.search import CutRequest
 from piper.frontends.tensor_parallel.within_experts import choose_in_experts
 from piper.frontends.util.arrays import dtype_of, is_float
@@ -48,9 +49,9 @@ class NamedPart:
     """Goes before the names of its weights. It is empty unless the model is composed."""
     part: Part
 
-    @property
+    @cached_property
     def sharding_rules(self) -> ShardingRules | None:
-        return self.part.sharding_rules if isinstance(self.part, SupportsTensorParallel) else None
+        return rules_of(self.part)
 
     @property
     def has_own_stream(self) -> bool:

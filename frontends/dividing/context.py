@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from piper.frontends.dividing.along import Along
-from piper.frontends.dividing.rules import SupportsDivision
+from piper.frontends.partition.division_rules import SupportsDivision
 from piper.frontends.protocol import Code, Part, Segment
 from piper.frontends.tape import Tape
 

@@ -13,9 +13,9 @@ from piper.frontends.dividing.along import Along, AxisLayout, Parts
 from piper.frontends.dividing.context import Context, DividedTape
 from piper.frontends.dividing.finding import AxisFinder, in_batch
 from piper.frontends.dividing.following import Passage
-from piper.frontends.dividing.rules import FusedAttention
 from piper.frontends.dividing.writing import PartWriter
 from piper.frontends.experts import ExpertLayer
+from piper.frontends.partition.division_rules import FusedAttention
 from piper.frontends.tape import ORIGIN, Exchanging, Operation, at_line
 from piper.frontends.util.slicing import ancestors
 from piper.ir.sharding import Work

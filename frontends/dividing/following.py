@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from piper.frontends.batch_axis.labels import labels_of
 from piper.frontends.batch_axis.steps import (
     Arange,
     Join,
@@ -160,7 +161,8 @@ class Follower:
                 raise _Mixes
             yield from (other, along) if place else (along, other)
             return
-        labels = _labels(step, shapes)
+        if (labels := labels_of(step, shapes)) is None:
+            raise _Mixes
         label, size = labels[place][along.axis], shapes[place][along.axis]
         if label is None:
             raise _Mixes
@@ -172,40 +174,6 @@ class Follower:
                 raise _Mixes
             else:
                 yield along._replace(axis=axis)
-
-
-def _labels(step: Step, shapes: Sequence[Shape]) -> list[tuple[object, ...]]:
-    """For each of the step's inputs and outputs, as a `Map` has them."""
-
-    def apart_from(axis: int, rank: int) -> tuple[int | None, ...]:
-        return tuple(None if each == axis else each for each in range(rank))
-
-    match step.rule:
-        case (Map(draws=False) as rule) | Lookup(labels=rule):
-            return [
-                tuple(None if label in rule.normalises else label for label in own)
-                for own in (*rule.inputs, *rule.outputs)
-            ]
-        case Sort(axis) | Arange(axis) | Join(axis, stacks=False):
-            return [apart_from(axis, len(shape)) for shape in shapes]
-        case Join(axis):
-            joined = apart_from(axis, len(shapes[-1]))
-            return [*[joined[:axis] + joined[axis + 1 :]] * len(step.inputs), joined]
-        case Slice(outputs):
-            whole = tuple(
-                axis if all(spans[axis] == range(size) for spans in outputs) else None
-                for axis, size in enumerate(shapes[0])
-            )
-            kept = (
-                tuple(
-                    label
-                    for label, span in zip(whole, spans, strict=True)
-                    if isinstance(span, range)
-                )
-                for spans in outputs
-            )
-            return [whole, *kept]
-    raise _Mixes
 
 
 def _note_reduction(passage: Passage, step: Step, operation: Operation) -> None:

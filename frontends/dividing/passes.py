@@ -19,7 +19,7 @@ from piper.frontends.experts import ExpertLayer
 from piper.frontends.partition.phases import Phases
 from piper.frontends.partition.regions import by_origin, gradient_flows, views_of
 from piper.frontends.tape import ORIGIN, Exchanging, Operation, Tape, at_line
-from piper.frontends.tensor_parallel.axes import ShardingRules, SupportsTensorParallel
+from piper.frontends.tensor_parallel.general_rules import rules_of
 from piper.frontends.tensor_parallel.spmd_partition import SpmdPartition
 from piper.frontends.tensor_parallel.within_experts import with_experts_cut
 from piper.frontends.util.slicing import ancestors
@@ -77,9 +77,7 @@ def _with_origins(whole: DividedTape, context: Context) -> DividedTape:
 def _with_weights_cut(whole: DividedTape, cuts: WeightCuts, context: Context) -> DividedTape:
     """This also opens the operations that wrap others, which the later rewrites rely on."""
 
-    def rules(part: int) -> ShardingRules | None:
-        frontend = context.parts[part]
-        return frontend.sharding_rules if isinstance(frontend, SupportsTensorParallel) else None
+    rules = list(map(rules_of, context.parts)).__getitem__
 
     def scale(part: int, like: Operation, tape: Tape, value: int, factor: float) -> int:
         frontend = context.dividing(part)

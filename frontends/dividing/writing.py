@@ -9,7 +9,7 @@ from dataclasses import replace
 from piper.frontends.dividing.along import Along, AxisLayout
 from piper.frontends.dividing.context import Context
 from piper.frontends.dividing.following import Follower, Passage
-from piper.frontends.dividing.rules import Arrays, DivisionRules
+from piper.frontends.partition.division_rules import Arrays, DivisionRules
 from piper.frontends.tape import Exchanging, Operation, Tape
 from piper.ir.regions import Array
 from piper.ir.tags import Tags
@@ -141,7 +141,7 @@ class PartWriter(ABC):
         outputs = tuple(map(tape.value, results))
         local = replace(operation, inputs=tuple(inputs), outputs=outputs, tags=self.tags(piece))
         if operation.payload is not None and not isinstance(operation.payload, Exchanging):
-            return self.rules.resize(local, whole, tape)
+            return self.rules.resize(local, tape)
         tape.add(local)
         return outputs
 

@@ -8,16 +8,19 @@ import warnings
 from collections.abc import Mapping, Sequence
 
 from piper.errors import StrategyError
-from piper.frontends.tape import Tape
+from piper.frontends.partition.regions import gradient_flows
+from piper.frontends.tape import Operation, Tape, at_line
 from piper.frontends.tensor_parallel.axes import RulesByPart
+from piper.frontends.tensor_parallel.gathering import Gathering
 from piper.frontends.tensor_parallel.propagation import Blocked, CutPropagation
 from piper.frontends.tensor_parallel.search import (
     CutAttempt,
     CutRequest,
     SearchState,
     is_matrix,
-    refusal,
+    reason,
 )
+from piper.frontends.tensor_parallel.sharded_op import ShardedOp
 from piper.frontends.util.slicing import ancestors
 from piper.ir.sharding import Cut, WeightCuts
 from piper.util import printing
@@ -32,14 +35,14 @@ def choose(
 ) -> dict[str, Cut]:
     """The cuts of `before`, and those that `request` adds. `whole` are values that must stay so."""
     attempt, state = search(tape, whole, rules_by_part, before.ways, before.weights, request)
-    operations = ancestors(tape.operations, whole)
-    cuts = state.settled | attempt.chosen
-    try:  # a weight may also be used before the matmul that settled its cut
-        CutPropagation(tape.scratch(), rules_by_part, before.ways, cuts).run(operations, whole)
-    except Blocked as failure:
-        raise refusal(failure, ".\nSelect other work, or name other weights.") from None
+    cuts = attempt.weight_cuts
     if attempt.finds:
-        _account_for(attempt.multiplied.difference(cuts), request, state, before)
+        _warn_of(
+            attempt.multiplied.intersection(request.candidates) - cuts.keys(),
+            attempt,
+            state,
+            before,
+        )
     named = sorted({*(request.columns or ()), *(request.rows or ())})
     if missed := [
         name for name in named if name not in cuts and is_matrix(tape.meta.weights[name].array)
@@ -56,59 +59,62 @@ def search(
     whole: Sequence[int],
     rules_by_part: RulesByPart,
     ways: int,
-    settled: Mapping[str, Cut],
+    given: Mapping[str, Cut],
     request: CutRequest,
 ) -> tuple[CutAttempt, SearchState]:
     """The first attempt that no other would improve on, and what those before it have shown."""
-    state = SearchState(dict(settled))
+    state = SearchState(given)
     operations = ancestors(tape.operations, whole)
     while True:
         attempt = CutAttempt(tape.scratch(), rules_by_part, ways, request, state)
         try:
             attempt.run(operations, whole)
-        except Blocked as failure:
-            state.learn_from(failure, attempt)
-            continue
-        if not state.learn_from_success(attempt):
-            break
-    if attempt.uneven:
-        raise indivisible(attempt.uneven[0], ways)
-    return attempt, state
+            if not state.learn_from_success(attempt):
+                # A weight may also be used before the matmul that has settled its cut.
+                final = CutPropagation(tape.scratch(), rules_by_part, ways, attempt.weight_cuts)
+                final.run(operations, whole)
+                _check(final, whole[0])
+                return attempt, state
+        except Blocked as blocked:
+            state.learn_from(blocked, attempt)
 
 
-def _account_for(
-    left: set[str], request: CutRequest, state: SearchState, before: WeightCuts
-) -> None:
-    """Refuses or warns of a matrix that stays whole, unless it is a router's, an adapter's or the like."""
-    for name, blocked in state.left_whole.items():
-        if name in left and name in state.of_blocks - state.narrow:
-            heads = f"\nIt takes {before.ways} heads or more." if blocked.in_attention else ""
-            raise refusal(
-                blocked,
-                f".{heads}\nName the weights to cut with columns= and rows=, or select less.",
+def _check(final: CutPropagation, loss: int) -> None:
+    """Raises for an axis that does not divide, or a gradient through a maximum across devices."""
+    if uneven := final.uneven():
+        raise uneven[0]
+    maxima = [s for s in final.steps if isinstance(s, ShardedOp) and s.reduces == "max"]
+    if not maxima:
+        return
+    operations = list(map(_operation_of, final.steps))
+    [flow] = gradient_flows(final.tape, [operations], final.renamed.get(loss, loss))
+    for step in maxima:
+        if step.outputs[0] in flow:
+            problem = f"cannot pass through {step.operation.name}{at_line(step.operation)}"
+            raise Blocked(final.origins[step.inputs[0]], f"{problem}, which has a gradient")
+
+
+def _operation_of(step: ShardedOp | Gathering | Operation) -> Operation:
+    if isinstance(step, Gathering):
+        return Operation.copy(*step.inputs, *step.outputs, step.user.tags)
+    return step.operation if isinstance(step, ShardedOp) else step
+
+
+def _warn_of(whole: set[str], attempt: CutAttempt, state: SearchState, before: WeightCuts) -> None:
+    """Warns of the matrices that stay whole, but for those that are meant to."""
+    whole = whole - state.narrow - attempt.shared_by_heads()
+    for names in filter(None, (whole & attempt.in_layers, whole - attempt.in_layers)):
+        blocked = next((each for name, each in state.reasons.items() if name in names), None)
+        if blocked is None:
+            why = (
+                "Only a weight that goes straight into a matmul is cut, and in a scan only if the "
+                "scan's body holds a tag."
             )
-    left = left.intersection(request.candidates) - state.narrow
-    if left:
-        blocked = next(
-            (each for name, each in state.left_whole.items() if name in left),
-            Blocked(frozenset(), ""),
-        )
-        reason = (
-            str(refusal(blocked, "."))
-            if blocked.weights
-            else "Only a weight that goes straight into a matmul is cut, and in a scan only if the "
-            "scan's body holds a tag."
-        )
+        elif blocked.in_attention:
+            why = f"{reason(blocked)} It takes {before.ways} heads or more."
+        else:
+            why = reason(blocked)
         warnings.warn(
-            f"{before.origin}: every device keeps all of {printing.some(sorted(left))}. {reason}",
+            f"{before.origin}: every device keeps all of {printing.some(sorted(names))}. {why}",
             stacklevel=1,
         )
-
-
-def indivisible(blocked: Blocked, ways: int) -> StrategyError:
-    """The error for an axis whose size the number of devices does not divide."""
-    return refusal(
-        blocked,
-        f", which does not divide among {ways} devices.\nChoose a number of ways that divides the "
-        "heads, those of keys and values too, and the MLP's width.",
-    )

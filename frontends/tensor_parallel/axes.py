@@ -32,6 +32,8 @@ class Axes:
     """If it slices its first input along the label "sliced": what each output takes of that axis."""
     spelled_out: Sequence[Hashable] = ()
     """The labels through which a cut passes only once the operation is written as simpler ones."""
+    joins: Sequence[Hashable] = ()
+    """The labels along which its output is its inputs end to end, once or several times over."""
 
     @staticmethod
     def elementwise(inputs: Sequence[Array], output: Array) -> "Axes":

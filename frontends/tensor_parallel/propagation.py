@@ -1,11 +1,16 @@
 """Follows the cuts of weights through a tape, operation by operation."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import accumulate
 
 from piper.frontends.tape import Exchanging, Operation, Tape, at_line
-from piper.frontends.tensor_parallel.axes import Axes, RulesByPart, reshaped
+from piper.frontends.tensor_parallel.axes import Axes, RulesByPart
+from piper.frontends.tensor_parallel.fused_heads import slice_first
+from piper.frontends.tensor_parallel.gathering import Gatherer, Gathering
+from piper.frontends.tensor_parallel.general_rules import GeneralRules
+from piper.frontends.tensor_parallel.sections import bounds_of
+from piper.frontends.tensor_parallel.sharded_op import ShardedOp, Stuck, shard, traced_back
+from piper.frontends.util.slicing import ancestors
 from piper.ir.sharding import Cut
 
 
@@ -15,24 +20,15 @@ class Blocked(Exception):
 
     weights: frozenset[str]
     problem: str
-    sections: Sequence[float] = ()
-    """If cutting the weights in sections would help: where those begin, as shares of the axis."""
+    bounds: Mapping[str, set[int]] = field(default_factory=dict)
+    """If cutting weights in more sections may help: where those begin."""
     reduces: bool = False
     """Whether it would have ended in a sum or a choice over the cut axis, as a router's does."""
+    in_statistic: bool = False
+    """Whether that is a sum and no matmul, as in a norm."""
     in_attention: bool = False
-
-
-@dataclass(frozen=True)
-class ShardedOp:
-    """An operation that each device does a share of."""
-
-    operation: Operation
-    label: Hashable = None
-    cut: Cut | None = None
-    """The cut of its first input that has one."""
-    taken: Mapping[int, Cut] = field(default_factory=dict)
-    """By position: whole inputs of which each device takes its own part."""
-    reduces: str | None = None
+    is_uneven: bool = False
+    """Whether it would pass, if only an axis divided among the devices."""
 
 
 class CutPropagation:
@@ -45,23 +41,45 @@ class CutPropagation:
         self, tape: Tape, rules_by_part: RulesByPart, ways: int, cuts: Mapping[str, Cut]
     ) -> None:
         self.tape, self._rules_by_part, self.ways = tape, rules_by_part, ways
-        self.cuts = {
-            value: cuts[name] for value, name in tape.meta.weight_names.items() if name in cuts
-        }
-        self.origins = {value: frozenset([tape.meta.weight_names[value]]) for value in self.cuts}
-        self.steps: list[ShardedOp | Operation] = []
+        names = tape.meta.weight_names
+        self.cuts = {value: cuts[name] for value, name in names.items() if name in cuts}
+        self.origins = {value: frozenset([names[value]]) for value in self.cuts}
+        self.steps: list[ShardedOp | Gathering | Operation] = []
         self.views: dict[int, Operation] = {}
         self.renamed: dict[int, int] = {}
-        self.uneven: list[Blocked] = []
-        """Cuts that would pass, if only the axis divided."""
+        self.may_gather = True
+        self._makers: dict[int, ShardedOp] = {}
+        self._gatherer = Gatherer(tape, ways, self.cuts, self.origins, self.views)
+        self.of_weights = self._gatherer.of_weights
+        self.sizes = {name: tape.values[value].size for value, name in names.items()}
 
     def run(self, operations: Sequence[Operation], whole: Sequence[int]) -> None:
         """Visits the operations in order. `whole` are values that must not be cut."""
         for operation in operations:
             self.visit(operation)
-        for value in (self.renamed.get(value, value) for value in whole):
+        results = [self.renamed.get(value, value) for value in whole]
+        for value in results:
             if value in self.cuts:
                 raise Blocked(self.origins[value], "reaches a result, or state, that must be whole")
+        self.steps = ancestors(self.steps, results)
+
+    @property
+    def weight_cuts(self) -> dict[str, Cut]:
+        names = self.tape.meta.weight_names
+        return {names[value]: cut for value, cut in self.cuts.items() if value in names}
+
+    def uneven(self) -> list[Blocked]:
+        """The cuts that have passed so far, but only would if an axis divided among the devices."""
+        return [
+            Blocked(
+                self._weights_behind(step.inputs),
+                f"meets an axis of {size} in {step.operation.name}{at_line(step.operation)}, which "
+                f"does not divide among {self.ways} devices",
+                is_uneven=True,
+            )
+            for step in self.steps
+            if isinstance(step, ShardedOp) and (size := step.uneven_size(self.ways))
+        ]
 
     def before(self, operation: Operation, axes: Axes) -> None:
         """Called before each operation, so that a subclass can cut more weights."""
@@ -71,123 +89,148 @@ class CutPropagation:
         return True
 
     def axes(self, operation: Operation) -> Axes | None:
-        values = self.tape.values
+        values, inputs = self.tape.values, operation.inputs
         if isinstance(operation.payload, Exchanging):  # of another degree
             return None
         if operation.payload is None:
-            return Axes.elementwise([values[operation.inputs[0]]], values[operation.outputs[0]])
+            return Axes.elementwise([values[inputs[0]]], values[operation.outputs[0]])
         rules = self._rules_by_part(self.tape.meta.part_of[operation])
-        return rules.axes(operation, values) if rules else None
+        axes = rules.axes(operation, values) if rules else None
+        if axes or not isinstance(rules, GeneralRules):
+            return axes
+        may_be_matmul = len(inputs) == 2 and len(self.of_weights.intersection(inputs)) == 1
+        if may_be_matmul or any(value in self.cuts for value in inputs):
+            return rules.described_axes(operation, values)
+        return None
 
     def visit(self, operation: Operation) -> None:
         """Passes the cuts of an operation's inputs on to its outputs, or raises `Blocked`."""
-        tape, part = self.tape, self.tape.meta.part_of[operation]
         if not self.renamed.keys().isdisjoint(operation.inputs):
-            inputs = tuple(self.renamed.get(value, value) for value in operation.inputs)
-            operation = replace(operation, inputs=inputs)
-            tape.meta.part_of[operation] = part
+            operation = self._with_inputs(operation, self.renamed)
         if operation.rearranges:
             self.views[operation.outputs[0]] = operation
+        self._gatherer.note_operation(operation)
         axes = self.axes(operation)
         if axes and axes.kind == "wrapper":
             self._spell_out(operation)
             return
         if axes:
             self.before(operation, axes)
-        cut = [
-            position
+        cut_inputs = {
+            position: value
             for position, value in enumerate(operation.inputs)
             if value in self.cuts and not (axes and axes.inputs[position] is None)
-        ]
-        if not cut:
+        }
+        if not cut_inputs:
             self.steps.append(operation)
             return
+        try:
+            if axes is None:
+                raise Stuck(list(cut_inputs.values()))
+            self._pass(operation, axes, cut_inputs)
+        except Stuck as stuck:
+            if not self._gather(operation, stuck.values):
+                raise self._blocked(operation, stuck) from None
 
-        weights = frozenset().union(*(self.origins[operation.inputs[each]] for each in cut))
-        blocked = Blocked(weights, f"cannot pass through {operation.name}{at_line(operation)}")
-        blocked.reduces = operation.role == "choice"
-        blocked.in_attention = operation.role == "attention"
-        if axes is None:
-            raise blocked
-        first = self.cuts[operation.inputs[cut[0]]]
-        label = None if axes.kind == "reshape" else (axes.inputs[cut[0]] or ())[first.axis]
-        if label is not None and label in axes.spelled_out:
+    def _pass(self, operation: Operation, axes: Axes, cut_inputs: Mapping[int, int]) -> None:
+        """Adds the operation for the cuts of these inputs, which go by position."""
+        positions = sorted(cut_inputs, key=lambda at: -self._importance(cut_inputs[at]))
+        cuts, given = {at: self.cuts[cut_inputs[at]] for at in positions}, [*cut_inputs.values()]
+        if any((axes.inputs[at] or ())[cut.axis] in axes.spelled_out for at, cut in cuts.items()):
             self._spell_out(operation)
             return
-        if axes.kind == "reshape":
-            shapes = (tape.values[each[0]].shape for each in (operation.inputs, operation.outputs))
-            step, output_cuts = ShardedOp(operation, None, first), [reshaped(first, *shapes)]
-        elif label == "sliced":
-            step, output_cuts = (
-                ShardedOp(operation, label, first),
-                self._sliced(first, axes, blocked),
-            )
-        else:
-            step, output_cuts = self._along(label, first, operation, axes, blocked)
-        if None in output_cuts or (step.reduces and not self.may_reduce(operation, axes, weights)):
-            raise replace(blocked, reduces=bool(step.reduces))
-        for value, output_cut in zip(operation.outputs, output_cuts, strict=False):
-            assert output_cut
-            self.cuts[value], self.origins[value] = output_cut, weights
-        for checked in filter(None, (first, *output_cuts, *step.taken.values())):
-            if uneven := [size for size in checked.sections if size % self.ways]:
-                problem = f"meets an axis of {uneven[0]} in {operation.name}{at_line(operation)}"
-                self.uneven.append(Blocked(weights, problem))
+        if axes.parts and self._slice_first(operation, axes):
+            return
+        step, rules = shard(operation, axes, cuts, self.tape.values), self._general_rules(operation)
+        if rules and not rules.can_localise(step, self.tape.values, self.ways):
+            raise Stuck(given)
+        if step.reduces == "max" and self.of_weights.issuperset(given):
+            raise Stuck(given)  # a maximum across devices has no gradient
+        weights = self._weights_behind(given)
+        if step.reduces and not self.may_reduce(operation, axes, weights):
+            in_statistic = step.reduces == "sum" and axes.kind == "plain"
+            blocked = self._blocked(operation, Stuck(given))
+            raise replace(blocked, reduces=True, in_statistic=in_statistic)
+        if step.uneven_size(self.ways) and self._gather(operation, given):
+            return
+        self._gatherer.note_shares(step)
+        for output, cut in zip(operation.outputs, step.results, strict=False):
+            self.cuts[output], self.origins[output], self._makers[output] = cut, weights, step
         self.steps.append(step)
 
-    def _along(
-        self, label: Hashable, first: Cut, operation: Operation, axes: Axes, blocked: Blocked
-    ) -> tuple[ShardedOp, list[Cut | None]]:
-        """The sharded operation for a cut along `label`, and its outputs' cuts."""
+    def _blocked(self, operation: Operation, stuck: Stuck) -> Blocked:
+        names, new_bounds = self.tape.meta.weight_names, {}
+        if stuck.bounds:
+            steps = [step for step in self.steps if isinstance(step, ShardedOp)]
+            bounds = traced_back(stuck.bounds, steps, self.tape.values)
+            for weight in bounds.keys() & names.keys():
+                if new := bounds[weight].difference(bounds_of(self.cuts[weight])):
+                    new_bounds[names[weight]] = new
+        return Blocked(
+            self._weights_behind(stuck.values),
+            f"cannot pass through {operation.name}{at_line(operation)}",
+            new_bounds,
+            reduces=operation.role == "choice",
+            in_attention=operation.role == "attention",
+        )
 
-        def fitted(value: int, labels: Sequence[Hashable]) -> Cut | None:
-            """The same sections in proportion, as keys have fewer heads than queries."""
-            axis, total = labels.index(label), sum(first.sections)
-            size = self.tape.values[value].shape[axis]
-            exact = all(each * size % total == 0 for each in first.sections)
-            return (
-                Cut(axis, tuple(each * size // total for each in first.sections)) if exact else None
-            )
+    def _weights_behind(self, values: Iterable[int]) -> frozenset[str]:
+        return frozenset[str]().union(*(self.origins.get(value, ()) for value in values))
 
-        taken = {}
-        for position, (value, labels) in enumerate(zip(operation.inputs, axes.inputs, strict=True)):
-            if labels is None:
-                continue
-            shape = self.tape.values[value].shape
-            spans_cut = label is not None and label in labels and shape[labels.index(label)] > 1
-            wanted = fitted(value, labels) if spans_cut else None
-            if value in self.cuts:
-                if self.cuts[value] != wanted:
-                    raise blocked
-            elif wanted:
-                taken[position] = wanted
-            elif spans_cut:
-                raise blocked
-        if label in axes.outputs[0]:
-            pairs = zip(operation.outputs, axes.outputs, strict=True)
-            return ShardedOp(operation, label, first, taken), [fitted(*pair) for pair in pairs]
-        if not axes.reduces or (axes.kind == "lookup" and len(first.sections) > 1):
-            raise blocked
-        return ShardedOp(operation, label, first, taken, axes.reduces), []
+    def _importance(self, value: int) -> float:
+        """The number of elements of weights that stay whole if the value's cut is given up."""
+        elements = sum(self.sizes[name] for name in self.origins[value])
+        return elements * float(self._gatherer.shares[value])
 
-    def _sliced(self, cut: Cut, axes: Axes, blocked: Blocked) -> list[Cut | None]:
-        """The outputs' cuts for a slice along the cut axis, which must keep whole sections."""
-        ends = list(accumulate(cut.sections, initial=0))
-        wanted = {end for part in axes.parts for end in (part.start, part.stop)}
-        if not wanted <= set(ends) or "sliced" not in axes.outputs[0]:
-            raise replace(blocked, sections=[end / ends[-1] for end in wanted])
-        parts = (slice(ends.index(part.start), ends.index(part.stop)) for part in axes.parts)
-        return [
-            Cut(cut.axis, cut.sections[part]) if part.stop > part.start else None for part in parts
-        ]
+    def _general_rules(self, operation: Operation) -> GeneralRules | None:
+        rules = self._rules_by_part(self.tape.meta.part_of[operation])
+        return rules if isinstance(rules, GeneralRules) else None
+
+    def _with_inputs(self, operation: Operation, others: Mapping[int, int]) -> Operation:
+        changed = replace(operation, inputs=tuple(others.get(v, v) for v in operation.inputs))
+        self.tape.meta.part_of[changed] = self.tape.meta.part_of[operation]
+        return changed
+
+    def _gather(self, operation: Operation, values: Sequence[int]) -> bool:
+        """Visits the operation with these inputs made whole, if that is allowed, and says so."""
+        can_gather = self._general_rules(operation) and operation.payload is not None
+        if not (can_gather and self.may_gather and self._gatherer.allows(values)):
+            return False
+        whole = {}
+        for value in values:
+            whole[value], steps = self._gatherer.gather(value, operation)
+            for step in steps:
+                if isinstance(step, Gathering):
+                    self.steps.append(step)
+                else:
+                    self.visit(step)
+        self.visit(self._with_inputs(operation, whole))
+        return True
+
+    def _slice_first(self, operation: Operation, axes: Axes) -> bool:
+        """Visits a slice of heads that do not divide as a slice of columns, if it is one, and says so."""
+        tape, rules = self.tape, self._general_rules(operation)
+        cut = self.cuts.get(operation.inputs[0])
+        if not (rules and cut and any(size % self.ways for size in cut.sections)):
+            return False
+        if (axes.inputs[0] or ())[cut.axis] != "sliced" or "sliced" not in axes.outputs[0]:
+            return False
+        tape.meta.part, tape.operations = tape.meta.part_of[operation], []
+        results = slice_first(operation, axes, self._makers, rules, tape)
+        if results:
+            self._replace(operation, results)
+        return bool(results)
 
     def _spell_out(self, operation: Operation) -> None:
         tape = self.tape
         tape.meta.part, tape.operations = tape.meta.part_of[operation], []
         rules = self._rules_by_part(tape.meta.part)
         assert rules
-        results = rules.spell_out(operation, tape)
-        for simpler in tape.operations:
+        self._replace(operation, rules.spell_out(operation, tape))
+
+    def _replace(self, operation: Operation, results: Sequence[int]) -> None:
+        """Visits the operations that were just written in its place."""
+        for simpler in self.tape.operations:
             self.visit(simpler)
         for old, new in zip(operation.outputs, results, strict=True):
             self.renamed[old] = self.renamed.get(new, new)

@@ -11,10 +11,12 @@ from dataclasses import replace
 import torch
 
 from piper.frontends.tape import Exchanging, Operation, Tape
-from piper.frontends.tensor_parallel.auto_plan import indivisible
 from piper.frontends.tensor_parallel.axes import RulesByPart
-from piper.frontends.tensor_parallel.propagation import Blocked, CutPropagation, ShardedOp
+from piper.frontends.tensor_parallel.gathering import Gathering
+from piper.frontends.tensor_parallel.general_rules import GeneralRules
+from piper.frontends.tensor_parallel.propagation import Blocked, CutPropagation
 from piper.frontends.tensor_parallel.search import refusal
+from piper.frontends.tensor_parallel.sharded_op import ShardedOp
 from piper.frontends.util.slicing import ancestors
 from piper.ir.sharding import Cut, WeightCuts
 
@@ -31,12 +33,11 @@ class SpmdPartition:
         )
         try:
             propagation.run(ancestors(tape.operations, reports), reports)
+            if uneven := propagation.uneven():
+                raise uneven[0]
         except Blocked as blocked:
-            raise refusal(
-                blocked, " at this shape of microbatch.\nTry larger microbatches."
-            ) from None
-        if propagation.uneven:
-            raise indivisible(propagation.uneven[0], cuts.ways)
+            repair = "That is at this shape of microbatch: try larger ones."
+            raise refusal(blocked, repair) from None
 
         tape = self.tape
         self._axis = cuts.axis
@@ -52,6 +53,8 @@ class SpmdPartition:
         for step in propagation.steps:
             if isinstance(step, ShardedOp):
                 self._add_share(step)
+            elif isinstance(step, Gathering):
+                self._add_gather(step)
             else:
                 self._add(step)
         renamed = (propagation.renamed.get(value, value) for value in reports)
@@ -66,7 +69,11 @@ class SpmdPartition:
     def _held(self, cut: Cut) -> int:
         """The value for the vector of indices that a device holds under `cut`."""
         if cut.sections not in self._vectors:
-            table = torch.tensor([cut.held(rank, self._ways) for rank in range(self._ways)])
+            size, ranks = sum(cut.sections), range(self._ways)
+            if size < self._ways:  # heads of keys, each of which serves several devices
+                table = torch.tensor([[rank * size // self._ways] for rank in ranks])
+            else:
+                table = torch.tensor([cut.held(rank, self._ways) for rank in ranks])
             self._vectors[cut.sections] = self.tape.indices(table, self._axis)
         return self._vectors[cut.sections]
 
@@ -83,13 +90,23 @@ class SpmdPartition:
             value = output
         return value
 
+    def _add_gather(self, step: Gathering) -> None:
+        """Adds a gather, as the sum of the devices' parts, each in its place among zeros."""
+        tape, [value], [result] = self.tape, step.inputs, step.outputs
+        tape.meta.part, cut = tape.meta.part_of[step.user], self._propagation.cuts[value]
+        rules = self._rules_by_part(tape.meta.part)
+        assert isinstance(rules, GeneralRules)
+        term = rules.arrays(step.user, tape).put(
+            self._renamed.get(value, value), cut.axis, self._held(cut), sum(cut.sections)
+        )
+        self._renamed[result] = tape.exchange(step.user, term, Exchanging("all_reduce", self._axis))
+
     def _add_share(self, step: ShardedOp) -> None:
         """Adds one device's share of a sharded operation."""
         tape, operation = self.tape, step.operation
         tape.meta.part = tape.meta.part_of[operation]
         rules = self._rules_by_part(tape.meta.part)
         inputs = [self._entering(v, operation) for v in operation.inputs]
-        assert step.cut
         for position, cut in step.taken.items():
             assert rules
             inputs[position] = rules.take(

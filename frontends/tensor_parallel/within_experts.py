@@ -15,8 +15,8 @@ from piper.frontends.tape import Exchanging, Operation, Tape, at_line
 from piper.frontends.tensor_parallel.auto_plan import search
 from piper.frontends.tensor_parallel.axes import RulesByPart, ShardingRules
 from piper.frontends.tensor_parallel.expert_layers import Layer, expert_layers
-from piper.frontends.tensor_parallel.propagation import ShardedOp
-from piper.frontends.tensor_parallel.search import CutRequest, is_matrix, refusal
+from piper.frontends.tensor_parallel.search import CutRequest, is_matrix, reason
+from piper.frontends.tensor_parallel.sharded_op import ShardedOp
 from piper.frontends.tensor_parallel.spmd_partition import SpmdPartition
 from piper.frontends.util.arrays import is_float
 from piper.frontends.util.slicing import ancestors
@@ -89,12 +89,12 @@ def _cuts_of(
             value = step.operation.inputs[position]
             if bias := own.meta.weight_names.get(attempt.behind(value)[0]):
                 attempt.cut_weight(value, cut, bias)
-    cuts = state.settled | attempt.chosen
+    cuts = attempt.weight_cuts
     named = {*(request.columns or ()), *(request.rows or ())}.intersection(layer.names)
     missed = [n for n in sorted(named - cuts.keys()) if is_matrix(own.meta.weights[n].array)]
     if not cuts and not named:
-        blocked = next(iter(state.left_whole.values()), None)
-        raise refusal(blocked, ".") if blocked else StrategyError("They have no pair of matmuls.")
+        blocked = next(iter(state.reasons.values()), None)
+        raise StrategyError(reason(blocked) if blocked else "They have no pair of matmuls.")
     if missed or not cuts:
         raise StrategyError(
             f"{printing.some(missed or layer.names)} cannot be cut as asked.\nA matrix in columns= "

@@ -158,5 +158,5 @@ def test_attention_with_one_head_says_how_many_tensor_parallelism_takes():
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     x = torch.randn(2, 6, 4, dtype=torch.float64)
     graph = piper.capture(lambda m, x: m(x).mean(), model, x, optimizer=optimizer, tags={"L": "0"})
-    with pytest.raises(piper.errors.StrategyError, match="It takes 2 heads or more"):
+    with pytest.warns(UserWarning, match="It takes 2 heads or more"):
         piper.compile(graph, piper.recipe(tp=2))

@@ -103,7 +103,11 @@ def tags_for(model):
         for name, module in model.named_modules()
         if isinstance(module, torch.nn.ModuleList) and len(module) > 1
     ]
-    return {"LAYER": [f"{name}.*" for name in lists if not name.startswith(tuple(f"{x}." for x in lists))]}
+    return {
+        "LAYER": [
+            f"{name}.*" for name in lists if not name.startswith(tuple(f"{x}." for x in lists))
+        ]
+    }
 
 
 def _of(task, plain, **with_settings):
@@ -169,10 +173,12 @@ FAMILIES = {
         "ImageClassification",
         "dinov2 vit",
         convnext={"hidden_sizes": [8, 16], "depths": [1, 1], "num_stages": 2},
-        swin={"embed_dim": 8, "depths": [2, 1], "num_heads": [2, 2], "window_size": 2},
+        swin={"embed_dim": 8, "depths": [2, 1], "num_attention_heads": [2, 2], "window_size": 2},
     )
     | _of(
-        "SpeechSeq2Seq", "", whisper={"num_mel_bins": 8, "max_source_positions": 8, "max_target_positions": 8}
+        "SpeechSeq2Seq",
+        "",
+        whisper={"num_mel_bins": 8, "max_source_positions": 8, "max_target_positions": 8}
     )
     | _of(
         "CTC",

@@ -174,7 +174,10 @@ def test_a_vocabulary_that_does_not_divide_stays_whole_and_the_user_is_told():
 @pytest.mark.parametrize(
     ("strategy", "message"),
     [
-        (recipe(tp=4), "blocks.0.key.weight meets an axis of 2 .*does not divide among 4"),
+        (
+            shard_tensor(where(), 4, columns=["**.query", "**.key", "**.value"], rows="**.out"),
+            "blocks.0.key.weight meets an axis of 2 .*does not divide among 4",
+        ),
         (shard_tensor(where(), 2, columns="**.gate"), "blocks.0.gate.weight cannot pass through"),
         (
             shard_tensor(where(), 2, rows="**.down"),
@@ -198,9 +201,7 @@ def test_an_operation_that_no_cut_can_pass_names_its_module():
             x = model.layers[1](model.layers[0](batch["x"]).cumsum(-1))
         return model.layers[3](model.layers[2](x)).square().mean()
 
-    with pytest.raises(
-        piper.PiperError, match=r"layers.0.weight cannot pass through cumsum at test_tensor"
-    ):
+    with pytest.warns(match=r"layers.0.weight cannot pass through cumsum at test_tensor"):
         recipe(tp=2)(models.capture_stack(loss))
 
 

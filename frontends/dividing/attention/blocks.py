@@ -9,7 +9,7 @@ from piper.frontends.dividing.attention.specs import TileSpec
 from piper.frontends.dividing.attention.steps import AttentionStep
 from piper.frontends.dividing.divider import Divider
 from piper.frontends.dividing.following import Passage
-from piper.frontends.dividing.rules import FusedAttention
+from piper.frontends.partition.division_rules import FusedAttention
 from piper.frontends.tape import Operation, at_line
 
 _SWAP = (0, 2, 1, 3)

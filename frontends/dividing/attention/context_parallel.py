@@ -12,7 +12,7 @@ from piper.frontends.dividing.attention.specs import TileSpec
 from piper.frontends.dividing.context import Context, DividedTape
 from piper.frontends.dividing.devices import AmongDevices
 from piper.frontends.dividing.following import Passage
-from piper.frontends.dividing.rules import FusedAttention
+from piper.frontends.partition.division_rules import FusedAttention
 from piper.frontends.tape import Operation, at_line
 from piper.ir.sharding import TokenShards
 

@@ -9,7 +9,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from piper.frontends.dividing.rules import FusedAttention
 from piper.frontends.jax import internals
 from piper.frontends.jax.capture.operations import record
 from piper.frontends.jax.experts import sorted_by_expert, unsorted
@@ -23,6 +22,7 @@ from piper.frontends.jax.jaxpr.equations import (
     struct_of,
 )
 from piper.frontends.jax.sharding.tensor_parallel import JaxShardingRules, operands_of, own_rule
+from piper.frontends.partition.division_rules import FusedAttention
 from piper.frontends.partition.use_def import UseDef
 from piper.frontends.tape import Operation, Tape
 from piper.ir.regions import Array
@@ -118,9 +118,7 @@ class JaxDivisionRules:
     def arrays(self, like: Operation, tape: Tape) -> JaxArrays:
         return JaxArrays(like, tape, self._x64)
 
-    def resize(
-        self, operation: Operation, whole: Sequence[Array], tape: Tape
-    ) -> Sequence[int] | None:
+    def resize(self, operation: Operation, tape: Tape) -> Sequence[int] | None:
         equation = operation.payload
         if not isinstance(equation, Equation) or any(
             is_key(a.aval) for a in (*equation.inputs, *equation.outputs)

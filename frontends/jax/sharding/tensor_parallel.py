@@ -24,6 +24,8 @@ from piper.frontends.jax.jaxpr.unstacking import ELEMENTWISE
 from piper.frontends.jax.sharding.primitives import product_rule
 from piper.frontends.tape import Operation, Tape
 from piper.frontends.tensor_parallel.axes import Axes, Labels, trailing
+from piper.frontends.tensor_parallel.general_rules import Resized
+from piper.frontends.tensor_parallel.sections import local_slice
 from piper.ir.regions import Array
 
 _MORE_ELEMENTWISE = ("cosh", "erf_inv", "erfc", "name", "sinh")
@@ -176,7 +178,13 @@ def _axes(equation: Equation, inputs: Sequence[Array], outputs: Sequence[Array])
         kept = tuple(axis for axis in same if axis not in params["axes"])
         return Axes([same], [kept], "sum" if name == "reduce_sum" else "max")
     if name == "concatenate":
-        return Axes([marked([params["dimension"]])] * len(inputs), [marked([params["dimension"]])])
+        return Axes([same] * len(inputs), [same], joins=[params["dimension"]])
+    if name == "tile":
+        return Axes([same], [same], joins=same)
+    if name == "unstack":
+        labels, axis = marked([params["axis"]], "sliced"), params["axis"]
+        parts = [range(at, at + 1) for at in range(len(outputs))]
+        return Axes([labels], [labels[:axis] + labels[axis + 1 :]] * len(outputs), parts=parts)
     if name == "stack":
         return Axes(
             [same] * len(inputs), [(*same[: params["axis"]], None, *same[params["axis"] :])]
@@ -188,14 +196,38 @@ def _axes(equation: Equation, inputs: Sequence[Array], outputs: Sequence[Array])
         )
     if name == "slice":
         changed = [axis for axis in same if inputs[0].shape[axis] != outputs[0].shape[axis]]
-        if len(changed) != 1 or set(params["strides"] or [1]) != {1}:
+        if len(changed) != 1:
             return Axes([marked(changed)], [marked(changed)])
-        part = range(params["start_indices"][changed[0]], params["limit_indices"][changed[0]])
+        part = _parts(params)[changed[0]]
         return Axes([marked(changed, "sliced")], [marked(changed, "sliced")], parts=[part])
     if name == "dot_general":
         rule = product_rule(params["dimension_numbers"], [array.shape for array in inputs])
         return Axes(rule.inputs, rule.outputs, "sum", "product")
+    if name == "conv_general_dilated":
+        return _depthwise(params, inputs)
+    if internals.plain_cudnn_attention(equation.traced):
+        heads = (None, None, Resized("heads"), None)
+        return Axes([heads] * 3 + [(None,) * len(array.shape) for array in inputs[3:]], [heads])
     return _gather(params, inputs, outputs[0]) if name == "gather" else None
+
+
+def _parts(params: dict[str, Any]) -> list[range]:
+    """What a slice takes of each axis."""
+    strides = params["strides"] or [1] * len(params["start_indices"])
+    return list(map(range, params["start_indices"], params["limit_indices"], strides))
+
+
+def _depthwise(params: dict[str, Any], inputs: Sequence[Array]) -> Axes | None:
+    """The rule of a convolution, if it treats each channel on its own."""
+    signal, kernel, result = params["dimension_numbers"]
+    channels = inputs[0].shape[signal[1]]
+    if params["feature_group_count"] != channels or params["batch_group_count"] != 1:
+        return None
+    given, weights, output = (
+        tuple("channels" if axis == own else None for axis in range(len(signal)))
+        for own in (signal[1], kernel[0], result[1])
+    )
+    return Axes([given, weights], [output])
 
 
 def _gather(params: dict[str, Any], inputs: Sequence[Array], output: Array) -> Axes:
@@ -212,8 +244,12 @@ def _gather(params: dict[str, Any], inputs: Sequence[Array], output: Array) -> A
         if params["slice_sizes"][a] == table.shape[a]
     }
     labels: list[Hashable] = [whole.get(axis) for axis in range(len(table.shape))]
-    if len(numbers.start_index_map) == 1 and params["slice_sizes"][numbers.start_index_map[0]] == 1:
-        labels[numbers.start_index_map[0]] = "entries"
+    # The start of an axis that is taken whole is clipped to 0, as for a mapped `table[index]`.
+    first, *others = numbers.start_index_map or [None]
+    clips = params["mode"] == jax.lax.GatherScatterMode.CLIP
+    is_only = not others or (clips and whole.keys() >= set(others))
+    if first is not None and is_only and params["slice_sizes"][first] == 1:
+        labels[first] = "entries"
     return Axes([tuple(labels), (None,) * len(indices.shape)], [trailing(output)], "sum", "lookup")
 
 
@@ -226,13 +262,20 @@ def _resized(
         return {"new_sizes" if name == "reshape" else "shape": outputs[0].aval.shape}
     if name == "split":
         return {"sizes": tuple(each.aval.shape[params["axis"]] for each in outputs)}
-    keys = {"slice": ("start_indices", "limit_indices"), "gather": ("slice_sizes",)}.get(name, ())
-    return {
-        key: tuple(
-            n if a == b else n // ways for n, a, b in zip(params[key], local, whole, strict=True)
-        )
-        for key in keys
-    }
+    if name == "conv_general_dilated":
+        return {"feature_group_count": params["feature_group_count"] // ways}
+    is_cut = [own != size for own, size in zip(local, whole, strict=False)]
+    if name == "slice":
+        pairs = zip(_parts(params), is_cut, strict=True)
+        parts = [local_slice(part, ways) if cut else part for part, cut in pairs]
+        return {
+            "start_indices": tuple(part.start for part in parts),
+            "limit_indices": tuple(part.stop for part in parts),
+        }
+    if name == "gather":
+        sizes = zip(params["slice_sizes"], is_cut, strict=True)
+        return {"slice_sizes": tuple(size // ways if cut else size for size, cut in sizes)}
+    return {}
 
 
 def _looking_up(equation: Equation, ways: int) -> Callable[..., Any]:

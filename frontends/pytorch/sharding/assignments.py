@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from piper.frontends.pytorch.ops.calls import Call, Layout, ReadView, WriteView
-from piper.frontends.pytorch.sharding.tensor_parallel import Writer
+from piper.frontends.pytorch.sharding.writer import Writer
 from piper.frontends.tape import Operation, Tape
 
 aten = torch.ops.aten

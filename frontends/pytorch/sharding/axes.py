@@ -2,20 +2,37 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 
-from piper.frontends.pytorch.ops.calls import Call, Input
+from piper.frontends.pytorch.capture.functions import OwnBackward
+from piper.frontends.pytorch.ops.calls import Call, Input, ReadView, WriteView
+from piper.frontends.pytorch.sharding.strided_views import view_axes
 from piper.frontends.tape import Operation
 from piper.frontends.tensor_parallel.axes import Axes, Labels, trailing
 from piper.ir.regions import Array
 
-RESHAPES = ("_unsafe_view", "flatten", "reshape", "squeeze", "unflatten", "unsqueeze", "view")
+RESHAPES = (
+    "_unsafe_view",
+    "flatten",
+    "ravel",
+    "reshape",
+    "squeeze",
+    "unflatten",
+    "unsqueeze",
+    "view",
+)
+SHAPED_AS = ("expand_as", "reshape_as", "view_as")
+CONVOLUTIONS = ("conv1d", "conv2d", "conv3d")
+MOMENTS = ("std", "var", "var_mean")
+NORMS = ("linalg_vector_norm", "norm")
 _ELEMENTWISE = {
     "_to_copy", "alias", "clone", "contiguous", "detach", "dropout", "expand", "gelu", "masked_fill",
-    "ones_like", "relu", "silu", "softplus", "to", "where", "zeros_like",
+    "ones_like", "relu", "silu", "softplus", "to", "where", "zeros_like", "copy", "empty_like", "fill",
+    "full_like", "rand_like", "randn_like", "zero",
 }  # fmt: skip
 _ALONG = ("softmax", "_softmax", "log_softmax", "_log_softmax")
 
@@ -23,13 +40,16 @@ _ALONG = ("softmax", "_softmax", "log_softmax", "_log_softmax")
 def axes_of(operation: Operation, values: Sequence[Array]) -> Axes | None:
     """An operation's sharding rule, or None if no cut can pass through it."""
     call = operation.payload
+    if isinstance(call, ReadView | WriteView):
+        return view_axes(call)
+    if isinstance(call, OwnBackward):
+        return _function(call, [values[value] for value in operation.inputs])
     if not isinstance(call, Call):
         return None
     name, given = operation.name.rstrip("_"), call.arguments
     inputs, outputs = ([values[v] for v in each] for each in (operation.inputs, operation.outputs))
     if not inputs or not outputs:
         return None
-    op: Any = functools.reduce(getattr, call.target.split("."), torch.ops)
     main = given.get("self", given.get("input"))
     same = trailing(inputs[main.position if isinstance(main, Input) else 0])
     rank, result = len(same), trailing(outputs[0])
@@ -52,7 +72,11 @@ def axes_of(operation: Operation, values: Sequence[Array]) -> Axes | None:
         return Axes([same], [result], kind="reshape")
     if name == "type_as":
         return Axes([same, None], [same])
-    if name in _ELEMENTWISE or torch.Tag.pointwise in op.tags:
+    if name.startswith("new_"):
+        return Axes([None], [result])
+    if name in SHAPED_AS:
+        return Axes([("any",) * len(array.shape) for array in inputs], [], spelled_out=["any"])
+    if _is_elementwise(call):
         return Axes.elementwise(inputs, outputs[0]) if len(outputs) == 1 else None
     if name in ("t", "numpy_T", "mT", "transpose", "permute"):
         return Axes([same], [_permuted(name, given, rank)])
@@ -72,14 +96,22 @@ def axes_of(operation: Operation, values: Sequence[Array]) -> Axes | None:
         return Axes([marked([given["dim"]], "entries"), indexed], [indexed], "sum", "lookup")
     if name in _ALONG:
         return Axes([same], [same], spelled_out=[given["dim"] % rank])
-    if name in ("sum", "mean", "amax"):
+    is_norm = name in NORMS and norm_order(given) and "complex" not in inputs[0].dtype
+    if name in ("sum", "mean", "amax", *MOMENTS) or is_norm:
         gone = [axis % rank for axis in given.get("dim") or same]
         kept = marked(gone) if given.get("keepdim") else tuple(a for a in same if a not in gone)
-        spelled_out = gone if name == "mean" else []
-        return Axes([same], [kept], "max" if name == "amax" else "sum", spelled_out=spelled_out)
+        if name in ("sum", "amax"):
+            return Axes([same], [kept], "max" if name == "amax" else "sum")
+        return Axes([same], [kept] * len(outputs), spelled_out=gone)
     if name in ("rms_norm", "layer_norm"):
-        labels = marked(range(rank - len(given["normalized_shape"]), rank))
-        return Axes(named(input=labels), [labels])
+        over = same[rank - len(given["normalized_shape"]) :]
+        return Axes(named(input=same, weight=over, bias=over), [same], spelled_out=over)
+    if name in CONVOLUTIONS and shape("weight")[1] == 1 < given["groups"]:  # depthwise
+        rest = (None,) * (len(shape("weight")) - 2)
+        signal = (*(None,) * (rank - len(rest) - 1), "channels", *rest)
+        return Axes(
+            named(input=signal, weight=("channels", None, *rest), bias=("channels",)), [signal]
+        )
     if name in ("cross_entropy_loss", "nll_loss", "nll_loss_nd") and given["reduction"] == 0:
         hard = len(shape("target")) == rank - 1 and not (
             given.get("label_smoothing") and given["weight"]
@@ -91,8 +123,10 @@ def axes_of(operation: Operation, values: Sequence[Array]) -> Axes | None:
             else None
         )
     if name == "cat":  # it skips empty vectors, with which a cache starts
-        joined = tuple(None if axis == given["dim"] % len(result) else axis for axis in result)
-        return Axes([None if array.shape == (0,) else joined for array in inputs], [joined])
+        operands = [None if array.shape == (0,) else result for array in inputs]
+        return Axes(operands, [result], joins=[given["dim"] % len(result)])
+    if name in ("repeat", "tile"):
+        return Axes([trailing(inputs[0], len(result))], [result], joins=result)
     if name == "stack":
         axis = given["dim"] % (rank + 1)
         return Axes([same] * len(inputs), [(*same[:axis], None, *same[axis:])])
@@ -105,6 +139,31 @@ def axes_of(operation: Operation, values: Sequence[Array]) -> Axes | None:
     if name in ("slice", "select", "split", "split_with_sizes", "chunk", "unbind"):
         return _slices(name, given, inputs[0], outputs)
     return None
+
+
+def _is_elementwise(call: Call) -> bool:
+    op: Any = functools.reduce(getattr, call.target.split("."), torch.ops)
+    is_listed = op.namespace == "aten" and call.target.split(".")[1].rstrip("_") in _ELEMENTWISE
+    return is_listed or torch.Tag.pointwise in op.tags
+
+
+def _function(payload: OwnBackward, inputs: Sequence[Array]) -> Axes | None:
+    """The rule of an `autograd.Function`, if its backward is elementwise. Its forward is on the tape."""
+    given_and_made = inputs[: payload.inputs + payload.outputs]
+    is_elementwise = all(
+        isinstance(step, Call) and _is_elementwise(step) and "size" not in step.arguments
+        for step, _ in payload.steps
+    )
+    if not is_elementwise or len({array.shape for array in given_and_made}) > 1:
+        return None
+    axes = Axes.elementwise(inputs, inputs[0])
+    return replace(axes, outputs=[*axes.outputs] * payload.outputs)
+
+
+def norm_order(given: dict[str, Any]) -> int | None:
+    """The order of a vector norm, if it is 1 or 2."""
+    order = given.get("ord", given.get("p"))
+    return int(order) if order in (1, 2) else None
 
 
 def _permuted(name: str, given: dict[str, Any], rank: int) -> Labels:
@@ -170,6 +229,4 @@ def _slices(name: str, given: dict[str, Any], whole: Array, outputs: Sequence[Ar
             [labels], [labels] * len(outputs), parts=[range(*pair) for pair in pairwise(ends)]
         )
     part = range(size)[given["start"] : given["end"] : given["step"]]
-    if part.step > 1:
-        labels = (*labels[:axis], None, *labels[axis + 1 :])
     return Axes([labels], [labels], parts=[part])

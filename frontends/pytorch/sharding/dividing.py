@@ -7,23 +7,23 @@ from typing import Any
 
 import torch
 
-from piper.frontends.dividing.rules import FusedAttention
+from piper.frontends.partition.division_rules import FusedAttention
 from piper.frontends.partition.use_def import UseDef
 from piper.frontends.pytorch.fusion.attention import grouped_operands
 from piper.frontends.pytorch.fusion.matching import arguments
 from piper.frontends.pytorch.ops.calls import Call, Constant, Input
 from piper.frontends.pytorch.sharding.assignments import as_pure
-from piper.frontends.pytorch.sharding.axes import RESHAPES
-from piper.frontends.pytorch.sharding.tensor_parallel import Writer
+from piper.frontends.pytorch.sharding.axes import MOMENTS, RESHAPES
+from piper.frontends.pytorch.sharding.decompositions import centred_of, moments
+from piper.frontends.pytorch.sharding.writer import Writer
 from piper.frontends.tape import Operation, Tape
 from piper.frontends.util import torch_internals
 from piper.frontends.util.arrays import dtype_of
 from piper.ir.regions import Array
 
 aten = torch.ops.aten
-_RESHAPES = (*RESHAPES, "ravel", "reshape_as", "view_as")
+_RESHAPES = (*RESHAPES, "reshape_as", "view_as")
 _EXPANDS = ("broadcast_to", "expand", "expand_as")
-_MOMENTS = ("std", "var", "var_mean")
 _MEAN = 1  # torch's number for that reduction of a loss
 
 
@@ -116,9 +116,7 @@ class TorchDivisionRules:
 
     arrays = TorchArrays
 
-    def resize(
-        self, operation: Operation, whole: Sequence[Array], tape: Tape
-    ) -> Sequence[int] | None:
+    def resize(self, operation: Operation, tape: Tape) -> Sequence[int] | None:
         call, name = operation.payload, operation.name
         if not isinstance(call, Call):
             return None
@@ -159,8 +157,8 @@ class TorchDivisionRules:
         given = call.given
         if operation.name == "batch_norm" and given["training"]:
             results = [_batch_norm(call, given)]
-        elif operation.name in _MOMENTS:
-            results = _moments(call, operation.name, given)
+        elif operation.name in MOMENTS:
+            results = moments(call, operation.name, given)
         elif given.get("reduction") == _MEAN and operation.name != "ctc_loss":
             op = functools.reduce(getattr, operation.payload.target.split("."), torch.ops)
             results = [call(aten.mean.default, call(op, **given | {"reduction": 0}, casting=True))]
@@ -210,18 +208,9 @@ def _gives(key: _ByText, inputs: tuple[Array, ...], outputs: tuple[Array, ...]) 
     return [tuple(result.shape) for result in results] == [array.shape for array in outputs]
 
 
-def _centred(call: Writer, x: Any, axes: list[int]) -> tuple[Any, Any, Any]:
-    """`x` less its mean, that mean, and the variance, all in at least float32."""
-    wide = torch.promote_types(x.fake.dtype, torch.float32)
-    x = x if wide == x.fake.dtype else call(aten.to.dtype, x, wide)
-    mean = call(aten.mean.dim, x, axes, True)
-    centred = call(aten.sub.Tensor, x, mean)
-    return centred, mean, call(aten.mean.dim, call(aten.square.default, centred), axes, True)
-
-
 def _batch_norm(call: Writer, given: dict[str, Any]) -> Any:
     rank = given["input"].fake.ndim
-    centred, mean, variance = _centred(call, given["input"], [0, *range(2, rank)])
+    centred, mean, variance = centred_of(call, given["input"], [0, *range(2, rank)])
     factor = call(aten.rsqrt.default, call(aten.add.Tensor, variance, given["eps"]))
     result = call(aten.mul.Tensor, centred, factor)
     for op, name in ((aten.mul.Tensor, "weight"), (aten.add.Tensor, "bias")):
@@ -230,18 +219,3 @@ def _batch_norm(call: Writer, given: dict[str, Any]) -> Any:
                 op, result, call(aten.reshape.default, given[name], list(mean.fake.shape))
             )
     return result
-
-
-def _moments(call: Writer, name: str, given: dict[str, Any]) -> list[Any]:
-    x = given["self"]
-    axes = list(given.get("dim") or range(x.fake.ndim))
-    _, mean, variance = _centred(call, x, axes)
-    correction = int(given["unbiased"]) if "unbiased" in given else given["correction"]
-    count = x.fake.numel() // mean.fake.numel()
-    free = count - (1 if correction is None else correction)
-    variance = call(aten.mul.Tensor, variance, count / free if free > 0 else torch.nan)
-    results = [call(aten.sqrt.default, variance) if name == "std" else variance]
-    results += [mean] if name == "var_mean" else []
-    return [
-        each if given.get("keepdim") else call(aten.squeeze.dims, each, axes) for each in results
-    ]

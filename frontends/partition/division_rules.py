@@ -68,12 +68,10 @@ class DivisionRules(Protocol):
     def arrays(self, like: Operation, tape: Tape) -> Arrays:
         """Its operations get the tags and the line of `like`."""
 
-    def resize(
-        self, operation: Operation, whole: Sequence[Array], tape: Tape
-    ) -> Sequence[int] | None:
+    def resize(self, operation: Operation, tape: Tape) -> Sequence[int] | None:
         """Adds the operation for the shapes that its values have on the tape, and returns its results.
 
-        `whole` are the inputs that it was traced for. None if it cannot take others.
+        None if it cannot take other shapes than it was traced for.
         """
 
     def simplify(self, operation: Operation, tape: Tape) -> Sequence[int] | None:
