@@ -230,7 +230,8 @@ class CutAttempt(CutPropagation):
             return True
         if axes.kind in ("product", "lookup") and any(map(self._is_weight, cut)):
             return True
-        if axes.kind == "product" and any(self._matrix(value) for value in operation.inputs):
+        whole = (value for value in operation.inputs if value not in self.cuts)
+        if axes.kind == "product" and any(self._matrix(v) or self._made_of.get(v) for v in whole):
             return False  # it would work on a whole copy of that matrix
         if state.established is not None and axes.kind == "plain" and axes.reduces == "sum":
             return True

@@ -175,7 +175,7 @@ def test_a_vocabulary_that_does_not_divide_stays_whole_and_the_user_is_told():
     ("strategy", "message"),
     [
         (
-            shard_tensor(where(), 4, columns=["**.query", "**.key", "**.value"], rows="**.out"),
+            shard_tensor(where(), 4, columns=["**.query", "**.key", "**.value"], rows="**.output"),
             "blocks.0.key.weight meets an axis of 2 .*does not divide among 4",
         ),
         (shard_tensor(where(), 2, columns="**.gate"), "blocks.0.gate.weight cannot pass through"),
