@@ -14,6 +14,7 @@ from piper.frontends.partition.phases import Phases
 from piper.frontends.protocol import Code, OwnRegion, SavesInputs, Segment
 from piper.frontends.tape import ORIGIN, Exchanging, Operation, Tape, at_line, free_values
 from piper.frontends.util.arrays import is_float
+from piper.frontends.util.garbage import rare_collections
 from piper.frontends.util.slicing import ancestors
 from piper.ir.regions import Array, Exchange, KernelInfo, Origin, Region, RegionGraph
 from piper.ir.tags import Tags
@@ -46,8 +47,9 @@ def cut(
     the batch. Values are renumbered in order of appearance, so that traces of one model at different
     shapes agree.
     """
-    cutter = _Cutter(tape, reports, state, code, trains)
-    return cutter.trace(), cutter.feeds
+    with rare_collections():
+        cutter = _Cutter(tape, reports, state, code, trains)
+        return cutter.trace(), cutter.feeds
 
 
 class _Cutter:

@@ -9,6 +9,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from cachetools import LRUCache
 from torch import nn
 
 from piper.errors import CaptureError, PiperError
@@ -19,7 +20,7 @@ from piper.frontends.pytorch.capture.convert import convert
 from piper.frontends.pytorch.capture.dropout import NoDropout
 from piper.frontends.pytorch.capture.export_cache import ExportCache
 from piper.frontends.pytorch.fusion.cross_entropy import find_losses
-from piper.frontends.pytorch.kernels.code import TorchCode
+from piper.frontends.pytorch.kernels.code import KnownFusions, TorchCode
 from piper.frontends.pytorch.optim.combined import combine, members_of, parameters_of
 from piper.frontends.pytorch.optim.optimizer_cost import optimizer_costs
 from piper.frontends.pytorch.optim.optimizers import OptimizerSpec, check_optimizer, settings_of
@@ -36,6 +37,7 @@ from piper.frontends.state.state_dict import LocalParams
 from piper.frontends.tape import Tape
 from piper.frontends.util import torch_internals
 from piper.frontends.util.arrays import array_of, dtype_of, is_float
+from piper.frontends.util.garbage import rare_collections
 from piper.frontends.util.patterns import Patterns, match_tags, match_weights
 from piper.frontends.util.trees import Tree, Unpacked
 from piper.frontends.watching.snapshots import TRACING, Watch
@@ -43,6 +45,7 @@ from piper.frontends.watching.walk import Walk
 from piper.ir.regions import OptimizerCost, ParamPartition, Weight, WholeWeights
 
 SHAPES_BETWEEN_CLEARINGS = 16
+MOST_KNOWN_FUSIONS = 16
 
 
 class TorchPart:
@@ -89,6 +92,7 @@ class TorchPart:
         self.keeper, self.watch = TorchStateDict(model, optimizer), Watch()
         self._traces, self._generated_before = 0, caches.generated_functions()
         self._exports = ExportCache()
+        self._fusions: KnownFusions = LRUCache(MOST_KNOWN_FUSIONS)
         self.weights = {
             name: Weight(array_of(tensor), tensor.requires_grad and id(tensor) in optimized)
             for name, tensor in self.keeper.tensors().items()
@@ -152,18 +156,24 @@ class TorchPart:
         self._traces += 1
         if self._traces % SHAPES_BETWEEN_CLEARINGS == 0:
             caches.clear(since=self._generated_before)
-        with TRACING:  # the next export may change this one's program
+        with TRACING, rare_collections():  # the next export may change this one's program
             with self.watch.tracing(self, self.model), self.as_captured(), as_if_on_cpu(self.model):
                 exported = self._exports.export(
                     self.call, self.model, trees, self.tagged, all_tags=self.trains
                 )
             values = convert(
-                exported, tape, inputs, self.keeper.names, self.weights, self.describe_rows
+                exported,
+                tape,
+                inputs,
+                self.keeper.names,
+                self.weights,
+                self.describe_rows,
+                self._exports,
             )
         return exported.result.holding(keep_loss_with_head(tape, values, find_losses))
 
     def code(self, segment: Segment) -> TorchCode:
-        return TorchCode(segment)
+        return TorchCode(segment, self._fusions)
 
     def whole_weights(self, division: ParamPartition) -> list[WholeWeights]:
         return [

@@ -25,7 +25,6 @@ class Layers(nn.Module):
         super().__init__()
         self.layers = nn.ModuleList(nn.Linear(4, 4) for _ in range(3))
         self.norm, self.table = nn.BatchNorm1d(4), torch.randn(32, 4)
-        self.experts = nn.Parameter(torch.randn(2, 4, 4))
 
 
 def between_layers(function):
@@ -208,6 +207,12 @@ def through_a_view(model, x):
     return x + whole * (2 if whole.requires_grad else 3)
 
 
+def asserting(model, x):
+    if is_long(x):
+        assert (x < 100).all()
+    return x
+
+
 OTHER_PATHS = {
     "operator": lambda m, x: x.sin() if is_long(x) else x.cos(),
     "one more": lambda m, x: x.sin().mul_(2) if is_long(x) else x.sin(),
@@ -222,11 +227,15 @@ OTHER_PATHS = {
     "requires_grad": frozen,
     "history": lambda m, x: x * (2 if is_long(x) and x.grad_fn else 3),
     "gradient through a view": through_a_view,
+    "assertion": asserting,
+    "mask": lambda m, x: x + x[x > 0].sum(),
+    "vmap": lambda m, x: torch.vmap(torch.sin)(x) if is_long(x) else x.sin(),
     "strides in place": lambda m, x: x.clone().transpose_(0, 1).transpose(0, 1),
 }
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*left out")
 @pytest.mark.parametrize("name", OTHER_PATHS)
 def test_another_path_is_exported(name):
     assert whole_traces(between_layers(OTHER_PATHS[name]), Layers(), tokens(5), tokens(7))[0] > 0
@@ -265,6 +274,7 @@ GROUPED = {"num_key_value_heads": 1, "head_dim": 8}
 ARCHITECTURES = {
     "llama": GROUPED,
     "gemma2": {**GROUPED, "sliding_window": 6},
+    "mixtral": {**GROUPED, "num_local_experts": 2},
     "gpt2": {},
     "bert": {"is_decoder": True},
 }

@@ -3,6 +3,7 @@
 import inspect
 import traceback
 import warnings
+from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ _STAND_INS: dict[Any, Any] = {
     torch.nn.functional.ctc_loss: ctc_loss,
 }
 """For the functions that export does not take."""
+_NATIVE = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType)
 
 
 def current_line() -> str:
@@ -38,6 +40,8 @@ class Annotating(TorchFunctionMode):
     def __init__(self, outer_settings: torch_settings.Settings, seeds: Seeds) -> None:
         super().__init__()
         self._outer_settings, self._seeds = outer_settings, seeds
+        self._lines: set[str] = set()
+        """Those at which torch's settings have been looked at, which takes longer than most calls."""
         self.data_at = ""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -51,13 +55,17 @@ class Annotating(TorchFunctionMode):
         with torch_internals.annotated(
             source=source,
             caller=caller,
-            backends=self._attention_backends(),
+            backends=self._attention_backends(func, source),
             dtype=torch.get_default_dtype(),
             streams=self._seeds.streams_of(generator) if could_draw(func) else None,
         ):
             return _STAND_INS.get(func, func)(*args, **kwargs)
 
-    def _attention_backends(self) -> torch_settings.Settings | None:
+    def _attention_backends(self, function: Any, source: str) -> torch_settings.Settings | None:
+        may_attend = not isinstance(function, _NATIVE) or "attention" in function.__name__
+        if source in self._lines and not may_attend:
+            return None
+        self._lines.add(source)
         changed = torch_settings.changed_since(self._outer_settings)
         if lost := [name for name in changed if name not in torch_settings.ATTENTION]:
             warnings.warn(

@@ -12,7 +12,8 @@ from torch.export.graph_signature import InputKind
 
 from piper.errors import CaptureError
 from piper.frontends.pytorch.capture import export_internals
-from piper.frontends.pytorch.capture.export import Exported, export
+from piper.frontends.pytorch.capture.export import Exported
+from piper.frontends.pytorch.capture.export_cache import ExportCache
 from piper.frontends.pytorch.capture.functionalize import Recorder, Traced
 from piper.frontends.pytorch.capture.functions import check_no_cotangent_escapes, record_function
 from piper.frontends.pytorch.capture.masking import dispatch as masking
@@ -32,6 +33,7 @@ from piper.frontends.util import torch_internals
 from piper.frontends.util.arrays import dtype_of
 from piper.frontends.util.data_checks import warn_of_left_out
 from piper.frontends.util.trees import Tree
+from piper.frontends.watching.snapshots import TRACING
 from piper.ir.regions import Weight
 from piper.ir.tags import Tags
 
@@ -43,11 +45,12 @@ def convert(
     names: Mapping[str, str],
     declared: Mapping[str, Weight],
     describe: Describe,
+    exports: ExportCache,
 ) -> list[int]:
     """Writes an exported program to a tape, and returns the results' values.
 
     `names` gives the first name of each parameter and buffer, and `describe` what an operation does with
-    each axis.
+    each axis. `exports` makes those of the experts.
     """
     program, recorder = exported.program, Recorder(tape, exported.experts)
     recorder.seeded = exported.seeded
@@ -74,7 +77,7 @@ def convert(
 
     held = {name: weight.value for name, weight in weights.items()}
     like = placeholders[0].meta["val"] if placeholders else None
-    walker = _Walker(recorder, describe, like)
+    walker = _Walker(recorder, describe, exports, like)
     with walker.vmaps.closing():
         results = walker.walk(program.graph_module, arguments)
     for result in leaves_of(results, DataDependent):
@@ -127,9 +130,11 @@ class _LateConstant:
 class _Walker:
     """Records the nodes of an exported program."""
 
-    def __init__(self, recorder: Recorder, describe: Describe, like: Any) -> None:
+    def __init__(
+        self, recorder: Recorder, describe: Describe, exports: ExportCache, like: Any
+    ) -> None:
         """`like` is any tensor of the export."""
-        self._recorder, self._describe = recorder, describe
+        self._recorder, self._describe, self._exports = recorder, describe, exports
         self._masker = Masker(recorder, describe, like)
         self.vmaps = Vmaps(recorder, self._record_fixed, like)
 
@@ -192,7 +197,7 @@ class _Walker:
     def _record_fixed(self, op: Any, arguments: dict[str, Any], result: Any) -> Any:
         recorder = self._recorder
         if op is torch.ops.piper.experts.default:
-            return _route(recorder, self._describe, arguments, result)
+            return _route(recorder, self._describe, self._exports, arguments, result)
         if op is torch.ops.piper.function.default:
             return record_function(recorder, op, arguments, result)
         if op in VIEWS:
@@ -244,7 +249,11 @@ def _gives_nothing(node: fx.Node) -> bool:
 
 
 def _route(
-    recorder: Recorder, describe: Describe, arguments: dict[str, Any], result: Any
+    recorder: Recorder,
+    describe: Describe,
+    exports: ExportCache,
+    arguments: dict[str, Any],
+    result: Any,
 ) -> Traced:
     """Records a layer of experts, with a payload that exports one expert when Piper asks."""
     expert = recorder.experts[arguments["expert"]]
@@ -263,8 +272,9 @@ def _route(
         arrays = (tape.values[value] for value in values)
         given = [torch.empty(a.shape, dtype=dtype_of(a), device=device) for a in arrays]
         try:
-            exported = export(function, torch.nn.Module(), [Tree.of(given)], {})
-            output = convert(exported, tape, values, {}, {}, describe)[0]
+            with TRACING:
+                exported = exports.export(function, torch.nn.Module(), [Tree.of(given)], {})
+                output = convert(exported, tape, values, {}, {}, describe, exports)[0]
         except CaptureError as error:
             raise CaptureError(
                 f"An expert of the layer at {source} cannot be traced on its own, with only the "

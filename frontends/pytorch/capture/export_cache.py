@@ -23,8 +23,8 @@ from piper.frontends.pytorch.retracing.operator_log import (
 from piper.frontends.util import torch_internals
 from piper.frontends.util.trees import Tree
 
-MOST_PATHS = 4
-"""How many exports are kept. There is one for each path that the model's Python code takes."""
+MOST_PATHS = 8
+"""How many exports are kept. There is one for each path through the loss, or through an expert."""
 
 _NATIVE = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 _OF_AUTOGRAD = (torch.Tensor.grad_fn, torch.Tensor.is_leaf)
@@ -55,9 +55,9 @@ class ExportCache:
         model: nn.Module,
         trees: Sequence[Tree],
         tagged: Mapping[str, Sequence[str]],
-        all_tags: bool,
+        all_tags: bool = True,
     ) -> Exported:
-        """As `export`. The result's program holds only until the next call."""
+        """As `export`. The result's program holds only until the next call, so hold `TRACING` meanwhile."""
         if self._paths:
             with suppress(PiperError):  # a whole export then succeeds, or says what is wrong
                 resized = export(function, model, trees, tagged, all_tags, self._resized)

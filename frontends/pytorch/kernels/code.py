@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -32,6 +32,9 @@ _RECURRENT = re.compile(r"aten\.(lstm|gru|rnn_tanh|rnn_relu)\.")
 _GRAPHS = GraphCache()
 """Codes come to a worker one by one, so only the process can know those of other shapes."""
 
+KnownFusions = MutableMapping[str, tuple[Fusions, str]]
+"""By the digest of a code without its fusions: those, and its key."""
+
 
 @contextmanager
 def _plain_kernels(wanted: bool) -> Iterator[None]:
@@ -52,7 +55,8 @@ class TorchCode(WithVariants):
     Values are numbered within the region: inputs, weights, constants, then results in order.
     """
 
-    def __init__(self, segment: Segment) -> None:
+    def __init__(self, segment: Segment, known: KnownFusions | None = None) -> None:
+        """With `known`, the fusions of identical layers are looked for once."""
         constants = [op for op in segment.operations if isinstance(op.payload, Constant)]
         calls = [op for op in segment.operations if not isinstance(op.payload, Constant)]
         given = [*segment.inputs, *segment.weights, *(op.outputs[0] for op in constants)]
@@ -61,7 +65,7 @@ class TorchCode(WithVariants):
 
         self.constants = [op.payload for op in constants]
         self.calls = [(op.payload, [number[value] for value in op.inputs]) for op in calls]
-        self.fusions = Fusions.of(segment, calls, number)
+        self.fusions = Fusions({}, {}, {})
         self.given = [segment.values[value] for value in given]
         self.inputs = len(segment.inputs)
         self.outputs = [(number[value], segment.values[value]) for value in segment.outputs]
@@ -73,10 +77,18 @@ class TorchCode(WithVariants):
         defaults = [op.payload.default_dtype for op in calls if isinstance(op.payload, Call)]
         self.default_dtype = defaults[0] if defaults else torch.float32
         self._mixes_defaults = len(set(defaults)) > 1
-        self.key = self._plain_key = hashlib.sha1(repr(vars(self)).encode()).hexdigest()
+        known, unfused = {} if known is None else known, self._digest()
+        if (fused := known.get(unfused)) is None:
+            self.fusions = Fusions.of(segment, calls, number)
+            fused = known[unfused] = self.fusions, self._digest()
+        self.fusions, self.key = fused
+        self._plain_key = self.key
         self.variant = PLAIN
         self._narrows = any(segment.values[value].itemsize == 2 for value in made)
         self.source = next((op.source for op in calls if op.source), "an unknown line")
+
+    def _digest(self) -> str:
+        return hashlib.sha1(repr(vars(self)).encode()).hexdigest()
 
     @cached_property
     def footprint(self) -> Footprint:

@@ -45,7 +45,7 @@ class Layout(NamedTuple):
 
 def nested(function: Callable[[Any], Any], argument: Any) -> Any:
     """Applies `function` to every leaf of an operator's arguments."""
-    if isinstance(argument, list | tuple):
+    if isinstance(argument, (list, tuple)):  # a union would be made anew at each call
         return [nested(function, each) for each in argument]
     if isinstance(argument, dict):
         return {key: nested(function, each) for key, each in argument.items()}

@@ -74,7 +74,7 @@ def _resized(
         if not internals.is_plain_fake(fake):
             return fake.detach()
         form = TensorForm.of(fake)._replace(requires_grad=False)
-        return internals.new_fake(mode, form, fake.untyped_storage())
+        return log.fakes.make(form, fake.untyped_storage())
 
     with mode, torch_internals.intercepting_operators(run), internals.without_autocast_cache():
         results = function(*fakes)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from piper.frontends.pytorch.retracing.internals import TensorForm, is_plain_fake, new_fake
+from piper.frontends.pytorch.retracing.internals import FakeMaker, TensorForm, is_plain_fake
 from piper.frontends.util import torch_internals
 
 aten = torch.ops.aten
@@ -39,13 +39,11 @@ class OperatorCall(NamedTuple):
 
 def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
     """Applies `function` to the tensors within an operator's arguments or results."""
-    if isinstance(value, torch.Tensor):
-        return function(value)
     if isinstance(value, _SEQUENCES):
-        return type(value)([map_tensors(function, each) for each in value])
+        return type(value)([x if type(x) is int else map_tensors(function, x) for x in value])
     if isinstance(value, dict):
         return {name: map_tensors(function, each) for name, each in value.items()}
-    return value
+    return function(value) if isinstance(value, torch.Tensor) else value
 
 
 def tensors_within(value: Any) -> list[torch.Tensor]:
@@ -143,9 +141,9 @@ class _Precedent:
             else:
                 memory = twin(base).untyped_storage()
                 log.viewed.add(torch_internals.storage(twin(base)))
-            twins[id(tensor)] = new_fake(log.mode, form, memory)
+            twins[id(tensor)] = log.fakes.make(form, memory)
         for op, args, kwargs, result, _ in self.calls:
-            args, kwargs = map_tensors(twin, args), map_tensors(twin, kwargs)
+            args, kwargs = map_tensors(twin, args), kwargs and map_tensors(twin, kwargs)
             log.add(op, args, kwargs, map_tensors(twin, result))
         return map_tensors(twin, self.returned)
 
@@ -157,7 +155,7 @@ class OperatorLog:
     """
 
     def __init__(self, mode: Any, context: Callable[[], Any] = lambda: None) -> None:
-        self.mode, self._context = mode, context
+        self.fakes, self._context = FakeMaker(mode), context
         self._calls: list[OperatorCall] = []
         self._made_last: weakref.ref[torch.Tensor] | None = None
         """The result of the last call, if that was a factory's. The call has a twin of it meanwhile."""
@@ -174,7 +172,7 @@ class OperatorLog:
 
     def fake_of(self, tensor: torch.Tensor) -> torch.Tensor:
         """A fake of the same form, on memory of its own."""
-        return new_fake(self.mode, TensorForm.of(tensor), _memory_like(tensor))
+        return self.fakes.make(TensorForm.of(tensor), _memory_like(tensor))
 
     def add(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         self.calls.append(OperatorCall(op, args, kwargs, result, self._context()))
@@ -197,7 +195,7 @@ class OperatorLog:
         if isinstance(result, bool | int | float | torch.device):  # only Python code reads these
             return result
         if is_factory(op) and is_plain_fake(result):
-            twin = new_fake(self.mode, TensorForm.of(result), result.untyped_storage())
+            twin = self.fakes.make(TensorForm.of(result), result.untyped_storage())
             self.add(op, args, kwargs, twin)
             self._made_last = weakref.ref(result)
         else:
