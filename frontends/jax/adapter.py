@@ -16,7 +16,7 @@ from piper.errors import CaptureError, PiperError
 from piper.frontends.batch_axis.steps import RowProgram
 from piper.frontends.jax import caches, internals
 from piper.frontends.jax.capture import mutation
-from piper.frontends.jax.capture.flat import flatten
+from piper.frontends.jax.capture.flat import FlatLoss, flatten
 from piper.frontends.jax.capture.operations import record
 from piper.frontends.jax.capture.tagging import tagging
 from piper.frontends.jax.capture.trainable import trained_names
@@ -26,12 +26,13 @@ from piper.frontends.jax.jaxpr.autocast import narrowed
 from piper.frontends.jax.jaxpr.equations import Atom, Const, Equation, Var, array_of, plain
 from piper.frontends.jax.jaxpr.export import ExportedUpdate
 from piper.frontends.jax.jaxpr.shardings import single_device, unsharded_jaxpr
-from piper.frontends.jax.jaxpr.stacks import Stacks, row_name
+from piper.frontends.jax.jaxpr.stacks import row_name, undivided
 from piper.frontends.jax.kernels.chunked_loss import find_losses, with_chunked_losses
 from piper.frontends.jax.kernels.code import JaxCode
 from piper.frontends.jax.optim.optimizer_cost import optimizer_costs
 from piper.frontends.jax.optim.optimizers import check_optimizer
 from piper.frontends.jax.optim.trainer import JaxTrainer
+from piper.frontends.jax.ragged import with_experts
 from piper.frontends.jax.reference import JaxReference
 from piper.frontends.jax.sharding import batch_axis
 from piper.frontends.jax.sharding.dividing import JaxDivisionRules
@@ -44,7 +45,6 @@ from piper.frontends.state.state_dict import LocalParams
 from piper.frontends.tape import KEY, Operation, Tape
 from piper.frontends.util import arrays as host
 from piper.frontends.util.patterns import Patterns
-from piper.frontends.util.slicing import ancestors
 from piper.frontends.util.trees import Tree, Unpacked
 from piper.frontends.watching.snapshots import Watch
 from piper.frontends.watching.walk import Walk
@@ -178,11 +178,13 @@ class JaxPart:
                 f"The tag {missing[0]} matches only modules that the loss never calls.\n"
                 "Name others, or put piper.annotate(tag) around each layer."
             )
-        changes, outputs = forward.changes, forward.outputs
-        stacks = Stacks(forward.equations, outputs)
+        changes = forward.changes
+        equations, by_name = self._split(forward, weights)
         numbers = dict(zip(inputs[len(weights) :], [tape.key(), *values], strict=True))
-        numbers |= self._declare(tape, weights, changes, stacks)
-        record(tape, ancestors(stacks.equations, outputs), numbers)
+        numbers |= self._declare(tape, by_name, equations)
+        fixed = [var for name, var in by_name.items() if name not in changes]
+        equations = with_experts(equations, fixed, forward.outputs, self.compute_dtype)
+        record(tape, equations, numbers)
         for name, var in changes.items():
             tape.change(name, numbers[var])
         results = [numbers[var] for var in forward.results]
@@ -202,25 +204,33 @@ class JaxPart:
                 f"The loss turns {name} from {old} into {turned}.\nKeep its shape and type."
             )
 
-    def _declare(
-        self, tape: Tape, weights: Mapping[str, Var], changes: Mapping[str, Var], stacks: Stacks
-    ) -> dict[Var, int]:
-        """Declares the weights on the tape, a stack's rows one by one, and returns their values."""
-        self._changed.update(changes)
+    def _split(
+        self, forward: FlatLoss, leaves: Mapping[str, Var]
+    ) -> tuple[list[Equation], dict[str, Var]]:
+        """The equations on a stack's rows in its place, and the weights that they then have."""
+        self._changed.update(forward.changes)
         if self.keeper.stacks is None:
-            self.trained = [name for name in self.trained if name not in changes]
-            split = [n for n, var in weights.items() if n not in changes and stacks.is_stack(var)]
-            self.keeper.settle(self.trained, split)
-        numbers = {}
+            self.trained = [name for name in self.trained if name not in forward.changes]
+            found = forward.stacks.axes
+            self.keeper.settle(self.trained, {n: found[v] for n, v in leaves.items() if v in found})
+        axes = self.keeper.stacks or {}
+        equations, rows = forward.stacks.split({leaves[name]: axis for name, axis in axes.items()})
+        weights = {}
+        for name, var in leaves.items():
+            own = {row_name(name, at): row for at, row in enumerate(rows.get(var, ()))}
+            weights |= own or {name: var}
+        return equations, weights
+
+    def _declare(
+        self, tape: Tape, weights: Mapping[str, Var], equations: Sequence[Equation]
+    ) -> dict[Var, int]:
+        """Declares the weights on the tape, and returns their values."""
+        causes, shards = undivided(equations, weights.values()), self.keeper.portions()
+        numbers, trained = {}, set(self.trained)
         for name, var in weights.items():
-            rows = stacks.split(var) if name in (self.keeper.stacks or ()) else None
-            named = (
-                {row_name(name, at): row for at, row in enumerate(rows)} if rows else {name: var}
-            )
-            for row_key, row in named.items():
-                numbers[row] = tape.weight(
-                    row_key, Weight(array_of(row.aval), name in self.trained, is_stacked=True)
-                )
+            trains = shards[name].key in trained
+            weight = Weight(array_of(var.aval), trains, is_stacked=True, undivided=causes.get(var))
+            numbers[var] = tape.weight(name, weight)
         return numbers
 
     def unpack(self, node: Any) -> Unpacked | None:

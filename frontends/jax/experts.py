@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from piper.errors import CaptureError
-from piper.frontends.experts import check_answer, not_given
+from piper.frontends.experts import check_answer, not_given, weighted_answers
 from piper.frontends.jax import internals
 from piper.frontends.jax.jaxpr.shardings import ignoring_shardings
 from piper.frontends.jax.mesh_internals import MeshContext
@@ -35,13 +35,36 @@ def _in_order(apply: Any, expert: Any, x: Any, ids: Any, stacks: Sequence[Any]) 
 
 def sorted_by_expert(x: Any, ids: Any, experts: int) -> tuple[Any, Any, Any]:
     """The rows, how many each expert has, and their order."""
-    order = jnp.argsort(ids)
-    counts = (ids[:, None] == jnp.arange(experts)).sum(0)
+    order, counts = jnp.argsort(ids), _counts(ids, experts)
     return x[order // (len(ids) // len(x))], counts, order
 
 
 def unsorted(rows: Any, order: Any) -> Any:
     return rows[jnp.argsort(order)]
+
+
+def of_sorted_rows(
+    expert: Any, rows: Any, sizes: Any, stacks: Sequence[Any], like: Any, narrow: str | None
+) -> Any:
+    """A layer of experts for rows that the model has sorted itself. The answers are `like` that array.
+
+    It has the form of `piper.experts` with one choice for each row, in which the copies stand for the
+    sort and its reverse. As in `ragged_dot`, rows beyond the groups get zeros.
+    """
+    groups = internals.GROUPS.bind(jax.lax.stop_gradient(rows), sizes)
+    is_routed, chosen = groups < len(sizes), jnp.minimum(groups, len(sizes) - 1)
+
+    def answers(tokens: Any, chosen: Any) -> Any:
+        counts = _counts(chosen.reshape(-1), len(sizes))
+        params = {"width": like.shape[1], "dtype": like.dtype, "narrow": narrow}
+        return jnp.copy(_bound(expert, jnp.copy(tokens), counts, stacks, **params))
+
+    tokens, gates = jnp.where(is_routed, rows, 0), is_routed.astype(like.dtype)
+    return weighted_answers(answers, tokens, chosen, gates)
+
+
+def _counts(ids: Any, experts: int) -> Any:
+    return (ids[:, None] == jnp.arange(experts)).sum(0)
 
 
 def _owners(counts: Any, places: int) -> Any:
@@ -104,3 +127,6 @@ def _batched(operands: Sequence[Any], axes: Sequence[Any], expert: Any, **params
 
 
 internals.set_batching_rule(internals.EXPERTS, _batched)
+internals.set_lowering(
+    internals.GROUPS, lambda rows, sizes: _owners(sizes, len(rows))[:, None].astype(sizes.dtype)
+)

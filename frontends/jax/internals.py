@@ -39,6 +39,16 @@ EXPERTS.def_abstract_eval(
 )
 
 
+# Gives, as a column, the group of each of some rows that are sorted into groups of given sizes. As a
+# primitive, it shows that the result goes with the rows, though it needs only their number.
+GROUPS = core.Primitive("groups")
+GROUPS.def_abstract_eval(lambda rows, sizes: jax.core.ShapedArray((rows.shape[0], 1), sizes.dtype))
+
+
+def set_lowering(primitive: Any, function: Any) -> None:
+    mlir.register_lowering(primitive, mlir.lower_fun(function, multiple_results=False))
+
+
 def set_batching_rule(primitive: Any, rule: Any) -> None:
     batching.primitive_batchers[primitive] = rule
 
@@ -108,6 +118,21 @@ def plain_cudnn_attention(equation: Any) -> tuple[bool, float] | None:
         return None
     kind = params["mask_type"].name
     return (kind == "CAUSAL", params["scale"]) if kind in ("CAUSAL", "NO_MASK") else None
+
+
+def ragged_contraction(equation: Any) -> int | None:
+    """If it multiplies each group of rows by its own matrix: the summed axis of the stacked matrices."""
+    if equation.primitive.name != "ragged_dot_general":
+        return None
+    numbers = equation.params["ragged_dot_dimension_numbers"]
+    (left, right), (batch, _) = numbers.dot_dimension_numbers
+    axes = (left, numbers.lhs_ragged_dimensions, numbers.rhs_group_dimensions, batch)
+    is_plain = (
+        list(map(tuple, axes)) == [(1,), (0,), (0,), ()] and equation.params["group_offset"] is None
+    )
+    return (
+        right[0] if is_plain and [atom.aval.ndim for atom in equation.invars] == [2, 3, 1] else None
+    )
 
 
 def with_params(equation: Any, params: dict[str, Any]) -> Any:

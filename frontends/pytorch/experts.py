@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from piper.frontends.experts import check_answer, experts, not_given
+from piper.frontends.pytorch.dense_experts import finding_dense_experts
 from piper.frontends.util.trees import Tree
 from piper.ir.tags import annotate
 
@@ -81,7 +82,8 @@ def marking_experts(model: nn.Module) -> Iterator[Sequence[Expert]]:
     try:
         for module in layers:
             vars(module)["forward"] = functools.partial(_transformers_experts, module)
-        yield called
+        with finding_dense_experts(model):
+            yield called
     finally:
         _called.reset(token)
         for module in layers:

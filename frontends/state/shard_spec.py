@@ -1,5 +1,6 @@
 """Where what one device holds lies in a whole array, which goes by the model's own name."""
 
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -48,6 +49,8 @@ class ShardMetadata(NamedTuple):
     whole: Array
     row: int | None = None
     piece: FlatShard | None = None
+    row_axis: int = 0
+    """Along which the rows lie. A row itself has the shape `[1, *the other axes]`."""
 
     def under(self, prefix: str) -> "ShardMetadata":
         """The same with `prefix` before its key."""
@@ -55,26 +58,46 @@ class ShardMetadata(NamedTuple):
 
     def cut(self, piece: FlatShard | None) -> "ShardMetadata":
         """The same, narrowed to a flat shard unless that is all of it."""
-        is_all = piece is None or (not piece.held and len(piece.elements) == len(self.span))
+        size = math.prod(self.shape)
+        is_all = piece is None or (not piece.held and len(piece.elements) == size)
         return self if is_all else self._replace(piece=piece)
 
     @property
     def shape(self) -> tuple[int, ...]:
-        if self.piece:
-            return (len(self.piece.elements),)
-        return self.whole.shape if self.row is None else (1, *self.whole.shape[1:])
+        return (len(self.piece.elements),) if self.piece else self._row_shape
+
+    @property
+    def _row_shape(self) -> tuple[int, ...]:
+        shape, axis = self.whole.shape, self.row_axis
+        return shape if self.row is None else (1, *shape[:axis], *shape[axis + 1 :])
 
     @property
     def span(self) -> range:
         """The elements of the flattened array between which it lies."""
-        size = self.whole.size // (1 if self.row is None else self.whole.shape[0])
+        if self.row_axis:
+            return range(self.whole.size)
+        size = math.prod(self._row_shape)
         of_row = range((self.row or 0) * size, ((self.row or 0) + 1) * size)
         if self.piece and not self.piece.held:
             return of_row[self.piece.elements.start : self.piece.elements.stop]
         return of_row
 
+    @property
+    def has_gaps(self) -> bool:
+        """Whether it is only some of its `span`, as under tensor parallelism."""
+        return bool(self.row_axis or (self.piece and self.piece.held))
+
+    def may_overlap(self, other: "ShardMetadata") -> bool:
+        """False only if two shards of one array have no element in common."""
+        if self.row_axis and self.row_axis == other.row_axis and self.row != other.row:
+            return False
+        return max(self.span.start, other.span.start) < min(self.span.stop, other.span.stop)
+
     def _row(self, whole: Any) -> Any:
-        return whole if self.row is None else whole[self.row : self.row + 1]
+        """A view of the whole array."""
+        return (
+            whole if self.row is None else whole[(*[slice(None)] * self.row_axis, self.row)][None]
+        )
 
     def of(self, whole: Any) -> Any:
         """These elements of the whole array."""
@@ -82,10 +105,14 @@ class ShardMetadata(NamedTuple):
 
     def put(self, whole: torch.Tensor, values: torch.Tensor) -> None:
         """Writes these elements into the whole array."""
-        if self.piece:
-            self.piece.put(self._row(whole), values)
-        else:
-            self._row(whole).copy_(values.reshape(self.shape))
+        row = self._row(whole)
+        if not self.piece:
+            row.copy_(values.reshape(self.shape))
+            return
+        dense = row.contiguous()
+        self.piece.put(dense, values)
+        if dense is not row:
+            row.copy_(dense)
 
 
 def joined(shards: Iterable[tuple[ShardMetadata, torch.Tensor]]) -> dict[str, torch.Tensor]:

@@ -49,8 +49,8 @@ def shard(
     routed = Routed(capacity, drop)
     if not any(node.experts for node in graph.select(where(KIND="compute", PASS="F"))):
         raise SelectionError(
-            "The model has no experts to shard.\nWrite its layers of experts with piper.experts; "
-            "those of transformers' models are found as they are."
+            "The model has no experts that Piper recognises.\nWrite each layer of them with "
+            "piper.experts. The manual's page on experts lists the forms that need no edit."
         )
     graph.tag(sel)  # sets nothing, but explains a selector that matches no whole work
     experts = [node for node in graph.select(where(KIND="compute") & sel) if node.experts]

@@ -39,6 +39,15 @@ class Array:
         return f"{self.dtype}{list(self.shape)}"
 
 
+class Undivided(NamedTuple):
+    """Why a weight that stacks several layers is not one weight for each."""
+
+    reason: str
+    """The end of a sentence."""
+    is_on_one_stage: bool = False
+    """Whether one region computes with all of it, and the layers get their slices of the result."""
+
+
 @dataclass(frozen=True, slots=True)
 class Weight:
     """A parameter or a constant buffer. `part` is the piece of a composed model that owns it."""
@@ -47,7 +56,8 @@ class Weight:
     trainable: bool
     part: int = 0
     is_stacked: bool = field(default=False, repr=False)
-    """Whether it is one layer of a stack, whose axis it keeps with a length of 1."""
+    """Whether it is one layer of a stack, whose axis it keeps in front with a length of 1."""
+    undivided: Undivided | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

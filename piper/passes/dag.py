@@ -18,6 +18,7 @@ from piper.passes.rewrites import DeferredRewrite, StreamMove
 from piper.passes.rules.after_update import AfterUpdate, after_update_ops
 from piper.passes.rules.expansion import AppliedRule, doubts, last_of
 from piper.passes.rules.implement import Implementer
+from piper.passes.undivided_stacks import stack_warnings
 from piper.util.source_info import blame
 
 
@@ -69,6 +70,8 @@ class Dag:
         if self.constraints.signals:
             self._set([*self.ops.values(), *self.constraints.signals])
         self.warnings += doubts(self.rules)
+        if flow.trains:
+            self.warnings += stack_warnings(flow.weights, flow.homes)
         if omitted:
             self._omit(omitted)
 

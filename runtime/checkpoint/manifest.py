@@ -22,7 +22,7 @@ from piper.runtime.checkpoint.tensors import SafetensorsArray, StoredTensor
 from piper.util import io
 
 NAME = "checkpoint.json"
-FORMAT, VERSION = "piper checkpoint", 2
+FORMAT, VERSION = "piper checkpoint", 3
 VALUE = "value/"
 """Goes before the keys of the arrays inside `extra` and the like."""
 
@@ -65,6 +65,8 @@ def _checksum(contents: Mapping[str, Any]) -> int:
 def _shard_to_json(shard: ShardMetadata) -> dict[str, Any]:
     """Says where a shard lies in its array: a row, ranges `along` an axis, and flat `elements`."""
     place: dict[str, Any] = {} if shard.row is None else {"row": shard.row}
+    if shard.row_axis:
+        place["row_axis"] = shard.row_axis
     flat = shard.piece
     if flat and flat.held:
         _, axis, indices = flat.held
@@ -86,7 +88,8 @@ def _ranges(indices: Iterable[int]) -> list[list[int]]:
 
 
 def _shard_from_json(key: str, array: Array, place: Mapping[str, Any]) -> ShardMetadata:
-    shard, held = ShardMetadata(key, array, place.get("row")), None
+    shard = ShardMetadata(key, array, place.get("row"), row_axis=place.get("row_axis", 0))
+    held = None
     if "axis" in place:
         runs = [range(*run) for run in place["along"]]
         if sum(map(len, runs)) > shard.shape[place["axis"]]:

@@ -54,12 +54,8 @@ class SafetensorsArray(StoredArray):
     entries: tuple[StoredTensor, ...]
 
     def read(self, shard: ShardMetadata) -> torch.Tensor:
-        span, dtype = shard.span, dtype_of(shard.whole)
-        overlapping = [
-            entry
-            for entry in self.entries
-            if entry.shard.span.start < span.stop and span.start < entry.shard.span.stop
-        ]
+        dtype = dtype_of(shard.whole)
+        overlapping = [entry for entry in self.entries if entry.shard.may_overlap(shard)]
         for entry in overlapping:
             held = entry.shard._replace(key=shard.key)  # an island's arrays are stored under others
             if held == shard:

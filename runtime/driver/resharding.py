@@ -57,19 +57,14 @@ def overlaps(
     for shard in wanted:
         span = shard.span
         common = range(max(own.start, span.start), min(own.stop, span.stop))
-        if not common and held.whole.size:
+        if not held.may_overlap(shard) and held.whole.size:
             continue
-        if _has_gaps(held) or (common == own and not _has_gaps(shard)) or not common:
+        if held.has_gaps or (common == own and not shard.has_gaps) or not common:
             yield held, values
             return
-        if _has_gaps(shard) and common == span:
+        if shard.has_gaps and common == span:
             whole = joined([(held, values)])[held.key]
             yield shard._replace(key=held.key), shard.of(whole)
         else:
             part = values.reshape(-1)[common.start - own.start : common.stop - own.start]
             yield ShardMetadata(held.key, held.whole, piece=FlatShard(0, common)), part
-
-
-def _has_gaps(shard: ShardMetadata) -> bool:
-    """Whether it is one device's part under tensor parallelism, and so only some of its `span`."""
-    return bool(shard.piece and shard.piece.held)

@@ -234,7 +234,7 @@ def test_a_damaged_checkpoint_is_refused_by_name_and_the_run_goes_on(saved):
         ("driver*", os.remove, "driver.safetensors cannot be read"),
         ("*.json", lambda path: os.truncate(path, 100), "checkpoint.json cannot be read"),
         ("*.json", rewrite('"step_count": 1', '"step_count": 7'), "checkpoint.json has changed"),
-        ("*.json", rewrite('"version": 2', '"version": 3'), "format version 3"),
+        ("*.json", rewrite('"version": 3', '"version": 4'), "format version 4"),
         ("*.json", lambda path: path.write_text("[]"), "not in the format"),
         ("*.json", os.remove, "no checkpoint in"),
     ]:

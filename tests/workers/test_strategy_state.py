@@ -58,7 +58,7 @@ def assert_all_islands_have(run, weights):
 
 def test_frozen_weights_are_saved_once(saved):
     manifest = json.loads((saved[1] / "checkpoint.json").read_text())
-    assert (manifest["version"], len(manifest["islands"])) == (2, 3)
+    assert (manifest["version"], len(manifest["islands"])) == (3, 3)
     assert [key for key in manifest["arrays"] if key.endswith("table")] == ["table"]
     assert "strategy/islands/3/head" in manifest["arrays"]
 

@@ -1,7 +1,6 @@
-"""Flattens the loss's jaxpr, opening whatever holds tags, and refuses what cannot be cut."""
+"""Flattens the loss's jaxpr, opening whatever holds tags or experts, and refuses what cannot be cut."""
 
 import functools
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
@@ -19,10 +18,12 @@ from piper.frontends.jax.jaxpr.equations import (
     Var,
     line_of,
     nested_equations,
+    renumbered,
+    with_first_readers,
 )
 from piper.frontends.jax.jaxpr.forwarding import forwarded
 from piper.frontends.util.slicing import ancestors
-from piper.ir.tags import Numbering, Tags
+from piper.ir.tags import Numbering
 
 
 @dataclass(eq=False)
@@ -39,8 +40,10 @@ def _refuse(traced: Any, problem: str, repair: str) -> NoReturn:
 class Forward(Inliner):
     """Flattens a loss's jaxpr, and gives each equation the tags of the markers around it."""
 
-    def __init__(self, weights: Mapping[str, Var], state: Iterable[Var] = ()) -> None:
-        """Scans and checkpoints that take `state`, or what follows from it, are opened as well."""
+    def __init__(
+        self, weights: Mapping[str, Var], state: Iterable[Var] = (), wrappers: Iterable[Any] = ()
+    ) -> None:
+        """It also opens `wrappers`, and the scans and checkpoints whose operands follow from `state`."""
         super().__init__()
         self.entered: set[str] = set()
         self._numbering = Numbering()
@@ -49,6 +52,7 @@ class Forward(Inliner):
         self._floating: set[Equation] = set()
         self._origins: dict[Atom, markers.Origin] = {var: name for name, var in weights.items()}
         self._stateful: set[Atom] = set(state)
+        self._wrappers = set(wrappers)
 
     def equation(self, traced: Any, operands: list[Atom]) -> Sequence[Atom]:
         if traced.primitive is internals.MARKER:
@@ -64,10 +68,12 @@ class Forward(Inliner):
 
     def _open_or_keep(self, traced: Any, operands: list[Atom]) -> Sequence[Atom]:
         name = traced.primitive.name
-        for inner in nested_equations(traced):
+        nested = list(nested_equations(traced))
+        for inner in nested:
             _check(inner)
         scopes = list(markers.opened_within(traced, self._origins_of(operands)))
-        wanted = scopes or not self._stateful.isdisjoint(operands)
+        has_regions = scopes or any(map(internals.ragged_contraction, nested))
+        wanted = has_regions or traced in self._wrappers or not self._stateful.isdisjoint(operands)
         if wanted and name == "scan":
             return self._unroll(traced, operands)
         # A scalar may be a mean over tokens, whose count is fed from outside the checkpoint.
@@ -148,26 +154,8 @@ class Forward(Inliner):
 
         Libraries trace some functions twice, and leave the first trace's scopes behind, empty.
         """
-        live: list[Equation] = []
-        waiting: dict[Atom, Equation] = {}
-
-        def emit(equation: Equation) -> None:
-            for atom in equation.inputs:
-                if maker := waiting.pop(atom, None):  # a scan's slice goes with its first user
-                    maker.tags, maker.checkpoint = equation.tags, equation.checkpoint
-                    emit(maker)
-            live.append(equation)
-
-        for equation in ancestors(self.equations, results):
-            if equation in self._floating and set(results).isdisjoint(equation.outputs):
-                waiting[equation.outputs[0]] = equation
-            else:
-                emit(equation)
-        numbers: dict[str, dict[Any, int]] = defaultdict(dict)
-        for equation in live:
-            tags = equation.tags.items()
-            equation.tags = Tags({t: numbers[t].setdefault(v, len(numbers[t])) for t, v in tags})
-        return live
+        live = with_first_readers(ancestors(self.equations, results), self._floating, results)
+        return renumbered(live)
 
     def variable(self, atom: Atom) -> Var:
         """`atom`, or for a constant a variable that holds it."""

@@ -9,7 +9,7 @@ from piper.frontends.experts import ExpertLayer
 from piper.frontends.jax import internals
 from piper.frontends.jax.capture.flat import flatten
 from piper.frontends.jax.jaxpr.autocast import narrowed
-from piper.frontends.jax.jaxpr.equations import Equation, Var, array_of, line_of
+from piper.frontends.jax.jaxpr.equations import RESHAPES, Equation, Var, array_of, line_of
 from piper.frontends.jax.jaxpr.shardings import single_device
 from piper.frontends.jax.kernels.batched_experts import BatchedExperts
 from piper.frontends.tape import Operation, Role, Tape
@@ -18,7 +18,7 @@ _REARRANGING = (
     "broadcast_in_dim", "convert_element_type", "copy", "reshape", "slice", "squeeze", "transpose",
 )  # fmt: skip
 _ROLES: dict[str, Role] = {
-    **dict.fromkeys(("copy", "reshape", "squeeze"), "reshape"),
+    **dict.fromkeys(RESHAPES, "reshape"),
     **dict.fromkeys(("argmax", "sort", "top_k"), "choice"),
     **dict.fromkeys(("scan", "while"), "loop"),
     "dot_product_attention_fwd_wrapper": "attention",

@@ -2,9 +2,10 @@
 
 import hashlib
 import os
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -19,6 +20,8 @@ from piper.ir.tags import Tags
 _JAX = os.path.join(os.path.dirname(jax.__file__), "")
 _SITE = os.path.dirname(os.path.dirname(jax.__file__))
 LIBRARIES = tuple(os.path.join(_SITE, name, "") for name in ("jax", "flax", "equinox", "optax"))
+RESHAPES = ("copy", "reshape", "squeeze")
+"""The primitives that keep their operand's elements, in their order."""
 
 
 def is_key(like: Any) -> bool:
@@ -165,6 +168,53 @@ class Inliner:
         outside, self.site = self.site, self.site or traced
         yield
         self.site = outside
+
+
+def written(
+    like: Equation, output: Var, function: Callable[..., Any], operands: Sequence[Atom]
+) -> list[Equation]:
+    """The equations of `output = function(*operands)`, with the tags and the line of `like`."""
+    inliner = Inliner()
+    inliner.tags, inliner.checkpoint, inliner.site = like.tags, like.checkpoint, like.site
+    [result] = inliner.call(function, *operands)
+    if len(operands) == 1 and all(each.name in RESHAPES for each in inliner.equations):
+        inliner.equations.clear()
+        [result] = inliner.call(lambda x: jax.numpy.reshape(x, output.aval.shape), *operands)
+    if not inliner.equations or inliner.equations[-1].outputs != [result]:
+        inliner.call(jax.numpy.copy, result)
+    *first, last = inliner.equations
+    return [*first, replace(last, outputs=[output])]
+
+
+def with_first_readers(
+    equations: Iterable[Equation], floating: Container[Equation], results: Sequence[Atom]
+) -> list[Equation]:
+    """Moves each of the `floating` equations, which have one output, to its first reader and its tags."""
+    ordered: list[Equation] = []
+    waiting: dict[Atom, Equation] = {}
+
+    def emit(equation: Equation) -> None:
+        for atom in equation.inputs:
+            if maker := waiting.pop(atom, None):
+                maker.tags, maker.checkpoint = equation.tags, equation.checkpoint
+                emit(maker)
+        ordered.append(equation)
+
+    for equation in equations:
+        if equation in floating and equation.outputs[0] not in results:
+            waiting[equation.outputs[0]] = equation
+        else:
+            emit(equation)
+    return ordered
+
+
+def renumbered(equations: list[Equation]) -> list[Equation]:
+    """Lets each tag count, from 0, only the scopes that these equations are in."""
+    numbers: dict[str, dict[Any, int]] = defaultdict(dict)
+    for equation in equations:
+        tags = equation.tags.items()
+        equation.tags = Tags({t: numbers[t].setdefault(v, len(numbers[t])) for t, v in tags})
+    return equations
 
 
 def value_of(atom: Atom, values: dict[Var, Any]) -> Any:

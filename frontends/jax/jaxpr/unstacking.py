@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from piper.frontends.jax import internals
-from piper.frontends.jax.jaxpr.equations import Atom, Inliner, Var, struct
+from piper.frontends.jax.jaxpr.equations import Atom, Inliner, struct
 
 ELEMENTWISE = {
     "abs", "add", "add_any", "and", "atan2", "ceil", "clamp", "conj", "convert_element_type", "copy",
@@ -45,15 +45,10 @@ class Unstacked:
     """The stacked weights that it comes from."""
     axis: int = 0
 
-    @staticmethod
-    def of(aval: Any, leaves: frozenset[int]) -> "Unstacked":
-        row = jax.ShapeDtypeStruct((1, *aval.shape[1:]), aval.dtype)
-        return Unstacked(aval, [Var(row) for _ in range(aval.shape[0])], leaves)
-
     @property
     def is_stack(self) -> bool:
-        """Whether its parts are the rows of its first axis, as those of a stacked weight are."""
-        return bool(self.axis == 0 and self.aval.shape[0] == len(self.rows))
+        """Whether each part is one index along its axis, as those of a stacked weight are."""
+        return bool(self.aval.shape[self.axis] == len(self.rows))
 
 
 class Restacking(NamedTuple):
@@ -157,17 +152,25 @@ class RowwiseInliner(Inliner):
 
     def like(self, value: Any, other: Any) -> Any:
         """`value` in the rows of a stack if `other` is, and else as one array."""
-        if isinstance(value, Unstacked) and not (value.is_stack and isinstance(other, Unstacked)):
+        is_cut = isinstance(other, Unstacked)
+        if isinstance(value, Unstacked) and not (
+            is_cut and _fits_along(value, other.axis, len(other.rows))
+        ):
             value = self.joined(value, "reshape")
-        if not isinstance(other, Unstacked) or isinstance(value, Unstacked):
+        if not is_cut or isinstance(value, Unstacked):
             return value
-        return Unstacked(value.aval, self._rows(value, 0, len(other.rows)), other.leaves)
+        rows = self._rows(value, other.axis, len(other.rows))
+        return Unstacked(value.aval, rows, other.leaves, other.axis)
+
+
+def _fits_along(value: Unstacked, axis: int | None, count: int) -> bool:
+    return (value.axis, len(value.rows)) == (axis, count)
 
 
 def _fits(rule: _Rule, operands: Sequence[Any], count: int) -> bool:
     """Whether every operand that is cut is so where the rule needs it."""
     return all(
-        (operand.axis, len(operand.rows)) == (axis, count)
+        _fits_along(operand, axis, count)
         for operand, axis in zip(operands, rule.operand_axes, strict=True)
         if isinstance(operand, Unstacked)
     )

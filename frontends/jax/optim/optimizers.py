@@ -13,7 +13,7 @@ from piper.frontends.jax.jaxpr.equations import array_of, plain, struct, typed
 from piper.frontends.jax.jaxpr.export import ExportedFunction, ExportedUpdate, UpdateStep
 from piper.frontends.jax.jaxpr.leaves import Leaves, dotted
 from piper.frontends.jax.jaxpr.shardings import ignoring_shardings, unsharded_jaxpr
-from piper.frontends.jax.jaxpr.stacks import row_name
+from piper.frontends.jax.jaxpr.stacks import row_name, stack_of
 from piper.frontends.jax.mesh_internals import MeshContext
 from piper.frontends.jax.optim import masks
 from piper.frontends.jax.optim.equations import OptimizerEquations
@@ -50,13 +50,14 @@ class Optimizer:
         transformation: Any,
         leaves: Leaves,
         trained: Mapping[str, Any],
-        stacks: Sequence[str],
+        stacks: Mapping[str, int],
         mesh: MeshContext,
     ) -> None:
-        """`trained` has the shape and type of each whole leaf, and `stacks` those that are split."""
+        """`trained` has the shape and type of each whole leaf, and `stacks` the axis of each stack."""
         self.transformation, self.leaves, self.trained = transformation, leaves, dict(trained)
+        self.stacks = stacks
         self.rows = {
-            name: [row_name(name, row) for row in range(like.shape[0])]
+            name: [row_name(name, row) for row in range(like.shape[stacks[name]])]
             if name in stacks
             else [name]
             for name, like in trained.items()
@@ -105,7 +106,7 @@ class Optimizer:
 
     @cached_property
     def equations(self) -> OptimizerEquations:
-        return OptimizerEquations(self.jaxpr, self.rows)
+        return OptimizerEquations(self.jaxpr, self.rows, self.stacks)
 
     def partition(self, ways: Mapping[str, int]) -> OptimizerPartition:
         """The optimizer's equations, divided for weights that have so many shards each."""
@@ -134,27 +135,27 @@ class Optimizer:
 
         def function(*given: Any) -> list[Any]:
             remaining = iter(given)
-            leaves = [_join([next(remaining) for _ in rows]) for rows in [*self.rows.values()] * 2]
+            leaves = [
+                stack_of([next(remaining) for _ in rows], self.stacks[name])
+                if name in self.stacks
+                else next(remaining)
+                for name, rows in [*self.rows.items()] * 2
+            ]
             state = [typed(next(remaining), like) for like in self.state]
             results = jax.core.eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *leaves, *state)
-            parted = zip(results, self.rows.values(), strict=False)
-            weights = [row for leaf, rows in parted for row in _part(leaf, len(rows))]
+            weights = self._parted(results[: len(self.rows)])
             return [*weights, *map(plain, results[len(self.rows) :])]
 
-        likes = [
-            row
-            for name, rows in self.rows.items()
-            for row in jax.eval_shape(
-                lambda leaf, rows=rows: _part(leaf, len(rows)), self.trained[name]
-            )
-        ]
+        likes = jax.eval_shape(self._parted, list(self.trained.values()))
         exported = ExportedFunction(function, [*likes, *likes, *self.state])
         return UpdateStep(exported, tuple(names), tuple(range(len(self.state))), ())
 
-
-def _join(rows: Sequence[Any]) -> Any:
-    return rows[0] if len(rows) == 1 else jnp.concatenate(rows)
-
-
-def _part(leaf: Any, rows: int) -> list[Any]:
-    return [leaf] if rows == 1 else list(jnp.split(leaf, rows))
+    def _parted(self, leaves: Sequence[Any]) -> list[Any]:
+        """The trained leaves, with each stack's rows in its place."""
+        weights = []
+        for name, leaf in zip(self.rows, leaves, strict=True):
+            if name in self.stacks:
+                weights += jnp.split(jnp.moveaxis(leaf, self.stacks[name], 0), len(self.rows[name]))
+            else:
+                weights.append(leaf)
+        return weights

@@ -53,10 +53,10 @@ class LocalUpdate:
         }
         return [
             (
-                wholes[leaf]._replace(row=row, piece=self._piece(before)),
+                wholes[leaf]._replace(row=row, row_axis=axis, piece=self._piece(before)),
                 first_of.get(self._partition.owner(before)),
             )
-            for (leaf, row), before, _ in self._state
+            for (leaf, row, axis), before, _ in self._state
         ]
 
     def steps(self) -> tuple[tuple[UpdateStep, ...], tuple[UpdateStep, ...]]:

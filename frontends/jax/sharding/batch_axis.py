@@ -67,6 +67,8 @@ class _Writer:
             scan = internals.scan(equation.traced)
             body = self._body(internals.body(equation.traced))
             program.add(Loop(body, scan.constants, scan.carried), inputs, outputs, scan.length)
+        elif equation.traced.primitive is internals.GROUPS:
+            program.add(Grouped(), inputs, outputs)
         elif name == "while":
             program.add(self._while(equation), inputs, outputs)
         elif name == "cond":

@@ -52,11 +52,11 @@ class JaxStateDict(StateDictAdapter):
                     f"{name} is {like.dtype}, which cannot be sent to a worker.\n"
                     "Store it in a wider type, and cast it in the loss."
                 )
-        self.stacks: list[str] | None = None
-        """The leaves that are split into rows. The first trace settles this, and what trains."""
+        self.stacks: Mapping[str, int] | None = None
+        """The axis of each leaf that is split into rows. The first trace settles this, and what trains."""
         self.optimizer: Optimizer | None = None
 
-    def settle(self, trained: Sequence[str], stacks: list[str]) -> None:
+    def settle(self, trained: Sequence[str], stacks: Mapping[str, int]) -> None:
         """Fixes which leaves train and which are stacks, and traces the optimizer."""
         self.stacks, likes = stacks, {name: self.likes[name] for name in trained}
         self.optimizer = (
@@ -83,10 +83,10 @@ class JaxStateDict(StateDictAdapter):
         shards: dict[str, ShardMetadata] = {}
         for name, like in self.likes.items():
             whole = ShardMetadata(name, array_of(like))
-            if name in (self.stacks or ()):
-                shards |= {
-                    row_name(name, row): whole._replace(row=row) for row in range(like.shape[0])
-                }
+            if self.stacks and name in self.stacks:
+                axis = self.stacks[name]
+                for row in range(like.shape[axis]):
+                    shards[row_name(name, row)] = whole._replace(row=row, row_axis=axis)
             else:
                 shards[name] = whole
         return shards
@@ -161,7 +161,7 @@ class JaxStateDict(StateDictAdapter):
         if description.get("class") != "optax":
             return f"is of {description.get('class')}, not of optax"
         if self.stacks is None:  # no trace has said what trains
-            self.settle(description["trained"], [])
+            self.settle(description["trained"], {})
         if moved := sorted(set(description["trained"]) ^ set(self.describe()["trained"])):
             return f"differs in whether {printing.some(moved)} is trained"
         return differing(state.arrays, self.optimizer.arrays if self.optimizer else {})
