@@ -94,8 +94,8 @@ class Adapters(Protocol):
     def warn_of_other_settings(self, base_folder: Path) -> None:
         """Warns if the base was built with settings that its folder does not have."""
 
-    def base_export(self) -> ExportContents | None:
-        """The base as a model of its own, if there is a library that would load that."""
+    def base_export(self) -> ExportContents:
+        """The base as a model of its own."""
 
     def write(
         self, folder: Path, arrays: Mapping[str, torch.Tensor], base_name: str | None

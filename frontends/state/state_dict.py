@@ -74,7 +74,7 @@ class StateDictAdapter:
 
     def file_names(self) -> Mapping[str, Sequence[str]]:
         """For each array that belongs in a file of weights, the other names that it may have there."""
-        return dict.fromkeys(self.arrays(), ())
+        return {shard.key: () for shard in self.portions().values()}
 
     def export(self, folder: Path) -> None:
         """Writes whatever belongs beside the weights' files."""

@@ -100,7 +100,7 @@ class DcpCheckpoint:
         """
         dicts: dict[tuple[Any, ...], dict[str, str]] = defaultdict(dict)
         for key in self.arrays:
-            if not self.is_of_optimizer(key):
+            if not self.is_of_optimizer(key) and key not in ("step", "global_step", "step_count"):
                 *parents, name = self._paths[key]
                 dicts[tuple(parents)][str(name)] = key
         sizes = {

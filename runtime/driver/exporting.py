@@ -150,9 +150,9 @@ class _Exporter:
                 changed += self.on_rank_0(base.differing, self._read(group))
             name = str(base_folder) if name and Path(name).exists() else name
             self.on_rank_0(adapters.warn_of_other_settings, base_folder)
-        elif contents := adapters.base_export():
+        else:
             name = str((self._folder / BASE_FOLDER).absolute())
-            self.write_model(contents, self._folder / BASE_FOLDER)
+            self.write_model(adapters.base_export(), self._folder / BASE_FOLDER)
             warn(
                 f"No files on this machine are known to hold the adapter's base, so it is in {name}."
             )

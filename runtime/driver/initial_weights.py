@@ -43,13 +43,13 @@ class InitialWeights:
     def _add_weights(self, named: NamedPart, given: Any, prefixes: list[str], seed: int) -> None:
         """Adds one part's weights. `given` says which files to read, or is an initialiser or None."""
         adapter, function = named.part.keeper, given if callable(given) else None
-        arrays, sources = adapter.arrays(), WeightSources(adapter, named.prefix, prefixes)
+        arrays = adapter.arrays()
+        on_meta = {key for key, array in arrays.items() if array.is_meta}
+        sources = WeightSources(adapter.file_layout(), on_meta, named.prefix, prefixes)
         self._sources.append(sources)
         if given is not None and not function:
             sources.read(given)
-        empty = [
-            key for key, array in arrays.items() if array.is_meta and key not in sources.values
-        ]
+        empty = [key for key in arrays if key in on_meta and key not in sources.values]
         if function and not empty:
             raise LaunchError("weights= is a function, but every weight has its values already.")
         values = in_memory(arrays) | sources.values
@@ -63,7 +63,7 @@ class InitialWeights:
         adapted: dict[str, LazyArray] = {}
         for each in sources.layout.adapters().values():
             adapted |= each.first_values(sources.values, sources.restored, read, function, seed)
-        own = {key for key in arrays if key not in sources.values and key not in empty}
+        own = {key for key in arrays if key not in sources.values and key not in on_meta}
         self._in_memory.update(named.prefix + key for key in (*own, *adapted))
         self._values |= {named.prefix + key: value for key, value in (values | adapted).items()}
 

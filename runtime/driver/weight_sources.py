@@ -1,13 +1,12 @@
 """Reads what `launch`'s `weights` names for one part: files, models on the hub and saved adapters."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any
 
 from piper.errors import CheckpointError, LaunchError
 from piper.frontends.state.file_layout import ADAPTER_CONFIG, Adapters, FileLayout
-from piper.frontends.state.state_dict import StateDictAdapter
 from piper.runtime.checkpoint import hub, matching, unread, weight_files
 from piper.runtime.checkpoint.file_tensors import FileTensors
 from piper.runtime.checkpoint.state_source import LazyArray, in_memory
@@ -30,14 +29,11 @@ class WeightSources:
     """The weights that files give to the part with this prefix. Keep it until they have been read."""
 
     def __init__(
-        self, adapter: StateDictAdapter, prefix: str, file_prefixes: Sequence[str]
+        self, layout: FileLayout, empty: Set[str], prefix: str, file_prefixes: Sequence[str]
     ) -> None:
-        self.layout, self._prefix, self._file_prefixes = (
-            adapter.file_layout(),
-            prefix,
-            file_prefixes,
-        )
-        self._empty = {key for key, array in adapter.arrays().items() if array.is_meta}
+        """`empty` are the keys of the arrays for which the model has no values."""
+        self.layout, self._empty = layout, empty
+        self._prefix, self._file_prefixes = prefix, file_prefixes
         self.values: dict[str, LazyArray] = {}
         self.restored: set[str] = set()
         """The keys that a saved adapter has given."""
@@ -48,6 +44,7 @@ class WeightSources:
 
     def read(self, given: Any) -> None:
         """Reads a location, a list of them, or a dict of either by the paths of submodules."""
+        unnamed = self._absent(self.layout)
         for path, locations in given.items() if isinstance(given, Mapping) else [("", given)]:
             listed = locations if isinstance(locations, list | tuple) else [locations]
             if not listed or not all(isinstance(each, str | os.PathLike) for each in listed):
@@ -60,6 +57,11 @@ class WeightSources:
             for location in listed:
                 self._read_location(location, layout)
             self._check_absent(" + ".join(map(str, listed)), layout)
+            unnamed = [key for key in unnamed if key not in layout.names]
+        if fresh := [key for key in unnamed if key in self._empty]:
+            warn(
+                f"weights= names no files for {printing.some(fresh)}, so they are newly initialised."
+            )
         for message in self._warnings:
             warn(message)
 
@@ -87,7 +89,8 @@ class WeightSources:
         self.values |= found.weights
         self.restored -= found.weights.keys()
         self._warnings += found.warnings
-        if files.kind == "pretrained" and path.is_dir():
+        suits_from_pretrained = files.kind == "pretrained" and path.is_dir()
+        if layout is self.layout and (suits_from_pretrained or not layout.may_be_on_hub):
             self.base_name = str(path.absolute() if os.path.exists(location) else location)
 
     def _read_adapter(self, folder: Path, layout: FileLayout) -> None:
@@ -124,11 +127,15 @@ class WeightSources:
             raise CheckpointError(f"The adapter's base {error}\n{repair}") from error
         self._read_files(name, path, layout)
 
+    def _absent(self, layout: FileLayout) -> list[str]:
+        """The weights that belong in files but have not been read, other than those of adapters."""
+        of_adapters = {key for each in layout.adapters().values() for key in each.keys}
+        return [key for key in layout.names if key not in self.values and key not in of_adapters]
+
     def _check_absent(self, given: str, layout: FileLayout) -> None:
         """Refuses files that lack weights, unless the model has values for those or may make them."""
         adapters = layout.adapters().values()
-        of_adapters = {key for each in adapters for key in each.keys}
-        absent = [key for key in layout.names if key not in self.values and key not in of_adapters]
+        absent = self._absent(layout)
         empty = [key for key in absent if key in self._empty]
         heads = layout.new_heads(empty)
         if lacking := [key for key in empty if key not in heads]:

@@ -193,6 +193,44 @@ def test_a_new_head_and_a_prompt_are_trained_and_exported(pool, base, tmp_path):
         assert torch.equal(logits(model), logits(with_weights(plain, weights)))
 
 
+def test_adapters_on_a_random_base_start_at_zero_unless_a_function_says_otherwise(base):
+    empty = adapted(on_meta(base), CONFIGS["copies"]())
+    weights, head = first_weights(empty, None), "base_model.model.lm_head.{}.weight".format
+    assert torch.equal(weights[head("original_module")], weights[head("modules_to_save.default")])
+    first, *others = (key for key in weights if "lora_B" in key)
+    weights = first_weights(empty, lambda model: model.get_parameter(first).add_(2))
+    assert (weights[first] == 2).all() and not any(weights[key].any() for key in others)
+
+
+def test_a_compiled_model_exports_its_active_adapter_and_the_others_by_name(pool, base, tmp_path):
+    def build(model):
+        model = adapted(model, CONFIGS["lora"]())
+        model.add_adapter("second", LoraConfig(r=3, target_modules=["q_proj", "up_proj"]))
+        model.set_adapter("second")
+        return model
+
+    compiled = torch.compile(build(on_meta(base)))
+    run = pool.launch(any_plan(compiled), base)
+    weights = {key.removeprefix("_orig_mod."): x for key, x in shaken(run, compiled).items()}
+    run.export(tmp_path)
+    wanted = logits(with_weights(build(loaded(base)), weights))
+    assert torch.equal(logits(peft.PeftModel.from_pretrained(loaded(base), tmp_path)), wanted)
+    other = peft.PeftModel.from_pretrained(loaded(base), tmp_path / "default")
+    assert torch.equal(logits(other), logits(loaded(base)))
+
+
+def test_adapters_on_a_module_of_the_users_own_go_out_and_in(pool, tmp_path):
+    def build():
+        layers = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Conv1d(4, 4, 2))
+        return adapted(layers, LoraConfig(r=2, target_modules=["0", "1"], bias="all"))
+
+    run = pool.launch(any_plan(model := build()))
+    weights = shaken(run, model)
+    with pytest.warns(UserWarning, match="so it is in .*base_model"):
+        run.export(tmp_path)
+    assert_equal(first_weights(build().to("meta"), tmp_path), weights, 0, "weights")
+
+
 def test_what_cannot_be_as_peft_has_it_is_refused_or_named(pool, base, tmp_path):
     lora = CONFIGS["lora"]()
     adapted(loaded(base), lora).save_pretrained(tmp_path)

@@ -159,6 +159,8 @@ def test_a_dict_gives_each_submodule_its_files_and_no_backbone_starts_at_random(
     assert_equal(weights, dict(Holder(**towers).named_parameters()), 0, "weights")
     with pytest.raises(LaunchError, match=r"lacks encoder\.embeddings"):
         first_weights(empty, tmp_path / "text")
+    with pytest.warns(UserWarning, match=r"names no files for encoder\.embeddings"):
+        first_weights(empty, {"text": tmp_path / "text"})
     with pytest.raises(LaunchError, match="no part or module 'txt'"):
         first_weights(empty, {"txt": tmp_path / "text"})
     with pytest.raises(LaunchError, match=r"lacks model\.layers\.2\."):
@@ -241,6 +243,14 @@ def test_a_changed_model_loads_back_to_its_logits(pool, tmp_path, change):
     with torch.compiler.set_stance("force_eager"):
         wanted = logits(model)
     assert torch.equal(logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)), wanted)
+
+
+@slow
+def test_a_backbone_without_its_pooler_is_exported(pool, tmp_path):
+    model = transformers.BertModel(tiny("BertModel").config, add_pooling_layer=False)
+    pool.launch(any_plan(model)).export(tmp_path)
+    loaded = transformers.BertModel.from_pretrained(tmp_path, add_pooling_layer=False)
+    assert_equal(loaded.state_dict(), model.state_dict(), 0, "weights")
 
 
 @slow

@@ -74,8 +74,10 @@ def keys_by_id(model: nn.Module) -> dict[int, str]:
 
 def saved_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
     """The parameters and buffers that `state_dict` has, by their names there."""
-    registered = keys_by_id(model)
-    return {name: x for name, x in model.state_dict(keep_vars=True).items() if id(x) in registered}
+    by_name, by_id = dict(named_tensors(model)), keys_by_id(model)
+    state = model.state_dict(keep_vars=True)  # whose hooks may rename a tensor, or copy it
+    tensors = {name: x if id(x) in by_id else by_name.get(name) for name, x in state.items()}
+    return {name: x for name, x in tensors.items() if x is not None}
 
 
 def twin_of(model: nn.Module, values: Mapping[str, torch.Tensor]) -> nn.Module:

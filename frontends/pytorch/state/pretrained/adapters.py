@@ -64,9 +64,8 @@ class PeftAdapters:
         if not any(map(fresh_adapters.may_change_base, self._configs.values())):
             return ()
         layers = wrappers.outermost(self._host, wrappers.is_adapted_layer)
-        return {
-            self._key_of[id(x)] for _, each in layers for x in each.get_base_layer().parameters()
-        }
+        changed = (x for _, layer in layers for x in layer.get_base_layer().parameters())
+        return sorted({self._key_of[id(tensor)] for tensor in changed})
 
     def _active(self) -> list[str]:
         if wrappers.is_peft_model(self._host):
@@ -150,10 +149,10 @@ class PeftAdapters:
                 "which an adapter does not record. Give the same to from_pretrained."
             )
 
-    def base_export(self) -> ExportContents | None:
-        if not wrappers.is_pretrained(self._base):
-            return None
-        return writing.pretrained_export(self._base, self._key_of)
+    def base_export(self) -> ExportContents:
+        if wrappers.is_pretrained(self._base):
+            return writing.pretrained_export(self._base, self._key_of)
+        return writing.state_dict_export(self._base, self._key_of)
 
     def write(
         self, folder: Path, arrays: Mapping[str, torch.Tensor], base_name: str | None

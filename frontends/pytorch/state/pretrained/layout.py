@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
-from pathlib import Path
 
 from torch import nn
 
@@ -17,7 +16,6 @@ from piper.frontends.pytorch.state.pretrained.reading import (
 from piper.frontends.pytorch.state.tensors import keys_by_id, named_tensors, saved_tensors
 from piper.frontends.state.expressions import NamedTensor
 from piper.frontends.state.file_layout import (
-    CONFIGURATIONS,
     Adapters,
     ExportContents,
     FileKind,
@@ -49,7 +47,7 @@ class TorchFileLayout(FileLayout):
         for name, tensor in saved_tensors(model).items():
             names.setdefault(self._key_of[id(tensor)], []).append(name)
         arrays = {key: array_of(tensor) for key, tensor in self._tensors.items()}
-        super().__init__(arrays, names, self._write_own_config)
+        super().__init__(arrays, names, lambda folder: None)
 
     def match(self, tensors: Mapping[str, NamedTensor], kind: FileKind) -> Matches:
         tensors = {wrappers.without_torch_wrappers(name): each for name, each in tensors.items()}
@@ -133,28 +131,14 @@ class TorchFileLayout(FileLayout):
         return self._adapters
 
     def export(self) -> ExportContents:
-        if not self._pretrained:
-            return self._under_own_names()
-        if "" not in self._pretrained:  # no configuration describes it
-            return self._under_own_names()._replace(
-                write_extra_files=lambda folder: None, outdated=CONFIGURATIONS
-            )
+        if "" not in self._pretrained:
+            return writing.state_dict_export(self._model, self._key_of)
         if self._adapters:
             raise CheckpointError(
                 f"Only {', '.join(self._adapters)} has adapters, so no "
                 "library would load the export.\nGive the whole model to get_peft_model, or use run.save."
             )
         return writing.pretrained_export(self._plain, self._key_of)
-
-    def _under_own_names(self) -> ExportContents:
-        """As `load_state_dict` takes them."""
-        tensors = {
-            names[0]: NamedTensor(key, self.arrays[key].shape) for key, names in self.names.items()
-        }
-        return ExportContents(tensors, self._write_own_config)
-
-    def _write_own_config(self, folder: Path) -> None:
-        writing.write_configurations(self._plain, folder)
 
 
 def _below(prefix: str, tensors: Mapping[str, NamedTensor]) -> dict[str, NamedTensor]:

@@ -61,6 +61,12 @@ def backbone_of(model: Any) -> set[int]:
     required = {
         id(tensor) for tower in towers or [model] for tensor in saved_tensors(tower).values()
     }
-    optional = re.compile("|".join([_OPTIONAL, *library_internals.may_be_missing(model)]))
     state = saved_tensors(model).items()
-    return {id(x) for name, x in state if id(x) in required and not optional.search(name)}
+    return {id(x) for name, x in state if id(x) in required and not is_optional(model, name)}
+
+
+def is_optional(model: nn.Module, name: str) -> bool:
+    """Whether a model of transformers is itself even without the tensor of this name."""
+    return any(
+        re.search(each, name) for each in (_OPTIONAL, *library_internals.may_be_missing(model))
+    )

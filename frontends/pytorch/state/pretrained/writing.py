@@ -12,13 +12,25 @@ from torch.nn.utils import parametrize
 
 from piper.errors import CheckpointError
 from piper.frontends.pytorch.state.pretrained import library_internals
-from piper.frontends.pytorch.state.pretrained.reading import match_pretrained
+from piper.frontends.pytorch.state.pretrained.reading import is_optional, match_pretrained
+from piper.frontends.pytorch.state.pretrained.wrappers import is_pretrained
 from piper.frontends.pytorch.state.tensors import keys_by_id, named_tensors, saved_tensors, twin_of
 from piper.frontends.state import expressions
 from piper.frontends.state.expressions import Expression, NamedTensor, TensorCall
 from piper.frontends.state.file_layout import CONFIGURATIONS, ExportContents
 from piper.util import printing
 from piper.util.source_info import warn
+
+
+def state_dict_export(model: nn.Module, key_of: Mapping[int, str]) -> ExportContents:
+    """The export of any model, by the names that `load_state_dict` takes."""
+    first_names: dict[str, tuple[str, torch.Tensor]] = {}
+    for name, tensor in saved_tensors(model).items():
+        first_names.setdefault(key_of[id(tensor)], (name, tensor))
+    tensors = {name: NamedTensor(key, tuple(x.shape)) for key, (name, x) in first_names.items()}
+    if any(map(is_pretrained, model.modules())):  # whose configuration is not that of the whole
+        return ExportContents(tensors, lambda folder: None, CONFIGURATIONS)
+    return ExportContents(tensors, functools.partial(write_configurations, model))
 
 
 def pretrained_export(model: Any, key_of: Mapping[int, str]) -> ExportContents:
@@ -84,7 +96,7 @@ def _check_architecture(rebuilt: nn.Module, state: Mapping[str, Expression]) -> 
     wanted, modules = saved_tensors(rebuilt), dict(rebuilt.named_modules(remove_duplicate=False))
     extra = [name for name in state if name not in wanted]
     problems = {
-        "lacks": [name for name in wanted if name not in state],
+        "lacks": [name for name in wanted if name not in state and not is_optional(rebuilt, name)],
         "has another shape of": [
             name for name in wanted if name in state and state[name].shape != wanted[name].shape
         ],
