@@ -16,6 +16,7 @@ from piper.errors import CaptureError, PiperError
 from piper.frontends.batch_axis.steps import RowProgram
 from piper.frontends.jax import caches, internals
 from piper.frontends.jax.capture import mutation
+from piper.frontends.jax.capture.debugging import without_debugging
 from piper.frontends.jax.capture.flat import FlatLoss, flatten
 from piper.frontends.jax.capture.operations import record
 from piper.frontends.jax.capture.tagging import tagging
@@ -166,7 +167,7 @@ class JaxPart:
             raise
         except Exception as error:
             raise explain(error) from error
-        jaxpr = narrowed(jaxpr, self.compute_dtype)
+        jaxpr = narrowed(without_debugging(jaxpr, tape.meta.checks), self.compute_dtype)
         result: Tree = seen[0]
         changed: list[str] = seen[1]
 

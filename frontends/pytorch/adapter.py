@@ -2,7 +2,7 @@
 
 import copy
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import pairwise
@@ -18,7 +18,11 @@ from piper.frontends.protocol import MakeTrainer, Segment
 from piper.frontends.pytorch import caches
 from piper.frontends.pytorch.capture.convert import convert
 from piper.frontends.pytorch.capture.dropout import NoDropout
+from piper.frontends.pytorch.capture.export import Exported, export
 from piper.frontends.pytorch.capture.export_cache import ExportCache
+from piper.frontends.pytorch.capture.layer_drop import LayerDrop
+from piper.frontends.pytorch.capture.recordings import keeping_recordings
+from piper.frontends.pytorch.capture.spec_augment import drawing_spans
 from piper.frontends.pytorch.fusion.cross_entropy import find_losses
 from piper.frontends.pytorch.kernels.code import KnownFusions, TorchCode
 from piper.frontends.pytorch.optim.combined import combine, members_of, parameters_of
@@ -39,6 +43,7 @@ from piper.frontends.util import torch_internals
 from piper.frontends.util.arrays import array_of, dtype_of, is_float
 from piper.frontends.util.garbage import rare_collections
 from piper.frontends.util.patterns import Patterns, match_tags, match_weights
+from piper.frontends.util.slicing import ancestors
 from piper.frontends.util.trees import Tree, Unpacked
 from piper.frontends.watching.snapshots import TRACING, Watch
 from piper.frontends.watching.walk import Walk
@@ -93,6 +98,8 @@ class TorchPart:
         self._traces, self._generated_before = 0, caches.generated_functions()
         self._exports = ExportCache()
         self._fusions: KnownFusions = LRUCache(MOST_KNOWN_FUSIONS)
+        self._layer_drops: set[str] = set()
+        """The places of those that have been verified."""
         self.weights = {
             name: Weight(array_of(tensor), tensor.requires_grad and id(tensor) in optimized)
             for name, tensor in self.keeper.tensors().items()
@@ -158,9 +165,7 @@ class TorchPart:
             caches.clear(since=self._generated_before)
         with TRACING, rare_collections():  # the next export may change this one's program
             with self.watch.tracing(self, self.model), self.as_captured(), as_if_on_cpu(self.model):
-                exported = self._exports.export(
-                    self.call, self.model, trees, self.tagged, all_tags=self.trains
-                )
+                exported = self._export(trees, tape, inputs)
             values = convert(
                 exported,
                 tape,
@@ -171,6 +176,30 @@ class TorchPart:
                 self._exports,
             )
         return exported.result.holding(keep_loss_with_head(tape, values, find_losses))
+
+    def _export(self, trees: Sequence[Tree], tape: Tape, inputs: Sequence[int]) -> Exported:
+        """Exports the function, with LayerDrop and SpecAugment in forms that draw anew at each step."""
+
+        def outline() -> Hashable:
+            scratch, untagged = tape.scratch(), export(self.call, self.model, trees, {})
+            model = self.keeper.names, self.weights, self.describe_rows
+            results = convert(untagged, scratch, inputs, *model, ExportCache())
+            outputs = (*results, *scratch.meta.changes.values())
+            live = ancestors(scratch.operations[len(tape.operations) :], outputs)
+            given = (*inputs, *scratch.meta.weight_names)
+            code = TorchCode(Segment(scratch.values, live, given, (), outputs))
+            return untagged.result.structure, code.key
+
+        with drawing_spans(self.model) as spans:
+            with LayerDrop(self.model).answering() as layer_drop:
+                exported = self._exports.export(
+                    self.call, self.model, trees, self.tagged, all_tags=self.trains
+                )
+            if layer_drop.place and layer_drop.place not in self._layer_drops:
+                with keeping_recordings():
+                    layer_drop.verify(outline)
+                self._layer_drops.add(layer_drop.place)
+        return replace(exported, draws_otherwise=bool(spans or layer_drop.place))
 
     def code(self, segment: Segment) -> TorchCode:
         return TorchCode(segment, self._fusions)

@@ -390,11 +390,6 @@ def tags_in_custom_jvp(model, batch):
     return function(model, batch)
 
 
-def prints(model, batch):
-    jax.lax.scan(lambda _, x: (jax.debug.print("{}", x), None), None, batch["x"])
-    return looped(model, batch)
-
-
 def calls_back(model, batch):
     return looped(model, batch | {"x": jax.pure_callback(np.sin, batch["x"], batch["x"])})
 
@@ -423,7 +418,6 @@ HERE = r"at test_jax_capture.py:\d+"
         ),
         (tag_in_cond, "cond cannot be cut"),
         (tags_in_custom_jvp, "custom_jvp cannot be cut"),
-        (prints, f"host callback debug_.* {HERE}"),
         (calls_back, f"host callback pure_callback does {HERE}"),
         (branches, f"does not trace {HERE}: TracerBoolConversionError"),
         (untagged_while, f"starts {HERE} cannot be traced.*while_loop"),

@@ -1,7 +1,6 @@
 """Answers some conditions by the way they were computed, in the graph that an export is building."""
 
-import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -23,7 +22,6 @@ _OF_FINITE = {
     "isneginf": False,
     "isposinf": False,
 }
-_ORDERINGS = ("ge", "gt", "le", "lt")
 
 
 def if_all_finite(condition: Any) -> bool | None:
@@ -39,18 +37,26 @@ def if_all_finite(condition: Any) -> bool | None:
     return None if inner is None else inner != (name in _NEGATING)
 
 
-def for_any_draw(condition: fx.Node) -> bool | None:
-    """The answer to a comparison of a uniform number, if that is always the same, as for `rand() < 0`."""
+class Draw(NamedTuple):
+    """A comparison of one uniform random number with a constant."""
+
+    node: fx.Node
+    bound: float
+    if_below: bool
+    """Its value for a number below `bound`."""
+
+
+def as_draw(condition: fx.Node) -> Draw | None:
     comparison = _behind_copies(condition)
-    if _name(comparison) not in _ORDERINGS:
+    if _name(comparison) not in ("ge", "gt", "le", "lt"):
         return None
-    draw, bound = _behind_copies(comparison.args[0]), comparison.args[1]
-    is_uniform = _name(draw) in ("rand", "rand_like") or (
-        _name(draw) == "uniform_" and draw.args[1:] == (0, 1)[: len(draw.args) - 1]
+    number, bound = _behind_copies(comparison.args[0]), comparison.args[1]
+    is_uniform = _name(number) in ("rand", "rand_like") or (
+        _name(number) == "uniform_" and number.args[1:] == (0, 1)[: len(number.args) - 1]
     )
-    if not is_uniform or not isinstance(bound, int | float) or 0 < bound < 1:
+    if not is_uniform or number.meta["val"].numel() != 1 or not isinstance(bound, int | float):
         return None
-    return bool(getattr(operator, _name(comparison))(0.5, bound))
+    return Draw(number, bound, _name(comparison) in ("le", "lt"))
 
 
 def is_drawn(condition: fx.Node) -> bool:

@@ -6,6 +6,7 @@
 | Belongs to an assertion | Taken to hold, and recorded as a check |
 | Only decides whether something is logged | Left out |
 | Asks whether some numbers are not finite | Answered for finite ones, and recorded as a check |
+| Skips a layer at random | Traced as `layer_drop` says |
 | Any other | Refused |
 """
 
@@ -23,7 +24,8 @@ import torch
 
 from piper.frontends.pytorch.capture import assumptions, export_internals
 from piper.frontends.pytorch.capture.branches import guard_at
-from piper.frontends.pytorch.capture.unsupported import is_torch_file, random_branch
+from piper.frontends.pytorch.capture.layer_drop import LayerDrop, random_branch
+from piper.frontends.pytorch.capture.unsupported import is_torch_file, place_of
 from piper.frontends.util import torch_internals
 from piper.frontends.util.data_checks import GuardKind
 from piper.frontends.util.source_lines import is_model_file
@@ -66,16 +68,20 @@ def _answer(condition: torch.Tensor) -> bool | None:
     node, frame = export_internals.node_of(condition), next(_frames())
     if node is None:
         return None
-    if (answer := assumptions.for_any_draw(node)) is not None:
-        return answer
+    draw = assumptions.as_draw(node)
+    if draw and not 0 < draw.bound < 1:
+        return draw.if_below == (draw.bound >= 1)
     if guard := guard_at(frame):
         _record(condition, guard.answer, "assertion" if guard.is_assertion else "log")
         return guard.answer
     if (answer := assumptions.if_all_finite(node)) is not None:
         _record(condition, answer, "finite")
         return answer
-    if assumptions.is_drawn(node):
-        raise random_branch(list(_frames()))
+    if draw or assumptions.is_drawn(node):
+        place, layer_drop = place_of([(f, f.f_lineno) for f in _frames()]), LayerDrop.current()
+        if not draw or not layer_drop:
+            raise random_branch(place, layer_drop.model if layer_drop else None)
+        return layer_drop.answer(draw, place)
     return None
 
 

@@ -53,7 +53,7 @@ def convert(
     each axis. `exports` makes those of the experts.
     """
     program, recorder = exported.program, Recorder(tape, exported.experts)
-    recorder.seeded = exported.seeded
+    recorder.seeded, recorder.draws_otherwise = exported.seeded, exported.draws_otherwise
     start = len(tape.operations)
     reached = {names[name] for name in exported.reached}
     weights: dict[str, Traced] = {}
@@ -96,7 +96,7 @@ def convert(
     recorded = RecordedCall(
         exported.step, tape, operations, inputs, held, trained, values, changes, is_seeded
     )
-    if not recorder.draws_for_all_positions:  # or the function itself would get other numbers
+    if not recorder.draws_otherwise:  # or the two cannot be compared
         keep(recorded)
     return values
 

@@ -72,6 +72,8 @@ class Exported:
     """The streams of random numbers that are the same at every step, by their numbers."""
     step: LossModule
     """What was exported, with nothing of Piper's around the function."""
+    draws_otherwise: bool = False
+    """Whether its random numbers are drawn in another way than the function's own."""
 
 
 Exporter = Callable[

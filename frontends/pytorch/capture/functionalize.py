@@ -74,8 +74,8 @@ class Recorder:
         self.backends: Settings | None = None
         """Those that the model has chosen for attention."""
         self.default_dtype = torch.get_default_dtype()
-        self.draws_for_all_positions = False
-        """Whether random numbers are drawn for more entries than the model's own code has."""
+        self.draws_otherwise = False
+        """As `Exported.draws_otherwise`."""
 
     @property
     def place(self) -> str:

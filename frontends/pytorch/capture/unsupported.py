@@ -56,17 +56,6 @@ def is_torch_file(filename: str) -> bool:
     return filename.startswith(_TORCH)
 
 
-def random_branch(frames: Sequence[FrameType]) -> CaptureError:
-    """The error for a branch on a random number, as in LayerDrop."""
-    repair = _switches(frames) or (
-        "Set its probability to 0, as with layerdrop=0, or run both arms and choose with torch.where."
-    )
-    return CaptureError(
-        f"The model branches on a random number at {place_of([(f, f.f_lineno) for f in frames])}, as "
-        f"LayerDrop does, but a trace runs the same layers at every step.\n{repair}"
-    )
-
-
 def _switches(frames: Iterable[FrameType]) -> str:
     own = (frame for frame in frames if is_model_file(frame.f_code.co_filename))
     modules = (frame.f_locals.get("self") for frame in own)

@@ -73,7 +73,7 @@ def at_all_positions(masker: Masker, op: Any, arguments: Arguments) -> Any:
         return made
 
     if any(each.random for each in recorder.tape.operations[start:]):
-        recorder.draws_for_all_positions = True
+        recorder.draws_otherwise = True  # for all positions
     return nested(selected, results)
 
 
