@@ -12,7 +12,7 @@ from piper.errors import CheckpointError
 from piper.frontends.captured.model import CapturedModel, of_part
 from piper.frontends.registry import frontend_for
 from piper.frontends.state.state_dict import StateDictAdapter, differing
-from piper.runtime.checkpoint import generations, manifest, strategy_state
+from piper.runtime.checkpoint import generations, in_flight, manifest, strategy_state
 from piper.runtime.checkpoint.manifest import Manifest
 from piper.runtime.checkpoint.state_source import StateSource
 from piper.util import printing
@@ -113,6 +113,7 @@ def load_checkpoint(
     PyTorch models and optimizers and NNX modules change in place. For any other JAX model, and for
     optax's state, use the result's. `part` names one part of a checkpoint of `compose`.
     """
+    in_flight.wait_for(Path(folder).expanduser())
     with (
         blame(origin_of("load_checkpoint")),
         generations.reading(Path(folder).expanduser()) as saved,

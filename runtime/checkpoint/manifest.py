@@ -39,8 +39,13 @@ class WrittenFile(NamedTuple):
     """By the names of their tensors in the file."""
 
 
+def by_tensor_name(shards: Iterable[ShardMetadata]) -> dict[str, ShardMetadata]:
+    """The shards of one file, by the names of their tensors in it."""
+    return {s.key if s.row is None else f"{s.key}[{s.row}]": s for s in shards}
+
+
 def write_shards(path: Path, contents: Mapping[ShardMetadata, torch.Tensor]) -> WrittenFile:
-    names = {s.key if s.row is None else f"{s.key}[{s.row}]": s for s in contents}
+    names = by_tensor_name(contents)
     tensors.write(path, {name: contents[shard] for name, shard in names.items()})
     return WrittenFile(path.stat().st_size, tensors.checksum(path), names)
 

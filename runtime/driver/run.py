@@ -3,15 +3,15 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from types import TracebackType
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, overload
 
 import torch
 
 from piper.costs import Measured
-from piper.errors import BatchError, LaunchError
+from piper.errors import BatchError, CheckpointError, LaunchError
 from piper.frontends.captured.batches import Batch
 from piper.frontends.captured.outline import SplitBatch
 from piper.frontends.watching.snapshots import TRACING
@@ -21,7 +21,14 @@ from piper.runtime.checkpoint.state_source import StateSource
 from piper.runtime.control import gpus
 from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
 from piper.runtime.control.requests import Request, WorkerInterface
-from piper.runtime.driver import checkpointing, exporting, set_parameters, switching
+from piper.runtime.driver import (
+    background_save,
+    checkpointing,
+    exporting,
+    set_parameters,
+    switching,
+)
+from piper.runtime.driver.background_save import BackgroundSave
 from piper.runtime.driver.calibration import calibrate
 from piper.runtime.driver.consistency import StepRequest
 from piper.runtime.driver.evaluation import EvaluationCache
@@ -57,6 +64,8 @@ class Run:
         self._lookahead: Lookahead | None = None
         """That of the latest iterator that `steps` was given."""
         self._fetching_thread: int | None = None
+        self._saving: BackgroundSave | None = None
+        """The latest save in the background, until all ranks have waited for it together."""
         try:
             state = StateTransfer(plan, workers)
             self._step_count, self._seed = 0, state.model.options.seed
@@ -222,31 +231,49 @@ class Run:
         with blame(origin_of("run.export")), self._in_call("export"), working("exporting"):
             exporting.export(self._state, Path(folder).expanduser(), self._base_name)
 
-    def save(self, folder: Folder, extra: Any = None) -> None:
+    @overload
+    def save(
+        self, folder: Folder, extra: Any = None, *, background: Literal[False] = False
+    ) -> None: ...
+
+    @overload
+    def save(
+        self, folder: Folder, extra: Any = None, *, background: Literal[True]
+    ) -> BackgroundSave: ...
+
+    def save(
+        self, folder: Folder, extra: Any = None, *, background: bool = False
+    ) -> BackgroundSave | None:
         """Writes a checkpoint that any strategy can load, in the place of the one in `folder`.
 
         `extra` is yours: numbers, text and arrays in any nesting, such as a scheduler's `state_dict()`.
+
+        With `background`, it returns once the state has been copied to the hosts' memory, and the files
+        are written while the run goes on. If that fails, the result's `wait` raises, or else the next
+        `step`, `save`, `load`, `switch` or `close`.
         """
+        if not isinstance(background, bool):
+            raise LaunchError(f"background is True or False, not {background!r}.")
         with blame(origin_of("run.save")), self._in_call("save"), working("saving"):
-            checkpointing.save(self._state, Path(folder), self._progress(), extra)
+            self._finish_saving("save")
+            save = checkpointing.save_in_background if background else checkpointing.save
+            self._saving = save(self._state, Path(folder), self._progress(), extra)
+            return self._saving
 
     def load(self, folder: Folder) -> Any:
         """Goes on from a checkpoint, and returns its `extra`. If it is refused, nothing changes.
 
         The checkpoint may also be one of `torch.distributed.checkpoint`, with an optimizer's state.
         """
-        with (
-            blame(origin_of("run.load")),
-            self._lock.held("load"),
-            working("loading"),
-            checkpointing.opened(self._state, Path(folder).expanduser(), self._seed) as contents,
-        ):
-            source, progress, extra = contents
-            state = StateTransfer(self.plan, self._workers)
-            state.check_fit(source, progress, f"The checkpoint in {folder}")
-            for named in self._model.parts:
-                named.part.keeper.resume(progress.descriptions[named.prefix])
-            self._replace_state(state, source, progress)
+        path = Path(folder).expanduser()
+        with blame(origin_of("run.load")), self._lock.held("load"), working("loading"):
+            self._finish_saving("load")
+            with checkpointing.opened(self._state, path, self._seed) as (source, progress, extra):
+                state = StateTransfer(self.plan, self._workers)
+                state.check_fit(source, progress, f"The checkpoint in {folder}")
+                for named in self._model.parts:
+                    named.part.keeper.resume(progress.descriptions[named.prefix])
+                self._replace_state(state, source, progress)
         return extra
 
     def switch(self, plan: Plan) -> None:
@@ -255,6 +282,7 @@ class Run:
         The workers stay, unless the plan needs a device that has none.
         """
         with blame(origin_of("run.switch")), self._in_call("switch"), working("switching"):
+            self._finish_saving("switch")
             old, progress = self._workers, self._progress()
             new = switching.workers_for(plan, old)
             try:
@@ -292,7 +320,10 @@ class Run:
             return calibrate(self.plan, self._workers, self._model.example, timeline, steps)
 
     def close(self) -> None:
-        """Ends the workers, and with them the trained weights. Closing twice is harmless."""
+        """Ends the workers, and with them the trained weights. Closing twice is harmless.
+
+        It first waits for a save in the background.
+        """
         self.__exit__(None, None, None)
 
     def __enter__(self) -> Self:
@@ -301,10 +332,28 @@ class Run:
     def __exit__(
         self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        if self._owns_workers:
-            self._lock.close(
-                lambda: self._workers.close(error), lambda: self._workers.ranks.interrupt()
-            )
+        awaited = self._saving
+
+        def close() -> None:
+            try:
+                if self._saving is not awaited:  # another thread has begun it meanwhile
+                    finish_saving()
+            finally:
+                self._workers.close(error)
+
+        def finish_saving() -> None:
+            try:
+                background_save.finish(self._saving)
+            except CheckpointError as failure:
+                if error is None or isinstance(error, SystemExit):
+                    raise
+                warn(str(failure))  # to raise it would hide the error that ends the block
+
+        try:
+            finish_saving()
+        finally:
+            if self._owns_workers:
+                self._lock.close(close, lambda: self._workers.ranks.interrupt())
 
     def __repr__(self) -> str:
         status = f"at step {self._step_count}" if self._workers.alive else "closed"
@@ -317,6 +366,22 @@ class Run:
         with self._lock.held(call):
             self._edits.apply(self._state, call)
             yield
+
+    def _finish_saving(self, call: str) -> None:
+        """Waits for the save in the background. If one rank has yet to raise its failure, all do."""
+        if saving := self._saving:
+            try:
+                self._workers.run_on_all_ranks(
+                    call, lambda: background_save.finish(saving), START_UP_SECONDS
+                )
+            finally:
+                if saving.done():
+                    self._saving = None
+
+    def _look_before_step(self) -> bool:
+        """Raises if the save in the background has failed. Returns whether the model has been edited."""
+        background_save.raise_if_failed(self._saving)
+        return self._edits.look()
 
     def _warn_if_sharing(self) -> None:
         if self._workers.shares_gpus:
@@ -350,7 +415,12 @@ class Run:
         """Takes a step. The look for the user's edits shares the ranks' one round before it."""
         runner, host = self._runner, self._state.host
         request = self._request("step", update=True, **options)
-        step = runner.agree(batch, request, host, self._edits.look, ahead)
+        try:
+            step = runner.agree(batch, request, host, self._look_before_step, ahead)
+        except CheckpointError:
+            with suppress(CheckpointError):  # another rank may have heard of the failure first
+                background_save.finish(self._saving)
+            raise
         if step is None:
             self._edits.apply(self._state, "step")
             step = runner.agree(batch, request, host, ahead=ahead)

@@ -24,6 +24,7 @@ from support.models import Stack, capture_stack, pairs
 from support.plain import assert_equal
 from support.pool import Pool
 from support.sequences import built_in
+from support.slow_disk import SlowDisk, until
 from support.twins import TWINS, arrays, text
 
 RANK, SIZE, FOLDER = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]), Path(sys.argv[2])
@@ -302,6 +303,48 @@ def faults():
         run = piper.launch(plan, "cpu", timeout=3 if command > 0 else 120)
         with pytest.raises(WorkerError, match=message):
             run.step(batch(0, command))
+
+
+def saving_in_the_background():
+    twin, folder = TWINS["torch"], FOLDER / "saved"
+    batch, devices = twin.batch(text()), range(SIZE)
+
+    def step_in_folder():
+        return piper.load_checkpoint(folder, twin.model()).step_count
+
+    with piper.launch(twin.plan(STRATEGY), "cpu") as run:
+        run.step(batch)
+        disk = SlowDisk(run, FOLDER / "first", devices)
+        save = run.save(folder, {"position": RANK}, background=True)
+        losses = [run.step(batch).loss for _ in range(2)]
+        assert not save.done()
+        run.gradients(batch)  # so that no rank opens the gate before all have looked
+        disk.go_on()
+        if RANK == SIZE - 1:  # alone, while the others wait for it in `load`
+            save.wait()
+        assert run.load(folder) == {"position": RANK}
+        assert [run.step(batch).loss for _ in range(2)] == losses
+
+        disk = SlowDisk(run, FOLDER / "second", devices)
+        save = run.save(folder, background=True)
+        disk.fill_up()
+        if RANK == SIZE - 1:
+            until(save.done)
+        with pytest.raises(CheckpointError, match="No space left"):
+            run.step(batch)
+        run.step(batch)
+        assert step_in_folder() == 1
+        run.save(folder, background=True)
+    assert step_in_folder() == 4 and len(list(folder.iterdir())) == 2
+
+    with piper.launch(twin.plan(STRATEGY), "cpu") as run:
+        SlowDisk(run, FOLDER / "third", [SIZE - 1])
+        save = run.save(folder, background=True)
+        if RANK == SIZE - 1:
+            run._workers.ranks.processes.children[RANK].process.kill()
+        with pytest.raises(CheckpointError, match="ended before it had written"):
+            save.wait()
+    assert step_in_folder() == 4
 
 
 def stopped_drivers():
