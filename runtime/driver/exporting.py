@@ -161,10 +161,8 @@ class _Exporter:
                 f"{name} does not hold the run's {printing.some(untrained)}, so the adapter's file does."
             )
 
-        arrays, files = (
-            self._read([*adapters.keys, *changed]),
-            weight_files.Export(self._folder, []),
-        )
+        arrays = self._read([*adapters.keys, *changed])
+        files = weight_files.Export(self._folder, [])
         holds_base = base_folder == self._folder.resolve()
         outdated = () if holds_base else (weight_files.SINGLE, *CONFIGURATIONS)
         try:

@@ -34,12 +34,10 @@ class TorchFileLayout(FileLayout):
         model = root.get_submodule(path)
         self._root, self._model, self._plain = root, model, wrappers.unwrapped(model)
         self._key_of = keys_by_id(root)
-        self._adapters = {
-            wrappers.without_torch_wrappers(prefix): PeftAdapters(
-                root, f"{path}.{prefix}".strip(".")
-            )
-            for prefix, _ in wrappers.outermost(model, wrappers.has_adapters)
-        }
+        self._adapters: dict[str, PeftAdapters] = {}
+        for prefix, _ in wrappers.outermost(model, wrappers.has_adapters):
+            host = f"{path}.{prefix}".strip(".")
+            self._adapters[wrappers.without_torch_wrappers(prefix)] = PeftAdapters(root, host)
         self._tensors = {self._key_of[id(each)]: each for _, each in named_tensors(model)}
         self._pretrained = dict(wrappers.outermost(self._plain, wrappers.is_pretrained))
         self.may_be_on_hub = bool(self._pretrained)
@@ -135,8 +133,8 @@ class TorchFileLayout(FileLayout):
             return writing.state_dict_export(self._model, self._key_of)
         if self._adapters:
             raise CheckpointError(
-                f"Only {', '.join(self._adapters)} has adapters, so no "
-                "library would load the export.\nGive the whole model to get_peft_model, or use run.save."
+                f"Only {', '.join(self._adapters)} has adapters, so no library would load the "
+                "export.\nGive the whole model to get_peft_model, or use run.save."
             )
         return writing.pretrained_export(self._plain, self._key_of)
 
