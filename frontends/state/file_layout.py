@@ -11,8 +11,8 @@ from piper.errors import LaunchError
 from piper.frontends.state.expressions import Expression, NamedTensor
 from piper.ir.regions import Array
 
-FileKind = Literal["pretrained", "state dict", "checkpoint"]
-"""Files with a configuration beside them, files without one, and those of `run.save`."""
+FileKind = Literal["pretrained", "state dict", "checkpoint", "pytree"]
+"""Files with a configuration beside them, files without one, those of `run.save`, and those of orbax."""
 
 CONFIGURATIONS = ("config.json", "generation_config.json")
 ADAPTER_CONFIG = "adapter_config.json"

@@ -27,13 +27,19 @@ class BoxedArray(StoredArray):
     def read(self, shard: ShardMetadata) -> torch.Tensor:
         shape, dtype = shard.whole.shape, dtype_of(shard.whole)
         axes: list[Sequence[int]] = [range(size) for size in shape]
-        held = shard.piece and shard.piece.held
-        if not shard.piece or shard.row is not None or not shape or (held and held[0] != shape):
-            return shard.of(self._select(axes, dtype))  # type: ignore[no-any-return]
-        if held:
-            axes[held[1]] = held[2]
-        elements, row_size = shard.piece.elements, math.prod(map(len, axes[1:]))
-        axes[0] = axes[0][elements.start // row_size : -(-elements.stop // row_size)]
+        order = list(range(len(shape)))  # the array's axis for each of the shard's
+        if shard.row is not None:
+            axes[shard.row_axis] = [shard.row]
+            order.insert(0, order.pop(shard.row_axis))
+        own_shape, piece = tuple(len(axes[axis]) for axis in order), shard.piece
+        if not piece or not shape or (piece.held and piece.held[0] != own_shape):
+            selected = self._select(axes, dtype).view(own_shape)
+            return piece.of(selected) if piece else selected  # type: ignore[no-any-return]
+        if piece.held:
+            axes[order[piece.held[1]]] = piece.held[2]
+        first = next((axis for axis, indices in enumerate(axes) if len(indices) > 1), 0)
+        elements, row_size = piece.elements, math.prod(map(len, axes[first + 1 :]))
+        axes[first] = axes[first][elements.start // row_size : -(-elements.stop // row_size)]
         start = elements.start % row_size
         return self._select(axes, dtype).view(-1)[start : start + len(elements)]
 

@@ -16,9 +16,18 @@ from piper.frontends.state.file_layout import FileKind
 from piper.frontends.state.shard_spec import OPTIMIZER, ShardMetadata
 from piper.frontends.util.arrays import array_of, is_float
 from piper.ir.regions import Array
-from piper.runtime.checkpoint import manifest, strategy_state, tensors, torch_dcp, weight_files
+from piper.runtime.checkpoint import (
+    manifest,
+    orbax_folders,
+    strategy_state,
+    tensors,
+    torch_dcp,
+    weight_files,
+)
 from piper.runtime.checkpoint.boxes import ConvertedArray
+from piper.runtime.checkpoint.orbax_folders import OrbaxCheckpoint
 from piper.runtime.checkpoint.tensors import SafetensorsArray, StoredArray, StoredTensor
+from piper.runtime.checkpoint.torch_dcp import DcpCheckpoint
 
 _KINDS = {"F": "floats", "C": "complex numbers"}
 """By the first letter of a type's name in a safetensors file, or the second of BF16."""
@@ -52,17 +61,19 @@ class FileTensor(NamedTuple):
 class FileTensors:
     """The tensors of a file, a folder of files or a checkpoint. Keep it until they have been read."""
 
-    def __init__(self, path: Path, dcp: torch_dcp.DcpCheckpoint | None = None) -> None:
-        """`dcp` is the checkpoint at `path`, if it is of torch and has been opened already."""
+    def __init__(self, path: Path, opened: DcpCheckpoint | OrbaxCheckpoint | None = None) -> None:
+        """`opened` is the checkpoint at `path`, if it is of another library and has been opened already."""
         self.path, self.tensors, self.warnings = path, dict[str, FileTensor](), list[str]()
         self.kind: FileKind = "state dict"
         self._copies: list[Any] = []
         if (path / manifest.NAME).exists():
             self._add_checkpoint()
-        elif dcp or (torch_dcp.is_checkpoint(path) and not weight_files.files_in(path)):
-            saved = dcp or torch_dcp.DcpCheckpoint(path)
+        elif isinstance(saved := opened or _foreign_checkpoint(path), DcpCheckpoint):
             for name, key in saved.weights().items():
                 self.tensors[name] = _stored(path, saved.arrays[key], saved.stored(key))
+        elif saved:
+            self.kind = "pytree"
+            self.tensors = {name: _stored(path, x.array, x) for name, x in saved.stored.items()}
         else:
             self._add_files()
 
@@ -123,6 +134,15 @@ class FileTensors:
             array, view = array_of(value), functools.partial(_pickled_view, file, name)
             stored = ConvertedArray(NamedTensor(name, array.shape), {name: view})
             yield name, _stored(file, array, stored)._replace(open=view)
+
+
+def _foreign_checkpoint(path: Path) -> DcpCheckpoint | OrbaxCheckpoint | None:
+    """That of another library, unless files of weights lie beside it."""
+    if weight_files.files_in(path):
+        return None
+    if torch_dcp.is_checkpoint(path):
+        return DcpCheckpoint(path)
+    return OrbaxCheckpoint(path) if orbax_folders.is_checkpoint(path) else None
 
 
 def _stored(file: Path, array: Array, stored: StoredArray) -> FileTensor:

@@ -10,17 +10,18 @@ import torch
 
 from piper.errors import CheckpointError
 from piper.frontends.captured.model import CapturedModel
+from piper.frontends.state.file_layout import FileLayout
 from piper.frontends.state.shard_spec import OPTIMIZER
-from piper.frontends.state.state_dict import StateDictAdapter
+from piper.frontends.state.state_dict import OptimizerState, StateDictAdapter
 from piper.frontends.util.arrays import dtype_of
 from piper.ir.regions import Array
-from piper.runtime.checkpoint import manifest, matching, torch_dcp
+from piper.runtime.checkpoint import manifest, matching, orbax_folders, torch_dcp
 from piper.runtime.checkpoint.file_tensors import FileTensors
 from piper.runtime.checkpoint.state_source import LazyArray, StateSource
 from piper.util import printing
 from piper.util.source_info import warn
 
-_STEP_COUNT = re.compile(r"(^|\.)(global_)?step(_count)?$")
+_STEP_COUNT = re.compile(r"(^|\.)(global_)?step(_count)?(\.value)?$")
 
 
 @dataclass(frozen=True)
@@ -62,8 +63,25 @@ class ImportsTorchOptimizer(Protocol):
         """
 
 
+@runtime_checkable
+class ImportsOptaxState(Protocol):
+    """A `StateDictAdapter` that takes the states of optax. Both methods refuse one that does not fit."""
+
+    def find_optimizer(
+        self, saved: Mapping[str, Array], what: str
+    ) -> Mapping[str, tuple[str, Array]]:
+        """For each array of the optimizer's state: its name among the `saved`, and its type in the run.
+
+        `what` names the saved state in an error.
+        """
+
+    def given_optimizer(self, state: Any) -> OptimizerState:
+        """The optimizer's state from one in memory."""
+
+
 def is_foreign(folder: Path) -> bool:
-    return not (folder / manifest.NAME).exists() and torch_dcp.is_checkpoint(folder)
+    is_known = torch_dcp.is_checkpoint(folder) or orbax_folders.is_checkpoint(folder)
+    return is_known and not (folder / manifest.NAME).exists()
 
 
 def read(folder: Path, model: CapturedModel) -> ForeignState:
@@ -74,23 +92,81 @@ def read(folder: Path, model: CapturedModel) -> ForeignState:
             "Give it to one part, with launch(weights={part: folder})."
         )
     trained = {model.portions[name].key for name, each in model.weights.items() if each.trainable}
-    return _read_dcp(folder, model.parts[0].part.keeper, trained)
+    reader = _read_dcp if torch_dcp.is_checkpoint(folder) else _read_orbax
+    return reader(folder, model.parts[0].part.keeper, trained)
+
+
+def _no_optimizer(folder: Path) -> CheckpointError:
+    return CheckpointError(
+        f"The checkpoint in {folder} has no state for the run's optimizer.\n"
+        "Give it to launch(weights=), which takes the weights alone."
+    )
+
+
+def _weights_in(files: FileTensors, layout: FileLayout, trained: set[str]) -> dict[str, LazyArray]:
+    """The weights that the files hold. They must have all that train, and no others."""
+    found = matching.find(files, layout)
+    problems = [*found.misfits.values()]
+    if lacking := [key for key in layout.names if key in trained and key not in found.weights]:
+        problems.append(f"The checkpoint in {files.path} lacks {printing.some(lacking)}.")
+    if problems := problems + found.warnings:
+        raise CheckpointError(f"{problems[0]}\nNothing was changed.")
+    return dict(found.weights)
+
+
+def _warn_of_absent(folder: Path, layout: FileLayout, stored: Mapping[str, LazyArray]) -> None:
+    if absent := [key for key in layout.names if key not in stored]:
+        warn(
+            f"The checkpoint in {folder} lacks {printing.some(absent)}, so the run's own are kept."
+        )
+
+
+def _read_orbax(folder: Path, adapter: StateDictAdapter, trained: set[str]) -> ForeignState:
+    saved, layout = orbax_folders.OrbaxCheckpoint(folder), adapter.file_layout()
+    if not isinstance(adapter, ImportsOptaxState):
+        raise _no_optimizer(folder)
+    stored = _weights_in(FileTensors(folder, saved), layout, trained)
+    arrays = {key: layout.arrays[key] for key in stored}
+    of_weights = set(map(id, stored.values()))
+    others = {name: each.array for name, each in saved.stored.items() if id(each) not in of_weights}
+    try:
+        found = adapter.find_optimizer(others, f"The optimizer's state in {folder}")
+    except CheckpointError:
+        if not any(array.shape for array in others.values()):
+            raise _no_optimizer(folder) from None
+        raise
+    for key, (name, array) in found.items():
+        arrays[OPTIMIZER + key], stored[OPTIMIZER + key] = array, saved.stored[name]
+
+    of_optimizer = {name for name, _ in found.values()}
+    read = [name for name in saved.stored if name not in others or name in of_optimizer]
+    scalars = {name: saved.whole(name) for name, array in others.items() if not array.shape}
+    counts = [
+        int(scalars[name]) for key, (name, _) in found.items() if key.split(".")[-1] == "count"
+    ]
+    numbered = int(folder.name) if folder.name.isdecimal() else 0
+    _warn_of_absent(folder, layout, stored)
+    if saved.unreadable:
+        warn(
+            f"The checkpoint in {folder} also has {printing.some(saved.unreadable)}, which is not read."
+        )
+    return ForeignState(
+        arrays,
+        stored,
+        {},
+        adapter.describe(),
+        _step_count(scalars) or max(counts, default=numbered),
+        saved.rest(set(read)),
+        lambda rank, ranks: saved.verify(read[rank::ranks]),
+    )
 
 
 def _read_dcp(folder: Path, adapter: StateDictAdapter, trained: set[str]) -> ForeignState:
     saved, layout = torch_dcp.DcpCheckpoint(folder), adapter.file_layout()
     if not saved.optimizers or not isinstance(adapter, ImportsTorchOptimizer):
-        raise CheckpointError(
-            f"The checkpoint in {folder} has no state for the run's optimizer.\n"
-            "Give it to launch(weights=), which takes the weights alone."
-        )
-    found = matching.find(FileTensors(folder, saved), layout)
-    absent = [key for key in layout.names if key not in found.weights]
-    problems = [*found.misfits.values()]
-    if lacking := [key for key in absent if key in trained]:
-        problems.append(f"The checkpoint in {folder} lacks {printing.some(lacking)}.")
-    if problems := problems + found.warnings:
-        raise CheckpointError(f"{problems[0]}\nNothing was changed.")
+        raise _no_optimizer(folder)
+    stored = _weights_in(FileTensors(folder, saved), layout, trained)
+    arrays = {key: layout.arrays[key] for key in stored}
 
     of_optimizer = list(filter(saved.is_of_optimizer, saved.keys))
     in_place = {
@@ -108,8 +184,6 @@ def _read_dcp(folder: Path, adapter: StateDictAdapter, trained: set[str]) -> For
         ]
     )
     key_of, weights = {id(tensor): key for key, tensor in in_place.items()}, saved.weights()
-    arrays = {key: layout.arrays[key] for key in found.weights}
-    stored: dict[str, LazyArray] = dict(found.weights)
     for key, tensor in tensors.items():
         array, weight = saved.arrays[key_of[id(tensor)]], layout.arrays[key.rpartition("/")[0]]
         if not key.endswith("/step") and array.dtype.startswith(("float", "bfloat")):
@@ -118,10 +192,7 @@ def _read_dcp(folder: Path, adapter: StateDictAdapter, trained: set[str]) -> For
 
     others = set(saved.keys) - set(of_optimizer) - set(weights.values())
     rest = saved.values([key for key in saved.keys if key in others])
-    if absent:
-        warn(
-            f"The checkpoint in {folder} lacks {printing.some(absent)}, so the run's own are kept."
-        )
+    _warn_of_absent(folder, layout, stored)
     read = [*weights.values(), *in_place]
     return ForeignState(
         arrays,

@@ -12,18 +12,22 @@ from piper.frontends.captured.model import CapturedModel
 from piper.frontends.captured.specialization import NamedPart
 from piper.frontends.state.shard_spec import OPTIMIZER, ShardMetadata
 from piper.frontends.util.arrays import array_of
+from piper.runtime.checkpoint.foreign import ImportsOptaxState
 from piper.runtime.checkpoint.state_source import LazyArray, StateSource, in_memory, shard_of
 from piper.runtime.control.pool import WorkerPool
 from piper.runtime.driver.weight_sources import WeightSources
+from piper.util import printing
 
 
 class InitialWeights:
-    """The state that a run starts with, given `launch`'s `weights`. Its arrays are read later.
+    """The state that a run starts with, given `launch`'s arguments. Its arrays are read later.
 
     Making one refuses all that can be refused before an array is read.
     """
 
-    def __init__(self, model: CapturedModel, weights: Any = None) -> None:
+    def __init__(
+        self, model: CapturedModel, weights: Any = None, optimizer_state: Any = None
+    ) -> None:
         self._arrays = {key: array_of(each) for key, each in model.arrays().items()}
         self._values: dict[str, LazyArray] = {}
         self._in_memory: set[str] = set()
@@ -33,12 +37,20 @@ class InitialWeights:
         self._sources: list[WeightSources] = []
         names = [named.prefix.rstrip(".") for named in model.parts]
         by_part = isinstance(weights, Mapping) and names != [""] and set(weights) <= set(names)
+        states = (
+            {"": optimizer_state} if names == [""] or optimizer_state is None else optimizer_state
+        )
+        if not (isinstance(states, Mapping) and set(states) <= {"", *names}):
+            raise LaunchError(
+                "For a composed model, optimizer_state is a dict by the names of its parts: "
+                f"{printing.some(names)}."
+            )
         for name, named in zip(names, model.parts, strict=True):
             if by_part:  # files of one part alone may leave out its prefix
                 self._add_weights(named, weights.get(name), [named.prefix, ""], model.options.seed)
             else:
                 self._add_weights(named, weights, [named.prefix], model.options.seed)
-            self._add_optimizer(named)
+            self._add_optimizer(named, states.get(name))
 
     def _add_weights(self, named: NamedPart, given: Any, prefixes: list[str], seed: int) -> None:
         """Adds one part's weights. `given` says which files to read, or is an initialiser or None."""
@@ -75,8 +87,18 @@ class InitialWeights:
     def _whole(self, key: str) -> torch.Tensor:
         return shard_of(self._values[key], ShardMetadata(key, self._arrays[key]))
 
-    def _add_optimizer(self, named: NamedPart) -> None:
-        state = named.part.keeper.optimizer_state(lambda key: self._whole(named.prefix + key))
+    def _add_optimizer(self, named: NamedPart, given: Any) -> None:
+        """Adds the state of one part's optimizer: the `given` one, or else its present one."""
+        adapter = named.part.keeper
+        if given is None:
+            state = adapter.optimizer_state(lambda key: self._whole(named.prefix + key))
+        elif isinstance(adapter, ImportsOptaxState):
+            state = adapter.given_optimizer(given)
+        else:
+            raise LaunchError(
+                "optimizer_state is for optax, whose optimizers hold no state.\n"
+                "In PyTorch, call optimizer.load_state_dict before launch."
+            )
         prefix = OPTIMIZER + named.prefix
         self._notes[named.prefix] = state.notes
         self._zeros.update(prefix + key for key in state.zeros)

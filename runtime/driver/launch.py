@@ -23,6 +23,7 @@ def launch(
     device: str = "auto",
     *,
     weights: Any = None,
+    optimizer_state: Any = None,
     timeout: float = 600.0,
     compile_kernels: bool = False,
     share_gpus: bool = False,
@@ -41,6 +42,8 @@ def launch(
             function: in PyTorch one that initialises the model that it is given, and in JAX the one
             that `jax.eval_shape` was given. A PyTorch model on `meta` needs neither if its modules can
             initialise themselves.
+        optimizer_state: For a JAX model, an optax state to go on from, or an `nnx.Optimizer`. For
+            `compose`, a dict of those by part. A PyTorch optimizer brings its own.
         timeout: The seconds that a step may take before the run is given up.
         compile_kernels: Has Inductor compile PyTorch's kernels, within the first step of each shape.
             Identical layers are compiled once, and kept in Inductor's cache on disk. JAX's
@@ -68,7 +71,8 @@ def launch(
 
         def prepare() -> tuple[InitialWeights, str]:
             preflight.check(plan, kind, ranks, options)
-            initial = InitialWeights(cast(CapturedModel, ir_of(plan.graph).model), weights)
+            model = cast(CapturedModel, ir_of(plan.graph).model)
+            initial = InitialWeights(model, weights, optimizer_state)
             return initial, initial.digest
 
         try:

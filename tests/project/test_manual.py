@@ -40,6 +40,15 @@ def test_jax(tmp_path):
     assert losses == sorted(losses, reverse=True) and len(losses) == 5
 
 
+@pytest.mark.slow
+def test_from_flax(tmp_path):
+    printed = run("".join(blocks("docs/from-flax.md")), tmp_path)
+    losses = list(map(float, printed.split()))
+    assert len(losses) == 6 + 6 + 3 and losses[5] < losses[0]
+    assert losses[6:12] == pytest.approx(losses[:6], rel=1e-5)
+    assert losses[12:] == pytest.approx(losses[3:6], rel=1e-5)
+
+
 def test_a_schedule_of_ones_own(tmp_path):
     assert run_program("docs/inventing.md", tmp_path) == [33, 30]
 

@@ -19,8 +19,9 @@ class Pool:
             self._workers = WorkerPool(range(self._count), self._kind, timeout=120, options=options)
         return self._workers
 
-    def launch(self, plan, weights=None):
-        return Run(plan, self.workers, False, InitialWeights(ir_of(plan.graph).model, weights))
+    def launch(self, plan, weights=None, optimizer_state=None):
+        initial = InitialWeights(ir_of(plan.graph).model, weights, optimizer_state)
+        return Run(plan, self.workers, False, initial)
 
     def check(self, plan, batch):
         return check_run(self.launch(plan), batch)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -9,16 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 import torch
 
-from piper.errors import CaptureError, LaunchError
+from piper.errors import CaptureError, CheckpointError, LaunchError
 from piper.frontends.jax.jaxpr.dlpack import adopt
-from piper.frontends.jax.jaxpr.equations import array_of, is_key, typed
-from piper.frontends.jax.jaxpr.leaves import leaves_of
+from piper.frontends.jax.jaxpr.equations import array_of, is_key, plain, typed
+from piper.frontends.jax.jaxpr.leaves import dotted, leaves_of
 from piper.frontends.jax.jaxpr.shardings import ignoring_shardings, single_device
 from piper.frontends.jax.jaxpr.stacks import row_name
 from piper.frontends.jax.mesh_internals import MeshContext
 from piper.frontends.jax.optim.optimizers import Optimizer
 from piper.frontends.jax.state import watching
 from piper.frontends.jax.state.lazy import LazyResults
+from piper.frontends.jax.state.saved_trees import TreeLayout, find_optimizer
+from piper.frontends.state.file_layout import FileLayout
 from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.state.state_dict import (
     LocalParams,
@@ -30,6 +33,7 @@ from piper.frontends.state.state_dict import (
 from piper.frontends.util import arrays as host
 from piper.frontends.watching.slots import Slots
 from piper.frontends.watching.walk import Walk
+from piper.ir.regions import Array
 from piper.util import printing
 
 
@@ -110,6 +114,11 @@ class JaxStateDict(StateDictAdapter):
             raise LaunchError(f"The model that weights= makes {problem}.\n{repair}")
         return lambda key: made.value(key, dict[str, Any]().__getitem__)
 
+    def file_layout(self) -> FileLayout:
+        arrays = {name: array_of(like) for name, like in self.likes.items()}
+        others = [path for path in self.leaves.paths if path not in arrays]
+        return TreeLayout(arrays, others, self.export)
+
     def write_back(self, read: Reader) -> Any:
         return self.leaves.update({name: self.native(read(name)) for name in self.likes})
 
@@ -147,6 +156,45 @@ class JaxStateDict(StateDictAdapter):
             lambda key: made.value(key, lambda name: self.native(weights(name))),
             zeros=frozenset(filter(made.is_zero, made.arrays)),
         )
+
+    def find_optimizer(self, saved: Mapping[str, Array], what: str) -> dict[str, tuple[str, Array]]:
+        """For each array of the optimizer's state: its name among the `saved`, and its type here."""
+        ours = self.optimizer.arrays if self.optimizer else {}
+        names, extra = find_optimizer(ours, saved)
+        theirs = {name: saved[name] for name in extra}
+        for key, name in names.items():
+            is_convertible = host.is_float(saved[name]) == host.is_float(ours[key])
+            theirs[key] = (
+                replace(ours[key], shape=saved[name].shape) if is_convertible else saved[name]
+            )
+        if problem := differing(theirs, ours):
+            raise CheckpointError(
+                f"{what} {problem}.\nCapture with the optimizer that made it, and the same weights "
+                "to train. Nothing was changed."
+            )
+        return {key: (names[key], array) for key, array in ours.items()}
+
+    def given_optimizer(self, state: Any) -> OptimizerState:
+        """The optimizer's state from one that the user's own loop has made."""
+        leaves = {dotted(path): leaf for path, leaf in jax.tree.leaves_with_path(state)}
+        for name, leaf in leaves.items():
+            if not isinstance(leaf, jax.Array | np.ndarray | np.generic | int | float):
+                raise LaunchError(
+                    f"optimizer_state has {type(leaf).__name__} at {name or 'its root'}, not an array.\n"
+                    "Give the state that the optimizer's init or update has returned."
+                )
+        # Under its usual name, all of it counts as the optimizer's.
+        root = "" if any("opt_state" in name.split(".") for name in leaves) else "opt_state."
+        arrays = {root + name: array_of(jax.typeof(leaf)) for name, leaf in leaves.items()}
+        found = self.find_optimizer(arrays, "optimizer_state")
+
+        def read(key: str) -> torch.Tensor:
+            name, array = found[key]
+            leaf = leaves[name.removeprefix(root)]
+            values = plain(leaf) if isinstance(leaf, jax.Array) else np.asarray(leaf)
+            return host.on_host(values).to(host.dtype_of(array))
+
+        return OptimizerState({key: array for key, (_, array) in found.items()}, read)
 
     def state_portions(
         self, holding: LocalParams, state: OptimizerState
