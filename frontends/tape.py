@@ -125,6 +125,27 @@ class TapeSharding:
 
 
 @dataclass
+class ValueReads:
+    """Which of the batch's arrays a trace may take values from, and has. They go by their positions."""
+
+    readable: frozenset[int]
+    """Those that could count as part of the batch's shape."""
+    allowed: frozenset[int]
+    """Those that the model is known not to trace without."""
+    read: set[int] = field(default_factory=set)
+    refused: list[frozenset[int]] = field(default_factory=list)
+    """For each value that the trace has had to do without: the arrays that it follows from."""
+
+    def grants(self, leaves: frozenset[int], at_once: bool) -> bool:
+        """Notes that the trace asks for a value of these arrays, and says whether it gets it."""
+        if at_once or leaves <= self.allowed:
+            self.read |= leaves
+            return True
+        self.refused.append(leaves)
+        return False
+
+
+@dataclass
 class TapeMetadata:
     """What a tape has been told besides its operations. Piper reads it; a frontend need not."""
 
@@ -144,6 +165,8 @@ class TapeMetadata:
     """The model's assertions, and its other guards."""
     known_early: set[int] = field(default_factory=set)
     """The values that the host can compute before the step, from the batch and small constants."""
+    reads: ValueReads | None = None
+    """None unless the model has failed to trace with no values."""
     part_of: dict[Operation, int] = field(default_factory=dict)
     """The part of a composed model that each operation belongs to."""
     part: int = 0

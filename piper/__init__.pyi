@@ -31,6 +31,7 @@ from .errors import PiperError as PiperError
 from .frontends.api import capture as capture
 from .frontends.api import compose as compose
 from .frontends.api import part as part
+from .frontends.captured.ready_made import Microbatches as Microbatches
 from .frontends.experts import experts as experts
 from .frontends.jax.context import rng as rng
 from .frontends.jax.context import training as training

@@ -9,9 +9,12 @@ import torch
 
 from piper.errors import PiperError
 from piper.frontends.captured.batches import Batch, Microbatch, by_island
+from piper.frontends.captured.feeds import recount
 from piper.frontends.captured.islands import as_one_batch
+from piper.frontends.captured.microbatching import BatchSplitter
 from piper.frontends.captured.model import CapturedModel, of_part
 from piper.frontends.captured.outline import SplitBatch
+from piper.frontends.captured.ready_made import ReadyMadeBatch
 from piper.frontends.protocol import Reference
 from piper.frontends.util.arrays import on_host
 from piper.frontends.util.torch_settings import full_precision
@@ -86,7 +89,8 @@ def check(
     buffers or `piper.rng()`; in that loop each microbatch counts its own tokens, on both sides. The plain
     optimizer is given the plan's gradients, since Adam turns rounding noise in a gradient into a whole
     step. The model and the optimizer stay as they are. With islands, the gradients and weights are the
-    first island's, and the plain step takes that island's rows.
+    first island's, and the plain step takes that island's rows. `Microbatches` that differ only in their
+    rows are joined; of others, the plain step adds up the losses, each weighted by its tokens.
 
     The default `tolerance` is 1e-9 for a model in float64, 1e-6 if it computes a part in float32,
     1e-5 for one in float32, and 5e-2 if it uses 16 bits. TF32 is off on both sides. `device`,
@@ -144,10 +148,10 @@ def check_run(run: Run, batch: Any, tolerance: float | None = None) -> Check:
     model = ir.model
     assert isinstance(model, CapturedModel)
     data = model.read(batch)
-    as_loop = _is_defined_by_microbatches(model, ir.strategy.pieces)
+    as_loop = _is_defined_by_microbatches(model, data, ir.strategy.pieces)
     data.counts_alone = as_loop
     split, outcome = step_with_gradients(run, data)
-    loss, references = _plain_passes(model, data, split, as_loop)
+    loss, references = _plain_passes(splitter_of(ir), data, split, as_loop)
     scale = 1.0
     limit = model.options.clip_norm
     if limit is not None:
@@ -176,34 +180,63 @@ def check_run(run: Run, batch: Any, tolerance: float | None = None) -> Check:
     )
 
 
-def _is_defined_by_microbatches(model: CapturedModel, count: int) -> bool:
+def _is_defined_by_microbatches(model: CapturedModel, data: Batch, count: int) -> bool:
     """Whether the plain step is a loop over `count` microbatches, in place of the whole batch."""
     verdict, specialization = model.splitting.verdict(count), model.whole_specialization
     depends_on_split = (
         verdict.has_batch_norm or bool(specialization.changes) or specialization.uses_key
     )
     is_asked = model.options.across_rows == "microbatch"
+    if isinstance(data, ReadyMadeBatch) and not _joined(model, data, slice(None), count):
+        counts = sum(bool(each.power) for each in verdict.pooling.counts)
+        is_asked |= counts + verdict.pooling.has_uncounted_terms > 1  # no one weight serves them
     return count > 1 and (is_asked or (depends_on_split and not verdict.departs))
 
 
+def _joined(model: CapturedModel, data: ReadyMadeBatch, rows: slice, count: int) -> Tree | None:
+    """Ready-made microbatches as one batch, if the model can take them so."""
+    return data.joined(rows) if model.splitting.verdict(count).averaging is not None else None
+
+
 def _plain_passes(
-    model: CapturedModel, data: Batch, split: SplitBatch, as_loop: bool
+    splitter: BatchSplitter, data: Batch, split: SplitBatch, as_loop: bool
 ) -> tuple[float, list[Reference]]:
     """Returns the plain loss of the batch, and copies of the parts with the first island's gradients."""
-    microbatches, whole = split.microbatches, as_one_batch(split, model.arrays())
-    islands, loss = by_island(microbatches), 0.0
-    rows = data.cuts(len(islands), 1) if len(islands) > 1 else None
+    model, microbatches = splitter.model, split.microbatches
+    whole, islands, loss = as_one_batch(split, model.arrays()), by_island(microbatches), 0.0
+    if isinstance(data, ReadyMadeBatch):  # as the user gave them, with no spare entries
+        cuts = splitter.cuts(data, range(splitter.replicas), local=False)
+        microbatches = [
+            replace(
+                each,
+                data=data.select(rows),
+                share=each.share * recount(split, each, model.arrays()),
+            )
+            if each.share
+            else each
+            for each, rows in zip(microbatches, cuts, strict=True)
+        ]
     for number, island in reversed(list(enumerate(islands))):
-        counted = [at for at in island if microbatches[at].share]
-        pieces = [microbatches[at] for at in counted]
-        weight = whole[counted[0]].share * whole[counted[0]].recount / pieces[0].share
-        if not as_loop:
-            own = data.select(rows[number]) if rows else data.tree
+        pieces = [microbatches[at] for at in island if microbatches[at].share]
+        first = next(at for at in island if split.microbatches[at].share)
+        weight = whole[first].share * whole[first].recount / split.microbatches[first].share
+        if not as_loop and (own := _of_island(splitter, data, number, len(islands))):
             pieces = [replace(pieces[0], data=own, share=1.0)]
         references = [named.part.plain() for named in model.parts]
         own_loss = sum(_plain_pass(references, piece) for piece in pieces)
         loss += weight * own_loss if weight else 0.0
     return loss, references
+
+
+def _of_island(splitter: BatchSplitter, data: Batch, number: int, islands: int) -> Tree | None:
+    """One island's rows as one batch, unless they come in microbatches that cannot be joined."""
+    if isinstance(data, ReadyMadeBatch):
+        count = splitter.replicas * splitter.microbatches
+        return _joined(splitter.model, data, data.cuts(islands, 1)[number], count)
+    if islands == 1:
+        return data.tree
+    arranged = splitter.arranged(data, splitter.replicas)
+    return arranged.select(arranged.cuts(islands, 1)[number])
 
 
 def _plain_pass(references: Sequence[Reference], microbatch: Microbatch) -> float:

@@ -16,7 +16,8 @@ _WEIGHTS = (
 _REPAIRS = {
     Cause.MIXES: (
         "Keep what belongs together in one row, such as a pair in two arrays of the batch. "
-        f"{_WHOLE_OR_MEANT}"
+        f"{_WHOLE_OR_MEANT} If an array's entries are not one for each row, as images may not be, "
+        "collate each microbatch by itself and give capture piper.Microbatches([...])."
     ),
     Cause.LENGTH: (
         "Divide by the length itself, as a mean does, or pass other numbers that depend on it in the "
@@ -89,6 +90,15 @@ def loss_warning(finding: Finding) -> str:
     return (
         f"The loss {finding.text}. That is taken per microbatch, so it differs from the whole batch's."
         f"\n{_WHOLE_OR_MEANT}"
+    )
+
+
+def other_numbers(step: Step) -> str:
+    """The warning's text for a step that Python has set up from the sizes of all rows."""
+    return (
+        f"In a microbatch, {step.name}{step.at} gets other numbers or sizes for a row than in the whole "
+        "batch, as it would from max(lengths). So the loss may differ from the whole batch's.\n"
+        f"piper.check tells whether it does. {_MEANT}"
     )
 
 

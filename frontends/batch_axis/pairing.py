@@ -111,6 +111,13 @@ class PairedTraces:
             return ours
         return self.microbatch.literals.get(twin.inputs[position], ours)
 
+    def counterpart(self, step: Step, position: int) -> int | None:
+        """The microbatch's value for one of the step's inputs, if the step surely has a twin."""
+        twin = self._twins[step]
+        if step not in self.sure or twin is None or len(twin.inputs) != len(step.inputs):
+            return None
+        return twin.inputs[position]
+
     def has_other_settings(self, step: Step) -> bool:
         twin = self._twins[step]
         return step in self.sure and twin is not None and twin.settings != step.settings

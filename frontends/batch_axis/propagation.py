@@ -45,6 +45,8 @@ from piper.frontends.tape import Tape, descendants
 
 MayFeed = Callable[[CountUse, Mapping[int, Fact]], bool]
 """Whether the host may feed the whole batch's count there, given the facts so far."""
+Amend = Callable[[int, Mapping[int, Fact]], Fact]
+"""Gives the fact to go on with for a value, whose own is the latest of the facts so far."""
 
 
 class RowPropagation:
@@ -54,9 +56,14 @@ class RowPropagation:
     """
 
     def __init__(
-        self, traces: PairedTraces, split: Collection[int], may_feed: MayFeed, trains: bool
+        self,
+        traces: PairedTraces,
+        split: Collection[int],
+        may_feed: MayFeed,
+        trains: bool,
+        amend: Amend | None = None,
     ) -> None:
-        self._trains = trains
+        self._trains, self._amend = trains, amend
         self._traces, self._program, self._may_feed = traces, traces.whole, may_feed
         tape = traces.whole.tape
         self._in_state = behind(self._program.steps, _running_statistics(tape))
@@ -64,8 +71,10 @@ class RowPropagation:
         self.facts: dict[int, Fact] = {}
         self.pools: dict[Step, int] = {}
         """The reductions over rows, each with the layers behind it."""
+        self.by_length: set[Step] = set()
+        """The means over rows, and the steps that apply the batch's length."""
         for value in tape.meta.batch_leaves:
-            self.facts[value] = Fact(Rows(0, (1,)) if value in split else Shared(), Trail(), value)
+            self._note(value, Fact(Rows(0, (1,)) if value in split else Shared(), Trail(), value))
         for value in tape.meta.key_parts:
             self.facts[value] = Fact(Shared(), Trail(late=True, fresh=True), value)
         for bit, (value, name) in enumerate(tape.meta.weight_names.items()):
@@ -80,7 +89,13 @@ class RowPropagation:
 
     def _follow(self, steps: Sequence[Step]) -> None:
         for step in steps:
-            self.facts.update(zip(step.outputs, self._results(step), strict=True))
+            for value, fact in zip(step.outputs, self._results(step), strict=True):
+                self._note(value, fact)
+
+    def _note(self, value: int, fact: Fact) -> None:
+        self.facts[value] = fact
+        if self._amend:
+            self.facts[value] = self._amend(value, self.facts)
 
     def _run(self, body: Body, given: Sequence[Fact]) -> list[Fact]:
         self.facts.update(zip(body.inputs, given, strict=True))
@@ -132,6 +147,8 @@ class RowPropagation:
             trail = trail._replace(late=True)
         if is_rowwise and any(isinstance(kind, Pooled) for kind in kinds):
             self.pools[step] = trail.layers
+        if _goes_by_length(step, given, visit.trails):
+            self.by_length.add(step)
         if isinstance(kinds[0] if kinds else None, Rows) and _applies_weights(given, visit.trails):
             trail = _within_a_layer(trail)
         return [Fact(kind, trail, _form(visit, given, at, kind)) for at, kind in enumerate(kinds)]
@@ -246,6 +263,13 @@ def _cuts_rows(step: Step, given: Sequence[Kind]) -> bool:
     axis = kind.rows.axis if isinstance(kind, Filling) else kind.axis
     spans = [] if axis is None else [each[axis] for each in step.rule.outputs]
     return any(not isinstance(span, range) or span.start for span in spans)
+
+
+def _goes_by_length(step: Step, given: Sequence[Kind], trails: Sequence[Trail]) -> bool:
+    if any(isinstance(kind, Rows) for kind in given):
+        return isinstance(step.rule, Map) and step.rule.reduces == "mean"
+    pairs = zip(given, trails, strict=True)
+    return any(isinstance(kind, Shared) and kind.growth and not t.uses for kind, t in pairs)
 
 
 def _applies_weights(given: Sequence[Kind], trails: Sequence[Trail]) -> bool:

@@ -151,6 +151,15 @@ class Opaque:
     operation: Operation | None = field(default=None, compare=False)
 
 
+@dataclass(frozen=True)
+class Fill(Opaque):
+    """Puts the elements of its third input, in order, where its second is true in its first.
+
+    Those that are left over do nothing. The mask has the first input's first axis, and is broadcast
+    along the others.
+    """
+
+
 Rule = (
     Map | Reshape | Slice | Join | Strided | Arange | Lookup | Sort | Grouped | Loop | Branches
     | Cotangent | CustomBackward | Opaque

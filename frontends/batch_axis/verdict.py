@@ -1,11 +1,12 @@
 """Whether a batch may be cut into microbatches, and how their results are then put together."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from piper.errors import BatchError
 from piper.frontends.batch_axis import messages
+from piper.frontends.batch_axis.divisors import Averaging, sites_of
 from piper.frontends.batch_axis.kinds import (
     Cause,
     CountUse,
@@ -18,7 +19,7 @@ from piper.frontends.batch_axis.kinds import (
     Terms,
 )
 from piper.frontends.batch_axis.pairing import PairedTraces
-from piper.frontends.batch_axis.propagation import RowPropagation
+from piper.frontends.batch_axis.propagation import Amend, RowPropagation
 from piper.frontends.batch_axis.reductions import (
     NO_POOLING,
     GlobalCount,
@@ -43,6 +44,10 @@ Combination = Literal["weighted", "joined", "computed"] | Reduction
 
 _WARNED = (Cause.PAIRS, Cause.STATISTIC, Cause.UNKNOWN)
 _NEVER_MEANT = (Cause.SAME_NOISE, Cause.MADE_UP_GRADIENT)
+
+
+class RowsError(BatchError):
+    """A batch cannot be cut into its rows, though microbatches that come ready-made might do."""
 
 
 @dataclass(frozen=True)
@@ -72,11 +77,13 @@ class Verdict:
     departs: bool = False
     """The loss is known to differ from the whole batch's, other than by BatchNorm."""
     has_batch_norm: bool = False
+    averaging: Averaging | None = field(default_factory=Averaging)
+    """None if the rows could not be followed, so that a microbatch is weighed by its own terms."""
 
 
-def judge(traces: PairedTraces, question: Question) -> Verdict:
+def judge(traces: PairedTraces, question: Question, amend: Amend | None = None) -> Verdict:
     """The verdict on a split. It raises `BatchError` for another loss that is not accepted or warned of."""
-    return _Judge(traces, question).verdict()
+    return _Judge(traces, question, amend).verdict()
 
 
 def _is_counted(fact: Fact) -> bool:
@@ -87,8 +94,9 @@ def _is_counted(fact: Fact) -> bool:
 class _Judge:
     """Works out one verdict from the facts of the loss and of the other results."""
 
-    def __init__(self, traces: PairedTraces, question: Question) -> None:
+    def __init__(self, traces: PairedTraces, question: Question, amend: Amend | None) -> None:
         self._traces, self._question, self._tape = traces, question, traces.whole.tape
+        self._amend = amend
         self._places = InputSites(self._tape)
         self._order = {step: index for index, step in enumerate(flattened(traces.whole.steps))}
         self._makers = {value: each for each in self._tape.operations for value in each.outputs}
@@ -102,7 +110,7 @@ class _Judge:
         question = self._question
         while True:
             propagation = RowPropagation(
-                self._traces, question.split, self._may_feed, question.trains
+                self._traces, question.split, self._may_feed, question.trains, self._amend
             )
             loss = (
                 self._findings(propagation.facts[question.results[0]]) if question.has_loss else ()
@@ -215,7 +223,17 @@ class _Judge:
             if new and not question.per_microbatch and not question.summed[position]:
                 warnings.append(messages.result_warning(question.labels[position], new[0]))
         pooling = replace(verdict.pooling, metrics=tuple(metrics))
-        return replace(verdict, pooling=pooling, combinations=combinations, warnings=warnings)
+        verdict = replace(verdict, pooling=pooling, combinations=combinations, warnings=warnings)
+        return replace(verdict, averaging=self._averaging())
+
+    def _averaging(self) -> Averaging:
+        sites, facts = sites_of(self._traces.whole), self._propagation.facts
+        pooled = [s for s in sites if any(isinstance(facts[v].kind, Pooled) for v in s.outputs)]
+        by_length = self._propagation.by_length.intersection(pooled)
+        counted = (step for step in pooled if _is_counted(facts[step.outputs[0]]))
+        return Averaging(
+            *(frozenset(map(sites.__getitem__, s)) for s in (pooled, by_length, counted))
+        )
 
     def _of_loss(self, loss: Fact, findings: list[Finding]) -> Verdict:
         question, warned = self._question, []
@@ -231,7 +249,9 @@ class _Judge:
             is_declared = question.weighting in ("mean", "function")
             if finding.cause in _WARNED or self._is_balance(finding, steps):
                 warned.append(finding)
-            elif not (is_declared and finding.cause in (Cause.POOLS, Cause.REUSES)):
+            elif finding.cause in (Cause.MIXES, Cause.LENGTH):
+                raise RowsError(messages.refusal(finding, question.microbatches))
+            elif not is_declared:
                 raise BatchError(messages.refusal(finding, question.microbatches))
         bends = {each.step for each in findings if each.cause is Cause.POOLS}
         growths = [(growth, step) for growth, step in self._terms(loss) if step not in bends]

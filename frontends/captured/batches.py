@@ -1,16 +1,17 @@
 """A batch and its microbatches."""
 
 import copy
-import functools
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from functools import cached_property, partial
+from typing import Any, Literal, NamedTuple, Self
 
 import torch
 
 from piper.errors import BatchError
 from piper.frontends.batch_axis.reductions import Share
+from piper.frontends.captured.size_arrays import values_of
 from piper.frontends.captured.specialization import Specialization
 from piper.frontends.dividing.along import AxisLayout
 from piper.frontends.util.arrays import cast, on_host
@@ -21,8 +22,20 @@ LossWeight = Literal["mean", "sum"] | Callable[[Any], Any] | None
 Tensors = Mapping[str, torch.Tensor]
 Counts = tuple[tuple[torch.Tensor, ...], ...]
 """For each count that a microbatch is fed: the microbatch's own values of its sources."""
-Shapes = tuple[tuple[tuple[int, ...], str], ...]
-"""The shape and the type of each of a microbatch's arrays."""
+Shapes = tuple[tuple[tuple[int, ...], str, bytes], ...]
+"""The shape and the type of each of a microbatch's arrays, and its contents if the trace reads them."""
+Proportions = tuple[tuple[float, ...], ...]
+"""For each result of a microbatch: what its means divide by, over what the microbatch counts for."""
+
+
+class Ragged(NamedTuple):
+    """The rows of a batch, some of whose arrays have another first axis. Those go by their positions."""
+
+    rows: int
+    starts: Mapping[int, Sequence[int]]
+    """Where each row's entries begin, and then where the last one's end."""
+    spare: Mapping[int, torch.Tensor]
+    """What rows that have no entries are given, which does not reach their loss."""
 
 
 class Batch:
@@ -32,6 +45,8 @@ class Batch:
         self.given = given
         self.counts_alone = False
         """Its microbatches are to count their tokens as a plain loop over them does."""
+        self.ragged: Ragged | None = None
+        """Set by a `RowFinder`, unless all arrays have one entry for each row."""
         self.tree = given.holding(map(_read, given.names, given.leaves))
         self.split = [
             leaf.ndim > 0 and not any(within(pattern, name) for pattern in unsplit)
@@ -39,17 +54,47 @@ class Batch:
         ]
 
     @property
+    def lengths(self) -> dict[int, int]:
+        """Of the arrays that are split, by their positions."""
+        return {at: len(leaf) for at, leaf in enumerate(self.tree.leaves) if self.split[at]}
+
+    @property
+    def starts(self) -> Mapping[int, Sequence[int]]:
+        return self.ragged.starts if self.ragged else {}
+
+    @property
     def rows(self) -> int:
         """The batch size: the length of the arrays that are split."""
-        named = zip(self.tree.names, self.tree.leaves, self.split, strict=True)
-        rows = {name or "the batch": len(leaf) for name, leaf, split in named if split}
-        if len(set(rows.values())) != 1:
-            lengths = ", ".join(f"{name} has {length}" for name, length in rows.items())
-            raise BatchError(
-                f"The batch is cut along the first axis of its arrays, but {lengths or 'it has none'}."
-                "\nName those that every microbatch gets whole in capture(..., unsplit=[...])."
-            )
-        return next(iter(rows.values()))
+        if not self.ragged and len(set(self.lengths.values())) != 1:
+            raise BatchError(self.uneven())
+        return self.own_rows
+
+    @property
+    def own_rows(self) -> int:
+        """The same for a batch that is not cut, whose shortest array may have to stand for its rows."""
+        return (
+            self.ragged.rows if self.ragged else min(filter(None, self.lengths.values()), default=0)
+        )
+
+    @property
+    def trees(self) -> list[Tree]:
+        """All that it holds."""
+        return [self.tree]
+
+    def uneven(self) -> str:
+        """The error's text for arrays that differ in their first axis."""
+        names = self.tree.names
+        lengths = ", ".join(f"{names[at] or 'the batch'} has {n}" for at, n in self.lengths.items())
+        return (
+            f"The batch is cut along the first axis of its arrays, but {lengths or 'it has none'}."
+            "\nName those that every microbatch gets whole in capture(..., unsplit=[...]). If their "
+            "entries belong to rows, collate each microbatch by itself, and give capture and step "
+            "piper.Microbatches([...])."
+        )
+
+    def build(self) -> Any:
+        """The batch in the user's form, with its arrays on the host."""
+        return self.tree.build()
 
     def cuts(
         self,
@@ -74,30 +119,58 @@ class Batch:
 
     def holding(self, leaves: Iterable[torch.Tensor]) -> "Batch":
         """A batch of the same structure, around other arrays."""
-        batch = copy.copy(self)
-        batch.given = batch.tree = self.tree.holding(leaves)
+        batch = self.with_arrays(self.tree.holding(leaves), self.split)
+        batch.given = batch.tree
         return batch
 
-    def filled(self, rows: int) -> "Batch":
-        """The batch with its rows repeated up to `rows`, if it has fewer."""
-        repeated = self.select(torch.arange(rows) % self.rows) if self.rows < rows else self.tree
-        return self.holding(repeated.leaves)
+    def with_arrays(self, tree: Tree, split: Sequence[bool]) -> "Batch":
+        """The same batch to the user, for which the model gets other arrays."""
+        batch = copy.copy(self)
+        batch.tree, batch.split, batch.ragged = tree, list(split), None
+        return batch
 
-    def select(self, rows: slice | torch.Tensor, tree: Tree | None = None) -> Tree:
+    def with_ragged(self, ragged: Ragged) -> Self:
+        batch = copy.copy(self)
+        batch.ragged = ragged
+        return batch
+
+    def select(self, rows: slice) -> Tree:
         """These rows of each array that is split, and all of the others."""
-        tree = tree or self.tree
-        pairs = zip(tree.leaves, self.split, strict=True)
-        return tree.holding(leaf[rows] if split else leaf for leaf, split in pairs)
+        spare = self._spare(rows)
+        leaves = enumerate(self._entries(rows, self.tree))
+        return self.tree.holding(spare.get(at, leaf) for at, leaf in leaves)
+
+    def _entries(self, rows: slice, tree: Tree) -> list[Any]:
+        spans = {at: slice(own[rows.start], own[rows.stop]) for at, own in self.starts.items()}
+        leaves = enumerate(tree.leaves)
+        return [leaf[spans.get(at, rows)] if self.split[at] else leaf for at, leaf in leaves]
+
+    def _spare(self, rows: slice) -> dict[int, torch.Tensor]:
+        spare = self.ragged.spare if self.ragged else {}
+        lacking = (at for at, own in self.starts.items() if own[rows.start] == own[rows.stop])
+        return {at: spare[at] for at in lacking if at in spare}
+
+    def has_spare(self, rows: slice) -> bool:
+        """Whether these rows are given entries that are not their own."""
+        return bool(self._spare(rows))
+
+    def rows_in(self, rows: slice) -> int:
+        return int(rows.stop - rows.start)
 
     def weights(self, cuts: Sequence[slice], loss_weight: LossWeight) -> list[float]:
         """What each microbatch's loss counts for, in proportion."""
 
-        def weight(rows: slice) -> float:
-            if callable(loss_weight):
-                return _number(loss_weight(self.select(rows, self.given).build()))
-            return 1.0 if loss_weight == "sum" else float(rows.stop - rows.start)
+        def build(rows: slice) -> Any:
+            return self.given.build(self._entries(rows, self.given))
 
-        return [weight(rows) if rows.start < rows.stop else 0.0 for rows in cuts]
+        return [weight_of(partial(build, rows), self.rows_in(rows), loss_weight) for rows in cuts]
+
+
+def weight_of(build: Callable[[], Any], rows: int, loss_weight: LossWeight) -> float:
+    """What the loss of a microbatch with so many rows counts for. `build` gives it in the user's form."""
+    if rows and callable(loss_weight):
+        return _number(loss_weight(build()))
+    return float(min(rows, 1) if loss_weight == "sum" else rows)
 
 
 def _number(weight: Any) -> float:
@@ -155,8 +228,9 @@ class Microbatch:
     data: Tree
     share: float
     """What its loss is multiplied by in the whole batch's, or with islands in its island's."""
-    rows: int = 1
-    """How many of the batch's rows it has. With none, it has another microbatch's data."""
+    rows: float = 1
+    """How many of the batch's rows it has, or where microbatches differ in length, what a mean over its
+    rows divides by. With none, it has another microbatch's data."""
     fraction: float = 1.0
     """Its fraction of the batch's rows."""
     seed: int = 0
@@ -173,14 +247,17 @@ class Microbatch:
     """As in `Share`."""
     size: int = 1
     """What the plan has for it, in proportion to the others."""
+    proportions: Proportions = ()
 
     @property
     def empty(self) -> bool:
         return not self.rows
 
-    @property
+    @cached_property
     def shapes(self) -> Shapes:
-        return shapes_of(self.data)
+        contents = values_of(self.data, self.specialization.size_arrays)
+        pairs = zip(self.data.leaves, contents, strict=True)
+        return tuple((tuple(leaf.shape), str(leaf.dtype), own) for leaf, own in pairs)
 
     @property
     def shares(self) -> Share:
@@ -211,10 +288,6 @@ class Microbatch:
         return cast(self.data.names[leaf], self.data.leaves[leaf], specialization.values[value])
 
 
-def shapes_of(data: Tree) -> Shapes:
-    return tuple((tuple(leaf.shape), str(leaf.dtype)) for leaf in data.leaves)
-
-
 def mix(*numbers: int) -> int:
     """A 63-bit seed that depends on every one of `numbers`."""
     return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest()) >> 1
@@ -230,7 +303,7 @@ def by_island(microbatches: Sequence[Microbatch]) -> list[list[int]]:
 
 def counts_of(microbatch: Microbatch, weights: Tensors) -> Counts:
     """A microbatch's own values of the sums behind each pooled count, computed on the host."""
-    counts, known = [], functools.partial(microbatch.known, weights=weights)
+    counts, known = [], partial(microbatch.known, weights=weights)
     for count in microbatch.specialization.counts.values():
         try:
             counts.append(

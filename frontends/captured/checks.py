@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from piper.errors import BatchError
 from piper.frontends.captured.batches import Batch, Microbatch, Tensors
 from piper.frontends.captured.model import CapturedModel
+from piper.frontends.captured.ready_made import ReadyMadeBatch
 from piper.frontends.util.data_checks import DataCheck
 
 
@@ -19,11 +20,27 @@ def check_batch(
     """
     if not any(each.specialization.traced.meta.early_checks for each in microbatches):
         return
+    if isinstance(batch, ReadyMadeBatch):  # each is checked as a plain loop would, as it was given
+        given = [piece.tree for piece in batch.pieces if not _is_completed(piece)]
+        for microbatch in microbatches:
+            if any(microbatch.data is tree for tree in given):
+                _check(microbatch, weights)
+        return
+    if batch.starts and batch.has_spare(slice(0, batch.rows)):
+        return
     is_traced = [x.shape for x in batch.tree.leaves] == [x.shape for x in model.example.tree.leaves]
     if not is_traced and not any(_failed(each, weights) for each in microbatches):
         return
-    whole = Microbatch(model.specialize_whole(batch), batch.tree, 1.0)
-    if failed := _failed(whole, weights):
+    _check(Microbatch(model.specialize_whole(batch), batch.tree, 1.0), weights)
+
+
+def _is_completed(piece: Batch) -> bool:
+    """Whether it has been given spare entries, which a check on their number would not expect."""
+    return [tuple(x.shape) for x in piece.given.leaves] != [x.shape for x in piece.tree.leaves]
+
+
+def _check(microbatch: Microbatch, weights: Tensors) -> None:
+    if failed := _failed(microbatch, weights):
         raise BatchError(failed.failure)
 
 

@@ -60,6 +60,30 @@ def all_feeds(
     return fed
 
 
+def recount(split: SplitBatch, microbatch: Microbatch, weights: Tensors) -> float:
+    """The factor between a microbatch's loss with the count that it is fed, and with its own.
+
+    It goes by the first count that scales the loss.
+    """
+    totals = split.total_counts(split.outline.islands[microbatch.island], weights)
+    counts = microbatch.specialization.counts.values()
+    for count, local_counts, total in zip(counts, microbatch.counts, totals, strict=True):
+        if count.power:
+            fed = _fed_count(microbatch, count, local_counts, total, weights)
+            own = _own_count(microbatch, count, local_counts, weights)
+            return float((fed.double() / own.double()).pow(count.power).mean())
+    return 1.0
+
+
+def _own_count(
+    microbatch: Microbatch, count: FedCount, local_counts: Sequence[torch.Tensor], weights: Tensors
+) -> torch.Tensor:
+    given = {value: each for (value, _), each in zip(count.sources, local_counts, strict=True)}
+    return microbatch.specialization.compute(
+        count.value, given, lambda value: microbatch.known(value, weights)
+    )
+
+
 def _fed_count(
     microbatch: Microbatch,
     count: FedCount,
@@ -69,10 +93,7 @@ def _fed_count(
 ) -> torch.Tensor:
     """What a microbatch divides by in place of its own count."""
     if count.growth is None or (microbatch.counts_alone and microbatch.share):
-        given = {value: each for (value, _), each in zip(count.sources, local_counts, strict=True)}
-        alone = microbatch.specialization.compute(
-            count.value, given, lambda v: microbatch.known(v, weights)
-        )
+        alone = _own_count(microbatch, count, local_counts, weights)
         # A microbatch with no labels adds 0 to a batch that has some, and not 0 / 0.
         return total if count.growth is None and not alone.any() else alone
     # Its sum is divided by its share of the whole count, and weighted by that share again.

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
@@ -14,7 +14,10 @@ from piper.frontends.batch_axis.reductions import NO_POOLING, Pooling
 from piper.frontends.batch_axis.verdict import Combination
 from piper.frontends.captured.batches import Batch, LossWeight, unmatched
 from piper.frontends.captured.outline import SplitBatch
+from piper.frontends.captured.ready_made import Microbatches, ReadyMadeBatch
 from piper.frontends.captured.results import PartialResults, results
+from piper.frontends.captured.rows import RowFinder
+from piper.frontends.captured.size_arrays import SizeArrays
 from piper.frontends.captured.specialization import NamedPart, Specialization, TraceOptions
 from piper.frontends.captured.splitting import SplitChecker
 from piper.frontends.protocol import Code, Part, Rounding, Segment
@@ -69,7 +72,10 @@ class CapturedModel:
         self.parts, self.options = tuple(parts), options
         self.clip_epsilon = max(named.part.clip_epsilon for named in parts)
         self.cuts, self._uncut = Cuts(), self
-        self.example = self.read(batch)
+        self.given_example = given = self.read(batch)
+        self.example = given.largest if isinstance(given, ReadyMadeBatch) else given
+        """The batch that is traced: the given one, or the largest of its microbatches."""
+        self._size_arrays = SizeArrays()
         missing = unmatched(options.unsplit, self.example.tree.names)
         if missing and not training:
             raise CaptureError(
@@ -89,11 +95,16 @@ class CapturedModel:
         self.all_weights: Mapping[str, Weight] = (
             training.all_weights if training else self.whole_specialization.weights
         )
-        self.splitting = SplitChecker(
+        self.rows = RowFinder(
             [named.part for named in parts],
             self.example,
             self.whole_specialization,
             self.specialize_unpooled,
+            self.arrays,
+        )
+        self.splitting = SplitChecker(
+            given,
+            self.rows,
             loss_weight=options.loss_weight,
             per_microbatch=options.across_rows == "microbatch",
             summed=self._find_summed(strict=not training),
@@ -133,19 +144,25 @@ class CapturedModel:
 
     def divided(self, pieces: int) -> RegionGraph:
         """The regions of the largest microbatch, when the example batch is split into so many."""
-        self._check_rows(pieces)
-        return self._piece(self.example.cuts(1, pieces)[0] if pieces > 1 else None, pieces)
+        example = self._example_to_cut(pieces)
+        if example is None:
+            return self._piece(self.example.tree, pieces)
+        cuts = example.cuts(1, pieces)
+        candidates = map(example.select, cuts if example.starts else cuts[:1])
+        return self._piece(max(candidates, key=_elements), pieces)
 
     def in_proportion(self, replicas: int, sizes: Sequence[int]) -> list[RegionGraph]:
         """The regions of each microbatch of the first replica, whose rows are cut to these `sizes`."""
         pieces = replicas * len(sizes)
-        self._check_rows(pieces)
+        example = self._example_to_cut(pieces)
+        if example is None:
+            return [self.divided(pieces)] * len(sizes)
         by_rows: dict[int, RegionGraph] = {}
         traces = []
-        for size, rows in zip(sizes, self.example.cuts(replicas, sizes, of=[0]), strict=True):
+        for size, rows in zip(sizes, example.cuts(replicas, sizes, of=[0]), strict=True):
             count = rows.stop - rows.start
             if count not in by_rows:
-                by_rows[count] = self._piece(rows, pieces)
+                by_rows[count] = self._piece(example.select(rows), pieces)
             traces.append(by_rows[count])
             if traces[-1].wiring != traces[0].wiring:
                 raise BatchError(
@@ -155,18 +172,21 @@ class CapturedModel:
                 )
         return traces
 
-    def _check_rows(self, pieces: int) -> None:
-        example = self.example
-        if pieces > 1 and example.rows < pieces:
+    def _example_to_cut(self, pieces: int) -> Batch | None:
+        """The example with its rows found, or None if all of it stands for one of so many pieces."""
+        if pieces == 1 or self.splitting.takes_example_whole(pieces):
+            return None
+        example = self.rows.arranged_example
+        if example.rows < pieces:
             raise BatchError(
                 f"A batch of {printing.count(example.rows, 'row')} is too small to split into {pieces} "
-                f"pieces.\nCapture with at least {pieces} rows, or use fewer microbatches or replicas."
+                f"pieces.\nCapture with at least {pieces} rows, or use fewer microbatches or replicas. "
+                "If it is one microbatch, give capture and step piper.Microbatches([...])."
             )
+        return example
 
-    def _piece(self, rows: slice | None, pieces: int) -> RegionGraph:
-        """The regions for these rows of the example, or all, as one of so many pieces."""
-        example = self.example
-        data = example.select(rows) if rows else example.tree
+    def _piece(self, data: Tree, pieces: int) -> RegionGraph:
+        """The regions for some of the example's rows, or all, as one of so many pieces."""
         specialization = self._uncut.specialize_unpooled(data)
         if pieces > 1 and specialization.reads_state:
             raise BatchError(
@@ -174,7 +194,7 @@ class CapturedModel:
                 f"of the batch's {pieces} pieces would have to wait for the one before.\n"
                 "Train without microbatches or replicas, or keep what is used from changing."
             )
-        specialization = self.specialize(data, example.split, pieces)
+        specialization = self.specialize(data, self.example.split, pieces)
         if _outline(specialization.trace) != _outline(self.whole):
             raise BatchError(
                 f"The model has other regions for 1/{pieces} of the batch than for all of it.\n"
@@ -273,13 +293,16 @@ class CapturedModel:
 
     def read(self, batch: Any) -> Batch:
         """A user's batch, with its arrays on the host."""
-        return Batch(self.take_apart(batch), self.options.unsplit)
+        given = self.take_apart(batch)
+        if isinstance(batch, Microbatches):
+            return ReadyMadeBatch(given, list(map(self.read, batch)))
+        return Batch(given, self.options.unsplit)
 
     def specialize(self, data: Tree, split: Sequence[bool], microbatches: int) -> Specialization:
         """The trace for a microbatch like `data`, which is one of so many."""
         pooling = self.splitting.verdict(microbatches).pooling
         if microbatches > 1:
-            self.splitting.check_size(data, self._uncut._specialize(data, split), microbatches)
+            self.splitting.check_size(data, microbatches)
         return self._specialize(data, split, pooling)
 
     def specialize_unpooled(self, data: Tree) -> Specialization:
@@ -347,15 +370,13 @@ class CapturedModel:
             for named in self.parts
         ]
         options = replace(self.options, loss_weight=None) if outputs else self.options
-        model = CapturedModel(parts, batch.tree.build(), options, self, has_loss=not outputs)
+        model = CapturedModel(parts, batch.build(), options, self, has_loss=not outputs)
         return model.under(replace(self.cuts, pieces=()))  # with no backward pass, they gain little
 
     def traces_alike(self, parts: Sequence[NamedPart]) -> bool:
         """Whether these parts compute on the example batch what the model's own did at capture."""
         try:
-            again = Specialization.of(
-                parts, self.example.tree, self.example.split, self._trace_options
-            )
+            again = self._trace_parts(parts, self.example.tree, self.example.split)
         except PiperError:
             return False
         return again.outline() == self._uncut.whole_specialization.outline()
@@ -371,13 +392,13 @@ class CapturedModel:
         parts = [NamedPart(named.prefix, change(named.part)) for named in self.parts]
         if all(new.part is old.part for new, old in zip(parts, self.parts, strict=True)):
             return self
-        model = CapturedModel(parts, self.example.given.build(), self.options)
+        model = CapturedModel(parts, self.given_example.given.build(), self.options)
         return model.under(self.cuts)
 
     def _specialize(
         self, data: Tree, split: Sequence[bool], pooling: Pooling = NO_POOLING
     ) -> Specialization:
-        key = (data.structure, tuple((leaf.shape, leaf.dtype) for leaf in data.leaves), pooling)
+        key = self._key(data, pooling)
         if key not in self._specializations:
             if self.cuts:
                 uncut = self._uncut._specialize(data, split, pooling)
@@ -390,8 +411,19 @@ class CapturedModel:
                 len(self._specializations) == self._specializations.maxsize
             ):  # one is about to be evicted
                 self._codes.clear()
+            key = self._key(data, pooling)  # the trace may have read more of the values
             self._specializations[key] = specialization
         return self._specializations[key]
+
+    def _key(self, data: Tree, pooling: Pooling) -> Hashable:
+        shapes = tuple((leaf.shape, leaf.dtype) for leaf in data.leaves)
+        return data.structure, shapes, self._size_arrays.key(data), pooling
+
+    def _trace_parts(
+        self, parts: Sequence[NamedPart], data: Tree, split: Sequence[bool]
+    ) -> Specialization:
+        trace = partial(Specialization.of, parts, data, split, self._trace_options)
+        return self._size_arrays.traced(trace, data)
 
     def _trace(self, data: Tree, split: Sequence[bool]) -> Specialization:
         """Traces the model.
@@ -408,7 +440,7 @@ class CapturedModel:
             if dtype.replace("64", "32") != captured[name][1]:  # which JAX may narrow
                 raise _other_dtype(name, dtype, captured[name][0])
         try:
-            specialization = Specialization.of(self.parts, data, split, self._trace_options)
+            specialization = self._trace_parts(self.parts, data, split)
         except CaptureError as error:
             if not others:
                 raise
@@ -423,6 +455,10 @@ class CapturedModel:
         """Identical layers share one code, and so one trace of their backward pass."""
         code = self.parts[part].part.code(segment)
         return self._codes.setdefault((part, code.key), code)
+
+
+def _elements(data: Tree) -> int:
+    return sum(leaf.numel() for leaf in data.leaves)
 
 
 def _dtype(leaf: torch.Tensor) -> str:

@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from piper.frontends.batch_axis.reductions import PartialReduction, Share
-from piper.frontends.captured.batches import Microbatch, Shapes, Tensors
+from piper.frontends.captured.batches import Microbatch, Proportions, Shapes, Tensors
 
 K = TypeVar("K")
 T = TypeVar("T")
@@ -32,7 +32,7 @@ class Totals(NamedTuple):
     """Sums over microbatches, such as those of one island."""
 
     weight: float
-    rows: int
+    rows: float
     first: tuple[int, Shapes] | None
     """The position and the shapes of the first that has a weight."""
     counts: Mapping[tuple[int, int], PartialReduction]
@@ -74,6 +74,7 @@ class Outline(NamedTuple):
     """Whether any of those has no weight, and so trains on another's data."""
     largest: Mapping[int, Shapes]
     """For each `size` of microbatch: the shapes with the most elements."""
+    proportions: frozenset[Proportions] = frozenset()
 
     @staticmethod
     def of(drafts: Sequence[Microbatch]) -> "Outline":
@@ -90,6 +91,7 @@ class Outline(NamedTuple):
             sum(not draft.empty for draft in drafts),
             any(not draft.share and not draft.empty for draft in drafts),
             largest,
+            frozenset(draft.proportions for draft in drafts),
         )
 
     def merge(self, other: "Outline") -> "Outline":
@@ -99,6 +101,7 @@ class Outline(NamedTuple):
             self.with_rows + other.with_rows,
             self.has_stand_ins or other.has_stand_ins,
             merged(self.largest, other.largest, _larger),
+            self.proportions | other.proportions,
         )
 
     @property
@@ -112,7 +115,7 @@ class Outline(NamedTuple):
 
 
 def _larger(*candidates: Shapes) -> Shapes:
-    return max(candidates, key=lambda shapes: (sum(math.prod(s) for s, _ in shapes), shapes))
+    return max(candidates, key=lambda shapes: (sum(math.prod(s) for s, *_ in shapes), shapes))
 
 
 NO_MICROBATCHES = Outline({}, {}, 0, False, {})

@@ -25,7 +25,7 @@ from piper.frontends.protocol import (
     SupportsOptimizerCosts,
     SupportsWholeWeights,
 )
-from piper.frontends.tape import DeviceFeed, Operation, Tape, descendants, free_values
+from piper.frontends.tape import DeviceFeed, Operation, Tape, ValueReads, descendants, free_values
 from piper.frontends.tensor_parallel.auto_plan import choose
 from piper.frontends.tensor_parallel.axes import RulesByPart, ShardingRules
 from piper.frontends.tensor_parallel.general_rules import rules_of
@@ -90,10 +90,15 @@ class Specialization:
 
     @staticmethod
     def of(
-        parts: Sequence[NamedPart], batch: Tree, split: Sequence[bool], trace_options: TraceOptions
+        parts: Sequence[NamedPart],
+        batch: Tree,
+        split: Sequence[bool],
+        trace_options: TraceOptions,
+        reads: ValueReads | None = None,
     ) -> "Specialization":
         """Traces the parts on a microbatch. `split` says which of its arrays are split."""
         tape = Tape()
+        tape.meta.reads = reads
         result = _trace(tape, parts, batch)
         if trace_options.has_loss:
             _check_loss(tape, result)
@@ -123,6 +128,8 @@ class Specialization:
             trace_options.has_loss,
         )
         self.traced, self.split, self.pooling = traced, split, pooling
+        self.size_arrays = frozenset(traced.meta.reads.read if traced.meta.reads else ())
+        """The batch's arrays for whose present values alone the trace holds."""
         tape, self.counts = with_counts_fed(traced, pooling)
         self._tape = tape
         self.result = result

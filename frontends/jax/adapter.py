@@ -19,6 +19,7 @@ from piper.frontends.jax.capture import mutation
 from piper.frontends.jax.capture.debugging import without_debugging
 from piper.frontends.jax.capture.flat import FlatLoss, flatten
 from piper.frontends.jax.capture.operations import record
+from piper.frontends.jax.capture.reading import reading
 from piper.frontends.jax.capture.tagging import tagging
 from piper.frontends.jax.capture.trainable import trained_names
 from piper.frontends.jax.capture.unsupported import explain
@@ -94,6 +95,7 @@ class JaxPart:
         self.trained = trained_names(self.leaves, trainable)
         self._must_train = trainable is not None or self.leaves.declares_parameters()
         self._changed: set[str] = set()
+        self.size_arrays: set[str] = set()
         self.watch, self._traces = Watch(), 0
 
     def walk(self, model: Any, ignored: Collection[str]) -> Walk:
@@ -146,8 +148,10 @@ class JaxPart:
         trees = [batch, carried] if carried else [batch]
         seen: list[Any] = []
 
-        def flat(weights: Sequence[Any], words: Any, leaves: Sequence[Any]) -> Any:
-            remaining = iter(leaves)
+        def flat(
+            known: Mapping[int, Any], weights: Sequence[Any], words: Any, leaves: Sequence[Any]
+        ) -> Any:
+            remaining = (known.get(position, leaf) for position, leaf in enumerate(leaves))
             filled = [tree.holding([next(remaining) for _ in tree.leaves]) for tree in trees]
             result, changes = self.call(
                 dict(zip(self.likes, weights, strict=True)), words, filled, True
@@ -156,17 +160,22 @@ class JaxPart:
             outputs = [plain(jnp.asarray(leaf)) for leaf in result.leaves]
             return outputs + [jnp.asarray(new) for new in changes.values()]
 
+        def trace_with(known: Mapping[int, Any]) -> Any:
+            likes = list(self.likes.values()), _canonical(KEY), given
+            with self.watch.tracing(self, self.keeper.model), internals.fresh_traces():
+                return unsharded_jaxpr(functools.partial(flat, known), self.keeper.mesh, *likes)
+
         self._traces += 1
         if self._traces % SHAPES_BETWEEN_CLEARINGS == 0:
             caches.clear()
         try:
-            with self.watch.tracing(self, self.keeper.model), internals.fresh_traces():
-                likes = list(self.likes.values()), _canonical(KEY), given
-                jaxpr = unsharded_jaxpr(flat, self.keeper.mesh, *likes)
+            jaxpr = reading(trace_with, batch, tape.meta.reads)
         except PiperError:
             raise
         except Exception as error:
             raise explain(error) from error
+        if tape.meta.reads:
+            self.size_arrays.update(batch.names[leaf] for leaf in tape.meta.reads.read)
         jaxpr = narrowed(without_debugging(jaxpr, tape.meta.checks), self.compute_dtype)
         result: Tree = seen[0]
         changed: list[str] = seen[1]

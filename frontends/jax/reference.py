@@ -31,6 +31,8 @@ class EagerJaxPart(Protocol):
     keeper: JaxStateDict
     trained: list[str]
     transformation: Any
+    size_arrays: set[str]
+    """The names of the batch's arrays whose values the function reads, as NumPy's."""
 
     def call(
         self, arrays: Mapping[str, Any], words: Any, trees: Sequence[Tree]
@@ -73,7 +75,11 @@ class JaxReference:
             return [each for each in outputs if _is_float(each)], (outputs, changes)
 
         with self._exactly():
-            given, words = list(map(native, batch.leaves)), native(key)
+            given = [
+                leaf.numpy() if name in part.size_arrays else native(leaf)
+                for name, leaf in zip(batch.names, batch.leaves, strict=True)
+            ]
+            words = native(key)
             passed = list(map(native, carried.leaves)) if carried else []
             trained = {name: self.arrays[name] for name in part.trained}
             jitted = jax.jit(ignoring_shardings(function, part.keeper.mesh))

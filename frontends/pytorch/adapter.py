@@ -21,6 +21,7 @@ from piper.frontends.pytorch.capture.dropout import NoDropout
 from piper.frontends.pytorch.capture.export import Exported, export
 from piper.frontends.pytorch.capture.export_cache import ExportCache
 from piper.frontends.pytorch.capture.layer_drop import LayerDrop
+from piper.frontends.pytorch.capture.reading import reading
 from piper.frontends.pytorch.capture.recordings import keeping_recordings
 from piper.frontends.pytorch.capture.spec_augment import drawing_spans
 from piper.frontends.pytorch.fusion.cross_entropy import find_losses
@@ -179,9 +180,11 @@ class TorchPart:
 
     def _export(self, trees: Sequence[Tree], tape: Tape, inputs: Sequence[int]) -> Exported:
         """Exports the function, with LayerDrop and SpecAugment in forms that draw anew at each step."""
+        reads = tape.meta.reads
+        call = reading(self.call, trees[0], reads) if reads else self.call
 
         def outline() -> Hashable:
-            scratch, untagged = tape.scratch(), export(self.call, self.model, trees, {})
+            scratch, untagged = tape.scratch(), export(call, self.model, trees, {})
             model = self.keeper.names, self.weights, self.describe_rows
             results = convert(untagged, scratch, inputs, *model, ExportCache())
             outputs = (*results, *scratch.meta.changes.values())
@@ -193,7 +196,7 @@ class TorchPart:
         with drawing_spans(self.model) as spans:
             with LayerDrop(self.model).answering() as layer_drop:
                 exported = self._exports.export(
-                    self.call, self.model, trees, self.tagged, all_tags=self.trains
+                    call, self.model, trees, self.tagged, all_tags=self.trains
                 )
             if layer_drop.place and layer_drop.place not in self._layer_drops:
                 with keeping_recordings():

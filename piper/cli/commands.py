@@ -247,7 +247,7 @@ def _batches(model: ModelAndData) -> Iterator[Any]:
     """Returns the model's batches, or its example batch over and over."""
     if model.batches is None:
         captured: Any = ir_of(model.graph).model
-        return itertools.repeat(captured.example.given.build())
+        return itertools.repeat(captured.given_example.given.build())
     batches = iter(model.batches)
     for first in batches:
         return itertools.chain([first], batches)

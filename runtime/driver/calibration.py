@@ -7,12 +7,14 @@ from collections.abc import Callable
 from piper.costs import Measured
 from piper.costs.measured import WITHIN_HOST, LinearFit
 from piper.frontends.captured.batches import Batch
+from piper.graph import ir_of
 from piper.ir.offloading import OFFLOAD_KINDS
 from piper.plan import Plan
 from piper.profiling.calibration import Links, MessageTimes, fit_line, measured_costs
 from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
 from piper.runtime.control.requests import Request, WorkerInterface
 from piper.runtime.devices.base import ProcessGroupKey
+from piper.runtime.driver.step import splitter_of
 from piper.timelines.timeline import Timeline
 from piper.util.progress import announced, working
 
@@ -26,6 +28,7 @@ def calibrate(
     """Fits costs to so many profiled steps on `example`, and then restores the workers' state."""
     if workers.ranks.size > 1:
         example = example.holding(workers.broadcast("calibrate", lambda: example.tree.leaves))
+    example = splitter_of(ir_of(plan.graph)).full_example(example)
     workers.ask(dict.fromkeys(plan.devices, Request(WorkerInterface.snapshot)), START_UP_SECONDS)
     timelines, total = [], _WARM_UP_STEPS + steps
     try:

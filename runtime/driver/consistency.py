@@ -126,9 +126,12 @@ def _hash(value: object) -> int:
 
 def fingerprints(batch: Batch) -> dict[str, Hashable]:
     """Digests of the batch's contents, by name."""
-    tree = batch.tree
-    arrays: dict[str, Hashable] = dict(zip(tree.names, map(fingerprint, tree.leaves), strict=True))
-    arrays["Python values"] = _digest([other for other in tree.others if isinstance(other[1], str)])
+    trees, arrays = batch.trees, dict[str, Hashable]()
+    for name in dict.fromkeys(name for tree in trees for name in tree.names):
+        own = (tree.leaves[tree.names.index(name)] for tree in trees if name in tree.names)
+        arrays[name] = tuple(map(fingerprint, own))
+    others = [other for tree in trees for other in tree.others if isinstance(other[1], str)]
+    arrays["Python values"] = _digest(others)
     return arrays
 
 

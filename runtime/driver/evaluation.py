@@ -14,6 +14,7 @@ from piper.errors import BatchError
 from piper.evaluation import beside
 from piper.frontends.captured import staleness
 from piper.frontends.captured.batches import Batch
+from piper.frontends.captured.ready_made import ReadyMadeBatch
 from piper.frontends.util.arrays import on_host
 from piper.graph import ir_of
 from piper.plan import Plan, compile, programs_of
@@ -41,7 +42,7 @@ class EvaluationCache:
             if outputs is not None and not callable(outputs):
                 raise BatchError(f"outputs is a function of (model, batch), not {outputs!r}.")
             batch = self._training.model.read(given)
-            key = _function_key(outputs), batch.tree.names
+            key = _function_key(outputs), batch.tree.names, isinstance(batch, ReadyMadeBatch)
             is_cached = key in self._runners and not staleness.is_stale(self._runners[key].model)
             return (key, batch), is_cached
 
@@ -54,9 +55,8 @@ class EvaluationCache:
 
     def _compile(self, batch: Batch, outputs: Callable[..., Any] | None) -> Plan:
         graph, model = self._training.plan.graph, self._training.model
-        microbatches = ir_of(graph).strategy.pieces  # of all replicas
-        if microbatches > 1:
-            batch = batch.filled(microbatches) if batch.rows else model.example
+        if ir_of(graph).strategy.pieces > 1 and not batch.own_rows:
+            batch = model.given_example
         # Ranks may have batches of different shapes, by which the order must not go.
         return compile(beside(graph, model.evaluation(batch, outputs)), costs=Fixed(1, 1, 1))
 

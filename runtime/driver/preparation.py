@@ -49,7 +49,9 @@ class PreparedBatch:
         self._feeder, self._given, self._local = feeder, given, local and place.ranks > 1
         self._reads = _Reads(host)
         self._probes: Probes | None = None
-        self.batch = given if isinstance(given, Batch) else splitter.model.read(given)
+        batch = given if isinstance(given, Batch) else splitter.model.read(given)
+        replicas = len(place.replicas) if self._local else splitter.replicas
+        self.batch = splitter.arranged(batch, replicas)
         drafts = splitter.drafts(self.batch, place.replicas, self._local, own_data)
         check_batch(splitter.model, self.batch, drafts, self._reads)
         self.drafts = counted(drafts, self._reads)

@@ -14,6 +14,7 @@ from piper.costs import Measured
 from piper.errors import BatchError, CheckpointError, LaunchError
 from piper.frontends.captured.batches import Batch
 from piper.frontends.captured.outline import SplitBatch
+from piper.frontends.captured.ready_made import Microbatches
 from piper.frontends.watching.snapshots import TRACING
 from piper.plan import Plan
 from piper.runtime.checkpoint.loading import Progress
@@ -143,7 +144,7 @@ class Run:
         """
         self._check_profile(profile)
         is_iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
-        if not is_iterable or isinstance(batches, Mapping):
+        if not is_iterable or isinstance(batches, Mapping | Microbatches):
             raise BatchError(
                 f"steps takes an iterable of batches, such as a DataLoader, not {type(batches).__name__}."
                 "\nFor one batch, call step."

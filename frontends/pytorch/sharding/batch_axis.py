@@ -13,6 +13,7 @@ from piper.frontends.batch_axis.steps import (
     Arange,
     Cotangent,
     CustomBackward,
+    Fill,
     Grouped,
     Join,
     Map,
@@ -100,11 +101,17 @@ def _moves(call: Operands) -> bool:
         program.add(Arange(), [], [counted])
         results = outputs if name == "sort" else [program.value(call.shape()), *outputs]
         program.add(Sort(0), [call.value("self"), counted], results)
+    elif name == "masked_scatter" and _has_first_axis(call.shape("mask"), call.result):
+        call.add(Fill(), "self", "mask", "source")
     elif name in ("grouped_mm", "_grouped_mm") and call.has("offs") and len(call.shape()) == 2:
         call.add(Grouped(), "self", "offs", "mat2")
     else:
         return False
     return True
+
+
+def _has_first_axis(shape: Sequence[int], result: Sequence[int]) -> bool:
+    return len(shape) == len(result) > 0 and shape[0] == result[0] > 0
 
 
 def _slices(call: Operands) -> None:
