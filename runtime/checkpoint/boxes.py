@@ -34,7 +34,7 @@ class BoxedArray(StoredArray):
         own_shape, piece = tuple(len(axes[axis]) for axis in order), shard.piece
         if not piece or not shape or (piece.held and piece.held[0] != own_shape):
             selected = self._select(axes, dtype).view(own_shape)
-            return piece.of(selected) if piece else selected  # type: ignore[no-any-return]
+            return piece.of(selected) if piece else selected
         if piece.held:
             axes[order[piece.held[1]]] = piece.held[2]
         first = next((axis for axis, indices in enumerate(axes) if len(indices) > 1), 0)

@@ -178,7 +178,7 @@ class _Path(NamedTuple):
 
     weight: Var
     slices: tuple[Hashable, ...] = ()
-    """The ranges that each slice on the way takes, or its equation if they depend on data."""
+    """Where each slice on the way starts, or its equation if that depends on data."""
     obstacle: Equation | None = None
     """The first equation before any slice through which no index can be followed."""
 
@@ -207,7 +207,8 @@ def undivided(equations: Sequence[Equation], weights: Collection[Var]) -> dict[V
 def _extended(path: _Path, equation: Equation, output: Var, views: WeightViews) -> _Path:
     if equation.name in SLICES and (ranges := views.ranges(equation, output)):
         is_all = tuple(map(len, ranges)) == equation.inputs[0].aval.shape
-        return path if is_all else path._replace(slices=(*path.slices, tuple(ranges)))
+        starts = tuple(each.start for each in ranges)
+        return path if is_all else path._replace(slices=(*path.slices, starts))
     if path.slices or path.obstacle or views.is_view(output):
         return path
     return path._replace(obstacle=equation)

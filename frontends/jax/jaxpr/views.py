@@ -243,7 +243,7 @@ def _reshape(equation: Equation, indices: Mapping[int, int]) -> _Step:
 def _groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
     """The shortest runs of axes of two shapes that have the same elements, without axes of size 1."""
     before, after = ([axis for axis, size in enumerate(shape) if size > 1] for shape in (old, new))
-    while before and after and math.prod(old):
+    while before and after and 0 not in old:
         ours, theirs = [before.pop(0)], [after.pop(0)]
         while gap := math.prod(old[a] for a in ours) - math.prod(new[a] for a in theirs):
             (ours if gap < 0 else theirs).append((before if gap < 0 else after).pop(0))

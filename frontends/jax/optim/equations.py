@@ -158,10 +158,10 @@ class OptimizerEquations:
             for new, old, layers in zip(results, given[count:], of_weights + of_state, strict=True)
         ]
 
-        weights, gradients, new_weights = (
-            [atom for atoms in units for atom in atoms]
-            for units in (before[:count], before[count : 2 * count], after[:count])
+        weights, gradients = (
+            [var for unit in before[start : start + count] for var in unit] for start in (0, count)
         )
+        new_weights = [atom for unit in after[:count] for atom in unit]
         self._weight_changes = list(map(WeightChange, weights, gradients, new_weights))
         self.state = [
             StateChange((position, row if layers.leaves else None, layers.axis), old, new)
