@@ -29,8 +29,9 @@ from piper.frontends.jax.jaxpr.equations import Atom, Const, Equation, Var, arra
 from piper.frontends.jax.jaxpr.export import ExportedUpdate
 from piper.frontends.jax.jaxpr.shardings import single_device, unsharded_jaxpr
 from piper.frontends.jax.jaxpr.stacks import row_name, undivided
-from piper.frontends.jax.kernels.chunked_loss import find_losses, with_chunked_losses
+from piper.frontends.jax.kernels.chunked_loss import find_losses
 from piper.frontends.jax.kernels.code import JaxCode
+from piper.frontends.jax.kernels.identical_layers import CodeCache
 from piper.frontends.jax.optim.optimizer_cost import optimizer_costs
 from piper.frontends.jax.optim.optimizers import check_optimizer
 from piper.frontends.jax.optim.trainer import JaxTrainer
@@ -90,6 +91,7 @@ class JaxPart:
         self.leaves, self.likes, self.x64 = keeper.leaves, keeper.likes, keeper.x64
         self.sharding_rules = JaxShardingRules(self.x64)
         self.division_rules = JaxDivisionRules(self.x64)
+        self._codes = CodeCache(self.x64)
         self.trains, self.precision = True, internals.matmul_precision()
         self.compute_dtype: str | None = None
         self.trained = trained_names(self.leaves, trainable)
@@ -251,7 +253,7 @@ class JaxPart:
 
     @_as_captured
     def code(self, segment: Segment) -> JaxCode:
-        return JaxCode.of(with_chunked_losses(segment), self.x64)
+        return self._codes.code(segment)
 
     def describe_rows(self, operation: Operation, program: RowProgram) -> None:
         with single_device(self.x64):

@@ -1,7 +1,7 @@
 """Everything that Piper uses of JAX that has no promise of stability, each behind one small name."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -72,6 +72,11 @@ def bind(equation: Any, operands: Sequence[Any]) -> list[Any]:
     with equation.ctx.manager:
         results = primitive.bind(*operands, **primitive.get_bind_params(equation.params))
     return list(results) if primitive.multiple_results else [results]
+
+
+def identity_of(equation: Any) -> Hashable:
+    """Equal for equations that `bind` alike. Jaxprs and functions among the parameters go by identity."""
+    return equation.primitive, *equation.params.items(), repr(equation.ctx)
 
 
 def inner_jaxprs(equation: Any) -> Iterator[Any]:
