@@ -63,6 +63,7 @@ from .plan import compile as compile
 from .recipes import recipe as recipe
 from .runtime.checkpoint.loading import Loaded as Loaded
 from .runtime.checkpoint.loading import load_checkpoint as load_checkpoint
+from .runtime.driver.background_save import BackgroundSave as BackgroundSave
 from .runtime.driver.launch import launch as launch
 from .runtime.driver.results import Evaluation as Evaluation
 from .runtime.driver.results import StepResult as StepResult
