@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple
 from piper.util import printing
 from piper.util.source_info import warn
 
-GuardKind = Literal["assertion", "finite", "log"]
+GuardKind = Literal["assertion", "empty", "finite", "log"]
 
+_RARE_CASES = {"empty": "a mask that picks nothing", "finite": "numbers that are not finite"}
 _LEFT_OUT: dict[GuardKind, str] = {
     "assertion": "The check at {} is left out, as the host cannot work it out before a step.",
     "finite": (
@@ -32,10 +33,10 @@ class DataCheck(NamedTuple):
     def failure(self) -> str:
         """The message for a batch that it does not hold for."""
         place, words = self.place or "an unknown line", f"\n{self.text}" if self.text else ""
-        if self.kind == "finite":
+        if case := _RARE_CASES.get(self.kind):
             return (
-                f"This batch takes the branch for numbers that are not finite at {place}, which the trace "
-                "does not have. Nothing was changed.\nRun that code for every batch, or use torch.where."
+                f"This batch takes the branch for {case} at {place}, which the trace does not have. "
+                "Nothing was changed.\nSkip such batches, or write both arms with torch.where."
             )
         return f"This batch fails the check at {place}. Nothing was changed.{words}"
 

@@ -189,6 +189,23 @@ def test_a_branch_for_a_batch_that_is_not_finite_is_never_skipped():
 
 
 @pytest.mark.slow
+def test_a_branch_for_an_empty_mask_is_never_skipped():
+    def doubling(mask_of):
+        def guard(hidden, labels):
+            if hidden[mask_of(hidden, labels)].numel():
+                hidden *= 2
+
+        return guard
+
+    graph = capture_with(doubling(lambda hidden, labels: labels == 2))
+    check(graph, batch_of())
+    with pytest.raises(BatchError, match=f"a mask that picks nothing at {HERE}"):
+        check(graph, batch_of(2))
+    with pytest.raises(CaptureError, match=f"whether a mask picks anything.*{HERE}"):
+        capture_with(doubling(lambda hidden, labels: hidden > 0))
+
+
+@pytest.mark.slow
 def test_a_real_branch_is_refused():
     def scales(hidden, labels):
         if hidden.sum() > 0:

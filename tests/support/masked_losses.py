@@ -128,6 +128,25 @@ def ends_of_rows(m, h, mask, b):
     return squares(by_row[:, -1, :] - by_row[:, 0])
 
 
+def skips_if_empty(m, h, mask, b):
+    labels = b["labels"][:, 1]
+    at = (labels >= 0).nonzero()
+    if at.size(0) == 0:
+        return h.sum() * 0
+    scores = torch.gather(m.head(h[:, 0]), 0, at.expand(at.size(0), CLASSES))
+    return F.cross_entropy(scores.view(-1, CLASSES), torch.gather(labels, 0, at.view(-1)))
+
+
+def picks_two_in_each_row(m, h, mask, b):
+    lowest = b["x"][..., 0].argsort(1).argsort(1) < 2
+    pairs = h[lowest].tanh().view(len(h), 2, WIDTH)
+    return squares(pairs @ pairs.mT)
+
+
+def converts_a_module(m, h, mask, b):
+    return squares(m.norm.to(h.dtype)(h))
+
+
 def masks_under_vmap(m, h, mask, b):
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 
@@ -190,6 +209,7 @@ BY_ROWS = {
             *(assigns_vector, assigns_results, assigns_along_later_axes, changes_the_selection),
             *(assigns_by_indices, routes, routes_with_index_add, reads_by_nonzero),
             *(reads_columns_of_nonzero, picks_its_labels, ctc, ends_of_rows, masks_under_vmap),
+            *(skips_if_empty, picks_two_in_each_row, converts_a_module),
         )
     },
 }
@@ -214,6 +234,9 @@ ACROSS_ROWS = {
     "end to end": lambda m, h, mask, b: squares(torch.cat([h[mask], h[~mask] * 2, h[:, 0]])),
     "another mask's rows": lambda m, h, mask, b: squares(
         h.masked_scatter(mask.flip(1)[..., None], m.body(b["target"][mask]))
+    ),
+    "as many labels": lambda m, h, mask, b: F.cross_entropy(
+        m.head(h[mask.cumsum(1).eq(1) & mask]), b["labels"][:, 1]
     ),
     "in order": fills_in_order,
 }

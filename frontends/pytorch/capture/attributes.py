@@ -77,6 +77,18 @@ def restoring(model: nn.Module) -> Iterator[None]:
                 (node.update if isinstance(node, dict) else node.extend)(before)
 
 
+def keep_as_it_is(_: Any, module: nn.Module, convert: Callable[..., Any], **options: Any) -> Any:
+    """Stands for `module.to(...)` in a forward pass, which is taken if it changes nothing."""
+    for name, tensor in (*module.named_parameters(), *module.named_buffers()):
+        converted = convert(tensor)
+        if (converted.dtype, converted.device) != (tensor.dtype, tensor.device):
+            raise RuntimeError(
+                f"The forward pass converts the {name} of a {type(module).__name__} to {converted.dtype} "
+                f"on {converted.device}. Convert that module before capture."
+            )
+    return module
+
+
 def _identities(container: Any) -> list[int]:
     values = container.values() if isinstance(container, dict) else ()
     return [id(each) for each in (*container, *values)]

@@ -6,6 +6,7 @@
 | Belongs to an assertion | Taken to hold, and recorded as a check |
 | Only decides whether something is logged | Left out |
 | Asks whether some numbers are not finite | Answered for finite ones, and recorded as a check |
+| Asks whether `x[mask]` is empty | Answered with no, and recorded as a check |
 | Skips a layer at random | Traced as `layer_drop` says |
 | Any other | Refused |
 """
@@ -58,13 +59,14 @@ def _truth(original: Callable[[Any], bool], asked: torch.Tensor | torch.SymBool)
     try:
         return original(asked)
     except RuntimeError as error:
-        answer = _answer(_as_tensor(asked)) if export_internals.is_unknown_value(error) else None
+        answer = _answer(asked) if export_internals.is_unknown_value(error) else None
         if answer is None:
             raise
         return answer
 
 
-def _answer(condition: torch.Tensor) -> bool | None:
+def _answer(asked: torch.Tensor | torch.SymBool) -> bool | None:
+    condition = _as_tensor(asked)
     node, frame = export_internals.node_of(condition), next(_frames())
     if node is None:
         return None
@@ -77,6 +79,10 @@ def _answer(condition: torch.Tensor) -> bool | None:
     if (answer := assumptions.if_all_finite(node)) is not None:
         _record(condition, answer, "finite")
         return answer
+    if isinstance(asked, torch.SymBool):
+        if (answer := export_internals.if_any_entries(asked)) is not None:
+            _record(condition, answer, "empty")
+            return answer
     if draw or assumptions.is_drawn(node):
         place, layer_drop = place_of([(f, f.f_lineno) for f in _frames()]), LayerDrop.current()
         if not draw or not layer_drop:

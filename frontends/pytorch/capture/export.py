@@ -15,6 +15,7 @@ from piper.frontends.pytorch.capture.annotating import Annotating, current_line
 from piper.frontends.pytorch.capture.attributes import (
     check_no_state,
     differing,
+    keep_as_it_is,
     kept_tensors,
     restoring,
 )
@@ -230,6 +231,7 @@ def _export(
             torch_internals.keeping_annotations(),
             torch_internals.unvalidated_distributions(),
             export_internals.indexing_with_operators(),
+            export_internals.replacing_conversions(keep_as_it_is),
             answering_conditions(),
             recording(scope),
         ):

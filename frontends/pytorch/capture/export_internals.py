@@ -11,6 +11,8 @@ import torch
 from torch import fx
 from torch._subclasses import FakeTensor
 
+_MANY = math.factorial(8)
+"""A number of entries that most sizes divide."""
 ASSERTION = torch.ops.aten._assert_async
 """The operator that asserts a tensor's truth."""
 
@@ -66,6 +68,24 @@ def replacing_truth(replacement: Callable[..., Any]) -> Iterator[None]:
         yield
 
 
+def _for_entries(node: Any, count: int) -> bool | None:
+    """A condition's value if each mask picks so many entries. None if it depends on more than that."""
+    symbols = node.expr.free_symbols
+    is_of_sizes = symbols <= node.shape_env.size_like
+    return bool(node.expr.subs(dict.fromkeys(symbols, count))) if is_of_sizes else None
+
+
+def if_any_entries(condition: torch.SymBool) -> bool | None:
+    """The answer for a mask that picks something, if `condition` asks no more than whether it does."""
+    none, one, many = (_for_entries(condition.node, count) for count in (0, 1, _MANY))
+    return one if none != one == many and len(condition.node.expr.free_symbols) == 1 else None
+
+
+def settled(size: int | torch.SymInt) -> int | None:
+    """A size that depends on the data, if later operators have left it only one value."""
+    return size if type(size) is int else size.node.maybe_as_int()  # type: ignore[union-attr]
+
+
 def assuming_many_entries(applies: Callable[[], bool]) -> AbstractContextManager[Any]:
     """Where `applies`, a test of how many entries a mask has picked is answered as for very many."""
     original = torch.fx.experimental.sym_node.SymNode.guard_bool
@@ -74,10 +94,10 @@ def assuming_many_entries(applies: Callable[[], bool]) -> AbstractContextManager
         try:
             return original(node, *place)
         except RuntimeError as error:
-            symbols = node.expr.free_symbols
-            if not (is_unknown_value(error) and symbols <= node.shape_env.size_like and applies()):
+            answer = _for_entries(node, _MANY) if is_unknown_value(error) else None
+            if answer is None or not applies():
                 raise
-            return bool(node.expr.subs(dict.fromkeys(symbols, math.factorial(8))))
+            return answer
 
     return mock.patch.object(torch.fx.experimental.sym_node.SymNode, "guard_bool", guard_bool)
 
@@ -91,6 +111,11 @@ def tensor_arguments(op: Any) -> list[str]:
     """The names of an operator's arguments that take one tensor."""
     declared = op._schema.arguments
     return [each.name for each in declared if str(each.type) in ("Tensor", "Optional[Tensor]")]
+
+
+def replacing_conversions(replacement: Callable[..., Any]) -> AbstractContextManager[Any]:
+    """Replaces the method of (module, function) behind `Module.to`, `Module.float` and the like."""
+    return _replacing(torch.nn.Module, "_apply", replacement)
 
 
 def indexing_with_operators() -> AbstractContextManager[Any]:

@@ -88,6 +88,12 @@ class Recorder:
         """Notes that the trace takes `condition` to hold. The host checks that at each step, if it can."""
         value = self.read(condition) if condition and kind != "log" else None
         value = value if value in self.tape.meta.known_early else None
+        if value is None and kind == "empty":
+            self.refuse(
+                "Python branches on whether a mask picks anything, which the host cannot work out before "
+                "a step",
+                "Leave the test out: work on no entries changes nothing. Divide by max(count, 1).",
+            )
         self.tape.meta.checks.append(DataCheck(kind, self.place, value, text))
 
     def apply(self, op: Any, *args: Any, **kwargs: Any) -> Any:

@@ -158,6 +158,11 @@ def _for_value(frames: Sequence[tuple[FrameType, int]]) -> str:
         filename = frame.f_code.co_filename
         if repair := _BRANCHES.get(filename.removeprefix(_TORCH)):
             return repair
+        if frame.f_code.co_name in ("__iter__", "__len__") and is_torch_file(filename):
+            return (
+                "The length of that tensor depends on the data. For len(x[mask]), write mask.sum(). In the "
+                "place of a loop over the experts that got tokens, loop over all, or use piper.experts."
+            )
         if is_model_file(filename):
             if "random" in frame.f_code.co_names and (switches := _switches(f for f, _ in frames)):
                 return switches
@@ -166,5 +171,5 @@ def _for_value(frames: Sequence[tuple[FrameType, int]]) -> str:
             break
     return (
         "Python code cannot branch on a tensor's values here, or turn them into numbers: "
-        "keep the tensor, and use torch.where or a mask. For len(x[mask]), write mask.sum()."
+        "keep the tensor, and use torch.where or a mask."
     )

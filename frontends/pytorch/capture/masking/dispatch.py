@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from piper.frontends.pytorch.capture import export_internals
 from piper.frontends.pytorch.capture.functionalize import Recorder, Traced
 from piper.frontends.pytorch.capture.masking import indexing, numbers, reductions, rowwise
 from piper.frontends.pytorch.capture.masking.masker import Masker
@@ -66,12 +67,36 @@ def record_masked(masker: Masker, op: Any, arguments: Arguments, result: Any) ->
         elif changed:
             made = _in_place(masker, op, arguments, result)
         else:
-            made = _rewritten(masker, op, arguments, result)
+            made = _rewritten_or_packed(masker, op, arguments, result)
     except Unmaskable as error:
         made = Unknown(*error.args, recorder.place)  # type: ignore[call-arg]
     if changed and isinstance(made, Unknown):
         refuse(recorder, made)
+    if selected := leaves_of(made, Selected):
+        for each, exported in zip(selected, tensors_in(result), strict=True):
+            each.length = export_internals.settled(exported.shape[each.axis])
     return made
+
+
+def _rewritten_or_packed(masker: Masker, op: Any, arguments: Arguments, result: Any) -> Any:
+    """Where no mask will do, the model may have fixed the number of entries, as `view(4, 3)` does."""
+    try:
+        return _rewritten(masker, op, arguments, result)
+    except Unmaskable:
+        operands = leaves_of(arguments, DataDependent)
+        if not operands or not all(isinstance(each, Selected) and each.length for each in operands):
+            raise
+
+    def packed(x: Any) -> Any:
+        if not isinstance(x, Selected):
+            return x
+        assert x.length
+        samples, is_reshape = x.selection.shape[0], torch_internals.name(op) in rowwise.RESHAPES
+        by_sample = is_reshape and not x.axis and x.length % samples == 0
+        by_sample = by_sample and [*map(export_internals.settled, result.shape[:1])] == [samples]
+        return indexing.packed(masker, x, samples if by_sample and len(x.selection.shape) > 1 else 1)
+
+    return record(masker.recorder, op, nested(packed, arguments), None)
 
 
 def _in_place(masker: Masker, op: Any, arguments: Arguments, result: Any) -> Any:
@@ -114,6 +139,9 @@ def _rewritten(masker: Masker, op: Any, arguments: Arguments, result: Any) -> An
     if (indexed := _indexed(masker, name, arguments)) is not None:
         return indexed
     if not leaves_of(arguments, Selected):
+        is_settled = isinstance(result, torch.Tensor) and None not in map(export_internals.settled, result.shape)
+        if is_settled and torch.Tag.dynamic_output_shape not in op.tags:
+            return masker.recorder.call(op, arguments)  # it follows entries that were packed
         raise Unmaskable(f"The result of {name or op}, or its shape, depends on the data")
     return _on_selected(masker, op, arguments, result)
 
@@ -129,6 +157,8 @@ def _indexed(masker: Masker, name: str, arguments: Arguments) -> Any:
         return indexing.masked_select(masker, x, arguments["mask"])
     if name == "masked_scatter" and len(leaves_of([x, arguments["mask"]], Traced)) == 2:
         return indexing.masked_scatter(masker, x, arguments["mask"], arguments["source"])
+    if name == "gather" and (column := _whole_slices(masker, arguments)):
+        return indexing.read(masker, x, [*[None] * column.axis, replace(column, axis=0)])
     if name in ("index", "index_put"):
         indices = arguments["indices"]
     elif name in ("index_add", "index_copy", "index_select"):
@@ -149,6 +179,18 @@ def _indexed(masker: Masker, name: str, arguments: Arguments) -> Any:
     if isinstance(x, Traced):
         return indexing.written(masker, x, indices, values, adds)
     return Selected(indexing.written(masker, x, indices, values, adds), x.axis, x.selection)
+
+
+def _whole_slices(masker: Masker, gather: Arguments) -> Selected | None:
+    """If `gather` takes whole slices at one column of `nonzero`: that column, with the axis of the slices."""
+    x, index = gather["self"], gather["index"]
+    if not isinstance(x, Traced) or not isinstance(index, Selected) or len(index.coordinates) != 1:
+        return None
+    axis, shape = gather["dim"] % x.fake.ndim, list(index.dense.fake.shape)
+    shape[axis] = x.fake.shape[axis]
+    if axis != index.axis or shape != list(x.fake.shape):
+        return None
+    return replace(indexing.coordinate(masker, index.selection, *index.coordinates), axis=axis)
 
 
 def _on_selected(masker: Masker, op: Any, arguments: Arguments, result: Any) -> Any:
@@ -200,9 +242,10 @@ def _with_coordinates(masker: Masker, name: str, arguments: Arguments, made: Any
         and made.dense.fake.dtype == torch.int64
     ):
         return replace(made, coordinates=x.coordinates)
-    if name == "select" and made.dense.fake.ndim == 1 and x.dense.fake.ndim == 2:
+    is_matrix = x.dense.fake.ndim == 2 and x.dense.fake.shape[1 - x.axis] == len(x.coordinates)
+    if name == "select" and is_matrix:
         return indexing.coordinate(masker, x.selection, x.coordinates[arguments["index"]])
-    if name == "unbind" and x.dense.fake.ndim == 2:
+    if name == "unbind" and is_matrix:
         return [indexing.coordinate(masker, x.selection, axis) for axis in x.coordinates]
     return made
 
@@ -227,6 +270,8 @@ def _sized(masker: Masker, op: Any, arguments: Arguments, result: torch.Tensor) 
     given["size"] = sizes
     dense = masker.recorder.call(op, given) if x else masker.make(op, **given)
     made = Selected(dense, axis, selection)
+    if name == "expand" and isinstance(x, Selected) and len(x.coordinates) == 1:
+        made.coordinates = x.coordinates
     return masker.guarded(made) if name == "expand" and isinstance(x, Traced) else made
 
 

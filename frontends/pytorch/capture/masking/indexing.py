@@ -274,12 +274,25 @@ def masked_scatter(masker: Masker, x: Traced, mask: Traced, source: Selected) ->
     if masker.are_same(selection, PickedPositions(source.selection.mask, (dense.fake.numel(),))):
         return masker(aten.where.self, mask, masker.reshape(dense, x.fake.shape), x)
     picked = masker.mask(source.selection, [source.selection.size])
-    dropped = masker.cast(masker(aten.logical_not.default, picked), torch.uint8)
-    picked_first = masker(aten.argsort.stable, dropped, stable=True, dim=0)
     enough = masker.count(source.selection, dense.fake.numel() // source.selection.size)
     masker.recorder.check(
         masker(aten.le.Tensor, masker.count(selection), enough),
         "masked_scatter needs a value for each position that its mask picks.",
     )
-    in_order = masker(aten.index_select.default, masker.fill(source), 0, picked_first)
+    in_order = masker(aten.index_select.default, masker.fill(source), 0, masker.picked_first(picked))
     return masker(aten.masked_scatter.default, x, mask, in_order)
+
+
+def packed(masker: Masker, x: Selected, samples: int) -> Any:
+    """The picked entries themselves, whose number is known. Each of the `samples` must have as many."""
+    assert x.length is not None
+    shape, size, count = x.dense.fake.shape, x.selection.size // samples, x.length // samples
+    mask = masker.mask(x.selection, [samples, size])
+    fits = masker(aten.eq.Scalar, masker(aten.sum.dim_IntList, mask, [1]), count)
+    each = " in each sample" if samples > 1 else ""
+    masker.recorder.check(masker(aten.all.default, fits), f"The mask must pick {count} entries{each}.")
+    before, after = shape[: x.axis], shape[x.axis + 1 :]
+    places = masker(aten.slice.Tensor, masker.picked_first(mask), 1, 0, count)
+    indices = [*[None] * x.axis, _counting(masker, [samples, count], 0), places]
+    table = masker.reshape(masker.fill(x), [*before, samples, size, *after])
+    return masker.reshape(masker(aten.index.Tensor, table, indices), [*before, x.length, *after])

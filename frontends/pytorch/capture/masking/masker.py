@@ -83,6 +83,11 @@ class Masker:
         count, factor = self(aten.sum.default, selection.mask), selection.repeats * times
         return count if factor == 1 else self(aten.mul.Tensor, count, factor)
 
+    def picked_first(self, mask: Traced) -> Any:
+        """Indices along the last axis: those of the picked positions in order, and then the others."""
+        dropped = self.cast(self(aten.logical_not.default, mask), torch.uint8)
+        return self(aten.argsort.stable, dropped, stable=True, dim=-1)
+
     def fill(self, selected: Selected, filler: Any = None) -> Traced:
         """The dense tensor with `filler` where nothing is picked. No gradient passes there, not even NaN.
 

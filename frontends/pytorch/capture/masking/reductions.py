@@ -119,8 +119,6 @@ def ctc_loss(masker: Masker, op: Any, arguments: Arguments, result: torch.Tensor
     masker.recorder.check(
         masker(aten.all.default, agree), "target_lengths must count the labels that the mask picks."
     )
-    dropped = masker.cast(masker(aten.logical_not.default, mask), torch.uint8)
-    picked_first = masker(aten.argsort.stable, dropped, stable=True, dim=1)
     padded = masker.reshape(masker.fill(targets), mask.fake.shape)
-    padded = masker(aten.gather.default, padded, 1, picked_first)
+    padded = masker(aten.gather.default, padded, 1, masker.picked_first(mask))
     return masker.recorder.call(op, arguments | {"targets": padded}, result)

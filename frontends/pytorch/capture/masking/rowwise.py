@@ -59,7 +59,10 @@ def at_all_positions(masker: Masker, op: Any, arguments: Arguments) -> Any:
 
     given = nested(dense, arguments)
     start = len(recorder.tape.operations)
-    results = record(recorder, op, given, None)
+    try:
+        results = record(recorder, op, given, None)
+    except (RuntimeError, ValueError) as error:  # its other operands do not fit all positions
+        raise _mixing(name) from error
     _follow(masker, start, axes, name)
 
     def selected(result: Traced | None) -> Selected | None:

@@ -42,6 +42,8 @@ class Selected:
     """If it comes from `nonzero`: the axes of the mask along which its columns count."""
     counts_up: bool = False
     """Whether it is `arange` of the number that are picked."""
+    length: int | None = None
+    """Its size along `axis`, if the model's later operators take only one."""
 
 
 @dataclass(frozen=True)
