@@ -229,3 +229,22 @@ def test_a_branch_on_a_draw_is_taken_if_its_probability_is_zero():
     capture_with(dropping(0.0))
     with pytest.raises(CaptureError, match=f"random number at {HERE}(.|\n)*probability to 0"):
         capture_with(dropping(0.5))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_the_insides_of_export_are_where_they_were():
+    """It takes each function of `export_internals` once."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    def guard(hidden, labels):
+        assert (labels < 3).all()
+        torch._check(labels.sum().item() < 9)
+        torch.nn.Identity().float()
+        with TransformGetItemToIndex():
+            hidden += torch.vmap(lambda row: labels[row].expand(3), out_dims=1)(torch.arange(4)).T
+        if (picked := hidden[labels > 0]).numel():
+            hidden[labels > 0] = picked * F.smooth_l1_loss(picked, -picked) / labels.max().item()
+        hidden += hidden[labels > 0].view(2, 3).sum(0)
+
+    checks = ir_of(capture_with(guard)).model.whole_specialization.traced.meta.early_checks
+    assert [each.kind for each in checks] == ["assertion", "assertion", "empty", "assertion"]

@@ -183,6 +183,9 @@ BY_ROWS = {
         + F.cosine_similarity(h[mask], m.table(b["labels"][mask])).mean()
         + F.cross_entropy(h[mask], b["target"][mask].softmax(-1))
     ),
+    "equal masks": lambda m, h, mask, b: F.cross_entropy(
+        m.head(h).view(-1, CLASSES)[mask.view(-1) == 1], b["labels"][b["labels"] >= 0]
+    ),
     "numel": lambda m, h, mask, b: h[mask].exp().sum() / max(h[mask].numel(), 1),
     "item": lambda m, h, mask, b: (h * mask[..., None]).sum() / (mask.sum().item() + 1e-3),
     "masked_select": lambda m, h, mask, b: (
@@ -201,7 +204,9 @@ BY_ROWS = {
     ),
     "joined": lambda m, h, mask, b: squares(torch.cat([h[mask], h[mask].sin()], 1)),
     "vmap": lambda m, h, mask, b: squares(
-        torch.vmap(lambda row, own: (m.head(row).tanh() * own[:, None]).sum(0))(h, mask)
+        torch.vmap(lambda row, own: (m.head(m.norm(row)).tanh() * own[:, None]).sum(0), out_dims=1)(
+            h, mask
+        )
     ),
     **{
         function.__name__: function
@@ -221,7 +226,14 @@ def fills_in_order(m, h, mask, b):
     return squares(h)
 
 
+def moves_entries(m, h, mask, b):
+    out = h.clone()
+    out[mask.flip(1)] = h[mask] * b["target"][mask]
+    return squares(out)
+
+
 ACROSS_ROWS = {
+    "moved": moves_entries,
     "sum": lambda m, h, mask, b: h[mask].sum(0).square().sum(),
     "extremes": lambda m, h, mask, b: (
         h[mask].max() + h[mask].amin(0).sum() + h[mask].logsumexp(0).sum()

@@ -228,3 +228,15 @@ def test_a_line_of_a_generic_head_is_its_own():
     model = transformers.LlamaForSequenceClassification(llama().config)
     with pytest.raises(CaptureError, match=r"at modeling_layers.py:\d+: .*padding token"):
         capture(model, tokens(6) | {"labels": torch.zeros(4, dtype=torch.int64)})
+
+
+@pytest.mark.parametrize("axes", [{"tp": 2}, {"cp": 2}], ids=["tp", "cp"])
+def test_a_loss_on_picked_tokens_passes_through_cuts(pool, axes):
+    def loss(model, batch):
+        assert (batch["input_ids"] < 32).all()
+        mask, embedded = batch["labels"] % 3 > 0, model.model.embed_tokens(batch["input_ids"])
+        embedded[~mask] = model.model.norm.weight
+        logits = model(inputs_embeds=embedded, use_cache=False).logits
+        return nn.functional.cross_entropy(logits[mask], batch["labels"][mask])
+
+    train(pool, llama(), [tokens(8)], piper.recipe(**axes, microbatches=2), loss)

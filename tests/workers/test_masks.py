@@ -32,6 +32,13 @@ def test_the_last_picked_entry_of_each_row_needs_as_many_in_all(pool):
         run.step(tagged_batch(0, empty_rows=1))
 
 
+def test_masks_that_are_taken_for_equal_are_compared_at_each_step(pool):
+    loss, batch = as_loss(BY_ROWS["equal masks"]), tagged_batch(0)
+    run = assert_trains_like_plain(pool, loss, Tagger(), [batch], chain())
+    with pytest.raises(BatchError, match="must be picked by equal masks"):
+        run.step(batch | {"mask": batch["mask"].flip(1)})
+
+
 def test_work_across_the_picked_entries(pool):
     batches = [tagged_batch(0), tagged_batch(1)]
     assert_trains_like_plain(pool, total(ACROSS_ROWS.values()), Tagger(), batches, chain())

@@ -230,7 +230,7 @@ def _export(
             torch.enable_grad(),
             torch_internals.keeping_annotations(),
             torch_internals.unvalidated_distributions(),
-            export_internals.indexing_with_operators(),
+            export_internals.exporting_vmap(),
             export_internals.replacing_conversions(keep_as_it_is),
             answering_conditions(),
             recording(scope),

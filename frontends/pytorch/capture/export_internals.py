@@ -118,11 +118,26 @@ def replacing_conversions(replacement: Callable[..., Any]) -> AbstractContextMan
     return _replacing(torch.nn.Module, "_apply", replacement)
 
 
-def indexing_with_operators() -> AbstractContextManager[Any]:
-    """`TransformGetItemToIndex` indexes with an `autograd.Function`, which export cannot see into."""
-    from torch._dynamo import _trace_wrapped_higher_order_op as module
+@contextmanager
+def exporting_vmap() -> Iterator[None]:
+    """Mends two ways in which export loses sight of tensors under `torch.vmap`.
 
-    return _replacing(module, "mod_index", lambda _, x, indices: torch.ops.aten.index(x, indices))
+    `TransformGetItemToIndex` indexes with an `autograd.Function`. And where a result's batch axis is moved,
+    that is recorded a second time, on a tensor from within the wrapper.
+    """
+    from torch._dynamo import _trace_wrapped_higher_order_op as indexing
+    from torch._functorch import vmap
+    from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing
+
+    def unbatch(original: Callable[..., Any], *arguments: Any) -> Any:
+        with disable_proxy_modes_tracing():
+            return original(*arguments)
+
+    with (
+        _replacing(indexing, "mod_index", lambda _, x, indices: torch.ops.aten.index(x, indices)),
+        _replacing(vmap, "_maybe_remove_batch_dim", unbatch),
+    ):
+        yield
 
 
 def vmap_step(target: Any) -> str | None:

@@ -134,7 +134,7 @@ def _layer(call: Operands) -> bool:
         asks, answers = (None, None) if given["is_causal"] else ("queries", "keys")
         queries, keys, mask = (*batch, asks, None), (*batch, answers, None), (*batch, asks, answers)
         call.map(query=queries, key=keys, value=keys, attn_mask=mask, out=queries)
-    elif name in ("layer_norm", "rms_norm"):
+    elif name in ("layer_norm", "native_layer_norm", "rms_norm"):
         over = labels[len(labels) - len(given["normalized_shape"]) :]
         call.map(self=labels, out=labels, traits={"normalises": over})
     elif name == "batch_norm":

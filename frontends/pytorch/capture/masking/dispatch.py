@@ -94,7 +94,9 @@ def _rewritten_or_packed(masker: Masker, op: Any, arguments: Arguments, result: 
         samples, is_reshape = x.selection.shape[0], torch_internals.name(op) in rowwise.RESHAPES
         by_sample = is_reshape and not x.axis and x.length % samples == 0
         by_sample = by_sample and [*map(export_internals.settled, result.shape[:1])] == [samples]
-        return indexing.packed(masker, x, samples if by_sample and len(x.selection.shape) > 1 else 1)
+        return indexing.packed(
+            masker, x, samples if by_sample and len(x.selection.shape) > 1 else 1
+        )
 
     return record(masker.recorder, op, nested(packed, arguments), None)
 
@@ -139,7 +141,9 @@ def _rewritten(masker: Masker, op: Any, arguments: Arguments, result: Any) -> An
     if (indexed := _indexed(masker, name, arguments)) is not None:
         return indexed
     if not leaves_of(arguments, Selected):
-        is_settled = isinstance(result, torch.Tensor) and None not in map(export_internals.settled, result.shape)
+        is_settled = isinstance(result, torch.Tensor) and None not in map(
+            export_internals.settled, result.shape
+        )
         if is_settled and torch.Tag.dynamic_output_shape not in op.tags:
             return masker.recorder.call(op, arguments)  # it follows entries that were packed
         raise Unmaskable(f"The result of {name or op}, or its shape, depends on the data")

@@ -199,6 +199,11 @@ def written(
     if isinstance(values, Traced) and not (first or accumulate or selection.shape[rank:]):
         if values.fake.ndim == after + 1 and len(values.fake) > 1:
             return _written_in_order(masker, whole, selection, values)
+    if isinstance(values, Selected) and not (first or accumulate or selection.shape[rank:]):
+        fits = values.dense.fake.shape[1:] == whole.fake.shape[rank:]
+        if fits and not masker.are_same(selection, values.selection):
+            mask = masker.mask(selection, [*selection.shape, *[1] * after])
+            return masked_scatter(masker, whole, mask, values)
     new = masker.cast(_lined_up(masker, values, selection, after + 1), whole.fake.dtype)
     if new.fake.ndim > after:
         axis = new.fake.ndim - after - 1
@@ -279,7 +284,9 @@ def masked_scatter(masker: Masker, x: Traced, mask: Traced, source: Selected) ->
         masker(aten.le.Tensor, masker.count(selection), enough),
         "masked_scatter needs a value for each position that its mask picks.",
     )
-    in_order = masker(aten.index_select.default, masker.fill(source), 0, masker.picked_first(picked))
+    in_order = masker(
+        aten.index_select.default, masker.fill(source), 0, masker.picked_first(picked)
+    )
     return masker(aten.masked_scatter.default, x, mask, in_order)
 
 
@@ -290,7 +297,9 @@ def packed(masker: Masker, x: Selected, samples: int) -> Any:
     mask = masker.mask(x.selection, [samples, size])
     fits = masker(aten.eq.Scalar, masker(aten.sum.dim_IntList, mask, [1]), count)
     each = " in each sample" if samples > 1 else ""
-    masker.recorder.check(masker(aten.all.default, fits), f"The mask must pick {count} entries{each}.")
+    masker.recorder.check(
+        masker(aten.all.default, fits), f"The mask must pick {count} entries{each}."
+    )
     before, after = shape[: x.axis], shape[x.axis + 1 :]
     places = masker(aten.slice.Tensor, masker.picked_first(mask), 1, 0, count)
     indices = [*[None] * x.axis, _counting(masker, [samples, count], 0), places]

@@ -131,11 +131,20 @@ class Masker:
         return True
 
     def shared_selection(self, operands: Sequence[Selected], name: str) -> PickedPositions:
-        first = operands[0].selection
-        if not all(self.are_same(first, each.selection) for each in operands[1:]):
-            raise Unmaskable(
-                f"{name} pairs up entries that different masks have picked",
-                "If the masks are equal, index both tensors with one of them.",
+        """The positions of all `operands`. Masks that were made in other ways are compared by the host."""
+        first, early = operands[0].selection, self.recorder.tape.meta.known_early
+        for other in (each.selection for each in operands[1:]):
+            if self.are_same(first, other):
+                continue
+            if first.size != other.size or not {first.mask.value, other.mask.value} <= early:
+                raise Unmaskable(
+                    f"{name} pairs up entries that different masks have picked",
+                    "If the masks are equal, index both tensors with one of them.",
+                )
+            masks = (self.mask(each, [first.size]) for each in (first, other))
+            self.recorder.check(
+                self(aten.all.default, self(aten.eq.Tensor, *masks)),
+                f"The operands of {name} must be picked by equal masks.",
             )
         return first
 
