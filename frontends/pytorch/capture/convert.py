@@ -169,10 +169,11 @@ class _Walker:
             recorder.default_dtype = note("dtype") or recorder.default_dtype
 
     def _node(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        recorder, op, result = self._recorder, node.target, node.meta.get("val")
+        op: Any = node.target
+        recorder, result = self._recorder, node.meta.get("val")
         is_operator = isinstance(op, torch_internals.OpOverload)
         if not is_operator and isinstance(result, torch.SymBool | torch.SymFloat | torch.SymInt):
-            return masking.record_masked(self._masker, op, dict(enumerate(args)), result)
+            return masking.record_masked(self._masker, op, {"operands": args}, result)
         if export_internals.vmap_step(op):
             return self.vmaps.run(op, args, kwargs)
         if not is_operator:
@@ -180,7 +181,7 @@ class _Walker:
         arguments = torch_internals.arguments(op, args, kwargs)
         if op.overloadpacket is export_internals.ASSERTION:
             condition = args[0] if isinstance(args[0], Traced) else None
-            kind = torch_internals.annotation(node, "check") or "assertion"
+            kind: Any = torch_internals.annotation(node, "check") or "assertion"
             return recorder.check(condition, arguments.get("assert_msg", ""), kind)
         if leaves_of(arguments, DataDependent) or not masking.has_fixed_shapes(
             op, arguments, result

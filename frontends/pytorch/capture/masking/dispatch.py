@@ -8,7 +8,13 @@ import torch
 
 from piper.frontends.pytorch.capture import export_internals
 from piper.frontends.pytorch.capture.functionalize import Recorder, Traced
-from piper.frontends.pytorch.capture.masking import indexing, numbers, reductions, rowwise
+from piper.frontends.pytorch.capture.masking import (
+    coordinates,
+    indexing,
+    numbers,
+    reductions,
+    rowwise,
+)
 from piper.frontends.pytorch.capture.masking.masker import Masker
 from piper.frontends.pytorch.capture.masking.values import (
     Arguments,
@@ -27,7 +33,6 @@ from piper.frontends.util import torch_internals
 
 aten = torch.ops.aten
 
-_CASTS = ("alias", "clone", "contiguous", "detach", "to")
 _FILLED = ("empty", "full", "new_empty", "new_full", "new_ones", "new_zeros", "ones", "zeros")
 
 
@@ -63,7 +68,7 @@ def record_masked(masker: Masker, op: Any, arguments: Arguments, result: Any) ->
         if unknowns := leaves_of(arguments, Unknown):
             made = unknowns[0]
         elif not is_operator:
-            made = numbers.computed(masker, op, list(arguments.values()), result)
+            made = numbers.computed(masker, op, arguments["operands"], result)
         elif changed:
             made = _in_place(masker, op, arguments, result)
         else:
@@ -102,7 +107,8 @@ def _rewritten_or_packed(masker: Masker, op: Any, arguments: Arguments, result: 
 
 
 def _in_place(masker: Masker, op: Any, arguments: Arguments, result: Any) -> Any:
-    name, target = torch_internals.name(op), arguments.get("self")
+    name = torch_internals.name(op)
+    target: Any = arguments.get("self")
     pure_name = f"__{name[3:]}" if name.startswith("__i") else name.rstrip("_")
     pure = getattr(getattr(aten, pure_name, None), str(op).split(".")[-1], None)
     if pure is None or torch_internals.written(op) != ["self"] or torch.Tag.inplace_view in op.tags:
@@ -154,14 +160,14 @@ def _indexed(masker: Masker, name: str, arguments: Arguments) -> Any:
     """The result of an operator that picks positions, or reads or writes at them. None for any other."""
     x: Any = arguments.get("self", arguments.get("condition"))
     if name == "nonzero" and isinstance(x, Traced):
-        return indexing.nonzero(masker, x)
+        return coordinates.nonzero(masker, x)
     if name in ("nonzero_numpy", "where") and len(arguments) == 1 and isinstance(x, Traced):
-        return indexing.coordinates(masker, masker.selection(x))
+        return coordinates.columns(masker, masker.selection(x))
     if name == "masked_select":
         return indexing.masked_select(masker, x, arguments["mask"])
     if name == "masked_scatter" and len(leaves_of([x, arguments["mask"]], Traced)) == 2:
         return indexing.masked_scatter(masker, x, arguments["mask"], arguments["source"])
-    if name == "gather" and (column := _whole_slices(masker, arguments)):
+    if name == "gather" and (column := coordinates.gathered_at(masker, arguments)):
         return indexing.read(masker, x, [*[None] * column.axis, replace(column, axis=0)])
     if name in ("index", "index_put"):
         indices = arguments["indices"]
@@ -183,18 +189,6 @@ def _indexed(masker: Masker, name: str, arguments: Arguments) -> Any:
     if isinstance(x, Traced):
         return indexing.written(masker, x, indices, values, adds)
     return Selected(indexing.written(masker, x, indices, values, adds), x.axis, x.selection)
-
-
-def _whole_slices(masker: Masker, gather: Arguments) -> Selected | None:
-    """If `gather` takes whole slices at one column of `nonzero`: that column, with the axis of the slices."""
-    x, index = gather["self"], gather["index"]
-    if not isinstance(x, Traced) or not isinstance(index, Selected) or len(index.coordinates) != 1:
-        return None
-    axis, shape = gather["dim"] % x.fake.ndim, list(index.dense.fake.shape)
-    shape[axis] = x.fake.shape[axis]
-    if axis != index.axis or shape != list(x.fake.shape):
-        return None
-    return replace(indexing.coordinate(masker, index.selection, *index.coordinates), axis=axis)
 
 
 def _on_selected(masker: Masker, op: Any, arguments: Arguments, result: Any) -> Any:
@@ -233,25 +227,11 @@ def _on_selected(masker: Masker, op: Any, arguments: Arguments, result: Any) -> 
         op, arguments = aten.broadcast_tensors.default, {"tensors": [x, other]}
         return rowwise.at_all_positions(masker, op, arguments)[0]
     made = rowwise.at_all_positions(masker, op, arguments)
-    return _with_coordinates(masker, name, arguments, made) if isinstance(x, Selected) else made
-
-
-def _with_coordinates(masker: Masker, name: str, arguments: Arguments, made: Any) -> Any:
-    """Keeps track of the columns of `nonzero`, with which indexing is the same as with its mask."""
-    x: Selected = arguments["self"]
-    if not x.coordinates:
-        return made
-    if (
-        name in (*_CASTS, "numpy_T", "permute", "t", "transpose")
-        and made.dense.fake.dtype == torch.int64
-    ):
-        return replace(made, coordinates=x.coordinates)
-    is_matrix = x.dense.fake.ndim == 2 and x.dense.fake.shape[1 - x.axis] == len(x.coordinates)
-    if name == "select" and is_matrix:
-        return indexing.coordinate(masker, x.selection, x.coordinates[arguments["index"]])
-    if name == "unbind" and is_matrix:
-        return [indexing.coordinate(masker, x.selection, axis) for axis in x.coordinates]
-    return made
+    return (
+        coordinates.kept_track_of(masker, name, arguments, made)
+        if isinstance(x, Selected)
+        else made
+    )
 
 
 def _sized(masker: Masker, op: Any, arguments: Arguments, result: torch.Tensor) -> Selected | None:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from piper.frontends.pytorch.capture.functionalize import Traced
+from piper.frontends.pytorch.capture.masking.coordinates import columns, counting
 from piper.frontends.pytorch.capture.masking.masker import Masker
 from piper.frontends.pytorch.capture.masking.values import (
     PickedPositions,
@@ -23,29 +24,6 @@ Index = Traced | Selected | None
 def is_mask(index: Any) -> bool:
     tensor = index.dense if isinstance(index, Selected) else index
     return isinstance(tensor, Traced) and tensor.fake.dtype in (torch.bool, torch.uint8)
-
-
-def _counting(masker: Masker, shape: Sequence[int], axis: int) -> Any:
-    """The indices along one axis, which broadcast to `shape`."""
-    sizes = [shape[axis], *[1] * (len(shape) - axis - 1)]
-    return masker.reshape(masker.make(aten.arange.default, shape[axis]), sizes)
-
-
-def coordinate(masker: Masker, selection: PickedPositions, axis: int) -> Selected:
-    """The picked positions' indices along one axis of the mask."""
-    spread = _expanded(masker, _counting(masker, selection.shape, axis), selection.shape)
-    dense = masker.reshape(masker(aten.contiguous.default, spread), [selection.size])
-    return Selected(dense, 0, selection, (axis,))
-
-
-def coordinates(masker: Masker, selection: PickedPositions) -> list[Selected]:
-    return [coordinate(masker, selection, axis) for axis in range(len(selection.shape))]
-
-
-def nonzero(masker: Masker, mask: Traced) -> Selected:
-    selection = masker.selection(mask)
-    matrix = masker(aten.stack.default, [each.dense for each in coordinates(masker, selection)], 1)
-    return Selected(matrix, 0, selection, tuple(range(len(selection.shape))))
 
 
 class _Masked(NamedTuple):
@@ -95,7 +73,7 @@ def _lookup(masker: Masker, table: Traced | Selected, indices: Sequence[Index]) 
     spelled: list[Index] = []
     for index in indices:
         if isinstance(index, Traced) and is_mask(index):
-            spelled += coordinates(masker, masker.selection(index))
+            spelled += columns(masker, masker.selection(index))
         else:
             spelled.append(index)
     picked: list[Selected] = leaves_of(spelled, Selected)
@@ -124,7 +102,7 @@ def _lookup(masker: Masker, table: Traced | Selected, indices: Sequence[Index]) 
             return masker.reshape(positions, index.dense.fake.shape)
         if apart and index.coordinates and index.selection.shape == apart:
             if apart[index.coordinates[0]] <= whole.fake.shape[axis]:
-                return _expanded(masker, _counting(masker, apart, index.coordinates[0]), apart)
+                return masker.expand(counting(masker, apart, index.coordinates[0]), apart)
         return masker.reshape(masker.fill(index), apart or index.dense.fake.shape)
 
     given = [dense(axis, index) for axis, index in enumerate(spelled)]
@@ -159,15 +137,10 @@ def read(masker: Masker, table: Traced | Selected, indices: Sequence[Index]) -> 
 def masked_select(masker: Masker, x: Traced | Selected, mask: Traced | Selected) -> Selected:
     if isinstance(x, Traced) and isinstance(mask, Traced):
         shape = torch.broadcast_shapes(x.fake.shape, mask.fake.shape)
-        x, mask = _expanded(masker, x, shape), _expanded(masker, mask, shape)
+        x, mask = masker.expand(x, shape), masker.expand(mask, shape)
     elif len({each.dense.fake.shape for each in leaves_of([x, mask], Selected)}) > 1:
         raise Unmaskable("masked_select broadcasts entries that another mask has picked")
     return read(masker, x, [mask])
-
-
-def _expanded(masker: Masker, tensor: Traced, shape: Sequence[int]) -> Any:
-    is_same = tuple(tensor.fake.shape) == tuple(shape)
-    return tensor if is_same else masker(aten.expand.default, tensor, list(shape))
 
 
 def written(
@@ -189,7 +162,7 @@ def written(
         dense_indices, like, as_indexed = _lookup(masker, table, indices)
         shape = like.dense.fake.shape
         terms = _lined_up(masker, values, like.selection, len(shape) - like.axis)
-        terms = masker.fill(replace(like, dense=_expanded(masker, terms, shape)), 0)
+        terms = masker.fill(replace(like, dense=masker.expand(terms, shape)), 0)
         return masker(
             aten.index_put.default, whole, dense_indices, masker.reshape(terms, as_indexed), True
         )
@@ -249,7 +222,7 @@ def _written_in_order(
         "The mask must pick as many positions as there are values.",
     )
     mask = masker.mask(selection, [*selection.shape, *[1] * len(rest)])
-    source = _expanded(masker, masker.cast(values, table.fake.dtype), [rows, *rest])
+    source = masker.expand(masker.cast(values, table.fake.dtype), [rows, *rest])
     return masker(aten.masked_scatter.default, table, mask, source)
 
 
@@ -273,7 +246,7 @@ def _once_for_each_entry(
 
 def masked_scatter(masker: Masker, x: Traced, mask: Traced, source: Selected) -> Any:
     """`x.masked_scatter(mask, source)`, where a mask has picked `source` too."""
-    selection, dense = masker.selection(_expanded(masker, mask, x.fake.shape)), source.dense
+    selection, dense = masker.selection(masker.expand(mask, x.fake.shape)), source.dense
     if source.axis:
         raise Unmaskable("masked_scatter takes entries that a mask has picked along a later axis")
     if masker.are_same(selection, PickedPositions(source.selection.mask, (dense.fake.numel(),))):
@@ -302,6 +275,6 @@ def packed(masker: Masker, x: Selected, samples: int) -> Any:
     )
     before, after = shape[: x.axis], shape[x.axis + 1 :]
     places = masker(aten.slice.Tensor, masker.picked_first(mask), 1, 0, count)
-    indices = [*[None] * x.axis, _counting(masker, [samples, count], 0), places]
+    indices = [*[None] * x.axis, counting(masker, [samples, count], 0), places]
     table = masker.reshape(masker.fill(x), [*before, samples, size, *after])
     return masker.reshape(masker(aten.index.Tensor, table, indices), [*before, x.length, *after])

@@ -53,6 +53,10 @@ class Masker:
         is_same = tuple(tensor.fake.shape) == tuple(shape)
         return tensor if is_same else self(aten.reshape.default, tensor, list(shape))
 
+    def expand(self, tensor: Traced, shape: Sequence[int]) -> Any:
+        is_same = tuple(tensor.fake.shape) == tuple(shape)
+        return tensor if is_same else self(aten.expand.default, tensor, list(shape))
+
     def cast(self, tensor: Traced, dtype: torch.dtype) -> Any:
         return tensor if tensor.fake.dtype == dtype else self(aten.to.dtype, tensor, dtype)
 

@@ -32,7 +32,7 @@ _ARITHMETIC = {
     torch.sym_float: aten.alias.default, torch.sym_ite: aten.where.self, math.floor: aten.floor.default,
     math.ceil: aten.ceil.default, math.trunc: aten.trunc.default,
 }  # fmt: skip
-_TYPES = {
+_TYPES: dict[type, torch.dtype] = {
     **dict.fromkeys((bool, torch.SymBool), torch.bool),
     **dict.fromkeys((int, torch.SymInt), torch.int64),
     **dict.fromkeys((float, torch.SymFloat), torch.float64),
@@ -83,7 +83,9 @@ def with_tensors(
 ) -> tuple[Any, Arguments]:
     """A call that takes such numbers as values, rewritten to take 0-d tensors."""
     name = torch_internals.name(op)
-    given = {k: v.tensor() if isinstance(v, DataNumber) else v for k, v in arguments.items()}
+    given: Arguments = {
+        k: v.tensor() if isinstance(v, DataNumber) else v for k, v in arguments.items()
+    }
     numbers = {key for key, each in arguments.items() if isinstance(each, DataNumber)}
     if name in ("scalar_tensor", "full", "full_like", "new_full") and numbers & {"s", "fill_value"}:
         filler = masker.cast(given[numbers.pop()], result.dtype)
