@@ -143,6 +143,12 @@ def picks_two_in_each_row(m, h, mask, b):
     return squares(pairs @ pairs.mT)
 
 
+def has_a_target_with_no_gradient(m, h, mask, b):
+    with torch.no_grad():
+        target = h[mask]
+    return target.mean() + squares(h[mask] - target / 2) + m.vector.type_as(target).sum()
+
+
 def converts_a_module(m, h, mask, b):
     return squares(m.norm.to(h.dtype)(h))
 
@@ -215,6 +221,7 @@ BY_ROWS = {
             *(assigns_by_indices, routes, routes_with_index_add, reads_by_nonzero),
             *(reads_columns_of_nonzero, picks_its_labels, ctc, ends_of_rows, masks_under_vmap),
             *(skips_if_empty, picks_two_in_each_row, converts_a_module),
+            has_a_target_with_no_gradient,
         )
     },
 }

@@ -158,9 +158,9 @@ def _for_value(frames: Sequence[tuple[FrameType, int]]) -> str:
         filename = frame.f_code.co_filename
         if repair := _BRANCHES.get(filename.removeprefix(_TORCH)):
             return repair
-        if frame.f_code.co_name in ("__iter__", "__len__") and is_torch_file(filename):
+        if frame.f_code.co_name in ("__index__", "__iter__") and is_torch_file(filename):
             return (
-                "The length of that tensor depends on the data. For len(x[mask]), write mask.sum(). In the "
+                "That length or index depends on the data. For len(x[mask]), write mask.sum(). In the "
                 "place of a loop over the experts that got tokens, loop over all, or use piper.experts."
             )
         if is_model_file(filename):

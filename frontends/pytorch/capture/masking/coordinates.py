@@ -34,7 +34,7 @@ def columns(masker: Masker, selection: PickedPositions) -> list[Selected]:
 
 def nonzero(masker: Masker, mask: Traced) -> Selected:
     selection = masker.selection(mask)
-    matrix = masker(aten.stack.default, [each.dense for each in coordinates(masker, selection)], 1)
+    matrix = masker(aten.stack.default, [each.dense for each in columns(masker, selection)], 1)
     return Selected(matrix, 0, selection, tuple(range(len(selection.shape))))
 
 

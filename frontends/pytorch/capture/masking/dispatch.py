@@ -39,13 +39,11 @@ _FILLED = ("empty", "full", "new_empty", "new_full", "new_ones", "new_zeros", "o
 def has_fixed_shapes(op: Any, arguments: Arguments, result: Any) -> bool:
     """Whether a call on ordinary tensors can be recorded as it is."""
     name = torch_internals.name(op)
-    if name == "masked_select" or any(
-        map(indexing.is_mask, arguments.get("indices", ()) if name.startswith("index") else ())
-    ):
+    indices = arguments.get("indices", ()) if name in ("index", "index_put", "index_put_") else ()
+    if name == "masked_select" or any(map(indexing.is_mask, indices)):
         return False
-    return all(
-        isinstance(each, torch.Tensor) and not varying_axes(each) for each in tensors_in(result)
-    )
+    results = tensors_in(result)
+    return all(isinstance(each, torch.Tensor) and not varying_axes(each) for each in results)
 
 
 def refuse(recorder: Recorder, value: Any) -> NoReturn:
@@ -85,6 +83,7 @@ def record_masked(masker: Masker, op: Any, arguments: Arguments, result: Any) ->
 
 def _rewritten_or_packed(masker: Masker, op: Any, arguments: Arguments, result: Any) -> Any:
     """Where no mask will do, the model may have fixed the number of entries, as `view(4, 3)` does."""
+    name = torch_internals.name(op)
     try:
         return _rewritten(masker, op, arguments, result)
     except Unmaskable:
@@ -96,14 +95,16 @@ def _rewritten_or_packed(masker: Masker, op: Any, arguments: Arguments, result: 
         if not isinstance(x, Selected):
             return x
         assert x.length
-        samples, is_reshape = x.selection.shape[0], torch_internals.name(op) in rowwise.RESHAPES
-        by_sample = is_reshape and not x.axis and x.length % samples == 0
-        by_sample = by_sample and [*map(export_internals.settled, result.shape[:1])] == [samples]
-        return indexing.packed(
-            masker, x, samples if by_sample and len(x.selection.shape) > 1 else 1
-        )
+        samples, *others = x.selection.shape
+        is_by_sample = others and not x.axis and x.length % samples == 0
+        regroups = name in rowwise.RESHAPES and _settled_shape(result)[:1] == [samples]
+        return indexing.packed(masker, x, samples if is_by_sample and regroups else 1)
 
     return record(masker.recorder, op, nested(packed, arguments), None)
+
+
+def _settled_shape(result: torch.Tensor) -> list[int | None]:
+    return list(map(export_internals.settled, result.shape))
 
 
 def _in_place(masker: Masker, op: Any, arguments: Arguments, result: Any) -> Any:
@@ -139,17 +140,14 @@ def _rewritten(masker: Masker, op: Any, arguments: Arguments, result: Any) -> An
         if isinstance(result, torch.Tensor) and (sized := _sized(masker, op, arguments, result)):
             return sized
         op, arguments = numbers.with_tensors(masker, op, arguments, result)
-        if not leaves_of(
-            arguments, DataDependent
-        ):  # a 0-d tensor may widen the type, unlike a number
-            return masker.cast(record(masker.recorder, op, arguments, None), result.dtype)
-        return _rewritten(masker, op, arguments, result)
+        if leaves_of(arguments, DataDependent):
+            return _rewritten(masker, op, arguments, result)
+        # Unlike a number, a 0-d tensor may widen the type.
+        return masker.cast(record(masker.recorder, op, arguments, None), result.dtype)
     if (indexed := _indexed(masker, name, arguments)) is not None:
         return indexed
     if not leaves_of(arguments, Selected):
-        is_settled = isinstance(result, torch.Tensor) and None not in map(
-            export_internals.settled, result.shape
-        )
+        is_settled = isinstance(result, torch.Tensor) and None not in _settled_shape(result)
         if is_settled and torch.Tag.dynamic_output_shape not in op.tags:
             return masker.recorder.call(op, arguments)  # it follows entries that were packed
         raise Unmaskable(f"The result of {name or op}, or its shape, depends on the data")
@@ -182,9 +180,8 @@ def _indexed(masker: Masker, name: str, arguments: Arguments) -> Any:
         return indexing.read(masker, x, indices)
     values = arguments.get("values") or arguments["source"]
     if arguments.get("alpha", 1) != 1:
-        values = _rewritten(
-            masker, aten.mul.Tensor, {"self": values, "other": arguments["alpha"]}, None
-        )
+        product = {"self": values, "other": arguments["alpha"]}
+        values = _rewritten(masker, aten.mul.Tensor, product, None)
     adds = arguments.get("accumulate", name == "index_add")
     if isinstance(x, Traced):
         return indexing.written(masker, x, indices, values, adds)
@@ -216,22 +213,15 @@ def _on_selected(masker: Masker, op: Any, arguments: Arguments, result: Any) -> 
     if name.startswith("new_") and isinstance(x, Selected):
         return masker.recorder.call(op, arguments | {"self": x.dense}, result)
     if name == "type_as" and isinstance(arguments["other"], Selected):
-        op, arguments = (
-            aten.to.dtype,
-            torch_internals.arguments(aten.to.dtype, [x, result.dtype], {}),
-        )
-        if isinstance(x, Traced):
-            return masker.recorder.call(op, arguments)
+        cast = torch_internals.arguments(aten.to.dtype, [x, result.dtype], {})
+        return _rewritten(masker, aten.to.dtype, cast, result)
     if name == "expand_as":
-        other = arguments["other"]
-        op, arguments = aten.broadcast_tensors.default, {"tensors": [x, other]}
-        return rowwise.at_all_positions(masker, op, arguments)[0]
+        both = {"tensors": [x, arguments["other"]]}
+        return rowwise.at_all_positions(masker, aten.broadcast_tensors.default, both)[0]
     made = rowwise.at_all_positions(masker, op, arguments)
-    return (
-        coordinates.kept_track_of(masker, name, arguments, made)
-        if isinstance(x, Selected)
-        else made
-    )
+    if isinstance(x, Selected):
+        return coordinates.kept_track_of(masker, name, arguments, made)
+    return made
 
 
 def _sized(masker: Masker, op: Any, arguments: Arguments, result: torch.Tensor) -> Selected | None:

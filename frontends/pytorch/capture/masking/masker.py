@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,14 +23,23 @@ _KEEPING_ORDER = {
 }  # fmt: skip
 
 
+class _Fill(NamedTuple):
+    """One call of `Masker.fill`."""
+
+    original: Traced
+    selection: PickedPositions
+    filler: Any
+    grad: bool
+
+
 class Masker:
     """Writes the operators that stand for boolean indexing. Calling it records one operator."""
 
     def __init__(self, recorder: Recorder, describe: Describe, like: Any) -> None:
         """`describe` tells what an operation does with each axis. `like` is a tensor of the export."""
         self.recorder, self.describe, self._like = recorder, describe, like
-        self._filled: dict[int, tuple[Traced, Any]] = {}
-        """For each result of `fill`: what was filled, and with what."""
+        self._fills: dict[int, _Fill] = {}
+        """By the values that they have given."""
 
     def __call__(self, op: Any, *args: Any, **kwargs: Any) -> Any:
         return self.recorder.apply(op, *args, **kwargs)
@@ -99,14 +108,16 @@ class Masker:
         """
         dense, shape = selected.dense, selected.dense.fake.shape
         filler = int(dense.fake.is_floating_point()) if filler is None else filler
-        if earlier := self._filled.get(self.recorder.read(dense)):
-            if earlier[1] == (selected.selection, filler):
+        selection, grad = selected.selection, self.recorder.grad
+        earlier = self._fills.get(self.recorder.read(dense))
+        if earlier and (earlier.selection, earlier.grad) == (selection, grad):
+            if earlier.filler == filler:
                 return dense
-            dense = earlier[0] if earlier[1][0] is selected.selection else dense
+            dense = earlier.original  # one pass does for both
         column = [shape[selected.axis], *[1] * (len(shape) - selected.axis - 1)]
-        dropped = self(aten.logical_not.default, self.mask(selected.selection, column))
+        dropped = self(aten.logical_not.default, self.mask(selection, column))
         filled: Traced = self(aten.masked_fill.Scalar, dense, dropped, filler)
-        self._filled[filled.value] = self.snapshot(dense.value), (selected.selection, filler)
+        self._fills[filled.value] = _Fill(self.snapshot(dense.value), selection, filler, grad)
         return filled
 
     def guarded(self, selected: Selected) -> Selected:
