@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from safetensors.torch import save
@@ -55,7 +55,7 @@ class PeftAdapters:
         saved = saved_tensors(self._host).items()
         used = (tensor for name, tensor in saved if ".original_module." not in name)
         self.base_keys = list(dict.fromkeys(self._key_of[id(x)] for x in used if id(x) in in_base))
-        self._configs: Any = self._host.peft_config
+        self._configs: dict[str, Any] = cast(Any, self._host).peft_config
         named = (config.base_model_name_or_path for config in self._configs.values())
         self.base_name: str | None = next(filter(None, named), None)
 
