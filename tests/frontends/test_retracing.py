@@ -70,7 +70,8 @@ def all_of(trace):
         (each.name, each.inputs, each.outputs, each.tags, each.source, each.differentiable)
         for each in trace.traced.operations
     ]
-    return trace.outline(), operations, trace.values, trace.weights, kernels_of(trace)
+    checks = trace.traced.meta.checks
+    return trace.outline(), operations, trace.values, trace.weights, checks, kernels_of(trace)
 
 
 def whole_traces(loss, model, example, batch):
@@ -148,7 +149,16 @@ def attending(model, x):
     return functional.scaled_dot_product_attention(heads, heads, heads, mask)[:, 0]
 
 
+def checked(model, x):
+    if torch.rand([]) < 0.0:
+        return x * 2
+    assert (x < x.shape[1]).all()
+    torch._check_tensor_all(x.sum() != x.numel())
+    return x if torch.isfinite(x).all() else x.clamp(-1, 1)
+
+
 SAME_OPERATORS = {
+    "conditions": checked,
     "in place": filled,
     "no_grad": without_gradient,
     "autocast": narrowed,
@@ -171,6 +181,7 @@ SAME_OPERATORS = {
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*left out")
 @pytest.mark.parametrize("name", SAME_OPERATORS)
 def test_the_same_operators_need_no_export(name):
     loss = between_layers(SAME_OPERATORS[name])
@@ -275,6 +286,7 @@ ARCHITECTURES = {
     "llama": GROUPED,
     "gemma2": {**GROUPED, "sliding_window": 6},
     "mixtral": {**GROUPED, "num_local_experts": 2},
+    "opt": {"ffn_dim": 32, "word_embed_proj_dim": 16},
     "gpt2": {},
     "bert": {"is_decoder": True},
 }

@@ -12,8 +12,11 @@ from torch.export.graph_signature import InputKind
 from torch.overrides import TorchFunctionMode
 
 from piper.errors import PiperError
+from piper.frontends.pytorch.capture.assumptions import as_draw
 from piper.frontends.pytorch.capture.export import Exported, export
+from piper.frontends.pytorch.capture.export_internals import standing_for_export
 from piper.frontends.pytorch.retracing import internals
+from piper.frontends.pytorch.retracing.log_graph import LogGraph
 from piper.frontends.pytorch.retracing.matching import AutogradModes, OtherPath, resize
 from piper.frontends.pytorch.retracing.operator_log import (
     OperatorCall,
@@ -98,6 +101,7 @@ class _FakeRun:
         mode = torch_internals.fake_mode(for_export=True)
         internals.stop_caching(mode)
         self._log = OperatorLog(mode, _CallContext.current)
+        self._graph = LogGraph(self._log)
         named = dict(step.named_parameters(remove_duplicate=False))
         named |= step.named_buffers(remove_duplicate=False)
         fakes = {id(tensor): self._fake(tensor) for tensor in named.values()}
@@ -105,7 +109,8 @@ class _FakeRun:
         self._leaves = tuple(map(self._fake, leaves))
         with (
             mode,
-            internals.as_in_export(self._run),
+            internals.as_in_export(self._run_unseen),
+            standing_for_export(self._node_of_condition),
             _Repeating(self._log, list(fakes.values())),
             modes,
         ):
@@ -121,6 +126,16 @@ class _FakeRun:
         if isinstance(tensor, nn.Parameter):
             internals.mark_as_parameter(fake)
         return fake
+
+    def _node_of_condition(self, tensor: torch.Tensor) -> fx.Node:
+        node = self._graph.node_of(tensor)
+        if (draw := as_draw(node)) and 0 < draw.bound < 1:
+            raise OtherPath  # a run that is given up would leave the hooks of LayerDrop behind
+        return node
+
+    def _run_unseen(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        with standing_for_export(None):
+            return self._run(op, args, kwargs)
 
     def _run(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Runs an operator. One in place needs care, as autograd has not seen the repeated calls."""

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
 from typing import Any
 from unittest import mock
 
@@ -15,6 +16,19 @@ _MANY = math.factorial(8)
 """A number of entries that most sizes divide."""
 ASSERTION = torch.ops.aten._assert_async
 """The operator that asserts a tensor's truth."""
+
+FindNode = Callable[[torch.Tensor], fx.Node]
+_find_node: ContextVar[FindNode | None] = ContextVar("piper nodes", default=None)
+
+
+@contextmanager
+def standing_for_export(find_node: FindNode | None) -> Iterator[None]:
+    """Makes the block count as an export, whose nodes `find_node` gives. With None, it counts as none."""
+    token = _find_node.set(find_node)
+    try:
+        yield
+    finally:
+        _find_node.reset(token)
 
 
 def _tracer() -> Any:
@@ -29,6 +43,8 @@ def node_of(tensor: torch.Tensor) -> fx.Node | None:
     """The node that made `tensor`, in the graph that the export is building."""
     from torch.fx.experimental.proxy_tensor import get_proxy_slot
 
+    if find_node := _find_node.get():
+        return find_node(tensor)
     tracer = _tracer()
     slot: Any = tracer and get_proxy_slot(tensor, tracer, None)
     return slot.proxy.node if slot else None
@@ -48,7 +64,7 @@ def _replacing(
     original, thread = getattr(owner, name), threading.get_ident()
 
     def replaced(*args: Any, **kwargs: Any) -> Any:
-        if threading.get_ident() == thread and _tracer():
+        if threading.get_ident() == thread and (_find_node.get() or _tracer()):
             return replacement(original, *args, **kwargs)
         return original(*args, **kwargs)
 

@@ -1,6 +1,6 @@
 """The private APIs of torch that retracing uses, each behind one small function."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -80,7 +80,13 @@ def annotations() -> dict[str, Any]:
 
 def is_added_by_export(op: Any) -> bool:
     """Whether it is a check that export writes into its graph, and that the model has not called."""
-    return op is torch.ops.aten._assert_tensor_metadata.default
+    aten = torch.ops.aten
+    return op is aten._assert_tensor_metadata.default or op is aten._assert_scalar.default
+
+
+def identity_of(value: Any) -> Hashable:
+    """Of a result. A symbolic truth value is wrapped anew whenever it passes the dispatcher."""
+    return value.node._expr if isinstance(value, torch.SymBool) else id(value)
 
 
 def without_autocast_cache() -> AbstractContextManager[None]:

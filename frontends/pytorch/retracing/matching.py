@@ -5,7 +5,7 @@ argument and every shape comes from the later run, in which the function's own P
 """
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch import fx
 from piper.errors import PiperError
 from piper.frontends.pytorch.ops.calls import nested
 from piper.frontends.pytorch.retracing import internals
-from piper.frontends.pytorch.retracing.operator_log import OperatorCall, map_tensors
+from piper.frontends.pytorch.retracing.operator_log import TRACED, OperatorCall, map_tensors
 from piper.frontends.util import torch_internals
 
 aten = torch.ops.aten
@@ -79,10 +79,20 @@ def _set_value(node: fx.Node, value: Any) -> None:
     elif isinstance(before, list | tuple):
         if not isinstance(value, list | tuple) or len(value) != len(before):
             raise OtherPath
+    elif isinstance(before, torch.SymBool):
+        if not isinstance(value, torch.SymBool):
+            raise OtherPath
     elif value is not None:
         raise OtherPath
     node.meta["val"] = value
     node.meta.pop("tensor_meta", None)
+
+
+def _is_only_asserted(node: fx.Node) -> bool:
+    """Whether it computes a number for export's own checks alone."""
+    if not isinstance(node.meta.get("val"), torch.SymBool | torch.SymInt):
+        return False
+    return all(internals.is_added_by_export(n.target) or _is_only_asserted(n) for n in node.users)
 
 
 def _reshapes_in_place(op: Any) -> bool:
@@ -98,8 +108,8 @@ class _Matching:
     ) -> None:
         self._inputs, self.calls, self._adopt = inputs, calls, adopt
         self.constants: dict[fx.Node, torch.Tensor] = {}
-        self._makers: dict[int, fx.Node] = {}
-        """By a tensor's identity: the node of the latest call that returned it."""
+        self._makers: dict[Hashable, fx.Node] = {}
+        """By a result's identity: the node of the latest call that returned it."""
 
     def walk(self, graph: fx.Graph, operands: Sequence[Any], modes: AutogradModes) -> Any:
         """Matches the nodes of a graph or of a block, and returns the nodes that make its outputs."""
@@ -125,7 +135,7 @@ class _Matching:
                     self._made(node, source.meta["val"][position])
                 else:
                     makers[node] = source[position]
-            elif node.op != "get_attr":
+            elif node.op != "get_attr" and not _is_only_asserted(node):
                 makers[node] = self._block(node, nested(look_up, node.args), modes)
 
     def _block(self, node: fx.Node, args: Sequence[Any], modes: AutogradModes) -> Any:
@@ -159,7 +169,7 @@ class _Matching:
                 raise OtherPath
             return operand
 
-        args, kwargs = map_tensors(as_node, call.args), map_tensors(as_node, call.kwargs)
+        args, kwargs = map_tensors(as_node, (call.args, call.kwargs), TRACED)
         if next(remaining, None):
             raise OtherPath
         node.args = tuple(args)
@@ -173,12 +183,12 @@ class _Matching:
 
     def _made(self, node: fx.Node, value: Any) -> None:
         _set_value(node, value)
-        self._makers[id(value)] = node
+        self._makers[internals.identity_of(value)] = node
 
     def holds(self, node: fx.Node, tensor: torch.Tensor) -> bool:
         """Whether `node` is the one that a trace of this run would have for `tensor` now."""
-        if id(tensor) in self._makers:
-            return self._makers[id(tensor)] is node
+        if maker := self._makers.get(internals.identity_of(tensor)):
+            return maker is node
         if node in self._inputs:
             return self._inputs[node] is tensor
         if node.op not in ("placeholder", "get_attr") or type(tensor) is not torch.Tensor:

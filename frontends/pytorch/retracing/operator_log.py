@@ -18,6 +18,8 @@ from piper.frontends.util import torch_internals
 
 aten = torch.ops.aten
 
+TRACED = (torch.Tensor, torch.SymBool)
+"""The values that nodes stand for. A size or another number that depends on the data matches nothing."""
 _META = torch.device("meta")
 _CONSTANTS = {
     *(bool, int, str, type(None), type(...)),
@@ -37,13 +39,15 @@ class OperatorCall(NamedTuple):
     """The log's `context` at the time."""
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    """Applies `function` to the tensors within an operator's arguments or results."""
+def map_tensors(function: Callable[[Any], Any], value: Any, kinds: Any = torch.Tensor) -> Any:
+    """Applies `function` to the tensors, or other `kinds`, within an operator's arguments or results."""
     if isinstance(value, _SEQUENCES):
-        return type(value)([x if type(x) is int else map_tensors(function, x) for x in value])
+        return type(value)(
+            [x if type(x) is int else map_tensors(function, x, kinds) for x in value]
+        )
     if isinstance(value, dict):
-        return {name: map_tensors(function, each) for name, each in value.items()}
-    return function(value) if isinstance(value, torch.Tensor) else value
+        return {name: map_tensors(function, each, kinds) for name, each in value.items()}
+    return function(value) if isinstance(value, kinds) else value
 
 
 def tensors_within(value: Any) -> list[torch.Tensor]:
@@ -113,7 +117,7 @@ class _Precedent:
         known, outputs = {id(each): each for each in operands}, []
         for call in calls:
             is_closed = all(id(each) in known for each in tensors_within((call.args, call.kwargs)))
-            if torch_internals.written(call.op) or not is_closed:
+            if torch_internals.written(call.op) or not is_closed or not tensors_within(call.result):
                 raise _Unusual
             for tensor in tensors_within(call.result):
                 if not is_plain_fake(tensor):
@@ -185,6 +189,8 @@ class OperatorLog:
         around: Callable[[], AbstractContextManager[Any]] = nullcontext,
     ) -> Any:
         """Calls an operator inside `around`, and logs it as `make_fx` would record it."""
+        if op is aten.is_nonzero.default and args[0].numel() == 1:
+            return self.run(aten.item.default, [self.run(aten.ne.Scalar, [args[0], 0], {})], {})
         if op is aten.lift_fresh.default:
             op = aten.lift_fresh_copy.default
             if type(args[0]) is torch.Tensor and args[0].numel() != 1:  # or its value is followed
