@@ -195,6 +195,23 @@ def llama(**options):
     return transformers.LlamaForCausalLM(config).double()
 
 
+DYNAMIC = {
+    "max_position_embeddings": 8,
+    "rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 100.0},
+    "initializer_range": 0.5,
+}
+
+
+def test_dynamic_rope_within_its_length_and_beyond(pool):
+    run = train(pool, llama(**DYNAMIC).float(), [tokens(6), tokens(8)])
+    with pytest.raises(BatchError, match="another path"):
+        run.step(tokens(10))
+    with pytest.warns(UserWarning, match="keeps model.rotary_emb.max_seq_len_cached from call"):
+        run = train(pool, llama(**DYNAMIC).float(), [tokens(10), tokens(12)])
+    with pytest.raises(BatchError, match="another path"):
+        run.step(tokens(6))
+
+
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_a_mask_that_transformers_builds_under_vmap(pool):
     def loss(model, batch):

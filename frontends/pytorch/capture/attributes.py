@@ -14,6 +14,7 @@ from torch.overrides import TorchFunctionMode
 from piper.errors import CaptureError
 from piper.frontends.pytorch.ops.calls import nested
 from piper.frontends.util import torch_internals
+from piper.util.source_info import warn
 
 _ATOMS = frozenset({bool, float, int, str, set, type(None)})
 """They hold nothing that is looked for, and are most of a module's attributes."""
@@ -132,21 +133,37 @@ def check_no_state(
 ) -> None:
     """Calls the loss twice, and refuses an attribute that carries something from step to step.
 
-    One that is only written is a log, and one that is filled once from constants is a cache.
+    One that is only written is a log, and one that is filled once from constants is a cache. A branch on
+    one that follows from shapes alone, as dynamic RoPE's longest length does, is warned of.
     """
     trained = (parameter for parameter in model.parameters() if parameter.requires_grad)
-    reads = _Reads(trained, line)
+    reads, assigned = _Reads(trained, line), list[str]()
     for _ in range(2):
         given = [leaf.clone() for leaf in leaves]
         before = kept_tensors(model)
         versions = {path: torch_internals.version(tensor) for path, tensor in before.items()}
         reads.lines.clear()
         reads.changing.update(given)
-        with reads:
-            call(*given)
-        replaced = differing(before, kept_tensors(model))
+        try:
+            with reads:
+                call(*given)
+        except CaptureError:
+            read = [
+                path
+                for path, tensor in before.items()
+                if tensor in reads.lines and path in assigned
+            ]
+            if not read or any(before[path] in reads.changing for path in read):
+                raise
+            warn(
+                f"The forward pass keeps {read[0]} from call to call, and branches on it at "
+                f"{reads.lines[before[read[0]]]}. Each shape of batch is traced as the model's first "
+                "call, whatever came before it."
+            )
+            return
+        assigned = differing(before, kept_tensors(model))
         for path, tensor in before.items():
-            changes = path in replaced or torch_internals.version(tensor) != versions[path]
+            changes = path in assigned or torch_internals.version(tensor) != versions[path]
             if tensor in reads.lines and (changes or tensor in reads.changing):
                 raise CaptureError(
                     f"The forward pass keeps a tensor in the attribute {path} and reads it again at "
