@@ -14,7 +14,7 @@ import time
 import weakref
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from piper.errors import WorkerError
 from piper.runtime.control import rpc
@@ -133,13 +133,12 @@ class Processes:
 
         Returns its size and checksum, or else what has gone wrong.
         """
-        report: tuple[int, int] | str
         try:
             with self.children[device].saves.dup() as saves:  # `end` closes the original
                 while True:
                     reported, report = rpc.receive(saves)
                     if reported == path:  # any other is of a save that was given up
-                        return report
+                        return cast(tuple[int, int] | str, report)
         except (EOFError, OSError):
             return f"The worker on device {device} ended before it had written its file."
 

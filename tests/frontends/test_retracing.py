@@ -1,6 +1,6 @@
 """A trace that is made from an earlier one equals a whole trace, and another path gets a whole one."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from unittest import mock
 
 import pytest
@@ -181,7 +181,7 @@ SAME_OPERATORS = {
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:.*left out")
+@pytest.mark.filterwarnings("ignore:.* left out")
 @pytest.mark.parametrize("name", SAME_OPERATORS)
 def test_the_same_operators_need_no_export(name):
     loss = between_layers(SAME_OPERATORS[name])
@@ -218,6 +218,12 @@ def through_a_view(model, x):
     return x + whole * (2 if whole.requires_grad else 3)
 
 
+def catching(model, x):
+    with suppress(Exception):
+        return x * (2 if is_long(x) and x.grad_fn else 3)
+    return x * 3
+
+
 def asserting(model, x):
     if is_long(x):
         assert (x < 100).all()
@@ -236,7 +242,7 @@ OTHER_PATHS = {
     "type": lambda m, x: x + m.norm.bias.to(torch.int32 if is_long(x) else torch.float16),
     "chunks": lambda m, x: torch.cat([each.cumsum(1) for each in x.split(3, 1)], 1),
     "requires_grad": frozen,
-    "history": lambda m, x: x * (2 if is_long(x) and x.grad_fn else 3),
+    "history": catching,
     "gradient through a view": through_a_view,
     "assertion": asserting,
     "mask": lambda m, x: x + x[x > 0].sum(),

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from types import BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import fx, nn
@@ -101,8 +101,8 @@ class _FakeRun:
         mode = torch_internals.fake_mode(for_export=True)
         internals.stop_caching(mode)
         self._log = OperatorLog(mode, _CallContext.current)
-        self._graph = LogGraph(self._log)
-        named = dict(step.named_parameters(remove_duplicate=False))
+        self._graph, self._is_given_up = LogGraph(self._log), False
+        named: dict[str, torch.Tensor] = dict(step.named_parameters(remove_duplicate=False))
         named |= step.named_buffers(remove_duplicate=False)
         fakes = {id(tensor): self._fake(tensor) for tensor in named.values()}
         self._state = {name: fakes[id(tensor)] for name, tensor in named.items()}
@@ -111,15 +111,21 @@ class _FakeRun:
             mode,
             internals.as_in_export(self._run_unseen),
             standing_for_export(self._node_of_condition),
-            _Repeating(self._log, list(fakes.values())),
+            _Repeating(self._log, list(fakes.values()), self._give_up),
             modes,
         ):
             self._results = torch.func.functional_call(step, self._state, self._leaves)
+        if self._is_given_up:
+            raise OtherPath
+
+    def _give_up(self) -> NoReturn:
+        """Ends a run that may differ from an export's, even if the model catches the error."""
+        self._is_given_up = True
+        raise OtherPath
 
     def _fake(self, tensor: torch.Tensor) -> torch.Tensor:
-        is_ordinary = type(tensor) in (torch.Tensor, nn.Parameter) or torch_internals.is_fake(
-            tensor
-        )
+        kind = type(tensor)
+        is_ordinary = kind in (torch.Tensor, nn.Parameter) or torch_internals.is_fake(tensor)
         if not is_ordinary or tensor.layout != torch.strided or tensor.is_conj():
             raise OtherPath
         fake = self._log.fake_of(tensor)
@@ -130,7 +136,7 @@ class _FakeRun:
     def _node_of_condition(self, tensor: torch.Tensor) -> fx.Node:
         node = self._graph.node_of(tensor)
         if (draw := as_draw(node)) and 0 < draw.bound < 1:
-            raise OtherPath  # a run that is given up would leave the hooks of LayerDrop behind
+            self._give_up()  # or a later failure would leave the hooks of LayerDrop behind
         return node
 
     def _run_unseen(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -146,7 +152,7 @@ class _FakeRun:
                 return self._log.run(op, args, kwargs, around=torch.no_grad)
             has_views = not self._log.viewed.isdisjoint(map(torch_internals.storage, changed))
             if has_views and any(each.requires_grad for each in tensors_within(named)):
-                raise OtherPath  # the views would not come to require a gradient
+                self._give_up()  # the views would not come to require a gradient
         return self._log.run(op, args, kwargs)
 
     def resize(self, program: torch.export.ExportedProgram) -> None:
@@ -178,9 +184,11 @@ def _adopt(node: fx.Node, call: OperatorCall, modes: AutogradModes) -> None:
 class _Repeating(TorchFunctionMode):
     """Answers a call of one of torch's own functions from the log, if the same was made before."""
 
-    def __init__(self, log: OperatorLog, state: Sequence[torch.Tensor]) -> None:
+    def __init__(
+        self, log: OperatorLog, state: Sequence[torch.Tensor], give_up: Callable[[], NoReturn]
+    ) -> None:
         super().__init__()
-        self._log, self._state = log, set(map(id, state))
+        self._log, self._state, self._give_up = log, set(map(id, state)), give_up
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -189,7 +197,7 @@ class _Repeating(TorchFunctionMode):
             descriptor is torch.Tensor.requires_grad and func.__name__ == "__set__"
         )
         if descriptor in _OF_AUTOGRAD or (sets_flag and id(args[0]) in self._state):
-            raise OtherPath
+            self._give_up()
         if not isinstance(func, _NATIVE) and not _is_torchs(func):
             return func(*args, **kwargs)
         backends = internals.annotations().get("piper.backends")

@@ -89,4 +89,4 @@ def _resized(
             node.meta["val"] = mode.from_tensor(constants[node])
         elif "val" in node.meta:
             node.meta["val"] = map_tensors(without_history, node.meta["val"])
-    return fx.GraphModule({node.target: tensor for node, tensor in constants.items()}, graph)
+    return fx.GraphModule({str(node.target): tensor for node, tensor in constants.items()}, graph)

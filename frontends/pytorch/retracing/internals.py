@@ -65,7 +65,7 @@ class FakeMaker:
 
 def mark_as_parameter(fake: torch.Tensor) -> None:
     """Makes it an instance of `nn.Parameter`, without the operator that the constructor calls."""
-    fake._is_param = True  # type: ignore[attr-defined]
+    fake._is_param = True
 
 
 def stop_caching(mode: Any) -> None:

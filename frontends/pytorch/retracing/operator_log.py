@@ -68,7 +68,7 @@ class _Unusual(Exception):
 
 def _key(value: Any, operands: dict[int, torch.Tensor]) -> Hashable:
     """What an operator can tell of its arguments. Their tensors are added to `operands`, by identity."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _CONSTANTS:
         return kind, value
     if kind is float:
