@@ -257,3 +257,21 @@ def test_a_loss_on_picked_tokens_passes_through_cuts(pool, axes):
         return nn.functional.cross_entropy(logits[mask], batch["labels"][mask])
 
     train(pool, llama(), [tokens(8)], piper.recipe(**axes, microbatches=2), loss)
+
+
+@pytest.mark.parametrize(
+    "axes", [{"cp": 2}, {"tp": 2, "sequence_parallel": True}], ids=["cp", "tp"]
+)
+def test_devices_that_share_a_microbatch_drop_the_same_layers(pool, axes):
+    sizes = {"hidden_size": 16, "ffn_dim": 16, "word_embed_proj_dim": 16, "num_attention_heads": 2}
+    config = transformers.OPTConfig(
+        **sizes, num_hidden_layers=1, vocab_size=32, dropout=0.0, layerdrop=0.5, init_std=0.5
+    )
+    model, batch = transformers.OPTForCausalLM(config), tokens(8)
+    plain = {round(own_loss(model, batch).item(), 3) for _ in range(20)}
+    optimizer = torch.optim.SGD(model.parameters(), lr=0)
+    with pytest.warns(UserWarning, match="LayerDrop"):
+        graph = piper.capture(own_loss, model, batch, optimizer=optimizer)
+    run = pool.launch(piper.compile(graph, piper.recipe(**axes)))
+    losses = {run.step(batch).loss for _ in range(16)}
+    assert sorted(losses) == pytest.approx(sorted(plain), abs=1e-3)
