@@ -227,7 +227,7 @@ class JaxPart:
             self.keeper.settle(self.trained, {n: found[v] for n, v in leaves.items() if v in found})
         axes = self.keeper.stacks or {}
         equations, rows = forward.stacks.split({leaves[name]: axis for name, axis in axes.items()})
-        weights = {}
+        weights: dict[str, Var] = {}
         for name, var in leaves.items():
             own = {row_name(name, at): row for at, row in enumerate(rows.get(var, ()))}
             weights |= own or {name: var}

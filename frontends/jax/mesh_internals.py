@@ -30,7 +30,7 @@ class MeshContext(NamedTuple):
 
     def around(self, equation: Any) -> "MeshContext":
         """The context of one equation, which `shard_map` or `auto_axes` may have changed."""
-        return self._replace(abstract=equation.ctx.cur_abstract_mesh)
+        return self._replace(abstract=mesh_around(equation))
 
     @contextmanager
     def entered(self) -> Iterator[None]:
@@ -105,11 +105,17 @@ def _divert_type_checks() -> None:
     divert(jax.NamedSharding, "shard_shape")
 
 
+def mesh_around(equation: Any) -> Any:
+    """The abstract mesh under which it was traced."""
+    with equation.ctx.manager:
+        return jax.sharding.get_abstract_mesh()
+
+
 def knows_mesh(equation: Any) -> bool:
     """Whether it was traced under a mesh, or is a `jit` with shardings."""
     given = (*equation.params.get("in_shardings", ()), *equation.params.get("out_shardings", ()))
     has_shardings = any(isinstance(each, jax.sharding.Sharding) for each in given)
-    return has_shardings or not equation.ctx.cur_abstract_mesh.empty
+    return has_shardings or not mesh_around(equation).empty
 
 
 def unplaced_jit(params: dict[str, Any]) -> dict[str, Any]:

@@ -148,7 +148,7 @@ def _apply(traced: Any, operands: list[Any], mesh: MeshContext) -> Sequence[Any]
                 f"devices a part of its operands, so its result depends on the mesh.\n{SHARD_MAP_REPAIR}"
             )
         return _evaluate(internals.body(traced), (), mesh, *operands)
-    if traced.ctx.cur_abstract_mesh.manual_axes and (results := _among_one(traced, operands)):
+    if mesh_internals.mesh_around(traced).manual_axes and (results := _among_one(traced, operands)):
         return results
     params = {key: _parameter(value, mesh) for key, value in params.items()}
     if name == "jit":
