@@ -8,7 +8,7 @@ import piper
 from piper import Microbatches, recipe
 from piper.errors import BatchError
 from support import plain
-from support.twins import IGNORED, text
+from support.twins import IGNORED, TWINS, text
 
 FOUR = recipe(pp=2, dp=2, microbatches=2, over="LAYER")
 
@@ -167,3 +167,16 @@ def test_packed_rows_train_as_their_sequences_do(pool):
     plain.piper_outcome(run, [step]).assert_equals(wanted, 1e-5)  # its loss is float32
     with pytest.warns(UserWarning, match=r"one row, so only one(.|\n)*piper.Microbatches"):
         run.step(step[0])
+
+
+@pytest.mark.slow
+def test_islands_and_calibration_take_microbatches(pool):
+    twin = TWINS["torch"]
+    step = given(twin, pieces((1, 6), (2, 3), (1, 3)))
+    graph = capture(twin, step)
+    islands = piper.chain(
+        piper.place(piper.where(), [0, 1]), piper.replicate(piper.where(), islands=2), piper.split(2)
+    )
+    assert pool.check(piper.compile(graph, islands), step)
+    plan = piper.compile(graph, recipe(microbatches=4))
+    assert piper.simulate(plan, pool.launch(plan).calibrate(1)).step_time > 0

@@ -5,12 +5,13 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 import pytest
+import torch
 
 import piper
 from piper import Microbatches, recipe
 from piper.errors import BatchError
 from support import plain
-from support.twins import IGNORED, TWINS, VOCABULARY
+from support.twins import IGNORED, TWINS, VOCABULARY, WIDTH
 
 pytestmark = pytest.mark.slow
 FOUR = recipe(pp=2, dp=2, microbatches=2, over="LAYER")
@@ -48,8 +49,8 @@ def by_token(twin):
 
 def plainly(loss, batches):
     """In PyTorch, as JAX's plain run is jitted, and so could not read the lengths."""
-    torch = TWINS["torch"]
-    return torch.plain(loss(torch), list(map(torch.batch, batches)))
+    twin = TWINS["torch"]
+    return twin.plain(loss(twin), list(map(twin.batch, batches)))
 
 
 @pytest.mark.parametrize("loss", [by_sequence, by_token])
@@ -128,3 +129,37 @@ def test_values_that_keep_changing_are_warned_of(pool, twin, monkeypatch):
         UserWarning, match=r"reads the values of lengths in Python(.|\n)*position_ids"
     ):
         run.step(twin.batch(packed(3, 1)))
+
+
+def in_place(hidden, lengths):
+    offsets = torch.zeros(len(lengths) + 1, dtype=torch.long)
+    offsets[1:] += lengths
+    offsets.cumsum_(0)
+    return torch.stack([hidden[a:b].amax(0) for a, b in zip(offsets, offsets[1:], strict=False)])
+
+
+def by_index(hidden, lengths):
+    owners = torch.arange(len(lengths)).repeat_interleave(lengths)
+    return hidden.new_zeros(len(lengths), WIDTH).index_add(0, owners, hidden) / lengths[:, None]
+
+
+SPELLINGS = {
+    "slices by tensors, made in place": in_place,
+    "repeat_interleave": by_index,
+    "split by tensors": lambda h, n: torch.stack([each[-1] for each in h.split(list(n))]),
+    "arange of a tensor": lambda h, n: torch.stack(
+        [torch.arange(k).double() @ each for k, each in zip(n, h.split(n.tolist()), strict=True)]
+    ),
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_pytorch_reads_sizes_in_many_ways(pool, spelling):
+    twin = TWINS["torch"]
+
+    def loss(w, batch):
+        pooled = SPELLINGS[spelling](twin.embed(w["table"], batch["tokens"]), batch["lengths"])
+        return ((pooled.sum(1) - batch["targets"]) ** 2).mean()
+
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        twin.matches(pool, recipe(dp=2), loss, [packed(2, 3, 1, 2), packed(3, 2, 2, 1)])
