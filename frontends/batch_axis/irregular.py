@@ -170,15 +170,23 @@ def computed_otherwise(
         sizes = _sizes(whole, step, own.axis), _sizes(microbatch, twin, own.axis)
         return numbers[0] == numbers[1] and sizes[0] == sizes[1] and step.settings == twin.settings
 
-    for line in [*ours, *theirs]:
-        steps, twins = ours[line], theirs[line]
+    def are_alike(steps: list[Step], twins: list[Step]) -> bool:
         if len(steps) == len(twins):
-            pairs = zip(steps, twins, strict=True)
-            if differing := next((step for step, twin in pairs if not agree(step, twin)), None):
-                return differing
-        elif not any(owners[step.outputs[0]].is_mixed for step in steps) or not twins:
-            return (steps or twins)[0]  # a line that adds up the rows one by one has more for more
-    return None
+            return all(map(agree, steps, twins))
+        if not steps or not twins:
+            return False
+        if any(owners[step.outputs[0]].is_mixed for step in steps):
+            return True  # a line that adds up the rows one by one has more steps for more
+        # To mask twice is to mask once, and a mask that picks a single entry may be applied twice.
+        return _chooses(steps[0]) and all(any(agree(s, twin) for s in steps) for twin in twins)
+
+    differing = (line for line in [*ours, *theirs] if not are_alike(ours[line], theirs[line]))
+    return next(((ours[line] or theirs[line])[0] for line in differing), None)
+
+
+def _chooses(step: Step) -> bool:
+    """Whether it picks among its inputs by a mask, as `where` does."""
+    return isinstance(step.rule, Map) and 0 < len(step.rule.added) < len(step.inputs)
 
 
 def _computes(program: RowProgram, step: Step) -> bool:

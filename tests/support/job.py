@@ -385,6 +385,30 @@ def hosts(after_the_cut=lambda run, batch: run.step(batch(0))):
                 after_the_cut(run, batch)
 
 
+def ready_made():
+    """Each rank has microbatches of its own shapes, whose traces read their lengths."""
+    twin = TWINS["torch"]
+
+    def loss(w, batch):
+        sequences = twin.hidden(w, batch)[0].split(batch["lengths"].tolist())
+        centred = torch.cat([each - each.mean(0) for each in sequences])
+        return twin.cross_entropy((centred @ w["head"].T)[None], batch["labels"])
+
+    def packed(seed, *lengths):
+        return twin.batch(text(seed, 1, sum(lengths))) | {"lengths": torch.tensor(lengths)}
+
+    pieces = [packed(0, 2, 3), packed(1, 4), packed(2, 3, 2)]
+    whole = {name: torch.cat([each[name] for each in pieces], -1) for name in pieces[0]}
+    with piper.launch(twin.plan(STRATEGY, loss, pieces[0]), "cpu") as run:
+        own = piper.Microbatches(pieces[2:] if run.data_rank else pieces[:2])
+        losses = [run.step(own, local=True).loss, run.step(piper.Microbatches(pieces)).loss]
+        with pytest.raises(BatchError, match="should hold the same data"):
+            run.step(own)
+        wanted = twin.plain(loss, [whole, whole])
+        assert losses == pytest.approx(wanted.losses, rel=1e-9)
+        assert_equal(twin.named(run.parameters()), wanted.weights, 1e-9, "weights")
+
+
 def hosts_that_load():
     """Ranks wait for each other much longer in `load` than in a step."""
 

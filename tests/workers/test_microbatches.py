@@ -175,7 +175,9 @@ def test_islands_and_calibration_take_microbatches(pool):
     step = given(twin, pieces((1, 6), (2, 3), (1, 3)))
     graph = capture(twin, step)
     islands = piper.chain(
-        piper.place(piper.where(), [0, 1]), piper.replicate(piper.where(), islands=2), piper.split(2)
+        piper.place(piper.where(), [0, 1]),
+        piper.replicate(piper.where(), islands=2),
+        piper.split(2),
     )
     assert pool.check(piper.compile(graph, islands), step)
     plan = piper.compile(graph, recipe(microbatches=4))

@@ -47,6 +47,7 @@ def finish(folder, ranks, *jobs):
             ("divided_work", 4),
             ("faults", 4),
             ("restarts", 2),
+            ("ready_made", 2),
             ("saving_in_the_background", 2),
             ("sixteen", 16),
         ]

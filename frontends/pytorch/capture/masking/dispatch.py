@@ -218,6 +218,9 @@ def _on_selected(masker: Masker, op: Any, arguments: Arguments, result: Any) -> 
     if name == "expand_as":
         both = {"tensors": [x, arguments["other"]]}
         return rowwise.at_all_positions(masker, aten.broadcast_tensors.default, both)[0]
+    if torch.Tag.pointwise in op.tags:
+        like = leaves_of(arguments, Selected)[0]
+        arguments = nested(lambda each: indexing.spread_like(masker, each, like), arguments)
     made = rowwise.at_all_positions(masker, op, arguments)
     if isinstance(x, Selected):
         return coordinates.kept_track_of(masker, name, arguments, made)

@@ -226,6 +226,20 @@ def _written_in_order(
     return masker(aten.masked_scatter.default, table, mask, source)
 
 
+def spread_like(masker: Masker, operand: Any, like: Selected) -> Any:
+    """An operand with one row for each picked position, as in `x[mask] + features`, at those positions.
+
+    Any other operand is returned as it is.
+    """
+    has_rows = isinstance(operand, Traced) and operand.fake.ndim == like.dense.fake.ndim
+    if not has_rows or like.axis or len(operand.fake) == 1:
+        return operand
+    selection = like.selection
+    table = masker(aten.new_zeros.default, operand, [*selection.shape, *operand.fake.shape[1:]])
+    dense = _written_in_order(masker, table, selection, operand)
+    return Selected(masker.reshape(dense, [selection.size, *operand.fake.shape[1:]]), 0, selection)
+
+
 def _once_for_each_entry(
     masker: Masker, masked: _Masked, mask: Traced, new: Traced, accumulate: bool
 ) -> tuple[Traced, Traced]:
