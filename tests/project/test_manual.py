@@ -49,6 +49,30 @@ def test_from_flax(tmp_path):
     assert losses[12:] == pytest.approx(losses[3:6], rel=1e-5)
 
 
+@pytest.mark.slow
+def test_from_trainer(tmp_path):
+    losses = list(map(float, run("".join(blocks("docs/from-trainer.md")), tmp_path).split()))
+    assert len(losses) == 4 + 4 and losses[3] < losses[0]
+    assert losses[4:] == pytest.approx(losses[:4], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_from_fsdp(tmp_path):
+    losses = list(map(float, run("".join(blocks("docs/from-fsdp.md")), tmp_path).split()))
+    assert len(losses) == 4 + 2 and losses[3] < losses[0]
+    assert losses[4:] == pytest.approx(losses[2:4], rel=1e-5)
+
+
+@pytest.mark.slow
+def test_dpo_lies_on_its_plain_loops_curve():
+    command = [sys.executable, ROOT / "examples/dpo.py", "--steps", "4", "--plain"]
+    printed = subprocess.check_output(command, text=True)
+    differences = list(map(float, re.findall(r"relative difference (\S+)", printed)))
+    margins = list(map(float, re.findall(r"margin (\S+)", printed)))
+    assert len(differences) == 4 and max(differences) < 1e-5
+    assert margins[0] == 0 < margins[-1]
+
+
 def test_a_schedule_of_ones_own(tmp_path):
     assert run_program("docs/inventing.md", tmp_path) == [33, 30]
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import torch
 import transformers
 
+from support import vision_language
+
 ROWS, LENGTH, VOCABULARY = 4, 8, 32
 
 SIZES = {
@@ -110,6 +112,11 @@ def tags_for(model):
     }
 
 
+def _with_images(subject):
+    """Its rows have 2, 0, 1 and 1 images."""
+    return vision_language.loss, perturbed(subject.model()), subject.batch(), subject.tags
+
+
 def _of(task, plain, **with_settings):
     settings = {name: {} for name in plain.split()} | with_settings
     return {name: Architecture(name, task, own) for name, own in sorted(settings.items())}
@@ -186,7 +193,11 @@ FAMILIES = {
         wav2vec2={
             "conv_dim": (8, 8), "conv_stride": (4, 4), "conv_kernel": (8, 8),
             "num_conv_pos_embeddings": 8, "num_conv_pos_embedding_groups": 2,
+            "ctc_loss_reduction": "mean",
         },
     ),
+    "Vision and language": {
+        name: functools.partial(_with_images, subject) for name, subject in vision_language.MODELS.items()
+    },
 }  # fmt: skip
 ARCHITECTURES = {name: each for family in FAMILIES.values() for name, each in family.items()}

@@ -261,7 +261,9 @@ class NnxBlock(nnx.Module):
 class NnxTransformer(nnx.Module):
     def __init__(self, rngs):
         initialiser = _partitioned("model", None)
-        self.embed = nnx.Embed(VOCABULARY, WIDTH, embedding_init=initialiser, rngs=rngs)
+        self.embed = nnx.Embed(
+            VOCABULARY, WIDTH, dtype=float, embedding_init=initialiser, rngs=rngs
+        )
         self.layers = nnx.List([NnxBlock(rngs) for _ in range(LAYERS)])
         self.norm = nnx.RMSNorm(WIDTH, rngs=rngs)
 
