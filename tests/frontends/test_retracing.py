@@ -96,7 +96,7 @@ def test_a_new_length_takes_no_export_and_no_trace_of_a_kernel():
 
     def function(model, x):
         positions = torch.arange(x.shape[1])[:, None]
-        return (x + positions).reshape(-1, 4).view(x.shape) / x.shape[1] ** 0.5
+        return (x + positions).tanh().reshape(-1, 4).view(x.shape) / x.shape[1] ** 0.5
 
     assert whole_traces(between_layers(function), Layers(), tokens(5), tokens(7, 3)) == (0, 0)
 

@@ -1,7 +1,7 @@
 """Traces a kernel for a new shape by running it on fake tensors, and resizing an earlier trace."""
 
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,6 +14,8 @@ from piper.frontends.pytorch.retracing.internals import TensorForm
 from piper.frontends.pytorch.retracing.matching import OtherPath, resize
 from piper.frontends.pytorch.retracing.operator_log import OperatorLog, is_factory, map_tensors
 from piper.frontends.util import torch_internals
+
+aten = torch.ops.aten
 
 MOST_GRAPHS = 64
 Operators = tuple[Any, ...]
@@ -40,11 +42,18 @@ class GraphCache:
             with suppress(Exception):  # `make_fx` then succeeds, or says what is wrong
                 return _resized(earlier, function, fakes)
         module = torch_internals.make_graph(function, fakes)
-        targets = (node.target for node in module.graph.nodes)
-        operators = tuple(op for op in targets if isinstance(op, torch_internals.OpOverload))
         with self._lock:
-            self._graphs[kin, operators] = _copy(module.graph)
+            self._graphs[kin, _spelled_alike(_operators_of(module.graph))] = _copy(module.graph)
         return module
+
+
+def _operators_of(graph: fx.Graph) -> list[Any]:
+    return [n.target for n in graph.nodes if isinstance(n.target, torch_internals.OpOverload)]
+
+
+def _spelled_alike(operators: Iterable[Any]) -> Operators:
+    """Below autograd `detach` is `alias`, and some versions of `make_fx` record it so."""
+    return tuple(aten.alias.default if op is aten.detach.default else op for op in operators)
 
 
 def _copy(graph: fx.Graph) -> fx.Graph:
@@ -78,12 +87,13 @@ def _resized(
 
     with mode, torch_internals.intercepting_operators(run), internals.without_autocast_cache():
         results = function(*fakes)
-    operators = tuple(call.op for call in log.calls)
+    operators = _spelled_alike(call.op for call in log.calls)
     if operators not in earlier:
         raise OtherPath
     graph = _copy(earlier[operators])
     inputs = dict(zip(graph.find_nodes(op="placeholder"), fakes, strict=True))
-    constants = resize(graph, inputs, log.calls, results)
+    calls = [call._replace(op=op) for call, op in zip(log.calls, _operators_of(graph), strict=True)]
+    constants = resize(graph, inputs, calls, results)
     for node in graph.nodes:
         if node in constants:
             node.meta["val"] = mode.from_tensor(constants[node])
