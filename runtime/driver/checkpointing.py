@@ -188,7 +188,7 @@ class _DriverShare:
             prefix: {"description": saving.storable(description), "notes": source.notes[prefix]}
             for prefix, description in progress.descriptions.items()
         }
-        self._fields = {
+        self._manifest = {
             "step_count": progress.step_count,
             "seed": progress.seed,
             "extra": [encode(extra, "extra") for extra in saving.distinct(extras)],
@@ -204,4 +204,4 @@ class _DriverShare:
         with writing(pending.target):
             files = {own: manifest.write_shards(pending.root / own, self._arrays)}
         files |= {_file_of(pending, device): file for device, file in written.items()}
-        pending.commit(files, self._fields)
+        pending.commit(files, self._manifest)
