@@ -1,8 +1,8 @@
-"""Trains DINOv2-small and SmolLM2-135M-Instruct together, on meshes of different sizes.
+"""Trains DINOv2-small and DistilGPT2 together, on meshes of different sizes.
 
 The encoder is small, so it has one device. The language model has three, as replicas with ZeRO-1.
 The script draws coloured bars, and the model learns to describe them. Needs the extra `transformers`,
-and downloads 360 MB on first use.
+and downloads 440 MB on first use.
 
     python examples/vision_language.py [--steps 20] [--plain]
     python examples/vision_language.py --share-gpus      # all four devices on one GPU
@@ -24,10 +24,10 @@ parser.add_argument("--share-gpus", action="store_true", help="for a machine wit
 parser.add_argument("--plain", action="store_true", help="then run a plain loop, and compare")
 arguments = parser.parse_args()
 
-ENCODER, LANGUAGE_MODEL = "facebook/dinov2-small", "HuggingFaceTB/SmolLM2-135M-Instruct"
+ENCODER, LANGUAGE_MODEL = "facebook/dinov2-small", "distilbert/distilgpt2"
 COLOURS = {"red": (1, 0, 0), "green": (0, 1, 0), "blue": (0, 0, 1), "bright yellow": (1, 1, 0)}
 PLACES = {"top": (slice(14), ...), "bottom": (slice(14, 28), ...), "left": (slice(28), slice(14))}
-tokenizer = AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
+tokenizer = AutoTokenizer.from_pretrained(LANGUAGE_MODEL, pad_token="<|endoftext|>")
 
 
 def batch_for(step):
@@ -38,7 +38,8 @@ def batch_for(step):
     captions = [f"A {colour} bar at the {side}." for colour, side in scenes]
     text = tokenizer(captions, padding="max_length", max_length=8, return_tensors="pt")
     labels = text["input_ids"].masked_fill(text["attention_mask"] == 0, -100)
-    return {"images": images.permute(0, 3, 1, 2), "tokens": text["input_ids"], "labels": labels}
+    images = (images.permute(0, 3, 1, 2) - 0.45) / 0.225  # about as the encoder was trained
+    return {"images": images, "tokens": text["input_ids"], "labels": labels}
 
 
 class Captioner(torch.nn.Module):
@@ -48,10 +49,11 @@ class Captioner(torch.nn.Module):
         super().__init__()
         torch.manual_seed(0)
         self.encoder = AutoModel.from_pretrained(ENCODER)
-        self.language = AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32)
+        self.language = AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL)
         widths = self.encoder.config.hidden_size, self.language.config.hidden_size
         self.projection = torch.nn.Linear(*widths)
-        self.train()
+        torch.nn.init.normal_(self.projection.weight, std=0.002)  # so patches are as small as words
+        self.eval()  # with no dropout, the plain loop has the same curve
 
     def forward(self, batch):
         with piper.annotate("PP"):
@@ -64,7 +66,9 @@ class Captioner(torch.nn.Module):
 
 
 def optimize(model):
-    return torch.optim.AdamW(model.parameters(), lr=5e-5, fused=True)
+    rates = {model.encoder: 1e-6, model.projection: 1e-4, model.language: 2e-5}
+    groups = [{"params": part.parameters(), "lr": rate} for part, rate in rates.items()]
+    return torch.optim.AdamW(groups, fused=True)
 
 
 model = Captioner()
@@ -73,7 +77,7 @@ graph = piper.capture(
     model,
     batch_for(0),
     optimizer=optimize(model),
-    tags={"LAYER": ["encoder.encoder.layer.*", "language.model.layers.*"]},
+    tags={"LAYER": ["encoder.encoder.layer.*", "language.transformer.h.*"]},
     clip_norm=1.0,
 )
 strategy = piper.chain(

@@ -135,7 +135,7 @@ def in_place(hidden, lengths):
     offsets = torch.zeros(len(lengths) + 1, dtype=torch.long)
     offsets[1:] += lengths
     offsets.cumsum_(0)
-    return torch.stack([hidden[a:b].amax(0) for a, b in zip(offsets, offsets[1:], strict=False)])
+    return torch.stack([hidden[a:b].amax(0) for a, b in pairwise(offsets)])
 
 
 def by_index(hidden, lengths):

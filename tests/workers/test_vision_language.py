@@ -102,7 +102,7 @@ def test_images_that_meet_are_refused():
 
 def test_the_example_lies_on_the_curve_of_its_plain_loop():
     example = Path(__file__).parents[2] / "examples/vision_language.py"
-    command = [sys.executable, example, "--steps", "3", "--plain", "--share-gpus"]
+    command = [sys.executable, example, "--steps", "3", "--plain"]
     printed = subprocess.check_output(command, text=True)
     differences = list(map(float, re.findall(r"relative difference (\S+)", printed)))
     assert len(differences) == 3 and max(differences) < 1e-4
