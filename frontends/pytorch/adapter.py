@@ -161,12 +161,14 @@ class TorchPart:
                     for a in arrays
                 )
             )
+        reads = tape.meta.reads
+        call = reading(self.call, batch, reads) if reads else self.call
         self._traces += 1
         if self._traces % SHAPES_BETWEEN_CLEARINGS == 0:
             caches.clear(since=self._generated_before)
         with TRACING, rare_collections():  # the next export may change this one's program
             with self.watch.tracing(self, self.model), self.as_captured(), as_if_on_cpu(self.model):
-                exported = self._export(trees, tape, inputs)
+                exported = self._export(call, trees, tape, inputs)
             values = convert(
                 exported,
                 tape,
@@ -178,10 +180,10 @@ class TorchPart:
             )
         return exported.result.holding(keep_loss_with_head(tape, values, find_losses))
 
-    def _export(self, trees: Sequence[Tree], tape: Tape, inputs: Sequence[int]) -> Exported:
-        """Exports the function, with LayerDrop and SpecAugment in forms that draw anew at each step."""
-        reads = tape.meta.reads
-        call = reading(self.call, trees[0], reads) if reads else self.call
+    def _export(
+        self, call: Callable[..., Any], trees: Sequence[Tree], tape: Tape, inputs: Sequence[int]
+    ) -> Exported:
+        """Exports `call`, with LayerDrop and SpecAugment in forms that draw anew at each step."""
 
         def outline() -> Hashable:
             scratch, untagged = tape.scratch(), export(call, self.model, trees, {})

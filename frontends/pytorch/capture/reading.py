@@ -82,6 +82,12 @@ def _has_symbols(argument: Any) -> bool:
     return isinstance(argument, torch.SymInt | torch.SymFloat | torch.SymBool)
 
 
+def _on_cpu(argument: Any) -> Any:
+    """The CPU in the place of a device."""
+    is_name = isinstance(argument, str) and argument.startswith("cuda")
+    return "cpu" if is_name or isinstance(argument, torch.device) else argument
+
+
 def _changed(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
     """The tensors that a call changes in place."""
     name = function.__name__.partition(".")[0]
@@ -194,17 +200,21 @@ class _Reading(TorchFunctionMode):
         return leaves is not None and self._reads.grants(leaves, at_once)
 
     def _evaluate(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Calls `function` on real tensors, after all the calls that were noted before."""
+        """Calls `function` on real tensors on the CPU, after all the calls that were noted before."""
 
-        def real(tensor: torch.Tensor) -> torch.Tensor:
-            return self._real[id(tensor)]
+        def run(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+            args, kwargs = _mapped(lambda tensor: self._real[id(tensor)], (args, kwargs))
+            if function is torch.Tensor.cuda:
+                return args[0]
+            on_cpu = {key: _on_cpu(each) for key, each in kwargs.items()}
+            return function(*map(_on_cpu, args), **on_cpu)
 
         with outside_tracing():
             for call in self._pending:
-                made = call.function(*_mapped(real, call.args), **_mapped(real, call.kwargs))
+                made = run(call.function, call.args, call.kwargs)
                 self._real.update(zip(map(id, call.results), _tensors(made), strict=True))
             self._pending.clear()
-            return function(*_mapped(real, args), **_mapped(real, kwargs))
+            return run(function, args, kwargs)
 
     def _constants(self, result: Any, device: torch.device) -> Any:
         """`result`, with traced constants in the place of its real tensors."""
