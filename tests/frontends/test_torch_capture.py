@@ -1,4 +1,5 @@
 import copy
+import gc
 from contextlib import nullcontext
 from unittest import mock
 
@@ -362,3 +363,29 @@ def test_an_optimizer_that_couples_parameters_is_refused_across_stages():
     piper.compile(graph, recipe(dp=2))
     with pytest.raises(piper.PiperError, match="Normalised changes one parameter according to"):
         piper.compile(graph, recipe(pp=2, over="LAYER"))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_failed_export_leaves_no_tag_open():
+    class Fails(nn.Linear):
+        def forward(self, x):
+            return super().forward(x) if x.sum() > 0 else x
+
+    def failure():
+        try:
+            capture_stack(model=nn.Sequential(Fails(4, 4)).double(), tags={"OLD": "0"})
+        except CaptureError as error:
+            return error
+
+    errors = [failure()]
+
+    def loss(model, batch):
+        with piper.annotate("NEW"):
+            errors.clear()
+            gc.collect()
+            return model.layers[0](batch["x"]).mean()
+
+    assert errors[0]
+    forward = capture_stack(loss).select(piper.where(PASS="F"))
+    assert [("NEW" in node.tags, "OLD" in node.tags) for node in forward] == [(True, False)]

@@ -114,11 +114,12 @@ def export(
             )
     observed: dict[str, Any] = {}
     assigned: list[str] = []
+    scopes: list[ExitStack] = []
 
     def watched(model: nn.Module, *arguments: Any) -> Any:
         buffers, kept = dict(model.named_buffers(remove_duplicate=False)), kept_tensors(model)
         with restoring(model):
-            with keeping_backwards():
+            with keeping_backwards(), _closing(scopes):
                 returned = function(model, *arguments)
             _assign_in_place(model, buffers)
             assigned.extend(differing(kept, kept_tensors(model)))
@@ -127,9 +128,9 @@ def export(
         return returned
 
     def attempt() -> torch.export.ExportedProgram:
-        with suppress(_InputReshaped), _tagging(model, tagged, all_tags):
+        with suppress(_InputReshaped), _tagging(model, tagged, all_tags, scopes):
             return _export(_OnInputs(watched, model, trees), trees, seeds, exporter)
-        with _tagging(model, tagged, all_tags):
+        with _tagging(model, tagged, all_tags, scopes):
             return _export(_OnViews(watched, model, trees), trees, seeds, exporter)
 
     devices = (leaf.device for tree in trees for leaf in tree.leaves)
@@ -267,11 +268,23 @@ def _assign_in_place(model: nn.Module, before: Mapping[str, torch.Tensor]) -> No
 
 
 @contextmanager
+def _closing(scopes: list[ExitStack]) -> Iterator[None]:
+    """Ends the scopes that an error leaves open, as export then skips the modules' hooks.
+
+    The garbage collector would otherwise end them, maybe in the middle of another export.
+    """
+    try:
+        yield
+    finally:
+        while scopes:
+            scopes.pop().close()
+
+
+@contextmanager
 def _tagging(
-    model: nn.Module, tagged: Mapping[str, Sequence[str]], all_tags: bool
+    model: nn.Module, tagged: Mapping[str, Sequence[str]], all_tags: bool, scopes: list[ExitStack]
 ) -> Iterator[None]:
-    """Hooks `annotate` around the calls of the tagged modules."""
-    scopes: list[ExitStack] = []
+    """Hooks `annotate` around the calls of the tagged modules. `scopes` has those that are open."""
     called: set[str] = set()
     by_module: dict[nn.Module, dict[str, None]] = {}
     for path, tags in tagged.items():
