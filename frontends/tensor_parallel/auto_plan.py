@@ -9,10 +9,10 @@ from collections.abc import Mapping, Sequence
 
 from piper.errors import StrategyError
 from piper.frontends.partition.regions import gradient_flows
-from piper.frontends.tape import Operation, Tape, at_line
+from piper.frontends.tape import Operation, Tape
 from piper.frontends.tensor_parallel.axes import RulesByPart
 from piper.frontends.tensor_parallel.gathering import Gathering
-from piper.frontends.tensor_parallel.propagation import Blocked, CutPropagation
+from piper.frontends.tensor_parallel.propagation import Blocked, CutPropagation, cannot_pass
 from piper.frontends.tensor_parallel.search import (
     CutAttempt,
     CutRequest,
@@ -90,8 +90,8 @@ def _check(final: CutPropagation, loss: int) -> None:
     [flow] = gradient_flows(final.tape, [operations], final.renamed.get(loss, loss))
     for step in maxima:
         if step.outputs[0] in flow:
-            problem = f"cannot pass through {step.operation.name}{at_line(step.operation)}"
-            raise Blocked(final.origins[step.inputs[0]], f"{problem}, which has a gradient")
+            problem = f"{cannot_pass(step.operation)}, which has a gradient"
+            raise Blocked(final.origins[step.inputs[0]], problem)
 
 
 def _operation_of(step: ShardedOp | Gathering | Operation) -> Operation:
@@ -110,7 +110,7 @@ def _warn_of(whole: set[str], attempt: CutAttempt, state: SearchState, before: W
                 "Only a weight that goes straight into a matmul is cut, and in a scan only if the "
                 "scan's body holds a tag."
             )
-        elif blocked.in_attention:
+        elif blocked.lacks_heads:
             why = f"{reason(blocked)} It takes {before.ways} heads or more."
         else:
             why = reason(blocked)

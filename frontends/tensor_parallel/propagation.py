@@ -1,5 +1,6 @@
 """Follows the cuts of weights through a tape, operation by operation."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -26,9 +27,15 @@ class Blocked(Exception):
     """Whether it would have ended in a sum or a choice over the cut axis, as a router's does."""
     in_statistic: bool = False
     """Whether that is a sum and no matmul, as in a norm."""
-    in_attention: bool = False
+    lacks_heads: bool = False
+    """Whether it is at an attention with fewer heads than devices."""
     is_uneven: bool = False
     """Whether it would pass, if only an axis divided among the devices."""
+
+
+def cannot_pass(operation: Operation) -> str:
+    """The `problem` of a cut that is blocked there."""
+    return f"cannot pass through {operation.name}{at_line(operation)}"
 
 
 class CutPropagation:
@@ -137,7 +144,10 @@ class CutPropagation:
         positions = sorted(cut_inputs, key=lambda at: -self._importance(cut_inputs[at]))
         cuts, given = {at: self.cuts[cut_inputs[at]] for at in positions}, [*cut_inputs.values()]
         if any((axes.inputs[at] or ())[cut.axis] in axes.spelled_out for at, cut in cuts.items()):
-            self._spell_out(operation)
+            try:
+                self._spell_out(operation)
+            except Blocked as blocked:  # the user knows a norm, and not the sum within it
+                raise replace(blocked, problem=cannot_pass(operation)) from None
             return
         if axes.parts and self._slice_first(operation, axes):
             return
@@ -166,12 +176,13 @@ class CutPropagation:
             for weight in bounds.keys() & names.keys():
                 if new := bounds[weight].difference(bounds_of(self.cuts[weight])):
                     new_bounds[names[weight]] = new
+        heads = min(math.prod(self.tape.values[value].shape[-3:-2]) for value in stuck.values)
         return Blocked(
             self._weights_behind(stuck.values),
-            f"cannot pass through {operation.name}{at_line(operation)}",
+            cannot_pass(operation),
             new_bounds,
             reduces=operation.role == "choice",
-            in_attention=operation.role == "attention",
+            lacks_heads=operation.role == "attention" and heads < self.ways,
         )
 
     def _weights_behind(self, values: Iterable[int]) -> frozenset[str]:

@@ -69,6 +69,8 @@ class SearchState:
         self.head = ""
         """The last matrix. Its cut may end in any sum or maximum, as in a cross-entropy."""
         self.vocabulary = 0
+        self.axes: dict[Operation, Axes] = {}
+        """The rules that have been worked out, which takes most of an attempt's time."""
 
     def learn_from(self, blocked: Blocked, attempt: "CutAttempt") -> None:
         """Changes what the next attempt does so that it gets past this block, or raises."""
@@ -207,6 +209,12 @@ class CutAttempt(CutPropagation):
             largest = max((self.sizes[name] for name in names if name in cuts), default=0)
             smaller |= {name for name in names if self.sizes[name] < largest}
         return serving & smaller
+
+    def axes(self, operation: Operation) -> Axes | None:
+        known = self._state.axes
+        if operation not in known and (axes := super().axes(operation)):
+            known[operation] = axes
+        return known.get(operation)
 
     def visit(self, operation: Operation) -> None:
         known = [self._made_of.get(value) for value in operation.inputs]

@@ -366,26 +366,14 @@ def test_an_optimizer_that_couples_parameters_is_refused_across_stages():
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
-def test_a_failed_export_leaves_no_tag_open():
-    class Fails(nn.Linear):
+def test_a_retrace_that_is_given_up_leaves_no_tag_for_the_garbage_collector_to_end(monkeypatch):
+    class ReadsAutograd(nn.Linear):
         def forward(self, x):
-            return super().forward(x) if x.sum() > 0 else x
+            return super().forward(x) if x.is_leaf else x
 
-    def failure():
-        try:
-            capture_stack(model=nn.Sequential(Fails(4, 4)).double(), tags={"OLD": "0"})
-        except CaptureError as error:
-            return error
-
-    errors = [failure()]
-
-    def loss(model, batch):
-        with piper.annotate("NEW"):
-            errors.clear()
-            gc.collect()
-            return model.layers[0](batch["x"]).mean()
-
-    assert errors[0]
-    forward = capture_stack(loss).select(piper.where(PASS="F"))
-    assert [("NEW" in node.tags, "OLD" in node.tags) for node in forward] == [(True, False)]
+    late_errors = []
+    monkeypatch.setattr("sys.unraisablehook", late_errors.append)
+    graph = capture_stack(model=nn.Sequential(ReadsAutograd(4, 4)).double(), tags={"LAYER": "0"})
+    piper.compile(graph, split(2))
+    gc.collect()
+    assert not late_errors

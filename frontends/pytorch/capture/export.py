@@ -269,7 +269,7 @@ def _assign_in_place(model: nn.Module, before: Mapping[str, torch.Tensor]) -> No
 
 @contextmanager
 def _closing(scopes: list[ExitStack]) -> Iterator[None]:
-    """Ends the scopes that an error leaves open, as export then skips the modules' hooks.
+    """Ends the scopes that an error leaves open, as a fake run then skips the modules' hooks.
 
     The garbage collector would otherwise end them, maybe in the middle of another export.
     """
