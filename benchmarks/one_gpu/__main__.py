@@ -19,7 +19,10 @@ from report import Report
 
 ROOT = Path(__file__).resolve().parents[2]
 TESTS = {
-    1: ["test_one_device.py", "test_profilers.py", "test_fused_kernels.py"],
+    1: [
+        *("test_one_device.py", "test_profilers.py", "test_fused_kernels.py"),
+        *("test_long_runs.py", "test_masks.py", "test_batches.py"),
+    ],
     2: ["test_several_devices.py"],
 }
 STEPS = [
