@@ -23,7 +23,7 @@ TESTS = {
         *("test_one_device.py", "test_profilers.py", "test_fused_kernels.py"),
         *("test_long_runs.py", "test_masks.py", "test_batches.py"),
     ],
-    2: ["test_several_devices.py"],
+    2: ["test_several_devices.py", "test_tensor_parallel.py"],
 }
 STEPS = [
     ("llama", "piper"),

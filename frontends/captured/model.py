@@ -22,8 +22,8 @@ from piper.frontends.captured.specialization import NamedPart, Specialization, T
 from piper.frontends.captured.splitting import SplitChecker
 from piper.frontends.protocol import Code, Part, Rounding, Segment
 from piper.frontends.state.shard_spec import ShardMetadata
+from piper.frontends.tensor_parallel.attempt import CutRequest
 from piper.frontends.tensor_parallel.axes import ShardingRules
-from piper.frontends.tensor_parallel.search import CutRequest
 from piper.frontends.util.arrays import array_of
 from piper.frontends.util.data_checks import warn_of_left_out
 from piper.frontends.util.patterns import as_list, within

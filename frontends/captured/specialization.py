@@ -26,10 +26,10 @@ from piper.frontends.protocol import (
     SupportsWholeWeights,
 )
 from piper.frontends.tape import DeviceFeed, Operation, Tape, ValueReads, descendants, free_values
+from piper.frontends.tensor_parallel.attempt import CutRequest
 from piper.frontends.tensor_parallel.auto_plan import choose
 from piper.frontends.tensor_parallel.axes import RulesByPart, ShardingRules
 from piper.frontends.tensor_parallel.general_rules import rules_of
-from piper.frontends.tensor_parallel.search import CutRequest
 from piper.frontends.tensor_parallel.within_experts import choose_in_experts
 from piper.frontends.util.arrays import dtype_of, is_float
 from piper.frontends.util.slicing import ancestors

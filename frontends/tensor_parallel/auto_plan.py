@@ -10,16 +10,11 @@ from collections.abc import Mapping, Sequence
 from piper.errors import StrategyError
 from piper.frontends.partition.regions import gradient_flows
 from piper.frontends.tape import Operation, Tape
+from piper.frontends.tensor_parallel.attempt import CutAttempt, CutRequest, SearchState, is_matrix
 from piper.frontends.tensor_parallel.axes import RulesByPart
 from piper.frontends.tensor_parallel.gathering import Gathering
 from piper.frontends.tensor_parallel.propagation import Blocked, CutPropagation, cannot_pass
-from piper.frontends.tensor_parallel.search import (
-    CutAttempt,
-    CutRequest,
-    SearchState,
-    is_matrix,
-    reason,
-)
+from piper.frontends.tensor_parallel.search import CutSearch, reason
 from piper.frontends.tensor_parallel.sharded_op import ShardedOp
 from piper.frontends.util.slicing import ancestors
 from piper.ir.sharding import Cut, WeightCuts
@@ -63,7 +58,7 @@ def search(
     request: CutRequest,
 ) -> tuple[CutAttempt, SearchState]:
     """The first attempt that no other would improve on, and what those before it have shown."""
-    state = SearchState(given)
+    state = CutSearch(given)
     operations = ancestors(tape.operations, whole)
     while True:
         attempt = CutAttempt(tape.scratch(), rules_by_part, ways, request, state)

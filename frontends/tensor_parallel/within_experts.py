@@ -12,10 +12,11 @@ from piper.errors import StrategyError
 from piper.frontends.experts import LEAST_TILE, ExpertLayer
 from piper.frontends.partition.use_def import UseDef
 from piper.frontends.tape import Exchanging, Operation, Tape, at_line
+from piper.frontends.tensor_parallel.attempt import CutRequest, is_matrix
 from piper.frontends.tensor_parallel.auto_plan import search
 from piper.frontends.tensor_parallel.axes import RulesByPart, ShardingRules
 from piper.frontends.tensor_parallel.expert_layers import Layer, expert_layers
-from piper.frontends.tensor_parallel.search import CutRequest, is_matrix, reason
+from piper.frontends.tensor_parallel.search import reason
 from piper.frontends.tensor_parallel.sharded_op import ShardedOp
 from piper.frontends.tensor_parallel.spmd_partition import SpmdPartition
 from piper.frontends.util.arrays import is_float

@@ -194,3 +194,13 @@ def test_a_part_passes_on_its_weights_and_labels(pool, x64):
     report = pool.check(plan, batch)
     assert report.ok, report
     assert {"first.layers.1.bias", "middle.0.w", "middle.1.b"} <= report.gradients.keys()
+
+
+@pytest.mark.slow
+def test_ready_made_microbatches(pool, case):
+    graph, batches, results, *_ = case
+    run = pool.launch(piper.compile(graph, recipe(pp=2, dp=2, microbatches=2, over="PART")))
+    for batch, wanted in zip(batches, results, strict=True):
+        rows = (slice(3), slice(3, 4), slice(4, 8))
+        result = run.step(piper.Microbatches({k: x[at] for k, x in batch.items()} for at in rows))
+        assert (result.loss, result.grad_norm) == pytest.approx(wanted, rel=1e-5)

@@ -8,6 +8,7 @@ import piper
 from piper import Microbatches, recipe
 from piper.errors import BatchError
 from support import plain
+from support.architectures import ARCHITECTURES
 from support.twins import IGNORED, TWINS, text
 
 FOUR = recipe(pp=2, dp=2, microbatches=2, over="LAYER")
@@ -182,3 +183,27 @@ def test_islands_and_calibration_take_microbatches(pool):
     assert pool.check(piper.compile(graph, islands), step)
     plan = piper.compile(graph, recipe(microbatches=4))
     assert piper.simulate(plan, pool.launch(plan).calibrate(1)).step_time > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        recipe(tp=2, cp=2, sequence_parallel=True, microbatches=3),
+        recipe(dp=2, ep=2, microbatches=2),
+    ],
+    ids=["sequences", "experts"],
+)
+def test_with_divided_sequences_and_experts(pool, strategy):
+    loss, model, _, tags = ARCHITECTURES["qwen3_moe"]()
+    texts = [torch.randint(3, 32, shape) for shape in ((1, 16), (2, 8), (1, 8))]
+    batch = Microbatches({"input_ids": ids, "labels": ids} for ids in texts)
+    counts = [ids[:, 1:].numel() for ids in texts]
+
+    def accumulated(model, batch):
+        return sum(loss(model, x) * n for x, n in zip(batch, counts, strict=True)) / sum(counts)
+
+    wanted = plain.plain_outcome(accumulated, model, [batch], plain.sgd)
+    graph = piper.capture(loss, model, batch, optimizer=plain.sgd(model), tags=tags)
+    run = pool.launch(piper.compile(graph, strategy))
+    plain.piper_outcome(run, [batch]).assert_equals(wanted, 1e-5)

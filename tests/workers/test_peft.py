@@ -291,3 +291,18 @@ def test_the_example_lies_on_its_plain_loops_curve(tmp_path):
     before, after, in_peft = map(float, re.findall(r"held-out loss (\S+)", printed))
     assert after < before and in_peft == pytest.approx(after, rel=1e-5)
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 2**22
+
+
+def test_adapters_on_a_fused_matrix_under_tensor_parallelism(pool, tmp_path):
+    tiny("FalconForCausalLM", num_attention_heads=4).save_pretrained(tmp_path / "base")
+    config = LoraConfig(r=2, target_modules="all-linear")
+    with torch.device("meta"):
+        model = peft.get_peft_model(on_meta(tmp_path / "base"), config)
+    strategy = recipe(pp=2, tp=2, microbatches=2, over="LAYER")
+    run = pool.launch(plan_of(model, strategy, tags={"LAYER": "**.h.*"}), tmp_path / "base")
+    base = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "base")
+    first = run.step(BATCH).loss
+    assert first == pytest.approx(loss(base, BATCH).item(), rel=1e-5)
+    run.export(tmp_path / "adapter")
+    trained = loss(peft.PeftModel.from_pretrained(base, tmp_path / "adapter"), BATCH).item()
+    assert first > trained == pytest.approx(run.evaluate(BATCH).loss, rel=1e-5)
