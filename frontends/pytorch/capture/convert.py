@@ -172,10 +172,11 @@ class _Walker:
         op: Any = node.target
         recorder, result = self._recorder, node.meta.get("val")
         is_operator = isinstance(op, torch_internals.OpOverload)
-        if not is_operator and isinstance(result, torch.SymBool | torch.SymFloat | torch.SymInt):
-            return masking.record_masked(self._masker, op, {"operands": args}, result)
         if export_internals.vmap_step(op):
             return self.vmaps.run(op, args, kwargs)
+        # torch 2.11 notes a plain number where a check has left a symbol only one value.
+        if not is_operator and isinstance(result, torch.SymBool | torch.SymFloat | torch.SymInt | int):
+            return masking.record_masked(self._masker, op, {"operands": args}, result)
         if not is_operator:
             return self._block(node, args)
         arguments = torch_internals.arguments(op, args, kwargs)
