@@ -111,8 +111,8 @@ def _one_weight(
         if not torch.equal(stored[first].read(whole), stored[other].read(whole)):
             raise CheckpointError(
                 f"{first} and {other} are one weight in the model, but differ in "
-                f"{files.path}.\nUntie them, as tie_word_embeddings=False does in "
-                "transformers, or save the files with only the one that you mean."
+                f"{files.path}.\nUntie them before capture, as in `model.lm_head.weight = "
+                "copy.deepcopy(model.lm_head.weight)`, or save the files with only the one that you mean."
             )
     return stored[first]
 

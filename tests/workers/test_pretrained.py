@@ -1,5 +1,6 @@
 """`weights=` reads what `from_pretrained` would, and `from_pretrained` reads what `export` writes."""
 
+import copy
 import json
 from dataclasses import replace
 
@@ -170,6 +171,26 @@ def test_a_dict_gives_each_submodule_its_files_and_no_backbone_starts_at_random(
         score = first_weights(classifier, tmp_path / "text")["score.weight"]
     assert "lacks score.weight, so they are newly" in str(caught[0].message)
     assert score.std() == pytest.approx(0.02, rel=0.5)
+
+
+@slow
+def test_a_head_that_only_the_files_untie_is_read_once_the_error_is_followed(pool, tmp_path):
+    """T5 ties its head whatever its configuration says, and the files of Flan-T5 have one of their own."""
+    config = transformers.T5Config(
+        vocab_size=32, d_model=8, d_kv=4, d_ff=8, num_layers=1, num_heads=2
+    )
+    model = transformers.T5ForConditionalGeneration(config)
+    model.lm_head.weight = nn.Parameter(torch.randn(32, 8))
+    model.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        empty = type(model)(config)
+    with pytest.raises(CheckpointError, match=r"copy\.deepcopy\(model\.lm_head\.weight\)"):
+        pool.launch(any_plan(empty), tmp_path)
+    empty.lm_head.weight = copy.deepcopy(empty.lm_head.weight)
+    run, wanted = pool.launch(any_plan(empty), tmp_path), dict(model.named_parameters())
+    assert_equal(run.parameters(), wanted, 0, "weights")
+    run.export(out := tmp_path / "out")
+    assert_equal(dict(type(model).from_pretrained(out).named_parameters()), wanted, 0, "exported")
 
 
 @slow

@@ -175,7 +175,9 @@ class _Walker:
         if export_internals.vmap_step(op):
             return self.vmaps.run(op, args, kwargs)
         # torch 2.11 notes a plain number where a check has left a symbol only one value.
-        if not is_operator and isinstance(result, torch.SymBool | torch.SymFloat | torch.SymInt | int):
+        if not is_operator and isinstance(
+            result, torch.SymBool | torch.SymFloat | torch.SymInt | int
+        ):
             return masking.record_masked(self._masker, op, {"operands": args}, result)
         if not is_operator:
             return self._block(node, args)
