@@ -35,8 +35,8 @@ from piper.frontends.pytorch.reference import TorchReference
 from piper.frontends.pytorch.sharding import batch_axis
 from piper.frontends.pytorch.sharding.dividing import TorchDivisionRules
 from piper.frontends.pytorch.sharding.tensor_parallel import TorchShardingRules
+from piper.frontends.pytorch.state.pretrained.fresh_adapters import number_prompt_tokens
 from piper.frontends.pytorch.state.state_dict import TorchStateDict
-from piper.frontends.pytorch.state.tensors import as_if_on_cpu
 from piper.frontends.pytorch.state.watching import RULES
 from piper.frontends.state.state_dict import LocalParams
 from piper.frontends.tape import Tape
@@ -45,6 +45,7 @@ from piper.frontends.util.arrays import array_of, dtype_of, is_float
 from piper.frontends.util.garbage import rare_collections
 from piper.frontends.util.patterns import Patterns, match_tags, match_weights
 from piper.frontends.util.slicing import ancestors
+from piper.frontends.util.torch_tensors import as_if_on_cpu
 from piper.frontends.util.trees import Tree, Unpacked
 from piper.frontends.watching.snapshots import TRACING, Watch
 from piper.frontends.watching.walk import Walk
@@ -83,6 +84,7 @@ class TorchPart:
             if nn.parameter.is_lazy(parameter):
                 raise CaptureError(f"{name} has no shape yet.\nCall the model once before capture.")
         _check_memory_is_apart(model)
+        number_prompt_tokens(model)
         self.tagged = match_tags(
             tags, (path for path, _ in model.named_modules(remove_duplicate=False))
         )

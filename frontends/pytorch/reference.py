@@ -9,6 +9,7 @@ import torch
 from piper.frontends.pytorch.capture.export import LossModule
 from piper.frontends.pytorch.optim.optimizers import OptimizerSpec
 from piper.frontends.pytorch.state.state_dict import TorchStateDict
+from piper.frontends.util.torch_tensors import replacing, tensor_at
 from piper.frontends.util.trees import Tree
 from piper.ir.regions import Weight
 
@@ -52,11 +53,10 @@ class TorchReference:
             for leaf in (carried.leaves if carried else ())
         ]
         step = LossModule(part.call, part.model, [batch, carried] if carried else [batch])
-        tensors = {f"model.{name}": tensor for name, tensor in self.tensors.items()}
-        with part.as_captured(), torch.enable_grad():
-            arguments = (*given, *(leaf.clone() for leaf in passed))
-            outputs = torch.func.functional_call(step, tensors, arguments)
-        self.tensors = {name: tensors[f"model.{name}"] for name in self.tensors}
+        copies = {id(tensor_at(part.model, name)): copy for name, copy in self.tensors.items()}
+        with part.as_captured(), replacing(part.model, copies), torch.enable_grad():
+            outputs = step(*given, *(leaf.clone() for leaf in passed))
+            self.tensors = {name: tensor_at(part.model, name) for name in self.tensors}
 
         def pull_back(cotangents: Cotangents) -> Cotangents:
             pairs = zip(outputs, cotangents, strict=True)

@@ -146,8 +146,8 @@ class CutPropagation:
         if any((axes.inputs[at] or ())[cut.axis] in axes.spelled_out for at, cut in cuts.items()):
             try:
                 self._spell_out(operation)
-            except Blocked as blocked:  # the user knows a norm, and not the sum within it
-                raise replace(blocked, problem=cannot_pass(operation)) from None
+            except Blocked as within:  # the user knows a norm, and not the sum within it
+                raise replace(within, problem=cannot_pass(operation)) from None
             return
         if axes.parts and self._slice_first(operation, axes):
             return

@@ -101,6 +101,16 @@ def test_a_new_length_takes_no_export_and_no_trace_of_a_kernel():
     assert whole_traces(between_layers(function), Layers(), tokens(5), tokens(7, 3)) == (0, 0)
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_module_with_two_names_has_its_own_weights_after_a_new_length(device):
+    with torch.device(device):
+        model = nn.Sequential(layer := nn.Linear(4, 4), nn.Tanh(), layer)
+    weight = layer.weight
+    exports, _ = whole_traces(lambda model, x: model(x).mean(), model, tokens(5), tokens(7))
+    assert exports == 0
+    assert layer.weight is weight
+
+
 class Doubled(torch.autograd.Function):
     @staticmethod
     def forward(context, x):

@@ -55,3 +55,13 @@ def test_a_length_that_takes_other_weights_is_refused(pool):
     run.step(twin.batch(text(length=5)))
     with pytest.raises(BatchError, match="takes another path"):
         run.step(twin.batch(text(length=7)))
+
+
+def test_a_module_with_two_names_trains_and_is_left_with_its_own_tensors():
+    layer = torch.nn.Linear(4, 4, dtype=torch.float64)
+    model = torch.nn.Sequential(layer, torch.nn.Tanh(), layer)
+    batch, own = torch.randn(4, 3, 4, dtype=torch.float64), list(model.parameters())
+    optimizer = torch.optim.SGD(own, lr=0.1)
+    graph = piper.capture(lambda m, x: m(x).square().mean(), model, batch, optimizer=optimizer)
+    assert piper.check(piper.compile(graph, recipe(microbatches=2)), batch, device="cpu").ok
+    assert all(a is b for a, b in zip(model.parameters(), own, strict=True))

@@ -129,6 +129,33 @@ def test_lora_trains_on_a_pipeline_like_the_plain_model(pool, base):
     piper_outcome(run, batches).assert_equals(plain_outcome(loss, plain, batches, sgd), 1e-5)
 
 
+PROMPT = {"num_virtual_tokens": 2, "task_type": "CAUSAL_LM"}
+PROMPTS = {
+    "prompt": lambda: peft.PromptTuningConfig(**PROMPT),
+    "p-tuning": lambda: peft.PromptEncoderConfig(encoder_hidden_size=8, **PROMPT),
+    "prefix": lambda: peft.PrefixTuningConfig(**PROMPT),
+}
+
+
+@pytest.mark.parametrize("name", CONFIGS | PROMPTS)
+def test_every_adapter_trains_from_meta_like_the_plain_model(pool, base, tmp_path, name):
+    config = (CONFIGS | PROMPTS)[name]()
+    with torch.device("meta"):
+        empty = adapted(on_meta(base), config).eval()
+    strategy = recipe(pp=2, microbatches=2, over="LAYER")
+    across_rows = {"across_rows": "microbatch"} if name in ("prompt", "p-tuning") else {}
+    run = pool.launch(plan_of(empty, strategy, tags={"LAYER": "**.layers.*"}, **across_rows), base)
+    plain = with_weights(adapted(loaded(base), config).eval(), shaken(run, empty))
+    batches = [
+        BATCH,
+        BATCH | {"labels": BATCH["labels"].masked_fill(torch.ones(4, 6).tril() > 0, -100)},
+    ]
+    piper_outcome(run, batches).assert_equals(plain_outcome(loss, plain, batches, sgd), 1e-5)
+    run.export(tmp_path)
+    exported = peft.PeftModel.from_pretrained(loaded(base), tmp_path)
+    torch.testing.assert_close(logits(exported), logits(run.write_back()))
+
+
 def test_what_the_bases_files_do_not_hold_goes_with_the_adapter(pool, base, tmp_path):
     model = adapted(loaded(base), CONFIGS["lora"]())
     model.base_model.model.model.norm.weight.requires_grad_()

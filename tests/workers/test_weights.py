@@ -152,6 +152,17 @@ def test_what_a_meta_model_lacks_is_rebuilt_or_named(pool):
         models.capture_stack(model=plain)
 
 
+def test_a_tensor_on_meta_within_a_container_is_refused_by_its_path():
+    model = nn.Linear(4, 4, device="meta")
+    model.tables = {"rows": torch.arange(4, device="meta")}
+
+    def loss(model, batch):
+        return (model(batch) * model.tables["rows"].to(batch.device)).mean()
+
+    with pytest.raises(CaptureError, match=r"tables\['rows'\] is on the meta device"):
+        piper.capture(loss, model, torch.ones(2, 4), optimizer=torch.optim.SGD(model.parameters()))
+
+
 @pytest.mark.usefixtures("x64")
 def test_jax_weights_and_optimizer_state_are_made_by_the_models_own_function(pool):
     @jax.jit

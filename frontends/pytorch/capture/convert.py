@@ -12,6 +12,7 @@ from torch.export.graph_signature import InputKind
 
 from piper.errors import CaptureError
 from piper.frontends.pytorch.capture import export_internals
+from piper.frontends.pytorch.capture.attributes import kept_tensors
 from piper.frontends.pytorch.capture.export import Exported
 from piper.frontends.pytorch.capture.export_cache import ExportCache
 from piper.frontends.pytorch.capture.functionalize import Recorder, Traced
@@ -73,7 +74,11 @@ def convert(
                 weights[name] = recorder.root(tape.weight(name, known), fake, fixed)
             arguments.append(weights[name])
         else:
-            arguments.append(_LateConstant(path, program.constants.get(spec.target), fake))
+            constant = program.constants.get(spec.target)
+            if getattr(constant, "is_meta", False):  # export names no tensor within a container
+                kept = kept_tensors(exported.step.model).items()
+                raise valueless(next((name for name, each in kept if each is constant), path))
+            arguments.append(_LateConstant(path, constant, fake))
 
     held = {name: weight.value for name, weight in weights.items()}
     like = placeholders[0].meta["val"] if placeholders else None
@@ -117,8 +122,6 @@ class _LateConstant:
         check_dense(
             f"The tensor {path}" if "lifted" not in path else "A constant of the loss", tensor
         )
-        if tensor.is_meta:
-            raise valueless(path)
         self.path, self.fake = path, fake
         self.payload = Constant(tensor.cpu().clone(memory_format=torch.contiguous_format))
 

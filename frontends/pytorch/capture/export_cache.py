@@ -24,6 +24,7 @@ from piper.frontends.pytorch.retracing.operator_log import (
     tensors_within,
 )
 from piper.frontends.util import torch_internals
+from piper.frontends.util.torch_tensors import named_tensors, replacing
 from piper.frontends.util.trees import Tree
 
 MOST_PATHS = 8
@@ -102,19 +103,19 @@ class _FakeRun:
         internals.stop_caching(mode)
         self._log = OperatorLog(mode, _CallContext.current)
         self._graph, self._is_given_up = LogGraph(self._log), False
-        named: dict[str, torch.Tensor] = dict(step.named_parameters(remove_duplicate=False))
-        named |= step.named_buffers(remove_duplicate=False)
+        named = dict(named_tensors(step))
         fakes = {id(tensor): self._fake(tensor) for tensor in named.values()}
         self._state = {name: fakes[id(tensor)] for name, tensor in named.items()}
         self._leaves = tuple(map(self._fake, leaves))
         with (
+            replacing(step, fakes),
             mode,
             internals.as_in_export(self._run_unseen),
             standing_for_export(self._node_of_condition),
             _Repeating(self._log, list(fakes.values()), self._give_up),
             modes,
         ):
-            self._results = torch.func.functional_call(step, self._state, self._leaves)
+            self._results = step(*self._leaves)
         if self._is_given_up:
             raise OtherPath
 

@@ -14,7 +14,7 @@ from torch import nn
 from piper.errors import LaunchError
 from piper.frontends.captured.batches import mix
 from piper.frontends.pytorch.capture.attributes import restoring
-from piper.frontends.pytorch.state.tensors import first_names, set_tensor, tensor_at, twin_of
+from piper.frontends.util.torch_tensors import first_names, set_tensor, tensor_at, twin_of
 
 
 class Initialiser:

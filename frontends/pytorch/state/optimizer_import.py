@@ -12,7 +12,7 @@ from piper.errors import CheckpointError
 from piper.frontends.pytorch.optim.combined import AnyOptimizer, members_of
 from piper.frontends.pytorch.optim.optimizers import OptimizerSpec, Settings, fields_of, hollow
 from piper.frontends.pytorch.state.pretrained.wrappers import without_torch_wrappers
-from piper.frontends.pytorch.state.tensors import first_names, tensor_at
+from piper.frontends.util.torch_tensors import first_names, tensor_at
 from piper.util import printing
 
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")

@@ -20,12 +20,12 @@ from piper.frontends.pytorch.optim.optimizers import (
 from piper.frontends.pytorch.state.initialising import Initialiser
 from piper.frontends.pytorch.state.optimizer_import import import_optimizer
 from piper.frontends.pytorch.state.pretrained.layout import TorchFileLayout
-from piper.frontends.pytorch.state.tensors import first_names, like, named_tensors, tensor_at
 from piper.frontends.pytorch.state.watching import RULES, OptimizerWatch
 from piper.frontends.state.file_layout import FileLayout
 from piper.frontends.state.shard_spec import ShardMetadata
 from piper.frontends.state.state_dict import LocalParams, OptimizerState, Reader, StateDictAdapter
 from piper.frontends.util.arrays import array_of, on_host
+from piper.frontends.util.torch_tensors import first_names, like, named_tensors, tensor_at
 from piper.frontends.util.trees import Tree
 from piper.frontends.watching.slots import Slots
 from piper.util import printing

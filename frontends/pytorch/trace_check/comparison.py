@@ -13,11 +13,11 @@ from piper.errors import CaptureError, PiperError
 from piper.frontends.captured.batches import Batch
 from piper.frontends.pytorch.capture.recordings import RecordedCall, keeping_recordings
 from piper.frontends.pytorch.capture.unsupported import line_of
-from piper.frontends.pytorch.state.tensors import tensor_at
 from piper.frontends.pytorch.trace_check.divergence import first_difference
 from piper.frontends.pytorch.trace_check.resizing import Resizing
 from piper.frontends.pytorch.trace_check.trials import GRADIENT, Outcome, Trial
 from piper.frontends.util.arrays import dtype_of, is_float
+from piper.frontends.util.torch_tensors import tensor_at
 from piper.frontends.util.trees import Tree
 from piper.util.source_info import warn
 

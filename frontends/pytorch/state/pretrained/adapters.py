@@ -15,14 +15,14 @@ from torch import nn
 
 from piper.errors import CheckpointError
 from piper.frontends.pytorch.state.pretrained import fresh_adapters, wrappers, writing
-from piper.frontends.pytorch.state.tensors import (
+from piper.frontends.state.file_layout import ADAPTER_WEIGHTS, CONFIGURATIONS, ExportContents
+from piper.frontends.util.torch_tensors import (
     keys_by_id,
     named_tensors,
     saved_tensors,
     tensor_at,
     twin_of,
 )
-from piper.frontends.state.file_layout import ADAPTER_WEIGHTS, CONFIGURATIONS, ExportContents
 from piper.util import printing
 from piper.util.source_info import warn
 

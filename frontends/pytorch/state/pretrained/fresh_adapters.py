@@ -18,7 +18,7 @@ from piper.errors import LaunchError
 from piper.frontends.captured.batches import mix
 from piper.frontends.pytorch.state.initialising import Initialiser
 from piper.frontends.pytorch.state.pretrained import library_internals, wrappers
-from piper.frontends.pytorch.state.tensors import keys_by_id, named_tensors, tensor_at, twin_of
+from piper.frontends.util.torch_tensors import keys_by_id, named_tensors, tensor_at, twin_of
 from piper.util.source_info import warn
 
 INITIALISATIONS = ("init_lora_weights", "init_weights")
@@ -35,6 +35,18 @@ Value = Callable[[], torch.Tensor]
 
 def _initialisation(config: Any) -> Any:
     return next((getattr(config, name) for name in INITIALISATIONS if hasattr(config, name)), True)
+
+
+def number_prompt_tokens(model: nn.Module) -> None:
+    """Gives values to the indices of virtual tokens that were made on `meta`, in place.
+
+    PEFT keeps them in a plain dict, so neither files nor `reset_parameters` would.
+    """
+    for module in filter(wrappers.is_peft_model, model.modules()):
+        by_adapter = vars(module).get("prompt_tokens", {})
+        for adapter, tokens in by_adapter.items():
+            if tokens.is_meta:
+                by_adapter[adapter] = torch.arange(len(tokens), device="cpu")
 
 
 def may_change_base(config: Any) -> bool:

@@ -13,7 +13,6 @@ from piper.frontends.pytorch.state.pretrained.reading import (
     match_pretrained,
     with_either_prefix,
 )
-from piper.frontends.pytorch.state.tensors import keys_by_id, named_tensors, saved_tensors
 from piper.frontends.state.expressions import NamedTensor
 from piper.frontends.state.file_layout import (
     Adapters,
@@ -24,6 +23,7 @@ from piper.frontends.state.file_layout import (
     match_names,
 )
 from piper.frontends.util.arrays import array_of
+from piper.frontends.util.torch_tensors import keys_by_id, named_tensors, saved_tensors
 
 
 class TorchFileLayout(FileLayout):

@@ -10,10 +10,10 @@ from torch import nn
 from piper.errors import CheckpointError
 from piper.frontends.pytorch.state.pretrained import library_internals
 from piper.frontends.pytorch.state.pretrained.wrappers import is_pretrained
-from piper.frontends.pytorch.state.tensors import saved_tensors
 from piper.frontends.state import expressions
 from piper.frontends.state.expressions import NamedTensor
 from piper.frontends.state.file_layout import Matches
+from piper.frontends.util.torch_tensors import saved_tensors
 from piper.util import printing
 
 _OPTIONAL = r"(^|\.)(pooler\..*|masked_spec_embed|mask_token|num_batches_tracked)$"

@@ -14,10 +14,10 @@ from piper.errors import CheckpointError
 from piper.frontends.pytorch.state.pretrained import library_internals
 from piper.frontends.pytorch.state.pretrained.reading import is_optional, match_pretrained
 from piper.frontends.pytorch.state.pretrained.wrappers import is_pretrained
-from piper.frontends.pytorch.state.tensors import keys_by_id, named_tensors, saved_tensors, twin_of
 from piper.frontends.state import expressions
 from piper.frontends.state.expressions import Expression, NamedTensor, TensorCall
 from piper.frontends.state.file_layout import CONFIGURATIONS, ExportContents
+from piper.frontends.util.torch_tensors import keys_by_id, named_tensors, saved_tensors, twin_of
 from piper.util import printing
 from piper.util.source_info import warn
 

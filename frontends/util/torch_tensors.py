@@ -3,7 +3,7 @@
 import copy
 import operator
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import chain
 
 import torch
@@ -46,7 +46,24 @@ def _replace(model: nn.Module, new: Mapping[int, torch.Tensor]) -> None:
 
 
 @contextmanager
-def as_if_on_cpu(model: nn.Module) -> Iterator[None]:
+def replacing(model: nn.Module, new: Mapping[int, torch.Tensor]) -> Iterator[None]:
+    """Within the block, the model has these tensors in place of its own, which are given by their ids.
+
+    `torch.func.functional_call` does not give a module its own back if it is registered under two names.
+    """
+    own = {
+        module: [*map(dict, torch_internals.tensor_tables(module))] for module in model.modules()
+    }
+    try:
+        _replace(model, new)
+        yield
+    finally:
+        for module, tables in own.items():
+            for table, before in zip(torch_internals.tensor_tables(module), tables, strict=True):
+                table.update(before)
+
+
+def as_if_on_cpu(model: nn.Module) -> AbstractContextManager[None]:
     """Tensors on `meta` become fake ones on the CPU. Traced as they are, a model would take other
     branches, and lose the values of any constant that it makes on its own device."""
     empty = {id(each): each for _, each in named_tensors(model) if each.is_meta}
@@ -57,11 +74,7 @@ def as_if_on_cpu(model: nn.Module) -> Iterator[None]:
             )
             for key, tensor in empty.items()
         }
-    try:
-        _replace(model, fakes)
-        yield
-    finally:
-        _replace(model, {id(fake): empty[key] for key, fake in fakes.items()})
+    return replacing(model, fakes)
 
 
 def keys_by_id(model: nn.Module) -> dict[int, str]:
