@@ -1,5 +1,6 @@
 """What the cuts of one operation's inputs make of its other inputs and of its outputs."""
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -188,8 +189,9 @@ def _bounds_before(
     cut, result = step.given[position], step.results[number]
     if step.axes.kind == "reshape":
         old, new = (values[each[0]].shape for each in (step.inputs, step.outputs))
-        before = reshaped(with_bounds(result, bounds), new, old)
-        return bounds_of(before) if before and before.axis == cut.axis else ()
+        if math.prod(old[: cut.axis]) != math.prod(new[: result.axis]):  # or the places only scale
+            before = reshaped(with_bounds(result, bounds), new, old)
+            return bounds_of(before) if before and before.axis == cut.axis else ()
     if step.label == "sliced":
         part = step.axes.parts[number]
         return [span(part).start + bound * part.step for bound in bounds]

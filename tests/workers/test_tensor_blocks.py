@@ -62,6 +62,14 @@ def einsum_with_ellipsis(w, x):
     return attend(q, k, v, w)
 
 
+def torchs_attention(w, x):
+    """It sets queries, keys and values apart on an axis of 3, and reshapes that before it selects."""
+    x, weights = x.transpose(0, 1), (w["qkv"], None, None, None, False, 0.0, w["down"], None)
+    return F.multi_head_attention_forward(x, x, x, D, 4, *weights, need_weights=False)[0].transpose(
+        0, 1
+    )
+
+
 def normed(norm):
     def block(w, x):
         q, k = (norm(x @ w[name], w["scale"]) for name in "qk")
@@ -120,6 +128,16 @@ TORCH_BLOCKS = {
         between(lambda h: h[..., ::2] * h[..., 1::2]),
         MLP | {"up": (D, 2 * INNER)},
     ),
+    "glu": (between(F.glu), MLP | {"up": (D, 2 * INNER)}),
+    "narrow": (
+        between(lambda h: h.narrow(-1, 0, INNER) * h.narrow(2, -INNER, INNER).narrow(1, 1, 1)),
+        MLP | {"up": (D, 2 * INNER)},
+    ),
+    "tensor_split": (
+        between(lambda h: torch.addcmul(*h.tensor_split([INNER, -INNER], -1))),
+        MLP | {"up": (D, 3 * INNER)},
+    ),
+    "nn.MultiheadAttention": (torchs_attention, {"qkv": (3 * D, D), "down": (D, D)}),
     "joined": (between(lambda h: torch.cat([h.sin(), h], -1)), MLP | {"up": (D, INNER // 2)}),
     "repeated": (between(lambda h: h.repeat(1, 1, 2).sin()), MLP | {"up": (D, INNER // 2)}),
     "in place": (between(written_in_place), MLP),

@@ -138,6 +138,11 @@ def axes_of(operation: Operation, values: Sequence[Array]) -> Axes | None:
         return Axes([same], [same])
     if name in ("slice", "select", "split", "split_with_sizes", "chunk", "unbind"):
         return _slices(name, given, inputs[0], outputs)
+    if name == "tensor_split" and len(inputs) == 1:
+        overlap = sum(array.size for array in outputs) != inputs[0].size
+        return None if overlap else _slices(name, given, inputs[0], outputs)
+    if name in ("narrow", "glu") and len(inputs) == 1:
+        return Axes([same], [same], spelled_out=[given["dim"] % rank])
     return None
 
 

@@ -1,4 +1,4 @@
-"""Operators written as simpler ones, whose sums and maxima devices can take together."""
+"""Operators written as simpler ones, through which a cut passes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -36,6 +36,12 @@ def _only_result(call: Writer, name: str, given: dict[str, Any], shape: Sequence
     if name in SHAPED_AS:
         op = aten.expand.default if name == "expand_as" else aten.reshape.default
         return call(op, given["self"], list(shape))
+    if name == "narrow":
+        start = given["start"] % given["self"].fake.shape[given["dim"]]
+        return call(aten.slice.Tensor, given["self"], given["dim"], start, start + given["length"])
+    if name == "glu":
+        values, gates = call(aten.chunk.default, given["self"], 2, given["dim"])
+        return call(aten.mul.Tensor, values, call(aten.sigmoid.default, gates))
     if name == "mean":
         x = _widened(call, given["self"])
         total = call(aten.sum.dim_IntList, x, given.get("dim"), given.get("keepdim", False))
