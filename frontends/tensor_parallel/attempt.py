@@ -224,7 +224,7 @@ class CutAttempt(CutPropagation):
         shared = {
             x
             for value, other_labels in others
-            if not self._is_weight(value)
+            if not self._is_weight(value) and not self._is_bias(value)
             for x in other_labels or ()
         }
         free = [label for label in sizes if label not in summed and label not in shared]
@@ -239,6 +239,10 @@ class CutAttempt(CutPropagation):
 
     def _is_weight(self, value: int) -> bool:
         return self.behind(value)[0] in self.tape.meta.weight_names
+
+    def _is_bias(self, value: int) -> bool:
+        """Whether it is a vector made of weights alone, as one that is sliced or joined from biases is."""
+        return value in self.of_weights and not is_matrix(self.tape.values[value])
 
     def cut_weight(self, value: int, wanted: Cut, name: str) -> bool:
         """Cuts the weight so that its view `value` is cut as `wanted`."""

@@ -70,6 +70,13 @@ def torchs_attention(w, x):
     )
 
 
+def joined_biases(w, x):
+    """As in BEiT, whose keys have none."""
+    of_queries, of_values = w["bias"].chunk(2)
+    bias = torch.cat([of_queries, torch.zeros_like(of_values), of_values])
+    return attend(*map(heads, F.linear(x, w["qkv"], bias).chunk(3, -1)), w)
+
+
 def normed(norm):
     def block(w, x):
         q, k = (norm(x @ w[name], w["scale"]) for name in "qk")
@@ -137,6 +144,7 @@ TORCH_BLOCKS = {
         between(lambda h: torch.addcmul(*h.tensor_split([INNER, -INNER], -1))),
         MLP | {"up": (D, 3 * INNER)},
     ),
+    "joined biases": (joined_biases, ONE_KEY | {"qkv": (3 * INNER, D), "bias": (2 * INNER,)}),
     "nn.MultiheadAttention": (torchs_attention, {"qkv": (3 * D, D), "down": (D, D)}),
     "joined": (between(lambda h: torch.cat([h.sin(), h], -1)), MLP | {"up": (D, INNER // 2)}),
     "repeated": (between(lambda h: h.repeat(1, 1, 2).sin()), MLP | {"up": (D, INNER // 2)}),
