@@ -102,12 +102,16 @@ class OrbaxCheckpoint:
             "store_array_data_equal_to_fill_value"
         )
         self._trees[item], is_ocdbt = metadata.tree, handlers.is_ocdbt_checkpoint(directory)
+        context = handlers.get_ts_context()
         for leaf in _leaves(metadata.tree):
             if isinstance(leaf, ocp.metadata.ArrayMetadata) and can_hold(
                 dtype := np.dtype(leaf.dtype)
             ):
                 info = handlers.ParamInfo(
-                    name=leaf.name, parent_dir=directory, use_zarr3=metadata.use_zarr3
+                    name=leaf.name,
+                    parent_dir=directory,
+                    use_zarr3=metadata.use_zarr3,
+                    ts_context=context,
                 )
                 spec = handlers.get_json_tspec_read(
                     info, is_ocdbt, raise_array_data_missing_error=bool(has_all_chunks)
