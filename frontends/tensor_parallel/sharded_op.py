@@ -189,7 +189,8 @@ def _bounds_before(
     cut, result = step.given[position], step.results[number]
     if step.axes.kind == "reshape":
         old, new = (values[each[0]].shape for each in (step.inputs, step.outputs))
-        if math.prod(old[: cut.axis]) != math.prod(new[: result.axis]):  # or the places only scale
+        # Where both axes start at the same place in the shape, their bounds only scale, as below.
+        if math.prod(old[: cut.axis]) != math.prod(new[: result.axis]):
             before = reshaped(with_bounds(result, bounds), new, old)
             return bounds_of(before) if before and before.axis == cut.axis else ()
     if step.label == "sliced":
