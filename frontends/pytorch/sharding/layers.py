@@ -173,7 +173,10 @@ def _by_position(call: Operands, inputs: list[Labels], outputs: list[Labels]) ->
 def _recurrent(call: Operands) -> None:
     sequence: Labels = ("rows", None, None) if call.given["batch_first"] else (None, "rows", None)
     states: list[Labels] = [(None, "rows", None)] * (len(call.outputs) - 1)
-    _by_position(call, [sequence, *states], [sequence, *states])
+    # torch 2.11 traces an LSTM's last states with one more axis in front.
+    ranks = (len(call.program.shapes[value]) for value in call.outputs[1:])
+    last: list[Labels] = [(*(None,) * (rank - 2), "rows", None) for rank in ranks]
+    _by_position(call, [sequence, *states], [sequence, *last])
 
 
 def _leading(call: Operands, value: int, kept: Labels) -> Labels:
