@@ -91,8 +91,9 @@ class RowwiseInliner(Inliner):
         if not stacks or name in self._opened:
             return super().equation(traced, operands)
         if name == "scan" and 0 < traced.params["length"] <= _LONGEST_UNROLLED:
-            first_scanned = traced.params["num_consts"] + traced.params["num_carry"]
-            if not any(isinstance(each, Unstacked) for each in operands[first_scanned:]):
+            scan = internals.scan(traced)
+            scanned = operands[scan.constants + scan.carried :]
+            if not any(isinstance(each, Unstacked) for each in scanned):
                 return self._unrolled(traced, operands)
         with self.at(traced):
             rule = _rule(traced, operands, stacks[0])
@@ -103,11 +104,11 @@ class RowwiseInliner(Inliner):
 
     def _unrolled(self, traced: Any, operands: list[Any]) -> list[Any]:
         """A short loop, such as Muon's, as its steps one after another."""
-        params = traced.params
-        constants, rest = operands[: params["num_consts"]], operands[params["num_consts"] :]
-        carry, scanned = rest[: params["num_carry"]], rest[params["num_carry"] :]
-        steps, outputs = range(params["length"]), {}
-        for step in reversed(steps) if params["reverse"] else steps:
+        scan = internals.scan(traced)
+        constants, rest = operands[: scan.constants], operands[scan.constants :]
+        carry, scanned = rest[: scan.carried], rest[scan.carried :]
+        steps, outputs = range(scan.length), {}
+        for step in reversed(steps) if scan.reverse else steps:
             items = self.call(lambda *arrays, step=step: [each[step] for each in arrays], *scanned)
             results = self.jaxpr(internals.body(traced), [*constants, *carry, *items])
             carry, outputs[step] = results[: len(carry)], results[len(carry) :]

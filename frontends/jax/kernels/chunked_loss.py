@@ -125,9 +125,9 @@ class _Walk:
                 return found if is_only_use and sums_tokens and is_inexact else None
             is_chain = all(flow.only_reader(value) for value in values)
             for each in _opened(equation):
-                if self._reached.isdisjoint(each.inputs) and _size(each.outputs[0]) > 1:
-                    return None
-                if not (step := self._on_chunk(each, is_chain)):
+                is_apart = self._reached.isdisjoint(each.inputs) and _size(each.outputs[0]) > 1
+                step = self._constant(each) if is_apart else self._on_chunk(each, is_chain)
+                if not step:
                     return None
                 found.steps.append((each, step))
                 self._reached.update(each.outputs)
@@ -148,6 +148,16 @@ class _Walk:
     def _is_per_class(self, atom: Atom) -> bool:
         size = self._tokens * self._classes
         return _size(atom) == size and tuple(atom.aval.shape[-1:]) == (self._classes,)
+
+    def _constant(self, equation: Equation) -> Callable[..., Any] | None:
+        """As `_on_chunk`, for one number that is repeated for each token. It stays one number."""
+        if equation.name != "broadcast_in_dim" or _size(equation.outputs[0]) != self._tokens:
+            return None
+        [number] = equation.inputs
+        if isinstance(number, Var):
+            return None
+        self._found.shared[number] = None
+        return _same
 
     def _on_chunk(self, equation: Equation, is_chain: bool) -> Callable[..., Any] | None:
         """What the equation does to the arrays of a chunk, if it treats each token on its own."""
