@@ -152,7 +152,8 @@ def test_a_malformed_manifest_is_refused_even_with_the_right_checksum(runs, tmp_
     run, path = runs[0], tmp_path / "checkpoint.json"
     run.save(tmp_path)
     text, nested = path.read_text(), []
-    for _ in range(600):
+    # Too deep for Python's stack, but not for `json`. Before 3.12 a comprehension takes a frame too.
+    for _ in range(600 if sys.version_info < (3, 12) else 1200):
         nested = [nested]
     for damage in (
         lambda saved: saved.pop("arrays"),

@@ -40,6 +40,7 @@ def answering_conditions() -> Iterator[None]:
     with (
         export_internals.replacing_truth(_truth),
         export_internals.replacing_checks(_checked),
+        export_internals.noting_sizes(),
         export_internals.assuming_many_entries(_is_within_torch),
     ):
         yield

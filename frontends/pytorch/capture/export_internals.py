@@ -84,10 +84,29 @@ def replacing_truth(replacement: Callable[..., Any]) -> Iterator[None]:
         yield
 
 
+def _sizes(shape_env: Any) -> set[Any]:
+    """The unknown numbers that are sizes of tensors, unlike those that come from `.item()`."""
+    sizes: set[Any] = vars(shape_env).setdefault("size_like", set())
+    return sizes
+
+
+def noting_sizes() -> AbstractContextManager[Any]:
+    """Keeps `_sizes` up to date, which torch 2.13 does by itself and torch 2.16 does not."""
+    from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+    original = ShapeEnv._constrain_range_for_size
+
+    def constrain(shape_env: Any, symbol: Any, *args: Any, **kwargs: Any) -> None:
+        original(shape_env, symbol, *args, **kwargs)
+        _sizes(shape_env).add(symbol)
+
+    return mock.patch.object(ShapeEnv, "_constrain_range_for_size", constrain)
+
+
 def _for_entries(node: Any, count: int) -> bool | None:
     """A condition's value if each mask picks so many entries. None if it depends on more than that."""
     symbols = node.expr.free_symbols
-    is_of_sizes = symbols <= node.shape_env.size_like
+    is_of_sizes = symbols <= _sizes(node.shape_env)
     return bool(node.expr.subs(dict.fromkeys(symbols, count))) if is_of_sizes else None
 
 
