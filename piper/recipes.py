@@ -200,8 +200,11 @@ def _placed(
             return [place(where(), on=meshes[0])]
     elif not isinstance(sizes, Sequence) or len(listed(sizes)) != len(meshes):
         raise StrategyError(f"stage_sizes={sizes!r} must have {len(meshes)} sizes, one a stage.")
-    places = [place(where(PP=stage), on=mesh) for stage, mesh in enumerate(meshes)]
-    return [stages(sizes or len(meshes), over=over or "PP"), *places]
+    return [stages(sizes or len(meshes), over=over or "PP"), *_places(meshes)]
+
+
+def _places(meshes: Sequence[list[int]]) -> list[Directive]:
+    return [place(where(PP=stage), on=mesh) for stage, mesh in enumerate(meshes)]
 
 
 def _balanced(
@@ -217,7 +220,7 @@ def _balanced(
     if len(ranks) == 1:
         raise StrategyError("balance= has no effect with one stage.\nLeave it out, or give pp.")
     shared = {"ranks": ranks} if len(ranks) > len(meshes) else {}
-    places = [place(where(PP=stage), on=meshes[rank]) for stage, rank in enumerate(ranks)]
+    places = _places([meshes[rank] for rank in ranks])
     return [stages(len(ranks), over=over or "PP", balance=costs, **shared), *places]
 
 

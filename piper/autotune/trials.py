@@ -18,6 +18,8 @@ from piper.util.progress import working
 from piper.util.source_info import warn
 
 _BAR_WIDTH = 20
+_TOLERANCE = 1.01
+"""A strategy is ruled out if it cannot be so many times as fast as the best."""
 _USUAL_PACE = 10_000.0, 1.5
 """Some nodes, and the seconds that they take. A search goes by that until it has timed its own."""
 _CHEAP, _RELUCTANCE = 0.1, 0.15
@@ -47,6 +49,11 @@ class Trials:
     def elapsed(self) -> float:
         return time.monotonic() - self._start
 
+    @property
+    def to_beat(self) -> float:
+        """The step time that a strategy must be able to reach, to be worth a simulation."""
+        return self.best / _TOLERANCE
+
     def has_time(self, needed: float = 0.0) -> bool:
         return self.elapsed + needed < self._seconds
 
@@ -61,6 +68,10 @@ class Trials:
     def reluctance(self, effort: Any) -> Any:
         """How many times as fast a strategy must look to be worth an `effort` of so many seconds."""
         return np.maximum(1, effort / (self._seconds * _CHEAP)) ** _RELUCTANCE
+
+    def fullness(self, on_device: Any, on_host: Any) -> Any:
+        """The share that is used of the fuller of the two memories, for one strategy or an array."""
+        return np.maximum(on_device / self.limit, on_host / self.host_limit)
 
     def fits(self, candidate: Candidate) -> bool:
         on_host = candidate.timeline.peak_host_memory

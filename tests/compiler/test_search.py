@@ -11,6 +11,7 @@ import torch
 
 import piper
 from piper import recipe, split
+from piper.autotune.profiles import LayerProfiler
 from piper.costs import Cluster, Connection, Fixed, Roofline
 from support.planning import decoder
 
@@ -112,6 +113,19 @@ def test_refusals(uneven):
     ]:
         with pytest.raises(piper.PiperError, match=message):
             call()
+
+
+def test_as_a_last_resort_it_takes_each_arrangement_once(uneven, monkeypatch):
+    profile, profiled = LayerProfiler.profile, []
+
+    def noted(profiler, arrangement):
+        profiled.append(arrangement)
+        return profile(profiler, arrangement)
+
+    monkeypatch.setattr(LayerProfiler, "profile", noted)
+    with pytest.raises(piper.PiperError, match="fits in 32 MiB"):
+        piper.search(uneven, 2, COSTS, 2**25, seconds=1e-9)
+    assert len(profiled) == len(set(profiled)) == 4  # the plainest, and three last resorts
 
 
 def test_it_goes_by_a_cost_model_of_ones_own(uneven):
