@@ -6,8 +6,12 @@ from typing import overload
 
 import piper
 from piper import Configured, Directive, Selector, Timeline, Together, together, where
+from piper.autotune.space import Point
 from piper.util import printing
 from piper.util.display import Displayed
+
+_NOTABLE_SAVING = 0.95
+"""A slower strategy with the same degrees is listed if it needs less than this share of the memory."""
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -20,8 +24,8 @@ class Candidate(Displayed):
     step_time: float
     peak_memory: int
     """On the fullest device."""
-    _family: str | None = None
-    """Equal for strategies that differ only in their stages' sizes, their buckets and their streams."""
+    _point: Point | None = None
+    """Where it lies in the search's space. A user's own strategy has none."""
 
     def _summary(self) -> str:
         figures = f"{printing.duration(self.step_time)}, peak {printing.size(self.peak_memory)}"
@@ -109,13 +113,23 @@ class Candidates(Sequence[Candidate], Displayed):
 
 
 def ranking_table(candidates: Candidates) -> list[list[str]]:
-    """The cells of a table of the ten fastest, without slower variations of them."""
-    by_family: dict[object, Candidate] = {}
+    """The cells of a table of the ten fastest, without those that add nothing to a faster one."""
+    shown: list[Candidate] = []
     for candidate in candidates:
-        by_family.setdefault(candidate._family or candidate, candidate)
-    rows = [_cells(candidate) for candidate in list(by_family.values())[:10]]
+        if len(shown) < 10 and not any(_supersedes(faster, candidate) for faster in shown):
+            shown.append(candidate)
+    rows = list(map(_cells, shown))
     headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
     return [headings, *([row[heading] for heading in headings] for row in rows)]
+
+
+def _supersedes(faster: Candidate, slower: Candidate) -> bool:
+    """Whether `slower` is a mere variation of it, or has its degrees and saves no memory."""
+    if not (faster._point and slower._point):
+        return False
+    has_same_degrees = faster._point.arrangement.degrees == slower._point.arrangement.degrees
+    saves_memory = slower.peak_memory < _NOTABLE_SAVING * faster.peak_memory
+    return faster._point.family == slower._point.family or (has_same_degrees and not saves_memory)
 
 
 def _cells(candidate: Candidate) -> dict[str, str]:

@@ -121,7 +121,7 @@ class StrategyQueue:
         if point in self._tried:
             return self._tried[point]
         strategy = self._space.strategy(point)
-        candidate = trials.attempt(point.name, strategy, point.family, entry.nodes)
+        candidate = trials.attempt(point.name, strategy, point, entry.nodes)
         self._tried[point] = candidate is not None
         self._corrections.learn(point, entry.figures, candidate)
         seconds = candidate.step_time if candidate else math.inf

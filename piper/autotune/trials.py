@@ -11,6 +11,7 @@ import numpy as np
 import piper
 from piper import Directive, Graph
 from piper.autotune.results import Candidate, Candidates
+from piper.autotune.space import Point
 from piper.costs import Costs
 from piper.errors import PiperError, StrategyError
 from piper.util import printing
@@ -78,14 +79,14 @@ class Trials:
         return candidate.peak_memory <= self.limit and on_host <= self.host_limit
 
     def attempt(
-        self, name: str, strategy: Directive, family: str | None = None, nodes: float = 0
+        self, name: str, strategy: Directive, point: Point | None = None, nodes: float = 0
     ) -> Candidate | None:
         """Simulates a strategy, of about so many `nodes` if that is known. None if it is refused."""
         began = time.monotonic()
         try:
             with working(self.status()), warnings.catch_warnings(record=True) as said:
                 warnings.simplefilter("always", UserWarning)
-                candidate = self._simulate(name, strategy, family)
+                candidate = self._simulate(name, strategy, point)
         except PiperError as error:
             self.refused.append((name, str(error)))
             return None
@@ -101,14 +102,14 @@ class Trials:
         self._warnings[candidate] = [str(w.message) for w in said if w.category is UserWarning]
         return candidate
 
-    def _simulate(self, name: str, strategy: Directive, family: str | None) -> Candidate:
+    def _simulate(self, name: str, strategy: Directive, point: Point | None) -> Candidate:
         plan = piper.compile(self._graph, strategy, self.costs)
         if self._devices and len(plan.devices) > self._devices:
             raise StrategyError(f"It uses {len(plan.devices)} devices, not {self._devices}.")
         timeline = piper.simulate(plan, self.costs)
         step_time = _mean_step_time(plan, timeline, self.costs)
         peak = max(timeline.peak_memory.values())
-        return Candidate(name, strategy, timeline, step_time, peak, family)
+        return Candidate(name, strategy, timeline, step_time, peak, point)
 
     def status(self) -> str:
         filled = min(_BAR_WIDTH, int(self.elapsed / self._seconds * _BAR_WIDTH))

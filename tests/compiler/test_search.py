@@ -12,6 +12,7 @@ import torch
 import piper
 from piper import recipe, split
 from piper.autotune.profiles import LayerProfiler
+from piper.autotune.results import ranking_table
 from piper.costs import Cluster, Connection, Fixed, Roofline
 from support.planning import decoder
 
@@ -75,6 +76,27 @@ def test_the_results_show_themselves(found, tmp_path):
     assert candidates[0].name in str(candidates) and "strategy = chain(" in candidates._repr_html_()
     assert "<svg" in candidates[0]._repr_html_()
     assert list(piper.viz.to_pandas(candidates).name) == [each.name for each in candidates]
+
+
+def test_the_table_lists_the_same_degrees_again_only_if_they_save_memory(found):
+    candidates, _ = found
+    best = candidates[0]
+    other_degrees = next(each for each in candidates if not each.name.startswith("PP2"))
+
+    def like_best(name, zero, share):
+        point = best._point._replace(zero=zero)
+        return replace(best, name=name, _point=point, peak_memory=best.peak_memory * share)
+
+    fitting = [
+        best,
+        like_best("a variation", 0, 0.5),
+        like_best("nearly as large", 1, 0.97),
+        like_best("smaller", 2, 0.9),
+        replace(other_degrees, name="other degrees", peak_memory=2 * best.peak_memory),
+        replace(best, name="my own", _point=None),
+    ]
+    names = [row[-1] for row in ranking_table(replace(candidates, fitting=fitting))]
+    assert names == ["strategy", best.name, "smaller", "other degrees", "my own"]
 
 
 def test_a_family_of_ones_own_and_a_budget():
