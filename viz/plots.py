@@ -76,7 +76,9 @@ def plot(candidates: Candidates) -> Plot:
         hint = f"{candidate.name}: {seconds}, peak {peak}{_misfit(candidate)}"
         add(Box(x - side / 2, y - side / 2, side, side, colour, PAGE_INK, 0.4, hint=hint))
     add(Text(_LEFT, 14, f"Fastest{_misfit(best)}: {best.name}", 11, bold=True))
-    note = "Blue fits, and grey does not" if too_large else "Blue fits"
+    note = "Red is the fastest. Blue fits"
+    if too_large:
+        note += ", and grey does not"
     if len(shown) < len(every):
         note += f"; {len(every) - len(shown)} lie beyond the axes"
     add(Text(_LEFT, _TOP + _HEIGHT + 48, note, 10))

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import parts
@@ -48,6 +49,26 @@ class Shape(NamedTuple):
     fuses_softmax: bool = True
     is_selective: bool = False
     """Whether it is for sequence parallelism, and has the tag CORE on what it recomputes."""
+
+
+@dataclass(frozen=True, order=True)
+class Settings:
+    """The sizes of a run's model and batch, and its degrees of parallelism."""
+
+    width: int
+    heads: int
+    sequence: int
+    rows: int
+    """Of a microbatch."""
+    tp: int
+    layers: int
+    batch: int
+    dp: int
+    pp: int
+
+    @property
+    def microbatches(self):
+        return self.batch // self.dp // self.rows
 
 
 class Layer(nn.Module):

@@ -3,8 +3,8 @@
 The folder has steps.csv, with the settings that github.com/calculon-ai/calculon gives those runs.
 """
 
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
 
 import megatron
 import split
@@ -20,16 +20,8 @@ COLUMNS = (
 )  # fmt: skip
 
 
-class Settings(NamedTuple):
-    width: int
-    heads: int
-    sequence: int
-    rows: int
-    tp: int
-    layers: int
-    batch: int
-    dp: int
-    pp: int
+@dataclass(frozen=True, order=True)
+class Settings(megatron.Settings):
     chunks: int
     is_selective: bool
     """Sequence parallelism with only attention recomputed, or else whole layers recomputed."""
@@ -46,8 +38,7 @@ class Settings(NamedTuple):
         shape = megatron.Shape(self.width, self.heads, self.sequence, True, self.is_selective)
         graph = deepened(megatron.shallow(shape, self.rows), self.layers)
         costs = partial(megatron.costs, tp=self.tp, pp=self.pp, is_selective=self.is_selective)
-        microbatches = self.batch // self.dp // self.rows
-        return Training(graph, self.strategy, microbatches, self.pp, Cluster.a100(), costs)
+        return Training(graph, self.strategy, self.microbatches, self.pp, Cluster.a100(), costs)
 
 
 def read(folder):

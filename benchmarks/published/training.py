@@ -14,7 +14,7 @@ from piper.graph import Graph
 class Run(NamedTuple):
     """One row of a source."""
 
-    settings: tuple
+    settings: Hashable
     """With a method `training()`."""
     seconds: float
     tokens: int

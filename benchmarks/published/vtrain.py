@@ -3,8 +3,6 @@
 The folder has single_node.csv and multi_node.csv of github.com/VIA-Research/vTrain.
 """
 
-from typing import NamedTuple
-
 import megatron
 import split
 from deepening import deepened
@@ -23,17 +21,7 @@ CLUSTER = Cluster.a100(
 )
 
 
-class Settings(NamedTuple):
-    width: int
-    heads: int
-    sequence: int
-    rows: int
-    tp: int
-    layers: int
-    batch: int
-    dp: int
-    pp: int
-
+class Settings(megatron.Settings):
     def strategy(self, microbatches):
         one_bucket = 2**20 if self.dp > 1 else None
         return piper.recipe(
@@ -51,8 +39,7 @@ class Settings(NamedTuple):
         fuses_softmax = self.rows * self.heads // self.tp % 4 == 0  # it takes matrices in fours
         shape = megatron.Shape(self.width, self.heads, self.sequence, fuses_softmax)
         graph = deepened(megatron.shallow(shape, self.rows), self.layers, sum_bytes=2)
-        microbatches = self.batch // self.dp // self.rows
-        return Training(graph, self.strategy, microbatches, self.pp, CLUSTER, self.costs)
+        return Training(graph, self.strategy, self.microbatches, self.pp, CLUSTER, self.costs)
 
 
 def read(folder):
