@@ -96,6 +96,7 @@ def test_a_worker_that_is_stopped_or_runs_out_of_memory(plan, children, command,
 
 @pytest.mark.slow
 def test_ctrl_c_during_a_step(plan, children):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs ignore it
     run = piper.launch(plan, device="cpu")
     run.step(BATCH)
     threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
