@@ -50,6 +50,7 @@ RANDOM = ("lora_A", "lora_embedding_B", "hada_w1", "hada_w2_a")
 
 @pytest.fixture(scope="module")
 def base(tmp_path_factory):
+    torch.manual_seed(0)  # a module's fixtures are made before a test's seed is set
     folder, model = tmp_path_factory.mktemp("base"), tiny()
     for parameter in model.parameters():
         parameter.data += torch.randn_like(parameter) / 10
