@@ -24,15 +24,12 @@ def draw(results, source, scale, timelines):
 
 def simulate(options, results):
     scale = options.scale(SHOWCASE)
+    is_published = options.is_published(scale, SHOWCASE)
     for point, simulator, is_shown in options.grid(scale):
         timelines = {}
         for name, schedule in SCHEDULES.items():
             step = timelines[name] = simulator.simulate(point, ep=scale.dp, schedule=schedule)
-            title, is_published = (
-                f"{scale.name(True)}: {name}",
-                options.is_published(scale, SHOWCASE),
-            )
-            panel = results.over_rows(title, HIDDEN, scale, is_published)
+            panel = results.over_rows(f"{scale.name(True)}: {name}", HIDDEN, scale, is_published)
             setting, fits = simulator.setting(scale), simulator.fits(step)
             panel.add("simulated", simulator.speed, hidden(step), setting, point.rows, fits)
         if is_shown:

@@ -29,7 +29,7 @@ def simulate(options, results):
                 )
             for point, simulator, is_shown in options.grid(replace(base, pp=pp, dp=dp), [rows]):
                 timeline = simulator.simulate(point)
-                rate = point.tokens / timeline.step_time / (pp * dp)
+                rate = timeline.tokens_per_second / (pp * dp)
                 speed = rate / rates.setdefault(simulator.link, rate)
                 setting = f"1F1B with no expert parallelism. {simulator.setting(base)}"
                 panel.add(

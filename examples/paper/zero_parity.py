@@ -25,7 +25,7 @@ def simulate(options, results):
     panel = results.panel(f"{scale.name()}, ZeRO-1", RATE, ROWS, logarithmic=True)
     for point, simulator, is_shown in options.grid(scale):
         timeline = simulator.simulate(point, zero=1)
-        rate, fits = point.tokens / timeline.step_time, simulator.fits(timeline)
+        rate, fits = timeline.tokens_per_second, simulator.fits(timeline)
         panel.add("simulated", simulator.speed, rate, simulator.setting(scale), point.rows, fits)
         if is_shown:
             results.timelines["simulated: ZeRO-1"] = timeline
