@@ -9,7 +9,7 @@ from contextlib import suppress
 from piper.errors import BatchError
 from piper.frontends.batch_axis import messages
 from piper.frontends.batch_axis.divisors import Divisors, LossTerm, NoTerms
-from piper.frontends.batch_axis.kinds import Cause, Finding
+from piper.frontends.batch_axis.kinds import Cause, Objection
 from piper.frontends.batch_axis.lineage import Lineage
 from piper.frontends.batch_axis.reductions import NO_POOLING, Reduction
 from piper.frontends.batch_axis.steps import RowProgram, Step
@@ -42,9 +42,9 @@ class Terms:
         return terms
 
 
-def _bend(step: Step) -> Finding:
+def _bend(step: Step) -> Objection:
     text = f"applies {step.name}{step.at} to a number pooled over the batch"
-    return Finding(Cause.POOLS, step, text)
+    return Objection(Cause.POOLS, step, text)
 
 
 def judge_by_terms(terms: Terms, question: Question, owners: Mapping[int, Lineage]) -> Verdict:
@@ -56,12 +56,12 @@ def judge_by_terms(terms: Terms, question: Question, owners: Mapping[int, Lineag
             combinations.append("weighted")
             warnings += _of_loss(terms, question, owners)
             continue
-        combination, finding = _of_result(terms, value, owners)
+        combination, objection = _of_result(terms, value, owners)
         if question.summed[position]:
-            combination, finding = Reduction(growth=1), None
+            combination, objection = Reduction(growth=1), None
         combinations.append(combination)
-        if finding and not question.per_microbatch:
-            warnings.append(messages.result_warning(question.labels[position], finding))
+        if objection and not question.per_microbatch:
+            warnings.append(messages.result_warning(question.labels[position], objection))
     return Verdict(NO_POOLING, combinations, warnings, averaging=None)
 
 
@@ -76,8 +76,8 @@ def _of_loss(terms: Terms, question: Question, owners: Mapping[int, Lineage]) ->
     else:
         with suppress(NoTerms):  # the user has said how its microbatches combine
             own = terms.of(loss)
-    if finding := _mixing(terms.program, own, owners):
-        raise RowsError(messages.refusal(finding, count))
+    if objection := _mixing(terms.program, own, owners):
+        raise RowsError(messages.refusal(objection, count))
     means = [term.reduction for term in own if term.is_mean]
     if question.weighting == "sum" and means:
         if len(means) < len(own):
@@ -88,7 +88,7 @@ def _of_loss(terms: Terms, question: Question, owners: Mapping[int, Lineage]) ->
 
 def _of_result(
     terms: Terms, value: int, owners: Mapping[int, Lineage]
-) -> tuple[Combination, Finding | None]:
+) -> tuple[Combination, Objection | None]:
     """How a result other than the loss is put together, and why that may not be the whole batch's."""
     mean, shape = Reduction(by_loss=True), terms.program.shapes[value]
     if value not in terms.own:
@@ -97,24 +97,24 @@ def _of_result(
         step = next(s for s in reversed(terms.program.steps) if value in (*s.outputs, *s.inputs))
         if shape[0] in terms.lengths and not (value in owners and owners[value].is_mixed):
             return "joined", None
-        return mean, Finding(
+        return mean, Objection(
             Cause.MIXES, step, f"has no axis for the rows, after {step.name}{step.at}"
         )
     try:
         own = terms.of(value)
     except NoTerms as error:
         return mean, _bend(error.step)
-    finding = _mixing(terms.program, own, owners)
+    objection = _mixing(terms.program, own, owners)
     if not any(term.is_mean for term in own):
-        return Reduction(growth=1), finding
+        return Reduction(growth=1), objection
     if sums := [term.reduction for term in own if not term.is_mean]:
-        finding = Finding(Cause.POOLS, sums[0], f"adds a sum{sums[0].at} and a mean")
-    return mean, finding
+        objection = Objection(Cause.POOLS, sums[0], f"adds a sum{sums[0].at} and a mean")
+    return mean, objection
 
 
 def _mixing(
     program: RowProgram, terms: list[LossTerm], owners: Mapping[int, Lineage]
-) -> Finding | None:
+) -> Objection | None:
     """The step at which rows have met before one of the terms reduces them, if there is one."""
 
     def mixed(step: Step) -> list[int]:
@@ -124,5 +124,5 @@ def _mixing(
     for step in (term.reduction for term in terms if mixed(term.reduction)):
         while mixed(step):
             step = makers[mixed(step)[0]]
-        return Finding(Cause.MIXES, step, f"mixes the batch's rows, with {step.name}{step.at}")
+        return Objection(Cause.MIXES, step, f"mixes the batch's rows, with {step.name}{step.at}")
     return None

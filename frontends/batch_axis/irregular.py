@@ -13,10 +13,10 @@ import numpy as np
 
 from piper.frontends.batch_axis.kinds import (
     Cause,
-    Finding,
     Index,
     Kind,
     Mixed,
+    Objection,
     Pooled,
     Rows,
     Shared,
@@ -81,17 +81,17 @@ class IrregularRows:
             steps = self._traces.whole.steps
             use = next((each for each in steps if value in each.inputs), steps[0])
             text = f"uses {self._ragged[value]}, whose entries do not end up in their own rows"
-            return Fact(Mixed(), Trail(frozenset([Finding(Cause.MIXES, use, text)])), value)
+            return Fact(Mixed(), Trail(frozenset([Objection(Cause.MIXES, use, text)])), value)
         if step := self._evened.get(value):
             axis, block = self._owners[value].axis, self._block(value)
             assert axis is not None and block
             even = (each for each in step.inputs if self._block(each) and each not in self.values)
-            findings = Trail.of(facts[each].trail for each in even).findings
-            return Fact(Rows(axis, (block,)), fact.trail._replace(findings=findings), value)
-        is_lost = fact.trail.findings or not isinstance(fact.kind, Shared | Rows | Index | Pooled)
+            objections = Trail.of(facts[each].trail for each in even).objections
+            return Fact(Rows(axis, (block,)), fact.trail._replace(objections=objections), value)
+        is_lost = fact.trail.objections or not isinstance(fact.kind, Shared | Rows | Index | Pooled)
         if is_lost and value in self._entering and value not in self.values:
             if kind := self._by_contents(value):
-                return Fact(kind, fact.trail._replace(findings=frozenset()), value)
+                return Fact(kind, fact.trail._replace(objections=frozenset()), value)
         return fact
 
     def _by_contents(self, value: int) -> Kind | None:

@@ -55,7 +55,7 @@ class CountUse(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Finding:
+class Objection:
     """One reason why the microbatches' results may not be the whole batch's, and where it arises."""
 
     cause: Cause
@@ -153,7 +153,7 @@ class Pooled:
     cannot be put together at all.
     """
     terms: Terms
-    bends: frozenset[Finding] = frozenset()
+    bends: frozenset[Objection] = frozenset()
     """What is wrong with it as a loss."""
     wide: bool = False
     """Each reduction behind it gave several numbers, as those of a balance loss do."""
@@ -181,7 +181,7 @@ Kind = Shared | Rows | Index | Columns | Fragment | Filling | Pooled | Mixed
 class Trail(NamedTuple):
     """What went into a value."""
 
-    findings: frozenset[Finding] = frozenset()
+    objections: frozenset[Objection] = frozenset()
     uses: frozenset[CountUse] = frozenset()
     layers: int = 0
     """A bit for each array of weights."""

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from piper.frontends.batch_axis.kinds import Cause, Finding
+from piper.frontends.batch_axis.kinds import Cause, Objection
 from piper.frontends.batch_axis.steps import Step
 
 _MEANT = (
@@ -28,23 +28,23 @@ _REPAIRS = {
 }
 
 
-def refusal(finding: Finding, microbatches: int) -> str:
-    """The error's text for a finding that makes splitting the batch wrong."""
-    if finding.cause is Cause.SAME_NOISE:
+def refusal(objection: Objection, microbatches: int) -> str:
+    """The error's text for an objection that makes splitting the batch wrong."""
+    if objection.cause is Cause.SAME_NOISE:
         return (
-            f"The loss {finding.text}, so each of its {microbatches} pieces would get the same noise.\n"
+            f"The loss {objection.text}, so each of its {microbatches} pieces would get the same noise.\n"
             "Take the key from piper.rng(), which is new for every step and microbatch, or give each "
             "row a seed of its own in the batch."
         )
-    if finding.cause is Cause.MADE_UP_GRADIENT:
+    if objection.cause is Cause.MADE_UP_GRADIENT:
         return (
-            f"The custom backward{finding.step.at} gives a gradient that does not follow from the loss, "
+            f"The custom backward{objection.step.at} gives a gradient that does not follow from the loss, "
             f"and that would count once for each of {microbatches} pieces."
             "\nAdd that term to the loss instead."
         )
     return (
-        f"The loss {finding.text}, so the mean of its {microbatches} pieces would not be the loss of the "
-        f"whole.\n{_REPAIRS[finding.cause]}"
+        f"The loss {objection.text}, so the mean of its {microbatches} pieces would not be the loss of the "
+        f"whole.\n{_REPAIRS[objection.cause]}"
     )
 
 
@@ -76,19 +76,21 @@ def added_means(step: Step, microbatches: int) -> str:
     )
 
 
-def loss_warning(finding: Finding) -> str:
+def loss_warning(objection: Objection) -> str:
     """The warning's text for a loss that is taken per microbatch."""
-    if finding.cause is Cause.POOLS:
-        text = f"has a term on an inner layer's statistics{finding.step.at}, such as a balance loss"
-        finding = replace(finding, text=text)
-    if finding.cause is Cause.UNKNOWN:
+    if objection.cause is Cause.POOLS:
+        text = (
+            f"has a term on an inner layer's statistics{objection.step.at}, such as a balance loss"
+        )
+        objection = replace(objection, text=text)
+    if objection.cause is Cause.UNKNOWN:
         return (
-            f"The loss {finding.text}. If that mixes rows, it is taken per microbatch, and differs from "
+            f"The loss {objection.text}. If that mixes rows, it is taken per microbatch, and differs from "
             'the whole batch\'s.\npiper.check tells which; capture(..., across_rows="microbatch") ends '
             "this warning."
         )
     return (
-        f"The loss {finding.text}. That is taken per microbatch, so it differs from the whole batch's."
+        f"The loss {objection.text}. That is taken per microbatch, so it differs from the whole batch's."
         f"\n{_WHOLE_OR_MEANT}"
     )
 
@@ -102,8 +104,8 @@ def other_numbers(step: Step) -> str:
     )
 
 
-def result_warning(label: str, finding: Finding) -> str:
+def result_warning(label: str, objection: Objection) -> str:
     return (
-        f"The result {label} {finding.text}. That is taken per microbatch, so it may differ from the whole "
-        f"batch's.\nReturn the rows' own values, and reduce them yourself. {_MEANT}"
+        f"The result {label} {objection.text}. That is taken per microbatch, so it may differ from "
+        f"the whole batch's.\nReturn the rows' own values, and reduce them yourself. {_MEANT}"
     )

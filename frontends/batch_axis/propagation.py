@@ -142,7 +142,7 @@ class RowPropagation:
             kinds = visit.uses_length()
         kinds = [sizes.resized(visit, self._traces, at, kind) for at, kind in enumerate(kinds)]
 
-        trail = Trail.of([*visit.trails, Trail(frozenset(visit.findings))])
+        trail = Trail.of([*visit.trails, Trail(frozenset(visit.objections))])
         if step.operation is not None and step.operation.random:
             trail = trail._replace(late=True)
         if is_rowwise and any(isinstance(kind, Pooled) for kind in kinds):
@@ -161,7 +161,7 @@ class RowPropagation:
         over_rows = any(isinstance(k, Rows) and k.axis == 0 for k in _sliced(visit, rule))
         if self._traces.has_other_settings(visit.step) and not over_rows:
             visit.uses_length()
-        of_step, form = Trail(frozenset(visit.findings)), hash((visit.step.source, *visit.forms))
+        of_step, form = Trail(frozenset(visit.objections)), hash((visit.step.source, *visit.forms))
         return [
             Fact(f.kind, Trail.of([f.trail, of_step]), (form, at)) for at, f in enumerate(facts)
         ]
@@ -278,9 +278,9 @@ def _applies_weights(given: Sequence[Kind], trails: Sequence[Trail]) -> bool:
 
 def _within_a_layer(trail: Trail) -> Trail:
     """Statistics that a layer goes on to use are part of the model, and not of the loss."""
-    reused = {each for each in trail.findings if each.cause is Cause.REUSES}
+    reused = {each for each in trail.objections if each.cause is Cause.REUSES}
     within = {replace(each, cause=Cause.STATISTIC) for each in reused}
-    return trail._replace(findings=trail.findings - reused | within) if reused else trail
+    return trail._replace(objections=trail.objections - reused | within) if reused else trail
 
 
 def _form(visit: Visit, given: Sequence[Kind], output: int, kind: Kind) -> Hashable:

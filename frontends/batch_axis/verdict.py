@@ -10,9 +10,9 @@ from piper.frontends.batch_axis.divisors import Averaging, sites_of
 from piper.frontends.batch_axis.kinds import (
     Cause,
     CountUse,
-    Finding,
     Fragment,
     Mixed,
+    Objection,
     Pooled,
     Rows,
     Shared,
@@ -113,7 +113,9 @@ class _Judge:
                 self._traces, question.split, self._may_feed, question.trains, self._amend
             )
             loss = (
-                self._findings(propagation.facts[question.results[0]]) if question.has_loss else ()
+                self._objections(propagation.facts[question.results[0]])
+                if question.has_loss
+                else ()
             )
             spoiled = {(use.step, use.value) for each in loss for use in each.spoils}
             if spoiled <= self._own_counts:
@@ -184,12 +186,12 @@ class _Judge:
             return Reduction(fact.kind.combine, fact.kind.growth, by_loss, is_counted)
         return None
 
-    def _findings(self, fact: Fact, with_bends: bool = True) -> list[Finding]:
+    def _objections(self, fact: Fact, with_bends: bool = True) -> list[Objection]:
         """What is wrong with a result, in the order of the trace. What often only follows from another
         fault comes last: a division by a count that cannot be fed, and uses of the length."""
-        kind, findings = fact.kind, set(fact.trail.findings)
+        kind, objections = fact.kind, set(fact.trail.objections)
         if isinstance(kind, Pooled) and with_bends:
-            findings |= kind.bends
+            objections |= kind.bends
         elif not isinstance(kind, Shared | Rows | Pooled | Mixed):
             visit = Visit(
                 self._traces.whole.steps[-1], 0, [kind], [fact.trail], [], [], [()], False
@@ -198,28 +200,28 @@ class _Judge:
                 visit.absorb()
             else:
                 visit.as_value(kind)
-            findings.update(visit.findings)
-        if any(each.cause is Cause.PAIRS for each in findings):  # its labels are positions
-            findings = {each for each in findings if each.cause is not Cause.LENGTH}
+            objections.update(visit.objections)
+        if any(each.cause is Cause.PAIRS for each in objections):  # its labels are positions
+            objections = {each for each in objections if each.cause is not Cause.LENGTH}
         unfed = {step for step, _ in self._own_counts}
         return sorted(
-            findings,
+            objections,
             key=lambda f: (f.cause is Cause.LENGTH, f.step in unfed, self._order[f.step], f.text),
         )
 
     def verdict(self) -> Verdict:
         question, facts = self._question, self._propagation.facts
-        verdict, known = Verdict(Pooling(), ()), list[Finding]()
+        verdict, known = Verdict(Pooling(), ()), list[Objection]()
         if question.has_loss:
-            known = self._findings(facts[question.results[0]])
+            known = self._objections(facts[question.results[0]])
             verdict = self._of_loss(facts[question.results[0]], known)
         combinations, metrics, warnings = list(verdict.combinations), [], list(verdict.warnings)
         for position in range(len(combinations), len(question.results)):
-            combination, sources, findings = self._of_result(position)
+            combination, sources, objections = self._of_result(position)
             combinations.append(combination)
             if sources:
                 metrics.append((position, sources))
-            new = [f for f in findings if f not in known and f.cause is not Cause.BATCH_NORM]
+            new = [f for f in objections if f not in known and f.cause is not Cause.BATCH_NORM]
             if new and not question.per_microbatch and not question.summed[position]:
                 warnings.append(messages.result_warning(question.labels[position], new[0]))
         pooling = replace(verdict.pooling, metrics=tuple(metrics))
@@ -235,25 +237,25 @@ class _Judge:
             *(frozenset(map(sites.__getitem__, s)) for s in (pooled, by_length, counted))
         )
 
-    def _of_loss(self, loss: Fact, findings: list[Finding]) -> Verdict:
+    def _of_loss(self, loss: Fact, objections: list[Objection]) -> Verdict:
         question, warned = self._question, []
         steps = behind(self._traces.whole.steps, question.results[:1])
         if step := self._traces.unpaired(steps):
             text = f"runs {step.name}{step.at} for only some sizes of batch"
-            findings.append(Finding(Cause.UNKNOWN, step, text))
-        for finding in findings:
-            if finding.cause in _NEVER_MEANT:
-                raise BatchError(messages.refusal(finding, question.microbatches))
-            if question.per_microbatch or finding.cause is Cause.BATCH_NORM:
+            objections.append(Objection(Cause.UNKNOWN, step, text))
+        for objection in objections:
+            if objection.cause in _NEVER_MEANT:
+                raise BatchError(messages.refusal(objection, question.microbatches))
+            if question.per_microbatch or objection.cause is Cause.BATCH_NORM:
                 continue
             is_declared = question.weighting in ("mean", "function")
-            if finding.cause in _WARNED or self._is_balance(finding, steps):
-                warned.append(finding)
-            elif finding.cause in (Cause.MIXES, Cause.LENGTH):
-                raise RowsError(messages.refusal(finding, question.microbatches))
+            if objection.cause in _WARNED or self._is_balance(objection, steps):
+                warned.append(objection)
+            elif objection.cause in (Cause.MIXES, Cause.LENGTH):
+                raise RowsError(messages.refusal(objection, question.microbatches))
             elif not is_declared:
-                raise BatchError(messages.refusal(finding, question.microbatches))
-        bends = {each.step for each in findings if each.cause is Cause.POOLS}
+                raise BatchError(messages.refusal(objection, question.microbatches))
+        bends = {each.step for each in objections if each.cause is Cause.POOLS}
         growths = [(growth, step) for growth, step in self._terms(loss) if step not in bends]
         wrong = [step for growth, step in growths if growth != 0]
         if question.weighting is None and wrong:
@@ -280,7 +282,7 @@ class _Judge:
             ["weighted"],
             [messages.loss_warning(each) for each in warned[:1]],
             departs=bool(warned) or (question.weighting == "mean" and any(g for g, _ in growths)),
-            has_batch_norm=any(each.cause is Cause.BATCH_NORM for each in findings),
+            has_batch_norm=any(each.cause is Cause.BATCH_NORM for each in objections),
         )
 
     def _joins_uncounted_term(self, step: Step) -> bool:
@@ -295,37 +297,37 @@ class _Judge:
             return ((loss.kind.growth, self._traces.whole.steps[-1]),)
         return loss.kind.terms if isinstance(loss.kind, Pooled | Mixed) else ()
 
-    def _is_balance(self, finding: Finding, steps: Collection[Step]) -> bool:
+    def _is_balance(self, objection: Objection, steps: Collection[Step]) -> bool:
         """Whether it works on an inner layer's statistics: another term has all its layers, and more."""
-        behind_it, pools = finding.layers, self._propagation.pools
+        behind_it, pools = objection.layers, self._propagation.pools
         others = (layers for step, layers in pools.items() if step in steps)
         return bool(behind_it) and any(
             behind_it != layers and behind_it & layers == behind_it for layers in others
         )
 
-    def _of_result(self, position: int) -> tuple[Combination, Sources | None, list[Finding]]:
+    def _of_result(self, position: int) -> tuple[Combination, Sources | None, list[Objection]]:
         value = self._question.results[position]
         fact, maker = self._propagation.facts[value], self._makers.get(value)
         kind = fact.kind
         if isinstance(kind, Rows):
-            findings = self._findings(fact)
+            objections = self._objections(fact)
             if len(kind.blocks) > 1 or kind.order or kind.growth:
                 step = next(s for s in self._order if value in s.outputs)
                 text = f"has rows that {step.name}{step.at} has regrouped or scaled by their number"
-                findings.append(Finding(Cause.MIXES, step, text))
-            return "joined", None, findings
+                objections.append(Objection(Cause.MIXES, step, text))
+            return "joined", None, objections
         if self._question.summed[position]:
             return Reduction(growth=1), None, []
         if reduction := self._reduction(fact):
-            return reduction, None, self._findings(fact, with_bends=False)
+            return reduction, None, self._objections(fact, with_bends=False)
         if isinstance(kind, Pooled) and not kind.has_length and maker and not maker.random:
             inputs = range(len(maker.inputs))
             if sources := self._sources(maker, inputs, self._propagation.facts, on_host=False):
-                return "computed", sources, self._findings(fact, with_bends=False)
-        findings = self._findings(fact)
-        if isinstance(kind, Pooled) and not findings:
+                return "computed", sources, self._objections(fact, with_bends=False)
+        objections = self._objections(fact)
+        if isinstance(kind, Pooled) and not objections:
             step = kind.terms[0][1]
-            findings = [
-                Finding(Cause.POOLS, step, f"adds a sum and a mean, as from {step.name}{step.at}")
+            objections = [
+                Objection(Cause.POOLS, step, f"adds a sum and a mean, as from {step.name}{step.at}")
             ]
-        return Reduction(), None, findings
+        return Reduction(), None, objections

@@ -124,7 +124,7 @@ def error_table(comparison: Comparison) -> list[list[str]]:
     """The cells of the table that shows where a prediction's error comes from."""
     predicted, actual = comparison.predicted, comparison.actual
     sections = {"idle, waiting for": comparison.idle}
-    if data_of(predicted).findings.path and data_of(actual).findings.path:
+    if data_of(predicted).analysis.path and data_of(actual).analysis.path:
         sections["on the critical path"] = comparison.critical
     sections |= {"exposed": comparison.exposed, "hidden": comparison.hidden}
     by_node = comparison.by_node

@@ -32,7 +32,7 @@ class Gap(NamedTuple):
     """If it is a wait for a launch that was held: the id of the node that held it."""
 
 
-class Findings(NamedTuple):
+class Analysis(NamedTuple):
     """What a timeline learns from its plan, and keeps when it leaves that behind."""
 
     gaps: Sequence[Gap]
@@ -51,10 +51,10 @@ def explain(
     holds: Mapping[tuple[int, str], Hold],
     host_computes: bool,
     step_time: float,
-) -> Findings:
+) -> Analysis:
     """The gaps and the critical path of a step, by what its plan says waits for what."""
     overlay = _Overlay(plan, row_of, holds, host_computes)
-    return Findings(
+    return Analysis(
         _joined(overlay.gaps(step_time)),
         list(overlay.critical_path())[::-1],
         _shapes(plan.graph),
@@ -62,9 +62,9 @@ def explain(
     )
 
 
-def guess(rows: Sequence[Row], step_time: float) -> Findings:
+def guess(rows: Sequence[Row], step_time: float) -> Analysis:
     """The gaps of a step with no plan: each goes to the communication that is then under way."""
-    return Findings(_joined(gap for row in rows for gap in _guessed_gaps(row, step_time)))
+    return Analysis(_joined(gap for row in rows for gap in _guessed_gaps(row, step_time)))
 
 
 def _guessed_gaps(row: Row, step_time: float) -> Iterator[Gap]:

@@ -14,7 +14,7 @@ from piper.costs.mfu import mfu_of
 from piper.kernel_model.regions import Target
 from piper.plan import Plan
 from piper.simulation.memory import Memory
-from piper.timelines.critical_path import Findings, explain, guess
+from piper.timelines.critical_path import Analysis, explain, guess
 from piper.timelines.launch_holds import Hold
 from piper.timelines.tracks import Row, Span
 from piper.util.limits import bulk
@@ -34,7 +34,7 @@ class Provenance(NamedTuple):
     target: Target = "traced"
     foreign: bool = False
     """Whether it is from another program's trace."""
-    findings: Findings | None = None
+    analysis: Analysis | None = None
     """What was learnt from the plan, if the plan has since been left behind."""
     tokens: int | None = None
     """Of the step's whole batch."""
@@ -122,24 +122,24 @@ class TimelineData:
     def mfu(self) -> float | None:
         plan, peak = self.origin.plan, self.origin.peak
         if plan is None or peak is None:
-            return self.origin.findings.mfu if self.origin.findings else None
+            return self.origin.analysis.mfu if self.origin.analysis else None
         return (
             mfu_of(plan.graph, peak, self.step_time * len(self.row_of)) if self.step_time else 0.0
         )
 
     @cached_property
     @bulk
-    def findings(self) -> Findings:
+    def analysis(self) -> Analysis:
         """The cause of each gap in compute, and the critical path."""
         origin = self.origin
-        if origin.findings:
-            return origin.findings
+        if origin.analysis:
+            return origin.analysis
         if origin.plan is None:
             return guess(self.rows, self.step_time)
-        findings = explain(
+        analysis = explain(
             origin.plan, self.row_of, self.details.holds, origin.host_computes, self.step_time
         )
-        return findings._replace(mfu=self.mfu)
+        return analysis._replace(mfu=self.mfu)
 
     def hold(self, device: int, node_id: str) -> Hold | None:
         """How long NCCL's launch order held this communication up, if it did."""
@@ -166,5 +166,5 @@ class TimelineData:
 
     def __getstate__(self) -> dict[str, object]:
         """A copy leaves behind the plan, and with it the model. `compare` can supply one again."""
-        origin = self.origin._replace(plan=None, findings=self.findings)
+        origin = self.origin._replace(plan=None, analysis=self.analysis)
         return {**vars(self), "_memory": self.memory, "origin": origin}

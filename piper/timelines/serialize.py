@@ -13,7 +13,7 @@ from piper.ir.instructions import Lane
 from piper.ir.nodes import Node, interned
 from piper.ir.tags import KINDS, PASSES, Tags
 from piper.simulation.memory import Memory
-from piper.timelines.critical_path import ELSEWHERE, HELD, OVERHEAD, Findings, Gap
+from piper.timelines.critical_path import ELSEWHERE, HELD, OVERHEAD, Analysis, Gap
 from piper.timelines.data import Counter, Details, KernelEvent, Provenance, TimelineData
 from piper.timelines.launch_holds import Hold
 from piper.timelines.tracks import Span
@@ -88,7 +88,7 @@ def save(data: TimelineData, path: str | os.PathLike[str]) -> Path:
     nodes = {node.id: node for row in data.rows for node in row.nodes}
     numbers = {id: number for number, id in enumerate(nodes)}
     meshes, lanes, memories = _Table[tuple[int, ...]](), _Table[Lane](), _Table[Memory]()
-    origin, details, findings = data.origin, data.details, data.findings
+    origin, details, analysis = data.origin, data.details, data.analysis
     contents: dict[str, Any] = {
         "label": data.label,
         "mfu": data.mfu,
@@ -120,10 +120,10 @@ def save(data: TimelineData, path: str | os.PathLike[str]) -> Path:
             for device, counters in details.counters.items()
             for name, counter in counters.items()
         ],
-        "gaps": findings.gaps,
-        "path": findings.path,
-        "shapes": findings.shapes,
-        "pairs": findings.pairs,
+        "gaps": analysis.gaps,
+        "path": analysis.path,
+        "shapes": analysis.shapes,
+        "pairs": analysis.pairs,
     }
     contents["origin"] |= {name: known for name in _IF_KNOWN if (known := getattr(origin, name))}
     contents["lanes"] = [[stream, direction, meshes[peer]] for stream, direction, peer, _ in lanes]
@@ -203,7 +203,7 @@ def _data(stored: dict[str, Any]) -> TimelineData:
     data = TimelineData(
         str(stored["label"]),
         [(tuple(row["devices"]), row["replicas"], spans(row)) for row in stored["rows"]],
-        Provenance(**stored["origin"], findings=_findings(stored, nodes)),
+        Provenance(**stored["origin"], analysis=_analysis(stored, nodes)),
         {device: memories[number] for device, number in stored["memory"]},
         _details(stored, nodes),
     )
@@ -226,7 +226,7 @@ def _details(stored: dict[str, Any], nodes: Sequence[Node]) -> Details:
     )
 
 
-def _findings(stored: dict[str, Any], nodes: Sequence[Node]) -> Findings:
+def _analysis(stored: dict[str, Any], nodes: Sequence[Node]) -> Analysis:
     path = None if stored["path"] is None else [(device, id) for device, id in stored["path"]]
     mfu = None if stored["mfu"] is None else float(stored["mfu"])
     gaps = [Gap(*entry) for entry in stored["gaps"]]
@@ -234,7 +234,7 @@ def _findings(stored: dict[str, Any], nodes: Sequence[Node]) -> Findings:
     kinds = {*(node.activity for node in nodes), *(gap.cause.removeprefix(HELD) for gap in gaps)}
     if unknown := kinds - {*KINDS, *PASSES, "copy", "collective", ELSEWHERE, OVERHEAD}:
         raise ValueError(f"{unknown.pop()!r} is no kind of work")
-    return Findings(gaps, path, dict(stored["shapes"]), dict(stored["pairs"]), mfu)
+    return Analysis(gaps, path, dict(stored["shapes"]), dict(stored["pairs"]), mfu)
 
 
 def _check_references(data: TimelineData) -> None:
@@ -243,10 +243,10 @@ def _check_references(data: TimelineData) -> None:
         raise ValueError("it has no rows")
     if sum(len(row.devices) for row in data.rows) > len(data.row_of):
         raise ValueError("a device is in two rows")
-    for gap in data.findings.gaps:
+    for gap in data.analysis.gaps:
         if gap.device not in data.row_of:
             raise ValueError(f"a gap is on device {gap.device}, which has no row")
-    for device, node_id in data.findings.path or ():
+    for device, node_id in data.analysis.path or ():
         if device not in data.row_of or node_id not in data.row_of[device].times:
             raise ValueError(
                 f"the critical path has {node_id!r} on device {device}, and no row has"

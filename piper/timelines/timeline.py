@@ -141,7 +141,7 @@ class Timeline(Displayed, Replayable):
         communication, the compute of "other devices", "overhead" that lies in no node, or a launch
         that is "held behind transfer" or behind another kind."""
         causes: dict[str, float] = defaultdict(float)
-        for gap in self._data.findings.gaps:
+        for gap in self._data.analysis.gaps:
             devices = self._data.row_of[gap.device].devices
             causes[gap.cause] += (gap.end - gap.start) * len(devices) / len(self._data.row_of)
         return dict(sorted(causes.items(), key=lambda cause: -cause[1]))
@@ -149,7 +149,7 @@ class Timeline(Displayed, Replayable):
     @cached_property
     def critical_path(self) -> tuple[Event, ...]:
         """The events of which each waited for the one before, up to the last of the step."""
-        path = self._data.findings.path
+        path = self._data.analysis.path
         if path is None:
             raise PiperError(
                 "This timeline does not know its plan, and so not what waited for what.\n"

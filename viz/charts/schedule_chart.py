@@ -172,7 +172,7 @@ class _Layout:
         self._add(Box(self._left, top, timeline.step_time / pixel, _ROW, PAGE_INK, opacity=0.08))
         stages = dict.fromkeys(node.tags.get("PP") for node in row.nodes if node.kind == "compute")
         second_stages = set(sorted(stages, key=lambda stage: (str(type(stage)), stage))[1::2])
-        for cell in self._fitted(cells.computing(row, data_of(timeline).findings.pairs, 2 * pixel)):
+        for cell in self._fitted(cells.computing(row, data_of(timeline).analysis.pairs, 2 * pixel)):
             self._cell(cell, top, second_stages, name)
         strip = self._fitted(cells.communicating(row, pixel))
         for cell in strip:

@@ -36,7 +36,7 @@ def as_text(
         timeline, slack = labelled.timeline, seconds / columns / 2
         lines.append(f"{printable(labelled.label)}: {headline(timeline)}")
         for row, members in chosen:
-            work = cells.computing(row, data_of(timeline).findings.pairs, slack)
+            work = cells.computing(row, data_of(timeline).analysis.pairs, slack)
             by_column = cells.at_columns(
                 [*cells.communicating(row, slack), *work], seconds, columns
             )

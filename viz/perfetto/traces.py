@@ -67,7 +67,7 @@ def encoded(shown: Sequence[LabelledTimeline]) -> bytes:
 
     root = packets.track("Piper", None)
     steps = add_tracks("step", root, writers)
-    paths = add_tracks("critical path", root, (w for w in writers if w.data.findings.path))
+    paths = add_tracks("critical path", root, (w for w in writers if w.data.analysis.path))
     for writer in writers:
         writer.overview(steps[writer.label], paths.get(writer.label))
     for devices in groups:
@@ -156,7 +156,7 @@ class _TimelineWriter:
         self._differences = shown.comparison.by_node if shown.comparison else {}
         self._gaps: dict[int, list[Gap]] = defaultdict(list)
         least = LEAST_OVERHEAD * self.timeline.step_time
-        for gap in self.data.findings.gaps:
+        for gap in self.data.analysis.gaps:
             if gap.cause != OVERHEAD or gap.end - gap.start >= least:
                 self._gaps[gap.device].append(gap)
         self._kernels: dict[tuple[int, str], list[KernelEvent]] = defaultdict(list)
@@ -192,7 +192,7 @@ class _TimelineWriter:
         step.slice(
             self.time(0), self.time(timeline.step_time), name + packets.arguments(about.items())
         )
-        if not (path and self.data.findings.path):
+        if not (path and self.data.analysis.path):
             return
         for event in timeline.critical_path:
             details = packets.named(event.name, "critical") + self._place(event.device)
@@ -269,7 +269,7 @@ class _TimelineWriter:
             arguments: list[tuple[str, Value]] = [*node.tags.items(), ("bytes", node.nbytes or "")]
             if not node.label or node.kind == "rule":
                 arguments += [("node", node.id), ("source", node.source)]
-                arguments.append(("shapes", self.data.findings.shapes.get(node.id, "")))
+                arguments.append(("shapes", self.data.analysis.shapes.get(node.id, "")))
             difference = self._differences.get(node.id)
             if difference and difference.actual:
                 arguments.append(("error", round(difference.error, 4)))

@@ -108,7 +108,9 @@ def pool(visit: Visit, reduces: ReduceOp, growth: float, shape: Sequence[int]) -
         terms = ((growth + 1 if reduces == "sum" else growth, step),)
         return Pooled("sum", terms, wide=wide, tracked=tracked)
     layers = Trail.of(visit.trails).layers if wide else 0
-    bend = visit.finding(Cause.POOLS, "takes {} over the batch, which is not a mean", layers=layers)
+    bend = visit.objection(
+        Cause.POOLS, "takes {} over the batch, which is not a mean", layers=layers
+    )
     combine = reduces if reduces in ("max", "min") and not growth else None
     return Pooled(combine, ((0, step),), frozenset([bend]), wide, tracked)
 
@@ -141,7 +143,7 @@ def _on_pooled(visit: Visit, rule: Map) -> Pooled:
     late = (at for at in pooled if rule.powers and visit.trails[at].late)
     if any(rule.powers[at] < 0 < growths[at] for at in late):
         text += " (a count must follow from the batch alone, not from weights or random numbers)"
-    bend = visit.finding(
+    bend = visit.objection(
         Cause.POOLS, text, layers=Trail.of(visit.trails).layers if result.wide else 0
     )
     return replace(result, terms=((growth, step),), bends=result.bends | {bend})

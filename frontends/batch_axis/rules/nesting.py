@@ -51,7 +51,7 @@ def _either(visit: Visit, facts: Sequence[Fact], shape: Shape, adds: bool = Fals
     [kind] = follow_map(
         choosing, Map((labels,) * len(facts), (labels,), added=tuple(range(len(facts))))
     )
-    return Fact(kind, Trail.of([*trails, Trail(frozenset(choosing.findings))]), forms[0])
+    return Fact(kind, Trail.of([*trails, Trail(frozenset(choosing.objections))]), forms[0])
 
 
 def follow_branches(visit: Visit, rule: Branches, run: Run) -> list[Fact]:
@@ -83,7 +83,7 @@ def follow_loop(visit: Visit, rule: Loop, run: Run) -> list[Fact]:
         visit.uses_length()
     if rule.condition:
         [goes_on] = run(rule.condition, [*constants, *carried])
-        visit.findings += goes_on.trail.findings
+        visit.objections += goes_on.trail.objections
         if not isinstance(goes_on.kind, Shared | Rows) or goes_on.kind.growth:
             visit.note(Cause.MIXES, "loops on the batch as a whole, with {}")
     return [*carried, *(_moved(fact, 1) for fact in results[rule.carried :])]
@@ -134,8 +134,8 @@ def _over_rows(
                 visit, [carried[position], total], visit.output_shapes[position], adds=True
             )
         else:
-            finding = visit.finding(Cause.MIXES, "recurs along the batch's rows, with {}")
-            kind, trail = Mixed(), trail._replace(findings=frozenset([finding]))
+            objection = visit.objection(Cause.MIXES, "recurs along the batch's rows, with {}")
+            kind, trail = Mixed(), trail._replace(objections=frozenset([objection]))
         results.append(Fact(kind, trail, form))
     return results
 

@@ -7,11 +7,11 @@ from piper.frontends.batch_axis.kinds import (
     Cause,
     Columns,
     Filling,
-    Finding,
     Fragment,
     Index,
     Kind,
     Mixed,
+    Objection,
     Pooled,
     Trail,
 )
@@ -20,7 +20,7 @@ from piper.frontends.batch_axis.steps import Shape, Step
 
 @dataclass
 class Visit:
-    """One step with the facts of its inputs, and the findings that a rule notes on it."""
+    """One step with the facts of its inputs, and the objections that a rule notes on it."""
 
     step: Step
     rows: int
@@ -32,21 +32,21 @@ class Visit:
     shapes: Sequence[Shape]
     output_shapes: Sequence[Shape]
     updates_state: bool
-    findings: list[Finding] = field(default_factory=list)
+    objections: list[Objection] = field(default_factory=list)
 
-    def finding(
+    def objection(
         self, cause: Cause, text: str, step: Step | None = None, layers: int = 0
-    ) -> Finding:
-        """Makes a finding. `text` has {} for the step's name and line."""
+    ) -> Objection:
+        """Makes an objection. `text` has {} for the step's name and line."""
         step = step or self.step
         spoils = Trail.of(self.trails).uses
-        return Finding(cause, step, text.format(step.name + step.at), spoils, layers)
+        return Objection(cause, step, text.format(step.name + step.at), spoils, layers)
 
     def note(self, cause: Cause, text: str, step: Step | None = None) -> None:
-        self.findings.append(self.finding(cause, text, step))
+        self.objections.append(self.objection(cause, text, step))
 
     def give_up(self, cause: Cause, text: str, step: Step | None = None) -> list[Kind]:
-        """The outputs' kinds, where this finding leaves nothing known of them."""
+        """The outputs' kinds, where this objection leaves nothing known of them."""
         self.note(cause, text, step)
         return self.all(Mixed())
 
@@ -82,6 +82,6 @@ class Visit:
         """Notes what is wrong with the other inputs, where one is mixed already."""
         for kind in self.kinds:
             if isinstance(kind, Pooled):
-                self.findings += kind.bends
+                self.objections += kind.bends
             elif isinstance(kind, Fragment):
                 self.mixes("slices", kind.origin)
