@@ -73,8 +73,10 @@ from .synthetic_model import is_synthetic as is_synthetic
 from .synthetic_model import synthetic as synthetic
 from .testing import Check as Check
 from .testing import check as check
+from .timelines.compare import compare as compare
 from .timelines.comparison import Comparison as Comparison
-from .timelines.comparison import compare as compare
+from .timelines.findings.ranking import Finding as Finding
+from .timelines.findings.ranking import Findings as Findings
 from .timelines.layer_costs import LayerCosts as LayerCosts
 from .timelines.layer_costs import layer_costs as layer_costs
 from .timelines.simulator import simulate as simulate

@@ -7,7 +7,7 @@ from typing import Any
 
 from piper.errors import PiperError
 from piper.ir.nodes import Node
-from piper.timelines.comparison import Comparison, is_foreign
+from piper.timelines.comparison import Comparison, has_same_nodes, is_foreign
 from piper.timelines.timeline import Event, Timeline, data_of
 from piper.util.limits import listed
 from piper.util.printing import brief
@@ -31,6 +31,8 @@ def to_pandas(things: Any) -> Any:
         ) from None
     if isinstance(things, Timeline):
         return _frame(pandas, map(_record, things.events))
+    if isinstance(things, Comparison) and things.names and not has_same_nodes(things):
+        return to_pandas([things])
     if isinstance(things, Comparison):
         return _frame(pandas, _compared(things))
     if isinstance(things, str) or not isinstance(things, Iterable):

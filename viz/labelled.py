@@ -2,7 +2,6 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
-from statistics import fmean
 from typing import NamedTuple
 
 from piper.errors import PiperError
@@ -24,6 +23,7 @@ class LabelledTimeline(NamedTuple):
     timeline: Timeline
     offset: float = 0.0
     comparison: Comparison | None = None
+    """That of a prediction with its recording, if this is one of the two."""
 
     @property
     def end(self) -> float:
@@ -43,9 +43,10 @@ def _flattened(given: object, name: str) -> list[LabelledTimeline]:
     if isinstance(given, Timeline):
         return [LabelledTimeline(name or data_of(given).label, given)]
     if isinstance(given, Comparison):
-        both = {"predicted": given.predicted, "actual": given.actual}
+        labels, errors = (given.names, None) if given.names else (("predicted", "actual"), given)
+        both = dict(zip(labels, (given.predicted, given.actual), strict=True))
         return [
-            LabelledTimeline(f"{name} {label}".strip(), each, 0.0, given)
+            LabelledTimeline(f"{name} {label}".strip(), each, 0.0, errors)
             for label, each in both.items()
         ]
     if isinstance(given, Mapping) and given:
@@ -89,13 +90,7 @@ def alike(timelines: Sequence[Timeline]) -> list[list[int]]:
     return list(groups.values())
 
 
-def group_name(devices: Sequence[int]) -> str:
-    first, last = min(devices), max(devices)
-    if len(devices) <= 2:
-        return printing.devices(sorted(devices))
-    if last - first + 1 == len(devices):
-        return f"devices {first}..{last}"
-    return f"device {first} and {len(devices) - 1} like it"
+group_name = printing.device_group
 
 
 def headline(timeline: Timeline) -> str:
@@ -123,44 +118,5 @@ def waiting(cause: str) -> str:
 
 
 def diagnosis(timeline: Timeline) -> str:
-    """Says in a few sentences if the step does not fit in memory, and where its time goes."""
-    return f"{memory_shortage(timeline)} {_use_of_time(timeline)}".lstrip()
-
-
-def memory_shortage(timeline: Timeline) -> str:
-    """Says which device is furthest over its memory, and with what. It is empty if none is."""
-    if not overflow(timeline):
-        return ""
-    if (timeline.memory_left or 0) >= 0:
-        offloaded = printing.size(timeline.peak_host_memory)
-        return f"The plan {overflow(timeline)}: it offloads up to {offloaded}."
-    peaks = timeline.peak_memory
-    fullest = max(peaks, key=peaks.__getitem__)
-    parts = Counter(timeline.memory[fullest].at_peak).most_common(3)
-    largest = ", ".join(f"{name} {printing.size(size)}" for name, size in parts if size)
-    return (
-        f"The plan {overflow(timeline)}: device {fullest} needs {printing.size(peaks[fullest])} "
-        f"({largest})."
-    )
-
-
-def _use_of_time(timeline: Timeline) -> str:
-    step, idle = timeline.step_time, timeline.idle
-    if not step:
-        return "The step takes no time."
-    named = {waiting(cause).replace("overhead", "on overhead"): s for cause, s in idle.items()}
-    lost = [
-        f"{seconds / step:.0%} {name}" for name, seconds in named.items() if seconds >= step / 100
-    ]
-    working = f"{1 - sum(idle.values()) / step:.0%} of the step computing"
-    text = f"The mean device spends {', '.join([working, *lost[:3]])}."
-    busy = {row: row.covered("compute", "update") for row in data_of(timeline).rows}
-    most = max(busy.values())
-    slow = [d for row, seconds in busy.items() if seconds >= 0.97 * most for d in row.devices]
-    others = [
-        seconds for row, seconds in busy.items() if seconds < 0.97 * most for _ in row.devices
-    ]
-    if others and most > 1.05 * fmean(others) > 0:
-        who = f"{group_name(slow).capitalize()} {'computes' if len(slow) == 1 else 'compute'}"
-        text += f" {who} {most / fmean(others):.2f} times as long as the others."
-    return text
+    """Says if the step does not fit in memory, and where its time goes."""
+    return str(timeline.findings)

@@ -16,7 +16,8 @@ from piper.graph import Graph
 from piper.ir.nodes import Selection, carries_data
 from piper.ir.offloading import is_point_to_point
 from piper.plan import Plan, costs_of, programs_of
-from piper.timelines.comparison import Comparison, error_table
+from piper.timelines.comparison import Comparison
+from piper.timelines.comparison import table_of as error_table
 from piper.timelines.layer_costs import LayerCosts, layer_table
 from piper.timelines.simulator import simulate
 from piper.timelines.timeline import Timeline, data_of

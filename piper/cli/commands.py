@@ -1,12 +1,13 @@
 """`piper plan`, `simulate`, `search`, `run`, `profile` and `open`."""
 
+import dataclasses
 import functools
 import itertools
 import os
 import threading
 import time
 import webbrowser
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,7 +24,7 @@ from piper.graph import ir_of
 from piper.ir.nodes import carries_data
 from piper.plan import programs_of
 from piper.timelines import serialize
-from piper.timelines.timeline import Timeline, overflow
+from piper.timelines.timeline import Timeline, memory_shortage, overflow
 from piper.util import io, printing
 from piper.util.limits import check_devices
 from piper.util.progress import is_first_rank
@@ -86,7 +87,7 @@ def _brief_prediction(
     options: CommonOptions, compiled: "piper.Plan", costs: "piper.costs.Costs", name: str
 ) -> Report:
     """Prints a plan's main figures, or why it has none: a plan stands without them."""
-    from piper.viz.labelled import headline, memory_shortage
+    from piper.viz.labelled import headline
 
     try:
         timeline = piper.simulate(compiled, costs)
@@ -167,15 +168,16 @@ def run(
             start = time.perf_counter()
             result = running.step(batch)
             seconds = time.perf_counter() - start
-            records.append(
-                {name: getattr(result, name) for name in ("loss", "grad_norm", "skipped")}
-            )
-            records[-1]["seconds"] = seconds
+            figures = {name: getattr(result, name) for name in ("loss", "grad_norm", "skipped")}
+            records.append(figures | {"aux": _as_json(result.aux), "seconds": seconds})
             note = "  skipped" if result.skipped else ""
             options.say(
                 f"step {len(records):>{len(str(steps))}}  loss {result.loss:.4f}  gradient norm "
                 f"{result.grad_norm:.3f}  {printing.duration(seconds)}{note}"
             )
+        if len(records) < steps and is_first_rank():
+            ended = printing.count(len(records), "step")
+            typer.echo(f"The model's batches ran out after {ended} of {steps}.", err=True)
         if save:
             running.save(save)
     return {
@@ -265,6 +267,17 @@ def _batches(model: ModelAndData) -> Iterator[Any]:
     raise PiperError("The model's function returned no batches.")
 
 
+def _as_json(aux: Any) -> Any:
+    """Returns a loss's `aux` with lists and numbers in the place of its arrays."""
+    if isinstance(aux, Mapping):
+        return {str(name): _as_json(value) for name, value in aux.items()}
+    if isinstance(aux, list | tuple):
+        return list(map(_as_json, aux))
+    if dataclasses.is_dataclass(aux):
+        return _as_json({field.name: getattr(aux, field.name) for field in dataclasses.fields(aux)})
+    return aux.tolist() if hasattr(aux, "tolist") else aux
+
+
 def _set_up(
     options: CommonOptions, hardware: HardwareOptions, multiple: int = 1
 ) -> tuple["piper.Graph", "piper.costs.Costs", Report]:
@@ -291,10 +304,8 @@ def _check_outputs(paths: Sequence[Path] | None, suffixes: tuple[str, ...]) -> N
 
 
 def _show(options: CommonOptions, shown: Any, timeline: "piper.Timeline") -> None:
-    from piper.viz.labelled import diagnosis
-
     if not options.json:
-        options.say(f"{piper.viz.chart(shown)}\n\n{diagnosis(timeline)}")
+        options.say(f"{piper.viz.chart(shown)}\n\n{timeline.findings}")
 
 
 def _write(
@@ -326,4 +337,6 @@ def _figures(timeline: "piper.Timeline") -> Report:
     names = ("bubble", "span_bubble", "idle", "slowest_device", "peak_memory")
     overlaps = {kind: each._asdict() for kind, each in timeline.communication.items()}
     more = {name: getattr(timeline, name) for name in names} | {"communication": overlaps}
+    findings = timeline.findings
+    more |= {"findings": list(map(dataclasses.asdict, findings)), "breakdown": findings.breakdown}
     return _main_figures(timeline) | more

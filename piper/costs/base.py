@@ -5,10 +5,10 @@ Users write `Costs.pricing`. Piper's other layers call `pricing_of` and `platfor
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -68,6 +68,15 @@ GroupPricing = Callable[[Node, tuple[int, ...]], Cost]
 Pricing = Callable[[Node, Site], Cost]
 """The cost of a node on groups of devices that are alike, with the loads of all of them."""
 
+Bound = Literal[
+    "matmuls", "small matmuls", "wide matmuls", "memory", "host", "contention", "compute"
+]
+"""What the time of a pass goes to. "small matmuls" and "wide matmuls" are the time beyond that of
+large ones in bfloat16, and "compute" is time of which nothing more is known."""
+
+Bounding = Callable[[Node], Mapping[Bound, float]]
+"""For a node of compute: the shares of its cost, by what binds its kernels."""
+
 
 @dataclass(frozen=True)
 class Platform:
@@ -92,6 +101,8 @@ class Platform:
     device_memory: int | None = None
     host_memory: int | None = None
     """The bytes of its host's memory that each device has."""
+    bounding: Callable[[Graph], Bounding] | None = None
+    """None if the costs know nothing of the kernels within a pass."""
 
 
 class Costs(ABC):
@@ -167,6 +178,7 @@ def platform_of(costs: Costs) -> Platform:
     platform = costs._platform() if isinstance(costs, BuiltInCosts) else Platform()
     if not _has_own_pricing(costs):
         return platform
+    platform = replace(platform, bounding=None)  # its passes may cost something else
     if not platform.host_computes and not platform.stops_host:  # so that `Cost.launch` counts
         platform = replace(platform, stops_host=lambda op: False)
     return platform if costs.uniform else replace(platform, topology=Distinct(platform.topology))

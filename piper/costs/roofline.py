@@ -1,12 +1,13 @@
 """Costs from first principles: each kernel is bound by arithmetic, by memory, or by its launch."""
 
+from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import cache
 from typing import Any, Literal
 
 from piper.costs.architectures import ARCHITECTURES, Architecture, Interference
-from piper.costs.base import RULE_SHARE, BuiltInCosts, Cost, Platform, Pricing
+from piper.costs.base import RULE_SHARE, Bound, Bounding, BuiltInCosts, Cost, Platform, Pricing
 from piper.costs.cluster import Cluster, Traffic, Wiring, peak_rate
 from piper.costs.symmetry import Site, once_for_equal_work
 from piper.costs.workload import (
@@ -118,19 +119,23 @@ class Roofline(BuiltInCosts):
             budgets_transfers=True,
             device_memory=int(self.cluster.device.memory),
             host_memory=int(self.cluster.host_memory / self.cluster.devices_per_node),
+            bounding=self._bounding,
         )
 
     def _streaming(self, nbytes: float) -> float:
         """The seconds that it takes to read or write so many bytes of memory."""
         return nbytes / (self.cluster.device.bandwidth * self.memory_efficiency)
 
+    def _rate(self, operator: Operator, dtype: str) -> float:
+        """The FLOPs per second of a large operator of this kind."""
+        rate = peak_rate(self.cluster.device, dtype) * self.matmul_efficiency
+        return rate * self.attention_efficiency if operator.kind == "attention" else rate
+
     def _kernel(self, operator: Operator) -> float:
         """The seconds of one call: those of its memory traffic or of its arithmetic, if more."""
         seconds = self._streaming(operator.moved)
         if operator.flops:
-            rate = peak_rate(self.cluster.device, operator.dtype) * self.matmul_efficiency
-            if operator.kind == "attention":
-                rate *= self.attention_efficiency
+            rate = self._rate(operator, operator.dtype)
             if operator.shape:
                 tiles = _tiles(operator)
                 idle = self.cluster.device.sms / 2  # the last wave is half empty, on average
@@ -156,6 +161,38 @@ class Roofline(BuiltInCosts):
         # Communication starts during a long kernel more often than during a short one.
         equal_kernels = round(pieces * seconds * seconds / squares)
         return cost._replace(matmuls=matmuls / seconds, kernels=max(1, equal_kernels))
+
+    def _bounding(self, graph: Graph) -> Bounding:
+        device = self.cluster.device
+        op_lists = RegionOpLists(graph, self._platform().target, device.has_grouped_matmul)
+
+        @cache
+        def shares(op_list: OpList, pass_: str) -> dict[Bound, float]:
+            totals: dict[Bound, float] = defaultdict(float)
+            for operator in op_list.passes[pass_]:
+                if operator.kind != "view":
+                    for bound, seconds in self._kernel_by_bound(operator).items():
+                        totals[bound] += seconds * operator.calls
+            whole = sum(totals.values())
+            return {bound: seconds / whole for bound, seconds in totals.items() if whole}
+
+        return lambda node: shares(op_lists.of(node), node.activity)
+
+    def _kernel_by_bound(self, operator: Operator) -> dict[Bound, float]:
+        """The seconds of one call, by what they go to. Starting it counts as the host's."""
+        work = self._kernel(operator) - self.kernel_overhead
+        if not operator.flops:
+            return {"host": self.kernel_overhead, "memory": work}
+        large = narrow = operator.flops_run / self._rate(operator, operator.dtype)
+        if "bfloat16" in self.cluster.device.flops:
+            narrow = min(large, operator.flops_run / self._rate(operator, "bfloat16"))
+        is_streaming = work <= self._streaming(operator.moved) * (1 + 1e-9)
+        return {
+            "host": self.kernel_overhead,
+            "matmuls": narrow,
+            "wide matmuls": large - narrow,
+            "memory" if is_streaming else "small matmuls": work - large,
+        }
 
     def _update(self, graph: Graph, node: Node, device: int) -> float:
         """The seconds of one round of the update, which but for any matmuls is bound by memory."""

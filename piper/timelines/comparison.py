@@ -1,7 +1,8 @@
-"""A prediction beside what happened."""
+"""A prediction beside what happened, or one strategy beside another."""
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -11,7 +12,8 @@ from piper.errors import PiperError
 from piper.ir.selectors import Selectable
 from piper.ir.tags import PASSES
 from piper.timelines.critical_path import OVERHEAD
-from piper.timelines.data import Provenance, TimelineData
+from piper.timelines.findings.breakdown import break_down
+from piper.timelines.matching import stray_node
 from piper.timelines.simulator import simulate
 from piper.timelines.timeline import Timeline, data_of, overflow
 from piper.util import printing
@@ -19,10 +21,17 @@ from piper.util.display import Displayed
 
 
 class Difference(NamedTuple):
-    """Seconds, or for memory bytes, per device."""
+    """One figure of both timelines of a comparison: seconds, or for memory bytes, per device."""
 
     predicted: float
+    """Of the prediction, or of the first strategy."""
     actual: float
+    """Of the recording, or of the second strategy."""
+
+    @property
+    def change(self) -> float:
+        """The second less the first: negative where the second strategy saves."""
+        return self.actual - self.predicted
 
     @property
     def error(self) -> float:
@@ -34,10 +43,40 @@ class Difference(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Comparison(Displayed):
-    """Two timelines of one step. Printing it shows where the error comes from."""
+    """Two timelines side by side, as `compare` returns them.
+
+    Printing it shows where a prediction's error comes from, or where one strategy gains on another.
+    """
 
     predicted: Timeline
+    """The prediction, or the timeline of the first strategy."""
     actual: Timeline
+    """The recording, or the timeline of the second strategy."""
+    names: tuple[str, str] | None = None
+    """What two strategies are called. None for a prediction and a recording."""
+
+    @property
+    def speedup(self) -> float:
+        """How many times as fast the second is as the first. If their batches have different numbers
+        of tokens, that is by tokens per second."""
+        first, second = self.predicted, self.actual
+        if first.tokens_per_second and second.tokens_per_second:
+            return second.tokens_per_second / first.tokens_per_second
+        return 1 + self.error
+
+    @property
+    def by_cause(self) -> dict[str, Difference]:
+        """`findings.breakdown` of both, the largest change first. Each side adds up to its step.
+
+        If only one of them knows what binds its passes, those are "compute" on both sides.
+        """
+        sides = [break_down(data_of(side)) for side in (self.predicted, self.actual)]
+        within_passes = sides[0].knows_kernels == sides[1].knows_kernels
+        first, second = (
+            {expense.title: seconds for expense, seconds in side.seconds(within_passes).items()}
+            for side in sides
+        )
+        return dict(sorted(_paired(first, second).items(), key=lambda item: -abs(item[1].change)))
 
     @property
     def error(self) -> float:
@@ -46,8 +85,8 @@ class Comparison(Displayed):
 
     @property
     def by_node(self) -> dict[str, Difference]:
-        """Each node's duration, averaged over its devices. Another program's trace has no nodes."""
-        if is_foreign(self):
+        """Each node's duration, averaged over its devices. It is empty unless both have the same nodes."""
+        if not has_same_nodes(self):
             return {}
         return _paired(_durations(self.predicted), _durations(self.actual))
 
@@ -86,11 +125,33 @@ class Comparison(Displayed):
         return {d: Difference(peak, actual[d]) for d, peak in predicted.items() if d in actual}
 
     def replay(self) -> Timeline:
-        """The step simulated with its actual durations. Its error is the simulator's, not the costs'."""
+        """The step simulated with its actual durations. Its error is the simulator's, not the costs'.
+
+        Of two strategies, it is the second that is replayed.
+
+        Example:
+            >>> import piper
+            >>> plan = piper.compile(piper.synthetic(2), piper.recipe(pp=2, over="LAYER"))
+            >>> guess, truth = (piper.simulate(plan, piper.costs.Fixed(f, 1, 1)) for f in (1, 2))
+            >>> piper.compare(guess, truth).replay().step_time
+            8.0
+        """
         return self._simulate(Replay(self.actual))
 
     def what_if(self, selector: Selectable, times: float) -> Timeline:
-        """The replay, had the selected nodes been `times` as fast."""
+        """The replay, had the selected nodes been `times` as fast.
+
+        Args:
+            selector: The nodes.
+            times: How many times as fast. Below 1 is slower, and `math.inf` is free.
+
+        Example:
+            >>> import piper
+            >>> plan = piper.compile(piper.synthetic(2), piper.recipe(pp=2, over="LAYER"))
+            >>> guess, truth = (piper.simulate(plan, piper.costs.Fixed(f, 1, 1)) for f in (1, 2))
+            >>> piper.compare(guess, truth).what_if(piper.where(PASS="F"), 4).step_time
+            5.0
+        """
         return self._simulate(Replay(self.actual).faster(selector, times))
 
     def _simulate(self, costs: Costs) -> Timeline:
@@ -104,6 +165,10 @@ class Comparison(Displayed):
         return simulate(plan, costs)
 
     def __repr__(self) -> str:
+        if self.names:
+            times = (printing.duration(side.step_time) for side in (self.predicted, self.actual))
+            both = ", ".join(map(" ".join, zip(self.names, times, strict=True)))
+            return f"<Comparison: {both}, speedup {self.speedup:.2f}>"
         fit = f"; the prediction {words}" if (words := overflow(self.predicted)) else ""
         return (
             f"<Comparison: predicted {printing.duration(self.predicted.step_time)}, "
@@ -111,8 +176,7 @@ class Comparison(Displayed):
         )
 
     def __str__(self) -> str:
-        fit = f"\nThe prediction {words}." if (words := overflow(self.predicted)) else ""
-        return printing.table(error_table(self)) + fit
+        return "\n".join([printing.table(table_of(self)), *printing.wrapped(verdict(self))])
 
 
 def is_foreign(comparison: Comparison) -> bool:
@@ -120,8 +184,85 @@ def is_foreign(comparison: Comparison) -> bool:
     return any(data_of(side).origin.foreign for side in (comparison.predicted, comparison.actual))
 
 
-def error_table(comparison: Comparison) -> list[list[str]]:
-    """The cells of the table that shows where a prediction's error comes from."""
+def has_same_nodes(comparison: Comparison) -> bool:
+    if is_foreign(comparison):
+        return False
+    sides = data_of(comparison.predicted), data_of(comparison.actual)
+    return not comparison.names or not stray_node(*sides)
+
+
+def verdict(comparison: Comparison) -> str:
+    """Says in a few sentences which strategy is the faster and why, and what does not fit."""
+    if not comparison.names:
+        words = overflow(comparison.predicted)
+        return f"The prediction {words}." if words else ""
+    sides = dict(zip(comparison.names, (comparison.predicted, comparison.actual), strict=True))
+    sentences = [_winner(comparison, *comparison.names)]
+    sentences += (f"{name} {overflow(side)}." for name, side in sides.items() if overflow(side))
+    if len({data_of(side).label == "predicted" for side in sides.values()}) > 1:
+        sentences.append("Only one of them is a prediction, so its error is in the difference too.")
+    return " ".join(sentences)
+
+
+def _winner(comparison: Comparison, first: str, second: str) -> str:
+    speedup, sign = comparison.speedup, 1
+    if math.isclose(speedup, 1, rel_tol=0.005):
+        return f"{first} and {second} are equally fast."
+    if speedup < 1:
+        first, second, speedup, sign = second, first, 1 / speedup if speedup else math.inf, -1
+    text = f"{second} is {speedup:.2f} times as fast as {first}"
+    tokens = {data_of(side).origin.tokens for side in (comparison.predicted, comparison.actual)}
+    if len(tokens - {None}) > 1:
+        return f"{text} by tokens per second. Their batches differ, so their step times mislead."
+    savings = {title: -sign * each.change for title, each in comparison.by_cause.items()}
+    best, worst = (choose(savings, key=savings.__getitem__) for choose in (max, min))
+    text += f". It saves most on {best} ({printing.duration(savings[best])})"
+    if -savings[worst] >= savings[best] / 10:
+        text += f", and loses most on {worst} ({printing.duration(-savings[worst])})"
+    return f"{text}."
+
+
+def table_of(comparison: Comparison) -> list[list[str]]:
+    """The cells of the table that a comparison prints, of which the first row is the header."""
+    names = comparison.names
+    return _change_table(comparison, names) if names else _error_table(comparison)
+
+
+def _change_table(comparison: Comparison, names: tuple[str, str]) -> list[list[str]]:
+    """Shows where the time of two strategies goes. What is small in both shares a row."""
+    sides = comparison.predicted, comparison.actual
+
+    def row(name: str, both: Difference, show: Callable[[float], str]) -> list[str]:
+        if math.isclose(*both, rel_tol=1e-4):
+            return [name, *map(show, both), ""]
+        return [
+            name,
+            *map(show, both),
+            f"{'+' if both.change > 0 else '-'}{show(abs(both.change))}",
+        ]
+
+    step = Difference(*(side.step_time for side in sides))
+    causes = comparison.by_cause
+    small = [title for title, both in causes.items() if max(both) < max(step) / 200]
+    if len(small) > 1:
+        causes["all else"] = Difference(*map(sum, zip(*map(causes.pop, small), strict=True)))
+    rows = [["", *names, "change"], row("step", step, printing.duration)]
+    rows += [row(f"  {title}", both, printing.duration) for title, both in causes.items()]
+    for name, show, figures in (
+        ("tokens per second", "{:,.0f}".format, [side.tokens_per_second for side in sides]),
+        ("MFU", "{:.1%}".format, [side.mfu for side in sides]),
+        ("peak memory", printing.size, [max(s.peak_memory.values(), default=0) for s in sides]),
+    ):
+        first, second = figures
+        if first and second:
+            rows.append(row(name, Difference(first, second), show))
+    if sides[0].devices != sides[1].devices:
+        rows.append(["devices", *(f"{len(side.devices):,}" for side in sides), ""])
+    return rows
+
+
+def _error_table(comparison: Comparison) -> list[list[str]]:
+    """Shows where a prediction's error comes from."""
     predicted, actual = comparison.predicted, comparison.actual
     sections = {"idle, waiting for": comparison.idle}
     if data_of(predicted).analysis.path and data_of(actual).analysis.path:
@@ -146,46 +287,6 @@ def error_table(comparison: Comparison) -> list[list[str]]:
         most = Difference(*map(max, zip(*peaks.values(), strict=True)))
         rows.append(["peak memory", *map(printing.size, most), _percent(most)])
     return rows
-
-
-def compare(predicted: Timeline, actual: Timeline) -> Comparison:
-    """Sets a predicted timeline beside a recorded one of the same plan, or of another program."""
-    for timeline in (predicted, actual):
-        if not isinstance(timeline, Timeline):
-            raise PiperError(
-                f"compare takes two timelines, not {type(timeline).__name__}.\n"
-                "They come from simulate(plan, costs) and run.step(batch, profile=True).timeline."
-            )
-    prediction, recording = data_of(predicted), data_of(actual)
-    if recording.label == "predicted" and prediction.label != "predicted":
-        raise PiperError(
-            "compare has a recording as its prediction, and a prediction as its recording.\n"
-            "Swap them: compare(predicted, actual)."
-        )
-    if prediction.origin.foreign or recording.origin.foreign:
-        return Comparison(predicted, actual)
-    _check_same_plan(prediction, recording)
-    return Comparison(
-        _completed(predicted, recording.origin), _completed(actual, prediction.origin)
-    )
-
-
-def _completed(timeline: Timeline, other: Provenance) -> Timeline:
-    data = data_of(timeline).completed_by(other)
-    return timeline if data is data_of(timeline) else Timeline(data)
-
-
-def _check_same_plan(prediction: TimelineData, recording: TimelineData) -> None:
-    devices = sorted({*prediction.row_of, *recording.row_of}, reverse=True)
-    first_device = {(prediction.row_of.get(d), recording.row_of.get(d)): d for d in devices}
-    for rows, device in first_device.items():
-        predicted, recorded = (set(row.times if row else ()) for row in rows)
-        if predicted != recorded:
-            raise PiperError(
-                f"These timelines are of different plans: only one has {min(predicted ^ recorded)} "
-                f"on device {device}.\nSimulate the plan that was launched, or with after_update its "
-                "plan.at_step(n)."
-            )
 
 
 def _percent(difference: Difference) -> str:

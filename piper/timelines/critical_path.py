@@ -30,6 +30,9 @@ class Gap(NamedTuple):
     end: float
     behind: str = ""
     """If it is a wait for a launch that was held: the id of the node that held it."""
+    of_weights: bool | None = None
+    """If it is a wait for communication: True if that carries weights or their gradients, and False
+    if activations."""
 
 
 class Analysis(NamedTuple):
@@ -98,8 +101,16 @@ def _joined(gaps: Iterator[Gap]) -> list[Gap]:
 
 
 def _continues(first: Gap, second: Gap) -> bool:
-    is_alike = (first.cause, first.behind) == (second.cause, second.behind)
-    return is_alike and first.device == second.device and first.end == second.start
+    return (
+        first.end == second.start and first._replace(start=second.start, end=second.end) == second
+    )
+
+
+def _carries_weights(node: Node) -> bool | None:
+    """None for what belongs to no weight and no microbatch, such as the gradient's norm."""
+    if node.weights:
+        return True
+    return None if node.microbatch is None else False
 
 
 def _shapes(graph: Graph) -> dict[str, str]:
@@ -207,8 +218,10 @@ class _Overlay:
             start, end = (min(until, max(since, time)) for time in (observed.start, observed.end))
             if end < until:
                 yield Gap(device, OVERHEAD, end, until)
-            if start < end:
-                yield Gap(device, node.kind if node.communicates else ELSEWHERE, start, end)
+            if start < end and node.communicates:
+                yield Gap(device, node.kind, start, end, of_weights=_carries_weights(node))
+            elif start < end:
+                yield Gap(device, ELSEWHERE, start, end)
             until = start
             if hold := self._holds.get((self._row_of[observed.device].devices[0], node.id)):
                 ready = max(since, observed.start - hold.seconds)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from piper.costs.base import Platform
+from piper.costs.base import Bound, Platform
 from piper.costs.cluster import Device
 from piper.costs.mfu import mfu_of
 from piper.kernel_model.regions import Target
@@ -21,6 +21,9 @@ from piper.util.limits import bulk
 
 MemoryModel = Callable[[Mapping[int, Row]], Mapping[int, Memory]]
 """Works out each device's memory from its row, when someone first asks."""
+
+Bounds = Mapping[int, Mapping[Bound, float]]
+"""By the first device of a row: the seconds of its passes, by what binds them."""
 
 
 class Provenance(NamedTuple):
@@ -103,11 +106,21 @@ class TimelineData:
         origin: Provenance = Provenance(),  # noqa: B008
         memory: Mapping[int, Memory] | MemoryModel | None = None,
         details: Details | None = None,
+        bounds: Bounds | Callable[[], Bounds] | None = None,
     ) -> None:
         self.label, self.origin, self.details = label, origin, details or Details()
         self.rows = [Row(*row) for row in rows]
         self.row_of = {device: row for row in self.rows for device in row.devices}
-        self._memory = memory or {}
+        self._memory, self._bounds = memory or {}, bounds or {}
+
+    def share(self, row: Row) -> float:
+        """The weight of a row in a figure of the mean device."""
+        return len(row.devices) / len(self.row_of)
+
+    @cached_property
+    def bounds(self) -> Bounds:
+        """What the costs of a prediction say of its passes. It is empty for a recording."""
+        return self._bounds() if callable(self._bounds) else self._bounds
 
     @cached_property
     def step_time(self) -> float:
@@ -160,11 +173,13 @@ class TimelineData:
         if plan is self.origin.plan and peak is self.origin.peak:
             return self
         origin = self.origin._replace(plan=plan, peak=peak)
-        completed = TimelineData(self.label, (), origin, lambda _: self.memory, self.details)
+        completed = TimelineData(
+            self.label, (), origin, lambda _: self.memory, self.details, lambda: self.bounds
+        )
         completed.rows, completed.row_of = self.rows, self.row_of
         return completed
 
     def __getstate__(self) -> dict[str, object]:
         """A copy leaves behind the plan, and with it the model. `compare` can supply one again."""
         origin = self.origin._replace(plan=None, analysis=self.analysis)
-        return {**vars(self), "_memory": self.memory, "origin": origin}
+        return {**vars(self), "_memory": self.memory, "_bounds": self.bounds, "origin": origin}

@@ -4,10 +4,11 @@ import json
 import os
 from collections.abc import Hashable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, get_args
 
 import numpy as np
 
+from piper.costs.base import Bound
 from piper.errors import PiperError
 from piper.ir.instructions import Lane
 from piper.ir.nodes import Node, interned
@@ -65,6 +66,7 @@ _SCHEMA = {
     "waits": [(INDEX, TEXT, NUMBER)],
     "host": [(INDEX, TEXT, NUMBER)],
     "holds": [(INDEX, TEXT, NUMBER, TEXT)],
+    "bounds": [(INDEX, json_schema.one_of(*get_args(Bound)), AMOUNT)],
     "kernels": [(TEXT, TEXT, INDEX, NUMBER, NUMBER)],
     "counters": [(INDEX, TEXT, [NUMBER], [_ANY_FLOAT])],
     "path": Maybe([(INDEX, TEXT)]),
@@ -114,6 +116,7 @@ def save(data: TimelineData, path: str | os.PathLike[str]) -> Path:
         "waits": [[*key, seconds] for key, seconds in details.waits.items()],
         "host": [[*key, seconds] for key, seconds in details.host.items()],
         "holds": [[*key, *hold] for key, hold in details.holds.items()],
+        "bounds": [[device, *each] for device, own in data.bounds.items() for each in own.items()],
         "kernels": details.kernels,
         "counters": [
             [device, name, counter.times.tolist(), counter.values.tolist()]
@@ -159,12 +162,13 @@ def from_json(contents: object, path: str | os.PathLike[str]) -> TimelineData:
 
 def _migrated(contents: object) -> object:
     """Version 1 has no holds, and so its gaps name no node that held a launch. A file that
-    says nothing of the host's memory, or of many-to-many transfers, had no use of them."""
+    says nothing of the host's memory, or of many-to-many transfers, had no use of them. One with no
+    bounds does not know what binds its passes."""
     if not isinstance(contents, dict):
         return contents
     if contents.get("version") == 1:
         contents = contents | {"version": 2, "holds": []}
-    return {"offloaded": [], "many_to_many": []} | contents
+    return {"offloaded": [], "bounds": [], "many_to_many": []} | contents
 
 
 def _data(stored: dict[str, Any]) -> TimelineData:
@@ -200,12 +204,16 @@ def _data(stored: dict[str, Any]) -> TimelineData:
         Memory(times, categories, on_host.get(number))
         for number, (times, categories) in enumerate(stored["memories"])
     ]
+    bounds: dict[int, dict[Bound, float]] = {}
+    for device, bound, seconds in stored["bounds"]:
+        bounds.setdefault(device, {})[bound] = seconds
     data = TimelineData(
         str(stored["label"]),
         [(tuple(row["devices"]), row["replicas"], spans(row)) for row in stored["rows"]],
         Provenance(**stored["origin"], analysis=_analysis(stored, nodes)),
         {device: memories[number] for device, number in stored["memory"]},
         _details(stored, nodes),
+        bounds,
     )
     _check_references(data)
     return data
@@ -230,7 +238,8 @@ def _analysis(stored: dict[str, Any], nodes: Sequence[Node]) -> Analysis:
     path = None if stored["path"] is None else [(device, id) for device, id in stored["path"]]
     mfu = None if stored["mfu"] is None else float(stored["mfu"])
     gaps = [Gap(*entry) for entry in stored["gaps"]]
-    json_schema.check(list(map(list, gaps)), [(INDEX, TEXT, NUMBER, NUMBER, TEXT)], ("gaps",))
+    schema = [(INDEX, TEXT, NUMBER, NUMBER, TEXT, Maybe(FLAG))]
+    json_schema.check(list(map(list, gaps)), schema, ("gaps",))
     kinds = {*(node.activity for node in nodes), *(gap.cause.removeprefix(HELD) for gap in gaps)}
     if unknown := kinds - {*KINDS, *PASSES, "copy", "collective", ELSEWHERE, OVERHEAD}:
         raise ValueError(f"{unknown.pop()!r} is no kind of work")

@@ -1,10 +1,11 @@
 """Predicts a step by reading the same instructions that the runtime does."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 
-from piper.costs.base import Costs, Platform, check_costs, platform_of, pricing_of
+from piper.costs.base import Bound, Costs, Platform, Pricing, check_costs, platform_of, pricing_of
 from piper.costs.symmetry import Sites
-from piper.graph import ir_of
+from piper.graph import Graph, ir_of
 from piper.ir.model import CountsTokens
 from piper.ir.nodes import carries_data
 from piper.ir.offloading import is_host_copy
@@ -13,12 +14,14 @@ from piper.simulation.event_graph import EventGraph, Showing
 from piper.simulation.event_loop import schedule
 from piper.simulation.memory import Memory
 from piper.simulation.memory_model import occupancy
-from piper.timelines.data import Details, Provenance, ReplayedPlatform, TimelineData
+from piper.timelines.data import Bounds, Details, Provenance, ReplayedPlatform, TimelineData
 from piper.timelines.launch_holds import Hold, Launch, find_holds
 from piper.timelines.timeline import Timeline
 from piper.timelines.tracks import Row, Span
 from piper.util.limits import bulk
 from piper.util.progress import announced
+
+_UNKNOWN: list[tuple[Bound, float]] = [("compute", 1.0)]
 
 
 @bulk
@@ -62,7 +65,49 @@ def simulate(plan: Plan, costs: Costs) -> Timeline:
 
     origin = _origin(plan, platform)
     holds = {} if platform.host_computes else _holds(event_graph, sites, ends)
-    return Timeline(TimelineData("predicted", rows, origin, memory, Details(holds=holds)))
+    bounds = _bounds(graph, platform, price, event_graph, sites, starts, ends)
+    return Timeline(TimelineData("predicted", rows, origin, memory, Details(holds=holds), bounds))
+
+
+def _bounds(
+    graph: Graph,
+    platform: Platform,
+    price: Pricing,
+    event_graph: EventGraph,
+    sites: Sites,
+    starts: Sequence[float],
+    ends: Sequence[float],
+) -> Callable[[], Bounds]:
+    """Returns a function that works out what binds the passes, and does not keep the event graph.
+
+    A pass takes its cost, then whatever contention adds, and then waits for its host's last launch.
+    """
+    by_row = {}
+    for devices, shown in zip(sites.classes, event_graph.shown, strict=True):
+        passes = [each for each in shown if each.node.kind == "compute"]
+        by_row[devices[0]] = (
+            [event_graph.vertices[each.first] for each in passes],
+            sum(ends[each.first] - starts[each.first] for each in passes),
+            sum(ends[each.last] - ends[each.first] for each in passes),
+        )
+
+    @bulk
+    def bounds() -> Bounds:
+        shares = platform.bounding(graph) if platform.bounding else None
+        found = {}
+        for device, (runs, running, waiting) in by_row.items():
+            seconds: dict[Bound, float] = defaultdict(float)
+            for _, _, node, site in runs:
+                assert node and site
+                busy = price(node, site).busy
+                for bound, share in shares(node).items() if shares else _UNKNOWN:
+                    seconds[bound] += busy * share
+            seconds["contention"] = max(0.0, running - sum(seconds.values()))
+            seconds["host"] += waiting
+            found[device] = dict(seconds)
+        return found
+
+    return bounds
 
 
 def _origin(plan: Plan, platform: Platform) -> Provenance:

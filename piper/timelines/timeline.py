@@ -1,7 +1,7 @@
 """What each device did, or is predicted to do, and when."""
 
+import collections
 import os
-from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,6 +14,7 @@ from piper.ir.tags import Tags
 from piper.simulation.memory import Memory
 from piper.timelines import serialize
 from piper.timelines.data import Counter, KernelEvent, Overlap, ReplayedPlatform, TimelineData
+from piper.timelines.findings.ranking import Findings, findings_of
 from piper.timelines.tracks import ByRow, Span
 from piper.util import printing
 from piper.util.display import Displayed, above
@@ -140,11 +141,25 @@ class Timeline(Displayed, Replayable):
         """The mean device's seconds without compute, by what it was waiting for: a kind of
         communication, the compute of "other devices", "overhead" that lies in no node, or a launch
         that is "held behind transfer" or behind another kind."""
-        causes: dict[str, float] = defaultdict(float)
+        causes: dict[str, float] = collections.defaultdict(float)
         for gap in self._data.analysis.gaps:
-            devices = self._data.row_of[gap.device].devices
-            causes[gap.cause] += (gap.end - gap.start) * len(devices) / len(self._data.row_of)
+            share = self._data.share(self._data.row_of[gap.device])
+            causes[gap.cause] += (gap.end - gap.start) * share
         return dict(sorted(causes.items(), key=lambda cause: -cause[1]))
+
+    @cached_property
+    def findings(self) -> Findings:
+        """Why the step takes as long as it does: up to five causes, the costliest first.
+
+        Example:
+            >>> import piper
+            >>> strategy = piper.recipe(pp=4, microbatches=4, over="LAYER")
+            >>> plan = piper.compile(piper.synthetic(4), strategy)
+            >>> worst = piper.simulate(plan, piper.costs.Fixed(1, 1, 1)).findings[0]
+            >>> worst.cause, worst.seconds
+            ('pipeline bubble', 9.0)
+        """
+        return findings_of(self._data, memory_shortage(self))
 
     @cached_property
     def critical_path(self) -> tuple[Event, ...]:
@@ -243,6 +258,23 @@ def overflow(timeline: Timeline) -> str:
     if origin.host_memory and timeline.peak_host_memory > origin.host_memory:
         return f"does not fit in a device's {printing.size(origin.host_memory)} of host memory"
     return ""
+
+
+def memory_shortage(timeline: Timeline) -> str:
+    """Says which device is furthest over its memory, and with what. It is empty if none is."""
+    if not overflow(timeline):
+        return ""
+    if (timeline.memory_left or 0) >= 0:
+        offloaded = printing.size(timeline.peak_host_memory)
+        return f"The plan {overflow(timeline)}: it offloads up to {offloaded}."
+    peaks = timeline.peak_memory
+    fullest = max(peaks, key=peaks.__getitem__)
+    parts = collections.Counter(timeline.memory[fullest].at_peak).most_common(3)
+    largest = ", ".join(f"{name} {printing.size(size)}" for name, size in parts if size)
+    return (
+        f"The plan {overflow(timeline)}: device {fullest} needs {printing.size(peaks[fullest])} "
+        f"({largest})."
+    )
 
 
 def data_of(timeline: Timeline) -> TimelineData:

@@ -1,6 +1,7 @@
 """Deterministic text for counts, sizes, times and tables."""
 
 import reprlib
+import textwrap
 from collections.abc import Iterable, Sequence
 
 
@@ -38,6 +39,21 @@ def brief(value: object) -> str:
 
 def devices(mesh: Sequence[int]) -> str:
     return f"device {mesh[0]}" if len(mesh) == 1 else f"devices {some(mesh, 8)}"
+
+
+def device_group(group: Sequence[int]) -> str:
+    """A short name for devices that do the same, however many they are."""
+    first, last = min(group), max(group)
+    if len(group) <= 2:
+        return devices(sorted(group))
+    if last - first + 1 == len(group):
+        return f"devices {first}..{last}"
+    return f"device {first} and {len(group) - 1} like it"
+
+
+def wrapped(text: str) -> list[str]:
+    """The lines of a paragraph, for a terminal of 100 columns."""
+    return textwrap.wrap(text, 96, break_long_words=False, break_on_hyphens=False)
 
 
 def table(rows: Iterable[Sequence[str]]) -> str:

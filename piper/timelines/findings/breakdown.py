@@ -1,0 +1,162 @@
+"""Divides the mean device's step among its causes, so that every second counts once."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
+from typing import Literal, NamedTuple, get_args
+
+from piper.costs.base import Bound
+from piper.timelines.critical_path import ELSEWHERE, HELD, OVERHEAD
+from piper.timelines.data import TimelineData
+from piper.timelines.findings.kernels import recorded_bounds
+from piper.timelines.tracks import Row
+
+Category = Literal[
+    Bound,
+    "recomputation",
+    "update",
+    "pipeline bubble",
+    "uneven stages",
+    "uneven replicas",
+    "exposed communication",
+    "held launch",
+]
+BOUNDS: tuple[Bound, ...] = get_args(Bound)
+
+
+class Expense(NamedTuple):
+    """One thing on which a step spends time."""
+
+    category: Category
+    kind: str = ""
+    """The kind of communication that is exposed, or that holds a launch."""
+    of_weights: bool | None = None
+    """Whether exposed communication carries weights or gradients, and not activations, if known."""
+
+    @property
+    def title(self) -> str:
+        kind = self.kind.replace("_", "-")
+        if self.category == "held launch":
+            return f"launches held behind {kind}"
+        if self.category != "exposed communication":
+            return _TITLES.get(self.category, self.category)
+        if self.of_weights is None or self.kind not in _OF_WEIGHTS:
+            return f"exposed {kind}"
+        return f"exposed {kind} of {_OF_WEIGHTS[self.kind] if self.of_weights else 'activations'}"
+
+
+_TITLES = {"memory": "memory-bound kernels", "host": "host overhead"}
+_OF_WEIGHTS = {"all_reduce": "gradients", "reduce_scatter": "gradients", "all_gather": "weights"}
+
+
+class Breakdown(NamedTuple):
+    """The mean device's seconds. Together, the three add up to the step."""
+
+    passes: Mapping[Expense, float]
+    update: float
+    idle: Mapping[Expense, float]
+
+    def seconds(self, within_passes: bool = True) -> dict[Expense, float]:
+        """All of it, the largest first. Without `within_passes`, the passes' kernels are one item."""
+        totals: dict[Expense, float] = defaultdict(float, self.idle)
+        totals[Expense("update")] += self.update
+        for expense, seconds in self.passes.items():
+            is_joined = not within_passes and expense.category in BOUNDS
+            totals[Expense("compute") if is_joined else expense] += seconds
+        rounding = sum(totals.values()) * 1e-9
+        ranked = sorted(totals.items(), key=lambda item: -item[1])
+        return {expense: seconds for expense, seconds in ranked if seconds > rounding}
+
+    @property
+    def knows_kernels(self) -> bool:
+        """Whether it says what binds most of the passes."""
+        return self.passes.get(Expense("compute"), 0.0) < sum(self.passes.values()) / 2
+
+
+def break_down(data: TimelineData) -> Breakdown:
+    bounds = data.bounds or recorded_bounds(data)
+    passes: dict[Expense, float] = defaultdict(float)
+    update = 0.0
+    for row in data.rows:
+        for category, seconds in _passes(row, bounds.get(row.devices[0], {})):
+            passes[Expense(category)] += seconds * data.share(row)
+        update += (busy(row) - row.covered("compute")) * data.share(row)
+    return Breakdown(dict(passes), update, _idle(data))
+
+
+def busy(row: Row) -> float:
+    """The seconds of a row's passes and update."""
+    return row.covered("compute", "update")
+
+
+def _passes(row: Row, bounds: Mapping[Bound, float]) -> Iterator[tuple[Category, float]]:
+    """A repeated forward pass is taken to have the same mix of kernels as the rest."""
+    repeated = _recomputation(row)
+    yield "recomputation", repeated
+    rest, total = row.covered("compute") - repeated, sum(bounds.values())
+    if not total:
+        yield "compute", rest
+        return
+    for bound, seconds in bounds.items():
+        yield bound, rest * seconds / total
+
+
+def _recomputation(row: Row) -> float:
+    """The seconds of the forward passes that run again, each as long as it took the first time."""
+    forward: dict[Hashable, float] = {}
+    repeated = 0.0
+    for node, _, start, end in row.spans:
+        if node.keeps == "inputs" and node.activity == "F":
+            forward[node.region, node.microbatch] = end - start
+        elif node.keeps == "inputs" and node.activity in ("B", "BI"):
+            repeated += min(end - start, forward.get((node.region, node.microbatch), 0.0))
+    return min(repeated, row.covered("compute"))
+
+
+def _idle(data: TimelineData) -> dict[Expense, float]:
+    idle: dict[Expense, float] = defaultdict(float)
+    for_others = 0.0
+    for gap in data.analysis.gaps:
+        seconds = (gap.end - gap.start) * data.share(data.row_of[gap.device])
+        if gap.cause == ELSEWHERE:
+            for_others += seconds
+        elif gap.cause == OVERHEAD:
+            idle[Expense("host")] += seconds
+        elif gap.cause.startswith(HELD):
+            idle[Expense("held launch", gap.cause.removeprefix(HELD))] += seconds
+        else:
+            of_weights = gap.of_weights if gap.cause in _OF_WEIGHTS else None
+            idle[Expense("exposed communication", gap.cause, of_weights)] += seconds
+    if for_others:
+        idle |= {Expense(name): seconds for name, seconds in _waits(data, for_others).items()}
+    return dict(idle)
+
+
+def stages_of(data: TimelineData) -> list[list[Row]]:
+    """The rows, in groups that run the same passes: the replicas of each place in the pipeline."""
+    stages: dict[Hashable, list[Row]] = defaultdict(list)
+    for row in data.rows:
+        stages[frozenset(node.meshes for node in row.nodes if node.kind == "compute")].append(row)
+    return list(stages.values())
+
+
+def _waits(data: TimelineData, seconds: float) -> dict[Category, float]:
+    """Divides the time spent waiting for other devices' compute.
+
+    Under any schedule, a device is idle for as long as it has less work than the busiest one. That
+    much is down to uneven work, and the rest to the order of the passes.
+    """
+    stages = stages_of(data)
+    if len(stages) == 1:
+        return {"uneven replicas": seconds}
+    busiest = max(map(busy, data.rows))
+    within = between = 0.0
+    for rows in stages:
+        slowest = max(map(busy, rows))
+        within += sum((slowest - busy(row)) * data.share(row) for row in rows)
+        between += (busiest - slowest) * sum(map(data.share, rows))
+    scale = min(1.0, seconds / (within + between)) if within + between else 0.0
+    return {
+        "uneven replicas": within * scale,
+        "uneven stages": between * scale,
+        "pipeline bubble": seconds - (within + between) * scale,
+    }
