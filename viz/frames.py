@@ -17,11 +17,20 @@ Record = dict[str, Any]
 
 
 def to_pandas(things: Any) -> Any:
-    """A `DataFrame`, with a column for each tag. Times are in seconds, and sizes in bytes.
+    """Returns a pandas `DataFrame`, with a column for each tag. Times are seconds, and sizes bytes.
 
-    A timeline gives a row for each event, and a comparison the same with `predicted`, `actual` and
-    `error`. A dict or list of timelines or comparisons gives a row of figures for each timeline. Any
-    other sequence, such as a selection, `timeline.kernels` or a list of `StepResult`s, gives its items.
+    Args:
+        things: A timeline gives a row for each event, and a comparison of one plan the same with
+            `predicted`, `actual` and `error`. A dict or list of timelines, or a comparison of two
+            plans, gives a row of figures for each timeline. Any other sequence gives a row for each
+            item: a selection, `timeline.findings`, `timeline.kernels`, or a list of `StepResult`s.
+
+    Example:
+        >>> import piper
+        >>> plan = piper.compile(piper.synthetic(2), piper.recipe(pp=2, over="LAYER"))
+        >>> frame = piper.viz.to_pandas(piper.simulate(plan, piper.costs.Fixed(1, 1, 1)))
+        >>> frame[frame.KIND == "compute"].groupby("PASS").duration.sum().to_dict()
+        {'B': 4.0, 'F': 2.0}
     """
     try:
         import pandas

@@ -33,7 +33,9 @@ _TRACES, _TIMELINES = (".pftrace", ".pftrace.gz"), (".json", ".json.gz")
 _CHARTS, _PICTURES = (".svg", ".pdf", ".png", ".txt"), (".svg", ".pdf", ".png", ".dot")
 
 Device = Annotated[str, typer.Option(help="cuda, cpu, or auto: cuda if there is a GPU.")]
-Compiles = Annotated[bool, typer.Option("--compile-kernels", help="Have Inductor compile them.")]
+Compiles = Annotated[
+    bool, typer.Option("--compile-kernels", help="Compile PyTorch's kernels with Inductor.")
+]
 Shares = Annotated[
     bool,
     typer.Option("--share-gpus", help="Let several devices share a GPU. Times then mean nothing."),
@@ -50,7 +52,9 @@ Outputs = Annotated[
 def plan(
     options: CommonOptions,
     hardware: HardwareOptions,
-    instructions: Annotated[bool, typer.Option("--instructions", help="List them.")] = False,
+    instructions: Annotated[
+        bool, typer.Option("--instructions", help="List each device's instructions.")
+    ] = False,
     out: Annotated[
         list[Path] | None, typer.Option(help="The DAG as .svg, .pdf, .png or .dot. Repeatable.")
     ] = None,
@@ -114,7 +118,7 @@ def simulate(options: CommonOptions, hardware: HardwareOptions, out: Outputs = N
 def search(
     options: CommonOptions,
     hardware: HardwareOptions,
-    devices: Annotated[int, typer.Option(min=1, help="How many to use.")] = 8,
+    devices: Annotated[int, typer.Option(min=1, help="How many devices to use.")] = 8,
     seconds: Annotated[float, typer.Option(help="How long to search, once something fits.")] = 60,
     out: Annotated[
         list[Path] | None,
@@ -128,7 +132,7 @@ def search(
     candidates = piper.search(
         graph, devices, costs, options.limit, seconds=seconds, over=options.over or "LAYER"
     )
-    options.say(f"{candidates}\n\n{candidates[0]}")
+    options.say(f"{candidates}\n\n{candidates[0]}\n\n{candidates[0].timeline.findings}")
     written = [
         io.write(path, f"{candidates[0]}\n".encode())
         if path.suffix.lower() == ".py"
@@ -152,13 +156,13 @@ def search(
 @command
 def run(
     options: CommonOptions,
-    steps: Annotated[int, typer.Option(min=1, help="At most so many.")] = 10,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps to train, at most.")] = 10,
     device: Device = "auto",
     compile_kernels: Compiles = False,
     share_gpus: Shares = False,
     save: Annotated[Path | None, typer.Option(help="A folder for a checkpoint at the end.")] = None,
 ) -> Report:
-    """Train."""
+    """Train a model, and print each step's loss."""
     model, records = options.load_model(trains=True), list[Report]()
     compiled = options.compile(model.graph)
     with piper.launch(
@@ -190,7 +194,9 @@ def run(
 @command
 def profile(
     options: CommonOptions,
-    steps: Annotated[int, typer.Option(min=1, help="To calibrate on, and to record.")] = 5,
+    steps: Annotated[
+        int, typer.Option(min=1, help="How many steps to calibrate on, and to record.")
+    ] = 5,
     device: Device = "auto",
     compile_kernels: Compiles = False,
     share_gpus: Shares = False,

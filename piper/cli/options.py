@@ -78,11 +78,14 @@ class CommonOptions:
             "search also a Hugging Face name, or a folder with a config.json."
         ),
     ]
-    framework: Annotated[Framework | None, _model("Of a built-in model. By default torch.")] = None
+    framework: Annotated[
+        Framework | None, _model("The framework of a built-in model. By default torch.")
+    ] = None
     layers: Annotated[int | None, _model("Another number of layers.", min=1)] = None
     rows: Annotated[int | None, _model("Sequences in the whole batch of a step.", min=1)] = None
     sequence: Annotated[
-        int | None, _model("Tokens in each. For Hugging Face by default up to 4,096.", min=2)
+        int | None,
+        _model("Tokens in each sequence. For Hugging Face by default up to 4,096.", min=2),
     ] = None
     dtype: Annotated[
         Dtype | None,
@@ -97,34 +100,44 @@ class CommonOptions:
             "For Hugging Face. By default fused, such as flash attention. eager stores all scores."
         ),
     ] = None
-    pp: Annotated[int | None, _strategy("Device lists of the pipeline.", min=1)] = None
-    dp: Annotated[int | None, _strategy("Replicas.", min=1)] = None
-    ep: Annotated[int | None, _strategy("Replicas or devices for the experts.", min=1)] = None
-    tp: Annotated[int | None, _strategy("Devices that divide each matrix.", min=1)] = None
-    cp: Annotated[int | None, _strategy("Devices that share each sequence.", min=1)] = None
+    pp: Annotated[int | None, _strategy("Pipeline-parallel degree.", min=1)] = None
+    dp: Annotated[int | None, _strategy("Data-parallel degree.", min=1)] = None
+    ep: Annotated[int | None, _strategy("Expert-parallel degree.", min=1)] = None
+    tp: Annotated[int | None, _strategy("Tensor-parallel degree.", min=1)] = None
+    cp: Annotated[int | None, _strategy("Context-parallel degree.", min=1)] = None
     attention: Annotated[
         str | None,
-        _strategy("How they do so. By default ring.", metavar=f"<{'|'.join(_EXCHANGES)}>"),
+        _strategy("The method of --cp. By default ring.", metavar=f"<{'|'.join(_EXCHANGES)}>"),
     ] = None
     sequence_parallel: Annotated[
         bool | None, _strategy("Under --tp, divide the tokens too.", "--sequence-parallel")
     ] = None
     sequence_splits: Annotated[
-        int | None, _strategy("Runs of tokens in each microbatch.", min=1)
+        int | None, _strategy("Splits each microbatch along the sequence.", min=1)
     ] = None
     zero: Annotated[int | None, _strategy("The ZeRO level.", min=0, max=3)] = None
-    microbatches: Annotated[int | None, _strategy("For each replica.", min=1)] = None
+    microbatches: Annotated[int | None, _strategy("Microbatches on each replica.", min=1)] = None
     schedule: Annotated[str | None, _strategy("A name in piper.schedules.")] = None
-    chunks: Annotated[int | None, _strategy("Stages on each device list.", min=1)] = None
+    chunks: Annotated[int | None, _strategy("Stages on each pipeline rank.", min=1)] = None
     balance: Annotated[
         bool | None, _strategy("Even out the stages' predicted times.", "--balance")
     ] = None
-    recompute: Annotated[bool | None, _strategy("Keep only inputs.", "--recompute")] = None
-    offload: Annotated[list[Offload] | None, _strategy("To the host's memory. Repeatable.")] = None
+    recompute: Annotated[bool | None, _strategy("Checkpoint the activations.", "--recompute")] = (
+        None
+    )
+    offload: Annotated[
+        list[Offload] | None, _strategy("What to keep in the host's memory. Repeatable.")
+    ] = None
     over: Annotated[str | None, _strategy("The tag to group into stages. By default LAYER.")] = None
-    strategy: Annotated[Path | None, _strategy("A JSON file, in the place of a recipe.")] = None
-    stages: Annotated[int | None, _strategy("How many that file needs.", min=1)] = None
-    memory_limit: Annotated[float | None, _strategy("GiB on each device.", min=0)] = None
+    strategy: Annotated[Path | None, _strategy("A JSON or CSV file, in the place of a recipe.")] = (
+        None
+    )
+    stages: Annotated[
+        int | None, _strategy("Groups the layers into so many stages, for --strategy.", min=1)
+    ] = None
+    memory_limit: Annotated[
+        float | None, _strategy("Refuses a plan that needs more GiB on a device.", min=0)
+    ] = None
     json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False
 
     def __post_init__(self) -> None:

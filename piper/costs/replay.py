@@ -44,6 +44,16 @@ class Replay(BuiltInCosts):
     """Every node takes as long as it did in `timeline`, device by device, but starts when it can.
 
     On a CPU, so does the host's work around each. What such a simulation lacks is all other time.
+
+    Args:
+        timeline: A recording, or a prediction, of the plan that is to be simulated.
+
+    Example:
+        >>> import piper
+        >>> plan = piper.compile(piper.synthetic(2), piper.recipe(pp=2, over="LAYER"))
+        >>> replay = piper.costs.Replay(piper.simulate(plan, piper.costs.Fixed(1, 1, 1)))
+        >>> piper.simulate(plan, replay.faster(piper.where(PASS="B"), 2)).step_time
+        4.0
     """
 
     timeline: Replayable

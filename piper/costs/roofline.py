@@ -58,13 +58,22 @@ def _tiles(operator: Operator) -> float:
 
 @dataclass(frozen=True)
 class Roofline(BuiltInCosts):
-    """Predicts a step on `cluster` from the traced operations alone.
+    """Costs for GPUs that you do not have, from their specifications and the traced operations.
 
     A constant that is left out takes the value that was fitted to published runs on GPUs of the
     device's architecture.
+
+    Example:
+        >>> import piper
+        >>> graph = piper.synthetic(4, weight_bytes=2**30)
+        >>> plan = piper.compile(graph, piper.recipe(dp=16))
+        >>> costs = piper.costs.Roofline(piper.costs.Cluster.h100(), between_efficiency=0.5)
+        >>> piper.simulate(plan, costs).findings[0].title
+        'exposed all-reduce of gradients'
     """
 
     cluster: Cluster
+    """The devices and the links between them, such as `Cluster.h100()`."""
     _: KW_ONLY
     attention: Literal["fused", "unfused"] | None = None
     """By default, attention is priced as a GPU runs the model's. To ask what another would take, give
@@ -74,9 +83,11 @@ class Roofline(BuiltInCosts):
     attention_efficiency: float = _FITTED
     """The share of such a matmul's rate that fused attention reaches."""
     memory_efficiency: float = _FITTED
+    """The share of the memory's bandwidth that a kernel reaches."""
     within_efficiency: float = _FITTED
     """The share of the bandwidth of a link within a node that communication reaches."""
     between_efficiency: float = _FITTED
+    """The same for a link between nodes."""
     kernel_overhead: float = _FITTED
     """Seconds that every kernel takes on the device, beyond its work."""
     dispatch: float = _FITTED

@@ -27,7 +27,22 @@ _UNKNOWN: list[tuple[Bound, float]] = [("compute", 1.0)]
 @bulk
 @announced("simulating")
 def simulate(plan: Plan, costs: Costs) -> Timeline:
-    """The timeline that `plan` would have if everything took as long as `costs` say."""
+    """Predicts a step: the timeline that a plan would have if every node took as long as costs say.
+
+    It reads the same instructions that the workers run, and starts no worker.
+
+    Args:
+        plan: What `compile` returned.
+        costs: How long each node takes: `costs.Fixed`, `costs.Roofline`, the result of
+            `run.calibrate()`, or a `costs.Costs` of your own.
+
+    Example:
+        >>> import piper
+        >>> strategy = piper.recipe(pp=4, microbatches=8, over="LAYER")
+        >>> plan = piper.compile(piper.synthetic(4), strategy)
+        >>> piper.simulate(plan, piper.costs.Fixed(F=1, BI=1, BW=1))
+        <Timeline, predicted: 33 s on 4 devices, bubble 27.3%>
+    """
     graph = check_plan(plan).graph
     platform = platform_of(check_costs(costs))
     price, sites = pricing_of(costs, graph), Sites(graph, platform.topology)

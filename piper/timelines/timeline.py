@@ -25,6 +25,7 @@ class Event:
     """One node on one device. Times are in seconds from the start of the step."""
 
     name: str
+    """A short label, such as "F 3" for a forward pass of microbatch 3."""
     node: str
     """The node's id in `plan.graph`."""
     tags: Tags
@@ -42,17 +43,30 @@ class Event:
 
     @property
     def duration(self) -> float:
+        """The seconds from its start to its end."""
         return self.end - self.start
 
 
 class Timeline(Displayed, Replayable):
-    """One step on every device. `simulate` and `run.step(batch, profile=True)` return the same type."""
+    """What every device did in one step, or is predicted to do, and when.
+
+    Timelines come from `simulate`, from `run.step(batch, profile=True).timeline`, from `load` and from
+    `from_trace`. Times are in seconds, and sizes in bytes.
+
+    Example:
+        >>> import piper
+        >>> plan = piper.compile(piper.synthetic(2), piper.recipe(pp=2, over="LAYER"))
+        >>> timeline = piper.simulate(plan, piper.costs.Fixed(1, 1, 1))
+        >>> timeline.step_time, timeline.bubble, timeline.idle
+        (6.0, 0.5, {'other devices': 3.0})
+    """
 
     def __init__(self, data: TimelineData) -> None:
         self._data = data
 
     @property
     def devices(self) -> tuple[int, ...]:
+        """The numbers of its devices, in order."""
         return tuple(sorted(self._data.row_of))
 
     @property
@@ -62,7 +76,10 @@ class Timeline(Displayed, Replayable):
 
     @property
     def bubble(self) -> float:
-        """1 - mean compute time / step time. Compute is the forward and backward passes."""
+        """The share of the step in which the mean device runs no forward or backward pass.
+
+        That includes the update and all waiting. `findings` tells the parts apart.
+        """
         return self._idle_share(self.step_time)
 
     @property
@@ -125,14 +142,15 @@ class Timeline(Displayed, Replayable):
 
     @property
     def slowest_device(self) -> int:
-        """The one that spends longest in its passes and its update; of several, the first."""
+        """The device that spends longest in its passes and its update; of several, the first."""
         busy = {row: row.covered("compute", "update") for row in self._data.rows}
         most = max(busy.values()) * (1 - 1e-9)
         return min(min(row.devices) for row, seconds in busy.items() if seconds >= most)
 
     @property
     def communication(self) -> dict[str, Overlap]:
-        """By kind: for how long it is under way, exposed and hidden."""
+        """By kind of communication: the mean device's seconds of it while that device computes
+        nothing (`exposed`), and while it computes (`hidden`)."""
         kinds = {kind for row in self._data.rows for kind in set(row.kinds.tolist())}
         return {kind: self._data.overlap({kind}) for kind in sorted(kinds - {"compute", "update"})}
 
@@ -187,12 +205,34 @@ class Timeline(Displayed, Replayable):
         )
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Writes JSON, compressed if the name ends in .gz, with all but the plan and its model."""
+        """Writes the timeline as JSON, with all but the plan and its model, and returns the path.
+
+        Args:
+            path: The file. It is compressed if its name ends in .gz.
+
+        Example:
+            >>> import piper
+            >>> plan = piper.compile(piper.synthetic(2), piper.recipe(pp=2, over="LAYER"))
+            >>> timeline = piper.simulate(plan, piper.costs.Fixed(1, 1, 1))
+            >>> timeline.save("step.json.gz").name
+            'step.json.gz'
+        """
         return serialize.save(self._data, path)
 
     @staticmethod
     def load(path: str | os.PathLike[str]) -> "Timeline":
-        """Reads what `save` wrote. It needs no model, no framework and no GPU."""
+        """Reads what `save` wrote. It needs no model, no framework and no GPU.
+
+        Args:
+            path: The file.
+
+        Example:
+            >>> import piper
+            >>> plan = piper.compile(piper.synthetic(2), piper.recipe(pp=2, over="LAYER"))
+            >>> timeline = piper.simulate(plan, piper.costs.Fixed(1, 1, 1))
+            >>> piper.Timeline.load(timeline.save("step.json"))
+            <Timeline, predicted: 6 s on 2 devices, bubble 50.0%>
+        """
         return Timeline(serialize.load(path))
 
     @staticmethod
@@ -218,7 +258,18 @@ class Timeline(Displayed, Replayable):
         return tuple(sorted(events, key=lambda event: event.device))
 
     def events_on(self, device: int) -> tuple[Event, ...]:
-        """One device's, by start. Unlike `events`, this takes no longer with more replicas."""
+        """One device's events, by start. Unlike `events`, this takes no longer with more replicas.
+
+        Args:
+            device: Its number.
+
+        Example:
+            >>> import piper
+            >>> plan = piper.compile(piper.synthetic(2), piper.recipe(pp=2, over="LAYER"))
+            >>> timeline = piper.simulate(plan, piper.costs.Fixed(1, 1, 1))
+            >>> [(event.name, event.start) for event in timeline.events_on(0)][:2]
+            [('F 0', 0.0), ('send F 0', 1.0)]
+        """
         if not isinstance(device, Hashable) or device not in self._data.row_of:
             known = printing.devices(self.devices)
             raise PiperError(f"There is no device {printing.brief(device)}, only {known}.")

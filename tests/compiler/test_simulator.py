@@ -48,8 +48,6 @@ def test_compare_says_where_the_error_is():
     assert "-25.0%" in str(comparison)
 
 
-def test_compare_refuses_timelines_of_different_plans():
-    with pytest.raises(piper.PiperError, match="different plans"):
-        piper.compare(predicted(2, 2, Fixed(1, 1, 1)), predicted(2, 3, Fixed(1, 1, 1)))
+def test_compare_refuses_what_is_no_timeline():
     with pytest.raises(piper.PiperError, match="profile=True"):
         piper.compare(predicted(2, 2, Fixed(1, 1, 1)), None)

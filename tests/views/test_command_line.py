@@ -181,3 +181,29 @@ def test_open_serves_one_file_on_loopback(tmp_path):
             assert server.wait(30) == 0
         finally:
             server.kill()
+
+
+def test_findings_are_printed_and_in_the_json(piper_):
+    line = "simulate synthetic --pp 4 --microbatches 4"
+    assert "1. Pipeline bubble: 36 s, 42.9% of the step" in piper_(line)
+    report = piper_(f"{line} --json")
+    assert report["findings"][0].items() >= {"cause": "pipeline bubble", "seconds": 36}.items()
+    assert report["breakdown"] == {"compute": 48, "pipeline bubble": 36}
+
+
+@pytest.mark.slow
+def test_run_reports_aux_and_batches_that_run_out(piper_, monkeypatch):
+    Path("own.py").write_text(
+        "import torch, piper\n"
+        "def graph():\n"
+        "    model, x = torch.nn.Linear(4, 4), torch.ones(2, 4)\n"
+        "    def loss(model, x):\n"
+        "        return model(x).mean(), {'mean': x.mean(), 'sums': [x.sum(1)]}\n"
+        "    sgd = torch.optim.SGD(model.parameters(), lr=0.1)\n"
+        "    return piper.capture(loss, model, x, optimizer=sgd), [x, x]\n"
+    )
+    said = []
+    monkeypatch.setattr("typer.echo", lambda text, err: said.append(text))
+    steps = piper_("run own.py:graph --steps 4 --device cpu --json")["steps"]
+    assert [step["aux"] for step in steps] == [{"mean": 1, "sums": [[4, 4]]}] * 2
+    assert said == ["The model's batches ran out after 2 steps of 4."]

@@ -46,7 +46,8 @@ def test_version_1_is_saved_again_as_version_2_with_nothing_lost(tmp_path):
     old = json.loads(path.read_text())
     new = json.loads(Timeline.load(path).save(tmp_path / "step.json").read_text())
     assert (old["version"], new["version"]) == (1, 2)
-    assert new == old | {"version": 2, "holds": [], "gaps": [[*gap, ""] for gap in old["gaps"]]}
+    gaps = [[*gap, "", None] for gap in old["gaps"]]
+    assert new == old | {"version": 2, "holds": [], "bounds": [], "gaps": gaps}
 
 
 def test_a_damaged_timeline_is_refused(tmp_path):

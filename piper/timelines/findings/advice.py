@@ -29,7 +29,7 @@ def wording(expense: Expense, data: TimelineData, breakdown: Breakdown) -> Wordi
         case "exposed communication":
             return _exposed(expense, data)
         case "held launch":
-            return _held(expense, data)
+            return _held(expense, data, breakdown)
         case "host":
             return _host(data, breakdown)
         case "update":
@@ -131,9 +131,7 @@ def _uneven_replicas(data: TimelineData) -> Wording:
 
 _OVERLAP = "overlap two microbatches with `order(together(a, b))`, as `schedules.dualpipe_v()` does"
 _OF_ACTIVATIONS = (
-    (
     f"Keep `shard_tensor` and `shard_context` within a node, lower their degree, or {_OVERLAP}."
-)
 )
 _EXPOSED = {
     ("all_reduce", True): (
@@ -180,14 +178,22 @@ def _exposed(expense: Expense, data: TimelineData) -> Wording:
     return Wording(summary, general if data.origin.foreign else advice)
 
 
-def _held(expense: Expense, data: TimelineData) -> Wording:
+def _held(expense: Expense, data: TimelineData, breakdown: Breakdown) -> Wording:
     holders: dict[str, float] = defaultdict(float)
     for gap in data.analysis.gaps:
         if gap.cause == HELD + expense.kind:
             holders[gap.behind] += (gap.end - gap.start) * data.share(data.row_of[gap.device])
-    return Wording(
+    summary = (
         "Communication is ready, but NCCL starts it only after an earlier launch that is not. "
-        f"The worst is {max(holders, key=holders.__getitem__)}.",
+        f"The worst is {max(holders, key=holders.__getitem__)}."
+    )
+    knock_on = breakdown.idle[expense] - sum(holders.values())
+    if knock_on > breakdown.idle[expense] / 1000:
+        summary += (
+            f" Of this time, {printing.duration(knock_on)} is other devices' wait for the delay."
+        )
+    return Wording(
+        summary,
         "Let the compiler order the launches by real times, with "
         "`compile(graph, strategy, run.calibrate())`.",
     )

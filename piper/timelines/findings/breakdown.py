@@ -1,7 +1,7 @@
 """Divides the mean device's step among its causes, so that every second counts once."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, get_args
 
 from piper.costs.base import Bound
@@ -114,21 +114,27 @@ def _recomputation(row: Row) -> float:
 
 def _idle(data: TimelineData) -> dict[Expense, float]:
     idle: dict[Expense, float] = defaultdict(float)
+    held = dict.fromkeys(data.rows, 0.0)
     for_others = 0.0
     for gap in data.analysis.gaps:
-        seconds = (gap.end - gap.start) * data.share(data.row_of[gap.device])
+        row = data.row_of[gap.device]
+        seconds = (gap.end - gap.start) * data.share(row)
         if gap.cause == ELSEWHERE:
             for_others += seconds
         elif gap.cause == OVERHEAD:
             idle[Expense("host")] += seconds
         elif gap.cause.startswith(HELD):
             idle[Expense("held launch", gap.cause.removeprefix(HELD))] += seconds
+            held[row] += gap.end - gap.start
         else:
             of_weights = gap.of_weights if gap.cause in _OF_WEIGHTS else None
             idle[Expense("exposed communication", gap.cause, of_weights)] += seconds
-    if for_others:
-        idle |= {Expense(name): seconds for name, seconds in _waits(data, for_others).items()}
-    return dict(idle)
+    waits = _waits(data, for_others, held)
+    knock_on = waits.pop("held launch")
+    holds = {expense: s for expense, s in idle.items() if expense.category == "held launch"}
+    for expense, seconds in holds.items():
+        idle[expense] += knock_on * seconds / sum(holds.values())
+    return {**idle, **{Expense(category): seconds for category, seconds in waits.items()}}
 
 
 def stages_of(data: TimelineData) -> list[list[Row]]:
@@ -139,24 +145,27 @@ def stages_of(data: TimelineData) -> list[list[Row]]:
     return list(stages.values())
 
 
-def _waits(data: TimelineData, seconds: float) -> dict[Category, float]:
+def _waits(data: TimelineData, seconds: float, held: Mapping[Row, float]) -> dict[Category, float]:
     """Divides the time spent waiting for other devices' compute.
 
     Under any schedule, a device is idle for as long as it has less work than the busiest one. That
-    much is down to uneven work, and the rest to the order of the passes.
+    much is down to uneven work. A device that loses time to held launches delays the others as if
+    that were work too. The rest is down to the order of the passes.
     """
-    stages = stages_of(data)
-    if len(stages) == 1:
-        return {"uneven replicas": seconds}
-    busiest = max(map(busy, data.rows))
-    within = between = 0.0
-    for rows in stages:
-        slowest = max(map(busy, rows))
-        within += sum((slowest - busy(row)) * data.share(row) for row in rows)
-        between += (busiest - slowest) * sum(map(data.share, rows))
-    scale = min(1.0, seconds / (within + between)) if within + between else 0.0
-    return {
-        "uneven replicas": within * scale,
-        "uneven stages": between * scale,
-        "pipeline bubble": seconds - (within + between) * scale,
+    stages, work = stages_of(data), {row: busy(row) for row in data.rows}
+
+    def lead(loads: Mapping[Row, float], rows: Sequence[Row]) -> float:
+        most = max(loads[row] for row in rows)
+        return sum((most - loads[row]) * data.share(row) for row in rows)
+
+    within, uneven = sum(lead(work, rows) for rows in stages), lead(work, data.rows)
+    with_holds = lead({row: work[row] + held[row] for row in data.rows}, data.rows)
+    waits: dict[Category, float] = {
+        "uneven replicas": within,
+        "uneven stages": uneven - within,
+        "held launch": max(0.0, with_holds - uneven),
     }
+    if (explained := sum(waits.values())) > seconds:
+        return {category: each * seconds / explained for category, each in waits.items()}
+    rest: Category = "pipeline bubble" if len(stages) > 1 else "uneven replicas"
+    return waits | {rest: waits.get(rest, 0.0) + seconds - explained}

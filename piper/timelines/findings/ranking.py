@@ -94,7 +94,11 @@ def findings_of(data: TimelineData, shortage: str) -> Findings:
     totals = breakdown.seconds()
     listed = [expense for expense, seconds in totals.items() if seconds >= LEAST * step]
     losses = [expense for expense in listed if expense.category not in _OWN_WORK]
+    overview = f"{shortage} {_overview(breakdown, step)}".lstrip()
     if losses and totals[losses[0]] >= NOTABLE * step:
+        if Expense("matmuls") in listed:
+            share = totals[Expense("matmuls")] / step
+            overview += f" The model's own work, its matmuls, takes {share:.1%} of the step."
         listed = losses
 
     def finding(expense: Expense) -> Finding:
@@ -102,7 +106,7 @@ def findings_of(data: TimelineData, shortage: str) -> Findings:
         return Finding(expense.category, expense.title, *cost, *wording(expense, data, breakdown))
 
     return Findings(
-        f"{shortage} {_overview(breakdown, step)}".lstrip(),
+        overview,
         {expense.title: seconds for expense, seconds in totals.items()},
         tuple(map(finding, listed[:MOST])),
     )
