@@ -85,7 +85,7 @@ def summary(graph: "piper.Graph") -> str:
         f"{printing.count(len(graph.values('LAYER')), 'layer')}; "
         f"{'bfloat16 with float32 weights' if is_mixed else stored}, "
         f"{'fused' if is_fused else 'no fused'} attention; "
-        f"{printing.count(rows, 'row')} of {sequence:,} tokens"
+        f"{printing.count(rows, 'sequence')} of {sequence:,} tokens"
     )
 
 

@@ -41,7 +41,7 @@ def test_a_folder_is_planned_as_it_is_simulated(piper_):
     simulated = piper_("simulate model --dp 2 --microbatches 3 --json")
     assert simulated["model"] == (
         "73.9K parameters in 1 layer; bfloat16 with float32 weights, fused attention; "
-        "6 rows of 64 tokens"
+        "6 sequences of 64 tokens"
     )
     assert simulated["tokens_per_second"] == pytest.approx(6 * 64 / simulated["step_time"])
     assert simulated["memory_left"] == 80 * 2**30 - simulated["peak_memory"]["0"]
