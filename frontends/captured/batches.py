@@ -92,6 +92,27 @@ class Batch:
             "piper.Microbatches([...])."
         )
 
+    def unsplit_hint(self) -> str:
+        """A line to add to an error or a warning, if an array looks like a mask that all rows share.
+
+        Such a mask is split with the rest when its side happens to equal the batch size.
+        """
+        squares = [
+            name
+            for name, leaf, is_split in zip(
+                self.tree.names, self.tree.leaves, self.split, strict=True
+            )
+            if is_split and leaf.ndim == 2 and leaf.shape[0] == leaf.shape[1]
+            if leaf.is_floating_point() or leaf.dtype == torch.bool
+        ]
+        if not squares or sum(self.split) == 1:
+            return ""
+        name = next((name for name in squares if "mask" in name), squares[-1])
+        return (
+            f"\nBut if the first axis of {name} is not the batch's, as with a shared attention mask, "
+            f"then splitting that array is the cause. Give capture unsplit={name!r}."
+        )
+
     def build(self) -> Any:
         """The batch in the user's form, with its arrays on the host."""
         return self.tree.build()

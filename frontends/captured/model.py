@@ -204,6 +204,18 @@ class CapturedModel:
 
     def _piece(self, data: Tree, pieces: int) -> RegionGraph:
         """The regions for some of the example's rows, or all, as one of so many pieces."""
+        hint = "" if data is self.example.tree else self.example.unsplit_hint()
+        try:
+            specialization = self._checked_piece(data, pieces)
+            doubts = self.splitting.verdict(pieces).warnings
+        except (BatchError, CaptureError) as error:
+            error.args = (f"{error}{hint}",)
+            raise
+        for text in (*(doubt + hint for doubt in doubts), *specialization.warnings):
+            warn(text)
+        return specialization.trace
+
+    def _checked_piece(self, data: Tree, pieces: int) -> Specialization:
         specialization = self._uncut.specialize_unpooled(data)
         if pieces > 1 and specialization.reads_state:
             raise BatchError(
@@ -217,9 +229,7 @@ class CapturedModel:
                 f"The model has other regions for 1/{pieces} of the batch than for all of it.\n"
                 "Its tags, and the weights that each uses, must not depend on the size of the batch."
             )
-        for text in (*self.splitting.verdict(pieces).warnings, *specialization.warnings):
-            warn(text)
-        return specialization.trace
+        return specialization
 
     def cut(
         self, axis: Axis, among: Collection[str], columns: object, rows: object, origin: str

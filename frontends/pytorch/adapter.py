@@ -25,6 +25,7 @@ from piper.frontends.pytorch.capture.layer_drop import LayerDrop
 from piper.frontends.pytorch.capture.reading import reading
 from piper.frontends.pytorch.capture.recordings import keeping_recordings
 from piper.frontends.pytorch.capture.spec_augment import drawing_spans
+from piper.frontends.pytorch.capture.unsupported import check_no_torchscript
 from piper.frontends.pytorch.fusion.cross_entropy import find_losses
 from piper.frontends.pytorch.kernels.code import KnownFusions, TorchCode
 from piper.frontends.pytorch.optim.combined import combine, members_of, parameters_of
@@ -71,6 +72,7 @@ class TorchPart:
         tags: Mapping[str, Patterns],
         trainable: Patterns | None,
     ) -> None:
+        check_no_torchscript(model)
         self.function, self.model = function, model
         self.parameter_names = {id(p): name for name, p in model.named_parameters()}
         self.optimizer = combine(optimizer, self.parameter_names)

@@ -33,6 +33,8 @@ class Blocked(Exception):
     """Whether it is at an attention with fewer heads than devices."""
     is_uneven: bool = False
     """Whether it would pass, if only an axis divided among the devices."""
+    at_result: bool = False
+    """Whether it is at what the model's function returns."""
 
 
 def cannot_pass(operation: Operation) -> str:
@@ -83,7 +85,8 @@ class CutPropagation:
         results = [self.renamed.get(value, value) for value in whole]
         for value in results:
             if value in self.cuts:
-                raise Blocked(self.origins[value], "reaches a result, or state, that must be whole")
+                problem = "reaches a result, or state, that must be whole"
+                raise Blocked(self.origins[value], problem, at_result=True)
         self.steps = ancestors(self.steps, results)
 
     @property

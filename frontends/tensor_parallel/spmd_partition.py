@@ -36,6 +36,8 @@ class SpmdPartition:
                 raise uneven[0]
         except Blocked as blocked:
             repair = "That is at this shape of microbatch: try larger ones."
+            if blocked.at_result:
+                repair = "Return a value computed from it, such as a loss, or leave it out of shard_tensor."
             raise refusal(blocked, repair) from None
 
         tape = self.tape

@@ -68,6 +68,11 @@ def pipelines(graph: Graph) -> tuple[Graph, list[Pipeline]]:
     ]
 
 
+def meeting_place(node: Node) -> str:
+    """Names the work in which the microbatches meet, by its line if it has one."""
+    return f"the work at {node.source}" if node.source else "the loss"
+
+
 def work_across_microbatches(graph: Graph) -> Node | None:
     """The last work in which microbatches meet, as under `across_rows="batch"`. Usually there is none."""
     nodes = (
@@ -160,7 +165,7 @@ def order_devices(graph: Graph, devices: Iterable[tuple[Sequence[Chunk], Steps]]
     if meeting := work_across_microbatches(graph):
         if starts_backward_early:
             warn(
-                f"The microbatches meet in the work at {meeting.source}, so all forward passes come "
+                f"The microbatches meet in {meeting_place(meeting)}, so all forward passes come "
                 "before the first backward pass, as in gpipe, and not as this schedule asks. To hold "
                 "fewer activations, use recompute."
             )

@@ -140,3 +140,64 @@ def test_labels_that_were_written_for_linens_params_are_warned_of():
         capture(labels(variables["params"]))
     with warnings.catch_warnings(action="error"):
         capture(lambda v: {**v, "params": labels(v["params"])})
+
+
+def captured(loss, model, batch, **options):
+    sgd = torch.optim.SGD(model.parameters(), lr=0.1)
+    return piper.capture(loss, model, batch, optimizer=sgd, **options)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_scripted_model():
+    model = torch.jit.script(nn.Sequential(nn.Linear(4, 4)))
+    with pytest.raises(CaptureError, match="The model is a TorchScript module"):
+        captured(lambda m, x: m(x).mean(), model, torch.ones(2, 4))
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Dynamo")
+def test_cond():
+    def loss(m, x):
+        return torch.cond(x.sum() > 0, torch.sin, torch.cos, (m(x),)).mean()
+
+    with pytest.raises(CaptureError, match=r"torch\.cond.*\n.*torch\.where"):
+        captured(loss, nn.Linear(4, 4), torch.ones(2, 4))
+
+
+def test_a_packed_sequence_with_lengths_from_the_batch():
+    def loss(m, batch):
+        return m(nn.utils.rnn.pack_padded_sequence(*batch, batch_first=True))[1].mean()
+
+    with pytest.raises(CaptureError, match="Run the layer on the padded batch"):
+        captured(loss, nn.GRU(4, 4), (torch.ones(4, 3, 4), torch.tensor([3, 3, 2, 1])))
+
+
+def test_a_shared_mask_as_long_as_the_batch():
+    def loss(m, b):
+        x = m(b["x"])
+        return ((x @ x.mT + b["mask"]).softmax(-1) @ x).mean()
+
+    model, batch = nn.Linear(2, 2), {"x": torch.randn(4, 4, 2), "mask": torch.ones(4, 4).tril()}
+    with pytest.raises(CaptureError, match="Give capture unsplit='mask'"):
+        piper.compile(captured(loss, model, batch), piper.split(2))
+    with pytest.warns(UserWarning, match="Give capture unsplit='mask'"):
+        piper.compile(captured(loss, model, batch), piper.split(4))
+    with warnings.catch_warnings(action="error"):
+        piper.compile(captured(loss, model, batch, unsplit="mask"), piper.split(4))
+
+
+def test_the_same_in_jax():
+    batch = {"x": jax.ShapeDtypeStruct((4, 4), "float32"), "mask": np.tril(np.ones((4, 4), bool))}
+    graph = piper.capture(
+        lambda w, b: (b["x"] @ (w * b["mask"])).mean(), jnp.eye(4), batch, optimizer=optax.sgd(0.1)
+    )
+    with pytest.raises(PiperError, match="Give capture unsplit='mask'"):
+        piper.compile(graph, piper.split(2))
+
+
+def test_microbatches_that_meet_at_no_line_of_the_model():
+    graph = captured(
+        lambda m, x: m(x).sum(), nn.Linear(4, 4), torch.ones(4, 4), across_rows="batch"
+    )
+    with pytest.warns(UserWarning, match="meet in the loss, so"):
+        piper.compile(graph, piper.recipe(microbatches=2))

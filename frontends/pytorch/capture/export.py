@@ -107,12 +107,6 @@ def export(
     With `all_tags`, the function must call a module of every tag.
     """
     check_no_autocast()
-    for path, module in model.named_modules():
-        if isinstance(module, torch.jit.ScriptModule):
-            raise CaptureError(
-                f"{path or 'The model'} is a TorchScript module, which torch.export does not take.\n"
-                "Give the module as it was before torch.jit.script or torch.jit.trace."
-            )
     observed: dict[str, Any] = {}
     assigned: list[str] = []
     scopes: list[ExitStack] = []

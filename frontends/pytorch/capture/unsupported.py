@@ -8,6 +8,7 @@ from types import FrameType
 from typing import Any, NoReturn
 
 import torch
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.checkpoint import CheckpointFunction
 
 from piper.errors import CaptureError
@@ -68,6 +69,15 @@ def check_no_autocast() -> None:
             "The model is being traced under torch.autocast, which would not reach the workers.\n"
             "Put the autocast inside the loss function."
         )
+
+
+def check_no_torchscript(model: torch.nn.Module) -> None:
+    for path, module in model.named_modules():
+        if isinstance(module, torch.jit.ScriptModule):
+            raise CaptureError(
+                f"{path or 'The model'} is a TorchScript module, which torch.export does not take.\n"
+                "Give the module as it was before torch.jit.script or torch.jit.trace."
+            )
 
 
 def check_call(function: Any, source: str) -> None:
@@ -132,7 +142,12 @@ def explain(error: Exception, data_at: str = "") -> CaptureError:
             "flex_attention compiles kernels of its own, which Piper cannot cut.",
             FLEX_REPAIR,
         )
-    elif any(frame.f_code.co_name == "pack_padded_sequence" for frame, _ in frames):
+    elif type(error).__name__ == "UncapturedHigherOrderOpError":
+        problem = "it calls a higher-order operator, such as torch.cond or torch.while_loop."
+        repair = (
+            "Compute both branches and choose with torch.where, or loop a fixed number of times."
+        )
+    elif any(map(_handles_packed_sequence, (frame for frame, _ in frames))):
         problem = "the shape of a packed sequence depends on the data."
         repair = "Run the layer on the padded batch, and mask or gather its outputs by the lengths."
     elif "data-dependent" in message or "DataDependent" in type(error).__name__:
@@ -150,6 +165,14 @@ def explain(error: Exception, data_at: str = "") -> CaptureError:
     return CaptureError(
         f"The model does not export{f' at {source}' if source else ''}: {problem}\n{repair}"
     )
+
+
+def _handles_packed_sequence(frame: FrameType) -> bool:
+    """Whether it is torch's own code that makes a packed sequence, or that was given one."""
+    if not is_torch_file(frame.f_code.co_filename):
+        return False
+    is_given_one = any(type(value) is PackedSequence for value in frame.f_locals.values())
+    return is_given_one or frame.f_code.co_name == "pack_padded_sequence"
 
 
 def _for_value(frames: Sequence[tuple[FrameType, int]]) -> str:

@@ -11,7 +11,7 @@ from piper.schedules.auto_schedule.heuristic import drafts, lower_bound
 from piper.schedules.auto_schedule.task_graph import TaskGraph, task_graph
 from piper.schedules.classic import gpipe, interleaved, layer_major, one_f_one_b
 from piper.schedules.dual import dualpipe, dualpipe_v
-from piper.schedules.pipeline import microbatches_of, work_across_microbatches
+from piper.schedules.pipeline import meeting_place, microbatches_of, work_across_microbatches
 from piper.schedules.zero_bubbles import zero_bubble, zero_bubble_h2, zero_bubble_v
 from piper.util import printing
 
@@ -54,7 +54,7 @@ def auto(
     microbatches_of(graph)
     if meeting := work_across_microbatches(graph):
         raise StrategyError(
-            f"The microbatches meet in the work at {meeting.source}, so all forward passes come "
+            f"The microbatches meet in {meeting_place(meeting)}, so all forward passes come "
             "before the first backward pass, and there is no order to find.\nUse gpipe()."
         )
     contest = _Contest(graph, costs, limit, objective)
