@@ -108,7 +108,7 @@ def report(framework, rounds):
     apart = [(a, b) for a, b in itertools.permutations(ranks, 2) if b[0] > a[0] * (1 + spread)]
     right = sum(a[1] < b[1] for a, b in apart)
     print(
-        f"spread {spread:.1%}; {right} of the {len(apart)} pairs that differ by more are ranked rightly"
+        f"spread {spread:.1%}; {right} of the {len(apart)} pairs that differ by more are in the right order"
     )
 
 

@@ -141,7 +141,8 @@ def best_times(arena, microbatches):
     """The times of Piper's contestants and of its peers, by name. Either side may compile."""
     peers, ours = {}, {}
     for compiled in (False, True):
-        suffix = f", {printing.count(microbatches, 'piece')}{', compiled' * compiled}"
+        count = printing.count(microbatches, "microbatch", "microbatches")
+        suffix = f", {count}, compiled" if compiled else f", {count}"
         for name in ("DDP", "ZeRO-1"):
             peers[f"torch's {name}{suffix}"] = Torch(name, compiled, {"microbatches": microbatches})
         for level, name in enumerate(("DP", "ZeRO-1")):
@@ -156,7 +157,7 @@ def best_times(arena, microbatches):
 
 
 def best(arena):
-    """First with the usual microbatches, then with each share in one piece."""
+    """First with the usual microbatches, then with each share in one microbatch."""
     yield "contestant", "step", "the best peer over it"
     for microbatches in (EACH, 1):
         ours, theirs = best_times(arena, microbatches)

@@ -1,4 +1,4 @@
-"""Piper's targets for speed and memory, each beside plain PyTorch.
+"""Piper's speed, memory and launches on GPU workloads, and its overhead on CPUs, beside plain PyTorch.
 
     python benchmarks/targets.py [llama compiled zero experts waits control cpus]
 
@@ -39,33 +39,33 @@ def measured(*trainers):
         torch.cuda.reset_peak_memory_stats()
 
 
-def times(work, ours, theirs, target):
+def times(work, ours, theirs):
     """A row with both times and their ratio."""
     how = "measured" if ours.seconds else "by count"
     first, second = (each.seconds or each.figures.seconds_by_count for each in (ours, theirs))
     ratio = f"{first * 1e3:.0f} ms, or {first / second:.2f}"
-    return f"{work}, {how}", ratio, f"{second * 1e3:.0f} ms", target
+    return f"{work}, {how}", ratio, f"{second * 1e3:.0f} ms"
 
 
-def peaks(work, ours, theirs, target):
-    return work, *(f"{each.peak_bytes / 1e9:.1f} GB" for each in (ours, theirs)), target
+def peaks(work, ours, theirs):
+    return work, *(f"{each.peak_bytes / 1e9:.1f} GB" for each in (ours, theirs))
 
 
 def llama():
     ours, theirs = measured("piper", "plain")
-    yield times("Llama-3.2-1B with eager kernels: a step", ours, theirs, "0.80")
-    yield peaks("Its peak memory", ours, theirs, "29 GB")
+    yield times("Llama-3.2-1B with eager kernels: a step", ours, theirs)
+    yield peaks("Its peak memory", ours, theirs)
 
 
 def compiled():
     ours, theirs = measured("compile_kernels", "torch.compile")
     work = "With `compile_kernels`, beside `torch.compile`"
     if ours.seconds:
-        yield times(f"{work}: a step", ours, theirs, "1.00")
+        yield times(f"{work}: a step", ours, theirs)
     else:
         launches = (f"{each.figures.launches:,}" for each in (ours, theirs))
-        yield f"{work}: launches, as a time needs a real GPU", *launches, "1.00 of the time"
-    yield peaks("Its peak memory", ours, theirs, "")
+        yield f"{work}: launches, as a time needs a real GPU", *launches
+    yield peaks("Its peak memory", ours, theirs)
 
 
 def zero():
@@ -78,9 +78,9 @@ def zero():
     graph = piper.capture(workload.loss, model, workload.batch, tags=tags, **options)
     sharded = recipe(dp=replicas, zero=3)
     plain, narrow = sharded(graph), chain(sharded, bfloat16_reduce_scatter())(graph)
-    for part, module, sel, target in (
-        ("Llama's layers", model.model.layers, where("LAYER"), "8, and 6"),
-        ("all of it, with the tied embedding", model, where(), ""),
+    for part, module, sel in (
+        ("Llama's layers", model.model.layers, where("LAYER")),
+        ("all of it, with the tied embedding", model, where()),
     ):
         weights = sum(weight.numel() for weight in module.parameters())
         collectives = sel & (where(KIND="all_gather") | where(KIND="reduce_scatter"))
@@ -89,7 +89,7 @@ def zero():
             for each in (plain, narrow)
         )
         work = f"ZeRO-3's bytes for each weight and microbatch: {part}"
-        yield work, f"{first:.1f}, and {second:.1f} reduced in bfloat16", "", target
+        yield work, f"{first:.1f}, and {second:.1f} reduced in bfloat16", ""
 
 
 def step_figures(plan, batch):
@@ -125,10 +125,10 @@ def experts():
     plain_passes()
     theirs = figures.of_this_process(plain_passes).launches
     work = "An OLMoE layer's experts: launches for each microbatch"
-    yield work, str(launches(2) - launches(1)), f"{theirs:,}, in a loop over the experts", "100"
+    yield work, str(launches(2) - launches(1)), f"{theirs:,}, in a loop over the experts"
     results = (gpu_step.measure(trainer, "olmoe-layer") for trainer in ("piper", "plain"))
     whole = (f"{each.figures.launches // gpu_step.MICROBATCHES:,}" for each in results)
-    yield "With its attention and router, an embedding, a head and the update", *whole, ""
+    yield "With its attention and router, an embedding, a head and the update", *whole
 
 
 def waits():
@@ -156,7 +156,7 @@ def waits():
         graph = piper.capture(loss, in_jax.init(shape), batch, optimizer=optax.adamw(1e-4))
         ours = xla_client.host_waits(piper.compile(graph, strategy), batch)
         work = f"JAX {name}: host waits in a step of two microbatches"
-        yield work, str(ours), f"{in_pytorch}, under Piper", "As few"
+        yield work, str(ours), f"{in_pytorch}, under Piper"
 
 
 def control():
@@ -164,7 +164,7 @@ def control():
 
     seconds = control_plane.step_seconds(256)
     work = "The control plane: rank 0's processor time for a step, with 255 ranks echoed"
-    yield work, f"{seconds * 1e3:.1f} ms", "", "5 ms"
+    yield work, f"{seconds * 1e3:.1f} ms", ""
 
 
 def cpus():
@@ -178,7 +178,7 @@ def cpus():
             ours, theirs = step_time.best_times(arena, microbatches=1)
         best, peer = (min(side.values(), key=statistics.median) for side in (ours, theirs))
         work = f"CPUs, the best of each side with one microbatch: the peer's time over ours, `{workload}`"
-        yield work, ratio(peer, best), step_time.step_of(peer), "1.05"
+        yield work, ratio(peer, best), step_time.step_of(peer)
 
 
 PARTS = {each.__name__: each for each in (llama, compiled, zero, experts, waits, control, cpus)}
@@ -208,6 +208,6 @@ if __name__ == "__main__":
     if arguments.here:
         print(json.dumps(list(PARTS[arguments.here]())))
     else:
-        print("| Work | Piper | PyTorch | Target |\n|---|---|---|---|", flush=True)
+        print("| Work | Piper | PyTorch |\n|---|---|---|", flush=True)
         for row in (row for part in arguments.parts for row in rows_of(part)):
             print(f"| {' | '.join(row)} |", flush=True)
