@@ -56,6 +56,6 @@ def summary(predictions, spread):
     for label, own in (("time", errors), ("time by the presets alone", of_presets)):
         if None not in own:
             right, pairs = ranked(runs, own, spread)
-            yield f"  {label}: {_errors(own)}; {right} of {pairs} pairs ranked rightly"
+            yield f"  {label}: {_errors(own)}; {right} of {pairs} pairs in the right order"
     if None not in of_memory:
         yield f"  memory: {_errors(of_memory)}"
