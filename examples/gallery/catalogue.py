@@ -1,11 +1,13 @@
 """The gallery's entries: what `entries.toml` says of each, and what follows from the code."""
 
 import ast
+import builtins
 import inspect
 import io
 import pkgutil
 import tokenize
 import tomllib
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +29,7 @@ class Entry:
     group: str
     idea: str
     oracle: str
+    """What a correct version must equal or reach."""
     source: str = ""
     obstacle: str = ""
     """Why it cannot be written, if it cannot."""
@@ -68,6 +71,17 @@ def evaluate(expression: str) -> Any:
     for module in (piper, piper.costs):
         names |= {name: getattr(module, name) for name in module.__all__}
     return eval(expression, names)
+
+
+def imports(*expressions: str) -> list[str]:
+    """The statements that import the names in these expressions, from where `evaluate` finds them."""
+    nodes = (node for expression in expressions for node in ast.walk(ast.parse(expression)))
+    names = {node.id for node in nodes if isinstance(node, ast.Name)} - set(dir(builtins))
+    by_module = defaultdict(list)
+    for name in sorted(names):
+        public = [module.__name__ for module in (piper.costs, piper) if name in module.__all__]
+        by_module[public[0] if public else evaluate(name).__module__].append(name)
+    return [f"from {module} import {', '.join(by_module[module])}" for module in sorted(by_module)]
 
 
 def function_named(name: str) -> Function:

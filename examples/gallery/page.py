@@ -5,7 +5,7 @@ import re
 from itertools import groupby
 from pathlib import Path
 
-from examples.gallery.catalogue import Entry, entries, evaluate, function_named, length
+from examples.gallery.catalogue import Entry, entries, evaluate, function_named, imports, length
 from piper import viz
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -31,7 +31,7 @@ def text() -> str:
     """The page: its introduction as it is, the table, and a section for each entry."""
     introduction, _ = PATH.read_text(encoding="utf-8").split(MARK)
     listed = entries().values()
-    header = ["| Strategy | Function | Lines | Written in |", "|---|---|---|---|"]
+    header = ["| Strategy | Function | Lines | Where |", "|---|---|---|---|"]
     blocks = [MARK, "\n".join([*header, *map(_row, listed)])]
     for group, members in groupby(listed, key=lambda entry: entry.group):
         blocks += [f"## {group}", *(block for entry in members for block in _section(entry))]
@@ -53,7 +53,7 @@ def _row(entry: Entry) -> str:
         for function, file in zip(functions, files, strict=True)
     ]
     lines = [str(length(function)) for function in functions]
-    home = {"gallery": "Examples", "directives": "Directives"}.get(files[0].parent.name, "Library")
+    home = {"gallery": "Examples", "directives": "Built in"}.get(files[0].parent.name, "Library")
     return f"| [{entry.title}](#{anchor}) | {', '.join(links)} | {', '.join(lines)} | {home} |"
 
 
@@ -63,12 +63,23 @@ def _section(entry: Entry) -> list[str]:
         f"{entry.idea} ({entry.source})" if entry.source else entry.idea,
     ]
     if entry.obstacle:
-        blocks.append(f"**Not possible yet.** {entry.obstacle}")
+        return [*blocks, f"**Not possible yet.** {entry.obstacle}", entry.oracle]
+    shown = "; ".join(entry.against | entry.calls)
+    picture = f"![{shown}]({_picture(entry)})"
+    return [*blocks, f"```py\n{program(entry)}\n```", picture, f"**Result.** {entry.oracle}"]
+
+
+def program(entry: Entry) -> str:
+    """Python that runs as it stands, and prints the entry's prediction or its graph."""
+    lines = ["import piper", *imports(entry.graph, entry.costs, *entry.calls.values()), ""]
+    lines.append(f"graph = {entry.graph}")
+    if entry.costs:
+        lines.append(f"costs = {entry.costs}")
+        shown = "piper.simulate(piper.compile(graph, strategy, costs), costs)"
     else:
-        code = [f"graph = {entry.graph}", *([f"costs = {entry.costs}"] if entry.costs else [])]
-        for label, call in entry.calls.items():
-            code += [f"# {label}"] if len(entry.calls) > 1 else []
-            code.append(f"strategy = {call}")
-        shown = "; ".join(entry.against | entry.calls)
-        blocks += ["\n".join(["```py", *code, "```"]), f"![{shown}]({_picture(entry)})"]
-    return [*blocks, f"**Oracle.** {entry.oracle}"]
+        shown = "piper.compile(graph, strategy).graph"
+    for label, call in entry.calls.items():
+        if len(entry.calls) > 1:
+            lines += ["", f"# {label}"]
+        lines += [f"strategy = {call}", f"print({shown})"]
+    return "\n".join(lines)

@@ -77,6 +77,21 @@ def test_a_length_counts_code_and_helpers():
     assert length(inspect.unwrap(measured)) == 4
 
 
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if "synthetic" in entry.graph else pytest.param(name, marks=pytest.mark.slow)
+        for name, entry in POSSIBLE.items()
+    ],
+)
+def test_an_entrys_program_runs_as_it_stands(name, capsys):
+    entry = ENTRIES[name]
+    exec(page.program(entry), {})
+    assert capsys.readouterr().out.count("predicted" if entry.costs else "Graph") >= len(
+        entry.calls
+    )
+
+
 def test_the_pages_program(capsys):
     [program] = re.findall(r"```python\n(import .*?)```", page.text(), re.DOTALL)
     exec(program, {})
