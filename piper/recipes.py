@@ -166,7 +166,7 @@ def _check_chunks(ordering: Directive, placement: schedules.StagePlacement, chun
     if isinstance(ordering, Configured) and ordering.function is not chain:
         name = ordering.function.__name__
     raise StrategyError(
-        f"{name} has {placement.chunks} of the stages on each device, not chunks={chunks}.\n"
+        f"{name} needs chunks={placement.chunks} (the stages on each device), not chunks={chunks}.\n"
         "Leave chunks out, or use the schedule 'interleaved'."
     )
 

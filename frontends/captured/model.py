@@ -254,9 +254,8 @@ class CapturedModel:
         for text in left_whole:
             warnings.warn(f"{origin}: {text}", stacklevel=1)
         if cuts == before:
-            raise StrategyError(
-                "The selected work has no matmul that could be cut.\nSelect more of it."
-            )
+            why = left_whole[0] if left_whole else "Select more of it."
+            raise StrategyError(f"The selected work has no matmul that could be cut.\n{why}")
         return self.under(self.cuts.with_matrices(cuts))
 
     def under(self, cuts: Cuts) -> "CapturedModel":

@@ -36,6 +36,11 @@ def stages(
             [0, 1, 1, 0] for a V. The times of the ranks are then evened out.
     """
     layers = graph.values(over)
+    if not layers and over != "LAYER" and graph.values("LAYER"):
+        raise StrategyError(
+            f"No node has the tag {over}, which was to be grouped into stages.\n"
+            'The model has the tag LAYER: give over="LAYER".'
+        )
     if not layers:
         raise StrategyError(
             f"No node has the tag {over}; the graph is {graph!r}.\nName the layers' tag with "

@@ -2,6 +2,7 @@
 while the other communicates."""
 
 from piper import Graph
+from piper.errors import StrategyError
 from piper.schedules.pipeline import (
     Step,
     Steps,
@@ -48,6 +49,10 @@ def dualpipe(graph: Graph) -> Graph:
     """DualPipe: half the microbatches enter at each end, so each device holds two stages' weights."""
     graph, [down, *others] = pipelines(graph)
     p = len(down.route)
+    if p > 1 and down.microbatches == 1 and not others:
+        raise StrategyError(
+            "dualpipe sends microbatches in from both ends, and there is only one.\nUse two or more."
+        )
     if p % 2 or len(set(down.route)) < p or [up.route for up in others] != [down.route[::-1]]:
         raise misplaced(down, BIDIRECTIONAL)
     [up] = others

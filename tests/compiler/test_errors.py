@@ -115,3 +115,16 @@ def test_the_wrong_kind_of_argument():
     ]:
         with pytest.raises(piper.PiperError, match=message):
             call()
+
+
+@pytest.mark.parametrize(
+    ("options", "repair"),
+    [
+        ({}, 'give over="LAYER"'),
+        ({"over": "LAYER", "schedule": "dualpipe"}, "Use two or more"),
+        ({"over": "LAYER", "schedule": "gpipe", "chunks": 2}, "gpipe needs chunks=1"),
+    ],
+)
+def test_a_recipes_first_mistakes(options, repair):
+    with pytest.raises(piper.errors.StrategyError, match=repair):
+        compiled(recipe(pp=2, **options))

@@ -201,3 +201,11 @@ def test_microbatches_that_meet_at_no_line_of_the_model():
     )
     with pytest.warns(UserWarning, match="meet in the loss, so"):
         piper.compile(graph, piper.recipe(microbatches=2))
+
+
+@pytest.mark.filterwarnings("ignore:shard_tensor")
+def test_a_degree_that_divides_no_matrix():
+    model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 4))
+    graph = captured(lambda m, x: m(x).square().mean(), model, torch.ones(4, 4))
+    with pytest.raises(PiperError, match=r"(?s)no matmul that could be cut.*divide"):
+        piper.shard_tensor(piper.where(), 3)(graph)
