@@ -51,7 +51,7 @@ def dualpipe(graph: Graph) -> Graph:
     p = len(down.route)
     if p > 1 and down.microbatches == 1 and not others:
         raise StrategyError(
-            "dualpipe sends microbatches in from both ends, and there is only one.\nUse two or more."
+            "dualpipe feeds the pipeline from both ends.\nGive it at least two microbatches."
         )
     if p % 2 or len(set(down.route)) < p or [up.route for up in others] != [down.route[::-1]]:
         raise misplaced(down, BIDIRECTIONAL)

@@ -121,7 +121,7 @@ def test_the_wrong_kind_of_argument():
     ("options", "repair"),
     [
         ({}, 'give over="LAYER"'),
-        ({"over": "LAYER", "schedule": "dualpipe"}, "Use two or more"),
+        ({"over": "LAYER", "schedule": "dualpipe"}, "Give it at least two microbatches"),
         ({"over": "LAYER", "schedule": "gpipe", "chunks": 2}, "gpipe needs chunks=1"),
     ],
 )

@@ -132,8 +132,8 @@ def with_ranks(ranks):
         (lambda: schedule(lambda graph: graph), r"as in @schedule\(V_SHAPE\)"),
         (lambda: order_each_device(GRAPH, "V", None), "Expected a StagePlacement"),
         (lambda: order_each_device(GRAPH, BIDIRECTIONAL, None), "Use pipelines and order_devices"),
-        (lambda: pipeline("zero_bubble_v", chunks=3), "zero_bubble_v has 2 of the stages"),
-        (lambda: pipeline(chain(schedules.dualpipe_v()), chunks=3), "The schedule has 2 of"),
+        (lambda: pipeline("zero_bubble_v", chunks=3), "zero_bubble_v needs chunks=2"),
+        (lambda: pipeline(chain(schedules.dualpipe_v()), chunks=3), "The schedule needs chunks=2"),
         (
             lambda: pipeline(chain(schedules.dualpipe_v(), schedules.interleaved())),
             "dualpipe_v needs two stages.*but interleaved needs equally many",

@@ -1,6 +1,6 @@
 """Piper's speed, memory and launches on GPU workloads, and its overhead on CPUs, beside plain PyTorch.
 
-    python benchmarks/targets.py [llama compiled zero experts waits control cpus]
+    python benchmarks/beside_pytorch.py [llama compiled zero experts waits control cpus]
 
 It needs a CUDA build of torch, such as that of `make test-cuda`. Where there is a GPU, Llama's times are
 measured on it. All else about GPUs is counted on the null GPU, and is no measured time. Each part runs in
