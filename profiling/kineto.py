@@ -12,15 +12,16 @@ from typing import Any
 
 import torch
 
-from piper.profiling.recording import KinetoEvent, Stamp
-from piper.profiling.traces import Ranges, TraceEvent, kernels, operators
+from piper.profiling.recording import RecordedKernel, Stamp
+from piper.profiling.traces.ranges import Ranges, TraceEvent
+from piper.profiling.traces.torch_profiler import kernels, operators
 
 PREFIX = "piper:"
 NO_NODE = ""
 _ANCHOR = "piper anchor"
 
 
-def attribute(events: Sequence[TraceEvent], prefix: str, on_gpu: bool) -> list[KinetoEvent]:
+def attribute(events: Sequence[TraceEvent], prefix: str, on_gpu: bool) -> list[RecordedKernel]:
     """What ran for the annotations that start with `prefix`, in seconds of the trace's clock.
 
     A kernel shares a correlation id with its launch, and belongs to the range in which that launch lies,
@@ -34,15 +35,16 @@ def attribute(events: Sequence[TraceEvent], prefix: str, on_gpu: bool) -> list[K
     for event, launched in kernels(spans) if on_gpu else operators(spans):
         start, end = event["ts"] / 1e6, (event["ts"] + event["dur"]) / 1e6
         if launched is None:
-            attributed.append(KinetoEvent(event["name"], NO_NODE, start, end))
-        elif name := ranges.innermost(launched):
-            attributed.append(KinetoEvent(event["name"], name.removeprefix(prefix), start, end))
+            attributed.append(RecordedKernel(event["name"], NO_NODE, start, end))
+        elif mark := ranges.innermost(launched):
+            node = mark["name"].removeprefix(prefix)
+            attributed.append(RecordedKernel(event["name"], node, start, end))
     return sorted(attributed, key=lambda record: record.start)
 
 
 def attribute_by_time(
-    records: Sequence[KinetoEvent], computing: Sequence[Stamp]
-) -> list[KinetoEvent]:
+    records: Sequence[RecordedKernel], computing: Sequence[Stamp]
+) -> list[RecordedKernel]:
     """Gives each kernel that has no node to the pass that the GPU was running at its middle.
 
     A pass's events enclose XLA's kernels, as its stream waits for them. If passes on several streams
@@ -68,13 +70,13 @@ def marking(node: str) -> AbstractContextManager[Any]:
 
 
 @contextmanager
-def recording(on_gpu: bool) -> Iterator[list[KinetoEvent]]:
+def recording(on_gpu: bool) -> Iterator[list[RecordedKernel]]:
     """Runs `torch.profiler` during the block, and gives a list of what it sees.
 
     The list is filled when the block ends, with times by `time.perf_counter`. It stays empty if
     CUPTI gives nothing, as when another profiler holds it.
     """
-    kinds, records = torch.profiler.ProfilerActivity, list[KinetoEvent]()
+    kinds, records = torch.profiler.ProfilerActivity, list[RecordedKernel]()
     activities = [kinds.CPU, kinds.CUDA] if on_gpu else [kinds.CPU]
     with (
         warnings.catch_warnings(action="ignore"),

@@ -26,8 +26,8 @@ class Stamp(NamedTuple):
     end: float
 
 
-class KinetoEvent(NamedTuple):
-    """A kernel or operator that `torch.profiler` saw, and the node that launched it."""
+class RecordedKernel(NamedTuple):
+    """A kernel or operator that a framework's profiler saw, and the node that launched it."""
 
     name: str
     node: str
@@ -48,7 +48,7 @@ class StepRecording(NamedTuple):
     start: float
     stamps: Sequence[Stamp]
     memory: Sequence[MemorySample] = ()
-    kernels: Sequence[KinetoEvent] = ()
+    kernels: Sequence[RecordedKernel] = ()
     counters: Mapping[str, Sequence[tuple[float, float]]] = {}
     host: Mapping[str, float] = {}
     """By node: the host's seconds for starting communication, or for upkeep before a kernel."""

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 from piper.ir.instructions import (
@@ -16,9 +16,9 @@ from piper.ir.instructions import (
     Update,
     Wait,
 )
-from piper.profiling import kineto
+from piper.profiling import kineto, xla
 from piper.profiling.nvml import Counters
-from piper.profiling.recording import KinetoEvent, Stamp, StepRecording
+from piper.profiling.recording import RecordedKernel, Stamp, StepRecording
 from piper.runtime.devices.base import Backend
 from piper.runtime.worker.memory_tracker import MemoryTracker, Observations
 from piper.runtime.worker.state import State
@@ -47,7 +47,7 @@ class Profiler:
 
     @contextmanager
     def step(self, values: Mapping[str, Any], shapes: Hashable, kernels: bool) -> Iterator[None]:
-        """Records the step that runs in the block, and with `kernels` all that `torch.profiler` sees.
+        """Records the step that runs in the block, and with `kernels` all that runs within its nodes.
 
         `values` are the executor's, and `shapes` is equal for steps with microbatches of the same
         shapes.
@@ -66,6 +66,9 @@ class Profiler:
         with ExitStack() as stack:
             on_gpu = device.where.type == "cuda"
             self._kernel_events = stack.enter_context(kineto.recording(on_gpu)) if kernels else []
+            uses_xla = any(getattr(trainer, "uses_xla", False) for trainer in self._state.trainers)
+            self._records_xla = kernels and uses_xla and not on_gpu
+            self._xla_kernels = stack.enter_context(xla.recording()) if self._records_xla else []
             self._counter_samples = stack.enter_context(self._counters.sampling())
             device.marks = kernels
             stack.callback(setattr, device, "marks", False)
@@ -81,7 +84,7 @@ class Profiler:
         start = time.perf_counter()
         if isinstance(instruction, Compute | Update):
             tracking = self._memory.kernel(instruction, kind) if self._memory else nullcontext()
-            with tracking, self._device.marking(instruction.node):
+            with tracking, self._marking(instruction.node):
                 began = time.perf_counter()
                 execute(instruction)
                 ended = time.perf_counter()
@@ -93,7 +96,7 @@ class Profiler:
         if self._memory:
             self._memory.note(instruction)
         if isinstance(instruction, Send | Receive | Collective | Copy | RunRule):
-            with self._device.marking(instruction.node):
+            with self._marking(instruction.node):
                 execute(instruction)
             self._host_seconds[instruction.node] = time.perf_counter() - start
         elif isinstance(instruction, Wait):
@@ -102,6 +105,15 @@ class Profiler:
         else:
             execute(instruction)
             self._overhead += time.perf_counter() - start
+
+    def _marking(self, node: str) -> AbstractContextManager[Any]:
+        """Returns a context whose kernels each running profiler attributes to this node."""
+        if not self._records_xla:
+            return self._device.marking(node)
+        both = ExitStack()
+        both.enter_context(self._device.marking(node))
+        both.enter_context(xla.marking(node))
+        return both
 
     def recording(self, start: float, stamps: list[Stamp], repeats: bool) -> StepRecording:
         """Returns the recording of the step that has just ended.
@@ -125,13 +137,13 @@ class Profiler:
             start,
             stamps,
             memory_samples,
-            self._kernel_events,
+            sorted([*self._kernel_events, *self._xla_kernels], key=lambda kernel: kernel.start),
             dict(self._counter_samples),
             self._host_seconds,
         )
 
 
-def _tightened(stamps: list[Stamp], records: list[KinetoEvent]) -> list[Stamp]:
+def _tightened(stamps: list[Stamp], records: list[RecordedKernel]) -> list[Stamp]:
     """Narrows each node's span to its own kernels.
 
     CUDA events also count the time for which the GPU waited for its host.

@@ -3,16 +3,17 @@
 import os
 import sys
 import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 
 from piper.ir.instructions import COMPUTE
-from piper.profiling import kineto, load, nvml
+from piper.profiling import kineto, load, nvml, xla
 from piper.profiling.calibration import MessageTimes, _alone, fit_line
 from piper.profiling.recording import Stamp
-from piper.runtime.worker.profiler import _tightened
+from piper.runtime.worker.profiler import Profiler, _tightened
 
 
 def span(cat, name, ts, dur, tid=1, **args):
@@ -61,6 +62,21 @@ def test_a_kernel_of_a_cuda_graph_belongs_to_the_pass_that_the_gpu_was_running()
     ]
     nodes = {record.name: record.node for record in kineto.attribute_by_time(records, passes)}
     assert (nodes["with no launch"], nodes["all-to-all"]) == ("B", "held")
+
+
+@pytest.mark.parametrize(
+    ("kind", "uses_xla", "wanted"),
+    [("cpu", True, [kineto, xla]), ("cpu", False, [kineto]), ("cuda", True, [kineto])],
+)
+def test_jaxs_profiler_runs_only_where_it_cannot_take_cupti(monkeypatch, kind, uses_xla, wanted):
+    started = []
+    for module in (kineto, xla):
+        monkeypatch.setattr(module, "recording", lambda *_, m=module: nullcontext(started.append(m)))
+    monkeypatch.setattr("piper.runtime.worker.profiler.MemoryTracker", lambda *_: None)
+    device = SimpleNamespace(uuid=None, where=SimpleNamespace(type=kind))
+    state = SimpleNamespace(trainers=[SimpleNamespace(uses_xla=uses_xla)])
+    with Profiler(device, state).step({}, (), kernels=True):
+        assert started == wanted
 
 
 def test_workers_that_share_a_core_are_timed_as_if_they_did_not():

@@ -31,6 +31,7 @@ def test_cupti_finds_the_kernels_of_every_pass(profiled, machine, keepsakes):
     timeline = run.step(batch, profile="kernels").timeline
     saved = timeline.save(keepsakes / f"kernels-{framework}.json.gz")
     assert len(piper.Timeline.load(saved).kernels) == len(timeline.kernels)
-    if machine.is_real:
+    on_cpu = (machine.jax_device if framework == "jax" else machine.device) == "cpu"
+    if machine.is_real or on_cpu:
         passes = {event.node for event in timeline.events if event.tags["KIND"] == "compute"}
         assert passes <= {kernel.node for kernel in timeline.kernels}

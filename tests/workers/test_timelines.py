@@ -210,3 +210,50 @@ def test_costs_of_format_version_1_open_whole(pool, graph, tmp_path):
     del contents["network"], contents["hosts"]
     path.write_text(json.dumps(contents | {"version": 1}))
     assert piper.costs.Measured.load(path) == replace(costs, _hosts=())
+
+
+def kernels_by_node(run, batch):
+    """The names of each node's kernels in a profiled step, which all lie within their node."""
+    run.step(batch)
+    timeline = run.step(batch, profile="kernels").timeline
+    events = {(event.node, event.device): event for event in timeline.events}
+    names = {event: [] for event in timeline.events}
+    for kernel in timeline.kernels:
+        event = events[kernel.node, kernel.device]
+        names[event].append(kernel.name)
+        if event.tags["KIND"] in ("compute", "update"):
+            assert event.start - 5e-3 < kernel.start <= kernel.end < event.end + 5e-3
+    return names
+
+
+@pytest.mark.slow
+def test_xlas_kernels_lie_in_their_nodes_beside_torchs(pool):
+    import jax.numpy as jnp
+    import optax
+
+    def encode(weights, batch):
+        x = batch["x"]
+        for w in weights:
+            with piper.annotate("LAYER"):
+                x = jnp.tanh(x @ w)
+        return x
+
+    head, batch = torch.nn.Linear(64, 1), {"x": torch.randn(256, 64)}
+    parts = {
+        "jax": piper.part(encode, [jnp.eye(64), jnp.eye(64) * 2], optimizer=optax.adam(0.1)),
+        "torch": piper.part(lambda m, b, x: m(x).square().mean(), head, optimizer=sgd(head)),
+    }
+    plan = piper.compile(piper.compose(parts, batch), recipe(dp=2, microbatches=2))
+    for _ in range(2):  # the second time, the programs come from caches
+        names = kernels_by_node(pool.launch(plan), batch)
+        matmuls = {
+            (event.device, event.name, event.tags["LAYER"]): sum("dot" in name for name in own)
+            for event, own in names.items()
+            if event.tags["KIND"] == "compute" and "LAYER" in event.tags
+        }
+        assert len(matmuls) == 16
+        for (_, name, layer), count in matmuls.items():
+            assert count == (2 if name[0] == "B" and layer == 1 else 1)
+        assert sum(own.count("aten::addmm") for own in names.values()) == 4
+        updating = [name for e, own in names.items() if e.tags["KIND"] == "update" for name in own]
+        assert any("fusion" in name for name in updating) and "aten::add_" in updating

@@ -38,6 +38,9 @@ class JaxTrainer:
     The pieces of sharded weights are torch's, and get a copy of their new values.
     """
 
+    uses_xla = True
+    """On a CPU, `torch.profiler` does not see XLA's kernels, so a worker runs `jax.profiler` too."""
+
     def __init__(
         self,
         arrays: Mapping[str, Array],
