@@ -71,7 +71,9 @@ def test_a_kernel_of_a_cuda_graph_belongs_to_the_pass_that_the_gpu_was_running()
 def test_jaxs_profiler_runs_only_where_it_cannot_take_cupti(monkeypatch, kind, uses_xla, wanted):
     started = []
     for module in (kineto, xla):
-        monkeypatch.setattr(module, "recording", lambda *_, m=module: nullcontext(started.append(m)))
+        monkeypatch.setattr(
+            module, "recording", lambda *_, m=module: nullcontext(started.append(m))
+        )
     monkeypatch.setattr("piper.runtime.worker.profiler.MemoryTracker", lambda *_: None)
     device = SimpleNamespace(uuid=None, where=SimpleNamespace(type=kind))
     state = SimpleNamespace(trainers=[SimpleNamespace(uses_xla=uses_xla)])

@@ -1,4 +1,4 @@
-"""Writes a strategy to a file, exactly or not at all."""
+"""Writes a strategy to a JSON file, exactly or not at all."""
 
 import json
 import os
@@ -9,12 +9,13 @@ from typing import Any
 
 from piper.directives.base import Configured, Directive, chain, flattened
 from piper.directives.data_parallel import replicate
-from piper.directives.json.values import Object, as_filter
 from piper.errors import StrategyError
 from piper.graph import Graph, ir_of
 from piper.ir.mesh import REPLICA_AXIS, Mesh, device_list
 from piper.ir.selectors import Combined, Nodes, Not, Selector, Where, check_selector, where
 from piper.passes.ordering import Together, together
+from piper.strategy_files.csv_reading import is_csv
+from piper.strategy_files.json_values import Object, as_filter
 from piper.synthetic_model import synthetic
 from piper.util import io
 from piper.util.arguments import positive
@@ -23,19 +24,40 @@ from piper.util.source_info import blame, origin_of
 
 Entry = dict[str, Any]
 Filter = dict[str, int | str]
-_LIBRARY = "piper.directives."
+_LIBRARY = ("piper.directives.", "piper.strategy_files.json_reading")
 _EVERYTHING = where()
 
 
 def save_strategy(
     strategy: Directive, path: str | os.PathLike[str], graph: Graph | None = None
 ) -> Path:
-    """Writes `place`, `replicate`, the shards, `split` and `order` in the format of `load_strategy`.
+    """Writes a strategy to a JSON file, which `load_strategy` reads back.
 
-    A schedule is written as the orders that it gives, so it needs the `graph` that the strategy is
-    for. What the format cannot say is refused, and the file is then left as it was.
+    The format has `split`, `place`, `replicate`, `shard`, `shard_tensor`, `shard_context` and
+    `order`. What it cannot say, such as `stages` or `zero=1`, is refused, and the file is then left
+    as it was.
+
+    Args:
+        strategy: A directive, or a chain of them.
+        path: The file to write. Its folder is made if it is missing.
+        graph: The graph that the strategy is for. It is needed to write a schedule, which is stored
+            as the orders that it gives on this graph.
+
+    Returns:
+        The path of the file.
+
+    Example:
+        >>> import piper
+        >>> strategy = piper.chain(piper.place(piper.where(), on=[0, 1]), piper.split(4))
+        >>> print(piper.save_strategy(strategy, "strategy.json").read_text())
+        [
+          {"op": "place", "filter": {}, "devices": [0, 1]},
+          {"op": "split", "filter": {}, "dim_name": "MB", "num_microbatches": 4}
+        ]
     """
     with blame(origin_of("save_strategy")):
+        if is_csv(str(io.path_of(path))):
+            raise StrategyError("Strategies are saved as JSON, not as CSV.\nEnd the name in .json.")
         entries: list[Entry] = []
         for directive in flattened([chain(strategy)]):
             configured = directive if isinstance(directive, Configured) else None

@@ -1,8 +1,7 @@
-"""Reads a strategy from a file, as people save them, and ignores nothing in it."""
+"""Reads a strategy from a JSON file, as people save them, and ignores nothing in it."""
 
 import difflib
 import json
-import os
 from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
@@ -12,13 +11,13 @@ from piper.directives.basic import order, place, split
 from piper.directives.context_parallel import shard_context
 from piper.directives.data_parallel import REPLICAS, replicate
 from piper.directives.expert_parallel import shard
-from piper.directives.json import values
 from piper.directives.tensor_parallel import shard_tensor
 from piper.errors import PiperError, StrategyError
 from piper.graph import Graph
 from piper.ir.selectors import Selector, where
 from piper.ir.tags import check_tag
 from piper.ir.types import Shard
+from piper.strategy_files import json_values as values
 from piper.util import io, printing
 from piper.util.limits import check_printable
 from piper.util.source_info import blame
@@ -44,19 +43,13 @@ _PHASES = {"split": 0, "place": 1, "order": 3}
 """The phase of all other operations is 2."""
 
 
-def load_strategy(path: str | os.PathLike[str]) -> Directive:
-    """Reads the JSON schedule format of the paper's authors.
-
-    As in their compiler, entries apply by phase whatever their order in the file: split, place,
-    replicate and the shards, order. An error names the file and the entry, also when it comes later.
-    """
-    if not isinstance(path, str | os.PathLike):
-        raise StrategyError(f"load_strategy takes the path of a file, not {type(path).__name__}.")
-    with blame(os.fspath(path)):
+def load(path: str) -> Directive:
+    """Returns the entries of a JSON file as a chain. As in the authors' compiler, they go by phase."""
+    with blame(path):
         entries = _parse(Path(path))
     by_phase: list[tuple[int, Directive]] = []
     for number, given in enumerate(entries, 1):
-        with blame(f"{os.fspath(path)}, entry {number}"):
+        with blame(f"{path}, entry {number}"):
             entry = _Entry(given)
             by_phase.append((_PHASES.get(entry.op, 2), entry.to_directive()))
     by_phase.sort(key=lambda pair: pair[0])
@@ -111,7 +104,8 @@ def _parse(path: Path) -> list[Any]:
     except json.JSONDecodeError as error:
         raise StrategyError(
             f"This is not JSON. At line {error.lineno}, column {error.colno}: {error.msg}.\n"
-            "JSON has double quotes, no comments, and no comma before a closing bracket."
+            "JSON has double quotes, no comments, and no comma before a closing bracket. "
+            "The name of a schedule of torch's must end in .csv."
         ) from None
     except UnicodeDecodeError as error:
         raise StrategyError(
