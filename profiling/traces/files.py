@@ -1,6 +1,7 @@
 """Finds the traces among the paths that a user gave, and reads each by its format."""
 
 import os
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import cast
@@ -16,7 +17,9 @@ File = str | os.PathLike[str]
 
 _XPLANE, _XLA_JSON, _PERFETTO = ".xplane.pb", ".trace.json.gz", "perfetto_trace.json.gz"
 _SESSIONS = ("plugins/profile/*", "profile/*", "*")
-"""Where `jax.profiler` has a folder for each session, seen from the log folder and those within it."""
+"""Where `jax.profiler` has a folder for each session, seen from the log folder and those within it.
+torchtitan has one for each profiled iteration."""
+_IN_SESSION = (_XPLANE, "trace.json", "trace.json.gz")
 
 
 def find(paths: File | Iterable[File]) -> list[Path]:
@@ -38,14 +41,19 @@ def _traces_in(folder: Path, *endings: str) -> list[Path]:
     return sorted(path for ending in endings for path in folder.glob(f"[!.]*{ending}"))
 
 
+def _in_natural_order(path: Path) -> str:
+    """A key by which iteration_90 comes before iteration_100."""
+    return re.sub(r"\d+", lambda number: number[0].zfill(20), path.name)
+
+
 def _in_folder(folder: Path) -> list[Path]:
-    """Returns a folder's own traces or, if it is a log folder of JAX's, those of its last session."""
+    """Returns a folder's own traces or, if it is a log folder, those of its last session."""
     own = _traces_in(folder, ".json", ".json.gz", _XPLANE)
     if any("trace" in path.name or path.name.endswith(_XPLANE) for path in own):
         return own
     for pattern in _SESSIONS[:1] if own else _SESSIONS:
-        inner = sorted(folder.glob(pattern))
-        if sessions := [each for each in inner if _traces_in(each, _XPLANE, "trace.json.gz")]:
+        inner = sorted(folder.glob(pattern), key=_in_natural_order)
+        if sessions := [each for each in inner if _traces_in(each, *_IN_SESSION)]:
             *earlier, last = sessions
             if earlier:
                 warn(
@@ -53,7 +61,7 @@ def _in_folder(folder: Path) -> list[Path]:
                     f"To read another ({printing.some([each.name for each in earlier])}), give its "
                     "folder. If they are of several hosts, give a list of their folders."
                 )
-            return _traces_in(last, _XPLANE, "trace.json.gz")
+            return _traces_in(last, *_IN_SESSION)
     if not own:
         raise PiperError(
             f"The folder {folder} has no .json, .json.gz or .xplane.pb file, and no session of "

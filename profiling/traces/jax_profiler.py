@@ -52,6 +52,8 @@ def read_profile(path: Path, profile: XlaProfile) -> TraceFile:
     if kernels and not any(kernel.op_name for kernel in kernels):
         repair = "" if path.name.endswith(".pb") else ". The .xplane.pb beside it has them"
         file.note(f"it has no names of JAX's operations, so all compute is F{repair}")
+    if host.has_steps and all(kernel.step is None for kernel in kernels):
+        file.note("none of its kernels can be traced to a step, so the whole trace is read")
     by_step: dict[object, list[_Kernel]] = defaultdict(list)
     for kernel in sorted(kernels, key=lambda kernel: kernel.event["ts"]):
         by_step[kernel.device, kernel.step].append(kernel)
@@ -176,7 +178,7 @@ def _on_tpu(profile: XlaProfile, line: PlaneLine, device: int, host: _Host) -> I
     """A TPU's instructions have no launches, but the device marks the steps itself."""
     marks = (each for each in profile.lines if (each.plane, each.name) == (line.plane, _STEPS))
     steps = Ranges(mark for each in marks for mark in each.events if host.has_steps)
-    loops = set(map(id, xla_ops.enclosing(line.events))) if line.name == _OPS else set()
+    loops = set(map(id, xla_ops.control_flow(profile, line.events))) if line.name == _OPS else set()
     for event in line.events:
         if id(event) not in loops:
             mark = steps.innermost(event["ts"] + event["dur"] / 2)

@@ -29,7 +29,7 @@ _LAUNCHES = ("_runtime", "_driver")
 _ON_HOST = ("cpu_op", "user_annotation")
 _NO_WORK = (
     *("_user_annotation", "_sync", "_event", "_counters", "_profiler_range", "_scope_profiler"),
-    *("python_function", "overhead", "external_correlation", "Trace"),
+    *("python_function", "overhead", "mtia_insight", "external_correlation", "Trace"),
 )
 
 _STEP = re.compile(r"ProfilerStep#(\d+)$")

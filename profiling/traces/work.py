@@ -112,7 +112,7 @@ def with_launches(
     latest = {stream_of(event): -math.inf for event, launched in kernels if launched is not None}
     for event, launched in sorted(kernels, key=lambda kernel: kernel[0]["ts"]):
         if launched is None:
-            yield event, latest.get(stream_of(event), event["ts"]), True
+            yield event, latest.get(stream_of(event), float(event["ts"])), True
         else:
             latest[stream_of(event)] = launched
             yield event, launched, False

@@ -53,12 +53,10 @@ def instruction_of(profile: XlaProfile, event: TraceEvent) -> HloInstruction | N
 def telling_name(event: TraceEvent, instruction: HloInstruction | None) -> str:
     """Returns an instruction's name, and what it computes where the name does not say."""
     name: str = event["name"]
-    if instruction and instruction.opcode in ("fusion", *_CONTROL_FLOW):
-        computes = next(
-            (each for each in _TELLING_OPCODES if each in instruction.inner_opcodes), ""
-        )
-    else:
-        computes = event["args"].get("hlo_category", "")
+    computes = event["args"].get("hlo_category", "")
+    if instruction and not computes:
+        opcodes = instruction.inner_opcodes | {instruction.opcode}
+        computes = next((each for each in _TELLING_OPCODES if each in opcodes), "")
     return name if computes in name else f"{name} ({computes})"
 
 
@@ -79,14 +77,18 @@ def communication_kind(event: TraceEvent, instruction: HloInstruction | None) ->
     return collective_kind(*hints) if hints else None
 
 
-def enclosing(events: Iterable[TraceEvent]) -> Iterator[TraceEvent]:
+def control_flow(profile: XlaProfile, events: Iterable[TraceEvent]) -> Iterator[TraceEvent]:
     """Yields the loops, conditionals and calls among one device's instructions on one thread.
 
-    Their bodies have events of their own, within theirs.
+    Only those count whose bodies have events of their own: a small loop is a single kernel.
     """
     for event, following in pairwise(outermost_first(events)):
         if following["ts"] + following["dur"] / 2 < event["ts"] + event["dur"] - 1e-3:
-            yield event
+            instruction = instruction_of(profile, event)
+            if instruction and instruction.opcode not in _CONTROL_FLOW:
+                continue
+            if not communication_kind(event, instruction):
+                yield event
 
 
 def cpu_kernels(profile: XlaProfile) -> list[TraceEvent]:
@@ -111,7 +113,9 @@ def cpu_kernels(profile: XlaProfile) -> list[TraceEvent]:
             if begun := unfinished[name.removeprefix(_END), arguments.get("_c")]:
                 is_last_here = begun[-1]["tid"] == event["tid"]
                 ends[id(begun.pop(-1 if is_last_here else 0))] = event["ts"]
-    loops = {id(event) for on_thread in by_thread.values() for event in enclosing(on_thread)}
+    loops = {
+        id(event) for on_thread in by_thread.values() for event in control_flow(profile, on_thread)
+    }
     return outermost_first(
         {**event, "dur": max(event["dur"], ends.get(id(event), 0.0) - event["ts"])}
         for on_thread in by_thread.values()

@@ -281,6 +281,13 @@ def test_a_device_that_is_not_read_is_warned_of(write, plane, line, event, said)
         Timeline.from_trace(write(tpu_planes() | {plane: {line: [(event, 0, 5, {})]}}))
 
 
+def test_steps_that_the_device_does_not_mark_are_warned_of(write):
+    planes = tpu_planes()
+    del planes["/device:TPU:0"]["Steps"]
+    with pytest.warns(match="the whole trace is read"):
+        assert "step" not in repr(Timeline.from_trace(write(planes)))
+
+
 def test_runs_that_were_launched_before_a_cpus_trace_belong_to_no_step(write):
     def run(name, at, id):
         stats = {"hlo_op": name, "run_id": id, "device_ordinal": 0, "name": "jit(f)/jvp()/dot"}

@@ -148,6 +148,14 @@ def test_several_gpus_in_one_file(write):
     )
 
 
+def test_a_folder_of_iterations_gives_the_last(write, tmp_path):
+    for number in (90, 100):
+        (tmp_path / f"iteration_{number}").mkdir()
+        write(step(number, 0), f"iteration_{number}/rank0_trace.json")
+    with pytest.warns(match="only the last is read: iteration_100"):
+        assert "step 100" in repr(Timeline.from_trace(tmp_path))
+
+
 def test_no_file_and_no_process_is_merged_or_dropped(write):
     marked, unmarked = write(step(1, 0)), write(step(1, 0)[1:], "unmarked.json")
     for paths, message in [
