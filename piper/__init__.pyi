@@ -21,8 +21,6 @@ from .directives.codecs import wrap as wrap
 from .directives.context_parallel import shard_context as shard_context
 from .directives.data_parallel import replicate as replicate
 from .directives.expert_parallel import shard as shard
-from .directives.json.reading import load_strategy as load_strategy
-from .directives.json.writing import save_strategy as save_strategy
 from .directives.rules import after_update as after_update
 from .directives.rules import implement as implement
 from .directives.stages import stages as stages
@@ -69,6 +67,8 @@ from .runtime.driver.results import Evaluation as Evaluation
 from .runtime.driver.results import StepResult as StepResult
 from .runtime.driver.run import Run as Run
 from .simulation.memory import Memory as Memory
+from .strategy_files.json_writing import save_strategy as save_strategy
+from .strategy_files.loading import load_strategy as load_strategy
 from .synthetic_model import is_synthetic as is_synthetic
 from .synthetic_model import synthetic as synthetic
 from .testing import Check as Check

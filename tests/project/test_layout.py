@@ -16,7 +16,7 @@ FOLDERS = ("frontends", "runtime", "profiling", "viz")
 COMPILER_LAYERS = [
     *("errors", "util", "ir", "passes", "graph", "evaluation", "synthetic_model", "directives"),
     *("kernel_model", "costs", "verifier", "simulation", "lowering", "plan", "timelines"),
-    *("schedules", "recipes", "autotune"),
+    *("schedules", "strategy_files", "recipes", "autotune"),
 ]
 ON_TOP = ("strategies", "testing", "cli", "__main__")
 PUBLIC = ("piper", "piper.costs", "piper.schedules")
@@ -156,7 +156,7 @@ def test_no_module_reaches_for_the_private_names_of_another():
 def test_the_library_imports_only_public_names():
     """Beside itself, and `piper.util`, which knows nothing of graphs."""
     library = of("piper.directives", "piper.schedules", "piper.recipes", "piper.autotune")
-    mechanisms = ("piper.directives.base", "piper.directives.json")
+    mechanisms = ("piper.directives.base",)
     library = {name: tree for name, tree in library.items() if not within(name, *mechanisms)}
     public = {f"{path}.{name}" for path in PUBLIC for name in importlib.import_module(path).__all__}
     allowed = (*public, *library.keys() - {"piper.directives"}, "piper.util")
