@@ -1,5 +1,6 @@
 """The `piper` command. Exit codes: 0 done, 1 refused or failed, 2 bad arguments, 130 interrupted."""
 
+import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -40,9 +41,17 @@ def demo(
     run_demo(framework.value, text, steps, device, out)
 
 
+def _format_warning(message: Warning | str, *where: object, **more: object) -> str:
+    """Leaves out the file and the line, as no program of the user's has made the call."""
+    return f"warning: {message}\n"
+
+
 def main() -> None:
+    usual, warnings.formatwarning = warnings.formatwarning, _format_warning
     try:
         app(prog_name="piper")
     except PiperError as error:
         typer.echo(f"error: {error}", err=True)
         raise SystemExit(1) from None
+    finally:
+        warnings.formatwarning = usual

@@ -3,6 +3,7 @@
 import math
 import os
 import sys
+import warnings
 from dataclasses import dataclass
 from enum import StrEnum
 from pathlib import Path
@@ -14,6 +15,7 @@ import piper
 from piper.cli import hugging_face, models
 from piper.cli.flags import refuse_given
 from piper.costs.estimated import Estimated
+from piper.strategy_files.csv_reading import is_csv, read_table
 from piper.util.limits import check_printable
 from piper.util.progress import is_first_rank
 
@@ -129,9 +131,10 @@ class CommonOptions:
         list[Offload] | None, _strategy("What to keep in the host's memory. Repeatable.")
     ] = None
     over: Annotated[str | None, _strategy("The tag to group into stages. By default LAYER.")] = None
-    strategy: Annotated[Path | None, _strategy("A JSON or CSV file, in the place of a recipe.")] = (
-        None
-    )
+    strategy: Annotated[
+        Path | None,
+        _strategy("A JSON file in the place of a recipe, or a CSV schedule of torch's."),
+    ] = None
     stages: Annotated[
         int | None, _strategy("Groups the layers into so many stages, for --strategy.", min=1)
     ] = None
@@ -143,7 +146,13 @@ class CommonOptions:
     def __post_init__(self) -> None:
         check_printable(vars(self))
         self._check_model()
-        if not self.strategy:
+        if self.strategy and is_csv(str(self.strategy)):
+            refuse_given(self, ["schedule", "stages", "chunks"], "the CSV file says that.")
+            with warnings.catch_warnings(action="ignore"):  # it warns again when it is loaded
+                table = read_table(str(self.strategy))
+            object.__setattr__(self, "pp", self.pp or len(table.ranks))
+            object.__setattr__(self, "microbatches", self.microbatches or table.microbatches)
+        elif not self.strategy:
             refuse_given(self, ["stages"], "it goes with --strategy. A recipe has --pp.")
         else:
             refuse_given(
@@ -238,7 +247,9 @@ class CommonOptions:
             schedule = piper.schedules.auto(costs or Estimated(), self.limit)
         elif self.schedule:
             schedule = getattr(piper.schedules, self.schedule)()
-        if self.strategy:
+        if self.strategy and is_csv(str(self.strategy)):
+            schedule = piper.load_strategy(self.strategy)
+        elif self.strategy:
             before = [piper.stages(self.stages, over=self.over or "LAYER")] if self.stages else []
             after = [piper.split(self.microbatches)] if self.microbatches else []
             if schedule:
@@ -250,7 +261,7 @@ class CommonOptions:
             given["balance"] = costs or Estimated()
         if self.offload:
             given["offload"] = [each.value for each in dict.fromkeys(self.offload)]
-        if self.schedule == "auto":
+        if self.schedule == "auto" or self.strategy:
             given["schedule"] = schedule
         if given and not graph.values("PP") and graph.values("LAYER"):
             given.setdefault("over", "LAYER")

@@ -1,7 +1,6 @@
 """Parses and checks a pipeline schedule in the CSV format of `torch.distributed.pipelining`."""
 
 import csv
-import json
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -64,7 +63,7 @@ def _error(place: str, message: str) -> StrategyError:
 
 
 def is_csv(path: str) -> bool:
-    return Path(path.lower().removesuffix(".gz")).suffix in (".csv", ".tsv")
+    return Path(path.lower().removesuffix(".gz")).suffix == ".csv"
 
 
 def read_table(path: str) -> ScheduleTable:
@@ -82,21 +81,18 @@ def read_table(path: str) -> ScheduleTable:
 def _rows(path: str) -> Iterator[list[tuple[str, str]]]:
     """Yields the cells of each row that has any, each as its place and its text."""
     try:
-        data = io.read(path)
-        text = data.decode(json.detect_encoding(data))  # which tells UTF-8, -16 and -32 apart
+        text = io.read(path).decode("utf-8-sig")
     except PiperError as error:
         raise StrategyError(str(error)) from None
     except UnicodeDecodeError as error:
         raise StrategyError(
             f"This is not UTF-8 text, at byte {error.start}.\nSave it as CSV in UTF-8."
         ) from None
-    # Spreadsheets also write semicolons or tabs. An overlapped pair has a semicolon of its own.
-    delimiter = max(",;\t", key=re.sub(r"\([^()]*\)", "", text).count)
-    reader = csv.reader(StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(StringIO(text, newline=""), skipinitialspace=True)
     try:
         for row, cells in enumerate(reader, 1):
             filled = [(column, cell) for column, cell in enumerate(cells, 1) if cell.strip()]
-            if filled and not (row == 1 and cells[0].lower().startswith("sep=")):
+            if filled:
                 yield [(f"{path}, row {row}, column {column}", cell) for column, cell in filled]
     except csv.Error as error:
         raise StrategyError(f"This is not CSV. At line {reader.line_num}: {error}.") from None
@@ -134,6 +130,11 @@ def _step(cell: str, text: str, unfollowed: dict[str, str]) -> list[Action]:
             unfollowed.setdefault(match[2], cell)
         elif match and match[2] in _PASSES and match[3]:
             actions.append(Action(int(match[1]), _PASSES[match[2]], int(match[3]), cell))
+        elif not overlap and re.search(r"[;\t]", plain):
+            raise _error(
+                cell,
+                "The cells are separated by semicolons or tabs.\nSave the file with commas.",
+            )
         else:
             raise _error(
                 cell,

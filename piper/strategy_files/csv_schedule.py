@@ -32,10 +32,9 @@ def load(path: str) -> Directive:
         chunks=max(Counter(table.stage_ranks).values()),
     )
 
+    # It has this name so that it prints as it was written.
     @schedule(placement)
-    def load_strategy(
-        graph: Graph, path: str
-    ) -> Graph:  # named so that it prints as it was written
+    def load_strategy(graph: Graph, path: str) -> Graph:
         return _ordered(_completed(graph, table), table, placement)
 
     with blame(path):

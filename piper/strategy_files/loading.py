@@ -21,7 +21,7 @@ def load_strategy(path: str | os.PathLike[str]) -> Directive:
     makes the stages, placement and microbatches that the graph does not have yet.
 
     Args:
-        path: The file. It is read as CSV if its name ends in .csv or .tsv, and otherwise as JSON.
+        path: The file. It is read as CSV if its name ends in .csv, and otherwise as JSON.
 
     Returns:
         A directive. Its errors name the file and the entry or cell, also when they come later.

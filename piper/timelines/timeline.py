@@ -239,10 +239,25 @@ class Timeline(Displayed, Replayable):
     def from_trace(
         paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]], step: int | None = None
     ) -> "Timeline":
-        """Reads `torch.profiler`'s traces of any program: a file for each rank, or a folder of them.
+        """Reads one step of any program from the traces of `torch.profiler` or `jax.profiler`.
 
-        Each kernel is an event. If the traces mark their steps, `step` is the profiler's number for
-        one of them, by default the last.
+        Each kernel becomes an event, and there is no memory and no critical path. Work that the
+        traces lack, or that is left out, is warned of.
+
+        Args:
+            paths: A file, a folder, or a list of those: torch's JSON for each rank, or JAX's log
+                folder, session folder, `.xplane.pb` or `.trace.json.gz`.
+            step: The number of a step that `profiler.step()` or `StepTraceAnnotation` marked. By
+                default it is the last whole one. A trace without marks is read whole.
+
+        Example:
+            >>> import piper, torch
+            >>> on_cpu = [torch.profiler.ProfilerActivity.CPU]
+            >>> with torch.profiler.profile(activities=on_cpu) as profiler:
+            ...     _ = torch.ones(4).sum()
+            >>> profiler.export_chrome_trace("trace.json")
+            >>> [event.name for event in piper.Timeline.from_trace("trace.json").events]
+            ['aten::ones', 'aten::sum']
         """
         return cast(Timeline, above("profiling.traces").read(paths, step))
 

@@ -96,10 +96,13 @@ def test_as_people_and_spreadsheets_save_it(load):
         load(V.replace("\n", "\r\n"), "utf-8-sig"),
         load(V.replace("\n", "\r\r\n") + ",,,\n"),
         load(V.replace(",", " , ").replace(";", "; ").lower(), name="SCHEDULE.CSV"),
-        load("sep=;\n" + quoted.replace(",", ";")),
-        load(V.replace(",", "\t"), "utf-16", "schedule.tsv"),
     ]:
         assert str(piper.compile(graph, saved)) == wanted
+    for text in (quoted.replace(",", ";"), V.replace(",", "\t"), "sep=;\n" + V.replace(",", ";")):
+        with pytest.raises(StrategyError, match="Save the file with commas"):
+            load(text)
+    with pytest.raises(StrategyError, match="Save it as CSV in UTF-8"):
+        load(V, "utf-16")
 
 
 @pytest.mark.parametrize(

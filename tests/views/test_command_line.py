@@ -207,3 +207,22 @@ def test_run_reports_aux_and_batches_that_run_out(piper_, monkeypatch):
     steps = piper_("run own.py:graph --steps 4 --device cpu --json")["steps"]
     assert [step["aux"] for step in steps] == [{"mean": 1, "sums": [[4, 4]]}] * 2
     assert said == ["The model's batches ran out after 2 steps of 4."]
+
+
+def test_a_csv_schedule_goes_with_a_recipes_flags(piper_):
+    Path("1f1b.csv").write_text("0F0,0F1,0B0,0B1\n1F0,1B0,1F1,1B1\n")
+    line = "simulate synthetic --strategy 1f1b.csv"
+    alone, replicated = (piper_(f"{line} {flags} --json") for flags in ("", "--dp 2 --zero 3"))
+    assert alone["step_time"] == replicated["step_time"] == 3 * 24
+    assert (len(alone["peak_memory"]), len(replicated["peak_memory"])) == (2, 4)
+    assert "but pp is 4" in piper_(f"{line} --pp 4", code=1)
+    assert "the CSV file says that" in piper_(f"{line} --schedule gpipe", code=2)
+
+
+def test_a_warning_names_no_line_of_the_commands_own(tmp_path):
+    (tmp_path / "s.csv").write_text("0UNSHARD,0F0,0B0\n")
+    command = [sys.executable, "-m", "piper", "simulate", "synthetic", "--strategy", "s.csv"]
+    [said] = subprocess.run(
+        command, cwd=tmp_path, capture_output=True, text=True
+    ).stderr.splitlines()
+    assert said.startswith("warning: s.csv: the order of the passes is followed")
