@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow test-cuda lint benchmark paper notebooks images
+.PHONY: demo test test-slow test-cuda lint docs benchmark paper notebooks images
 
 demo: .venv/has-pictures
 	$(BIN)/piper demo
@@ -23,6 +23,12 @@ lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+# Always from scratch: a page that has not changed may link to a heading that has.
+docs: .venv/has-docs
+	rm -rf build/docs
+	$(BIN)/python -m sphinx -M html . build/docs --conf-dir docs --fail-on-warning --quiet
+	@echo "Open build/docs/html/index.html"
 
 benchmark: .venv/has-dev
 	$(BIN)/python benchmarks/step_time.py
