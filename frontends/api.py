@@ -36,35 +36,49 @@ def capture(
     skip_nonfinite: bool = True,
     across_rows: Literal["microbatch", "batch"] | None = None,
 ) -> Graph:
-    """One whole training step as a graph. Changes neither the model nor the global RNG.
+    """Traces one whole training step of a PyTorch or JAX model into a `Graph`.
+
+    It changes neither the model nor the global random state. What it cannot capture faithfully, it
+    refuses with a `CaptureError`. See `docs/models.md`.
 
     Args:
-        loss: `loss(model, batch)` returns a scalar, or `(scalar, aux)`.
-        model: A `torch.nn.Module`, or for JAX any pytree or a Flax or Equinox model. Its weights
-            are read when a plan is launched.
-        batch: The whole batch of one step, as any nested container of arrays.
-        optimizer: The torch.optim or optax optimizer that a plain training loop would use. For
-            PyTorch also a list of several, each with its own weights.
-        tags: Tags for a model that cannot be edited, each with a pattern of module paths or a list
-            of them, as in `{"LAYER": "model.layers.*"}`. `*` is one element of a path, `**` any
-            number.
+        loss: A function `loss(model, batch)` that returns a scalar, or `(scalar, aux)`.
+        model: A `torch.nn.Module`, or for JAX any pytree or a Flax or Equinox model. Its weights are
+            read when a plan is launched, so it may be on `meta`.
+        batch: An example of one step's whole batch: arrays in any nesting of containers, with the
+            samples along their first axis, or `Microbatches`.
+        optimizer: The torch.optim or optax optimizer that a plain training loop would use. For PyTorch
+            also a list of several, each with its own weights.
+        tags: Tags for a model that has no `piper.annotate` in it, each with a pattern of module paths
+            or a list of them, as in `{"LAYER": "model.layers.*"}`. `*` is one element of a path, and
+            `**` any number.
         clip_norm: Scales the gradients down to this global norm.
         seed: Keys the random numbers of dropout and the like.
-        loss_weight: How the losses of microbatches and replicas combine: "mean" by their rows,
-            "sum", or a function from a microbatch to its weight. By default it is "mean", and a
-            loss that can be seen not to be one is refused.
+        loss_weight: How the losses of microbatches and replicas combine: "mean" by their numbers of
+            samples, "sum", or a function from a microbatch to its weight. By default it is "mean", and
+            a loss that can be seen not to be one is refused. See `docs/losses.md`.
         unsplit: Names or patterns of the batch's arrays that every microbatch gets whole.
         trainable: Patterns of the weights to train, where that is not all of them. For JAX, also
-            booleans in the model's structure, a function from the model to those or from a leaf
-            to one, or an NNX filter.
+            booleans in the model's structure, a function from the model to those or from a leaf to one,
+            or an NNX filter.
         compute_dtype: "bfloat16" computes matrix products and convolutions in that type. Weights,
             gradients and optimizer state stay float32.
-        summed: Names or patterns of the arrays in `aux` that are added up over the microbatches,
-            such as a count of tokens.
+        summed: Names or patterns of the arrays in `aux` that are added up over the microbatches, such
+            as a count of tokens.
         skip_nonfinite: Whether a step whose gradients are not finite is skipped.
-        across_rows: "microbatch" says that work which mixes the batch's rows, such as a contrastive
-            loss, is meant to see one microbatch at a time. With "batch" it sees all rows, under any
-            microbatches and replicas. By default it is refused or warned of.
+        across_rows: What to do with work that mixes the batch's samples, such as a contrastive loss.
+            With "microbatch" it sees one microbatch at a time. With "batch" it sees all samples, under
+            any microbatches and replicas. By default it is refused, or brings a warning.
+
+    Example:
+        >>> import torch, piper
+        >>> model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
+        >>> batch = {"x": torch.randn(16, 8), "y": torch.randn(16, 8)}
+        >>> def loss(model, batch):
+        ...     return (model(batch["x"]) - batch["y"]).square().mean()
+        >>> optimizer = torch.optim.AdamW(model.parameters())
+        >>> piper.capture(loss, model, batch, optimizer=optimizer, tags={"LAYER": "*"})
+        <Graph: 5 regions, 1 microbatch, 1 device; tags LAYER>
     """
     with blame(origin_of("capture")), working("capturing"):
         options = _options(
@@ -164,7 +178,27 @@ def part(
     tags: Mapping[str, Patterns] | None = None,
     trainable: Any = None,
 ) -> _Unopened:
-    """One piece of a model for `compose`, in any framework. The arguments are those of `capture`."""
+    """Describes one part of a model for `piper.compose`, in any framework.
+
+    Args:
+        function: The part's forward pass. The first part's takes `(model, batch)`, and each later one's
+            `(model, batch, carried)`, where `carried` is what the one before returned. The last returns
+            the loss.
+        model: The part's own model, as for `piper.capture`.
+        optimizer: The optimizer of that model.
+        tags: As for `piper.capture`, with patterns within that model.
+        trainable: Likewise.
+
+    Example:
+        >>> import torch, piper
+        >>> def part(function):
+        ...     model = torch.nn.Linear(8, 8)
+        ...     return piper.part(function, model, optimizer=torch.optim.SGD(model.parameters()))
+        >>> body = part(lambda model, batch: model(batch))
+        >>> head = part(lambda model, batch, hidden: model(hidden).mean())
+        >>> list(piper.compose({"body": body, "head": head}, torch.ones(4, 8)).types("weights"))
+        ['body.weight', 'body.bias', 'head.weight', 'head.bias']
+    """
     return _Unopened(function, model, optimizer, tags, trainable)
 
 
@@ -181,19 +215,31 @@ def compose(
     skip_nonfinite: bool = True,
     across_rows: Literal["microbatch", "batch"] | None = None,
 ) -> Graph:
-    """One training step through several named parts, each with its own framework and optimizer.
+    """Traces one training step through several parts, each with its own framework and optimizer.
 
-    The first part's function takes `(model, batch)`. Each later one takes `(model, batch, carried)`,
-    where `carried` is what the one before returned, and the last returns the loss. Work is tagged
-    PART=0, 1..., and other tags count on from part to part. `clip_norm` is over all parts together.
+    The work is tagged PART=0, PART=1 and so on, and other tags count on from part to part. Parts cannot
+    share weights that train. See `docs/jax.md`.
 
-        graph = piper.compose(
-            {
-                "encoder": piper.part(encode, variables, optimizer=optax.adamw(1e-3)),
-                "decoder": piper.part(loss, decoder, optimizer=torch_optimizer),
-            },
-            batch,
-        )
+    Args:
+        parts: Results of `piper.part` by name, in the order in which they run.
+        batch: An example of one step's whole batch. Every part is given it.
+        clip_norm: Scales the gradients down to this norm, taken over all parts together.
+        seed, loss_weight, unsplit, compute_dtype, summed, skip_nonfinite, across_rows: As for
+            `piper.capture`.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, torch, piper
+        >>> def encode(weights, batch):  # JAX
+        ...     return jnp.tanh(batch @ weights["w"])
+        >>> def decode(head, batch, hidden):  # PyTorch
+        ...     return head(hidden).square().mean()
+        >>> head = torch.nn.Linear(8, 1)
+        >>> parts = {
+        ...     "encoder": piper.part(encode, {"w": jnp.eye(8)}, optimizer=optax.sgd(0.1)),
+        ...     "decoder": piper.part(decode, head, optimizer=torch.optim.SGD(head.parameters())),
+        ... }
+        >>> piper.compose(parts, jnp.ones((4, 8))).values("PART")
+        (0, 1)
     """
     with blame(origin_of("compose")), working("capturing"):
         options = _options(

@@ -26,22 +26,28 @@ _TRIAL_ROWS = 64
 def experts(
     function: Callable[[Any, Any], Any], weights: Any, x: Any, chosen: Any, gates: Any
 ) -> Any:
-    """Sends each token to its chosen experts, and sums their answers weighted by `gates`.
+    """A layer of experts: sends each token to its chosen experts, and sums their answers by `gates`.
 
-    It is ordinary PyTorch or JAX outside `capture`. Inside, the experts become a region tagged EP.
-
-        def expert(w, rows):
-            return torch.relu(rows @ w["up"]) @ w["down"]
-
-        gates, chosen = self.router(x).softmax(-1).topk(2)
-        y = piper.experts(expert, {"up": self.up, "down": self.down}, x, chosen, gates)
+    It is ordinary PyTorch or JAX outside `piper.capture`. Inside, the experts become a region tagged
+    EP, which `piper.shard` can divide among devices. See `docs/experts.md`.
 
     Args:
-        function: `function(one expert's weights, rows)` treats each of the rows on its own.
+        function: One expert, as `function(its weights, tokens)`. It must treat each token on its own,
+            draw no random numbers, and use no other weight.
         weights: A weight of the model, or any nesting of them. Their first axis counts the experts.
         x: The tokens, `[..., width]`.
-        chosen: Each token's experts, `[..., k]`.
-        gates: What each of them counts for, `[..., k]`.
+        chosen: The numbers of each token's k experts, `[..., k]`.
+        gates: The factor of each of those experts' answers, `[..., k]`.
+
+    Example:
+        >>> import torch, piper
+        >>> def expert(w, tokens):
+        ...     return torch.relu(tokens @ w["up"]) @ w["down"]
+        >>> weights = {"up": torch.randn(4, 8, 32), "down": torch.randn(4, 32, 8)}
+        >>> x, router = torch.randn(16, 8), torch.nn.Linear(8, 4)
+        >>> gates, chosen = router(x).softmax(-1).topk(2)
+        >>> piper.experts(expert, weights, x, chosen, gates).shape
+        torch.Size([16, 8])
     """
     kind: type = type(x)
     frontend = frontend_for_experts(kind)
@@ -102,16 +108,20 @@ class GroupedCode(GroupedInfo, Protocol):
 
 @dataclass(frozen=True)
 class ExpertLayer:
-    """The payload of the operation that stands for a layer of experts. Piper makes its kernels.
+    """The payload of the `Operation` that stands for a layer of experts. Piper makes its kernels.
 
-    The operation takes (the rows sorted by expert, how many each expert has, *the stacked weights), and
-    gives one answer for each row.
+    The operation takes the tokens sorted by expert, how many each expert has, and then the stacked
+    weights. It gives one answer for each of those tokens.
+
+    Args:
+        trace: A function `trace(tape, values)` that writes one expert to a tape, and returns the value
+            of its answer. `values` are some tokens, and then that expert's weights.
+        group: Optional. Makes the code of all experts at once, from the `Segment` of one expert on one
+            token.
     """
 
     trace: Callable[[Tape, Sequence[int]], int]
-    """Writes one expert to a tape, given the values (some rows, *its weights). Returns the answer."""
     group: Callable[[Segment], GroupedCode] | None = field(default=None, kw_only=True)
-    """Makes the code of all experts at once, from that of one expert on one row."""
 
 
 def per_expert(

@@ -27,7 +27,18 @@ Arrays = Sequence[Any]
 
 @dataclass(frozen=True)
 class Segment:
-    """A run of operations to make kernels of. An output may be an input or a weight, unchanged."""
+    """One region's operations, for `Part.code` to make kernels of. Values are given by their numbers.
+
+    Attributes:
+        values: The shape and type of each value, by its number.
+        operations: The operations, in an order in which they can run.
+        inputs: The values that the kernels are given, weights aside.
+        weights: The values that are weights.
+        outputs: The values that the forward pass returns. One may be an input or a weight, unchanged.
+        gradient_inputs: The inputs whose gradients the backward pass returns.
+        gradient_weights: The weights whose gradients it computes.
+        gradient_outputs: The outputs for which it is given cotangents.
+    """
 
     values: Sequence[Array]
     operations: Sequence[Operation]
@@ -49,32 +60,58 @@ class Kernels(Protocol):
     """
 
     def forward(self, inputs: Arrays, weights: Arrays, seed: int) -> tuple[Arrays, Any]:
-        """The outputs, and whatever the backward pass needs.
+        """Runs the forward pass.
 
-        `offload` finds the arrays of the latter within lists, tuples, dicts and dataclasses. They come
-        back as torch's, or NumPy's as NumPy's.
+        Args:
+            inputs: An array for each of the segment's inputs.
+            weights: An array for each of its weights.
+            seed: The seed of this call's random operations.
+
+        Returns:
+            The outputs, and whatever the backward pass needs. `piper.offload` finds the arrays of the
+            latter within lists, tuples, dicts and dataclasses. They come back as torch's, or NumPy's as
+            NumPy's.
         """
 
     def backward(
         self, saved: Any, cotangents: Arrays, weights: Arrays, gradients: Arrays
     ) -> tuple[Arrays, Arrays]:
-        """The inputs' gradients, and the weights'."""
+        """Runs the whole backward pass, and returns the inputs' gradients and the weights'.
+
+        Args:
+            saved: What `forward` returned for the backward pass.
+            cotangents: The gradient of each of the segment's `gradient_outputs`.
+            weights: As for `forward`.
+            gradients: The sums so far for the `gradient_weights`, to which it adds.
+        """
 
     def backward_inputs(
         self, saved: Any, cotangents: Arrays, weights: Arrays
     ) -> tuple[Arrays, Any]:
-        """The inputs' gradients, and whatever `backward_weights` needs, weights included."""
+        """Runs the half of the backward pass that computes the inputs' gradients (BI).
+
+        Args:
+            saved, cotangents, weights: As for `backward`.
+
+        Returns:
+            The inputs' gradients, and whatever `backward_weights` needs, weights included.
+        """
 
     def backward_weights(self, rest: Any, gradients: Arrays) -> Arrays:
-        """Adds the weights' gradients to `gradients`, from what `backward_inputs` kept."""
+        """Runs the half that computes the weights' gradients (BW), and returns their new sums.
+
+        Args:
+            rest: What `backward_inputs` returned for it.
+            gradients: As for `backward`.
+        """
 
 
 class Code(Protocol):
-    """A segment's kernels, for no device in particular."""
+    """A segment's kernels, for no device in particular. It is pickled to the workers."""
 
     @property
     def key(self) -> str:
-        """Equal for segments that differ only in which arrays they are given."""
+        """A text that is equal for segments that differ only in which arrays they are given."""
 
     @property
     def footprint(self) -> Footprint:
@@ -84,7 +121,11 @@ class Code(Protocol):
         """A `Code` that saves only inputs and the results of matmuls, and recomputes the rest."""
 
     def load(self, device: torch.device) -> Kernels:
-        """Makes the kernels for one device."""
+        """Makes the kernels, on a worker.
+
+        Args:
+            device: The worker's device.
+        """
 
 
 @runtime_checkable
@@ -113,7 +154,12 @@ class OwnRegion(ABC):
 
 
 class Trainer(Protocol):
-    """One worker's optimizer state for one part, and the weights and gradients that it holds whole."""
+    """One worker's optimizer state for one part, and the weights and gradients that it holds whole.
+
+    Attributes:
+        weights: The weights that it holds whole, by name, as its kernels take them.
+        gradients: Their gradients so far, by name.
+    """
 
     weights: dict[str, Any]
     gradients: dict[str, Any]
@@ -122,36 +168,79 @@ class Trainer(Protocol):
         """Zeroes the gradients."""
 
     def bucket(self, names: tuple[str, ...]) -> torch.Tensor:
-        """One flat tensor of these gradients. What is written to it counts until `clear`."""
+        """One flat tensor of some gradients, for a collective. What is written to it counts until `clear`.
+
+        Args:
+            names: The weights of one of the buckets that the trainer was made with.
+        """
 
     def gradient(self, name: str) -> Any:
-        """A gradient as it stands, reduced or not."""
+        """A weight's gradient as it stands, reduced or not.
+
+        Args:
+            name: The weight.
+        """
 
     def squared_norm(self, names: Sequence[str]) -> Any:
-        """The sum of the squares of these gradients, as a scalar array."""
+        """The sum of the squares of some gradients, as a scalar array.
+
+        Args:
+            names: Their weights.
+        """
 
     def update(
         self, settings: Any, scale: torch.Tensor | None, pieces: Mapping[str, torch.Tensor]
     ) -> Generator[Any, Any, None]:
-        """Steps the optimizer, on its own gradients and those of the `pieces`, all times `scale`.
+        """Steps the optimizer, on its own gradients and on those of its shards.
 
-        It yields a vector `Part.update_rounds` times, and gets back its sum over all owners.
+        It is a generator. It yields a vector of local statistics `Part.update_rounds` times, and each
+        time is sent its sum over all devices.
+
+        Args:
+            settings: What `Part.settings` returned for this step.
+            scale: A factor for all gradients, as clipping gives, or None.
+            pieces: The gradient of this worker's shard of each sharded weight, by name.
         """
 
     def put(self, name: str, value: torch.Tensor) -> None:
-        """Gives a value to a weight that it holds whole."""
+        """Gives a value to a weight that it holds whole.
+
+        Args:
+            name: The weight.
+            value: Its new value.
+        """
 
     def state(self, names: Collection[str]) -> Mapping[ShardMetadata, Any]:
-        """The optimizer's arrays for these weights, and those that belong to no weight."""
+        """The optimizer's arrays for some weights, and those that belong to no weight.
+
+        Args:
+            names: The weights.
+
+        Returns:
+            Each array, by where it lies in the whole state.
+        """
 
     def notes(self, names: Collection[str]) -> Mapping[str, Any]:
-        """The state of the optimizer that is no array. The notes of all workers are merged."""
+        """The state of the optimizer that is no array. The notes of all workers are merged.
+
+        Args:
+            names: The weights, as for `state`.
+        """
 
     def resume(self, notes: Mapping[str, Any]) -> None:
-        """Starts the optimizer again from `notes`. Its arrays follow, through `put_state`."""
+        """Starts the optimizer again from saved notes. Its arrays follow, through `put_state`.
+
+        Args:
+            notes: The merged results of `notes`.
+        """
 
     def put_state(self, portion: ShardMetadata, value: torch.Tensor) -> None:
-        """Gives a value to one shard of the optimizer's state. It ignores one that it does not hold."""
+        """Gives a value to one shard of the optimizer's state. It ignores a shard that it does not hold.
+
+        Args:
+            portion: Where the shard lies in the whole state.
+            value: Its new value.
+        """
 
 
 @runtime_checkable
@@ -167,7 +256,12 @@ class SupportsLentState(Protocol):
     """A `Trainer` whose state a CPU worker can keep outside its heap, once it has been offloaded."""
 
     def lend_state(self, portion: ShardMetadata, memory: torch.Tensor) -> None:
-        """Keeps one of the arrays that `state` gave in `memory`, which is flat and has its value."""
+        """Keeps one array of the optimizer's state in memory that Piper provides.
+
+        Args:
+            portion: One of the keys that `Trainer.state` gave.
+            memory: A flat tensor that already has the array's value.
+        """
 
 
 @runtime_checkable
@@ -186,72 +280,129 @@ which `update` changes in place. A piece is flat, unless it is the whole weight.
 
 
 class Reference(Protocol):
-    """A private copy of a part, run by its own framework with no help from Piper, for `check`."""
+    """A private copy of a part, run by its own framework with no help from Piper, for `piper.check`."""
 
     def run(
         self, batch: Tree, carried: Tree | None, key: torch.Tensor
     ) -> tuple[Tree, Callable[[Sequence[torch.Tensor | None]], Sequence[torch.Tensor | None]]]:
-        """The results, and a function from their cotangents to those of `carried`.
+        """Runs the part's function once.
 
-        That function also adds to the gradients of the weights.
+        Args:
+            batch: The batch, or one microbatch.
+            carried: The result of the part before, or None for the first part.
+            key: The random key of this call, as `Tape.key` describes it.
+
+        Returns:
+            The results, and a function from their cotangents to those of `carried`. That function also
+            adds to the gradients of the weights.
         """
 
     def gradients(self) -> Mapping[str, Any]:
         """The weights' gradients, summed over all calls of `run`."""
 
     def update(self, gradients: Mapping[str, torch.Tensor]) -> Mapping[str, Any]:
-        """All weights, after the optimizer's step on `gradients`."""
+        """Steps the optimizer, and returns all weights by name.
+
+        Args:
+            gradients: The gradients to step on, by name.
+        """
 
 
 class Part(Protocol):
-    """One framework's function, model and optimizer."""
+    """One framework's function, model and optimizer, as `Frontend.open` returns them.
+
+    Attributes:
+        clip_epsilon: What the framework's own clipping adds to the norm before it divides by it.
+    """
 
     clip_epsilon: float
-    """What the framework's own clipping adds to the norm before it divides by it."""
 
     @property
     def keeper(self) -> StateDictAdapter:
-        """Names the weights and the optimizer's state."""
+        """The adapter that names the weights and the optimizer's state."""
 
     def unpack(self, node: Any) -> Unpacked | None:
-        """Opens a container that is registered with the framework."""
+        """Opens a container that is registered with the framework, for `Tree.of`.
+
+        Args:
+            node: Any object.
+
+        Returns:
+            Its children by key, and a function that makes a like container from a list of new children.
+            None if it is no such container.
+        """
 
     def trace(self, tape: Tape, batch: Tree, carried: Tree | None) -> Tree:
-        """Writes one call of the function to `tape`, and returns the result's values.
+        """Writes one call of the function to a tape. It is called once for each shape of microbatch.
 
-        The leaves of `batch` are tensors. Those of `carried`, the result of the part before, are
-        values of the tape.
+        Args:
+            tape: The tape to write to.
+            batch: One microbatch, whose leaves are tensors.
+            carried: The result of the part before, whose leaves are values of the tape. None for the
+                first part.
+
+        Returns:
+            The function's result, with values of the tape as its leaves.
         """
 
     def code(self, segment: Segment) -> Code:
-        """Makes the kernels' code for one region."""
+        """Makes the code of one region's kernels.
+
+        Args:
+            segment: The region's operations.
+        """
 
     def update_rounds(self, division: ParamPartition) -> int:
         """How many times the update needs statistics summed over all devices.
 
-        It raises if the optimizer would be wrong under `division`.
+        Args:
+            division: How the plan divides the weights. It raises if the optimizer would then be wrong.
         """
 
     def trainer(self, holding: LocalParams) -> MakeTrainer:
-        """A function that makes one worker's `Trainer`, whose weights and state start as zeros."""
+        """Returns a function that is pickled to one worker, and makes its `Trainer` there.
+
+        That function takes the device, the names in each bucket of whole gradients, and the worker's
+        shards of the sharded weights, which `Trainer.update` changes in place. The trainer's weights
+        and state start as zeros.
+
+        Args:
+            holding: What that worker has of the weights.
+        """
 
     def settings(self) -> Any:
         """What the optimizer needs anew at each step, such as the learning rate."""
 
     def parameters(self, arrays: Mapping[str, torch.Tensor]) -> Any:
-        """All weights, given by their keys, in the form that the user expects."""
+        """All weights in the form that the user expects from `Run.parameters`.
+
+        Args:
+            arrays: The whole weights, by key.
+        """
 
     def gradients(self, arrays: Mapping[str, torch.Tensor]) -> Any:
-        """The gradients there are, in the form that the user expects."""
+        """The gradients in the form that the user expects from `Run.gradients`.
+
+        Args:
+            arrays: The whole gradients that there are, by key.
+        """
 
     def without_dropout(self) -> "Part":
         """A part with the same regions whose random numbers `plain` can reproduce."""
 
     def narrowed(self, dtype: str) -> "Part":
-        """A part whose products are computed in `dtype`."""
+        """A part whose matrix products are computed in a narrower type.
+
+        Args:
+            dtype: The `compute_dtype` of `piper.capture`, such as "bfloat16".
+        """
 
     def evaluating(self, function: Callable[..., Any] | None) -> "Part":
-        """A part with the same weights in its mode for evaluation, with `function` if one is given."""
+        """A part with the same weights, in its mode for evaluation.
+
+        Args:
+            function: A function to take the place of the part's own, or None.
+        """
 
     def plain(self) -> Reference:
         """The framework's own run of this part, which `check` compares with."""
@@ -270,15 +421,27 @@ class SupportsOptimizerCosts(Protocol):
     """A `Part` whose optimizer is counted in predicted memory and time."""
 
     def optimizer_costs(self, on_gpu: bool) -> Mapping[str, OptimizerCost]:
-        """What the optimizer needs for each weight that trains, by its name on the tape."""
+        """What the optimizer needs for each weight that trains, by the weight's name on the tape.
+
+        Args:
+            on_gpu: Whether to count for a GPU, on which the optimizer may use other kernels.
+        """
 
 
 @runtime_checkable
 class SupportsWholeWeights(Protocol):
-    """A `Part` whose optimizer may need some weights whole. Its trainers are `Borrowing`."""
+    """A `Part` whose optimizer may need some weights whole.
+
+    Its trainers have a method `lend(pieces)`, which puts the given tensors in the place of the shards
+    with their names and shapes. So a weight can be whole only during the update.
+    """
 
     def whole_weights(self, division: ParamPartition) -> Sequence[WholeWeights]:
-        """What the optimizer could not update under `division`. Piper gives each of these one owner."""
+        """The groups of weights that the optimizer could not update in shards. Each then gets one owner.
+
+        Args:
+            division: How the plan would divide the weights.
+        """
 
 
 @runtime_checkable
@@ -298,10 +461,18 @@ class HasOwnStream(Protocol):
 
 
 class Frontend(Protocol):
-    """What an entry point in the group `piper.frontends` names: an object or a module."""
+    """A framework's entry to Piper: the object or module that an entry point names.
+
+    The group of entry points is "piper.frontends". Installed frontends are asked before the built-in
+    ones.
+    """
 
     def accepts(self, model: Any, optimizer: Any) -> bool:
-        """Whether this frontend takes the arguments of `capture`."""
+        """Whether this frontend takes a model.
+
+        Args:
+            model, optimizer: As given to `piper.capture`.
+        """
 
     def open(
         self,
@@ -311,12 +482,20 @@ class Frontend(Protocol):
         tags: Mapping[str, Patterns],
         trainable: Any,
     ) -> Part:
-        """Takes the arguments of `capture`. It refuses `tags` or `trainable` if it has no use for them."""
+        """Makes the `Part` for a model that this frontend accepts.
+
+        Args:
+            function: The loss function, or the function of a `piper.part`.
+            model, optimizer: As given to `piper.capture`.
+            tags, trainable: Likewise. A frontend that has no use for them refuses them.
+        """
 
     def keep(self, model: Any, optimizer: Any) -> StateDictAdapter:
-        """A `StateDictAdapter` for `load_checkpoint`, which has no loss function.
+        """Makes a `StateDictAdapter` for `piper.load_checkpoint`, which has no loss function.
 
-        `optimizer` may be None.
+        Args:
+            model: The model to load into.
+            optimizer: Its optimizer, or None.
         """
 
 
@@ -325,15 +504,28 @@ class SupportsExperts(Protocol):
     """A `Frontend` that serves `piper.experts` for its framework's arrays."""
 
     def owns_array_type(self, kind: type) -> bool:
-        """Whether tokens of this type are its framework's, inside a trace or outside."""
+        """Whether arrays of a type are this framework's, inside a trace or outside.
+
+        Args:
+            kind: The type of the tokens that `piper.experts` was given.
+        """
 
     def unpack(self, node: Any) -> Unpacked | None:
-        """Opens a container of weights that is no mapping, sequence or dataclass. None for any other."""
+        """Opens a container of weights that is no mapping, sequence or dataclass, as `Part.unpack` does.
+
+        Args:
+            node: Any object. The result is None if it is no such container.
+        """
 
     def apply_experts(
         self, function: Callable[[Any, Any], Any], weights: Tree, x: Any, chosen: Any, gates: Any
     ) -> Any:
-        """The result of `piper.experts`, which has checked the shapes.
+        """Computes the result of `piper.experts`, which has checked the shapes.
 
-        While a model is traced, it records one operation with a `Routed` payload, under the tag EP.
+        While a model is traced, it records one operation with an `ExpertLayer` as its payload, under
+        the tag EP, and the operations around it that `docs/frontends.md` lists.
+
+        Args:
+            function, x, chosen, gates: As given to `piper.experts`.
+            weights: The experts' stacked weights, taken apart.
         """

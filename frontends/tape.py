@@ -18,10 +18,33 @@ Role = Literal["reshape", "choice", "loop", "attention", "dispatch", "combine"]
 
 @dataclass(frozen=True, eq=False)
 class Operation:
-    """A pure function from values to values. Only its frontend reads `payload`.
+    """One step on a `Tape`: a pure function from values to values.
 
-    `gain`, `scales`, `averages`, `sums`, `joins`, `injects` and `rowwise` tell what it does with the
-    batch's rows, for a frontend that does not describe that itself.
+    `gain`, `scales`, `averages`, `sums`, `joins`, `injects` and `rowwise` are hints of what it does
+    with the batch's samples. From them Piper decides whether microbatches give the whole batch's loss.
+
+    Args:
+        name: What errors call it.
+        inputs: The values that it takes.
+        outputs: The values that it makes, from `Tape.value`.
+        payload: Whatever its frontend needs to run it. Only Piper's own operations have None.
+        tags: The tags of the `piper.annotate` scopes around it.
+        source: The file and line of the user's code.
+        differentiable: Whether it can give its inputs gradients.
+        random: Whether it draws random numbers.
+        rearranges: Whether it is a view or a cast of its one input. Of a weight, it is repeated
+            wherever it is used.
+        gain: If it is linear in its inputs, the value of an element of its output, were all of theirs
+            1.
+        scales: If it is a product or a quotient, the positions of the inputs in which it is linear.
+        averages: Whether it is not linear, but ends by taking the mean, as most loss functions do.
+        sums: Whether it adds up over the axes that it removes, as a matrix product does.
+        joins: Whether it puts its inputs side by side.
+        templates: The positions of the inputs of which it takes only the shape and type.
+        fixed: The positions of the inputs to which it gives no gradient.
+        injects: The positions of those to which it gives one even for a cotangent of zero.
+        inside: If it wraps a function, that function's steps, from the same inputs to the same outputs.
+        rowwise: Whether it treats each of the batch's samples on its own.
     """
 
     name: str
@@ -33,27 +56,16 @@ class Operation:
     differentiable: bool = True
     random: bool = False
     rearranges: bool = False
-    """A view or a cast of its one input. Of a weight, it is repeated wherever it is used."""
     gain: float | None = None
-    """If it is linear in its inputs: an element of its output, were all of theirs 1."""
     scales: tuple[int, ...] = ()
-    """If it is a product or a quotient: the positions of the inputs in which it is linear."""
     averages: bool = False
-    """It is not linear, but ends by taking the mean, as most loss functions do."""
     sums: bool = False
-    """It adds up over the axes that it removes, as a matrix product does."""
     joins: bool = False
-    """It puts its inputs side by side."""
     templates: tuple[int, ...] = ()
-    """The positions of the inputs of which it takes only the shape and type."""
     fixed: tuple[int, ...] = ()
-    """The positions of the inputs to which it gives no gradient."""
     injects: tuple[int, ...] = ()
-    """The positions of those to which it gives one even for a cotangent of zero."""
     inside: tuple["Operation", ...] = ()
-    """If it wraps a function: that function's steps, from the same inputs to the same outputs."""
     rowwise: bool = False
-    """It treats each of the batch's rows on its own."""
     role: Role | None = None
     """What kind of operation it is, where Piper treats that kind specially.
 
@@ -62,7 +74,7 @@ class Operation:
     - "loop" runs a body that the tape does not show.
     - "attention" is a fused attention.
     - "dispatch" takes (tokens `[n, width]`, chosen experts `[n, k]`), and gives the `n * k` rows sorted by
-      expert. Only a `Routed` operation may read those.
+      expert. Only the operation of an `ExpertLayer` may read those.
     - "combine" takes (that operation's result, chosen experts, gates), and gives each token's weighted sum.
     """
 
@@ -77,14 +89,24 @@ class Operation:
         return [v for i, v in enumerate(self.inputs) if self.differentiable and i not in self.fixed]
 
     def with_fields(self, **changes: Any) -> "Operation":
-        """A quicker `dataclasses.replace`, as each rewrite of a tape copies all its operations."""
+        """A copy with other fields. It is a quicker `dataclasses.replace`, for rewrites of a whole tape.
+
+        Args:
+            **changes: The new values, by the fields' names.
+        """
         operation = object.__new__(type(self))
         vars(operation).update(vars(self), **changes)
         return operation
 
     @staticmethod
     def copy(value: int, output: int, tags: Tags) -> "Operation":
-        """Piper's own operation, which no frontend is given to run."""
+        """Piper's own operation that copies a value, which no frontend is given to run.
+
+        Args:
+            value: The value to copy.
+            output: The copy.
+            tags: The operation's tags.
+        """
         return Operation("copy", (value,), (output,), None, tags, gain=1.0)
 
 
@@ -193,7 +215,15 @@ class TapeMetadata:
 
 
 class Tape:
-    """One microbatch's forward pass. Values are numbers, given out by the methods here."""
+    """The record of one microbatch's forward pass, which `Part.trace` writes.
+
+    A value is a number, given out by the methods here.
+
+    Attributes:
+        values: The shape and type of each value, by its number.
+        operations: The operations so far, in order.
+        meta: Piper's own record of the declarations.
+    """
 
     def __init__(self) -> None:
         self.values: list[Array] = []
@@ -201,7 +231,7 @@ class Tape:
         self.meta = TapeMetadata()
 
     def scratch(self) -> "Tape":
-        """A copy to rewrite."""
+        """A copy of the tape, to rewrite."""
         tape = Tape()
         tape.values, tape.operations = list(self.values), list(self.operations)
         tape.meta = TapeMetadata(**{name: copy.copy(x) for name, x in vars(self.meta).items()})
@@ -210,26 +240,46 @@ class Tape:
         return tape
 
     def value(self, array: Array) -> int:
-        """A new value, for an operation to produce."""
+        """Declares a new value, for an operation to produce, and returns it.
+
+        Args:
+            array: Its shape and type.
+        """
         self.values.append(array)
         return len(self.values) - 1
 
     def add(self, operation: Operation) -> None:
-        """Appends an operation, whose outputs come from `value`."""
+        """Appends an operation.
+
+        Args:
+            operation: Its outputs come from `Tape.value`.
+        """
         self.operations.append(operation)
         self.meta.part_of[operation] = self.meta.part
         if not operation.random and self.meta.known_early.issuperset(operation.read):
             self.meta.known_early.update(operation.outputs)
 
     def batch(self, leaf: int, array: Array) -> int:
-        """The batch's array number `leaf`. Piper casts it to `array`'s type, if no value changes."""
+        """Declares one of the batch's arrays, and returns its value.
+
+        Args:
+            leaf: Its position among the batch's leaves.
+            array: Its shape and type. Piper casts it to this type, if that changes no element.
+        """
         value = self.value(array)
         self.meta.batch_leaves[value] = leaf
         self.meta.known_early.add(value)
         return value
 
     def weight(self, name: str, weight: Weight) -> int:
-        """A parameter or a buffer. Declare each once, used or not, and the same at every trace."""
+        """Declares a parameter or a buffer, and returns its value.
+
+        Declare each once, used or not, and the same at every trace.
+
+        Args:
+            name: Its name within the part.
+            weight: Its shape and type, and whether it trains.
+        """
         value = self.value(weight.array)
         self.meta.weight_names[value] = self.meta.prefix + name
         self.meta.weights[self.meta.prefix + name] = replace(weight, part=self.meta.part)
@@ -238,24 +288,43 @@ class Tape:
         return value
 
     def key(self) -> int:
-        """Two random 32-bit words, new for each step, replica and microbatch."""
+        """Declares a random key and returns its value: two 32-bit words, new for each step and microbatch.
+
+        Each replica has its own.
+        """
         value = self.value(KEY)
         self.meta.key_parts[value] = self.meta.part
         return value
 
     def change(self, name: str, value: int) -> None:
-        """After this microbatch, the named untrained weight holds `value`."""
+        """Says that the forward pass changes a weight that does not train, such as a batch statistic.
+
+        Args:
+            name: The weight.
+            value: What it holds after this microbatch.
+        """
         self.meta.changes[self.meta.prefix + name] = value
 
     def indices(self, table: torch.Tensor, axis: str | None = None) -> int:
-        """For Piper's own rewrites: a vector that the host feeds to each device, as `DeviceFeed` says."""
+        """For Piper's own rewrites: declares a vector of integers that the host feeds to each device.
+
+        Args:
+            table: A row for each place along the axis.
+            axis: The axis of the mesh by which a device's row is chosen.
+        """
         value = self.value(Array((table.shape[1],), "int32", 4))
         self.meta.sharding.feeds[value] = DeviceFeed(axis, table.int())
         self.meta.known_early.add(value)
         return value
 
     def exchange(self, like: Operation, value: int, how: Exchanging) -> int:
-        """For Piper's own rewrites: adds a collective of `value`, with the tags and the line of `like`."""
+        """For Piper's own rewrites: adds a collective, and returns its result.
+
+        Args:
+            like: The operation whose tags and source line it takes.
+            value: Its operand.
+            how: The kind of collective, and the axis of the mesh.
+        """
         array, ways = self.values[value], self.meta.sharding.ways[how.axis]
         if how.kind in ("all_gather", "reduce_scatter"):
             rows = array.shape[0] * ways if how.kind == "all_gather" else array.shape[0] // ways
@@ -266,10 +335,13 @@ class Tape:
         return result
 
     def pooled(self, count: int) -> int:
-        """What to divide by in place of `count`, for a mean over the whole batch.
+        """Marks a count by which the loss divides, and returns what to divide by for a whole batch's mean.
 
-        Microbatches with padding count different numbers of tokens. If the count follows from the
-        batch alone, Piper works it out for all of them before the step, even under `loss_weight`.
+        Microbatches with padding count different numbers of tokens. If the count follows from the batch
+        alone, Piper works it out for all of them before the step, even under `loss_weight`.
+
+        Args:
+            count: The value that holds this microbatch's count.
         """
         self.meta.pooled_counts.add(count)
         return count

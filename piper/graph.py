@@ -72,11 +72,21 @@ def _method(method: Callable[Concatenate["Graph", P], T]) -> Callable[Concatenat
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph(Displayed):
-    """One training step, as an immutable DAG of compute and communication.
+    """One training step on all devices, as an immutable DAG of compute and communication.
 
-    `capture` and `synthetic` make graphs, and every edit returns a new one. Edits record where work
-    runs, how its values are laid out and in what order it goes. Transfers, collectives and updates
-    follow from that.
+    `piper.capture` and `piper.synthetic` make graphs, and every edit returns a new one. Edits record
+    where work runs, how its values are laid out and in what order it goes. Piper derives the transfers,
+    collectives and updates from that. `print(graph)` lists the nodes, and `graph[id]` is the `Node`
+    with that id. See `docs/inventing.md`.
+
+    Example:
+        >>> import piper
+        >>> from piper import where
+        >>> graph = piper.synthetic(2).place(where(LAYER=0), on=0).place(where(LAYER=1), on=1).split(4)
+        >>> graph
+        <Graph: 2 regions, 4 microbatches, 2 devices; tags LAYER, MB>
+        >>> graph["F.r1.m3"].devices
+        (1,)
     """
 
     _ir: GraphIR
@@ -85,17 +95,17 @@ class Graph(Displayed):
 
     @property
     def nodes(self) -> Selection:
-        """Every node, derived ones included."""
+        """Every node, including the communication and the updates that Piper derives."""
         return Selection(self._ir.dag.nodes)
 
     @cached_property
     def edges(self) -> tuple[Edge, ...]:
-        """Every dependency between nodes, by id."""
+        """Every dependency between two nodes."""
         return tuple(self._ir.dag.edges())
 
     @property
     def batch_size(self) -> int | None:
-        """The rows of the captured batch. None for a synthetic graph, or ready-made microbatches."""
+        """The number of samples in the captured batch. None for a synthetic graph or `Microbatches`."""
         return self._ir.model.batch_size
 
     def __getitem__(self, id: str) -> Node:
@@ -104,9 +114,16 @@ class Graph(Displayed):
 
     @_method
     def select(self, selector: Selectable = _EVERYTHING) -> Selection:
-        """The nodes that `selector` matches, each microbatch's in the order of their data.
+        """The nodes that a selector matches, each microbatch's in the order of their data.
 
-        With KIND="compute" this is cheap, as no communication has to be derived.
+        Args:
+            selector: By default everything. One with `KIND="compute"` is fast, as no communication has
+                to be derived.
+
+        Example:
+            >>> import piper
+            >>> piper.synthetic(2).select(piper.where(PASS="B"))
+            <Selection of 2 nodes: B.r1.m0, B.r0.m0>
         """
         ir, selector = self._ir, check_selector(selector)
         if is_only_compute(selector):
@@ -115,7 +132,17 @@ class Graph(Displayed):
 
     @_method
     def values(self, tag: str, selector: Selectable = _EVERYTHING) -> tuple[TagValue, ...]:
-        """The values that `tag` takes among the selected nodes, in ascending order."""
+        """The values that a tag takes among the selected nodes, in ascending order.
+
+        Args:
+            tag: The tag's name. If no selected node has it, the result is empty.
+            selector: By default everything.
+
+        Example:
+            >>> import piper
+            >>> piper.synthetic(3).values("LAYER")
+            (0, 1, 2)
+        """
         if not isinstance(tag, str):
             raise SelectionError(f"A tag is a string such as 'LAYER', not {printing.brief(tag)}.")
         strategy, selector = self._ir.strategy, check_selector(selector)
@@ -128,7 +155,16 @@ class Graph(Displayed):
 
     @_method
     def devices(self, selector: Selectable = _EVERYTHING) -> tuple[int, ...]:
-        """The devices that compute the selected work, each once, as `place` listed them."""
+        """The devices that compute the selected work, each once, in the order given to `piper.place`.
+
+        Args:
+            selector: By default everything.
+
+        Example:
+            >>> import piper
+            >>> piper.recipe(pp=2, dp=2, over="LAYER")(piper.synthetic(2)).devices(piper.where(PP=1))
+            (2, 3)
+        """
         strategy = self._ir.strategy
         positions = strategy.find(check_selector(selector))
         meshes = dict.fromkeys(strategy.placed[position].mesh for position in positions)
@@ -136,15 +172,36 @@ class Graph(Displayed):
 
     @_method
     def types(self, what: str) -> dict[str, Type]:
-        """The type of each of these values: "weights", "gradients" or "optimizer" by the weights'
-        names, as they are stored; "activations" or "saved" by their names in the plan."""
+        """How each value of one kind lies on its devices, as a `Type` by the value's name.
+
+        Args:
+            what: "weights", "gradients" or "optimizer" gives those as they are stored, by the weights'
+                names. "activations" or "saved" gives those by their names in the plan.
+
+        Example:
+            >>> import piper
+            >>> graph = piper.recipe(dp=4, zero=3)(piper.synthetic(1, weight_bytes=1024))
+            >>> graph.types("weights")["layer0"].layout
+            {'dp': Shard('flat')}
+        """
         return value_types(self._ir, what)
 
     # Tags and microbatches
 
     @_method
     def tag(self, selector: Selectable, /, **tags: TagValue | None) -> "Graph":
-        """Sets tags on the selected work, in all of its passes. None removes a tag."""
+        """Returns a graph in which the selected work has these tags, in all of its passes.
+
+        Args:
+            selector: The work.
+            **tags: Each tag's value: an integer, a string, or None to remove the tag.
+
+        Example:
+            >>> import piper
+            >>> graph = piper.synthetic(4).tag(piper.where(LAYER=[0, 1]), PP=0)
+            >>> graph.values("LAYER", piper.where(PP=0))
+            (0, 1)
+        """
         for tag, value in tags.items():
             check_tag(tag, StrategyError)
             if not isinstance(value, str | None) and not hasattr(value, "__index__"):
@@ -155,7 +212,17 @@ class Graph(Displayed):
 
     @_method
     def spread_tag(self, tag: str) -> "Graph":
-        """Gives work that lacks `tag` the value of its neighbour in trace order."""
+        """Returns a graph in which work that lacks a tag has the value of its neighbour in trace order.
+
+        Args:
+            tag: The tag's name. Some work must have it.
+
+        Example:
+            >>> import piper
+            >>> graph = piper.synthetic(3).tag(piper.where(LAYER=1), PP=0).spread_tag("PP")
+            >>> graph.values("LAYER", piper.where(PP=0))
+            (0, 1, 2)
+        """
         strategy, having = self._ir.strategy, where(tag)
         if tag not in strategy.index.positions:
             raise no_match(having, strategy.index)
@@ -173,7 +240,10 @@ class Graph(Displayed):
         selector: Selectable = _EVERYTHING,
         axis: int = 0,
     ) -> "Graph":
-        """The edit behind the directive `split`."""
+        """Returns a graph whose batch is split into microbatches.
+
+        It takes the arguments of `piper.split`, with `count` for `n` and `selector` for `sel`.
+        """
         check_tag(tag, StrategyError)
         if self.values(tag):
             raise StrategyError(
@@ -189,7 +259,10 @@ class Graph(Displayed):
     def place(
         self, selector: Selectable, on: int | Iterable[int] | Mesh, stream: str | None = None
     ) -> "Graph":
-        """The edit behind the directive `place`."""
+        """Returns a graph with the selected work on the given devices.
+
+        It takes the arguments of `piper.place`, with `selector` for `sel`.
+        """
         devices = on if isinstance(on, Mesh) else device_list(on, "on")
         location = Location(devices, stream_name(stream, "transfer"), origin_of("graph.place"))
         return Graph(with_folds(self._edit(self._instances(selector), location=location)._ir))
@@ -209,10 +282,12 @@ class Graph(Displayed):
         owners: OwnersFunction | None = None,
         beyond: str | tuple[str, ...] | None = None,
     ) -> "Graph":
-        """Says how one kind of the selected work's values is stored, or how that work uses it.
+        """Returns a graph in which one kind of the selected work's values has a new layout.
 
-        A layout is a dict from axes to placements, and replicates along all other axes. Wherever two
-        layouts of a value differ, Piper converts it. The last call for each `what` wins.
+        A layout is a dict from axes of the mesh to placements, and replicates along all other axes.
+        Wherever two layouts of a value differ, Piper adds the collective that converts it. The last
+        call for each `what` wins. `piper.replicate` and `piper.shard` are written with this. See
+        `docs/layouts.md`.
 
             used:    "batch" as Shard(0); for layers of experts, "weights" as Shard(0) together with
                      "activations" as Routed()
@@ -220,19 +295,28 @@ class Graph(Displayed):
                      "weights" also as Varying(), along the axes of islands
 
         Args:
-            selector: The work. A weight that several calls reach takes the last of them.
-            what: The kind of value.
-            stored: Its layout between uses.
-            used: The layout in which kernels compute with it.
+            selector: The work. If several calls select the users of one weight, the last holds for it.
+            what: "batch", "optimizer", "gradients", "weights" or "activations".
+            stored: The values' layout between uses.
+            used: The layout in which kernels compute with them.
             per: For sharded weights or gradients: the tags, or "microbatch", by which work gets a whole
                 copy of its own. That settles how long a copy lives: by default for all of the step.
             prefetch: For sharded weights: how many regions ahead a gather starts. By default 1.
-            bucket_mb: For gradients: the most MiB in one collective. Larger weights are cut.
-            stream: For the conversions of weights, gradients or activations.
+            bucket_mb: For gradients: the most MiB in one collective. Larger weights are sent in chunks.
+            stream: The stream on which weights, gradients or activations are converted.
             owners: For sharded optimizer state: `owners(name, shape, devices)` gives a weight, or
                 ranges of its rows, to devices. Sharded gradients and weights follow it.
-            beyond: For experts along an `Axis` with `of`: the axes that it is also made of, on a mesh
-                where those have one device, or a number that its size does not divide.
+            beyond: For experts along an `Axis` with `of`: further axes to take devices from, on a mesh
+                where the axes `of` have one device, or a number that the `Axis`'s size does not divide.
+
+        Example:
+            >>> import piper
+            >>> from piper import Shard, where
+            >>> graph = piper.synthetic(1, weight_bytes=1024).place(where(), on=range(4))
+            >>> graph = graph.lay_out(where(), "batch", used={"dp": Shard(0)})
+            >>> graph = graph.lay_out(where(), "optimizer", stored={"dp": Shard("flat")})  # ZeRO-1
+            >>> [node.activity for node in graph.nodes]
+            ['all_gather', 'F', 'B', 'reduce_scatter', 'update']
         """
         ir, origin = self._ir, origin_of("graph.lay_out")
         options: dict[str, Any] = {"per": per, "prefetch": prefetch, "bucket_mb": bucket_mb}
@@ -262,20 +346,22 @@ class Graph(Displayed):
         *,
         sequence: Literal["between", "ring", "ulysses", "gather"] | None = None,
     ) -> "Graph":
-        """Makes the devices along `axis` share the selected work on the same rows.
+        """Returns a graph in which the devices along an axis share the selected work on the same samples.
 
-        Cuts of some weights, or of the sequence, are followed through the operations. A region ends
-        wherever the devices have to exchange something, and they repeat all other work.
+        Piper follows the sharding of some weights, or of the sequence, through the operations. A region
+        ends wherever the devices have to exchange something, and they repeat all other work.
+        `piper.shard_tensor` and `piper.shard_context` are written with this.
 
         Args:
-            selector: The work whose weights or tokens may be cut.
-            axis: With its size. A plain list of devices gets the axis of weights innermost, and
-                that of tokens next.
-            seeds: For Shard("columns") and Shard("rows"): the patterns of the matrices to cut so, or
-                of their modules. With none, Piper finds those of attention and MLP blocks.
-            stream: For the collectives. By default "tensor", or "context" if only tokens are cut.
-            sequence: "between" also cuts the tokens between the cut matrices. "ring", "ulysses" and
-                "gather" cut only the tokens, and say how attention gets the other devices' keys.
+            selector: The work whose weights or tokens may be sharded.
+            axis: The axis with its size, such as `Axis("tp", 2)`. In a plain list of devices, the axis
+                of weights is the innermost, and that of tokens the next.
+            seeds: Maps `Shard("columns")` and `Shard("rows")` to the patterns of the matrices to shard
+                so, or of their modules. With none, Piper finds those of attention and MLP blocks.
+            stream: The stream of the collectives. By default "tensor", or "context" if only tokens are
+                sharded.
+            sequence: "between" also shards the tokens between the sharded matrices. "ring", "ulysses"
+                and "gather" shard only the tokens, and say how attention gets the other devices' keys.
         """
         positions, origin = self._instances(selector), origin_of("graph.partition")
         return Graph(
@@ -286,7 +372,10 @@ class Graph(Displayed):
 
     @_method
     def implement(self, selector: Selectable, rule: Rule) -> "Graph":
-        """The edit behind the directive `implement`."""
+        """Returns a graph in which a rule of your own does the selected communication.
+
+        It takes the arguments of `piper.implement`, with `selector` for `sel`.
+        """
         tracer, selector = _tracer(rule), check_selector(selector)
         if not self._ir.dag.index.find(selector, all_nodes=True):
             raise no_match(selector, self._ir.dag.index)
@@ -295,7 +384,10 @@ class Graph(Displayed):
 
     @_method
     def after_update(self, selector: Selectable, rule: Rule, every: int = 1) -> "Graph":
-        """The edit behind the directive `after_update`."""
+        """Returns a graph in which a rule of your own changes the selected weights after the update.
+
+        It takes the arguments of `piper.after_update`, with `selector` for `sel`.
+        """
         strategy, tracer, every = self._ir.strategy, _tracer(rule), positive(every, "every")
         regions = {strategy.instances[position].region for position in self._instances(selector)}
         weights = {name for index in regions for name in strategy.regions[index].gradient_weights}
@@ -311,12 +403,27 @@ class Graph(Displayed):
 
     @_method
     def split_backward(self, selector: Selectable) -> "Graph":
-        """Replaces B by BI and then BW in the selected work."""
+        """Returns a graph in which the selected backward passes are split into their two halves.
+
+        BI computes the gradients of the inputs, which the stage before waits for. BW follows, and
+        computes those of the weights, which only the update needs.
+
+        Args:
+            selector: The work.
+
+        Example:
+            >>> import piper
+            >>> [node.activity for node in piper.synthetic(2).split_backward(piper.where(LAYER=1)).nodes]
+            ['F', 'F', 'BI', 'BW', 'B', 'update']
+        """
         return self._edit(self._ir.strategy.require(check_selector(selector)), split_backward=True)
 
     @_method
     def order(self, *steps: Selectable | Together) -> "Graph":
-        """The edit behind the directive `order`."""
+        """Returns a graph in which each of the steps finishes before the next starts.
+
+        It takes the arguments of `piper.order`.
+        """
         groups = tuple(step if isinstance(step, Together) else together(step) for step in steps)
         if not groups:
             raise StrategyError("An order needs at least one selector.")
@@ -326,7 +433,10 @@ class Graph(Displayed):
 
     @_method
     def recompute(self, selector: Selectable, keep: str | None = None) -> "Graph":
-        """The edit behind the directive `recompute`."""
+        """Returns a graph in which the selected work computes its activations again in its backward pass.
+
+        It takes the arguments of `piper.recompute`, with `selector` for `sel`.
+        """
         if keep not in (None, "matmuls"):
             raise StrategyError(f"keep is None or 'matmuls', not {keep!r}.")
         return self._edit(self._instances(selector), keeps=keep or "inputs")
@@ -339,7 +449,10 @@ class Graph(Displayed):
         to: str | int | Iterable[int] = "host",
         prefetch: int = 1,
     ) -> "Graph":
-        """The edit behind the directive `offload`."""
+        """Returns a graph in which some of the selected work's values wait outside its devices' memory.
+
+        It takes the arguments of `piper.offload`, with `selector` for `sel`.
+        """
         spec = offload_spec(what, to, prefetch, origin_of("graph.offload"))
         strategy = offloaded(self._ir.strategy, self._instances(selector), what, spec)
         return self._with(strategy=strategy)
@@ -348,7 +461,10 @@ class Graph(Displayed):
     def stream(
         self, selector: Selectable, name: str, priority: int | None = None, sms: int | None = None
     ) -> "Graph":
-        """The edit behind the directive `stream`."""
+        """Returns a graph with the selected nodes on the named stream.
+
+        It takes the arguments of `piper.stream`, with `selector` for `sel`.
+        """
         if name != COMPUTE_STREAM:
             stream_name(name, default="")
         ir, selector = self._ir, check_selector(selector)
@@ -361,12 +477,18 @@ class Graph(Displayed):
 
     @_method
     def replicate(self, /, selector: Selectable, zero: int = 0, **options: Any) -> "Graph":
-        """Applies the directive `replicate`, with the same options."""
+        """Returns a graph with data parallelism, and optionally ZeRO, on the selected work.
+
+        It takes the arguments of `piper.replicate`, with `selector` for `sel`.
+        """
         return piper.replicate(selector, zero, **options)(self)
 
     @_method
     def shard(self, /, selector: Selectable, ways: int | None = None, **options: Any) -> "Graph":
-        """Applies the directive `shard`, with the same options."""
+        """Returns a graph with expert parallelism on the selected layers of experts.
+
+        It takes the arguments of `piper.shard`, with `selector` for `sel`.
+        """
         return piper.shard(selector, ways, **options)(self)
 
     @_method
@@ -380,7 +502,10 @@ class Graph(Displayed):
         *,
         sequence_parallel: bool = False,
     ) -> "Graph":
-        """Applies the directive `shard_tensor`."""
+        """Returns a graph with tensor parallelism on the selected work.
+
+        It takes the arguments of `piper.shard_tensor`, with `selector` for `sel`.
+        """
         options = {"sequence_parallel": sequence_parallel}
         return piper.shard_tensor(selector, ways, columns, rows, stream, **options)(self)
 
@@ -388,12 +513,18 @@ class Graph(Displayed):
     def shard_context(
         self, selector: Selectable, ways: int, attention: Any = "ring", stream: str | None = None
     ) -> "Graph":
-        """Applies the directive `shard_context`."""
+        """Returns a graph with context parallelism on the selected work.
+
+        It takes the arguments of `piper.shard_context`, with `selector` for `sel`.
+        """
         return piper.shard_context(selector, ways, attention, stream)(self)
 
     @_method
     def wrap(self, selector: Selectable, codec: Codec) -> "Graph":
-        """Applies the directive `wrap`."""
+        """Returns a graph in which the selected transfers pass through a codec.
+
+        It takes the arguments of `piper.wrap`, with `selector` for `sel`.
+        """
         return piper.wrap(selector, codec)(self)
 
     def _instances(self, selector: Selectable) -> list[int]:

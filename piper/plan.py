@@ -31,22 +31,32 @@ from piper.verifier import verify
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Plan(Displayed):
-    """What every device does in one step. `print(plan)` lists the instructions."""
+    """The instructions of every device for one step, verified not to deadlock or race.
+
+    `piper.compile` makes one, for `piper.simulate` or `piper.launch`. `print(plan)` lists the
+    instructions, and `docs/plans.md` is the key to that list.
+
+    Attributes:
+        graph: The final `Graph`, with the strategy applied.
+    """
 
     graph: Graph
-    """The final DAG."""
     _programs: tuple[Program, ...]
     _costs: Costs = field(default_factory=Estimated)
     """Those that guided its order."""
 
     @property
     def devices(self) -> tuple[int, ...]:
+        """The numbers of the devices that the plan uses, in ascending order."""
         return tuple(sorted(device for program in self._programs for device in program.devices))
 
     def at_step(self, number: int) -> "Plan":
-        """The plan of one step, counted from 1: without the rules of `after_update` that are not due.
+        """The plan of one step, without the rules of `piper.after_update` that are not due in it.
 
-        A plan itself has them all. Simulate this to predict the steps in between.
+        A plan itself has all those rules. Simulate this to predict the steps in between.
+
+        Args:
+            number: The step, counted from 1.
         """
         number, ir = positive(number, "A step's number"), ir_of(self.graph)
         omitted = frozenset(id for id, every in ir.dag.periods.items() if number % every)
@@ -96,11 +106,24 @@ def compile(
     costs: Costs | None = None,
     memory_limit: float | None = None,
 ) -> Plan:
-    """Applies `strategy`, and lowers the result to a plan that cannot hang or race.
+    """Applies a strategy to a graph, and lowers the result to a verified `Plan`.
 
-    `costs` guide the order that the directives left open; by default they are estimated from the
-    traced operations. With no strategy, the graph is compiled as it stands. A plan for which any
-    device is predicted to need more than `memory_limit` bytes is refused.
+    It starts no worker and needs no GPU. A strategy that makes no plan raises a `StrategyError`, which
+    names the directive and your line.
+
+    Args:
+        graph: From `piper.capture` or `piper.synthetic`.
+        strategy: A directive, such as a `piper.recipe` or a `piper.chain`. Without one, the graph is
+            compiled as it stands.
+        costs: A cost model, which guides the order that the directives left open. By default costs are
+            estimated from the traced operations.
+        memory_limit: The bytes that each device has. A plan that is predicted to need more is refused.
+
+    Example:
+        >>> import piper
+        >>> strategy = piper.recipe(pp=2, dp=2, microbatches=4, over="LAYER")
+        >>> piper.compile(piper.synthetic(4), strategy).devices
+        (0, 1, 2, 3)
     """
     costs = check_costs(Estimated() if costs is None else costs)
     if memory_limit is not None:

@@ -50,33 +50,51 @@ def recipe(
     bucket_mb: float | None = None,
     offload: Offloaded | Sequence[Offloaded] = (),
 ) -> Directive:
-    """A pipeline over `pp` lists of `dp * cp * tp` devices, as a chain that prints as it could be written.
+    """The usual strategy in one call: pipeline, data, expert, tensor and context parallelism.
+
+    It uses `pp * dp * cp * tp` devices. The result is a `piper.chain` of ordinary directives, which
+    prints as it could be written, so you can copy it and change it.
 
     Args:
-        pp: The number of device lists.
-        dp: The number of replicas.
+        pp: The pipeline's degree: the number of pipeline ranks, each a mesh of `dp * cp * tp` devices.
+        dp: The number of data-parallel replicas.
         ep: Among how many neighbouring replicas the experts are divided. If it does not divide `dp`, it
             counts devices, those of `cp` and `tp` included.
-        tp: The devices that make one replica of a stage, by tensor parallelism.
-        cp: The devices that share each of a replica's sequences, by context parallelism.
-        attention: With `cp`, as for `shard_context`. By default "ring".
-        sequence_parallel: With `tp`, as for `shard_tensor`.
-        zero: The ZeRO level.
-        microbatches: For each replica: their number, or their sizes in proportion.
-        sequence_splits: Likewise the runs of tokens, tagged SEQ, that each is cut into. The schedule
-            "one_f_one_b" then orders those, as `schedules.seq1f1b`.
-        schedule: The name of one in `piper.schedules`, or a directive. The stages get the
-            placement that it asks for, also from within a chain.
-        over: The tag of the layers to group into stages. Without it, the model's own PP tags are.
-        chunks: The stages on each device list: by default 2 where the schedule needs several.
-        recompute: True for everything, "matmuls" to keep their results, a selector, or nodes of
-            the graph that the recipe is for.
-        layout: Numbers the devices, outermost axis first. By default a replica's devices are neighbours.
-            If it leaves out "cp", that comes just before "tp".
-        stage_sizes: The layers of each stage. By default they are shared out evenly.
-        balance: Costs by which to choose those, so that the device lists take equally long.
-        bucket_mb: As for `replicate`.
-        offload: What waits in the host's memory, for all of the model: one `what` of `offload`, or several.
+        tp: The degree of tensor parallelism.
+        cp: The degree of context parallelism.
+        attention: With `cp`, as for `piper.shard_context`. By default "ring".
+        sequence_parallel: With `tp`, as for `piper.shard_tensor`.
+        zero: The ZeRO level, from 0 to 3.
+        microbatches: The number of each replica's microbatches, or their sizes in proportion.
+        sequence_splits: The number of runs of tokens, tagged SEQ, into which each microbatch is split,
+            or their sizes. The schedule "one_f_one_b" then becomes `piper.schedules.seq1f1b`.
+        schedule: A name from `piper.schedules.NAMES`, or a directive. The stages are placed as the
+            schedule asks, even if it is inside a chain.
+        over: The tag of the layers to group into stages. Without it, the model's own PP tags are
+            grouped.
+        chunks: The number of stages on each pipeline rank. By default 2 if the schedule needs several,
+            and else 1.
+        recompute: True recomputes everything, and "matmuls" everything but the matmuls. A selector, or
+            nodes of the graph that the recipe is for, says what to recompute.
+        layout: The order in which the devices are numbered, outermost axis first. By default the
+            devices of one replica are neighbours. If it leaves out "cp", that comes just before "tp".
+        stage_sizes: The number of layers in each stage. By default they are shared evenly.
+        balance: A cost model by which to choose the stages' sizes, so that the ranks take equally long.
+        bucket_mb: As for `piper.replicate`.
+        offload: What to keep in the host's memory, for the whole model: "activations", "optimizer",
+            "weights", or a list of them. See `piper.offload`.
+
+    Example:
+        >>> import piper
+        >>> piper.recipe(pp=2, dp=2, microbatches=4, over="LAYER")
+        chain(
+            stages(2, over='LAYER'),
+            place(where(PP=0), on=[0, 1]),
+            place(where(PP=1), on=[2, 3]),
+            replicate(where(), zero=0),
+            split(4),
+            one_f_one_b(),
+        )
     """
     with blame(origin_of("recipe")):
         check_printable([schedule, layout, stage_sizes])

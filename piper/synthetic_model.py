@@ -111,7 +111,16 @@ class _Model:
 
 
 def is_synthetic(graph: Graph) -> bool:
-    """Whether `graph` comes from `synthetic`, so that its sizes do not depend on the microbatch."""
+    """Whether a graph comes from `piper.synthetic`, so that its sizes do not depend on the microbatch.
+
+    Args:
+        graph: Any graph, before or after directives.
+
+    Example:
+        >>> import piper
+        >>> piper.is_synthetic(piper.synthetic(2).split(4))
+        True
+    """
     return isinstance(ir_of(graph).model, _Model)
 
 
@@ -122,11 +131,24 @@ def synthetic(
     boundary_bytes: int = 0,
     weight_bytes: int = 0,
 ) -> Graph:
-    """A chain of equal layers tagged LAYER, each with F, BI and BW, for studying schedules.
+    """A graph of equal layers with no model behind it, for studying schedules.
 
-    It compiles and simulates, but cannot be launched. Sizes are per layer and microbatch:
-    `saved_bytes` is held from F to BI, `saved_for_bw_bytes` from BI to BW, and `boundary_bytes`
-    passes from each layer to the next. Microbatches of unequal sizes have these on average.
+    The layers are tagged LAYER. The graph compiles and simulates without loading a framework, but
+    cannot be launched. The sizes of activations are those of one layer and one microbatch; microbatches
+    of unequal sizes have them on average.
+
+    Args:
+        layers: The number of layers.
+        saved_bytes: What a layer holds from its forward pass until the gradients of its inputs (BI).
+        saved_for_bw_bytes: What it holds from then until the gradients of its weights (BW).
+        boundary_bytes: What each layer passes to the next.
+        weight_bytes: The size of each layer's weights.
+
+    Example:
+        >>> import piper
+        >>> plan = piper.compile(piper.synthetic(4), piper.recipe(pp=4, microbatches=8, over="LAYER"))
+        >>> piper.simulate(plan, piper.costs.Fixed(F=1, BI=1, BW=1)).step_time
+        33.0
     """
     with blame(origin_of("synthetic")):
         layers = positive(layers, "The number of layers")

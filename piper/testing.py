@@ -35,10 +35,15 @@ Tensors = Mapping[str, torch.Tensor]
 
 @dataclass(frozen=True, repr=False)
 class Check:
-    """What `check` returns: how far a plan's step is from the plain one.
+    """What `piper.check` returns: how far a plan's step is from the plain model's. It is true if `ok`.
 
-    The errors are relative: the norm of the difference over the norm of the plain value, per
-    tensor.
+    Each error is relative: the norm of the difference over the norm of the plain value.
+
+    Attributes:
+        loss: The error of the loss.
+        gradients: The error of each gradient, by the weight's name.
+        weights: The error of each weight after the update.
+        tolerance: The largest error that is `ok`.
     """
 
     loss: float
@@ -82,19 +87,39 @@ def check(
     compile_kernels: bool = False,
     share_gpus: bool = False,
 ) -> Check:
-    """Runs one step of `plan`, and one of the plain model, both with dropout off, and compares them.
+    """Runs one step of a plan and one of the plain model, and compares loss, gradients and weights.
 
-    The plain step takes the whole batch at once. It is a loop over the plan's microbatches if the model
-    was captured with `across_rows="microbatch"`, or if all that depends on them is BatchNorm, changing
-    buffers or `piper.rng()`; in that loop each microbatch counts its own tokens, on both sides. The plain
+    Dropout and TF32 are off on both sides, and your model and optimizer stay as they are. The plain
     optimizer is given the plan's gradients, since Adam turns rounding noise in a gradient into a whole
-    step. The model and the optimizer stay as they are. With islands, the gradients and weights are the
-    first island's, and the plain step takes that island's rows. `Microbatches` that differ only in their
-    rows are joined; of others, the plain step adds up the losses, each weighted by its tokens.
+    step.
 
-    The default `tolerance` is 1e-9 for a model in float64, 1e-6 if it computes a part in float32,
-    1e-5 for one in float32, and 5e-2 if it uses 16 bits. TF32 is off on both sides. `device`,
-    `compile_kernels` and `share_gpus` are as for `launch`.
+    The plain step takes the whole batch at once, with these exceptions:
+
+    - It loops over the plan's microbatches if the model was captured with `across_rows="microbatch"`,
+      or if all that depends on them is BatchNorm, changing buffers or `piper.rng()`. In that loop each
+      microbatch counts its own tokens, on both sides.
+    - With islands, it takes the first island's samples, and is compared with that island.
+    - `Microbatches` that differ only in their numbers of samples are joined. Of others, it adds up the
+      losses, each weighted by its tokens.
+
+    Args:
+        plan: From `piper.compile`.
+        batch: The batch of the step.
+        device, compile_kernels, share_gpus: As for `piper.launch`.
+        tolerance: The largest relative error that passes. By default it is 1e-9 for a model in float64,
+            1e-6 if that computes a part in float32, 1e-5 for one in float32, and 5e-2 if it uses 16
+            bits.
+
+    Example:
+        >>> import torch, piper
+        >>> model, batch = torch.nn.Linear(8, 1), torch.ones(4, 8)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        >>> def loss(model, batch):
+        ...     return model(batch).square().mean()
+        >>> graph = piper.capture(loss, model, batch, optimizer=optimizer)
+        >>> plan = piper.compile(graph, piper.recipe(microbatches=2, recompute=True))
+        >>> piper.check(plan, batch, device="cpu").ok
+        True
     """
     with blame(origin_of("check")), working("checking"), full_precision():
         plan = without_dropout(plan, batch)

@@ -12,16 +12,23 @@ from piper.util import printing
 
 
 class Microbatches(list[Any]):
-    """One step's batch as ready-made microbatches, which may differ in their rows and lengths.
+    """One step's batch as a list of ready-made microbatches, which may differ in size and length.
 
-    It goes wherever a batch does, and the result is that of all of them together: a mean over tokens
-    is over the tokens of all. They go to the replicas in order. There may be fewer than the plan's
-    replicas times its microbatches, as at the end of an epoch, but not more.
+    It goes wherever a batch does, and the result is that of all of them together: a mean over tokens is
+    over the tokens of all. See `docs/batches.md`.
+
+    Args:
+        microbatches: They go to the replicas in order. There may be fewer than the plan's replicas
+            times its microbatches, as at the end of an epoch, but not more.
 
     Example:
-        plan = piper.compile(graph, piper.recipe(dp=2, microbatches=4))
-        ...
-        run.step(piper.Microbatches([next(loader) for _ in range(8)]))
+        >>> import torch, piper
+        >>> batch = piper.Microbatches([torch.ones(2, 16, 8), torch.ones(3, 10, 8)])
+        >>> model = torch.nn.Linear(8, 1)
+        >>> optimizer = torch.optim.SGD(model.parameters())
+        >>> graph = piper.capture(lambda model, x: model(x).mean(), model, batch, optimizer=optimizer)
+        >>> piper.compile(graph, piper.recipe(microbatches=2))
+        <Plan: 6 nodes on device 0>
     """
 
     def __init__(self, microbatches: Iterable[Any]) -> None:

@@ -33,7 +33,16 @@ def running(microbatch: LossContext) -> Iterator[None]:
 def rng() -> Any:
     """This microbatch's random key, inside a JAX loss. Split it for several uses.
 
-    It differs by seed, step, replica and microbatch, and not by schedule.
+    It differs by seed, step, replica and microbatch, and not by schedule. It raises a `PiperError` if
+    you call the loss yourself.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, optax, piper
+        >>> def loss(weights, x):
+        ...     kept = jax.random.bernoulli(piper.rng(), 0.9, x.shape)  # dropout
+        ...     return jnp.mean((x * kept / 0.9) @ weights)
+        >>> piper.capture(loss, jnp.ones(8), jnp.ones((4, 8)), optimizer=optax.sgd(0.1))
+        <Graph: 1 region, 1 microbatch, 1 device; tags none>
     """
     microbatch = _current.get()
     if microbatch is None:
@@ -47,17 +56,40 @@ def rng() -> Any:
 def training() -> bool:
     """Whether Piper is running this JAX loss to train.
 
-    False under `run.evaluate`, and when you call the loss yourself.
+    It is False under `Run.evaluate`, and when you call the loss yourself.
+
+    Example:
+        >>> import jax, jax.numpy as jnp, piper
+        >>> def loss(weights, x):
+        ...     if piper.training():
+        ...         x = x + jax.random.normal(piper.rng(), x.shape)
+        ...     return jnp.mean(x @ weights)
+        >>> float(loss(jnp.ones(8), jnp.ones((4, 8))))
+        8.0
     """
     microbatch = _current.get()
     return microbatch is not None and microbatch.trains
 
 
 def update_state(tree: Any) -> None:
-    """Gives leaves of the model new values after this microbatch, such as batch statistics.
+    """Inside a JAX loss, gives leaves of the model new values, such as batch statistics.
 
-    `tree` has the model's structure, or any part of it from the root, as in
-    `{"batch_stats": ...}`. Those leaves are not trained. Outside Piper this does nothing.
+    Those leaves are not trained. They end each step as after a plain loop over the microbatches. Call
+    it from the loss itself, and not from inside `jit` or `scan`. Outside Piper it does nothing.
+
+    Args:
+        tree: The new values, in the model's structure or any part of it from the root, as in
+            `{"batch_stats": ...}`.
+
+    Example:
+        >>> import jax.numpy as jnp, optax, piper
+        >>> def loss(model, x):
+        ...     piper.update_state({"mean": 0.9 * model["mean"] + 0.1 * x.mean(0)})
+        ...     return jnp.mean(x @ model["w"])
+        >>> model = {"w": jnp.ones(8), "mean": jnp.zeros(8)}
+        >>> graph = piper.capture(loss, model, jnp.ones((4, 8)), optimizer=optax.sgd(0.1))
+        >>> list(graph.types("gradients"))
+        ['w']
     """
     if microbatch := _current.get():
         microbatch.update(tree)

@@ -38,10 +38,11 @@ _REDUCIBLE = {"sum": (*_ORDERED, "complex64", "complex128"), "max": _ORDERED}
 
 
 class Comm:
-    """The devices among which a rule communicates. Piper makes it, and gives it to the rule.
+    """The group of devices among which a rule communicates. Piper makes it, and gives it to the rule.
 
     Each collective or `send` becomes a node, which is ordered, verified, priced and drawn like any
-    other. Collectives work along axis 0, and return new tensors.
+    other. Collectives work along axis 0, and return new tensors. `piper.implement` and
+    `piper.after_update` have examples, and `docs/rules.md` has more.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class Comm:
 
     @property
     def size(self) -> int:
-        """The number of devices in the group. It is 1 in the place of a transfer."""
+        """The number of devices in the group. It is 1 in a rule for a transfer."""
         return size_of(self._axes)
 
     @property
@@ -66,50 +67,89 @@ class Comm:
         return self._name
 
     def within(self, count: int) -> "Comm":
-        """The `Comm` of `count` neighbours within this group."""
+        """The `Comm` of this device and its nearest neighbours in the group.
+
+        Args:
+            count: How many devices that has. Of 8 members, `within(4)` makes 0 to 3 a group, and 4 to
+                7.
+        """
         axes = within(self._axes, positive(count, "The number of neighbours"))
         return Comm(self._recorder, self._name, axes, None)
 
     def across(self, count: int) -> "Comm":
-        """The `Comm` of the devices that have the same place in each `within(count)`."""
+        """The `Comm` of the devices that have this device's place in each `within(count)`.
+
+        Args:
+            count: As for `Comm.within`. Of 8 members, `across(4)` makes 0 and 4 a group, 1 and 5, and
+                so on.
+        """
         return Comm(self._recorder, self._name, without(self._axes, self.within(count)._axes), None)
 
     def all_reduce(self, x: torch.Tensor, op: str = "sum") -> torch.Tensor:
-        """The sum of every member's `x`, or with `op="max"` the maximum."""
+        """The sum, or the maximum, of every member's tensor.
+
+        Args:
+            x: This member's term.
+            op: "sum" or "max".
+        """
         if op not in ("sum", "max"):
             raise StrategyError(f"op is 'sum' or 'max', not {printing.brief(op)}.")
         return self._collective(AllReduce(self._axes, op), _reducible(x, op))
 
     def reduce_scatter(self, x: torch.Tensor) -> torch.Tensor:
-        """This member's part of the sum of every member's `x`."""
+        """This member's share of the sum of every member's tensor.
+
+        Args:
+            x: This member's term. Its first axis is divided into `size` equal shares.
+        """
         return self._collective(ReduceScatter(self._axes), _reducible(x, "sum"))
 
     def all_gather(self, x: torch.Tensor) -> torch.Tensor:
-        """Every member's `x`, joined in the order of their ranks."""
+        """Every member's tensor, joined along the first axis in the order of their ranks.
+
+        Args:
+            x: This member's tensor.
+        """
         return self._collective(AllGather(self._axes), x)
 
     def all_to_all(self, x: torch.Tensor) -> torch.Tensor:
-        """Sends the i-th of `size` equal parts of `x` to member i, and joins the parts that arrive."""
+        """Sends one part of a tensor to each member, and joins the parts that arrive.
+
+        Args:
+            x: Its first axis is divided into `size` equal parts, of which the i-th goes to member i.
+        """
         return self._collective(EvenAllToAll(self._axes), x)
 
     def shift(self, x: torch.Tensor, by: int = 1) -> torch.Tensor:
-        """On member i, the `x` of member (i - by) mod size."""
+        """Passes a tensor round the group: member i gets that of member (i - by) mod `size`.
+
+        Args:
+            x: This member's tensor.
+            by: How many places it moves, as a Python integer.
+        """
         if isinstance(by, torch.Tensor) or not hasattr(by, "__index__"):
             raise StrategyError(f"by is a Python integer, not {type(by).__name__}.")
         places = operator.index(by) % self.size
         return self._collective(Shift(self._axes if places else (), places), x)
 
     def send(self, x: torch.Tensor) -> torch.Tensor:
-        """`x` on the receiver, in the place of a transfer."""
+        """In a rule for a transfer, sends a tensor, and returns it as the receiver has it.
+
+        Args:
+            x: A tensor on the sender.
+        """
         if self._transfer is None:
             raise StrategyError("comm.send is for a rule in the place of a transfer.")
         return self._call(self._transfer, _tensor(x))
 
     def state(self, name: str, initial: torch.Tensor) -> torch.Tensor:
-        """A tensor of this value and device, which lasts from step to step. Change it in place.
+        """A tensor that lasts from step to step, for this value on this device. Change it in place.
 
-        It starts as a copy of `initial`. That may depend on `x`, which is then the first that the rule
-        is given; after the update, it is the weight as it was before the run's first step.
+        Args:
+            name: Tells it from the rule's other states.
+            initial: The state starts as a copy of this. It may depend on the rule's argument, which is
+                then the first that the rule is given; after the update, that is the weight as it was
+                before the run's first step.
         """
         recorder, tape = self._recorder, self._recorder.tape
         if not isinstance(name, str) or not name:
@@ -129,9 +169,12 @@ class Comm:
     def untraced(
         self, function: Callable[[torch.Tensor], Any], x: torch.Tensor, result: Array
     ) -> torch.Tensor:
-        """`function(x)`, for code that cannot be traced. It must return the array `result`.
+        """Calls a function that cannot be traced, and returns its result.
 
-        The function is pickled to the workers. It must not communicate, or change `x` in place.
+        Args:
+            function: It is pickled to the workers. It must not communicate, or change `x` in place.
+            x: The function's argument.
+            result: The shape and type of what the function returns.
         """
         if not callable(function):
             raise StrategyError(f"comm.untraced takes a function, not {printing.brief(function)}.")

@@ -15,23 +15,37 @@ OPTIMIZER = "optimizer/"
 
 
 class FlatShard(NamedTuple):
-    """The part of a sharded weight that one device updates. It may be all of it, or none."""
+    """The part of a sharded weight that one device updates. It may be all of it, or none.
+
+    Attributes:
+        shard: Its number among the weight's shards.
+        elements: Its range of the flattened weight or, under tensor parallelism, of the slice that
+            `held` takes.
+        held: Under tensor parallelism: the weight's shape, an axis, and the device's indices along it.
+    """
 
     shard: int
     elements: range
-    """Its range of the flattened weight or, under tensor parallelism, of the part that `held` takes."""
     held: tuple[tuple[int, ...], int, tuple[int, ...]] | None = None
-    """The weight's shape, an axis, and indices along it."""
 
     def of(self, whole: Any) -> Any:
-        """This shard's elements of a whole array."""
+        """This shard's elements of a whole array, flat.
+
+        Args:
+            whole: An array with the weight's elements.
+        """
         if self.held:
             shape, axis, indices = self.held
             whole = whole.reshape(shape)[(*[slice(None)] * axis, np.array(indices))]
         return whole.reshape(-1)[self.elements.start : self.elements.stop]
 
     def put(self, whole: torch.Tensor, values: torch.Tensor) -> None:
-        """Writes this shard's elements into a whole array."""
+        """Writes this shard's elements into a whole array.
+
+        Args:
+            whole: A tensor with the weight's elements.
+            values: The shard's new elements.
+        """
         if not self.held:
             self.of(whole).copy_(values.reshape(-1))
             return
@@ -43,27 +57,43 @@ class FlatShard(NamedTuple):
 
 
 class ShardMetadata(NamedTuple):
-    """Where a device's tensor lies in the array `key`: all of it, a stack's row, or a shard of either."""
+    """Where a device's tensor lies in a whole array: all of it, one layer of a stack, or a shard of either.
+
+    Attributes:
+        key: The name of the whole array.
+        whole: Its shape and type.
+        row: If it stacks several layers, the index of this one.
+        piece: The shard, if the device has only that.
+        row_axis: The axis along which the layers lie. One layer has the shape `[1, *the other axes]`.
+    """
 
     key: str
     whole: Array
     row: int | None = None
     piece: FlatShard | None = None
     row_axis: int = 0
-    """Along which the rows lie. A row itself has the shape `[1, *the other axes]`."""
 
     def under(self, prefix: str) -> "ShardMetadata":
-        """The same with `prefix` before its key."""
+        """The same shard, with a longer key.
+
+        Args:
+            prefix: The text to put before the key.
+        """
         return self._replace(key=prefix + self.key)
 
     def cut(self, piece: FlatShard | None) -> "ShardMetadata":
-        """The same, narrowed to a flat shard unless that is all of it."""
+        """The same, narrowed to a flat shard unless that is all of it.
+
+        Args:
+            piece: The shard, or None for all.
+        """
         size = math.prod(self.shape)
         is_all = piece is None or (not piece.held and len(piece.elements) == size)
         return self if is_all else self._replace(piece=piece)
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of the device's tensor."""
         return (len(self.piece.elements),) if self.piece else self._row_shape
 
     @property
@@ -88,7 +118,11 @@ class ShardMetadata(NamedTuple):
         return bool(self.row_axis or (self.piece and self.piece.held))
 
     def may_overlap(self, other: "ShardMetadata") -> bool:
-        """False only if two shards of one array have no element in common."""
+        """False only if this shard and another have no element in common.
+
+        Args:
+            other: A shard of the same array.
+        """
         if self.row_axis and self.row_axis == other.row_axis and self.row != other.row:
             return False
         return max(self.span.start, other.span.start) < min(self.span.stop, other.span.stop)
@@ -100,11 +134,20 @@ class ShardMetadata(NamedTuple):
         )
 
     def of(self, whole: Any) -> Any:
-        """These elements of the whole array."""
+        """This shard's elements of the whole array.
+
+        Args:
+            whole: The array that `key` names.
+        """
         return self.piece.of(self._row(whole)) if self.piece else self._row(whole)
 
     def put(self, whole: torch.Tensor, values: torch.Tensor) -> None:
-        """Writes these elements into the whole array."""
+        """Writes this shard's elements into the whole array.
+
+        Args:
+            whole: The tensor that `key` names.
+            values: The shard's new elements.
+        """
         row = self._row(whole)
         if not self.piece:
             row.copy_(values.reshape(self.shape))

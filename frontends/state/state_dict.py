@@ -21,39 +21,56 @@ Reader = Callable[[str], torch.Tensor]
 
 
 class LocalParams(NamedTuple):
-    """What one worker has of one part's weights."""
+    """What one worker has of one part's weights.
+
+    Attributes:
+        division: How the plan divides the weights.
+        whole: The names of those that it holds whole.
+        pieces: Its shard of each sharded weight that trains, by name.
+        owned: Those that it counts in statistics. Each weight, or shard of one, is owned once.
+    """
 
     division: ParamPartition
     whole: tuple[str, ...]
     pieces: Mapping[str, FlatShard]
-    """Its shard of each sharded weight that trains."""
     owned: tuple[str, ...]
-    """Those that it counts in statistics. Each weight, or piece of one, is owned once."""
 
 
 @dataclass(frozen=True)
 class OptimizerState:
-    """An optimizer's state under no strategy."""
+    """An optimizer's whole state, independent of any strategy.
+
+    Args:
+        arrays: The shape and type of each of its arrays, by key.
+        read: A function from a key to that array, as a tensor.
+        notes: All that is no array, as `Trainer.notes` gives it.
+        zeros: The keys of the arrays that a new `Trainer` has already, because they are zero.
+    """
 
     arrays: Mapping[str, Array] = field(default_factory=dict)
     read: Reader = dict[str, torch.Tensor]().__getitem__
     notes: Mapping[str, Any] = field(default_factory=dict)
-    """All that is no array, as `Trainer.notes` gives it."""
     zeros: frozenset[str] = frozenset()
-    """The arrays that a new `Trainer` has already, because they are zero."""
 
 
 class StateDictAdapter:
     """Names one part's weights and optimizer state, makes their first values, and takes them back.
 
     The base class serves a dict of arrays and an optimizer with no state. Subclass it for more.
+
+    Args:
+        model: The user's model.
     """
 
     def __init__(self, model: Any) -> None:
         self.model = model
 
     def native(self, tensor: torch.Tensor) -> Any:
-        """An array of the kind that this framework's users expect."""
+        """Converts a tensor to an array of the kind that this framework's users expect.
+
+        Args:
+            tensor: A tensor on the host.
+        """
         return tensor.numpy()
 
     # Weights
@@ -63,13 +80,19 @@ class StateDictAdapter:
         return {key: on_host(array) for key, array in self.model.items()}
 
     def portions(self) -> Mapping[str, ShardMetadata]:
-        """Where each weight of the tape lies in those arrays."""
+        """Where each weight of the tape lies in the `arrays`, by its name on the tape."""
         return {key: ShardMetadata(key, array_of(array)) for key, array in self.arrays().items()}
 
     def initialiser(
         self, keys: Sequence[str], function: Callable[..., Any] | None, seed: int
     ) -> Reader:
-        """Makes the arrays `keys`, each on its own. `function` is `launch`'s `weights`."""
+        """Returns a function from a key to that array's first value, which it makes on its own.
+
+        Args:
+            keys: The arrays that have no values yet.
+            function: The function that was given to `piper.launch` as `weights`, or None.
+            seed: The seed of `piper.capture`.
+        """
         raise LaunchError(f"This frontend cannot initialise {printing.some(keys)}.")
 
     def file_names(self) -> Mapping[str, Sequence[str]]:
@@ -77,20 +100,32 @@ class StateDictAdapter:
         return {shard.key: () for shard in self.portions().values()}
 
     def export(self, folder: Path) -> None:
-        """Writes whatever belongs beside the weights' files."""
+        """Writes whatever belongs beside the weights' files, such as a configuration.
+
+        Args:
+            folder: Where to write.
+        """
 
     def file_layout(self) -> FileLayout:
-        """How the arrays are read from files and exported. By default, as the two above say."""
+        """How the arrays are read from files and exported. By default, as `file_names` and `export` say."""
         arrays = {shard.key: shard.whole for shard in self.portions().values()}
         return FileLayout(arrays, self.file_names(), self.export)
 
     def write_back(self, read: Reader) -> Any:
-        """The user's model with these weights. It is changed in place if it can be."""
+        """Returns the user's model with new weights. It is changed in place if it can be.
+
+        Args:
+            read: A function from a key to that whole array.
+        """
         self.model.update({key: self.native(read(key)) for key in self.model})
         return self.model
 
     def named(self, values: Any) -> Iterable[tuple[str, Any]]:
-        """What `run.set_parameters` is given, by key."""
+        """Takes apart what `Run.set_parameters` is given, into pairs of a key and an array.
+
+        Args:
+            values: The user's argument.
+        """
         if not isinstance(values, Mapping):
             raise PiperError(
                 f"The values are a dict by the weights' names, not {type(values).__name__}."
@@ -105,21 +140,32 @@ class StateDictAdapter:
         return dict(self.model.items()) if is_plain else {}
 
     def slots(self) -> Slots:
-        """The places where another array could be put for one of those."""
+        """The places in the model where another array could be put for one of the `originals`."""
         return Walk(Rules(), data_only=True).over(self.model).slots
 
     def has_values(self, array: Any) -> bool:
-        """Whether one of `originals` has elements, and not only a shape."""
+        """Whether an array has elements, and not only a shape.
+
+        Args:
+            array: One of the `originals`.
+        """
         return True
 
     def on_host(self, name: str, array: Any) -> torch.Tensor:
-        """One of `originals`, as `arrays` gives it."""
+        """One of the user's arrays as a tensor, as `arrays` gives it.
+
+        Args:
+            name: Its key.
+            array: One of the `originals`.
+        """
         return on_host(array)
 
     def statistics(self, written: Mapping[str, bool]) -> Collection[str]:
-        """Those of these arrays that a plain forward pass has written to, and not the user.
+        """Which of some changed arrays a plain forward pass has written to, and not the user.
 
-        `written` tells for each whether it was replaced, or torch has a record of the write.
+        Args:
+            written: For each such array's key, whether it was replaced or torch has a record of the
+                write.
         """
         return ()
 
@@ -130,13 +176,22 @@ class StateDictAdapter:
     # The optimizer
 
     def optimizer_state(self, weights: Reader) -> OptimizerState:
-        """The optimizer's state as it is before Piper's first step on these weights."""
+        """The optimizer's state as it is before Piper's first step.
+
+        Args:
+            weights: A function from a key to that weight's first value.
+        """
         return OptimizerState()
 
     def state_portions(
         self, holding: LocalParams, state: OptimizerState
     ) -> Iterable[ShardMetadata]:
-        """What a worker needs of `state`."""
+        """The shards of the optimizer's state that one worker needs.
+
+        Args:
+            holding: What that worker has of the weights.
+            state: The whole state.
+        """
         return ()
 
     def describe(self) -> Any:
@@ -144,14 +199,27 @@ class StateDictAdapter:
         return None
 
     def difference(self, description: Any, state: OptimizerState) -> str | None:
-        """Why the state of the optimizer that was described does not fit this one."""
+        """Why a saved state does not fit this optimizer, or None if it does.
+
+        Args:
+            description: What `describe` returned for the optimizer that was saved.
+            state: The saved state.
+        """
         return None
 
     def resume(self, description: Any) -> None:
-        """Takes over the settings in `description`."""
+        """Gives the user's optimizer the settings of a saved one.
+
+        Args:
+            description: What `describe` returned for that.
+        """
 
     def restore_optimizer(self, description: Any, state: OptimizerState) -> Any:
-        """The optimizer, or its state, for a plain loop to go on with."""
+        """Returns the optimizer, or its state, for a plain loop to go on with.
+
+        Args:
+            description, state: As for `difference`.
+        """
         return None
 
 

@@ -17,27 +17,40 @@ Labels = tuple[Hashable, ...]
 class Axes:
     """An operation's sharding rule, with a label for each axis as in einsum.
 
-    A cut passes from an input's axis to the outputs' axes of the same label. A matmul is
-    `Axes([("i", "k"), ("k", "j")], [("i", "j")], "sum", "product")`.
+    If an input is sharded along an axis, the outputs are sharded along their axes of the same label. A
+    matmul is `Axes([("i", "k"), ("k", "j")], [("i", "j")], "sum", "product")`.
+
+    Args:
+        inputs: The labels of each input's axes. None stands for an input whose elements and shape do
+            not matter.
+        outputs: The labels of each output's axes.
+        reduces: How the devices' results combine if the sharded label is in no output: "sum" or "max".
+        kind: A "product" is a matmul, and a "lookup" indexes its first input. A "reshape" keeps the
+            order of its elements. A "wrapper" is always written as simpler operations. All else is
+            "plain".
+        parts: If it slices its first input along the label "sliced", what each output takes of that
+            axis.
+        spelled_out: The labels along which it can be sharded only once it is written as simpler
+            operations.
+        joins: The labels along which its output is its inputs end to end, once or several times over.
     """
 
     inputs: Sequence[Labels | None]
-    """None for an input whose elements and shape do not matter."""
     outputs: Sequence[Labels]
     reduces: Literal["sum", "max"] | None = None
-    """How the devices' results combine, if the cut's label is in no output."""
     kind: Literal["plain", "product", "lookup", "reshape", "wrapper"] = "plain"
-    """A product is a matmul. A lookup indexes its first input. A wrapper is always spelled out."""
     parts: Sequence[range] = ()
-    """If it slices its first input along the label "sliced": what each output takes of that axis."""
     spelled_out: Sequence[Hashable] = ()
-    """The labels through which a cut passes only once the operation is written as simpler ones."""
     joins: Sequence[Hashable] = ()
-    """The labels along which its output is its inputs end to end, once or several times over."""
 
     @staticmethod
     def elementwise(inputs: Sequence[Array], output: Array) -> "Axes":
-        """The rule of an operation whose inputs broadcast against one another."""
+        """The rule of an operation whose inputs broadcast against one another.
+
+        Args:
+            inputs: The shape of each input.
+            output: The shape of its one output.
+        """
         return Axes([trailing(array, len(output.shape)) for array in inputs], [trailing(output)])
 
 
@@ -48,36 +61,59 @@ def trailing(array: Array, rank: int | None = None) -> tuple[int, ...]:
 
 
 class ShardingRules(Protocol):
-    """How a frontend's operations are cut for tensor parallelism, and rewritten for one device."""
+    """How a frontend's operations are sharded for tensor parallelism, and rewritten for one device."""
 
     def axes(self, operation: Operation, values: Sequence[Array]) -> Axes | None:
-        """The operation's rule, or None if no cut can pass through it. `values` are the tape's."""
+        """An operation's rule, or None if it cannot work on shards.
+
+        Args:
+            operation: One of the frontend's operations.
+            values: The shape and type of each value of the tape.
+        """
 
     def spell_out(self, operation: Operation, tape: Tape) -> Sequence[int]:
-        """Adds simpler operations that compute the same, and returns their results.
+        """Adds simpler operations that compute the same as one, and returns their results.
 
-        It is called only for a wrapper, and for a cut along a label in `Axes.spelled_out`.
+        It is called only for a wrapper, and for sharding along a label in the rule's `spelled_out`.
+
+        Args:
+            operation: The operation to replace.
+            tape: The tape to add to.
         """
 
     def localise(
         self, operation: Operation, tape: Tape, ways: int, label: Hashable, held: Callable[[], int]
     ) -> Sequence[int]:
-        """Adds one device's share of it, for a cut along `label`, and returns the results.
+        """Adds one device's share of an operation, and returns the results.
 
-        The tape has the local shapes of its inputs and outputs. `held()` is a vector of the indices
-        along that axis which the device holds.
+        Args:
+            operation: The operation to replace.
+            tape: The tape to add to. It has the local shapes of the inputs and outputs.
+            ways: The number of shards.
+            label: The label of the sharded axis.
+            held: A function that returns a value: the vector of the indices along that axis which the
+                device holds.
         """
 
     def take(self, like: Operation, tape: Tape, value: int, axis: int, indices: int) -> int:
-        """Adds and returns a selection of `indices` along an axis of `value`, tagged as `like`."""
+        """Adds a selection from a whole value, by which that meets a sharded one, and returns the result.
+
+        Args:
+            like: The operation whose tags it takes.
+            tape: The tape to add to.
+            value: The whole value.
+            axis: The axis to select along.
+            indices: The value that holds the indices to take.
+        """
 
 
 @runtime_checkable
 class SupportsTensorParallel(Protocol):
-    """A `Part` whose weights `shard_tensor` can cut."""
+    """A `Part` whose weights `piper.shard_tensor` can shard."""
 
     @property
-    def sharding_rules(self) -> ShardingRules: ...
+    def sharding_rules(self) -> ShardingRules:
+        """How each of the part's operations is sharded."""
 
 
 RulesByPart = Callable[[int], ShardingRules | None]

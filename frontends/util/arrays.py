@@ -36,7 +36,16 @@ def torch_follower(array: Any) -> FollowTorch | None:
 
 
 def as_tensor(array: Any) -> torch.Tensor:
-    """A tensor on the same memory as `array`, which may belong to any framework with DLPack."""
+    """Views an array of any framework as a torch tensor, on the same memory.
+
+    Args:
+        array: A tensor, or anything that supports DLPack.
+
+    Example:
+        >>> import numpy, piper
+        >>> piper.frontends.as_tensor(numpy.arange(3))
+        tensor([0, 1, 2])
+    """
     if isinstance(array, torch.Tensor):
         return array
     tensor = torch.from_dlpack(array)
@@ -47,10 +56,17 @@ def as_tensor(array: Any) -> torch.Tensor:
 
 
 def wait_for(array: Any) -> None:
-    """Makes torch's current stream wait for the work that computes `array`, of any framework.
+    """Makes torch's current stream wait for the work that computes an array of any framework.
 
-    DLPack has the array's framework see to that, so on a GPU the host does not wait. The exception
-    is JAX's types that torch lacks, such as int4, which DLPack cannot bring.
+    DLPack has the array's framework see to that, so on a GPU the host does not wait. The exception is
+    JAX's types that torch lacks, such as int4, which DLPack cannot bring.
+
+    Args:
+        array: A result of kernels that may run on another stream.
+
+    Example:
+        >>> import jax.numpy as jnp, piper
+        >>> piper.frontends.wait_for(jnp.ones(8) * 2)
     """
     if isinstance(array, torch.Tensor):
         return
@@ -100,6 +116,16 @@ def can_hold(dtype: np.dtype[Any]) -> bool:
 
 
 def array_of(tensor: torch.Tensor) -> Array:
+    """The shape and element type of a tensor, as an `Array`.
+
+    Args:
+        tensor: A torch tensor. For another framework's array, call `piper.frontends.as_tensor` first.
+
+    Example:
+        >>> import torch, piper
+        >>> piper.frontends.array_of(torch.ones(2, 3))
+        Array(shape=(2, 3), dtype='float32', itemsize=4)
+    """
     return Array(tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), tensor.itemsize)
 
 

@@ -33,7 +33,20 @@ def as_list(patterns: object, what: str) -> list[str]:
 
 
 def match_tags(tags: Mapping[str, Patterns], paths: Iterable[str]) -> dict[str, list[str]]:
-    """The tags of each module path. Where a module and its child both match, the outer one wins."""
+    """Resolves the patterns of `capture(..., tags=)` into the tags of each module.
+
+    Where a module and its child both match, the outer one is tagged. A pattern that matches no module
+    raises a `CaptureError`.
+
+    Args:
+        tags: A pattern, or a list of them, for each tag.
+        paths: The dotted path of every module of the model.
+
+    Example:
+        >>> import piper
+        >>> piper.frontends.match_tags({"LAYER": "blocks.*"}, ["embed", "blocks.0", "blocks.0.mlp"])
+        {'blocks.0': ['LAYER']}
+    """
     paths = [path for path in paths if path]
     tagged: dict[str, list[str]] = {}
     for tag, patterns in tags.items():

@@ -76,18 +76,35 @@ def _too_deep(where: str) -> PiperError:
 
 @dataclasses.dataclass(frozen=True)
 class Tree:
-    """A container taken apart into its arrays. All else in it counts as structure."""
+    """A nested container, taken apart into its arrays and its structure. `Tree.of` makes one.
+
+    Attributes:
+        names: The dotted path to each array.
+        leaves: The arrays, in that order.
+        structure: All else in the container. It is equal for trees that differ only in their arrays.
+
+    Example:
+        >>> import numpy, piper
+        >>> tree = piper.frontends.Tree.of({"x": numpy.ones(2), "more": [numpy.ones(3), "text"]})
+        >>> tree.names
+        ('more.0', 'x')
+        >>> tree.build(leaf.size for leaf in tree.leaves)
+        {'x': 2, 'more': [3, 'text']}
+    """
 
     names: tuple[str, ...]
-    """The dotted path to each array."""
     leaves: tuple[Any, ...]
     structure: tuple[tuple[str, ...], tuple[tuple[str, Hashable], ...]]
-    """Equal for trees that differ only in their arrays."""
     _build: _Build
 
     @staticmethod
     def of(root: Any, unpack: Unpack | None = None) -> "Tree":
-        """`unpack` opens containers other than mappings, sequences and dataclasses."""
+        """Takes a container apart.
+
+        Args:
+            root: Arrays in any nesting of mappings, sequences and dataclasses.
+            unpack: A function that opens other containers, as `Part.unpack` does.
+        """
         arrays: list[tuple[str, Any]] = []
         others: list[tuple[str, Hashable]] = []
         entries = itertools.count()
@@ -128,9 +145,17 @@ class Tree:
         return self.structure[1]
 
     def holding(self, leaves: Iterable[Any]) -> "Tree":
-        """The same structure around other leaves."""
+        """A tree of the same structure around other leaves.
+
+        Args:
+            leaves: One for each of the `names`.
+        """
         return Tree(self.names, tuple(leaves), self.structure, self._build)
 
     def build(self, leaves: Iterable[Any] | None = None) -> Any:
-        """The container, around its own leaves or the given ones."""
+        """Puts the container together again.
+
+        Args:
+            leaves: One for each of the `names`. By default the tree's own.
+        """
         return self._build(iter(self.leaves if leaves is None else leaves))

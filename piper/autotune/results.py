@@ -16,14 +16,21 @@ _NOTABLE_SAVING = 0.95
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Candidate(Displayed):
-    """A strategy, and its prediction. It prints as Python that makes the strategy."""
+    """One strategy that `piper.search` simulated. It prints as Python that makes the strategy.
+
+    Attributes:
+        name: A short description.
+        strategy: The directive, for `piper.compile`.
+        timeline: Its predicted `Timeline`.
+        step_time: The predicted seconds of a step.
+        peak_memory: The predicted bytes on the fullest device.
+    """
 
     name: str
     strategy: Directive
     timeline: Timeline
     step_time: float
     peak_memory: int
-    """On the fullest device."""
     _point: Point | None = None
     """Where it lies in the search's space. A user's own strategy has none."""
 
@@ -71,18 +78,25 @@ def _functions_in(value: object) -> Iterator[Callable[..., object]]:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Candidates(Sequence[Candidate], Displayed):
-    """The result of `search`: the strategies that fit, the fastest first. They print as a table."""
+    """What `piper.search` returns: a sequence of the strategies that fit, the fastest first.
+
+    It prints as a table, and `piper.viz.plot` draws time against memory.
+
+    Attributes:
+        fitting: Each `Candidate` that fits, as the sequence itself has them.
+        too_large: Those over the memory limit, the smallest first.
+        refused: The name of each strategy that did not compile, with the reason.
+        memory_limit: The bytes that each device was allowed, or None if there was no limit.
+        finished: Whether the search ran out of things to try, and not out of time.
+        ruled_out: How many more were not simulated, as a bound showed them to be too slow or too large.
+    """
 
     fitting: Sequence[Candidate]
     too_large: Sequence[Candidate]
-    """Those over the limit, the smallest first."""
     refused: Sequence[tuple[str, str]]
-    """The names of those that did not compile, and why."""
     memory_limit: float | None
     finished: bool
-    """Whether the search ran out of things to try, and not out of time."""
     ruled_out: int = 0
-    """How many more were not simulated, as a bound showed them to be too slow or too large."""
 
     @overload
     def __getitem__(self, index: int) -> Candidate: ...

@@ -28,21 +28,34 @@ def search(
     over: str = "LAYER",
     strategies: Iterable[Directive] = (),
 ) -> Candidates:
-    """Simulates strategies for `graph`, and returns those that fit, the fastest first.
+    """Simulates strategies for a graph, and returns those that fit in memory, the fastest first.
 
-    It varies the degrees of pipeline, data, tensor, sequence, context and expert parallelism, the stages'
-    sizes, the schedule, the microbatches, the ZeRO level, recomputation, offloading, buckets and streams.
-    Bounds on time and memory rule out most strategies, and the most promising are simulated first.
+    It varies the degrees of pipeline, data, tensor, sequence, context and expert parallelism, the
+    stages' sizes, the schedule, the microbatches, the ZeRO level, recomputation, offloading, buckets
+    and streams. Bounds on time and memory rule out most strategies, and the most promising are
+    simulated first. If none fits, a `StrategyError` names the one with the smallest peak. See
+    `docs/search.md`.
 
     Args:
-        graph: As `capture` returns it.
-        devices: How many to use. Without it, only `strategies` are tried.
-        costs: As for `simulate`. Give `compile` the same.
+        graph: As `piper.capture` returns it.
+        devices: How many devices to use. Without it, only `strategies` are tried.
+        costs: The cost model, which is required. Give `piper.compile` the same.
         memory_limit: The bytes that each device has. By default those of the device that `costs`
             describe, if they do. `math.inf` is no limit.
-        seconds: Once a strategy fits, it starts nothing that is likely to end after so long.
+        seconds: The time to search for. Once a strategy fits, it starts nothing that is likely to end
+            later.
         over: The tag of the layers to group into stages.
-        strategies: Your own, which are tried first.
+        strategies: Strategies of your own, which are tried first. A synthetic graph or `Fixed` costs
+            can be searched only with these, and without `devices`.
+
+    Example:
+        >>> import piper
+        >>> names = ("gpipe", "one_f_one_b", "zero_bubble")
+        >>> family = [piper.recipe(pp=4, microbatches=8, over="LAYER", schedule=name) for name in names]
+        >>> graph, costs = piper.synthetic(4, saved_bytes=2**20), piper.costs.Fixed(1, 1, 1)
+        >>> found = piper.search(graph, costs=costs, memory_limit=5 * 2**20, strategies=family)
+        >>> [candidate.step_time for candidate in found], len(found.too_large)
+        ([27.0, 33.0], 1)
     """
     with blame(origin_of("search")):
         if not isinstance(graph, Graph):

@@ -31,30 +31,38 @@ RULE_SHARE = 0.9
 
 
 class Cost(NamedTuple):
-    """What one node takes on one group of devices, if it has the hardware to itself."""
+    """What one node takes on one group of devices, if it has the hardware to itself.
+
+    The `price` function of a `Costs` returns it. Only `busy` is required.
+
+    Args:
+        busy: The seconds for which the node occupies its stream.
+        latency: For a transfer: how many seconds later its result arrives. The stream is free by then.
+        launch: The seconds that the host spends starting it.
+        loads: Pairs of a link, core or other resource, under any name, and the share of it that the
+            node takes. Where the shares of the nodes under way add up to more than 1, all slow down by
+            that sum.
+        share: For communication: the share of its devices' compute that it takes away. For compute: the
+            share that it can do without.
+        slowdowns: For communication that has a `share`, if compute is not slowed in proportion to that:
+            how many times as long a matmul takes that is launched after it, and how many times any
+            other kernel.
+        matmuls: For compute: the share of `busy` that goes to matmuls.
+        kernels: For compute: how many kernels it has, taken to be equally long.
+    """
 
     busy: float
-    """The seconds for which it occupies its stream."""
     latency: float = 0.0
-    """For a transfer: how many seconds later its result arrives. The stream is free by then."""
     launch: float = 0.0
-    """The seconds that the host spends starting it."""
     loads: tuple[tuple[Hashable, float], ...] = ()
-    """Pairs of a link, core or other resource, under any name, and the share that it takes of it.
-    Where the shares of the nodes under way add up to more than 1, all slow down by that sum."""
     share: float = 0.0
-    """Of a device's compute: what communication takes away, or what a kernel can do without."""
     slowdowns: tuple[float, float] | None = None
-    """For communication that has a `share`, if compute is not slowed in proportion to that: how many
-    times as long a matmul takes that is launched after it, and how many times any other kernel."""
     matmuls: float = 1.0
-    """For compute: the share of `busy` that goes to matmuls."""
     kernels: int = 1
-    """For compute: how many kernels it has, taken to be equally long."""
 
     @property
     def seconds(self) -> float:
-        """Until its result has arrived. Its own loads may already be too much for a resource."""
+        """The seconds until the result has arrived, with any slowdown from a load of its own above 1."""
         slowdown = 1.0
         for _, load in self.loads:
             if load > slowdown:
@@ -95,16 +103,21 @@ class Platform:
 
 
 class Costs(ABC):
-    """A cost model: how long each node takes. It guides `compile` and drives `simulate`.
+    """A cost model: how long each node takes. It guides `piper.compile` and drives `piper.simulate`.
 
-    To write one, subclass this or one of the built-in models, and define `pricing`:
+    To write one, subclass this or one of the built-in models, and define `pricing`. See
+    `docs/costs.md`.
 
-        class SlowLinks(Costs):
-            def pricing(self, graph):
-                def price(node, devices):
-                    return Cost(node.nbytes / 1e9 if node.communicates else 1e-3)
-
-                return price
+    Example:
+        >>> import piper
+        >>> class SlowLinks(piper.costs.Costs):
+        ...     def pricing(self, graph):
+        ...         def price(node, devices):
+        ...             return piper.costs.Cost(node.nbytes / 100 if node.communicates else 1)
+        ...         return price
+        >>> plan = piper.compile(piper.synthetic(2, boundary_bytes=500), piper.recipe(pp=2, over="LAYER"))
+        >>> piper.simulate(plan, SlowLinks()).step_time
+        15.0
     """
 
     uniform = False
@@ -113,11 +126,14 @@ class Costs(ABC):
 
     @abstractmethod
     def pricing(self, graph: Graph) -> GroupPricing:
-        """A function `price(node, devices)` that returns the `Cost` of any node of `graph`.
+        """Returns a function `price(node, devices)` that gives the `Cost` of any node of a graph.
 
         `devices` is one device for compute and for a copy to or from its host, the sender and the
-        receiver for a transfer, and one group for a collective.
-        Piper itself slows the nodes of a stream that has a budget of SMs.
+        receiver for a transfer, and one group for a collective. `price` must give the same answer each
+        time. Piper itself slows the nodes of a stream that has a budget of SMs.
+
+        Args:
+            graph: The graph that is about to be compiled or simulated.
         """
 
     @property
@@ -131,9 +147,17 @@ class Costs(ABC):
         return platform_of(self).host_memory
 
     def faster(self, selector: Selectable, times: float) -> "Costs":
-        """These costs, with the selected nodes `times` as fast. Below 1 is slower; `math.inf` is free.
+        """Returns these costs with some nodes faster or slower, to ask what that would gain.
 
-        costs.faster(where(KIND="all_to_all"), 2)
+        Args:
+            selector: The nodes.
+            times: How many times as fast they are. Below 1 is slower, and `math.inf` is free.
+
+        Example:
+            >>> import piper
+            >>> plan, costs = piper.compile(piper.synthetic(2)), piper.costs.Fixed(1, 1, 1)
+            >>> piper.simulate(plan, costs.faster(piper.where(PASS="B"), 2)).step_time
+            4.0
         """
         check_printable(times, PiperError)
         if isinstance(times, bool) or not isinstance(times, int | float) or not times > 0:

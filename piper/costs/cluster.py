@@ -20,20 +20,28 @@ from piper.util.limits import check_devices, check_printable
 
 @dataclass(frozen=True)
 class Device:
-    """A GPU's peak figures."""
+    """A GPU's peak figures, for a `Cluster`.
+
+    Args:
+        name: What it is called in summaries.
+        flops: FLOPs per second in dense matmuls, by element type, as in `{"bfloat16": 312e12}`.
+            "tfloat32" is float32 on tensor cores.
+        bandwidth: The bandwidth of its memory, in bytes per second.
+        memory: The size of its memory, in bytes.
+        sms: The number of its streaming multiprocessors.
+        has_grouped_matmul: Whether PyTorch multiplies for all of its experts in one kernel, as on
+            Hopper and Blackwell.
+        architecture: "ampere", "hopper" or "blackwell", for the constants that `Roofline` has fitted to
+            those.
+    """
 
     name: str
     flops: Mapping[str, float]
-    """Per second in dense matmuls, by element type. "tfloat32" is float32 on tensor cores."""
     bandwidth: float
-    """Of its memory, in bytes per second."""
     memory: int
-    """In bytes."""
     sms: int
     has_grouped_matmul: bool = True
-    """Whether PyTorch multiplies for all of its experts in one kernel, as on Hopper and Blackwell."""
     architecture: str | None = None
-    """One of "ampere", "hopper" and "blackwell", for the constants that `Roofline` has fitted to those."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.flops, Mapping) or not self.flops:
@@ -66,12 +74,15 @@ def peak_rate(device: Device, dtype: str) -> float:
 
 @dataclass(frozen=True)
 class Connection:
-    """One link."""
+    """One link of a `Cluster`.
+
+    Args:
+        bandwidth: Bytes per second, in each direction.
+        latency: Seconds for each hop.
+    """
 
     bandwidth: float
-    """In bytes per second, in each direction."""
     latency: float
-    """Seconds for each hop."""
 
     def __post_init__(self) -> None:
         check_number("A connection's bandwidth", self.bandwidth)
@@ -109,50 +120,84 @@ _DDR4, _DDR5 = (2 * 8 * 8 * rate for rate in (3.2e9, 4.8e9))
 
 @dataclass(frozen=True)
 class Cluster:
-    """As many equal nodes as a plan needs. Device d is in node d // devices_per_node."""
+    """The hardware that `Roofline` predicts for: as many equal nodes as a plan needs.
+
+    Device d is in node `d // devices_per_node`. Start from a preset, such as `Cluster.h100`. See
+    `docs/roofline.md`.
+
+    Args:
+        device: The GPU.
+        within: The link from each device to the switch of its node.
+        between: One link out of a node.
+        devices_per_node: The number of GPUs in a node.
+        devices_per_link: How many neighbouring devices share each link out of a node.
+        device_speeds: The relative speeds of devices that compute at another speed. `{3: 0.5}` halves
+            that of device 3.
+        link_speeds: Likewise for devices whose links, within the node and out of it, have another
+            speed.
+        host_link: The link from each device to the memory of its host.
+        host_memory_bandwidth: In bytes per second. A node's devices share it equally for updates on the
+            host.
+        network_speeds: For an oversubscribed network: the relative speed of the links out of a node, by
+            the number of nodes that a group spans, as in `{2: 1.0, 16: 0.4}`. It is interpolated
+            between those, and constant beyond them.
+        host_memory: The bytes that a node has for what its devices offload. They share it equally.
+
+    Example:
+        >>> from piper.costs import Cluster, Connection
+        >>> cluster = Cluster.h100(between=Connection(bandwidth=12.5e9, latency=5e-6))  # 100 Gbit/s
+        >>> cluster.device.sms, cluster.devices_per_node
+        (132, 8)
+    """
 
     device: Device
     within: Connection
-    """From each device to the switch of its node."""
     between: Connection
-    """One link out of a node."""
     devices_per_node: int = 8
     devices_per_link: int = 1
-    """How many neighbours share each link out of a node."""
     device_speeds: Mapping[int, float] = field(default_factory=dict)
-    """For devices that compute at another speed: 0.5 is half."""
     link_speeds: Mapping[int, float] = field(default_factory=dict)
-    """For devices whose links, within the node and out of it, have another speed."""
     host_link: Connection = _PCIE_4
-    """From each device to the memory of its host."""
     host_memory_bandwidth: float = _DDR4
-    """In bytes per second. A node's devices share it equally for updates on the host."""
     network_speeds: Mapping[int, float] = field(default_factory=dict)
-    """For a network whose switches block: by the nodes that a group spans, the speed of its links out
-    of them, as in {2: 1.0, 16: 0.4}. It is interpolated between those, and level beyond them."""
     host_memory: float = 2 * 2**40
-    """The bytes that a node has for what its devices offload. They share it equally."""
 
     @staticmethod
     def a100(**changes: Any) -> "Cluster":
-        """DGX A100 nodes: NVLink at 300 GB/s each way, and 200 Gbit/s for each device."""
+        """DGX A100 nodes: NVLink at 300 GB/s each way, and a network of 200 Gbit/s for each device.
+
+        Args:
+            **changes: Any fields of `Cluster` to replace.
+        """
         links = Connection(300e9, _NVLINK_HOP), Connection(25e9, _NETWORK_HOP)
         return Cluster(_A100, *links)._with(changes)
 
     @staticmethod
     def h100(**changes: Any) -> "Cluster":
-        """DGX H100 nodes: NVLink at 450 GB/s each way, and 400 Gbit/s for each device."""
+        """DGX H100 nodes: NVLink at 450 GB/s each way, and a network of 400 Gbit/s for each device.
+
+        Args:
+            **changes: Any fields of `Cluster` to replace.
+        """
         links = Connection(450e9, _NVLINK_HOP), Connection(50e9, _NETWORK_HOP)
         return Cluster(_H100, *links, host_link=_PCIE_5, host_memory_bandwidth=_DDR5)._with(changes)
 
     @staticmethod
     def h200(**changes: Any) -> "Cluster":
-        """DGX H200 nodes: those of `h100`, with more and faster memory on each device."""
+        """DGX H200 nodes: those of `Cluster.h100`, with more and faster memory on each device.
+
+        Args:
+            **changes: Any fields of `Cluster` to replace.
+        """
         return Cluster.h100(device=_H200)._with(changes)
 
     @staticmethod
     def b200(**changes: Any) -> "Cluster":
-        """HGX B200 nodes: NVLink at 900 GB/s each way, and 400 Gbit/s for each device."""
+        """HGX B200 nodes: NVLink at 900 GB/s each way, and a network of 400 Gbit/s for each device.
+
+        Args:
+            **changes: Any fields of `Cluster` to replace.
+        """
         return Cluster.h100(device=_B200, within=Connection(900e9, _NVLINK_HOP))._with(changes)
 
     def _with(self, changes: Mapping[str, Any]) -> "Cluster":

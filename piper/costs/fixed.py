@@ -18,12 +18,31 @@ from piper.util.limits import check_printable
 
 @dataclass(frozen=True)
 class Fixed(BuiltInCosts):
-    """Seconds per layer and microbatch. A fused backward is `BI + BW`, and a repeated forward adds F.
+    """The cost model of the papers on schedules: each pass of a layer takes a fixed time.
 
-    `latency` delays each hop between devices, and hops never queue. All else is free. A layer is a
-    value of the tag LAYER or, in a model without that tag, of a region's outermost tag. Microbatches of
-    unequal sizes take these times on average, each in proportion to its size. The times are those of the
-    mesh with the most replicas: one with half as many has twice the rows, and takes twice as long.
+    The times are seconds for one layer and one microbatch. A whole backward pass takes `BI + BW`, and a
+    recomputed one adds `F`. Collectives and the update are free. A layer is a value of the tag LAYER
+    or, in a model without that tag, of a region's outermost tag.
+
+    Microbatches of unequal sizes take these times on average, each in proportion to its size. The times
+    are those of the mesh with the most replicas: one with half as many has twice the samples, and takes
+    twice as long.
+
+    Args:
+        F: The forward pass.
+        BI: The half of the backward pass that computes the inputs' gradients.
+        BW: The half that computes the weights' gradients.
+        latency: The delay of each transfer between devices. Transfers never queue.
+        sms: The device's streaming multiprocessors. Compute on a stream with fewer takes longer in
+            proportion.
+        host_bandwidth: Bytes per second each way between a device and its host. By default
+            `piper.offload` is free.
+
+    Example:
+        >>> import piper
+        >>> plan = piper.compile(piper.synthetic(2), piper.recipe(pp=2, over="LAYER"))
+        >>> piper.simulate(plan, piper.costs.Fixed(F=1, BI=1, BW=1, latency=0.5)).step_time
+        7.0
     """
 
     F: float
@@ -31,9 +50,7 @@ class Fixed(BuiltInCosts):
     BW: float
     latency: float = 0.0
     sms: int = H100_SMS
-    """Of the device. Compute on a stream with fewer takes longer in proportion."""
     host_bandwidth: float | None = None
-    """Bytes per second each way between a device and its host, if `offload` is not to be free."""
 
     def __post_init__(self) -> None:
         if self.host_bandwidth is not None:

@@ -136,14 +136,17 @@ def family_of(graph: Graph, node: Node) -> str:
 
 @dataclass(frozen=True, repr=False)
 class Measured(BuiltInCosts):
-    """Kernel and link times from `run.calibrate()`. They serve any plan of the same model.
+    """The cost model that `Run.calibrate` returns: measured times of kernels and links.
 
-    A kernel that was not timed, because its microbatch has another size, it is cut among devices, or its
-    backward is split or recomputed another way, is scaled from its layer's by their operation counts.
+    It serves any plan of the same model. A kernel that was not timed, because its microbatch has
+    another size, it is sharded among devices, or its backward pass is split or recomputed another way,
+    is scaled from its layer's by their operation counts. See `docs/prediction.md`.
+
+    Attributes:
+        hardware: A description of what the times were measured on.
     """
 
     hardware: Mapping[str, Any]
-    """What they were measured on."""
     _model: str
     _kernels: Mapping[str, float]
     """Seconds, by pass and the kernels' key."""
@@ -171,7 +174,11 @@ class Measured(BuiltInCosts):
     """How many times one pair's bandwidth a host has to the others. None if that was not timed."""
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """Writes them as JSON."""
+        """Writes the costs as JSON, and returns the file's path.
+
+        Args:
+            path: The file to write.
+        """
         contents = {each.name.lstrip("_"): getattr(self, each.name) for each in fields(Measured)}
         for name in ("families", "links", "network", "host_copies"):
             contents[name] = {key: record._asdict() for key, record in contents[name].items()}
@@ -180,7 +187,11 @@ class Measured(BuiltInCosts):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Measured":
-        """Reads what `save` wrote. It needs neither the hardware nor a run."""
+        """Reads what `Measured.save` wrote. It needs neither the hardware nor a run.
+
+        Args:
+            path: The file to read.
+        """
         return serialize.read(path, cls._from_json)
 
     @classmethod

@@ -24,16 +24,26 @@ _UNCONFIGURED: "WeakSet[Callable[..., Any]]" = WeakSet()
 
 
 class Configured(Displayed, ABC):
-    """A directive that remembers the call that made it: one of `chain`, or of a `directive`.
+    """A directive that remembers the call that made it, so that a strategy can be inspected.
 
-    `place(sel, on=0).function` is `place`, and its `arguments` are `{"sel": sel, "on": 0}`.
+    `piper.chain`, `piper.recipe`, the built-in directives and any function under `piper.directive`
+    return one. Call it with a graph to apply it.
+
+    Attributes:
+        function: The function that was called, such as `piper.place`. For a recipe it is `piper.chain`.
+        arguments: The arguments that were given, by name. A chain has one, `directives`.
+        origin: The call with its file and line, as errors name it.
+
+    Example:
+        >>> import piper
+        >>> placing = piper.place(piper.where(PP=0), on=1)
+        >>> placing.function is piper.place, dict(placing.arguments)
+        (True, {'sel': where(PP=0), 'on': 1})
     """
 
     function: Callable[..., Directive]
     arguments: Mapping[str, Any]
-    """Those that were given, by name. A chain has one: `directives`."""
     origin: str
-    """The call, with its file and line, as errors name it."""
 
     @abstractmethod
     def __call__(self, graph: Graph) -> Graph: ...
@@ -77,14 +87,26 @@ def _as_python(argument: Any) -> str:
 
 
 def directive(rewrite: Callable[Concatenate[Graph, P], Graph]) -> Callable[P, Directive]:
-    """Turns `rewrite(graph, *options)` into `rewrite(*options)`, which returns a directive.
+    """A decorator that makes a directive with options out of a function that rewrites a graph.
 
-    Any `Graph -> Graph` function is already a directive. One made this way also prints as it was
-    written, and its errors name the line that configured it.
+    It turns `rewrite(graph, *options)` into `rewrite(*options)`, which returns a directive. Any
+    function from `Graph` to `Graph` is a directive already. One that is made this way also prints as it
+    was written, and its errors name the line that configured it.
 
-        @piper.directive
-        def backward_last(graph, stage):
-            return graph.order(where(PP=stage, PASS="F"), where(PP=stage, PASS="B"))
+    Args:
+        rewrite: A function that takes a graph and then any options, and returns a new graph.
+
+    Example:
+        >>> import piper
+        >>> from piper import where
+        >>> @piper.directive
+        ... def recompute_first(graph, count):
+        ...     return graph.recompute(where(LAYER=range(count)))
+        >>> recompute_first(2)
+        recompute_first(2)
+        >>> graph = recompute_first(2)(piper.synthetic(3))
+        >>> [node.keeps for node in graph.select(where(PASS="F"))]
+        ['inputs', 'inputs', None]
     """
     name = rewrite.__name__
     signature = inspect.signature(rewrite)
@@ -149,7 +171,20 @@ class _Chain(Configured):
 
 
 def chain(*directives: Directive) -> Directive:
-    """The directives, applied in the order written. A chain is a directive too."""
+    """Joins directives into one, which applies them in the order written.
+
+    A directive can select only by tags that exist, so `piper.stages` and `piper.split` go before those
+    that name PP and MB.
+
+    Args:
+        *directives: Functions from `Graph` to `Graph`. They may be chains themselves.
+
+    Example:
+        >>> import piper
+        >>> strategy = piper.chain(piper.stages(2), piper.split(4))
+        >>> strategy(piper.synthetic(4))
+        <Graph: 4 regions, 4 microbatches, 1 device; tags LAYER, PP, MB>
+    """
     origin = origin_of("chain")
     with blame(origin):
         for each in directives:

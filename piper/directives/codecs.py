@@ -9,13 +9,36 @@ from piper.errors import SelectionError, StrategyError
 
 @directive
 def wrap(graph: Graph, sel: Selectable, codec: Codec) -> Graph:
-    """Passes the values of the selected transfers through `codec`. A second one goes inside the first.
+    """Encodes the values of the selected transfers before they are sent, and decodes them on arrival.
 
-    The backward pass treats a codec as the identity.
+    The backward pass treats a codec as the identity. A second codec on the same transfer goes inside
+    the first. For collectives, use `piper.implement`.
 
         before:  F.r0 -> send -> F.r1
         wrap(where(PASS="F"), codec)
         after:   F.r0 -> encode, send, decode -> F.r1
+
+    Args:
+        sel: The transfers. A transfer has the tags of the work that produces its value.
+        codec: Any object with the methods of `Codec`.
+
+    Example:
+        >>> import torch, piper
+        >>> class Bfloat16:
+        ...     def describe(self, array):
+        ...         return piper.Array(array.shape, "bfloat16", 2)
+        ...     def encode(self, value):
+        ...         return value.bfloat16()
+        ...     def decode(self, wire, array):
+        ...         return wire
+        >>> model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8))
+        >>> graph = piper.capture(
+        ...     lambda model, x: model(x).mean(), model, torch.ones(4, 8),
+        ...     optimizer=torch.optim.SGD(model.parameters()), tags={"PP": "*"},
+        ... )
+        >>> strategy = piper.chain(piper.recipe(pp=2), piper.wrap(piper.where(PASS="F"), Bfloat16()))
+        >>> [(node.name, node.nbytes) for node in strategy(graph).select(piper.where(KIND="transfer"))]
+        [('send F 0', 64), ('send B 0', 128)]
     """
     if isinstance(codec, type) or not isinstance(codec, Codec):
         raise StrategyError(

@@ -20,7 +20,11 @@ def shard_context(
     attention: Literal["ring", "ulysses", "gather"] | Callable[..., Any] = "ring",
     stream: str | None = None,
 ) -> Graph:
-    """Context parallelism: `ways` neighbours in each list of devices share the tokens of the same rows.
+    """Context parallelism: groups of devices share the tokens of each sequence.
+
+    Only attention needs the other devices' tokens. It gets them as in Ring Attention (Liu et al., arXiv
+    2310.01889), as in DeepSpeed-Ulysses (Jacobs et al., arXiv 2309.14509), or by an all-gather. The
+    tokens are the second axis of the batch's arrays. See `docs/sequences.md`.
 
         before:  F projections, attention and MLP
         shard_context(where(), 2)
@@ -28,13 +32,27 @@ def shard_context(
                               `-> shift of keys and values -----^
 
     Args:
-        sel: The work. Every device of a group repeats all other work, on all tokens.
-        ways: The size of a group. What remains of a list is replication, as `replicate` says. Work
-            on other lists may have another number, or none.
+        sel: The work to share. Every device of a group repeats all other work, on all tokens.
+        ways: The degree: how many neighbouring devices of a mesh form a group. The groups are replicas,
+            as `piper.replicate` says. Work on other meshes may have another degree, or none.
         attention: With "ring", keys and values go from neighbour to neighbour while attention runs.
             "gather" brings them all at once. "ulysses" gives each device all tokens of some heads. A
-            rule, as for `implement`, takes the place of the all-gathers of "gather".
-        stream: For the collectives. By default "context".
+            rule, as for `piper.implement`, takes the place of the all-gathers of "gather".
+        stream: The stream of the collectives. By default "context".
+
+    Example:
+        >>> import torch, piper
+        >>> from piper import where
+        >>> def loss(model, x):
+        ...     heads = model(x).unflatten(-1, (2, 4)).transpose(1, 2)
+        ...     attend = torch.nn.functional.scaled_dot_product_attention
+        ...     return attend(heads, heads, heads, is_causal=True).mean()
+        >>> model = torch.nn.Linear(8, 8)
+        >>> optimizer = torch.optim.SGD(model.parameters())
+        >>> graph = piper.capture(loss, model, torch.ones(2, 16, 8), optimizer=optimizer)
+        >>> strategy = piper.chain(piper.place(where(), on=range(4)), piper.shard_context(where(), 4))
+        >>> [node.kind for node in strategy(graph).select(where(AXIS="cp", PASS="F"))]
+        ['shift', 'shift', 'shift', 'all_reduce']
     """
     axis = Axis("cp", ways, argument="ways")
     if not callable(attention):

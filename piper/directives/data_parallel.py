@@ -32,6 +32,9 @@ def replicate(
 ) -> Graph:
     """Data parallelism: each of the placed devices takes its own share of the batch.
 
+    With `zero`, the replicas also shard the model's state, as in ZeRO (Rajbhandari et al., arXiv
+    1910.02054) and FSDP. See `docs/memory.md`.
+
         before:  F 0 -> B 0 -> update
         zero=0:  F 0 -> B 0 -> all_reduce -> update
         zero=1:  all_gather -> F 0 -> B 0 -> reduce_scatter -> update
@@ -41,22 +44,34 @@ def replicate(
     A number marks what is done for each microbatch; the rest is done once a step.
 
     Args:
-        sel: The work. A weight that several `replicate`s reach takes the last of them.
-        zero: What each replica keeps only a shard of: 1 the optimizer's state, 2 the gradients
-            too, 3 the weights too.
-        islands: Makes so many groups of neighbours, each of which trains a copy of the model alone,
-            on its own rows. Gradients are summed, and shards lie, within an island.
-        shard_ways: Shards within groups of this many neighbours, and replicates between the groups.
-        bucket_mb: The most MiB that one collective carries; larger weights are cut. By default none
-            is, and a bucket has 8 MiB, or from `zero=2` on each region's weights.
+        sel: The work. If several calls select the users of one weight, the last holds for it.
+        zero: The ZeRO level. 1 shards the optimizer's state, 2 the gradients too, and 3 the weights
+            too.
+        islands: Makes this many groups of neighbouring replicas, each of which trains a copy of the
+            model alone, on its own samples. Gradients are summed, and state is sharded, within an
+            island. See `docs/islands.md`.
+        shard_ways: Shards within groups of this many neighbours, and replicates between the groups, as
+            HSDP does. By default all replicas are one group.
+        bucket_mb: The most MiB that one collective of gradients carries; larger weights are sent in
+            chunks. By default no weight is, and a bucket has 8 MiB, or from `zero=2` on one region's
+            weights.
         prefetch: With `zero=3`, how many regions ahead a gather starts. By default 1.
         keep_weights: With `zero=3`, True gathers once for all microbatches, and "pass" once for all
             their forward passes and once for all their backward passes.
-        keep_gradients: From `zero=2` on, reduces once for all microbatches.
-        reduce_stream: For the gradients' collectives. By default "reduce".
-        gather_stream: For the weights'. By default "gather".
-        owners: In the place of flat shards, `owners(name, shape, devices)` returns the device that
-            owns a weight, or a dict from devices to ranges of its first axis. None leaves it to Piper.
+        keep_gradients: From `zero=2` on, True reduces once for all microbatches.
+        reduce_stream: The stream of the gradients' collectives. By default "reduce".
+        gather_stream: The stream of the weights' all-gathers. By default "gather".
+        owners: Replaces even, flat shards. `owners(name, shape, devices)` returns the device that owns
+            a weight, a dict from devices to ranges of its first axis, or None to leave it to Piper.
+
+    Example:
+        >>> import piper
+        >>> from piper import where
+        >>> graph = piper.place(where(), on=[0, 1])(piper.synthetic(1, weight_bytes=1024))
+        >>> for zero in (0, 3):
+        ...     print([node.activity for node in piper.replicate(where(), zero)(graph).nodes])
+        ['F', 'B', 'all_reduce', 'update']
+        ['all_gather', 'all_gather', 'F', 'B', 'reduce_scatter', 'update']
     """
     if islands is None:
         raise StrategyError("islands must be a whole number of at least 1, not None.")

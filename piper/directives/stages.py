@@ -19,21 +19,30 @@ def stages(
     balance: "piper.costs.Costs | None" = None,
     ranks: Sequence[int] | None = None,
 ) -> Graph:
-    """Groups the layers tagged `over` into pipeline stages, tagged PP.
+    """Groups a model's layers into pipeline stages, which it tags PP.
 
-    Work outside the layers joins its neighbour in trace order.
+    It only sets tags: `piper.place` puts the stages on devices. Work outside the layers joins its
+    neighbour in trace order.
 
         before:  embed   LAYER=0   LAYER=1   LAYER=2   head
         stages(2)
         after:   PP=0    PP=0      PP=0      PP=1      PP=1
 
     Args:
-        count_or_sizes: The number of stages, to share the layers out evenly, or the layers in each.
-        over: The layers' tag.
-        balance: Costs by which to even out the stages' predicted times, and not their numbers of layers.
-            The embedding and the head count, and so do the directives that come before this one.
-        ranks: With `balance`, if devices hold several stages: each stage's pipeline rank, such as
-            [0, 1, 1, 0] for a V. The times of the ranks are then evened out.
+        count_or_sizes: The number of stages, among which the layers are shared evenly, or the number of
+            layers in each.
+        over: The tag that numbers the layers.
+        balance: A cost model by which to even out the stages' predicted times, and not their numbers of
+            layers. The embedding and the head count, and so do the directives that come before this
+            one.
+        ranks: With `balance`, if devices hold several stages: each stage's pipeline rank, such as [0,
+            1, 1, 0] for a V. The times of the ranks are then evened out.
+
+    Example:
+        >>> import piper
+        >>> graph = piper.stages(2)(piper.synthetic(5))
+        >>> [graph.values("LAYER", piper.where(PP=stage)) for stage in graph.values("PP")]
+        [(0, 1, 2), (3, 4)]
     """
     layers = graph.values(over)
     if not layers:

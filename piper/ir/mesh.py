@@ -25,13 +25,24 @@ Shape = tuple[tuple[str, int], ...]
 
 
 class Mesh(tuple[int, ...]):
-    """Devices arranged along named axes, outermost first.
+    """Devices arranged along named axes. It is also the tuple of its devices.
 
-    `place` takes a mesh wherever it takes a list. A list of n devices is `Mesh(devices, dp=n)`, of
-    which `shard_tensor` makes the innermost part an axis "tp". A mesh is also the tuple of its devices.
+    `piper.place` takes a mesh wherever it takes a list. A list of n devices is `Mesh(devices, dp=n)`,
+    of which `piper.shard_tensor` makes the innermost part an axis "tp". See `docs/layouts.md`.
 
         Mesh(range(8), dp=4, tp=2)   # devices 0 and 1 are one replica
         Mesh(range(8), tp=2, dp=4)   # devices 0 and 4 are
+
+    Args:
+        devices: The devices' numbers.
+        **axes: The size of each axis, outermost first. The sizes multiply to the number of devices. The
+            built-in directives use "dp", "ep", "cp" and "tp", and your own may use any others.
+
+    Example:
+        >>> import piper
+        >>> mesh = piper.Mesh(range(4), dp=2, tp=2)
+        >>> tuple(mesh), dict(mesh.axes)
+        ((0, 1, 2, 3), {'dp': 2, 'tp': 2})
     """
 
     _shape: Shape
@@ -142,16 +153,20 @@ def stacked(meshes: tuple[Mesh, ...]) -> Mesh:
 
 @dataclass(frozen=True)
 class Axis:
-    """An axis of whichever mesh the work is placed on, before or after it is named.
+    """An axis of whichever mesh some work is placed on, for `Graph.lay_out` and `Graph.partition`.
 
-    It is the mesh's own axis `name`. If the mesh has none, it is made of `size` neighbours along the
-    axes `of`, or of all of them if `size` is None.
+    It is looked up when the graph is derived, so an edit that uses it may come before the `place`.
 
         Axis("shard", 8, of="dp")                # groups of 8 replicas
         Axis("island", 2, of="dp", outer=True)   # the two halves of the replicas
 
-    With `outer`, it runs across `size` equal groups of neighbours, and not within one.
-    Errors call the size `argument`, which a directive sets to the name that its user knows.
+    Args:
+        name: If the mesh has an axis of this name, it is that one.
+        size: Otherwise it is made of this many neighbours along the axes `of`, or of all of them if
+            this is None.
+        of: The name of the axis from which to take those neighbours, or a tuple of names.
+        argument: What errors call the size. A directive sets it to the name that its user knows.
+        outer: Whether the axis runs across `size` equal groups of neighbours, and not within one.
     """
 
     name: str

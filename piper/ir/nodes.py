@@ -45,45 +45,62 @@ def interned(items: tuple[T, ...]) -> tuple[T, ...]:
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Node:
-    """One piece of compute or communication, on all the devices of its mesh at once."""
+    """One pass, communication or update in a `Graph`, on all the devices of its mesh at once.
+
+    A node, or any collection of them, goes wherever a selector does.
+
+    Attributes:
+        id: Its name in the graph, the plan and every timeline, such as "F.r2.m0". See `docs/plans.md`.
+        tags: Its tags, including PASS and KIND.
+        meshes: One mesh for compute, the sender's and the receiver's for a transfer, and all that take
+            part in a collective.
+        stream: The stream that it runs on.
+        source: The file and line of the model's code that it comes from.
+        region: The number of the region that it belongs to, if it belongs to one.
+        microbatch: The number of its microbatch. None for what is done once a step.
+        weights: The names of the weights that it uses, communicates or updates.
+        nbytes: The bytes that each device communicates. For a gather or a reduce-scatter, the size of
+            the whole.
+        keeps: Under `piper.recompute`, what its forward pass keeps: "inputs" or "matmuls".
+        label: The name of a rule's own compute, or of a kernel in another program's trace.
+        experts: For the compute of a layer of experts, how many experts the layer has.
+        numbering: The numbers of regions and microbatches in its graph. Ids mean other work once either
+            has changed.
+        rule: The name of the rule that has made it, if one has.
+        rule_step: Its place among that rule's nodes for one value, after that of the node which it
+            replaces.
+        every: If it belongs to `piper.after_update`, it runs in the steps whose number this divides.
+        replaces: If a rule has made it, the kind of node that would be there without any rule.
+        pieces: How many times each device runs it, each time on a part of its microbatch. That is more
+            than 1 on a mesh with fewer replicas than others.
+        numbers: If `piper.split` has split only some work, or the tokens: the number of its microbatch,
+            unless those are such parts too, and then that of its part in each such split.
+        kind: Its tag KIND, such as "compute", "transfer" or "all_reduce".
+        communicates: Whether it runs beside the kernels, as communication does, and a rule's own
+            compute around that.
+    """
 
     id: str
-    """Stable: the same work has the same id in the graph, the plan and every timeline."""
     tags: Tags
     meshes: tuple[Devices, ...]
-    """One for compute; sender and receiver for a transfer; all that take part in a collective."""
     stream: str = COMPUTE_STREAM
     source: str = ""
     region: int | None = None
     microbatch: int | None = None
     weights: tuple[str, ...] = ()
     nbytes: int = 0
-    """What each device communicates. For a gather or a reduce-scatter, the size of the whole."""
     keeps: Kept | None = None
-    """Under `recompute`: what is kept from the forward pass for the backward pass."""
     label: str = ""
-    """For a rule's own compute, or a kernel in another program's trace: its name."""
     experts: int = field(default=0, compare=False)
-    """For the compute of a layer of experts: how many it has."""
     numbering: tuple[int, int] | None = field(default=None, compare=False)
-    """The regions and microbatches of its graph. Ids mean other work once either has changed."""
     rule: str = field(default="", compare=False)
-    """The name of the rule that has made it, if one has."""
     rule_step: tuple[int, ...] = field(default=(), compare=False)
-    """Its place among that rule's nodes for one value, after that of the node which it replaces."""
     every: int | None = field(default=None, compare=False)
-    """If it belongs to `after_update`: it runs in the steps whose number this divides."""
     replaces: str = field(default="", compare=False)
-    """If a rule has made it: the kind of node that would be there without any rule."""
     pieces: int = field(default=1, compare=False)
-    """For how many pieces of its microbatch each device runs it, one after another."""
     numbers: tuple[int, ...] | None = field(default=None, compare=False)
-    """If `split` has cut its graph's work into pieces: its microbatch, unless those are pieces too,
-    and then its piece of each such `split`."""
     kind: str = field(init=False, compare=False)
-    """Its tag KIND."""
     communicates: bool = field(init=False, compare=False)
-    """Whether it runs beside the kernels: communication, and a rule's own compute around that."""
 
     def __post_init__(self) -> None:
         kind = self.tags.get("KIND")
@@ -92,18 +109,19 @@ class Node:
 
     @property
     def number(self) -> str:
-        """What tells it from the same work on other data: "3", or "3.1" for a piece of microbatch 3."""
+        """Which data it works on, as text: "3" for microbatch 3, or "3.1" for a part of it."""
         if self.microbatch is None:
             return ""
         return str(self.microbatch) if self.numbers is None else ".".join(map(str, self.numbers))
 
     @property
     def activity(self) -> str:
-        """For compute its pass, and for all else its kind."""
+        """Its pass if it is compute, such as "F", and else its kind."""
         return str(self.tags["PASS"]) if self.kind == "compute" else self.kind
 
     @property
     def devices(self) -> tuple[int, ...]:
+        """All the devices that take part in it, each once."""
         return tuple(dict.fromkeys(device for mesh in self.meshes for device in mesh))
 
     @property
@@ -150,7 +168,13 @@ def carries_data(node: Node) -> bool:
 
 
 class Edge(NamedTuple):
-    """`target` starts after `source` ends, because it needs its data or because an order says so."""
+    """A dependency between two nodes of a `Graph`.
+
+    Attributes:
+        source: The id of the node that ends first.
+        target: The id of the node that starts after it.
+        kind: "data" if the target needs the source's result, or "order" if only an order says so.
+    """
 
     source: str
     target: str
@@ -158,7 +182,13 @@ class Edge(NamedTuple):
 
 
 class Selection(Sequence[Node], Displayed):
-    """The nodes that a selector finds in one graph."""
+    """A sequence of a graph's nodes, as `Graph.select` returns it.
+
+    It prints as a table, and goes wherever a selector does.
+
+    Args:
+        nodes: The nodes.
+    """
 
     def __init__(self, nodes: Sequence[Node]) -> None:
         self._nodes = tuple(nodes)

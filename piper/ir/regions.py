@@ -15,7 +15,18 @@ from piper.ir.tags import Tags
 
 @dataclass(frozen=True, slots=True)
 class Array:
-    """The shape and element type of a value."""
+    """The shape and element type of a value, in no particular framework.
+
+    Args:
+        shape: The size of each dimension.
+        dtype: The element type's name, such as "bfloat16".
+        itemsize: The bytes of one element.
+
+    Example:
+        >>> import piper
+        >>> piper.Array((4, 8), "bfloat16", 2).nbytes
+        64
+    """
 
     shape: tuple[int, ...]
     dtype: str
@@ -23,15 +34,20 @@ class Array:
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return math.prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The number of bytes."""
         return self.size * self.itemsize
 
     @property
     def accumulator(self) -> "Array":
-        """Of its gradient. In 16 bits, the rounding error would grow with the microbatches."""
+        """The `Array` in which its gradients are summed: float32 for narrower floats, and else itself.
+
+        In 16 bits, the rounding error would grow with the number of microbatches.
+        """
         is_narrow = self.dtype.startswith(("float", "bfloat")) and self.itemsize < 4
         return Array(self.shape, "float32", 4) if is_narrow else self
 
@@ -50,19 +66,32 @@ class Undivided(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Weight:
-    """A parameter or a constant buffer. `part` is the piece of a composed model that owns it."""
+    """A parameter or a buffer, as `Tape.weight` declares it.
+
+    Args:
+        array: Its shape and type.
+        trainable: Whether it trains.
+        part: The number of the part of a composed model that owns it. The tape sets this.
+        is_stacked: Whether it is one layer of a stack, whose axis it keeps in front with a length of 1.
+        undivided: If it stacks several layers and is not one weight for each, the reason.
+    """
 
     array: Array
     trainable: bool
     part: int = 0
     is_stacked: bool = field(default=False, repr=False)
-    """Whether it is one layer of a stack, whose axis it keeps in front with a length of 1."""
     undivided: Undivided | None = field(default=None, repr=False, compare=False)
 
 
 @dataclass(frozen=True, slots=True)
 class OpCounts:
-    """The arithmetic and the memory traffic of one kernel."""
+    """The arithmetic and the memory traffic of one kernel. Counts can be added with `+`.
+
+    Args:
+        flops: Its floating-point operations.
+        bytes_moved: The bytes that it reads from memory and writes to it.
+        operations: The number of operators in it.
+    """
 
     flops: int = 0
     bytes_moved: int = 0
@@ -78,7 +107,18 @@ class OpCounts:
 
 @dataclass(frozen=True, slots=True)
 class Footprint:
-    """What a region's kernels compute, and what they hold from F to BI and from BI to BW."""
+    """What a region's kernels compute and hold, for predictions.
+
+    Args:
+        forward: The counts of the forward pass.
+        backward_inputs: Those of the half of the backward pass that computes the inputs' gradients
+            (BI).
+        backward_weights: Those of the half that computes the weights' gradients (BW).
+        saved_bytes: What is held from the forward pass until BI.
+        saved_for_bw_bytes: What is held from BI until BW.
+        listing: The same operator by operator, which the built-in frontends give. Without it,
+            predictions rest on the sums alone.
+    """
 
     forward: OpCounts
     backward_inputs: OpCounts
@@ -86,9 +126,13 @@ class Footprint:
     saved_bytes: int
     saved_for_bw_bytes: int
     listing: OpList | None = field(default=None, compare=False, repr=False)
-    """The same operator by operator. Without it, predictions rest on these sums alone."""
 
     def effort(self, pass_: str) -> OpCounts:
+        """The counts of one pass.
+
+        Args:
+            pass_: "F", "BI", "BW", or "B" for both halves.
+        """
         if pass_ == "B":
             return self.backward_inputs + self.backward_weights
         return {"F": self.forward, "BI": self.backward_inputs, "BW": self.backward_weights}[pass_]
@@ -217,39 +261,51 @@ class RegionGraph:
 
 @dataclass(frozen=True, slots=True)
 class OptimizerCost:
-    """What the optimizer needs for one weight, in bytes. A piece of the weight needs its share."""
+    """What the optimizer needs for one weight. A shard of the weight needs its share of that.
+
+    Args:
+        state: The bytes of its state.
+        moved: The bytes that go to and from memory in an update.
+        scratch: The bytes that are held while this weight is updated.
+        lingering: Of those, the bytes that are still held while the next one is.
+        together: The bytes that are held for all weights at once.
+        flops: The arithmetic of an update's matmuls, such as Muon's.
+        dtype: The type in which those are done.
+        unpriced: The operators of an update whose work these figures leave out, such as Shampoo's
+            factorisations.
+    """
 
     state: int = 0
     moved: int = 0
-    """To and from memory in an update."""
     scratch: int = 0
-    """Held while this weight is updated."""
     lingering: int = 0
-    """Of that, still held while the next one is."""
     together: int = 0
-    """Held for all weights at once."""
     flops: int = 0
-    """Of an update's matmuls, such as Muon's."""
     dtype: str = "float32"
     unpriced: tuple[Unpriced, ...] = ()
-    """The operators of an update whose work these leave out, such as Shampoo's factorisations."""
-    """In which those are done."""
 
 
 @dataclass(frozen=True)
 class ParamPartition:
-    """How a plan divides the weights, as far as an optimizer could tell."""
+    """How a plan divides the weights, as far as an optimizer could tell.
+
+    Attributes:
+        spread: Whether they are on several meshes, so that none need hold them all.
+        ways: For each weight that is divided among devices, the number of shards in which it is
+            updated. That is 1 where a single device owns all of it.
+    """
 
     spread: bool = False
-    """Whether they are on several meshes, so that none need hold them all."""
     ways: Mapping[str, int] = field(default_factory=dict)
-    """Those that are divided among devices, each with the number of pieces in which it is updated.
-    That is 1 where a single device owns all of it."""
 
 
 class WholeWeights(NamedTuple):
-    """Weights that one device has to update, whole and together."""
+    """A group of weights that one device has to update, whole and together.
+
+    Args:
+        names: The weights.
+        reason: Why, for errors, as in "Muon needs all of it at once".
+    """
 
     names: tuple[str, ...]
     reason: str
-    """For errors, as in "Muon needs all of it at once"."""

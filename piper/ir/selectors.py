@@ -155,9 +155,17 @@ Condition = tuple[str, Sequence[TagValue] | None]
 
 
 class Selector(ABC):
-    """A condition on tags. Make one with `where`, and combine them with `&`, `|`, `-` and `~`.
+    """A condition on the tags of nodes, independent of any graph. `piper.where` makes one.
 
-    A `Node`, or any collection of them, goes wherever a selector does.
+    Combine selectors with `&` (both), `|` (either), `-` (the first but not the second) and `~` (not). A
+    `Node`, or any collection of them, goes wherever a selector does.
+
+    Example:
+        >>> import piper
+        >>> from piper import where
+        >>> inner_layers = where("LAYER") - where(LAYER=[0, 3])
+        >>> piper.synthetic(4).values("LAYER", inner_layers)
+        (1, 2)
     """
 
     _depth: int
@@ -177,7 +185,7 @@ class Selector(ABC):
 
     @property
     def tags(self) -> frozenset[str]:
-        """The tags that it names."""
+        """The names of the tags that the condition mentions."""
         return frozenset(name for name, _ in _conditions(self))
 
     def __and__(self, other: "Selectable") -> "Selector":
@@ -363,15 +371,28 @@ def _operand(selector: Selector) -> str:
 
 
 def where(*present: str, **values: TagValue | Iterable[TagValue]) -> Selector:
-    """Selects the nodes that meet every condition.
+    """Makes a selector for the nodes whose tags meet every condition.
 
         where(PP=0, PASS="F")    the forward pass of stage 0
         where(MB=range(4))       any of several values
         where("EP")              whatever has the tag
         where()                  everything
 
-    `PASS` is F, BI (input gradients), BW (weight gradients) or B (fused, or both halves). `KIND`
-    is compute, update, transfer, offload, reload, or the name of a collective.
+    Piper sets three tags itself. PASS is "F" (forward), "BI" (the inputs' gradients), "BW" (the
+    weights' gradients) or "B" (a whole backward pass, or both halves of a split one). KIND is
+    "compute", "update", "transfer", "offload", "reload", "rule", or the name of a collective, such as
+    "all_reduce". AXIS is "tp", "cp" or "dp" on the collectives among devices that share the work on one
+    microbatch.
+
+    Args:
+        *present: Tags that a node must have, with any value.
+        **values: For each tag, the value that it must have, or a collection of allowed values.
+
+    Example:
+        >>> import piper
+        >>> from piper import where
+        >>> [node.id for node in piper.synthetic(4).select(where(LAYER=[0, 1], PASS="F"))]
+        ['F.r0.m0', 'F.r1.m0']
     """
     for tag in present:
         if not isinstance(tag, str):

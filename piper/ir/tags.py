@@ -27,7 +27,7 @@ KINDS = (
 
 
 class Tags(dict[str, TagValue]):
-    """An immutable mapping from tag to value, outermost scope first."""
+    """An immutable dict from tag to value, outermost scope first."""
 
     __slots__ = ()
 
@@ -47,6 +47,11 @@ class Tags(dict[str, TagValue]):
     clear = pop = popitem = setdefault = update = _refuse
 
     def without(self, *tags: str) -> "Tags":
+        """The same tags, but for some.
+
+        Args:
+            *tags: The names of those to leave out.
+        """
         if self.keys().isdisjoint(tags):
             return self
         return Tags({tag: value for tag, value in self.items() if tag not in tags})
@@ -70,7 +75,10 @@ def check_tag(tag: object, error: type[PiperError]) -> None:
 
 
 class Numbering:
-    """Counts each tag's scopes in trace order, and knows which are open."""
+    """Numbers each tag's scopes in trace order, and knows which are open.
+
+    A frontend makes one for each trace. `piper.frontends.recording` has an example.
+    """
 
     def __init__(self) -> None:
         self._counts: Counter[str] = Counter()
@@ -78,13 +86,20 @@ class Numbering:
 
     @property
     def tags(self) -> Tags:
+        """The tags of the open scopes, for the operations that are traced now."""
         return self._open[-1]
 
     def enter(self, tag: str) -> None:
+        """Opens a scope, which gets its tag's next number.
+
+        Args:
+            tag: The tag's name.
+        """
         self._open.append(Tags(self.tags, **{tag: self._counts[tag]}))
         self._counts[tag] += 1
 
     def leave(self) -> None:
+        """Closes the innermost scope."""
         self._open.pop()
 
 
@@ -95,7 +110,26 @@ _scope: ContextVar[Scope] = ContextVar("piper scope", default=nullcontext)
 
 @contextmanager
 def recording(scope: Scope) -> Iterator[None]:
-    """For frontends: inside the block, `annotate(tag)` enters `scope(tag)`."""
+    """A context manager inside which `piper.annotate` reports to a frontend.
+
+    Args:
+        scope: A function from a tag's name to a context manager, which `annotate(tag)` then enters.
+
+    Example:
+        >>> import contextlib, piper
+        >>> numbering = piper.frontends.Numbering()
+        >>> @contextlib.contextmanager
+        ... def scope(tag):
+        ...     numbering.enter(tag)
+        ...     yield
+        ...     numbering.leave()
+        >>> with piper.frontends.recording(scope):
+        ...     for _ in range(2):
+        ...         with piper.annotate("LAYER"):
+        ...             print(numbering.tags)
+        LAYER=0
+        LAYER=1
+    """
     token = _scope.set(scope)
     try:
         yield
@@ -109,14 +143,25 @@ def is_recording() -> bool:
 
 @contextmanager
 def annotate(tag: str) -> Iterator[None]:
-    """Tags the work done inside the block.
+    """A context manager that tags the work done inside it, so that a strategy can select that work.
 
     Scopes nest, and each tag counts 0, 1, 2... in trace order over the whole model. Outside
-    `capture` this does nothing.
+    `piper.capture` it does nothing. For a model that you cannot edit, use `capture(..., tags=)`.
 
-        for block in self.blocks:
-            with piper.annotate("LAYER"):
-                x = block(x)
+    Args:
+        tag: The tag's name, such as "LAYER".
+
+    Example:
+        >>> import torch, piper
+        >>> blocks = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(3))
+        >>> def loss(blocks, x):
+        ...     for block in blocks:
+        ...         with piper.annotate("LAYER"):
+        ...             x = block(x)
+        ...     return x.mean()
+        >>> optimizer = torch.optim.SGD(blocks.parameters())
+        >>> piper.capture(loss, blocks, torch.ones(4, 8), optimizer=optimizer).values("LAYER")
+        (0, 1, 2)
     """
     check_tag(tag, CaptureError)
     with _scope.get()(tag):

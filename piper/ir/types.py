@@ -15,7 +15,7 @@ from piper.util.limits import LARGEST_AMOUNT
 
 @dataclass(frozen=True)
 class Replicate:
-    """Along this axis, every device has the same value."""
+    """A placement: along this axis of a mesh, every device has the same value."""
 
     def __repr__(self) -> str:
         return "Replicate()"
@@ -23,11 +23,12 @@ class Replicate:
 
 @dataclass(frozen=True)
 class Shard:
-    """Along this axis, every device has an equal part of the value.
+    """A placement: along this axis of a mesh, every device has an equal share of the value.
 
-    `dim` is a dimension of the array, or "flat" for a range of all its elements. For
-    `graph.partition` it is "columns" or "rows": the outputs or the inputs of a matrix, in whichever
-    dimension its framework keeps them.
+    Args:
+        dim: The dimension of the array that is divided, or "flat" for a range of all its elements. For
+            `Graph.partition` it is "columns" or "rows": the outputs or the inputs of a matrix, in
+            whichever dimension its framework keeps them.
     """
 
     dim: int | Literal["flat", "columns", "rows"]
@@ -44,24 +45,33 @@ class Shard:
 
 @dataclass(frozen=True)
 class Owned:
-    """Along this axis, every device has the elements that it owns: any number, from none to all.
+    """A placement: along this axis of a mesh, every device has the elements that it owns, if any.
 
-    `parts` has, for each place along the axis that owns any, its range of the flattened value. The
-    type's array is that of the largest.
+    It comes from `replicate(..., owners=)`. The `Type`'s array is that of the largest part.
+
+    Attributes:
+        parts: For each device that owns any elements, its place along the axis and its range of the
+            flattened value.
     """
 
     parts: tuple[tuple[int, range], ...] = ()
 
     @property
     def largest(self) -> int:
+        """The number of elements in the largest part."""
         return max(len(elements) for _, elements in self.parts)
 
     @property
     def size(self) -> int:
+        """The number of elements in all parts together."""
         return sum(len(elements) for _, elements in self.parts)
 
     def is_even(self, ways: int) -> bool:
-        """Whether these are the parts that `Shard("flat")` would give so many devices."""
+        """Whether these are the parts that `Shard("flat")` would give.
+
+        Args:
+            ways: The number of devices along the axis.
+        """
         size = self.largest
         in_order = all(own == range(at * size, (at + 1) * size) for at, own in self.parts)
         return in_order and len(self.parts) == ways
@@ -72,10 +82,11 @@ class Owned:
 
 @dataclass(frozen=True)
 class Routed:
-    """Along this axis, each row is on the device that the model has chosen for it, with its expert.
+    """A placement: along this axis of a mesh, each token is on the device that has its chosen expert.
 
-    With a `capacity`, each destination has room for that multiple of an even share, so that shapes
-    are fixed. A row that finds no room is an error, or with `drop` is left out.
+    Args:
+        capacity: Gives each expert room for this multiple of an even share, so that shapes are fixed.
+        drop: Whether a token that finds no room is left out. By default that is an error.
     """
 
     capacity: float | None = None
@@ -96,14 +107,24 @@ class Routed:
             )
 
     def room(self, rows: int, experts: int) -> int:
-        """With a capacity: how many of a device's `rows` each expert has room for."""
+        """Under a `capacity`, for how many of one device's tokens each expert has room.
+
+        Args:
+            rows: The number of tokens that the device routes, each counted once for each of its
+                experts.
+            experts: The number of experts.
+        """
         assert self.capacity
         return min(rows, math.ceil(self.capacity * rows / experts))
 
 
 @dataclass(frozen=True)
 class Partial:
-    """Along this axis, every device has one term, and the value is their "sum" or their "max"."""
+    """A placement: along this axis of a mesh, every device has one term of the value.
+
+    Args:
+        op: How the terms combine, "sum" or "max".
+    """
 
     op: str = "sum"
 
@@ -113,7 +134,7 @@ class Partial:
 
 @dataclass(frozen=True)
 class Varying:
-    """Along this axis, every device has a value of its own, as replicas have their activations."""
+    """A placement: along this axis of a mesh, every device has a value of its own, as activations are."""
 
     def __repr__(self) -> str:
         return "Varying()"
@@ -127,17 +148,23 @@ OPAQUE = Array((), "opaque", 0)
 
 
 class Type(NamedTuple):
-    """How a value lies on a mesh."""
+    """How a value lies on a mesh, as `Graph.types` gives it.
+
+    Attributes:
+        array: The shape and element type of what each device holds.
+        mesh: The devices.
+        placements: The placement along every part of the mesh's axes, with flat shards last, in the
+            order in which they were made. `layout` is easier to read.
+        memory: "device", or "host" if each device's host keeps its array.
+        pieces: How many such arrays each device has. That is more than 1 on a mesh with fewer replicas
+            than others.
+    """
 
     array: Array
-    """What each device holds."""
     mesh: Mesh
     placements: Placements
-    """For every part of the mesh's axes. Flat shards come last, in the order in which they were cut."""
     memory: Literal["device", "host"] = "device"
-    """Whether each device has its array itself, or its host has."""
     pieces: int = 1
-    """How many such arrays each device has: several on a mesh with fewer replicas than others."""
 
     @property
     def layout(self) -> dict[str, Placement]:

@@ -19,7 +19,11 @@ from piper.util.source_info import blame
 
 @dataclass(frozen=True, repr=False)
 class Together:
-    """One step of an order, whose members interleave."""
+    """One step of a `piper.order` whose members take turns. `piper.together` makes it.
+
+    Attributes:
+        members: A selector for each member.
+    """
 
     members: tuple[Selector, ...]
 
@@ -29,10 +33,25 @@ class Together:
 
 
 def together(*members: Selectable) -> Together:
-    """One step of an `order` whose members take turns, region by region.
+    """Makes one step of a `piper.order` out of several, which then take turns on their device.
 
-    A member with all-to-alls, or tensor parallelism's all-reduces, runs from one to the next,
-    so that another computes while it waits. Those that `compile`'s costs make free do not count.
+    The members alternate region by region. One that has all-to-alls, or tensor parallelism's
+    all-reduces, runs from one of those to the next, so that another member computes while it waits.
+    This is how DualPipe overlaps a forward with a backward pass. Collectives that are free under the
+    costs given to `piper.compile` do not count.
+
+    Args:
+        *members: Selectors or nodes, one for each member.
+
+    Example:
+        >>> import piper
+        >>> from piper import where
+        >>> forward, backward = where(MB=1, PASS="F"), where(MB=0, PASS="B")
+        >>> pair = piper.together(forward, backward)
+        >>> overlapped = piper.order(where(MB=0, PASS="F"), pair, where(MB=1, PASS="B"))
+        >>> plan = piper.compile(piper.synthetic(2), piper.chain(piper.split(2), overlapped))
+        >>> [event.name for event in piper.simulate(plan, piper.costs.Fixed(1, 1, 1)).events]
+        ['F 0', 'F 0', 'F 1', 'B 0', 'F 1', 'B 0', 'B 1', 'B 1', 'update']
     """
     if not members:
         raise SelectionError("together() needs at least one selector.")

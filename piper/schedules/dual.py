@@ -39,13 +39,48 @@ def _phases(rank: int, ranks: int, m: int) -> Steps:
 
 @schedule(V_SHAPE)
 def dualpipe_v(graph: Graph) -> Graph:
-    """DualPipeV: half of DualPipe, on two stages for each device in a V. It needs no second copy."""
+    """DualPipeV: DualPipe on two stages for each device in a V, with no second copy of the weights.
+
+    As in DualPipe (DeepSeek-AI, 2024), a forward and a backward pass run `piper.together`, so that each
+    computes while the other communicates. Stages s and 2p - 1 - s lie on device s. Below, a device's
+    second stage is in lower case, and brackets mark passes that run together.
+
+        device 0:  F0 F1 F2 f0 i0 w0 f1 [F3 b1] [f2 B0] b2 [f3 B1] b3 I2 W2 I3 W3
+        device 1:     F0 f0 F1 f1 F2 b0 [f2 B0] [F3 b1] [f3 B1] b2 B2 i3 I3 w3 W3
+
+    Example:
+        >>> import piper
+        >>> schedule, costs = piper.schedules.dualpipe_v(), piper.costs.Fixed(F=1, BI=1, BW=1)
+        >>> strategy = piper.recipe(pp=4, microbatches=8, over="LAYER", schedule=schedule)
+        >>> plan = piper.compile(piper.synthetic(8, saved_bytes=2**20), strategy, costs)
+        >>> timeline = piper.simulate(plan, costs)
+        >>> print(timeline.step_time, "s,", timeline.peak_memory[0] // 2**20, "MiB on device 0")
+        51.0 s, 9 MiB on device 0
+    """
     return order_each_device(graph, V_SHAPE, lambda device, p, v, m: _phases(device, p, m))
 
 
 @schedule(BIDIRECTIONAL)
 def dualpipe(graph: Graph) -> Graph:
-    """DualPipe: half the microbatches enter at each end, so each device holds two stages' weights."""
+    """DualPipe: half of the microbatches enter the pipeline at each end (DeepSeek-AI, 2024).
+
+    A forward pass of one direction runs `piper.together` with a backward pass of the other, so that
+    each computes while the other communicates. Each device holds the weights of two stages. It needs an
+    even number of stages, and at least one microbatch placed each way round, as `piper.recipe` does it.
+    Below, microbatches 2 and 3 enter at device 1, and brackets mark passes that run together.
+
+        device 0:  F0 F2 F1 B2 [F3 B0] B3 I1 W1
+        device 1:  F2 F0 F3 B0 [F1 B2] B1 I3 W3
+
+    Example:
+        >>> import piper
+        >>> schedule, costs = piper.schedules.dualpipe(), piper.costs.Fixed(F=1, BI=1, BW=1)
+        >>> strategy = piper.recipe(pp=4, microbatches=8, over="LAYER", schedule=schedule)
+        >>> plan = piper.compile(piper.synthetic(8, saved_bytes=2**20), strategy, costs)
+        >>> timeline = piper.simulate(plan, costs)
+        >>> print(timeline.step_time, "s,", timeline.peak_memory[0] // 2**20, "MiB on device 0")
+        50.0 s, 10 MiB on device 0
+    """
     graph, [down, *others] = pipelines(graph)
     p = len(down.route)
     if p % 2 or len(set(down.route)) < p or [up.route for up in others] != [down.route[::-1]]:

@@ -26,23 +26,41 @@ Chunk = Sequence[Selector]
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Microbatches that pass through the same devices."""
+    """The microbatches that pass through the same devices. `piper.schedules.pipelines` finds them.
+
+    Attributes:
+        route: The devices of each stage.
+        stages: For each stage, a selector for its work on each microbatch.
+    """
 
     route: tuple[tuple[int, ...], ...]
-    """Each stage's devices."""
     stages: Sequence[Chunk]
-    """For each stage: a selector for each microbatch."""
 
     @property
     def microbatches(self) -> int:
+        """The number of microbatches that take this route."""
         return len(self.stages[0])
 
 
 def pipelines(graph: Graph) -> tuple[Graph, list[Pipeline]]:
-    """The graph with all of its work in some stage, and its pipelines: usually there is one.
+    """Reads a graph as pipelines of stages, for a schedule to order.
 
     Work that is spread over several stages' devices, as a vocabulary may be, gets the tag SPREAD and is
     in no stage. It runs as soon as it is ready.
+
+    Args:
+        graph: A graph that is placed and split into microbatches.
+
+    Returns:
+        The graph with all of its other work in some stage, and a `Pipeline` for each route that
+        microbatches take. Usually there is one, and under DualPipe there are two.
+
+    Example:
+        >>> import piper
+        >>> graph = piper.recipe(pp=2, dp=2, microbatches=4, over="LAYER")(piper.synthetic(2))
+        >>> graph, [pipeline] = piper.schedules.pipelines(graph)
+        >>> pipeline.route, pipeline.microbatches
+        (((0, 1), (2, 3)), 4)
     """
     microbatches = [where(MB=value) for value in microbatches_of(graph)]
     if graph.values("PP"):
@@ -95,9 +113,23 @@ def _spread_work(graph: Graph) -> list[Node]:
 
 
 def order_each_stage(graph: Graph, steps: Callable[[int, int, int], Steps]) -> Graph:
-    """Orders each stage by `steps(stage, p, m)`, as chunk 0, wherever the stages are placed.
+    """Orders each stage of a pipeline by a list of steps, wherever the stages are placed.
 
-    order_each_stage(graph, lambda stage, p, m: [("F", 0)] * m + [("B", 0)] * m)  # GPipe
+    Args:
+        graph: A graph that is placed and split into microbatches.
+        steps: A function `steps(stage, p, m)` that returns the `Steps` of one of p stages, for m
+            microbatches. Each step's chunk is 0.
+
+    Example:
+        >>> import piper
+        >>> def gpipe(graph):
+        ...     def steps(stage, p, m):
+        ...         return [("F", 0)] * m + [("B", 0)] * m
+        ...     return piper.schedules.order_each_stage(graph, steps)
+        >>> strategy = piper.recipe(pp=2, microbatches=4, over="LAYER", schedule=gpipe)
+        >>> plan = piper.compile(piper.synthetic(2), strategy)
+        >>> piper.simulate(plan, piper.costs.Fixed(1, 1, 1)).step_time
+        15.0
     """
     graph, all_pipelines = pipelines(graph)
     return order_devices(
@@ -113,9 +145,26 @@ def order_each_stage(graph: Graph, steps: Callable[[int, int, int], Steps]) -> G
 def order_each_device(
     graph: Graph, placement: StagePlacement, steps: Callable[[int, int, int, int], Steps]
 ) -> Graph:
-    """Orders each device's stages by `steps(device, p, v, m)`, if they lie as `placement` says.
+    """Orders the stages that share each device by a list of steps.
 
-    `device` is a pipeline rank, and its chunks are its stages, numbered from 0 in the model's order.
+    Args:
+        graph: A graph that is placed and split into microbatches.
+        placement: How the stages must lie. If they do not, a `StrategyError` says where they are.
+        steps: A function `steps(device, p, v, m)` that returns the `Steps` of one of p pipeline ranks,
+            for m microbatches. The rank's v stages are its chunks, numbered from 0 in the model's
+            order.
+
+    Example:
+        >>> import piper
+        >>> from piper.schedules import INTERLEAVED, order_each_device
+        >>> def steps(device, p, v, m):  # breadth first, for two chunks
+        ...     return [("F", 0)] * m + [("F", 1)] * m + [("B", 1)] * m + [("B", 0)] * m
+        >>> def schedule(graph):
+        ...     return order_each_device(graph, INTERLEAVED, steps)
+        >>> strategy = piper.recipe(pp=2, chunks=2, microbatches=8, over="LAYER", schedule=schedule)
+        >>> plan = piper.compile(piper.synthetic(4), strategy)
+        >>> piper.simulate(plan, piper.costs.Fixed(1, 1, 1)).step_time
+        51.0
     """
     check_stage_placement(placement)
     if placement.bidirectional:
@@ -138,13 +187,26 @@ def order_each_device(
 
 
 def order_devices(graph: Graph, devices: Iterable[tuple[Sequence[Chunk], Steps]]) -> Graph:
-    """Orders each device's chunks, which are stages of `pipelines(graph)`, by its steps.
+    """Orders any stages by any steps. The other helpers for schedules are written with this.
 
-    A step beyond a chunk's last microbatch is left out, so a schedule that needs some number of
-    them can be written for that many. So is the backward pass of a frozen stage, which has none.
+    A step beyond a chunk's last microbatch is left out, so a schedule that needs some number of them
+    can be written for that many. So is the backward pass of a frozen stage, which has none.
 
     Where microbatches meet, as under `across_rows="batch"`, their data settles the order: all forward
-    passes come first. Steps that ask for another order are warned of.
+    passes come first. Steps that ask for another order bring a warning.
+
+    Args:
+        graph: The graph that `piper.schedules.pipelines` returned.
+        devices: A pair for each device: its chunks, which are entries of `Pipeline.stages`, and its
+            `Steps`.
+
+    Example:
+        >>> import piper
+        >>> graph, [pipeline] = piper.schedules.pipelines(piper.synthetic(1).split(2))
+        >>> steps = [("F", 0), ("F", 0), ("B", 0), ("B", 0)]
+        >>> plan = piper.compile(piper.schedules.order_devices(graph, [(pipeline.stages, steps)]))
+        >>> [event.name for event in piper.simulate(plan, piper.costs.Fixed(1, 1, 1)).events]
+        ['F 0', 'F 1', 'B 0', 'B 1', 'update']
     """
     orders, starts_backward_early = [], False
     for chunks, steps in devices:

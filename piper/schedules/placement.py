@@ -23,17 +23,21 @@ def _down_and_up(p: int, chunks: int) -> list[int]:
 
 @dataclass(frozen=True, repr=False)
 class StagePlacement:
-    """Which pipeline rank has each stage. A rank is one list of devices: a stage's replicas.
-
-        StagePlacement("the last stage back on the first device", lambda p, v: [*range(p), 0], chunks=2)
+    """Which pipeline rank has each stage. A rank is one mesh: the devices that run a stage together.
 
     Args:
         description: What it is, in words that follow "This schedule needs" in an error.
-        ranks: `ranks(p, chunks)` lists each stage's rank, from 0 to p - 1. By default the stages
-            are dealt out in turn.
-        chunks: The stages on each rank, or on the fullest.
+        ranks: A function `ranks(p, chunks)` that lists each stage's rank, from 0 to p - 1. By default
+            stage s is on rank s mod p.
+        chunks: The number of stages on each rank, or on the fullest.
         any_chunks: Whether `recipe(chunks=)` may ask for another number.
         bidirectional: Whether the later half of the microbatches takes rank p - 1 - r for rank r.
+
+    Example:
+        >>> from piper.schedules import StagePlacement
+        >>> loop = StagePlacement("the last stage on the first rank", lambda p, v: [*range(p), 0], chunks=2)
+        >>> loop.stage_ranks(3)
+        [0, 1, 2, 0]
     """
 
     description: str
@@ -52,7 +56,12 @@ class StagePlacement:
         positive(self.chunks, "chunks")
 
     def stage_ranks(self, p: int, chunks: int | None = None) -> list[int]:
-        """The rank of each stage, on `p` ranks with `chunks` stages each: by default its own number."""
+        """The rank of each stage, checked to leave no rank empty.
+
+        Args:
+            p: The number of pipeline ranks.
+            chunks: The number of stages on each. By default the placement's own.
+        """
         returned = self.ranks(p, self.chunks if chunks is None else chunks)
         ranks = listed(returned) if isinstance(returned, Iterable) else []
         if any(not hasattr(rank, "__index__") for rank in ranks) or set(ranks) != set(range(p)):
@@ -86,11 +95,21 @@ BIDIRECTIONAL = StagePlacement(
 def schedule(
     placement: StagePlacement,
 ) -> Callable[[Callable[Concatenate[Graph, P], Graph]], Callable[P, Directive]]:
-    """A decorator like `piper.directive`, for a schedule that asks `recipe` for `placement`.
+    """A decorator like `piper.directive`, for a schedule that needs its stages placed in a certain way.
 
-    @schedule(V_SHAPE)
-    def searched_v(graph, costs):
-        return auto(costs)(graph)
+    Args:
+        placement: The `StagePlacement` that `piper.recipe` is to give the stages.
+
+    Example:
+        >>> import piper
+        >>> from piper.schedules import V_SHAPE, auto, schedule
+        >>> @schedule(V_SHAPE)
+        ... def searched_v(graph, costs):
+        ...     return auto(costs)(graph)
+        >>> ordering = searched_v(piper.costs.Fixed(1, 1, 1))
+        >>> graph = piper.recipe(pp=2, over="LAYER", schedule=ordering)(piper.synthetic(4))
+        >>> [graph.devices(piper.where(PP=stage)) for stage in range(4)]
+        [(0,), (1,), (1,), (0,)]
     """
     check_stage_placement(placement)
 
@@ -103,7 +122,17 @@ def schedule(
 
 
 def placement_of(strategy: Directive) -> StagePlacement:
-    """The placement that a schedule, or one within a chain, asks for. If none does, `ROUND_ROBIN`."""
+    """The placement that a schedule asks for, or `ROUND_ROBIN` if it asks for none.
+
+    Args:
+        strategy: A schedule, or a chain with one in it. A chain whose schedules ask for different
+            placements is refused. A schedule that a plain function calls is not seen.
+
+    Example:
+        >>> from piper import schedules
+        >>> schedules.placement_of(schedules.zero_bubble_v()).stage_ranks(3)
+        [0, 1, 2, 2, 1, 0]
+    """
     asked = list(_requests(chain(strategy)))
     if not asked:
         return ROUND_ROBIN

@@ -20,25 +20,67 @@ def _deferring(graph: Graph, spacing: int) -> Graph:
 
 @schedule(LINEAR)
 def zero_bubble(graph: Graph) -> Graph:
-    """ZB-H1: a third of 1F1B's bubble where F, BI and BW are equal, in the same peak memory.
+    """ZB-H1: 1F1B with the weights' gradients put off to fill the bubble (Qi et al., arXiv 2401.10241).
 
-    stage 0:  F0 F1    I0 W0 F2 I1 W1 I2 W2
-    stage 1:     F0 I0 F1 I1 W0 F2 I2 W1 W2
+    Where F, BI and BW take equally long, it has a third of 1F1B's bubble, in the same peak memory.
+    Below, I is BI and W is BW.
+
+        stage 0:  F0 F1    I0 W0 F2 I1 W1 F3 I2 W2 I3 W3
+        stage 1:     F0 I0 F1 I1 W0 F2 I2 W1 F3 I3 W2 W3
+
+    Example:
+        >>> import piper
+        >>> schedule, costs = piper.schedules.zero_bubble(), piper.costs.Fixed(F=1, BI=1, BW=1)
+        >>> strategy = piper.recipe(pp=4, microbatches=8, over="LAYER", schedule=schedule)
+        >>> plan = piper.compile(piper.synthetic(8, saved_bytes=2**20), strategy, costs)
+        >>> timeline = piper.simulate(plan, costs)
+        >>> print(timeline.step_time, "s,", timeline.peak_memory[0] // 2**20, "MiB on device 0")
+        54.0 s, 8 MiB on device 0
     """
     return _deferring(graph, spacing=1)
 
 
 @schedule(LINEAR)
 def zero_bubble_h2(graph: Graph) -> Graph:
-    """ZB-H2: no device is idle between its first and last task, for 2p - 1 microbatches of memory."""
+    """ZB-H2: a longer warm-up than ZB-H1's, which closes the last gaps (Qi et al., arXiv 2401.10241).
+
+    Where F, BI and BW take equally long, no device is idle between its first pass and its last. Of p
+    stages, the first holds the activations of 2p - 1 microbatches. Below, I is BI and W is BW.
+
+        stage 0:  F0 F1 F2 I0 W0 F3 I1 W1 I2 W2 I3 W3
+        stage 1:     F0 I0 F1 I1 F2 I2 W0 F3 I3 W1 W2 W3
+
+    Example:
+        >>> import piper
+        >>> schedule, costs = piper.schedules.zero_bubble_h2(), piper.costs.Fixed(F=1, BI=1, BW=1)
+        >>> strategy = piper.recipe(pp=4, microbatches=8, over="LAYER", schedule=schedule)
+        >>> plan = piper.compile(piper.synthetic(8, saved_bytes=2**20), strategy, costs)
+        >>> timeline = piper.simulate(plan, costs)
+        >>> print(timeline.step_time, "s,", timeline.peak_memory[0] // 2**20, "MiB on device 0")
+        54.0 s, 14 MiB on device 0
+    """
     return _deferring(graph, spacing=2)
 
 
 @schedule(V_SHAPE)
 def zero_bubble_v(graph: Graph) -> Graph:
-    """ZB-V: no bubble in 1F1B's memory, with two stages on each device in a V.
+    """ZB-V: two stages on each device in a V, in the memory of 1F1B (Qi et al., arXiv 2401.10241).
 
-    Chunk 0 is on the way down and chunk 1 on the way back.
+    Stages s and 2p - 1 - s lie on device s. Where F, BI and BW take equally long, no device is idle
+    between its first pass and its last. Below, I is BI, W is BW, and a device's second stage is in
+    lower case.
+
+        device 0:  F0 F1 F2 f0 i0 w0 f1 i1 w1 I0 W0 f2 i2 w2 I1 W1 I2 W2
+        device 1:     F0 f0 F1 f1 i0 w0 F2 I0 W0 f2 i1 w1 I1 i2 I2 W1 w2 W2
+
+    Example:
+        >>> import piper
+        >>> schedule, costs = piper.schedules.zero_bubble_v(), piper.costs.Fixed(F=1, BI=1, BW=1)
+        >>> strategy = piper.recipe(pp=4, microbatches=8, over="LAYER", schedule=schedule)
+        >>> plan = piper.compile(piper.synthetic(8, saved_bytes=2**20), strategy, costs)
+        >>> timeline = piper.simulate(plan, costs)
+        >>> print(timeline.step_time, "s,", timeline.peak_memory[0] // 2**20, "MiB on device 0")
+        51.0 s, 8 MiB on device 0
     """
 
     def steps(device: int, p: int, v: int, m: int) -> Steps:

@@ -12,11 +12,21 @@ CATEGORIES = ("weights", "gradients", "optimizer", "activations", "communication
 
 
 class Memory:
-    """One device's memory over time. From `times[i]` until the next, each category holds
-    `categories[name][i]` bytes.
+    """One device's memory over a step, as `Timeline.memory` has it. Its arguments are its attributes too.
 
-    A measurement that cannot tell what some bytes are for gives them the category "other". `host[i]` bytes,
-    which are no part of the total, are those that `offload` keeps for the device on its host.
+    Args:
+        times: The seconds at which the memory changes, in ascending order.
+        categories: For each category, the bytes that it holds from each of the `times` until the next.
+            The categories are "weights", "gradients", "optimizer", "activations", "communication" and
+            "workspace", and "other" where a measurement cannot tell what some bytes are for.
+        host: Likewise the bytes that `piper.offload` keeps for the device on its host. They are no part
+            of the total.
+
+    Example:
+        >>> import piper
+        >>> memory = piper.Memory([0, 1, 2], {"weights": [8, 8, 8], "activations": [0, 4, 0]})
+        >>> memory.peak, memory.peak_time, memory.at_peak
+        (12, 1.0, {'weights': 8, 'activations': 4})
     """
 
     def __init__(
@@ -40,19 +50,22 @@ class Memory:
 
     @property
     def total(self) -> NDArray[np.int64]:
+        """The bytes of all categories together, at each of the `times`."""
         return np.array(list(self.categories.values())).sum(axis=0)  # type: ignore[no-any-return]
 
     @property
     def peak(self) -> int:
+        """The most bytes that the device holds at once."""
         return int(self.total.max())
 
     @property
     def peak_time(self) -> float:
+        """The time in seconds at which the peak is first reached."""
         return float(self.times[self.total.argmax()])
 
     @property
     def at_peak(self) -> dict[str, int]:
-        """What the peak consists of."""
+        """The bytes of each category at the peak."""
         at = self.total.argmax()
         return {name: int(nbytes[at]) for name, nbytes in self.categories.items()}
 

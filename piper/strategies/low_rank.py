@@ -13,15 +13,30 @@ _EVERYTHING = where()
 def powersgd(
     graph: Graph, rank: int = 4, min_compression: float = 2, sel: Selectable = _EVERYTHING
 ) -> Graph:
-    """Replaces the sum of each gradient matrix by an approximation of low rank, as `powerSGD_hook` does.
+    """PowerSGD: sums low-rank approximations of the gradients (Vogels et al., arXiv 1905.13727).
 
-    One step of power iteration finds it, starting from the last step's basis. What the approximation
-    misses is added to the next step's gradient. An i x j matrix then takes `rank` x (i + j) elements.
+    As in torch's `powerSGD_hook`, one step of power iteration finds it, starting from the last step's
+    basis. What the approximation misses is added to the next step's gradient. It needs whole matrices,
+    and so refuses ZeRO.
+
+        before:  all_reduce of i x j elements
+        after:   all_reduce of rank x i -> orthogonalise -> all_reduce of rank x j
 
     Args:
-        rank: Of the approximation.
+        rank: The rank of the approximation.
         min_compression: A gradient that would not shrink by more than this factor is summed exactly.
-        sel: The all-reduces to replace.
+        sel: The all-reduces to replace. By default all those of gradients.
+
+    Example:
+        >>> import torch, piper
+        >>> model = torch.nn.Linear(64, 64, bias=False)  # 16,384 bytes
+        >>> optimizer = torch.optim.SGD(model.parameters())
+        >>> def loss(model, x):
+        ...     return model(x).mean()
+        >>> graph = piper.capture(loss, model, torch.ones(8, 64), optimizer=optimizer)
+        >>> strategy = piper.chain(piper.recipe(dp=2), piper.strategies.powersgd(rank=4))
+        >>> [(node.kind, node.nbytes) for node in strategy(graph).nodes if node.rule and node.nbytes]
+        [('all_reduce', 1024), ('all_reduce', 1024)]
     """
     if type(rank) is not int or rank < 1:
         raise StrategyError(f"rank is a whole number of at least 1, not {rank!r}.")

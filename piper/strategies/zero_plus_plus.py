@@ -35,12 +35,28 @@ def dequantise(codes: torch.Tensor, scales: torch.Tensor, bits: int, length: int
 def quantised_gathers(
     graph: Graph, bits: int = 8, block: int = 256, sel: Selectable = _EVERYTHING
 ) -> Graph:
-    """qwZ: shards are gathered as integers. The passes see rounded weights, and the update the exact ones.
+    """ZeRO++'s qwZ: gathers the weights' shards as small integers (Wang et al., arXiv 2306.10209).
+
+    The passes see rounded weights, and the update sees the exact ones. It needs ZeRO, at any level.
+
+        before:  all_gather -> F
+        after:   quantise -> all_gather of integers and of scales -> dequantise -> F
 
     Args:
         bits: 8 or 4.
         block: How many neighbouring elements of a shard share a scale.
-        sel: The all-gathers to replace.
+        sel: The all-gathers to replace. By default all those of weights.
+
+    Example:
+        >>> import torch, piper
+        >>> model = torch.nn.Linear(64, 64, bias=False)  # 16,384 bytes
+        >>> optimizer = torch.optim.SGD(model.parameters())
+        >>> def loss(model, x):
+        ...     return model(x).mean()
+        >>> graph = piper.capture(loss, model, torch.ones(8, 64), optimizer=optimizer)
+        >>> strategy = piper.chain(piper.recipe(dp=2, zero=1), piper.strategies.quantised_gathers(bits=8))
+        >>> [(node.kind, node.nbytes) for node in strategy(graph).nodes if node.rule and node.nbytes]
+        [('all_gather', 4096), ('all_gather', 64)]
     """
 
     def gather_quantised(shard: torch.Tensor, comm: Comm) -> torch.Tensor:
@@ -58,14 +74,30 @@ def quantised_gradients(
     within: int = 1,
     sel: Selectable = _EVERYTHING,
 ) -> Graph:
-    """qgZ: gradients go to their shards as integers, by all-to-all, and are summed only once decoded.
+    """ZeRO++'s qgZ: sends gradients to their shards as small integers (Wang et al., arXiv 2306.10209).
+
+    They travel by all-to-all, and are summed only once they are decoded. It needs ZeRO, at any level.
+
+        before:  B -> reduce_scatter
+        after:   B -> quantise -> all_to_all of integers and of scales -> dequantise and sum
 
     Args:
         bits: 8 or 4.
         block: How many neighbouring elements of a shard share a scale.
-        within: How many neighbouring replicas share a node. They sum their terms first, so that only
-            1 / `within` as much leaves it.
-        sel: The reduce-scatters to replace.
+        within: How many neighbouring replicas share a node. They sum their terms first, so that only 1
+            / `within` as much leaves it.
+        sel: The reduce-scatters to replace. By default all those of gradients.
+
+    Example:
+        >>> import torch, piper
+        >>> model = torch.nn.Linear(64, 64, bias=False)  # 16,384 bytes
+        >>> optimizer = torch.optim.SGD(model.parameters())
+        >>> def loss(model, x):
+        ...     return model(x).mean()
+        >>> graph = piper.capture(loss, model, torch.ones(8, 64), optimizer=optimizer)
+        >>> strategy = piper.chain(piper.recipe(dp=2, zero=1), piper.strategies.quantised_gradients(bits=4))
+        >>> [(node.kind, node.nbytes) for node in strategy(graph).nodes if node.rule and node.nbytes]
+        [('all_to_all', 2048), ('all_to_all', 64)]
     """
 
     def summed(parts: torch.Tensor, comm: Comm) -> torch.Tensor:

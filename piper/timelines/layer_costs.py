@@ -39,22 +39,27 @@ Column = NDArray[np.float64]
 
 @dataclass(frozen=True, repr=False, eq=False)
 class LayerCosts(Displayed):
-    """What one device spends on each layer, in a step of one microbatch. It prints as a table.
+    """What `piper.layer_costs` returns: one device's time and memory for each layer and one microbatch.
 
-    Each value of `seconds` and of `nbytes` is an array with an entry for each of `layers`.
+    It prints as a table. Each value of `seconds` and of `nbytes` is an array with an entry for each
+    layer.
+
+    Attributes:
+        layers: The values of the layers' tag. A model without that tag is the one layer None.
+        seconds: "forward" and "backward" are the kernels. "exchanges" are the collectives of
+            activations, of which the kernels wait for "forward waits" and "backward waits". The others
+            are the host's "launches", the weights' "gathers", the gradients' "reductions", the
+            "offloads" to and from the host, and the "update".
+        nbytes: "saved" is kept for the backward pass, "saved by one" is the most that one region keeps,
+            and "inputs" is what would be kept under `piper.recompute`. "workspace" is the most that one
+            kernel needs. "weights", "gradients" and "optimizer" are as the device stores them, and
+            "experts" is the experts' share of the weights. "used weights" are the copies that are
+            gathered or cast for the kernels.
     """
 
     layers: tuple[TagValue | None, ...]
-    """The values of the layers' tag. A model without that tag is the one layer None."""
     seconds: Mapping[str, Column]
-    """Of the kernels, "forward" and "backward". Of the collectives of activations, "exchanges", of which
-    the kernels wait for "forward waits" and "backward waits". Also the host's "launches", the weights'
-    "gathers", the gradients' "reductions", the "offloads" to and from the host, and the "update"."""
     nbytes: Mapping[str, Column]
-    """What is "saved" for the backward pass, and the most that is "saved by one" region. The "inputs",
-    which are all that `recompute` saves, and the largest "workspace" of a kernel. The "weights", of which
-    some are those of "experts", the "gradients" and the "optimizer" state, as the device stores them. The
-    "used weights", which are gathered or cast for the kernels."""
 
     @property
     def compute(self) -> Column:
@@ -82,19 +87,24 @@ def layer_table(costs: LayerCosts) -> list[Sequence[str]]:
 def layer_costs(
     graph: Graph, costs: Costs, over: str = "LAYER", microbatches: int = 1
 ) -> LayerCosts:
-    """The time and the memory of each layer, for one microbatch. It costs far less than `simulate`.
+    """Prices the time and the memory of each layer, for one microbatch. It is far faster than a simulation.
 
-    It goes by the directives that `graph` has had, but for its orders and rules. Each node is priced as
-    if it had the hardware to itself. Work outside the layers, such as the embedding and the head, counts
-    for its neighbour, as `stages` places it.
-
-        print(piper.layer_costs(piper.recipe(dp=8, tp=2)(graph), costs, microbatches=16))
+    It goes by the directives that the graph has had, except for orders and rules. Each node is priced
+    as if it had the hardware to itself. Work outside the layers, such as the embedding and the head,
+    counts for its neighbour, as `piper.stages` places it.
 
     Args:
         graph: As captured, or with directives applied.
-        costs: As for `simulate`.
-        over: The layers' tag.
-        microbatches: Stands for a `split` into so many, and is faster than that.
+        costs: The cost model.
+        over: The tag that numbers the layers.
+        microbatches: Stands for a `piper.split` into this many, and is faster than that.
+
+    Example:
+        >>> import piper
+        >>> graph, costs = piper.synthetic(3, saved_bytes=100), piper.costs.Fixed(F=1, BI=1, BW=1)
+        >>> layers = piper.layer_costs(graph, costs)
+        >>> layers.compute.tolist(), layers.nbytes["saved"].tolist()
+        ([3.0, 3.0, 3.0], [100.0, 100.0, 100.0])
     """
     if not isinstance(graph, Graph):
         raise StrategyError(f"Expected a Graph, as capture returns, not {type(graph).__name__}.")

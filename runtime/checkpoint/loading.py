@@ -93,11 +93,18 @@ def check_fit(model: CapturedModel, source: StateSource, progress: Progress, wha
 
 @dataclass(frozen=True, repr=False)
 class Loaded:
-    """What `load_checkpoint` returns."""
+    """What `piper.load_checkpoint` returns.
+
+    Attributes:
+        model: The model, with the checkpoint's weights and buffers.
+        optimizer: A PyTorch optimizer or the list of them, or an optax optimizer's state. None if no
+            optimizer was given.
+        step_count: How many steps the run had taken.
+        extra: What was given to `Run.save` as `extra`.
+    """
 
     model: Any
     optimizer: Any
-    """A PyTorch optimizer or the list of them, or an optax optimizer's state."""
     step_count: int
     extra: Any
 
@@ -108,10 +115,31 @@ class Loaded:
 def load_checkpoint(
     folder: str | os.PathLike[str], model: Any, optimizer: Any = None, *, part: str | None = None
 ) -> Loaded:
-    """Loads what `run.save` wrote into a plain model, with no workers.
+    """Loads a checkpoint of `Run.save` into a plain model, with no workers.
 
-    PyTorch models and optimizers and NNX modules change in place. For any other JAX model, and for
-    optax's state, use the result's. `part` names one part of a checkpoint of `compose`.
+    PyTorch models and optimizers and Flax NNX modules change in place. For any other JAX model, and for
+    optax's state, use those of the result.
+
+    Args:
+        folder: The checkpoint.
+        model: A model with the weights' names, shapes and types.
+        optimizer: Its optimizer, if that is to go on from the checkpoint too.
+        part: For a checkpoint of `piper.compose`, the name of the part that `model` is.
+
+    Example:
+        >>> import torch, piper
+        >>> model, batch = torch.nn.Linear(8, 1), torch.ones(4, 8)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        >>> def loss(model, batch):
+        ...     return model(batch).square().mean()
+        >>> graph = piper.capture(loss, model, batch, optimizer=optimizer)
+        >>> with piper.launch(piper.compile(graph), device="cpu") as run:
+        ...     result = run.step(batch)
+        ...     run.save("checkpoint")
+        >>> piper.load_checkpoint("checkpoint", model, optimizer).step_count
+        1
+        >>> loss(model, batch).item() < result.loss
+        True
     """
     in_flight.wait_for(Path(folder).expanduser())
     with (

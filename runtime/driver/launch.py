@@ -28,28 +28,42 @@ def launch(
     compile_kernels: bool = False,
     share_gpus: bool = False,
 ) -> Run:
-    """Starts one worker for each of the plan's devices, or under `torchrun` this rank's.
+    """Starts one worker process for each of a plan's devices, and returns the `Run` that trains on them.
 
-    The workers take copies of the model's weights and the optimizer's state as they are now, and
-    torch's settings, such as TF32, determinism and the backends of attention.
+    Under `torchrun`, each rank starts its own worker. The workers take copies of the model's weights
+    and the optimizer's state as they are now, and torch's settings, such as TF32, determinism and the
+    backends of attention. See `docs/running.md`.
 
     Args:
-        plan: From `compile`.
+        plan: From `piper.compile`.
         device: "cuda" for GPUs and NCCL, "cpu" for gloo, or "auto" for GPUs if there are any.
-        weights: A name on the Hugging Face hub, a folder or file of weights, a saved PEFT adapter or a
-            checkpoint, from which each worker reads its own shards. A list of those is read in order,
-            and a dict gives them by submodule or by part. Or, for weights that have no values yet, a
-            function: in PyTorch one that initialises the model that it is given, and in JAX the one
-            that `jax.eval_shape` was given. A PyTorch model on `meta` needs neither if its modules can
-            initialise themselves.
+        weights: Where the first weights come from, if not from the model. This is a name on the Hugging
+            Face hub, a folder or file of weights, a saved PEFT adapter or a checkpoint, from which each
+            worker reads its own shards. A list of those is read in order, and a dict gives them by
+            submodule or by part. For weights that have no values yet, it may be a function: in PyTorch
+            one that initialises the model that it is given, and in JAX the one that `jax.eval_shape`
+            was given. A PyTorch model on `meta` needs none of these if its modules can initialise
+            themselves. See `docs/weights.md`.
         optimizer_state: For a JAX model, an optax state to go on from, or an `nnx.Optimizer`. For
-            `compose`, a dict of those by part. A PyTorch optimizer brings its own.
+            `piper.compose`, a dict of those by part. A PyTorch optimizer brings its own.
         timeout: The seconds that a step may take before the run is given up.
         compile_kernels: Has Inductor compile PyTorch's kernels, within the first step of each shape.
-            Identical layers are compiled once, and kept in Inductor's cache on disk. JAX's
-            kernels are always compiled.
+            Identical layers are compiled once, and kept in Inductor's cache on disk. JAX's kernels are
+            always compiled.
         share_gpus: If the plan has more devices than there are GPUs, puts device d on GPU d modulo
-            their number. So one GPU can try any plan under NCCL. Times then mean nothing.
+            their number, so that one GPU can try any plan. Times then mean nothing.
+
+    Example:
+        >>> import torch, piper
+        >>> model, batch = torch.nn.Linear(8, 1), torch.ones(4, 8)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        >>> def loss(model, batch):
+        ...     return model(batch).square().mean()
+        >>> graph = piper.capture(loss, model, batch, optimizer=optimizer)
+        >>> with piper.launch(piper.compile(graph, piper.recipe(dp=2)), device="cpu") as run:
+        ...     losses = [run.step(batch).loss for _ in range(3)]
+        >>> losses[0] > losses[1] > losses[2]
+        True
     """
     with blame(origin_of("launch")), working("starting the workers"), ExitStack() as held:
         if not isinstance(timeout, int | float) or not 0 < timeout < 1e6:

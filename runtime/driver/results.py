@@ -9,24 +9,35 @@ from piper.timelines.timeline import Timeline
 
 @dataclass(frozen=True)
 class StepResult:
-    """What `run.step` returns: the loss of the whole batch, and what else the step found."""
+    """What `Run.step` returns.
+
+    Attributes:
+        loss: The loss of the whole batch, before the update.
+        grad_norm: The global norm of the gradients, before clipping.
+        aux: What the loss function returned beside the loss, for the whole batch.
+        timeline: The step's `Timeline` if it was profiled, and else None.
+        dropped: How many times a token went without one of its experts, under `shard(..., drop=True)`.
+        skipped: Whether the gradients were not finite, so that no weight, buffer or optimizer state
+            changed.
+    """
 
     loss: float
     grad_norm: float
-    """The global norm of the gradients, before clipping."""
     aux: Any = None
-    """What the loss function returned beside the loss, for the whole batch."""
     timeline: Timeline | None = None
-    """Present if the step was profiled."""
     dropped: int = 0
-    """How many times a token went without one of its experts, under `shard(..., drop=True)`."""
     skipped: bool = False
-    """Whether the gradients were not finite, so that no weight, buffer or optimizer state changed."""
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """What `run.evaluate` returns: either the loss and `aux`, or the result of `outputs=`."""
+    """What `Run.evaluate` returns.
+
+    Attributes:
+        loss: The loss of the whole batch. None if `outputs=` was given.
+        aux: What the loss function returned beside the loss.
+        outputs: What the function given as `outputs=` returned, for the whole batch.
+    """
 
     loss: float | None = None
     aux: Any = None

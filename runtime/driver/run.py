@@ -48,9 +48,30 @@ Folder = str | os.PathLike[str]
 
 
 class Run:
-    """A plan on live workers. `launch` makes one; close it, or use it in a `with` block.
+    """A plan on live workers, which hold the weights and the optimizer's state.
 
-    Under `torchrun`, all ranks call each method together. Threads take turns.
+    `piper.launch` makes one. Close it, or use it in a `with` block. The workers train copies, so your
+    model stays as it was until `Run.write_back`. Under `torchrun`, all ranks call each method together.
+    Threads may share a run, and their calls are served in turn.
+
+    Example:
+        >>> import torch, piper
+        >>> model, batch = torch.nn.Linear(8, 1), torch.ones(4, 8)
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        >>> def loss(model, batch):
+        ...     return model(batch).square().mean()
+        >>> graph = piper.capture(loss, model, batch, optimizer=optimizer)
+        >>> with piper.launch(piper.compile(graph), device="cpu") as run:
+        ...     results = list(run.steps([batch] * 3))
+        ...     run.save("checkpoint", extra={"epoch": 1})
+        ...     run.switch(piper.compile(graph, piper.recipe(microbatches=2)))
+        ...     timeline = run.step(batch, profile=True).timeline
+        ...     print(run.step_count, run.evaluate(batch).loss < results[0].loss)
+        ...     print(run.load("checkpoint"), run.step_count)
+        ...     print(list(run.parameters()), run.write_back() is model)
+        4 True
+        {'epoch': 1} 3
+        ['weight', 'bias'] True
     """
 
     def __init__(
@@ -108,20 +129,26 @@ class Run:
 
     @property
     def data_ranks(self) -> int:
-        """How many parts make the whole batch under `local=True`. It is 1 without `torchrun`."""
+        """Into how many parts the batch is divided under `local=True`. It is 1 without `torchrun`."""
         return self._runner.splitter.replicas // len(self._runner.place.replicas)
 
     @property
     def data_rank(self) -> int:
-        """Which of those parts this process gives."""
+        """Which of the `data_ranks` parts of the batch this process gives under `local=True`."""
         return self._runner.place.data_rank
 
     def step(
         self, batch: Any, profile: bool | Literal["kernels"] = False, local: bool = False
     ) -> StepResult:
-        """Trains on one whole batch, of which with `local` each rank gives its `data_rank`'s part.
+        """Trains on one batch: the forward and backward passes, and the optimizer's update.
 
-        With `profile`, the result has the step's timeline, and with "kernels" all that ran within it.
+        Args:
+            batch: The whole batch of one step, in the structure that was captured. Its sizes may
+                differ.
+            profile: True records the step's `Timeline`, and "kernels" also the kernels within each
+                node.
+            local: Under `torchrun`, True says that each rank gives only its own part of the batch: part
+                `data_rank` of `data_ranks`. See `docs/clusters.md`.
         """
         self._check_profile(profile)
         with self._lock.held("step"):
@@ -133,14 +160,18 @@ class Run:
         profile: bool | Literal["kernels"] = False,
         local: bool = False,
     ) -> Iterator[StepResult]:
-        """Yields the result of `step` on each of the `batches`, such as those of a `DataLoader`.
+        """Trains on each of the batches in turn, and yields each `StepResult`.
 
         The next batch is fetched and prepared while the workers run the present one. Its step starts
         only when its result is asked for, so the body of the loop may do anything between two steps.
+        The loader is therefore one batch ahead of the body, and must not depend on it.
 
-        Example:
             for result in run.steps(loader):
                 scheduler.step()
+
+        Args:
+            batches: Any iterable of batches, such as a `DataLoader`.
+            profile, local: As for `Run.step`.
         """
         self._check_profile(profile)
         is_iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
@@ -174,9 +205,13 @@ class Run:
     def evaluate(
         self, batch: Any, outputs: Callable[..., Any] | None = None, local: bool = False
     ) -> Evaluation:
-        """The loss on `batch` in the model's mode for evaluation, by forward passes only.
+        """Runs only the forward passes, with the model in its mode for evaluation. Nothing changes.
 
-        `outputs(model, batch)` takes the place of the loss function, and may return any arrays.
+        Args:
+            batch: A whole batch.
+            outputs: A function `outputs(model, batch)` that takes the place of the loss function, and
+                may return any arrays. It is traced at its first use, and its batch needs no labels.
+            local: As for `Run.step`.
         """
         with self._in_call("evaluate"):
             runner = self._evaluations.runner_for(batch, outputs)
@@ -184,13 +219,27 @@ class Run:
         return Evaluation(outputs=returned) if outputs else Evaluation(*loss_and_aux(returned))
 
     def gradients(self, batch: Any, local: bool = False) -> Any:
-        """The whole gradients of the loss on `batch`, before clipping. Nothing changes."""
+        """The whole gradients of the loss on a batch, before clipping. Nothing changes.
+
+        Args:
+            batch: A whole batch.
+            local: As for `Run.step`.
+
+        Returns:
+            For PyTorch, a dict by the parameters' names, without those that have no gradient. For JAX,
+            the model's structure with None for what is not trained.
+        """
         with self._in_call("gradients"):
             outcome = self._run_plan(batch, "gradients", local=local, gradients=True)
             return self._model.present("gradients", outcome.gradients)
 
     def parameters(self) -> Any:
-        """Copies of the whole weights, as `named_parameters` names them."""
+        """Copies of the whole weights.
+
+        Returns:
+            For PyTorch, a dict with the names of `named_parameters()`. For JAX, a model of the captured
+            one's type. For `piper.compose`, a dict of those by part.
+        """
         with self._in_call("parameters"):
             self._edits.note_parameters()
             return self._model.present("parameters", self._state.weights())
@@ -198,8 +247,11 @@ class Run:
     def set_parameters(self, values: Any) -> None:
         """Gives new values to any of the weights and buffers, frozen ones included.
 
-        `values` is all or some of what `parameters()` or `buffers()` returns. The optimizer's state
-        and your model stay as they are. If a name or a shape is refused, nothing changes.
+        The optimizer's state and your model stay as they are. If a name or a shape is refused, nothing
+        changes.
+
+        Args:
+            values: All or some of what `Run.parameters` or `Run.buffers` returns.
         """
         with blame(origin_of("run.set_parameters")), self._lock.held("set_parameters"):
             tensors = set_parameters.checked(self._model, values, self._workers)
@@ -217,7 +269,7 @@ class Run:
     def write_back(self) -> Any:
         """Puts the trained weights and buffers into the captured model, and returns it.
 
-        A JAX model that cannot change, as none but NNX's can, is returned as a new one.
+        JAX models are immutable, except those of Flax NNX, so for them the result is a new model.
         """
         with self._in_call("write_back"), TRACING:
             returned = self._state.write_back()
@@ -225,9 +277,13 @@ class Run:
             return returned
 
     def export(self, folder: Folder) -> None:
-        """Writes the weights as the Hugging Face hub keeps them, one file at a time.
+        """Writes the weights as safetensors files, as the Hugging Face hub keeps them.
 
-        A model of transformers loads back with `from_pretrained`. Of a PEFT model, it writes the adapter.
+        A model of transformers loads back with `from_pretrained`. Of a PEFT model, it writes the
+        adapter. The optimizer's state is left out; `Run.save` keeps that. See `docs/weights.md`.
+
+        Args:
+            folder: Where to write. An earlier export there is replaced, and other files are left alone.
         """
         with blame(origin_of("run.export")), self._in_call("export"), working("exporting"):
             exporting.export(self._state, Path(folder).expanduser(), self._base_name)
@@ -245,13 +301,19 @@ class Run:
     def save(
         self, folder: Folder, extra: Any = None, *, background: bool = False
     ) -> BackgroundSave | None:
-        """Writes a checkpoint that any strategy can load, in the place of the one in `folder`.
+        """Writes a checkpoint, which any strategy on any number of devices can load.
 
-        `extra` is yours: numbers, text and arrays in any nesting, such as a scheduler's `state_dict()`.
+        It holds the weights, the buffers, the optimizer's state, the step count and the seed. If the
+        save is interrupted, the folder has the old checkpoint or the new one. See
+        `docs/checkpoints.md`.
 
-        With `background`, it returns once the state has been copied to the hosts' memory, and the files
-        are written while the run goes on. If that fails, the result's `wait` raises, or else the next
-        `step`, `save`, `load`, `switch` or `close`.
+        Args:
+            folder: Where to write. An earlier checkpoint there is replaced.
+            extra: Your own state, which `Run.load` returns: numbers, text and arrays in any nesting,
+                such as a scheduler's `state_dict()`.
+            background: True returns a `BackgroundSave` once the state has been copied to the hosts'
+                memory, and writes the files while the run goes on. If that fails, its `wait` raises, or
+                else the run's next `step`, `save`, `load`, `switch` or `close` does.
         """
         if not isinstance(background, bool):
             raise LaunchError(f"background is True or False, not {background!r}.")
@@ -262,9 +324,14 @@ class Run:
             return self._saving
 
     def load(self, folder: Folder) -> Any:
-        """Goes on from a checkpoint, and returns its `extra`. If it is refused, nothing changes.
+        """Goes on from a checkpoint, and returns the `extra` that was saved with it.
 
-        The checkpoint may also be one of `torch.distributed.checkpoint`, with an optimizer's state.
+        A checkpoint that is damaged or of another model raises a `CheckpointError`, and nothing
+        changes.
+
+        Args:
+            folder: What `Run.save` wrote, under any strategy. It may also be a checkpoint of
+                `torch.distributed.checkpoint` or of orbax that has an optimizer's state.
         """
         path = Path(folder).expanduser()
         with blame(origin_of("run.load")), self._lock.held("load"), working("loading"):
@@ -278,9 +345,13 @@ class Run:
         return extra
 
     def switch(self, plan: Plan) -> None:
-        """Goes on under another plan of the same model. If it is refused, nothing changes.
+        """Goes on under another strategy, with the same weights, optimizer state and step count.
 
-        The workers stay, unless the plan needs a device that has none.
+        The workers stay, unless the plan needs a device that has none. If the plan is refused, nothing
+        changes.
+
+        Args:
+            plan: Another plan of the same model.
         """
         with blame(origin_of("run.switch")), self._in_call("switch"), working("switching"):
             self._finish_saving("switch")
@@ -305,10 +376,13 @@ class Run:
                 self._owns_workers = True
 
     def calibrate(self, steps: int = 3) -> Measured:
-        """Times the kernels and the links, as costs for `simulate` and `compile`.
+        """Times the kernels and the links, and returns them as costs for `piper.simulate`.
 
-        It trains on the example batch for two steps to warm up and for `steps` more, and then puts
-        the weights and the optimizer back as they were.
+        It trains on the example batch that was captured, and then puts the weights and the optimizer's
+        state back as they were.
+
+        Args:
+            steps: How many steps to time, after two that warm up.
         """
         if not isinstance(steps, int) or steps < 1:
             raise LaunchError(f"Calibration needs at least one step, not {steps!r}.")

@@ -35,16 +35,25 @@ def auto(
     memory_limit: float | None = None,
     objective: Literal["step", "span"] = "step",
 ) -> Graph:
-    """The fastest order that it finds within `memory_limit` bytes on each device.
+    """Searches for the fastest order of a graph that is already placed and split into microbatches.
 
     It takes any placement, with uneven stages and branches, and is never predicted to be slower than a
-    built-in schedule that fits. Give `compile` the same costs.
+    built-in schedule that fits. The result is not proven to be the best. See `docs/search.md`.
 
     Args:
-        graph: Placed, and split into microbatches.
-        costs: As for `simulate`.
-        memory_limit: As for `compile`.
-        objective: "step" for `step_time`, or "span" for `span_bubble`.
+        costs: The cost model by which orders are simulated. Give `piper.compile` the same.
+        memory_limit: The bytes that each device has. If no order fits, a `StrategyError` names the
+            smallest peak found. By default there is no limit.
+        objective: "step" lowers `Timeline.step_time`, and "span" lowers `Timeline.span_bubble`.
+
+    Example:
+        >>> import piper
+        >>> costs = piper.costs.Fixed(F=1, BI=1, BW=1)
+        >>> for schedule in ("one_f_one_b", piper.schedules.auto(costs)):
+        ...     strategy = piper.recipe(pp=4, microbatches=8, over="LAYER", schedule=schedule)
+        ...     print(piper.simulate(piper.compile(piper.synthetic(4), strategy, costs), costs).step_time)
+        33.0
+        27.0
     """
     if objective not in ("step", "span"):
         raise StrategyError(f"objective is 'step' or 'span', not {objective!r}.")
