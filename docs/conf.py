@@ -28,11 +28,14 @@ exclude_patterns = [".*", "build"]  # so that the search for pages stays out of 
 
 myst_heading_anchors = 6
 nb_execution_mode = "off"  # the notebooks are shown with their stored outputs
-smartquotes = False  # which would make a dash of an option's two hyphens
+smartquotes_action = "D"  # dashes only: quotation marks often enclose Python strings
 
 default_role = "code"
 highlight_language = "none"  # of diagrams; examples and fenced code name their own
-autodoc_default_options = {"members": True}
+autodoc_default_options = {
+    "members": True,
+    "inherited-members": "BaseException, Mapping, Sequence, dict, list, tuple",  # but not of these
+}
 autodoc_member_order = "bysource"
 autodoc_typehints = "signature"
 napoleon_numpy_docstring = False

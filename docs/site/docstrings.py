@@ -5,6 +5,7 @@
 - A path such as `docs/memory.md` leads to that page, and is a warning if there is none.
 """
 
+import inspect
 import re
 from typing import Any
 
@@ -16,6 +17,7 @@ _MODULES = (piper, piper.costs, piper.schedules, piper.viz, piper.errors, piper.
 _BLOCK = re.compile(r"^(\S.*)(?<!::)\n\n(?= +(?!>>>)\S)", re.MULTILINE)
 _RESULT = re.compile(r"^((?:Returns|Yields):\n +)", re.MULTILINE)
 _NAME = re.compile(r"(?<![`:])`((?:piper\.|[A-Z][a-z])[\w.]*)`(?!`)")
+_PLURAL = re.compile(r"(`[\w.]+`)(?=s\b)")
 _PAGE = re.compile(r"`(docs/[\w/-]+)\.md`")
 
 
@@ -41,9 +43,28 @@ def _link_to_name(match: re.Match[str]) -> str:
 def after_napoleon(app: Sphinx, kind: str, name: str, _: Any, __: Any, lines: list[str]) -> None:
     for number, line in enumerate(lines):
         if not line.lstrip().startswith((">>>", "...")):
+            line = _PLURAL.sub(r"\1\\ ", line)  # reStructuredText wants a space after markup
             lines[number] = _PAGE.sub(r":doc:`/\1`", _NAME.sub(_link_to_name, line))
+
+
+def signature_as_called(
+    app: Sphinx, kind: str, name: str, code: Any, _: Any, arguments: str, result: str
+) -> tuple[str, str]:
+    if kind == "class" and "Args:" not in (code.__doc__ or ""):
+        return "", result  # only Piper constructs it
+    if kind == "function" and inspect.signature(code).return_annotation == "Directive":
+        return arguments, "Directive"  # autodoc sees the result of the function under `directive`
+    return arguments, result
+
+
+def skip_noise(app: Sphinx, kind: str, name: str, member: Any, _: Any, __: Any) -> bool | None:
+    """Skips the made-up docstrings of a named tuple's fields, and aliases of private methods."""
+    is_field = str(getattr(member, "__doc__", "")).startswith("Alias for field number")
+    return is_field or (inspect.isfunction(member) and member.__name__[0] == "_") or None
 
 
 def setup(app: Sphinx) -> None:
     app.connect("autodoc-process-docstring", before_napoleon, priority=400)
     app.connect("autodoc-process-docstring", after_napoleon, priority=600)
+    app.connect("autodoc-process-signature", signature_as_called)
+    app.connect("autodoc-skip-member", skip_noise)
