@@ -49,12 +49,12 @@ def after_napoleon(app: Sphinx, kind: str, name: str, _: Any, __: Any, lines: li
 
 def signature_as_called(
     app: Sphinx, kind: str, name: str, code: Any, _: Any, arguments: str, result: str
-) -> tuple[str, str]:
-    if kind == "class" and "Args:" not in (code.__doc__ or ""):
+) -> tuple[str, str] | None:
+    if kind == "class" and arguments and "Args:" not in (code.__doc__ or ""):
         return "", result  # only Piper constructs it
     if kind == "function" and inspect.signature(code).return_annotation == "Directive":
         return arguments, "Directive"  # autodoc sees the result of the function under `directive`
-    return arguments, result
+    return None
 
 
 def skip_noise(app: Sphinx, kind: str, name: str, member: Any, _: Any, __: Any) -> bool | None:
