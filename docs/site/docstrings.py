@@ -58,9 +58,10 @@ def signature_as_called(
 
 
 def skip_noise(app: Sphinx, kind: str, name: str, member: Any, _: Any, __: Any) -> bool | None:
-    """Skips the made-up docstrings of a named tuple's fields, and aliases of private methods."""
+    """Skips members whose docstrings are not Piper's own."""
     is_field = str(getattr(member, "__doc__", "")).startswith("Alias for field number")
-    return is_field or (inspect.isfunction(member) and member.__name__[0] == "_") or None
+    is_private_alias = inspect.isroutine(member) and getattr(member, "__name__", "").startswith("_")
+    return is_field or is_private_alias or None
 
 
 def setup(app: Sphinx) -> None:
