@@ -42,6 +42,12 @@ class Text(NamedTuple):
     anchor: Literal["start", "middle", "end"] = "start"
     colour: str = PAGE_INK
     bold: bool = False
+    room: float | None = None
+    """The width of the cell that it labels. It shows only if it fits in that."""
+
+    @property
+    def fits(self) -> bool:
+        return self.room is None or text_width(self.text, self.size) <= self.room
 
 
 class Line(NamedTuple):
@@ -53,6 +59,13 @@ class Line(NamedTuple):
     fill: str | None = None
     opacity: float = 1.0
     hint: str = ""
+
+
+class Group(NamedTuple):
+    """Shapes that a notebook's script treats as one, under the SVG `attributes` that it looks for."""
+
+    attributes: dict[str, str]
+    shapes: list[Box | Text | Line]
 
 
 def text_width(text: str, size: float = 11) -> float:
@@ -73,7 +86,8 @@ class Drawing:
 
     width: float
     height: float = 0.0
-    shapes: list[Box | Text | Line] = field(default_factory=list)
+    shapes: list[Box | Text | Line | Group] = field(default_factory=list)
+    attributes: dict[str, str] = field(default_factory=dict)
 
     def svg(self, standalone: bool) -> str:
         """Returns the SVG. A `standalone` one has a white page; in a notebook it takes the theme's."""
@@ -81,22 +95,31 @@ class Drawing:
         page = f'color="{INK}"' if standalone else 'style="max-width:100%;height:auto"'
         font = f'font-family="{",".join(_FONTS)},sans-serif"'
         paper = '<rect width="100%" height="100%" fill="white"/>' if standalone else ""
+        page += "".join(f' {name}="{value}"' for name, value in self.attributes.items())
         head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} height="{self.height:g}" {page} {font}>'
-        return "".join([head, paper, *self._elements(), "</svg>"])
+        return "".join([head, paper, *self._elements(self.shapes), "</svg>"])
 
-    def _elements(self) -> Iterator[str]:
-        for shape in self.shapes:
+    def _elements(self, shapes: Sequence[Box | Text | Line | Group]) -> Iterator[str]:
+        for shape in shapes:
+            if isinstance(shape, Group):
+                pairs = "".join(f' {name}="{value}"' for name, value in shape.attributes.items())
+                yield from (f"<g{pairs}>", *self._elements(shape.shapes), "</g>")
+                continue
             if isinstance(shape, Text):
-                x, y, text, size, anchor, colour, bold = shape
+                x, y, text, size, anchor, colour, bold, room = shape
                 style = f'font-size="{size:g}" text-anchor="{anchor}" fill="{colour}"'
                 if bold:
                     style += ' font-weight="bold"'
+                if room is not None:
+                    style += f' data-room="{room:.3f}" data-needs="{text_width(text, size):.1f}"'
+                if not shape.fits:
+                    style += ' visibility="hidden"'
                 style += ' pointer-events="none"'
-                yield f'<text x="{x:.1f}" y="{y:.1f}" {style}>{escape(printable(text))}</text>'
+                yield f'<text x="{x:.3f}" y="{y:.1f}" {style}>{escape(printable(text))}</text>'
                 continue
             if isinstance(shape, Box):
                 name, thickness = "rect", shape.stroke_width
-                place = 'x="{:.2f}" y="{:.1f}" width="{:.2f}" height="{:.1f}"'.format(*shape)
+                place = 'x="{:.3f}" y="{:.1f}" width="{:.3f}" height="{:.1f}"'.format(*shape)
             else:
                 name, thickness = "polyline", shape.width
                 place = 'points="{}"'.format(" ".join(f"{x:.1f},{y:.1f}" for x, y in shape.points))
@@ -134,8 +157,11 @@ class Drawing:
         axes = figure.add_axes((0, 0, 1, 1), xlim=(0, self.width), ylim=(self.height, 0))
         axes.set_axis_off()
         flat: list[patches.Patch] = []
-        for shape in self.shapes:
+        groups = (each.shapes if isinstance(each, Group) else [each] for each in self.shapes)
+        for shape in (shape for group in groups for shape in group):
             if isinstance(shape, Text):
+                if not shape.fits:
+                    continue
                 side = {"start": "left", "middle": "center", "end": "right"}[shape.anchor]
                 style = {"color": ink(shape.colour), "weight": "bold" if shape.bold else "normal"}
                 text = axes.text(shape.x, shape.y, printable(shape.text), parse_math=False)

@@ -21,7 +21,7 @@ from piper.viz import palette
 from piper.viz.charts import cells
 from piper.viz.charts.cells import Cell
 from piper.viz.charts.text import as_text
-from piper.viz.drawing import PAGE_INK, Box, Drawing, Line, Text, text_width, ticks
+from piper.viz.drawing import PAGE_INK, Box, Drawing, Group, Line, Text, text_width, ticks
 from piper.viz.labelled import (
     LabelledTimeline,
     Timelines,
@@ -138,6 +138,13 @@ class _Layout:
             max(labelled.timeline.peak_memory.values(), default=0) for labelled in chart._shown
         )
         self._y = 0.0
+        timed = Group({"class": "piper-time"}, [])
+        self._add(timed)
+        self._timed = timed.shapes.append
+        self.drawing.attributes = {
+            "data-plot": f"{self._left:g} {self._left + self._columns:g}",
+            "data-seconds": f"0 {self._seconds!r}",
+        }
         for labelled, chosen in zip(chart._shown, rows, strict=True):
             self._panel(labelled, chosen)
         self._axis()
@@ -169,7 +176,7 @@ class _Layout:
     def _row(self, timeline: Timeline, row: Row, name: str) -> None:
         pixel, top = self._seconds / self._columns, self._y
         self._add(Text(self._left - 6, top + 15, name, anchor="end"))
-        self._add(Box(self._left, top, timeline.step_time / pixel, _ROW, PAGE_INK, opacity=0.08))
+        self._timed(Box(self._left, top, timeline.step_time / pixel, _ROW, PAGE_INK, opacity=0.08))
         stages = dict.fromkeys(node.tags.get("PP") for node in row.nodes if node.kind == "compute")
         second_stages = set(sorted(stages, key=lambda stage: (str(type(stage)), stage))[1::2])
         for cell in self._fitted(cells.computing(row, data_of(timeline).analysis.pairs, 2 * pixel)):
@@ -179,7 +186,7 @@ class _Layout:
             kind, width = cell.passes[0].activity, max(0.75, (cell.end - cell.start) / pixel)
             colour = palette.ACTIVITIES[kind]
             self._legend[palette.spoken(kind)].add(colour)
-            self._add(
+            self._timed(
                 Box(
                     self._x(cell.start), top + _ROW + 1, width, _STRIP, colour, hint=cell.hint(name)
                 )
@@ -189,7 +196,7 @@ class _Layout:
             for event in timeline.critical_path:
                 if data_of(timeline).row_of[event.device] is row:
                     width = event.duration / pixel
-                    self._add(Box(self._x(event.start), top + _ROW - 3, width, 3, palette.ACCENT))
+                    self._timed(Box(self._x(event.start), top + _ROW - 3, width, 3, palette.ACCENT))
         self._y += _ROW + (_STRIP + 3 if strip else 2)
 
     def _fitted(self, unfitted: list[Cell]) -> list[Cell]:
@@ -219,17 +226,15 @@ class _Layout:
             )
             self._legend[activity].add(colour)
             edge, y = "#555555" if width > 3 else None, top + position * height
-            self._add(Box(x, y, max(width, 0.05), height, colour, edge, 0.4, hint=hint))
+            self._timed(Box(x, y, max(width, 0.05), height, colour, edge, 0.4, hint=hint))
             number = cell.passes[position].number
-            size = min(11, height - 1.5, (width - 1) / max(0.1, text_width(number, 1)))
-            if number and size >= 6:
-                baseline = y + height / 2 + size * 0.36
-                self._add(
-                    Text(x + width / 2, baseline, number, round(size, 1), "middle", palette.INK)
-                )
+            if number:
+                size = min(10, height - 1.5)
+                middle = x + width / 2, y + height / 2 + size * 0.36
+                self._timed(Text(*middle, number, size, "middle", palette.INK, room=width))
         if len(cell.passes) > 1:
             self._legend.setdefault(_PAIR, set())
-            self._add(Box(x, top, width, _ROW, None, PAGE_INK, min(1.3, width / 8)))
+            self._timed(Box(x, top, width, _ROW, None, PAGE_INK, min(1.3, width / 8)))
 
     def _memory(self, timeline: Timeline, devices: Sequence[int]) -> None:
         """Draws the fullest device's memory by category, and a line for each of the others."""
@@ -262,18 +267,18 @@ class _Layout:
                 colour = palette.MEMORY[name]
                 self._legend[name].add(colour)
                 points = outline(above.tolist()) + outline(below.tolist())[::-1]
-                self._add(Line(points, None, fill=colour, hint=hint))
+                self._timed(Line(points, None, fill=colour, hint=hint))
                 below = above
         for device in by_device.keys() - {fullest}:
             hint = f"device {device}\nat most {printing.size(by_device[device].peak)}"
             self._legend.setdefault(_OTHERS, set())
             totals = by_device[device].total[entries[device]].tolist()
-            self._add(Line(outline(totals), width=0.7, opacity=0.55, hint=hint))
+            self._timed(Line(outline(totals), width=0.7, opacity=0.55, hint=hint))
         capacity = data_of(timeline).origin.device_memory
         if capacity and capacity < self._most_bytes:
             self._legend.setdefault(_CAPACITY, set())
             hint = f"a device has {printing.size(capacity)}"
-            self._add(Line(outline([capacity] * step_columns), palette.ACCENT, 1.2, hint=hint))
+            self._timed(Line(outline([capacity] * step_columns), palette.ACCENT, 1.2, hint=hint))
         self._add(
             Line(
                 [
@@ -294,10 +299,12 @@ class _Layout:
 
     def _axis(self) -> None:
         self._add(Line([(self._left, self._y), (self._left + self._columns, self._y)]))
+        marks = Group({"class": "piper-ticks", "data-y": f"{self._y + 15:g}"}, [])
+        self._add(marks)
         for tick in ticks(self._seconds, max(2, self._columns // 90)):
             x, text = self._x(tick), printing.duration(tick) if tick else "0"
-            self._add(Line([(x, self._y), (x, self._y + 4)]))
-            self._add(Text(x, self._y + 15, text, 10, "middle"))
+            marks.shapes.append(Line([(x, self._y), (x, self._y + 4)]))
+            marks.shapes.append(Text(x, self._y + 15, text, 10, "middle"))
         self._y += 24
 
     def _draw_legend(self) -> None:
