@@ -11,22 +11,25 @@ ACTIVITIES = {
     "BI": "#9fe0cd",
     "BW": "#e3f0a8",
     "update": "#d7c6ee",
-    "transfer": "#ffd479",
-    "all_reduce": "#f59a96",
-    "reduce_scatter": "#d9a07e",
-    "all_gather": "#f7b3dc",
-    "all_to_all": "#ffab5e",
-    "shift": "#f2c9a0",
-    "rule": "#cfcfb8",
-    "offload": "#8fd8e8",
-    "reload": "#b4b8f5",
-    "collective": "#e0b0b0",
-    "copy": "#c9c28e",
+    "transfer": "#f5cb0a",
+    "all_reduce": "#e2601c",
+    "reduce_scatter": "#229381",
+    "all_gather": "#8c74e8",
+    "all_to_all": "#fa73a8",
+    "shift": "#d99a1e",
+    "rule": "#c4bd97",
+    "offload": "#3fe0e0",
+    "reload": "#2f9ff0",
+    "collective": "#a67c51",
+    "copy": "#8ca3b6",
 }
+"""Compute is pale and communication is strong. The first five kinds of communication, which are
+the common ones, stay apart under each of the three kinds of colour blindness."""
 SECOND_STAGE = {"F": "#6fa6de", "B": "#6fbb72", "BI": "#58bfa3", "BW": "#bdd45f"}
 """For every other stage of a device that has several."""
+IDLE = "#ececec"
 WAITS = {"other devices": "#b4b4b4", "overhead": "#dcdcdc"}
-HELD_LAUNCH = "#f2789f"
+HELD_LAUNCH = "#f7c4d8"
 MEMORY = {
     "weights": "#8da0cb",
     "gradients": "#66c2a5",
@@ -41,6 +44,18 @@ MEMORY = {
 def of_wait(cause: str) -> str:
     """The colour of one of the causes in `Timeline.idle`."""
     return HELD_LAUNCH if cause.startswith(HELD) else (WAITS | ACTIVITIES)[cause]
+
+
+def ink_on(colour: str) -> str:
+    """The colour for text on a fill of `colour`, which is given as "#rrggbb"."""
+    red, green, blue = bytes.fromhex(colour[1:])
+    return INK if 0.299 * red + 0.587 * green + 0.114 * blue > 110 else "#ffffff"
+
+
+def shaded(colour: str) -> str:
+    """A darker shade of `colour`, or a lighter one if it is dark already."""
+    towards = 0 if ink_on(colour) == INK else 255
+    return "#" + bytes((3 * part + towards) // 4 for part in bytes.fromhex(colour[1:])).hex()
 
 
 def spoken(activity: str) -> str:

@@ -1,8 +1,7 @@
 """What a search found, as time against memory."""
 
-import math
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,21 +11,44 @@ from piper.timelines.timeline import overflow
 from piper.util import io, printing
 from piper.util.display import Displayed
 from piper.viz import palette
-from piper.viz.drawing import PAGE_INK, Box, Drawing, Line, Text, ticks
+from piper.viz.drawing import PAGE_INK, Box, Drawing, Line, Text, size_ticks, time_ticks
+from piper.viz.fonts import typeface
 
 FORMATS = ("svg", "pdf", "png")
-_WIDTH, _HEIGHT, _LEFT, _TOP = 560, 260, 70, 40
 _FITS, _TOO_LARGE = palette.SECOND_STAGE["F"], palette.WAITS["other devices"]
 
 
 @dataclass(frozen=True, repr=False)
 class Plot(Displayed):
-    """A plot of what a search found. It shows itself in a notebook, and saves as a file."""
+    """A plot of what a search found, which `plot` returns.
+
+    It shows itself in a notebook, and saves as a file.
+
+    Example:
+        >>> import piper
+        >>> found = piper.search(piper.synthetic(4), 2, piper.costs.Fixed(1, 1, 1))
+        >>> piper.viz.plot(found)
+        <Plot of time against memory>
+    """
 
     _drawing: Drawing
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """The suffix chooses svg, pdf or png."""
+        """Writes the plot to a file.
+
+        Args:
+            path: The file. Its suffix chooses the format: .svg, .pdf or .png. The last two need
+                the extra `pictures`.
+
+        Returns:
+            The path of the file.
+
+        Example:
+            >>> import piper
+            >>> found = piper.search(piper.synthetic(4), 2, piper.costs.Fixed(1, 1, 1))
+            >>> piper.viz.plot(found).save("search.svg").name
+            'search.svg'
+        """
         path, format_ = io.with_format(path, FORMATS)
         return io.write(path, self._drawing.file(format_))
 
@@ -38,8 +60,32 @@ def drawing_of(plot: Plot) -> Drawing:
     return plot._drawing
 
 
-def plot(candidates: Candidates) -> Plot:
-    """Each strategy's step time against its peak memory. A line joins those that none beats in both."""
+def plot(
+    candidates: Candidates,
+    *,
+    width: float = 660,
+    font: str | os.PathLike[str] | None = None,
+    font_size: float | None = None,
+) -> Plot:
+    """Plots each strategy's step time against its peak memory.
+
+    A line joins the strategies that no other beats in both.
+
+    Args:
+        candidates: What `search` returned.
+        width: The width in points. A paper's column has about 240, and its page 480.
+        font: The name of an installed family or the path of a font file, as for `chart`.
+        font_size: The size of all text, in points. The default is 7 to 10, by the width.
+
+    Returns:
+        A plot to save, or to show in a notebook.
+
+    Example:
+        >>> import piper
+        >>> found = piper.search(piper.synthetic(4), 2, piper.costs.Fixed(1, 1, 1))
+        >>> piper.viz.plot(found, width=240, font_size=8)
+        <Plot of time against memory>
+    """
     if not isinstance(candidates, Candidates):
         raise PiperError(f"plot takes what search returns, not {type(candidates).__name__}.")
     every = [*candidates.too_large, *candidates[::-1]]
@@ -53,14 +99,30 @@ def plot(candidates: Candidates) -> Plot:
     tallest = 1.05 * min(max(each.step_time for each in every), 3 * best.step_time) or 1.0
     shown = [each for each in every if each.peak_memory <= widest and each.step_time <= tallest]
 
-    def point(nbytes: float, seconds: float) -> tuple[float, float]:
-        return _LEFT + nbytes / widest * _WIDTH, _TOP + (1 - seconds / tallest) * _HEIGHT
+    drawing = Drawing(typeface(font, font_size, width), width)
+    add, em = drawing.shapes.append, drawing.font.size
+    _write(drawing, palette.printable(f"Fastest{_misfit(best)}: {best.name}"), bold=True)
+    _write(drawing, "step time")
+    times = time_ticks(0, tallest, 5)
+    left, right = max(map(drawing.font.width, times.values())) + em, width - 2.5 * em
+    top = drawing.height + 0.7 * em
+    bottom = top + max(0.4 * width, 12 * em)
 
-    drawing = Drawing(_LEFT + _WIDTH + 30, _TOP + _HEIGHT + 56, list(_axes(point, widest, tallest)))
-    add = drawing.shapes.append
+    def point(nbytes: float, seconds: float) -> tuple[float, float]:
+        return left + nbytes / widest * (right - left), bottom - seconds / tallest * (bottom - top)
+
+    add(Line([(left, top), (left, bottom), (right, bottom)]))
+    sizes = size_ticks(widest, min(6, int((right - left) / (5.5 * em))))
+    _draw_ticks(
+        drawing,
+        across={point(nbytes, 0): text for nbytes, text in sizes.items()},
+        up={point(0, seconds): text for seconds, text in times.items()},
+    )
+    add(Text(width / 2, bottom + 3 * em, "peak memory of the fullest device", "middle"))
+    drawing.height = bottom + 3.5 * em
     if limit and limit <= widest:
         add(Line([point(limit, 0), point(limit, tallest)], palette.ACCENT, 1))
-        add(Text(point(limit, 0)[0] - 4, _TOP + _HEIGHT - 6, "limit", 10, "end", palette.ACCENT))
+        add(Text(point(limit, 0)[0] - em / 2, bottom - em / 2, "limit", "end", palette.ACCENT))
     front: list[Candidate] = []
     for candidate in sorted(shown, key=lambda each: (each.peak_memory, each.step_time)):
         if not front or candidate.step_time < front[-1].step_time:
@@ -69,19 +131,19 @@ def plot(candidates: Candidates) -> Plot:
     for candidate in shown:
         x, y = point(candidate.peak_memory, candidate.step_time)
         if candidate is best:
-            side, colour = 10, palette.ACCENT
+            side, colour = em, palette.ACCENT
         else:
-            side, colour = 6, _TOO_LARGE if candidate in too_large else _FITS
+            side, colour = 0.6 * em, _TOO_LARGE if candidate in too_large else _FITS
         seconds, peak = printing.duration(candidate.step_time), printing.size(candidate.peak_memory)
         hint = f"{candidate.name}: {seconds}, peak {peak}{_misfit(candidate)}"
         add(Box(x - side / 2, y - side / 2, side, side, colour, PAGE_INK, 0.4, hint=hint))
-    add(Text(_LEFT, 14, f"Fastest{_misfit(best)}: {best.name}", 11, bold=True))
     note = "Red is the fastest. Blue fits"
     if too_large:
         note += ", and grey does not"
     if len(shown) < len(every):
         note += f"; {len(every) - len(shown)} lie beyond the axes"
-    add(Text(_LEFT, _TOP + _HEIGHT + 48, note, 10))
+    _write(drawing, note)
+    drawing.height = round(drawing.height + 1)
     return Plot(drawing)
 
 
@@ -90,24 +152,23 @@ def _misfit(candidate: Candidate) -> str:
     return f", which {words}" if words else ""
 
 
-def _axes(
-    point: Callable[[float, float], tuple[float, float]], widest: float, tallest: float
-) -> Iterator[Box | Text | Line]:
-    yield Line([point(0, tallest), point(0, 0), point(widest, 0)])
-    unit = 1024 ** max(0, int(math.log(widest, 1024)))
-    for tick in ticks(widest / unit, 6):
-        x, y = point(tick * unit, 0)
-        yield from (
-            Line([(x, y), (x, y + 4)]),
-            Text(x, y + 16, printing.size(tick * unit), 10, "middle"),
-        )
-    for tick in ticks(tallest, 5):
-        x, y = point(0, tick)
-        yield from (
-            Line([(x - 4, y), (x, y)]),
-            Text(x - 7, y + 3.5, printing.duration(tick), 10, "end"),
-        )
-    yield Text(
-        _LEFT + _WIDTH / 2, _TOP + _HEIGHT + 32, "peak memory of the fullest device", 10, "middle"
-    )
-    yield Text(_LEFT - 7, _TOP - 8, "step time", 10, "end")
+def _write(drawing: Drawing, text: str, bold: bool = False) -> None:
+    """Adds lines of text at the foot of the drawing."""
+    em = drawing.font.size
+    for line in drawing.font.wrapped(text, drawing.width - em, bold):
+        drawing.shapes.append(Text(em / 2, drawing.height + 1.1 * em, line, bold=bold))
+        drawing.height += 1.4 * em
+
+
+def _draw_ticks(
+    drawing: Drawing,
+    across: Mapping[tuple[float, float], str],
+    up: Mapping[tuple[float, float], str],
+) -> None:
+    """Draws a mark and a label at each of these points on the two axes."""
+    em = drawing.font.size
+    for (x, y), text in across.items():
+        drawing.shapes += [Line([(x, y), (x, y + 0.4 * em)]), Text(x, y + 1.6 * em, text, "middle")]
+    for (x, y), text in up.items():
+        label = Text(x - 0.7 * em, y + 0.36 * em, text, "end")
+        drawing.shapes += [Line([(x - 0.4 * em, y), (x, y)]), label]
