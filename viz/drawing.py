@@ -166,7 +166,7 @@ class Drawing:
         for shape in self.visible():
             if isinstance(shape, Text):
                 font = font_manager.FontProperties(
-                    families,
+                    family=families,
                     weight="bold" if shape.bold else "normal",
                     size=shape.size or self.font.size,
                     fname=self.font.file(shape.bold) or None,

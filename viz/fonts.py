@@ -133,7 +133,9 @@ def _installed(family: str) -> tuple[str, str]:
             f"\nGive the path of its .ttf or .otf file, or another family, such as {choices}."
         )
     regular, bold = (
-        fonts.findfont(fonts.FontProperties([family], weight=weight), fallback_to_default=False)
+        fonts.findfont(
+            fonts.FontProperties(family=[family], weight=weight), fallback_to_default=False
+        )
         for weight in ("normal", "bold")
     )
     return regular, bold

@@ -13,9 +13,9 @@ ACTIVITIES = {
     "update": "#d7c6ee",
     "transfer": "#f5cb0a",
     "all_reduce": "#e2601c",
-    "reduce_scatter": "#229381",
-    "all_gather": "#8c74e8",
-    "all_to_all": "#fa73a8",
+    "reduce_scatter": "#169470",
+    "all_gather": "#8a6ff0",
+    "all_to_all": "#ff8cbe",
     "shift": "#d99a1e",
     "rule": "#c4bd97",
     "offload": "#3fe0e0",
@@ -29,7 +29,7 @@ SECOND_STAGE = {"F": "#6fa6de", "B": "#6fbb72", "BI": "#58bfa3", "BW": "#bdd45f"
 """For every other stage of a device that has several."""
 IDLE = "#ececec"
 WAITS = {"other devices": "#b4b4b4", "overhead": "#dcdcdc"}
-HELD_LAUNCH = "#f7c4d8"
+HELD_LAUNCH = "#d8b8a8"
 MEMORY = {
     "weights": "#8da0cb",
     "gradients": "#66c2a5",

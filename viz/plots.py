@@ -26,7 +26,9 @@ class Plot(Displayed):
 
     Example:
         >>> import piper
-        >>> found = piper.search(piper.synthetic(4), 2, piper.costs.Fixed(1, 1, 1))
+        >>> strategies = [piper.recipe(pp=2, microbatches=n, over="LAYER") for n in (2, 4)]
+        >>> graph, costs = piper.synthetic(4), piper.costs.Fixed(1, 1, 1)
+        >>> found = piper.search(graph, costs=costs, strategies=strategies)
         >>> piper.viz.plot(found)
         <Plot of time against memory>
     """
@@ -45,7 +47,9 @@ class Plot(Displayed):
 
         Example:
             >>> import piper
-            >>> found = piper.search(piper.synthetic(4), 2, piper.costs.Fixed(1, 1, 1))
+            >>> strategies = [piper.recipe(pp=2, microbatches=n, over="LAYER") for n in (2, 4)]
+            >>> graph, costs = piper.synthetic(4), piper.costs.Fixed(1, 1, 1)
+            >>> found = piper.search(graph, costs=costs, strategies=strategies)
             >>> piper.viz.plot(found).save("search.svg").name
             'search.svg'
         """
@@ -82,7 +86,9 @@ def plot(
 
     Example:
         >>> import piper
-        >>> found = piper.search(piper.synthetic(4), 2, piper.costs.Fixed(1, 1, 1))
+        >>> strategies = [piper.recipe(pp=2, microbatches=n, over="LAYER") for n in (2, 4)]
+        >>> graph, costs = piper.synthetic(4), piper.costs.Fixed(1, 1, 1)
+        >>> found = piper.search(graph, costs=costs, strategies=strategies)
         >>> piper.viz.plot(found, width=240, font_size=8)
         <Plot of time against memory>
     """

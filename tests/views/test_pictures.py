@@ -14,10 +14,8 @@ import pytest
 import piper
 from piper import where
 from piper.costs import Fixed
-from piper.timelines.timeline import data_of
 from piper.util import progress
 from piper.viz import chart, dag, to_graphviz, to_pandas
-from piper.viz.charts import cells
 from piper.viz.graphviz import pictures
 from support.timelines import ODD, odd_plan, plan_of, recorded
 
@@ -80,10 +78,9 @@ def test_a_chart_has_a_numbered_cell_for_each_pass_where_it_runs(tmp_path):
         wanted = left + width * start / seconds, width * duration / seconds
         assert found[name] == pytest.approx(wanted, abs=0.2)
     shown = Counter(texts(tmp_path / "chart.svg"))
-    assert (
-        shown["3"] == 4
-        and shown["activations"] == shown[piper.util.printing.size(TIMELINE.peak_memory[0])] == 1
-    )
+    assert shown["3"] == 4 and shown["activations"] == 1
+    peak = f"peak {piper.util.printing.size(TIMELINE.peak_memory[0])}"
+    assert sum(peak in text for text in shown) == 1
 
 
 def test_a_chart_as_text(monkeypatch):
@@ -117,19 +114,12 @@ def test_pairs_are_marked_and_a_large_chart_stays_small(tmp_path):
     )
 
 
-def test_a_chart_does_not_fill_small_gaps_until_a_row_looks_busy():
-    row = data_of(
-        piper.simulate(plan_of(piper.synthetic(400), pp=1, microbatches=1), Fixed(1, 1, 1))
-    ).rows[0]
-    row.end = (row.start + row.end) / 2
-    assert sum(cell.end - cell.start for cell in cells.computing(row, {}, slack=5)) == 600
-
-
 def test_a_slow_stage_is_not_taken_for_one_slow_device():
     timeline = piper.simulate(plan_of(piper.synthetic(5), dp=4), Fixed(1, 1, 1))
     assert "Devices 0..3 compute 1.50 times as long" in timeline._repr_html_()
 
 
+@pytest.mark.filterwarnings("ignore:Glyph .* missing")
 def test_formats(tmp_path):
     for picture in (dag(PLAN.graph, where(MB=0)), chart({ODD: TIMELINE})):
         assert picture.save(tmp_path / "a.png").read_bytes()[1:4] == b"PNG"

@@ -95,8 +95,9 @@ def computing(timeline: Timeline, row: Row, options: ChartOptions) -> list[Cell]
     pairs = data_of(timeline).analysis.pairs
     spans = [span for span in row.spans if not span.node.communicates and span.end > span.start]
     cells: list[Cell] = []
-    for pair, run in groupby(spans, lambda span: pairs.get(span.node.id)):
-        cells += _cells(run, options) if pair is None else _paired(list(run), options)
+    for pair, group in groupby(spans, lambda span: pairs.get(span.node.id)):
+        run = list(group)
+        cells += _cells(run, options) if pair is None else _paired(run, options)
     return _in_window(cells, options)
 
 

@@ -9,24 +9,40 @@ from piper.viz.charts.memory_plot import MemoryPainter
 from piper.viz.charts.options import ChartOptions
 from piper.viz.charts.page import LEADING, ChartPage
 from piper.viz.charts.panels import ChartPanel, ChartRow
-from piper.viz.charts.rows import RowPainter, strip_name
+from piper.viz.charts.rows import RowPainter
 from piper.viz.drawing import PAGE_INK, Drawing, Text
 
+_MOST_BYTES = 2_000_000
 _MOST_MARGIN = 0.14
 """The share of the width that the rows' full names may take."""
 
 
-def drawn(panels: Sequence[ChartPanel], options: ChartOptions, zoomable: bool) -> Drawing:
-    """Draws a chart. A `zoomable` one keeps cells apart that are too narrow for print."""
+def for_print(panels: Sequence[ChartPanel], options: ChartOptions) -> Drawing:
+    """Draws a chart in which cells that are too narrow to be made out are merged."""
+    return _drawn(panels, options, most_apart=None)
+
+
+def for_zooming(panels: Sequence[ChartPanel], options: ChartOptions) -> Drawing:
+    """Draws a chart in which as many cells stay apart as a notebook has room for."""
+    for most_apart in (8000, 5000, 3000, 1500, 500):
+        drawing = _drawn(panels, options, most_apart)
+        if len(drawing.svg(standalone=False)) <= _MOST_BYTES:
+            break
+    return drawing
+
+
+def _drawn(panels: Sequence[ChartPanel], options: ChartOptions, most_apart: int | None) -> Drawing:
     rows, memory = [row for panel in panels for row in panel.rows], MemoryPainter(panels)
     is_narrow = max(options.font.width(row.name) for row in rows) > _MOST_MARGIN * options.width
     name_of: Callable[[ChartRow], str] = _short_name if is_narrow else lambda row: row.name
     in_margin = [*map(name_of, rows), *memory.ticks.values(), "device"]
     if options.communication == "stream":
-        in_margin += [strip_name(stream) for row in rows for stream in row.strips]
-    page = ChartPage(options, max(map(options.font.width, in_margin)), zoomable)
+        in_margin += [stream for row in rows for stream in row.strips]
+    page = ChartPage(
+        options, max(map(options.font.width, in_margin)), zoomable=most_apart is not None
+    )
     legend = ChartLegend(page)
-    painter = RowPainter(page, legend, rows)
+    painter = RowPainter(page, legend, rows, most_apart)
     for panel in panels:
         if panel is not panels[0]:
             page.y += 0.6 * page.em

@@ -16,7 +16,7 @@ from piper.viz.charts.page import ChartPage
 from piper.viz.charts.panels import ChartPanel, fullest_moments
 from piper.viz.drawing import Line, size_ticks
 
-_HEIGHT = 5.6
+_HEIGHT = 6.2
 """In ems."""
 _MOST_HEADROOM = 8
 """Under a capacity of more times the peak than this, the memory would be too flat to read."""
@@ -31,7 +31,7 @@ class MemoryPainter:
         peak = max(panel.peak for panel in panels)
         capacities = [_capacity(panel) for panel in panels if panel.memory]
         self._top = max([peak, *(size for size in capacities if size <= _MOST_HEADROOM * peak)])
-        self.ticks = size_ticks(self._top, 4) if peak else {}
+        self.ticks = size_ticks(self._top, 5) if peak else {}
 
     def draw(self, page: ChartPage, legend: ChartLegend, panel: ChartPanel) -> None:
         """Draws the fullest device's memory by category, and a line for each of the others."""
@@ -46,7 +46,7 @@ class MemoryPainter:
             is_visible = sizes.max() / self._top * height >= 1
             legend.note(name, page.options.colour(name), usual=is_visible)
         if others:
-            legend.note(OTHER_DEVICES, page.ink(OTHER_DEVICES))
+            legend.note(OTHER_DEVICES, page.options.colour(OTHER_DEVICES))
         if has_line:
             text = f"capacity, {printing.size(capacity)}"
             legend.note(CAPACITY, page.options.colour(CAPACITY), text=text)
@@ -79,7 +79,7 @@ class MemoryPainter:
             edges = _edges(page, panel, memory, _MOST_STEPS // len(others))
             points = outline(edges, memory.total[fullest_moments(memory, edges)].tolist())
             hint = f"device {other}\nat most {printing.size(memory.peak)}"
-            page.add_timed(Line(points, page.ink(OTHER_DEVICES), 0.4, opacity=0.6, hint=hint))
+            page.add_timed(Line(points, page.options.colour(OTHER_DEVICES), 0.4, hint=hint))
         if has_line:
             points = [(left, y(capacity)), (page.right, y(capacity))]
             hint = f"a device has {printing.size(capacity)}"

@@ -25,7 +25,7 @@ COLOURS = {
     PAIR: palette.INK,
     CRITICAL_PATH: palette.INK,
     **palette.MEMORY,
-    OTHER_DEVICES: palette.INK,
+    OTHER_DEVICES: "#606060",
     CAPACITY: palette.ACCENT,
 }
 """What a chart can draw, by its name in `colors=` and `legend=`, in the order of a legend."""

@@ -45,7 +45,7 @@ class ChartPage:
 
     def draw_time_axis(self) -> None:
         start, end, length = self.options.start, self.options.end, self.right - self.left
-        for most in range(min(10, max(3, int(length / (4 * self.em)))), 0, -1):
+        for most in range(min(10, max(3, int(length / (4 * self.em)))), 2, -1):
             ticks = time_ticks(start, end, most)
             widest = max(map(self.font.width, ticks.values()), default=0.0)
             if widest + self.em < length / most:

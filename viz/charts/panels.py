@@ -72,13 +72,14 @@ def _rows(timeline: Timeline, options: ChartOptions) -> list[ChartRow]:
             for event in path
             if data_of(timeline).row_of[event.device] is row
         ]
+        names = [name for name in busiest_first if strips[row].get(name)]
         stages = {node.tags.get("PP") for node in row.nodes if node.kind == "compute"}
         rows.append(
             ChartRow(
                 devices,
                 cells.computing(timeline, row, options),
                 cells.stalls(timeline, row, options),
-                {name: strips[row][name] for name in busiest_first if strips[row].get(name)},
+                {printable(name, 16): strips[row][name] for name in names},
                 [cell for cell in critical if cell.duration > 0],
                 set(sorted(stages, key=lambda stage: (str(type(stage)), stage))[1::2]),
             )

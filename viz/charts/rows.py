@@ -19,8 +19,6 @@ _NARROW = 1.5
 """The points below which a cell cannot be made out in print."""
 _BURST_GAP, _LONGEST_BURST = 8.0, 32.0
 """In points."""
-_MOST_APART = 4000
-"""So many cells, with their tooltips and labels, make an SVG of under 2 MB."""
 _SHORT_PASS = 8
 """The ems up to which a pass is too short to show where in it each stall is."""
 _EDGE = "#555555"
@@ -29,22 +27,26 @@ _EDGE = "#555555"
 class RowPainter:
     """Draws the rows of one chart, all with one height and one size of labels."""
 
-    def __init__(self, page: ChartPage, legend: ChartLegend, rows: Sequence[ChartRow]) -> None:
+    def __init__(
+        self, page: ChartPage, legend: ChartLegend, rows: Sequence[ChartRow], most_apart: int | None
+    ) -> None:
         self._page, self._legend, self._options = page, legend, page.options
         passes = [cell for row in rows for cell in row.passes]
         levels = max((cell.pair.levels for cell in passes if cell.pair), default=1)
         self._height = page.em * max(2.0, 1.15 * levels)
-        self._narrow = self._narrowest_apart(rows) if page.zoomable else _NARROW / page.scale
+        self._narrow = self._shortest_apart(rows, most_apart)
         self._label_size = self._fitting_size([cell for cell in passes if cell.label])
 
-    def _narrowest_apart(self, rows: Sequence[ChartRow]) -> float:
-        """The seconds of the shortest cell for which a notebook's SVG has room."""
+    def _shortest_apart(self, rows: Sequence[ChartRow], most: int | None) -> float:
+        """The seconds of the shortest cell that is drawn by itself."""
+        if most is None:
+            return _NARROW / self._page.scale
         lanes = (lane for row in rows for lane in (row.passes, row.stalls, *row.strips.values()))
         durations = sorted((cell.duration for lane in lanes for cell in lane), reverse=True)
-        if len(durations) <= _MOST_APART:
+        if len(durations) <= most:
             return 0.0
         # Cells with room for a label stay apart, however many there are.
-        return min(durations[_MOST_APART] * 1.001, self._page.em / self._page.scale)
+        return min(durations[most] * 1.001, self._page.em / self._page.scale)
 
     def _needs(self, label: str, size: float) -> float:
         """The width of a label, with the space that keeps it apart from its neighbours."""
@@ -164,7 +166,8 @@ class RowPainter:
     def _draw_outlines(self, cells: Sequence[Cell], boxes: Sequence[Box]) -> None:
         page = self._page
         for box in boxes:
-            page.add_timed(Box(*box[:4], None, _EDGE, min(page.em / 25, box.width / 10)))
+            thickness = min(page.em / 25, max(0.1, box.width / 10))
+            page.add_timed(Box(*box[:4], None, _EDGE, thickness))
         for pair in dict.fromkeys(cell.pair for cell in cells if cell.pair):
             width, colour = (pair.end - pair.start) * page.scale, page.ink(PAIR)
             thickness = min(page.em / 9, width / 10)
@@ -211,21 +214,28 @@ class RowPainter:
         top, height = page.y, page.em * (0.7 if is_named else 0.42)
         if is_named:
             top += 0.2 * page.em
-            page.write_in_margin(strip_name(name), top + height / 2)
+            page.write_in_margin(name, top + height / 2)
         page.y += page.em * (1.15 if is_named else 0.5)
         # Even where short ones are drawn apart, a pale bar shows that they are there.
         narrow = max(self._narrow, _NARROW / page.scale)
         for burst in crowding.bursts(cells, narrow, _BURST_GAP / page.scale, math.inf):
-            extent = self._extent(burst, least=_NARROW)
-            share = sum(cell.duration for cell in burst) / extent.duration
-            opacity = round(min(0.5, 0.2 + 2 * share), 2)
-            page.add_timed(self._box(extent, top, height)._replace(opacity=opacity))
+            page.add_timed(self._pale_bar(burst, top, height))
         for burst in self._bursts(cells, gap=_BURST_GAP):
-            self._draw_shares(row, burst, self._extent(burst, _NARROW), top + height, -height)
+            extent = self._extent(burst, least=0 if page.zoomable else _NARROW)
+            self._draw_shares(row, burst, extent, top + height, -height)
         for cell in cells:
             if cell.duration >= self._narrow:
                 page.add_timed(self._box(cell, top, height, row))
             self._legend.note(cell.entry, self._options.colour(cell.entry))
+
+    def _pale_bar(self, burst: Sequence[Cell], top: float, height: float) -> Box:
+        extent = self._extent(burst, least=_NARROW)
+        share = sum(cell.duration for cell in burst) / extent.duration
+        bar = self._box(extent, top, height)
+        if self._page.zoomable:  # an outline makes it wide enough, as a zoom does not stretch that
+            bar = self._box(self._extent(burst), top + _NARROW / 2, height - _NARROW)
+            bar = bar._replace(stroke=bar.fill, stroke_width=_NARROW)
+        return bar._replace(opacity=round(min(0.5, 0.2 + 2 * share), 2))
 
     def _bursts(self, cells: Sequence[Cell], gap: float) -> list[list[Cell]]:
         scale = self._page.scale
@@ -247,7 +257,3 @@ class RowPainter:
             box = self._box(share, min(y, y + part), abs(part), row)
             self._page.add_timed(box._replace(x=x, width=width))
             y += part
-
-
-def strip_name(stream: str) -> str:
-    return palette.printable(stream, 12)

@@ -61,7 +61,7 @@ class Chart(Displayed):
         path, format_ = io.with_format(path, FORMATS)
         if format_ == "txt":
             return io.write(path, f"{self._text(self._columns)}\n".encode())
-        drawing = layout.drawn(self._panels(), self._options, zoomable=False)
+        drawing = layout.for_print(self._panels(), self._options)
         return io.write(path, drawing.file(format_))
 
     def _panels(self) -> list[ChartPanel]:
@@ -86,7 +86,7 @@ class Chart(Displayed):
 @bulk
 def drawing_of(chart: Chart) -> Drawing:
     """The drawing for a notebook, in which cells stay apart that only a zoom can show."""
-    return layout.drawn(chart._panels(), chart._options, zoomable=True)
+    return layout.for_zooming(chart._panels(), chart._options)
 
 
 def timelines_of(chart: Chart) -> Sequence[LabelledTimeline]:

@@ -9,10 +9,10 @@ from piper.timelines.timeline import data_of
 from piper.util import printing
 from piper.util.source_info import warn
 from piper.viz.charts.cells import Cell, covering
+from piper.viz.charts.crowding import in_ranges
 from piper.viz.charts.legend import listed_entries, warn_of_absent
 from piper.viz.charts.options import CRITICAL_PATH, EXPOSED, IDLE, LABELS, PAIR, ChartOptions
 from piper.viz.charts.panels import ChartPanel, ChartRow, fullest_moments
-from piper.viz.charts.rows import strip_name
 
 _FILLS = {
     "F": "░",
@@ -76,7 +76,7 @@ class _TextChart:
     def _strips(self, row: ChartRow) -> dict[str, list[Cell]]:
         if not self._options.asks_for_strips:
             return {}
-        return {f"  {strip_name(name)}": cells for name, cells in row.strips.items()}
+        return {f"  {name}": cells for name, cells in row.strips.items()}
 
     def _by_column(self, cells: Sequence[Cell]) -> list[Cell | None]:
         middles = (self._edges[:-1] + self._edges[1:]) / 2
@@ -93,10 +93,14 @@ class _TextChart:
 
     def _row(self, row: ChartRow) -> Iterator[str]:
         """Yields each cell's characters: its fill and stalls, and over them a label if one fits."""
-        levels = range(1 + max((cell.level for cell in row.passes), default=0))
-        by_level = [self._by_column([c for c in row.passes if c.level == i]) for i in levels]
+        column = self._edges[1] - self._edges[0]
+        passes = list(
+            in_ranges(row.passes, lambda cell: cell.duration / column > len(cell.label) + 0.99)
+        )
+        levels = range(1 + max((cell.level for cell in passes), default=0))
+        by_level = [self._by_column([c for c in passes if c.level == i]) for i in levels]
         columns = zip(self._by_column(row.stalls), *by_level, strict=True)
-        for _, group in groupby(columns, key=lambda column: list(map(id, column[1:]))):
+        for _, group in groupby(columns, key=lambda cells: list(map(id, cells[1:]))):
             run = list(group)
             cells = [cell for cell in run[0][1:] if cell and cell.label]
             fills = "".join(self._fill(stall or cell) for stall, cell, *_ in run)
@@ -104,7 +108,8 @@ class _TextChart:
                 self._present.add(EXPOSED)
             full = "+".join(_LETTERS[cell.entry] + cell.label for cell in cells)
             short = "+".join(cell.label for cell in cells)
-            label = next(text for text in (full, short, "") if len(text) < len(run))
+            choices = (short, "") if self._options.tags is None else (full, short, "")
+            label = next(text for text in choices if len(text) < len(run))
             if label:
                 self._present.add(LABELS)
             yield label + fills[len(label) :]
@@ -134,7 +139,10 @@ class _TextChart:
         if LABELS in present and (options.tags != ["MB"] or options.legend):
             usual[LABELS] = options.label_note
         warn_of_absent(options, present, "this chart as text")
+        entries = listed_entries(options, usual, present)
+        if LABELS in entries:  # it has no character before it, and so reads best at the end
+            entries[LABELS] = entries.pop(LABELS)
         return "  ".join(
             text if entry == LABELS else f"{_FILLS.get(entry, _COMMUNICATION)} {text}"
-            for entry, text in listed_entries(options, usual, present).items()
+            for entry, text in entries.items()
         )
