@@ -354,6 +354,8 @@ def test_text_has_strips_and_the_critical_path_if_asked_and_says_what_it_cannot_
         "device 0    |gemm░░░░░░░░░░░░~~~~|",
         "  stream 20 |              ~~~~~~|",
     ]
+    brief = traced(("gemm", "compute", "a", 0, 20), ("ncclSend", "transfer", "b", 3.1, 3.2))
+    assert "  transfer |   ·      " in chart(brief, communication="kind")._text(33)
     lines = chart(simulated(Fixed(1, 1, 1)), critical_path=True)._text(75).splitlines()
     marks = [line.split("|")[1] for line in lines if line.startswith(" ") and "|" in line]
     assert all(column.count("^") == 1 for column in zip(*marks, strict=True)) and len(marks) == 2

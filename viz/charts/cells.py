@@ -146,7 +146,7 @@ def communicating(row: Row, options: ChartOptions) -> dict[str, list[Cell]]:
 def stalls(timeline: Timeline, row: Row, options: ChartOptions) -> list[Cell]:
     """Returns the times in which a row computes nothing: exposed communication, or else idle.
 
-    Where several kinds are under way, the cell goes to the one that `Timeline.idle` blames.
+    Where several kinds are under way, the cell goes to the one that `Timeline.idle` blames, if any.
     """
     moments = np.unique(np.concatenate([row.start, row.end]))
     middles = (moments[:-1] + moments[1:]) / 2

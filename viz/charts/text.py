@@ -24,7 +24,7 @@ _FILLS = {
     PAIR: "█",
     CRITICAL_PATH: "^",
 }
-_COMMUNICATION = "~"
+_COMMUNICATION, _BRIEF = "~", "·"
 _LETTERS = {"F": "F", "B": "B", "BI": "B", "BW": "W", "update": "U"}
 _LEVELS = " ▁▂▃▄▅▆▇█"
 
@@ -51,7 +51,8 @@ class _TextChart:
         self._margin = max(map(len, names))
         self._columns = max(20, width - self._margin - 3)
         self._edges = np.linspace(options.start, options.end, self._columns + 1)
-        self._present = {IDLE}
+        self._column = (options.end - options.start) / self._columns
+        self._present, self._has_brief = {IDLE}, False
 
     def lines(self) -> Iterator[str]:
         for panel in self._panels:
@@ -61,7 +62,7 @@ class _TextChart:
                 if row.critical_path:
                     yield self._line("", self._marks(row.critical_path))
                 for name, cells in self._strips(row).items():
-                    yield self._line(name, self._marks(cells))
+                    yield self._line(name, self._strip(cells))
             if panel.memory:
                 yield from self._memory(panel)
         start = printing.duration(self._options.start) if self._options.start else "0"
@@ -91,11 +92,23 @@ class _TextChart:
     def _marks(self, cells: Sequence[Cell]) -> str:
         return "".join(map(self._fill, self._by_column(cells)))
 
+    def _strip(self, cells: Sequence[Cell]) -> str:
+        """Marks communication, and with a dot each column in which some that is shorter starts."""
+        marks = list(self._marks([cell for cell in cells if cell.duration >= self._column]))
+        for cell in cells:
+            column = min(self._columns - 1, int((cell.start - self._options.start) / self._column))
+            if cell.duration < self._column and marks[column] == " ":
+                marks[column], self._has_brief = _BRIEF, True
+                self._present.add(cell.entry)
+        return "".join(marks)
+
     def _row(self, row: ChartRow) -> Iterator[str]:
         """Yields each cell's characters: its fill and stalls, and over them a label if one fits."""
-        column = self._edges[1] - self._edges[0]
         passes = list(
-            in_ranges(row.passes, lambda cell: cell.duration / column > len(cell.label) + 0.99)
+            in_ranges(
+                row.passes,
+                lambda cell: round(cell.duration / self._column, 6) >= len(cell.label) + 1,
+            )
         )
         levels = range(1 + max((cell.level for cell in passes), default=0))
         by_level = [self._by_column([c for c in passes if c.level == i]) for i in levels]
@@ -140,9 +153,8 @@ class _TextChart:
             usual[LABELS] = options.label_note
         warn_of_absent(options, present, "this chart as text")
         entries = listed_entries(options, usual, present)
-        if LABELS in entries:  # it has no character before it, and so reads best at the end
-            entries[LABELS] = entries.pop(LABELS)
-        return "  ".join(
-            text if entry == LABELS else f"{_FILLS.get(entry, _COMMUNICATION)} {text}"
-            for entry, text in entries.items()
-        )
+        labels = entries.pop(LABELS, "")
+        parts = [f"{_FILLS.get(entry, _COMMUNICATION)} {text}" for entry, text in entries.items()]
+        if self._has_brief and options.legend is None:
+            parts.append(f"{_BRIEF} brief communication")
+        return "  ".join([*parts, labels]).rstrip()
