@@ -215,7 +215,7 @@ def _element(shape: Drawn | ShapeGroup) -> str:
         }
     else:
         name, thickness = "polyline", shape.width
-        attributes = {"points": " ".join(f"{round(x, 2):g},{y:.1f}" for x, y in shape.points)}
+        attributes = {"points": " ".join(f"{_number(x)},{y:.1f}" for x, y in shape.points)}
     attributes["fill"] = shape.fill or "none"
     if shape.stroke:
         attributes |= {"stroke": shape.stroke, "stroke-width": f"{thickness:.2g}"}

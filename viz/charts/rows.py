@@ -13,7 +13,7 @@ from piper.viz.charts.legend import ChartLegend
 from piper.viz.charts.options import CRITICAL_PATH, EXPOSED, IDLE, LABELS, PAIR
 from piper.viz.charts.page import ChartPage
 from piper.viz.charts.panels import ChartRow
-from piper.viz.drawing import PAGE_INK, Box, Text
+from piper.viz.drawing import PAGE_INK, Box, Line, Text
 
 _NARROW = 1.5
 """The points below which a cell cannot be made out in print."""
@@ -166,8 +166,10 @@ class RowPainter:
     def _draw_outlines(self, cells: Sequence[Cell], boxes: Sequence[Box]) -> None:
         page = self._page
         for box in boxes:
-            thickness = min(page.em / 25, max(0.1, box.width / 10))
-            page.add_timed(Box(*box[:4], None, _EDGE, thickness))
+            if box.width >= _NARROW:
+                page.add_timed(Box(*box[:4], None, _EDGE, min(page.em / 25, box.width / 10)))
+            else:  # a hairline parts it from its neighbour, once a zoom has widened them
+                page.add_timed(Line([(box.x, box.y), (box.x, box.y + box.height)], _EDGE, 0.12))
         for pair in dict.fromkeys(cell.pair for cell in cells if cell.pair):
             width, colour = (pair.end - pair.start) * page.scale, page.ink(PAIR)
             thickness = min(page.em / 9, width / 10)
