@@ -49,6 +49,7 @@ images: .venv/has-dev
 	$(BIN)/piper profile dense --pp 2 --microbatches 8 --schedule zero_bubble --device cpu --out docs/images/comparison.svg
 	$(BIN)/piper simulate synthetic --pp 4 --microbatches 10 --schedule dualpipe_v --out docs/images/dualpipe_v.svg
 	$(BIN)/piper plan synthetic --layers 2 --pp 2 --dp 2 --microbatches 2 --out docs/images/graph.png
+	$(BIN)/python docs/images/charts.py
 	$(BIN)/python -m examples.gallery
 
 # Installs Piper with one extra, at the pinned versions.

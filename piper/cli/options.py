@@ -133,7 +133,7 @@ class CommonOptions:
     over: Annotated[str | None, _strategy("The tag to group into stages. By default LAYER.")] = None
     strategy: Annotated[
         Path | None,
-        _strategy("A JSON file in the place of a recipe, or a CSV schedule of torch's."),
+        _strategy("A strategy as JSON, or a schedule as torch's CSV."),
     ] = None
     stages: Annotated[
         int | None, _strategy("Groups the layers into so many stages, for --strategy.", min=1)

@@ -196,7 +196,8 @@ def test_a_recordings_kernels_say_what_binds(kernel, share, cause, seconds):
 
 def test_kernels_by_their_names():
     matmuls = (
-        "ynn_fusion(dot) aten::mm aten::addmm_ aten::bmm aten::_grouped_mm piper::looped_mm aten::linear dot_general.3 "
+        "aten::mm aten::addmm_ aten::bmm aten::_grouped_mm piper::looped_mm aten::linear "
+        "dot_general.3 ynn_fusion(dot) "
         "aten::convolution_backward aten::_scaled_dot_product_flash_attention_for_cpu gemm_fusion_dot_2 "
         "ampere_sgemm_128x64_tn sm90_xmma_gemm_bf16bf16 pytorch_flash::flash_fwd_kernel triton_tem_fused_0"
     )
