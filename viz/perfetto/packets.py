@@ -19,6 +19,7 @@ from perfetto.protos.perfetto.trace.perfetto_trace_pb2 import (
 )
 
 from piper.errors import PiperError
+from piper.viz.perfetto.colours import correlation_id
 
 Value = int | float | str
 
@@ -47,7 +48,7 @@ def _encodable(text: str) -> str:
 class PacketWriter:
     """Builds a trace out of tracks, slices and counters. Times are in nanoseconds.
 
-    The `details` of a slice are fragments, such as `named` and `arguments` return.
+    The `details` of a slice are fragments, such as `named`, `coloured` and `arguments` return.
     """
 
     def __init__(self) -> None:
@@ -58,6 +59,7 @@ class PacketWriter:
         self._packets.add(sequence_flags=TracePacket.SEQ_INCREMENTAL_STATE_CLEARED, **_SEQUENCE)
         self._interned: dict[tuple[str, str], int] = {}
         self._names: dict[tuple[str, str], bytes] = {}
+        self._colours: dict[str, bytes] = {}
         self._arguments: dict[tuple[str, Value, type], bytes] = {}
         self._marks: dict[tuple[int, int], bytes] = {}
 
@@ -74,6 +76,12 @@ class PacketWriter:
             iid = self._intern("event_names", name)
             self._names[name, category] = fragment(name_iid=iid, categories=[category])
         return self._names[name, category]
+
+    def coloured(self, colour: str) -> bytes:
+        """Returns the fragment that has Perfetto draw a slice in about this colour."""
+        if colour not in self._colours:
+            self._colours[colour] = fragment(correlation_id_str=correlation_id(colour))
+        return self._colours[colour]
 
     def arguments(self, given: Iterable[tuple[str, Value]]) -> bytes:
         known = self._arguments
