@@ -114,7 +114,10 @@ STRATEGIES = {
     "offload": lambda: simulated(strategies.pipe_offload(), pp=2, costs=Roofline(Cluster.h100())),
     "two streams": lambda: simulated(stream(where(LAYER=[1, 2, 5], KIND="compute"), "side"), pp=2),
     "a stream for BW": lambda: simulated(
-        stream(where(PASS="BW"), "side"), pp=2, schedule="zero_bubble"
+        stream(where(PASS="BW"), "side", sms=32),
+        stream(where(PASS=["F", "BI"]), "main", sms=100),
+        pp=2,
+        schedule="zero_bubble",
     ),
 }
 
@@ -160,7 +163,8 @@ def test_the_passes_of_a_pair_overlap_and_a_second_stage_is_darker(traced):
 
 
 def test_a_pass_ends_where_its_stream_turns_to_another(traced):
-    by_layer = order(*(where(PASS="F", LAYER=layer, MB=n) for layer in range(2) for n in range(2)))
+    forward = [where(PASS="F", LAYER=layer, MB=n) for layer in range(2) for n in range(2)]
+    by_layer = order(*forward, where(PASS="B"))
     trace = traced(simulated(split(2), by_layer, layers=2))
     for category in ("stage", "pass"):
         assert [(s.name, s.end) for s in trace.of(category)[:4]] == [

@@ -30,7 +30,7 @@ def correlation_id(colour: str) -> str:
     ids, hues, lightnesses = _candidates()
     turn = (hues - hue + 180) % 360 - 180
     shade = lightnesses - min(lightness, _LIGHTNESSES[-1])
-    return ids[np.hypot(turn, 2 * shade).argmin()]
+    return ids[int(np.hypot(turn, 2 * shade).argmin())]
 
 
 def hue_and_lightness(colour: str) -> tuple[float, float]:
@@ -44,7 +44,7 @@ def hue_and_lightness(colour: str) -> tuple[float, float]:
 
 def _chromaticity(xyz: NDArray[np.float64]) -> NDArray[np.float64]:
     x, y, z = xyz.tolist()
-    return np.array([4 * x, 9 * y]) / (x + 15 * y + 3 * z)
+    return np.array([4 * x, 9 * y]) / float(x + 15 * y + 3 * z)
 
 
 @cache

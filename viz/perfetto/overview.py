@@ -14,7 +14,7 @@ from piper.timelines.comparison import is_foreign
 from piper.timelines.tracks import Span
 from piper.util import printing
 from piper.viz.labelled import diagnosis, headline, waiting
-from piper.viz.perfetto.grouping import PassRun, across_lanes
+from piper.viz.perfetto.grouping import PassRun, across_lanes, in_passes
 from piper.viz.perfetto.packets import PacketWriter, TrackPool, Value
 from piper.viz.perfetto.slices import SliceWriter, stage_order
 
@@ -22,7 +22,7 @@ _STEP_COLOUR = "#4a5a9a"
 
 
 class _StageTrack(NamedTuple):
-    """The device that is shown for some stages. It has none if the plan has no pipeline."""
+    """A track of the overview: a device, and its stages if the plan has a pipeline."""
 
     stages: tuple[TagValue, ...]
     device: int
@@ -54,10 +54,10 @@ def write_overview(packets: PacketWriter, root: int, writers: Sequence[SliceWrit
         for writer, track in labelled_tracks(packets, "step", root, panel):
             _write_step(writer, track)
         users: dict[_StageTrack, list[SliceWriter]] = defaultdict(list)
-        position = _slowest_position(panel[-1])
+        place, among = _place_of_slowest(panel[-1])
         for writer in panel:
             for devices in _replicas(writer):
-                device = devices[int(position * len(devices))]
+                device = devices[place * len(devices) // among]
                 users[_StageTrack(tuple(writer.stages(device)), device)].append(writer)
         for shown in sorted(users, key=attrgetter("rank")):
             for writer, track in labelled_tracks(packets, shown.name, root, users[shown]):
@@ -93,16 +93,16 @@ def _replicas(writer: SliceWriter) -> list[list[int]]:
     return [[device for _, device in sorted(group)] for group in groups.values()]
 
 
-def _slowest_position(writer: SliceWriter) -> float:
-    """Returns where the slowest device is among its replicas, from 0 to 1.
+def _place_of_slowest(writer: SliceWriter) -> tuple[int, int]:
+    """Returns the position of the slowest device among its replicas, and how many those are.
 
     The devices at that place in each mesh make up one pipeline, whose passes wait for each other.
     """
     slowest = writer.timeline.slowest_device
     for devices in _replicas(writer):
         if slowest in devices:
-            return (devices.index(slowest) + 1e-6) / len(devices)
-    return 0.0
+            return devices.index(slowest), len(devices)
+    return 0, 1
 
 
 def _write_step(writer: SliceWriter, track: TrackPool) -> None:
@@ -132,9 +132,9 @@ def _uses_of_time(writer: SliceWriter) -> Iterator[tuple[str, float]]:
 def _write_passes(writer: SliceWriter, device: int, pool: TrackPool) -> None:
     """Writes a device's passes without their regions, but with any long wait that one would hide."""
     packets, place = writer.packets, writer.place(device)
-    waits = writer.idle_periods(device)
+    waits = writer.waits(device)
     stalls = deque(wait for wait in waits if wait.end - wait.start > writer.longest_pause)
-    grouped = writer.passes(writer.data.row_of[device].spans)
+    grouped = writer.passes(device)
     runs = (run for run in grouped if isinstance(run, PassRun) and run.end > run.start)
     for run in across_lanes(runs, writer.longest_pause):
         start, end = writer.time(run.start), writer.time(run.end)
@@ -165,5 +165,6 @@ def _write_critical_path(writer: SliceWriter, pool: TrackPool) -> None:
         (device, spans[row_of[device]][node]) for device, node in writer.data.analysis.path or ()
     ]
     for device, stretch in groupby(path, key=lambda step: step[0]):
-        for item in writer.passes(span._replace(lane=COMPUTE) for _, span in stretch):
+        on_one_lane = (span._replace(lane=COMPUTE) for _, span in stretch)
+        for item in in_passes(on_one_lane, writer.data.analysis.pairs, writer.longest_pause):
             writer.write_nested(item, device, "critical pass", pool, partial(write_node, device))

@@ -1,7 +1,7 @@
 """Writes the slices of one timeline: passes, the nodes in those, kernels, arrows and waits."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from piper.ir.nodes import Node, carries_data
@@ -44,6 +44,8 @@ class SliceWriter:
         for kernel in self.timeline.kernels:
             self._kernels[kernel.device, kernel.node].append(kernel)
         self._stages: dict[Row, list[TagValue]] = {}
+        self._passes: dict[Row, list[PassRun | Span]] = {}
+        self._waits: dict[Row, list[IdlePeriod]] = {}
         self._described: dict[tuple[str, str], bytes] = {}
         self._routes: dict[object, dict[int, list[int]]] = {}
         self._flows: dict[tuple[str, int], int] = defaultdict(lambda: next(packets.ids))
@@ -72,11 +74,23 @@ class SliceWriter:
             self._stages[row] = sorted((s for s in stages if s is not None), key=stage_order)
         return self._stages[row]
 
-    def passes(self, spans: Iterable[Span]) -> list[PassRun | Span]:
-        return in_passes(spans, self.data.analysis.pairs, self.longest_pause)
+    def passes(self, device: int) -> list[PassRun | Span]:
+        """Returns the passes of each of the device's lanes, and its communication outside of those."""
+        row = self.data.row_of[device]
+        if row not in self._passes:
+            self._passes[row] = in_passes(row.spans, self.data.analysis.pairs, self.longest_pause)
+        return self._passes[row]
 
-    def idle_periods(self, device: int) -> Iterable[IdlePeriod]:
-        return idle_periods(self._gaps[self.data.row_of[device].devices[0]])
+    def waits(self, device: int) -> list[IdlePeriod]:
+        """Returns the device's waits, less those that are only a little overhead."""
+        row, least = self.data.row_of[device], LEAST_OVERHEAD * self.timeline.step_time
+        if row not in self._waits:
+            self._waits[row] = [
+                period
+                for period in idle_periods(self._gaps[row.devices[0]])
+                if period.end - period.start >= least or period.causes.keys() != {OVERHEAD}
+            ]
+        return self._waits[row]
 
     def write_streams(self, device: int, tracks: Mapping[str, TrackPool]) -> None:
         """Writes a device's passes and nodes, on the tracks of their streams."""
@@ -104,7 +118,7 @@ class SliceWriter:
                 packets.instant(track, end, arrived + place + flow)
             packets.end(track, end)
 
-        for item in self.passes(row.spans):
+        for item in self.passes(device):
             lane = item.spans[0].lane if isinstance(item, PassRun) else item.lane
             self.write_nested(item, device, "pass", by_lane[lane], write_node)
 
@@ -137,11 +151,9 @@ class SliceWriter:
     def write_waits(self, device: int, waits: TrackPool, causes: TrackPool) -> None:
         """Writes a slice for each of a device's waits, and on `causes` one for each of their parts."""
         packets, place = self.packets, self.place(device)
-        least = LEAST_OVERHEAD * self.timeline.step_time
-        for period in self.idle_periods(device):
-            if period.end - period.start >= least or period.causes.keys() != {OVERHEAD}:
-                details = place + self.describe_wait(period, "wait")
-                waits.slice(self.time(period.start), self.time(period.end), details)
+        for period in self.waits(device):
+            details = place + self.describe_wait(period, "wait")
+            waits.slice(self.time(period.start), self.time(period.end), details)
         by_cause = {
             cause: packets.named(waiting(cause), "idle")
             + packets.coloured(palette.of_wait(cause))
@@ -156,12 +168,12 @@ class SliceWriter:
 
     def describe_pass(self, key: PassKey, device: int, category: str) -> bytes:
         """Returns the name, the colour and the arguments of a pass's slice."""
-        arguments: list[tuple[str, Value]] = [("timeline", self.label), ("device", device)]
+        arguments: list[tuple[str, Value]] = [("PASS", key.activity), ("microbatch", key.number)]
         if key.stage is not None:
             arguments.append(("PP", key.stage))
-        arguments += [("PASS", key.activity), ("microbatch", key.number)]
-        colour = self._colour(key.activity, key.stage, device)
-        return self.packets.named(key.name, category) + colour + self.packets.arguments(arguments)
+        details = self.packets.named(key.name, category) + self.place(device)
+        details += self._colour(key.activity, key.stage, device)
+        return details + self.packets.arguments(arguments)
 
     def describe_wait(self, period: IdlePeriod, category: str) -> bytes:
         """Returns the name and the colour of a wait's slice, and the seconds of several causes."""
