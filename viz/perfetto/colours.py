@@ -44,7 +44,8 @@ def hue_and_lightness(colour: str) -> tuple[float, float]:
 
 def _chromaticity(xyz: NDArray[np.float64]) -> NDArray[np.float64]:
     x, y, z = xyz.tolist()
-    return np.array([4 * x, 9 * y]) / float(x + 15 * y + 3 * z)
+    scale = x + 15 * y + 3 * z
+    return np.array([4 * x / scale, 9 * y / scale])
 
 
 @cache
