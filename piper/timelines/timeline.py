@@ -29,10 +29,15 @@ class Event:
     node: str
     """The node's id in `plan.graph`."""
     tags: Tags
+    """The node's tags, including PASS and KIND."""
     device: int
+    """The device's number."""
     stream: str
+    """The stream's name. For a transfer it also has the direction and the peer."""
     start: float
+    """When it began."""
     end: float
+    """When it ended. For a receive, that is when the value had arrived."""
     waited: float = 0.0
     """For recorded communication: how long before its start it was issued, and waited for a peer."""
     held: float = 0.0

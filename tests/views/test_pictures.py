@@ -116,7 +116,7 @@ def test_pairs_are_marked_and_a_large_chart_stays_small(tmp_path):
 
 def test_a_slow_stage_is_not_taken_for_one_slow_device():
     timeline = piper.simulate(plan_of(piper.synthetic(5), dp=4), Fixed(1, 1, 1))
-    assert "Devices 0..3 compute 1.50 times as long" in timeline._repr_html_()
+    assert "The work takes 36 s on devices 0..3 (PP=0), and only 24 s" in timeline._repr_html_()
 
 
 @pytest.mark.filterwarnings("ignore:Glyph .* missing")

@@ -110,7 +110,8 @@ def test_every_view_tells_pieces_apart(name, tmp_path):
     loaded = piper.Timeline.load(timeline.save(tmp_path / "step.json"))
     assert loaded.events == timeline.events
     trace = read(to_perfetto(loaded, tmp_path / "t.pftrace").read_bytes())
-    assert names <= {each.name for each in trace.of("node")}
+    shown = {each.name.replace(" ", "") for each in trace.of("pass") + trace.of("node")}
+    assert {each.replace(" ", "") for each in names} <= shown
     assert all(f'label="{each}\\n' in str(dag(plan.graph)) for each in names)
     text = chart(loaded, width=4000).save(tmp_path / "chart.txt").read_text()
     assert max(each for each in names if each.startswith("F")).replace(" ", "") in text

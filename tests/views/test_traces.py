@@ -14,7 +14,7 @@ from piper.costs import Cluster, Connection, Fixed, Roofline
 from piper.ir.instructions import COMPUTE
 from piper.timelines.tracks import Span
 from piper.viz import palette, to_perfetto
-from piper.viz.labelled import diagnosis, headline
+from piper.viz.labelled import headline
 from piper.viz.perfetto import colours
 from piper.viz.perfetto.grouping import across_lanes, in_passes
 from support.perfetto import first_view, hue_and_lightness, query, read
@@ -308,7 +308,10 @@ def test_the_critical_path_and_the_waits(trace, label):
     assert idle == pytest.approx(timeline.idle)
     [step] = [s for s in trace.of("step") if s.track == f"step, {label}"]
     assert (step.name, step.end) == (headline(timeline), ns(timeline.step_time))
-    assert step.arguments["diagnosis"] == diagnosis(timeline)
+    first = timeline.findings[0]
+    assert step.arguments["overview"] == timeline.findings.overview
+    assert f"{step.arguments['finding 1']} {step.arguments['finding 1, to try']}" == str(first)
+    assert step.arguments[f"mean device: {first.title} (s)"] == first.seconds
 
 
 def test_identical_replicas_fold_and_a_slow_one_does_not(traced):

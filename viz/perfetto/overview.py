@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import groupby, pairwise
 from operator import attrgetter
@@ -13,7 +13,7 @@ from piper.ir.tags import TagValue
 from piper.timelines.comparison import is_foreign
 from piper.timelines.tracks import Span
 from piper.util import printing
-from piper.viz.labelled import diagnosis, headline, waiting
+from piper.viz.labelled import headline
 from piper.viz.perfetto.grouping import PassRun, across_lanes, in_passes
 from piper.viz.perfetto.packets import PacketWriter, TrackPool, Value
 from piper.viz.perfetto.slices import SliceWriter, stage_order
@@ -107,26 +107,17 @@ def _place_of_slowest(writer: SliceWriter) -> tuple[int, int]:
 
 def _write_step(writer: SliceWriter, track: TrackPool) -> None:
     packets, timeline = writer.packets, writer.timeline
-    about: dict[str, Value] = {"timeline": writer.label, "diagnosis": diagnosis(timeline)}
+    findings = timeline.findings
+    about: dict[str, Value] = {"timeline": writer.label, "overview": findings.overview}
+    for rank, finding in enumerate(findings, 1):
+        about[f"finding {rank}"] = f"{finding.heading}. {finding.summary}"
+        about[f"finding {rank}, to try"] = finding.advice
     if writer.comparison and math.isfinite(writer.comparison.error):
         about["error"] = writer.comparison.error
-    about |= {f"mean device: {use} (s)": seconds for use, seconds in _uses_of_time(writer)}
+    about |= {f"mean device: {use} (s)": seconds for use, seconds in findings.breakdown.items()}
     details = packets.named(headline(timeline), "step") + packets.coloured(_STEP_COLOUR)
     details += packets.arguments(about.items())
     track.slice(writer.time(0), writer.time(timeline.step_time), details)
-
-
-def _uses_of_time(writer: SliceWriter) -> Iterator[tuple[str, float]]:
-    """Yields the mean device's seconds in its passes, its update and its waits: the whole step."""
-    rows, devices = writer.data.rows, len(writer.data.row_of)
-    passes, busy = (
-        sum(row.covered(*kinds) * len(row.devices) for row in rows) / devices
-        for kinds in (["compute"], ["compute", "update"])
-    )
-    yield "passes", passes
-    yield "update", busy - passes
-    for cause, seconds in writer.timeline.idle.items():
-        yield waiting(cause), seconds
 
 
 def _write_passes(writer: SliceWriter, device: int, pool: TrackPool) -> None:
