@@ -46,5 +46,5 @@ def check_fit(graph: Graph, programs: Sequence[Program], target: Target, limit: 
     raise StrategyError(
         f"The plan would exceed memory_limit={printing.size(limit)} on {printing.devices(mesh)}, "
         f"with {printing.size(peak)} {during}:\n{printing.table(rows)}{more}\n"
-        f"The most is {largest}. {_REPAIRS[largest]}"
+        f"The largest category is {largest}. {_REPAIRS[largest]}"
     )

@@ -226,7 +226,7 @@ def test_a_strategy_file_cannot_say_it(tmp_path):
 
 def test_a_plan_that_does_not_fit_is_told_of_offload_and_then_fits():
     graph = recipe(pp=4, microbatches=8, over="LAYER")(layers(4))
-    with pytest.raises(StrategyError, match=r"The most is activations.*offload"):
+    with pytest.raises(StrategyError, match=r"The largest category is activations.*offload"):
         piper.compile(graph, memory_limit=3.5 * SAVED)
     assert piper.compile(graph, pipe_offload(1), memory_limit=3.5 * SAVED)
 
