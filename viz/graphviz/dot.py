@@ -1,16 +1,18 @@
 """Writes boxes and arrows in Graphviz's language."""
 
-from collections import Counter, defaultdict
-from collections.abc import Collection, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import graphviz
 
-from piper.ir.nodes import Devices, carries_data
-from piper.ir.tags import common
+from piper.graph import Graph
 from piper.util import printing
 from piper.viz import palette
-from piper.viz.graphviz.folding import Arrows, Box, is_within_a_pass
+from piper.viz.graphviz.folding import Arrows, Box
+from piper.viz.graphviz.grid import FONT_SIZE, Rectangle, frame_around, laid_out
+from piper.viz.graphviz.labels import Labeller, activity, main_nodes
+from piper.viz.graphviz.overview import Place
 from piper.viz.labelled import group_name
 
 LINE = "#555555"
@@ -18,125 +20,172 @@ LINE = "#555555"
 
 _ORDER = {"style": "dashed", "color": "#d9822b"}
 _MARKED = {"color": palette.ACCENT, "penwidth": "2.5"}
+_TITLED = {"labeljust": "l", "labelloc": "t", "fontsize": "16", "color": LINE}
+_FRAME = _TITLED | {
+    "fontsize": str(FONT_SIZE),
+    "style": "filled,rounded",
+    "color": "#88888866",
+    "fillcolor": "#88888814",
+}
+_RANKED = {
+    "rankdir": "LR",
+    "ranksep": "0.25",
+    "nodesep": "0.2",
+    "newrank": "true",
+    # Placing the boxes is what takes long, and its last iterations gain nothing that one can see.
+    "nslimit": "4",
+    "mclimit": "0.5",
+}
+_ROUTED = {"layout": "nop", "splines": "true", "esep": "+5", "sep": "+6"}
+"""The engine `nop` leaves boxes where they are, and routes the arrows around them."""
 
 
 class Panel(NamedTuple):
     """One graph of a picture. Its arrows and marks name boxes by their positions."""
 
     title: str
+    graph: Graph
     boxes: Sequence[Box]
     arrows: Arrows
-    marked: Collection[int]
-    marked_arrows: Collection[tuple[int, int]]
+    places: Sequence[Place] = ()
+    """In an overview: where each box lies."""
+    marked: Collection[int] = ()
+    marked_arrows: Collection[tuple[int, int]] = ()
+
+
+def box_name(panels: Sequence[Panel], panel: int, position: int) -> str:
+    """Returns the name that a box has in the DOT source."""
+    return f"p{panel}n{position}" if len(panels) > 1 else f"n{position}"
 
 
 def _text(text: str) -> str:
     return str(graphviz.escape(palette.printable(text).replace("&", "&amp;")))
 
 
-def _span(values: Collection[Any]) -> str:
-    """Writes tag values as a range if they are consecutive, and else as a short list."""
-    if all(isinstance(value, int) for value in values) and max(values) - min(values) < len(values):
-        return "..".join(map(str, dict.fromkeys([min(values), max(values)])))
-    return printing.some(sorted(values, key=lambda value: (isinstance(value, str), value)), 3)
-
-
-def _label(box: Box) -> str:
-    exchanges = [node for node in box if is_within_a_pass(node) and not box[0].communicates]
-    box = [node for node in box if not node.communicates] if exchanges else box
-    name, shared = box[0].name, common(node.tags for node in box)
-    if len(numbers := {node.number for node in box} - {""}) > 1 and not box[0].label:
-        microbatches = {int(number.partition(".")[0]) for number in numbers}
-        name = f"{name.removesuffix(box[0].number).rstrip()} {_span(microbatches)}"
-    details = [str(shared.without("KIND", "PASS", "MB"))]
-    if carries_data(box[0]):
-        size = printing.size(sum(node.nbytes for node in box))
-        details = [f"{size} in {len(box)}" if len(box) > 1 else size]
-    elif box[0].communicates:
-        details = [f"{len(box)} times"] if len(box) > 1 else []
-    else:
-        varying = dict.fromkeys(tag for node in box for tag in node.tags if tag not in shared)
-        for tag in (tag for tag in varying if tag != "MB"):
-            details.append(f"{tag}={_span({node.tags[tag] for node in box if tag in node.tags})}")
-        if any(node.keeps for node in box):
-            details.append("recomputed")
-    if (box[0].every or 1) > 1:
-        details.append(f"every {box[0].every} steps")
-    kinds = Counter(node.kind for node in exchanges if carries_data(node))
-    details += [printing.count(count, palette.spoken(kind)) for kind, count in kinds.items()]
-    details += dict.fromkeys(f"by {node.rule}" for node in exchanges if node.rule)
-    return str("\\n".join(map(_text, filter(None, [name, *details]))))
-
-
-def _cluster_of(box: Box) -> tuple[Devices, ...]:
-    """The meshes whose cluster it lies in: none for what passes between them."""
-    if any(len(node.meshes) > 1 for node in box):
-        return ()
-    return tuple(sorted({node.meshes[0] for node in box}))
-
-
-def _draw(dot: Any, panel: Panel, prefix: str) -> None:
-    clusters: dict[tuple[Devices, ...], list[int]] = defaultdict(list)
+def _frames(panel: Panel) -> dict[Hashable, list[int]]:
+    """Groups the boxes by stage or mesh. What passes between those is under None, and has no frame."""
+    frames: dict[Hashable, list[int]] = defaultdict(list)
     for position, box in enumerate(panel.boxes):
-        clusters[_cluster_of(box)].append(position)
-    for number, (meshes, members) in enumerate(clusters.items()):
-        with dot.subgraph(name=f"cluster_{prefix}{number}" if meshes else None) as cluster:
-            if meshes:
-                devices = [device for mesh in meshes for device in mesh]
-                name = group_name(devices) if len(meshes) == 1 else f"{len(devices)} more devices"
-                cluster.attr(label=name, tooltip=name, labeljust="l", labelloc="t", fontsize="11")
-                cluster.attr(style="filled,rounded", color="#88888866", fillcolor="#88888814")
+        if panel.places:
+            frames[panel.places[position].stage].append(position)
+        elif any(len(node.meshes) > 1 for node in box):
+            frames[None].append(position)
+        else:
+            frames[frozenset(node.meshes[0] for node in box)].append(position)
+    return frames
+
+
+def _devices(panel: Panel, members: Sequence[int]) -> str:
+    """Names the devices of a frame."""
+    nodes = [node for position in members for node in panel.boxes[position]]
+    meshes = {node.meshes[0] for node in main_nodes(nodes)}
+    devices = sorted({device for mesh in meshes for device in mesh})
+    if len(meshes) == 1:
+        return group_name(devices)
+    return f"{len(devices)} devices" if panel.places else f"{len(devices)} more devices"
+
+
+def _pinned_box(rectangle: Rectangle) -> dict[str, str]:
+    """Returns the attributes that fix a box. Graphviz takes a position in points and a size in inches."""
+    left, bottom, right, top = rectangle
+    return {
+        "pos": f"{(left + right) / 2:.1f},{(bottom + top) / 2:.1f}",
+        "width": f"{(right - left) / 72:.2f}",
+        "height": f"{(top - bottom) / 72:.2f}",
+    }
+
+
+def _pinned_frame(rectangle: Rectangle) -> dict[str, str]:
+    """Returns the attributes that fix a frame and its heading."""
+    return {
+        "bb": ",".join(f"{side:.1f}" for side in rectangle),
+        "lp": f"{(rectangle.left + rectangle.right) / 2:.1f},{rectangle.top - 12:.1f}",
+    }
+
+
+def _draw_boxes(dot: Any, panel: Panel, names: Sequence[str], top: float) -> list[Rectangle]:
+    """Draws a panel's boxes in their frames. For an overview, it returns their rectangles."""
+    labels = list(map(Labeller(panel.graph.nodes).lines, panel.boxes))
+    frames, rectangles = _frames(panel), []
+    headings = {key: _devices(panel, frames[key]) for key in frames if key is not None}
+    if panel.places:
+        above = [headings.get(place.stage, "") for place in panel.places]
+        rectangles = laid_out(panel.places, labels, above, top)
+    for key, members in frames.items():
+        with dot.subgraph(name=None if key is None else f"cluster_{names[members[0]]}") as frame:
+            if key is not None:
+                frame.attr(label=headings[key], tooltip=headings[key], **_FRAME)
+                if rectangles:
+                    frame.attr(**_pinned_frame(frame_around(rectangles[at] for at in members)))
             for position in members:
                 box = panel.boxes[position]
-                hint = (
-                    f"{printing.some([node.id for node in box])} on {box[0].stream} {box[0].source}"
-                )
-                cluster.node(
-                    f"{prefix}{position}",
-                    graphviz.nohtml(_label(box)),
-                    fillcolor=palette.ACTIVITIES[box[0].activity],
-                    tooltip=graphviz.nohtml(_text(hint)),
+                first, ids = main_nodes(box)[0], printing.some([node.id for node in box])
+                frame.node(
+                    names[position],
+                    graphviz.nohtml("\\n".join(map(_text, labels[position]))),
+                    fillcolor=palette.ACTIVITIES[activity(box)],
+                    tooltip=graphviz.nohtml(_text(f"{ids} on {first.stream} {first.source}")),
                     **(_MARKED if position in panel.marked else {}),
+                    **(_pinned_box(rectangles[position]) if rectangles else {}),
                 )
+    return rectangles
+
+
+def _draw_arrows(dot: Any, panel: Panel, names: Sequence[str]) -> None:
     for (source, target), kind in panel.arrows.items():
         style = {"tooltip": kind}
         if kind == "order":
             style |= _ORDER
         if (source, target) in panel.marked_arrows:
             style |= _MARKED
-        dot.edge(f"{prefix}{source}", f"{prefix}{target}", **style)
+        dot.edge(names[source], names[target], **style)
 
 
-def source(panels: Sequence[Panel], meaning: str) -> str:
-    """Returns the DOT source of a picture. `meaning` is what its marks stand for."""
-    font = {"fontname": "Helvetica", "fontsize": "11"}
-    spacing = {"rankdir": "LR", "ranksep": "0.25", "nodesep": "0.2", "newrank": "true"}
-    # Placing the boxes is what takes long, and its last iterations gain nothing that one can see.
-    effort = {"nslimit": "4", "mclimit": "0.5"}
-    dot = graphviz.Digraph(
-        graph_attr={**font, **spacing, **effort, "fontcolor": LINE, "tooltip": " "},
-        node_attr={**font, "shape": "box", "style": "filled,rounded", "color": LINE},
-        edge_attr={"color": LINE, "arrowsize": "0.6"},
-    )
-    for number, panel in reversed(list(enumerate(panels))):  # Graphviz stacks them upwards
-        if panel.title:
-            with dot.subgraph(name=f"cluster_{panel.title}") as frame:
-                frame.attr(
-                    label=panel.title, labeljust="l", labelloc="t", fontsize="16", color=LINE
-                )
-                _draw(frame, panel, f"p{number}n")
-        else:
-            _draw(dot, panel, "n")
-    present = {box[0].activity for panel in panels for box in panel.boxes}
+def _legend(panels: Sequence[Panel], meaning: str, remark: str) -> str:
+    present = {activity(box) for panel in panels for box in panel.boxes}
     cells = [
         f'<td bgcolor="{colour}"><font color="{palette.INK}"> {palette.spoken(name)} </font></td>'
         for name, colour in palette.ACTIVITIES.items()
         if name in present
     ]
-    notes = {"solid: data": LINE, "dashed: order": _ORDER["color"]}
+    notes = {"solid: data": LINE}
+    if any("order" in panel.arrows.values() for panel in panels):
+        notes["dashed: order"] = _ORDER["color"]
     if meaning:
         notes[f"bold: {meaning}"] = palette.ACCENT
     cells += [f'<td><font color="{colour}"> {note} </font></td>' for note, colour in notes.items()]
-    legend = f'<<table border="0" cellspacing="4"><tr>{"".join(cells)}</tr></table>>'
-    dot.attr(label=legend, labeljust="l")
+    rows = f"<tr>{''.join(cells)}</tr>"
+    if remark:
+        rows += f'<tr><td colspan="{len(cells) + 1}" align="left">{remark}</td></tr>'
+    return f'<<table border="0" cellspacing="4">{rows}</table>>'
+
+
+def source(panels: Sequence[Panel], meaning: str, remark: str) -> str:
+    """Returns the DOT source of a picture.
+
+    `meaning` is what its marks stand for, and `remark` goes below the legend.
+    """
+    font = {"fontname": "Helvetica", "fontsize": str(FONT_SIZE)}
+    is_overview = bool(panels[0].places)
+    layout = _ROUTED if is_overview else _RANKED
+    dot = graphviz.Digraph(
+        graph_attr={**font, **layout, "fontcolor": LINE, "tooltip": " "},
+        node_attr={**font, "shape": "box", "style": "filled,rounded", "color": LINE},
+        edge_attr={"color": LINE, "arrowsize": "0.6"},
+    )
+    if is_overview:
+        dot.node_attr["margin"] = "0.04"
+    numbered, top = list(enumerate(panels)), 0.0
+    for number, panel in numbered if is_overview else reversed(numbered):  # Graphviz stacks upwards
+        names = [box_name(panels, number, position) for position in range(len(panel.boxes))]
+        with dot.subgraph(name=f"cluster_{panel.title}" if panel.title else None) as frame:
+            rectangles = _draw_boxes(frame, panel, names, top)
+            _draw_arrows(frame, panel, names)
+            if panel.title:
+                frame.attr(label=panel.title, **_TITLED)
+            if panel.title and rectangles:
+                outline = frame_around([frame_around(rectangles)])
+                frame.attr(**_pinned_frame(outline))
+                top = outline.bottom - 60
+    dot.attr(label=_legend(panels, meaning, remark), labeljust="l")
     return str(dot.source)

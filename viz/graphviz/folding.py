@@ -9,6 +9,7 @@ from typing import TypeVar
 from piper.graph import Graph
 from piper.ir.nodes import Node
 from piper.ir.offloading import OFFLOAD_KINDS
+from piper.ir.tags import Tags
 
 UNFOLDED, FOLDED = 48, 300
 """The most boxes with one node in each, and the most before the next step of folding."""
@@ -25,14 +26,20 @@ _BY_PASS = ("compute", "transfer", "all_gather", "reload")
 
 def is_within_a_pass(node: Node) -> bool:
     """Whether a node is a collective in the midst of a pass, as for experts or tensor parallelism."""
-    return _plain_kind(node) in ("all_to_all", "all_reduce") and node.microbatch is not None
+    return plain_kind(node) in ("all_to_all", "all_reduce") and node.microbatch is not None
 
 
-def _plain_kind(node: Node) -> str:
+def plain_kind(node: Node) -> str:
+    """The kind of a node, or of the one that a rule has replaced by it."""
     return node.replaces or node.kind
 
 
-def _step_of_rule(node: Node) -> Hashable:
+def model_tags(node: Node) -> Tags:
+    """The tags that say which part of the model a node is, and not how it is run."""
+    return node.tags.without("KIND", "PASS", "MB", "PP")
+
+
+def step_of_rule(node: Node) -> Hashable:
     """Tells apart the steps of a rule, which in one box would close a cycle."""
     return node.rule, node.rule_step, node.replaces, node.every
 
@@ -51,7 +58,7 @@ def by_tags(tags: Sequence[str]) -> Key:
         if not tags:
             return node.id
         moves_weights = bool(node.weights) and node.communicates
-        return node.tags.without(*tags), node.meshes, moves_weights, _step_of_rule(node)
+        return node.tags.without(*tags), node.meshes, moves_weights, step_of_rule(node)
 
     return key
 
@@ -116,10 +123,10 @@ def _staged(nodes: Sequence[Node], microbatches: int | None, stages: int | None)
         if microbatches is None and (node.kind == "update" or node.name == "signal"):
             return node.id
         # The collectives within a pass share its box, as one of their own would close a cycle.
-        kind = "compute" if is_within_a_pass(node) else _plain_kind(node)
+        kind = "compute" if is_within_a_pass(node) else plain_kind(node)
         return (
             kind,
-            _step_of_rule(node) if node.rule and kind != "compute" else None,
+            step_of_rule(node) if node.rule and kind != "compute" else None,
             node.tags.get("PASS") if kind in _BY_PASS else None,
             kind in OFFLOAD_KINDS and bool(node.weights),
             None if node.microbatch is None else microbatch(node.microbatch),
@@ -132,16 +139,25 @@ def _staged(nodes: Sequence[Node], microbatches: int | None, stages: int | None)
     return key
 
 
-def arrows(graph: Graph, folded: Sequence[Box]) -> Arrows:
-    """Returns the arrows between boxes, less those into an update or a collective that others imply."""
+def links(graph: Graph, folded: Sequence[Box]) -> Arrows:
+    """Returns all dependencies between boxes. Where there are both kinds, data counts."""
     box_of = {node.id: position for position, box in enumerate(folded) for node in box}
-    drawn: Arrows = {}
-    sources: dict[int, set[int]] = defaultdict(set)
+    found: Arrows = {}
     for edge in graph.edges:
         source, target = box_of.get(edge.source), box_of.get(edge.target)
         if source is not None and target is not None and source != target:
-            drawn.setdefault((source, target), edge.kind)
-            sources[target].add(source)
+            found.setdefault((source, target), edge.kind)
+    return found
+
+
+def arrows(graph: Graph, folded: Sequence[Box]) -> Arrows:
+    """Returns the arrows between boxes, less those into an update or a collective that others imply."""
+    return without_implied(links(graph, folded), folded)
+
+
+def without_implied(linked: Arrows, folded: Sequence[Box]) -> Arrows:
+    """Leaves out the arrows into a box of no microbatch that a longer path implies."""
+    drawn, sources = dict(linked), _sources(linked)
     earlier: dict[int, set[int]] = {}
     try:
         for target in TopologicalSorter(sources).static_order():
@@ -153,3 +169,24 @@ def arrows(graph: Graph, folded: Sequence[Box]) -> Arrows:
     except CycleError:
         pass  # an order with a cycle is worth seeing in full
     return drawn
+
+
+def longest_path(linked: Arrows) -> int:
+    """Counts the boxes on the longest path, which is how many lie side by side.
+
+    If there is a cycle, all of them may.
+    """
+    sources, lengths = _sources(linked), dict[int, int]()
+    try:
+        for target in TopologicalSorter(sources).static_order():
+            lengths[target] = 1 + max((lengths[source] for source in sources[target]), default=0)
+    except CycleError:
+        return len(sources)
+    return max(lengths.values(), default=0)
+
+
+def _sources(linked: Arrows) -> dict[int, set[int]]:
+    sources: dict[int, set[int]] = defaultdict(set)
+    for source, target in linked:
+        sources[target].add(source)
+    return sources

@@ -5,8 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -22,9 +22,13 @@ from piper.util.display import Displayed
 from piper.util.limits import bulk, check_printable, listed
 from piper.util.progress import announced
 from piper.viz.graphviz import dot, folding
+from piper.viz.graphviz.overview import places
 
 MOST_BOXES = 1500
+LONGEST_PATH = 20
+"""The most boxes side by side before a plan gets an overview."""
 FORMATS = ("svg", "png", "pdf", "dot")
+_NO_ORDER = "An overview, without the order of the work. overview=False draws that."
 # The wheel's Graphviz lays out in the calling process, where nothing could interrupt it.
 _DRAW = (
     "import sys, pygraphviz; graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode()); "
@@ -34,16 +38,44 @@ _DRAW = (
 
 @dataclass(frozen=True, repr=False)
 class Picture(Displayed):
-    """A picture of a graph. It shows itself in a notebook, prints as DOT, and saves as a file."""
+    """A picture of a graph, as `dag` returns it.
+
+    It shows itself in a notebook, prints as DOT source, and saves as a file.
+
+    Example:
+        >>> import piper
+        >>> picture = piper.viz.dag(piper.synthetic(2))
+        >>> picture
+        <Picture of 5 boxes>
+        >>> print(picture)
+        digraph {...
+    """
 
     _source: str
-    _boxes: int
+    _panels: Sequence[dot.Panel] = field(compare=False)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
-        """The suffix chooses svg, png, pdf or dot."""
+        """Writes the picture to a file.
+
+        Args:
+            path: The file. Its suffix chooses the format: svg, png, pdf or dot. All but dot need
+                Graphviz, or Piper's extra `pictures`.
+
+        Returns:
+            The file's path.
+
+        Example:
+            >>> import piper
+            >>> piper.viz.dag(piper.synthetic(2)).save("step.dot").name
+            'step.dot'
+        """
         path, format_ = io.with_format(path, FORMATS)
         source = self._source.encode()
         return io.write(path, source if format_ == "dot" else render(source, format_))
+
+    @property
+    def _boxes(self) -> int:
+        return sum(len(panel.boxes) for panel in self._panels)
 
     def __str__(self) -> str:
         return self._source
@@ -52,10 +84,30 @@ class Picture(Displayed):
         return f"<Picture of {printing.count(self._boxes, 'box', 'boxes')}>"
 
 
+def panels_of(picture: Picture) -> Sequence[dot.Panel]:
+    return picture._panels
+
+
 def to_graphviz(
     graph: Graph, path: str | os.PathLike[str], only: Selectable | None = None, **options: Any
 ) -> Path:
-    """Saves `dag(graph, only, **options)` as svg, png, pdf or dot, and returns the file's path."""
+    """Draws a graph into a file, as `dag(graph, only, **options).save(path)` does.
+
+    Args:
+        graph: The graph to draw, such as `plan.graph`.
+        path: The file. Its suffix chooses the format: svg, png, pdf or dot.
+        only: The nodes to draw. By default all.
+        **options: The other arguments of `dag`.
+
+    Returns:
+        The file's path.
+
+    Example:
+        >>> import piper
+        >>> graph = piper.recipe(pp=2, microbatches=2, over="LAYER")(piper.synthetic(4))
+        >>> piper.viz.to_graphviz(graph, "forward.dot", piper.where(PASS="F")).name
+        'forward.dot'
+    """
     return dag(graph, only, **options).save(path)
 
 
@@ -68,17 +120,32 @@ def dag(
     highlight: Selectable | Timeline | None = None,
     before: Graph | None = None,
     fold: str | Sequence[str] | None = None,
+    overview: bool | None = None,
 ) -> Picture:
-    """A picture of the graph, clustered by device.
+    """Draws a graph as boxes and arrows, with a frame around the work of each mesh.
 
     Args:
-        graph: Such as `plan.graph`, or what a directive returns.
+        graph: The graph to draw: what `capture` or a directive returns, or `plan.graph`.
         only: The nodes to draw. By default all.
         device: Draws only what this device takes part in.
         highlight: Marks the nodes that a selector matches, or a timeline's critical path.
-        before: An earlier graph, to draw above this one with the differences marked.
-        fold: Tags: nodes that differ in nothing else share a box. By default a large graph folds
-            its layers, then its middle microbatches, and then its middle stages.
+        before: An earlier graph, to draw next to this one with the differences marked.
+        fold: A tag or several. Nodes that differ in nothing else share a box, so `()` folds nothing.
+            By default a large graph folds by itself.
+        overview: True draws a column for each stage or layer, with all microbatches in one box.
+            False draws the order of the microbatches from left to right. By default, a captured
+            model and a plan that would be too wide to read get an overview.
+
+    Returns:
+        A picture, which shows itself in a notebook and has `save`.
+
+    Example:
+        >>> import piper
+        >>> graph = piper.recipe(pp=4, microbatches=16, over="LAYER")(piper.synthetic(32))
+        >>> piper.viz.dag(graph)
+        <Picture of 18 boxes>
+        >>> piper.viz.dag(graph, overview=False)
+        <Picture of 228 boxes>
     """
     graphs = {"": graph} if before is None else {"before": before, "after": graph}
     for given in graphs.values():
@@ -87,34 +154,90 @@ def dag(
     if before is not None and highlight is not None:
         raise PiperError("With before=, the marks show what changed.\nLeave out highlight=.")
     check_printable([device, fold], PiperError)
+    if not isinstance(overview, bool | None):
+        raise PiperError(f"overview is True, False or None, not {printing.brief(overview)}.")
+    if overview and fold is not None:
+        raise PiperError("An overview chooses what to fold.\nLeave out fold= or overview=.")
     nodes = {title: _chosen(each, only, device, each is graph) for title, each in graphs.items()}
-    tags: list[Any] | None = None if fold is None else [fold]
+    if overview is None:
+        is_free = before is None and fold is None
+        overview = is_free and _needs_overview(graph, nodes[""], highlight)
+    if before is None:
+        meaning, highlighted = _highlighted(graph, highlight)
+        marks = {"": highlighted}
+    else:
+        meaning = "changed"
+        marks = {"before": _differences(before, graph), "after": _differences(graph, before)}
+    if overview:
+        panels = [_overview(title, graphs[title], nodes[title]) for title in graphs]
+    else:
+        key = _key(graph, max(nodes.values(), key=len), fold)
+        panels = _in_order(graphs, {title: folding.boxes(nodes[title], key) for title in graphs})
+    panels = [_marked(panel, *marks[panel.title]) for panel in panels]
+    hides_order = overview and any(edge.kind == "order" for edge in graph.edges)
+    return Picture(dot.source(panels, meaning, _NO_ORDER if hides_order else ""), panels)
+
+
+def _has_microbatches(nodes: Iterable[Node]) -> bool:
+    """Whether they belong to several microbatches, or to several pieces of one."""
+    return len({node.number for node in nodes} - {""}) > 1
+
+
+def _needs_overview(
+    graph: Graph, nodes: Sequence[Node], highlight: Selectable | Timeline | None
+) -> bool:
+    if not _has_microbatches(nodes):
+        is_captured = len(graph.devices()) == 1 and not any(node.communicates for node in nodes)
+        return is_captured or len(nodes) > folding.UNFOLDED
+    if highlight is not None:  # its marks may tell microbatches apart
+        return False
+    passes = folding.boxes(nodes, folding.automatic(nodes))
+    return folding.longest_path(folding.links(graph, passes)) > LONGEST_PATH
+
+
+def _key(graph: Graph, nodes: Sequence[Node], fold: str | Sequence[str] | None) -> folding.Key:
+    """Returns the key by which nodes share a box, for the argument `fold`."""
+    if fold is None:
+        return folding.automatic(nodes)
+    tags: list[Any] = [fold]
     if isinstance(fold, Iterable) and not isinstance(fold, str):
         tags = listed(fold, PiperError)
-    if reserved := [tag for tag in tags or () if tag in RESERVED]:
+    if reserved := [tag for tag in tags if tag in RESERVED]:
         raise PiperError(f"A box has one {reserved[0]}, so that cannot be folded.")
-    if unknown := [tag for tag in tags or () if not graph.values(tag)]:
+    if unknown := [tag for tag in tags if not graph.values(tag)]:
         raise PiperError(
             f"There is no tag {unknown[0]} to fold.\nTags present: {ir_of(graph).dag.index}."
         )
-    key = folding.automatic(max(nodes.values(), key=len)) if tags is None else folding.by_tags(tags)
-    boxes = {title: folding.boxes(chosen, key) for title, chosen in nodes.items()}
-    count = sum(map(len, boxes.values()))
-    if count > MOST_BOXES:
+    return folding.by_tags(tags)
+
+
+def _check_size(boxes: int) -> None:
+    if boxes > MOST_BOXES:
         raise PiperError(
-            f"{count:,} boxes are too many to lay out; the limit is {MOST_BOXES:,}.\n"
+            f"{boxes:,} boxes are too many to lay out; the limit is {MOST_BOXES:,}.\n"
             "Fold more tags, or draw a part, for example with only=where(MB=range(4))."
         )
-    if before is None:
-        meaning, marks = _highlighted(graph, highlight)
-        panels = [_panel("", graph, boxes[""], *marks)]
-    else:
-        meaning = "changed"
-        panels = [
-            _panel("before", before, boxes["before"], *_differences(before, graph)),
-            _panel("after", graph, boxes["after"], *_differences(graph, before)),
-        ]
-    return Picture(dot.source(panels, meaning), count)
+
+
+def _in_order(
+    graphs: Mapping[str, Graph], boxes: Mapping[str, Sequence[folding.Box]]
+) -> list[dot.Panel]:
+    """Returns a panel for each graph, in which all arrows point to the right."""
+    _check_size(sum(map(len, boxes.values())))
+    return [
+        dot.Panel(title, graph, boxes[title], folding.arrows(graph, boxes[title]))
+        for title, graph in graphs.items()
+    ]
+
+
+def _overview(title: str, graph: Graph, nodes: Sequence[Node]) -> dot.Panel:
+    place_of = places(graph, nodes)
+    boxes = folding.boxes(nodes, lambda node: place_of[node.id])
+    _check_size(len(boxes))
+    # Between boxes that hold all microbatches, the order would run both ways.
+    links = {pair: kind for pair, kind in folding.links(graph, boxes).items() if kind == "data"}
+    arrows = folding.without_implied(links, boxes)
+    return dot.Panel(title, graph, boxes, arrows, [place_of[box[0].id] for box in boxes])
 
 
 Marks = tuple[Collection[str], Collection[tuple[str, str]]]
@@ -156,17 +279,14 @@ def _differences(graph: Graph, other: Graph) -> Marks:
     return nodes, {edge[:2] for edge in set(graph.edges) - set(other.edges)}
 
 
-def _panel(
-    title: str,
-    graph: Graph,
-    boxes: Sequence[folding.Box],
-    nodes: Collection[str],
-    edges: Collection[tuple[str, str]],
+def _marked(
+    panel: dot.Panel, nodes: Collection[str], edges: Collection[tuple[str, str]]
 ) -> dot.Panel:
-    box_of = {node.id: position for position, box in enumerate(boxes) for node in box}
-    marked = {box_of[id] for id in nodes if id in box_of}
-    between = {(box_of[a], box_of[b]) for a, b in edges if a in box_of and b in box_of}
-    return dot.Panel(title, boxes, folding.arrows(graph, boxes), marked, between)
+    box_of = {node.id: position for position, box in enumerate(panel.boxes) for node in box}
+    return panel._replace(
+        marked={box_of[id] for id in nodes if id in box_of},
+        marked_arrows={(box_of[a], box_of[b]) for a, b in edges if a in box_of and b in box_of},
+    )
 
 
 def can_render() -> bool:
