@@ -53,9 +53,10 @@ class Panel(NamedTuple):
     marked_arrows: Collection[tuple[int, int]] = ()
 
 
-def box_name(panels: Sequence[Panel], panel: int, position: int) -> str:
-    """Returns the name that a box has in the DOT source."""
-    return f"p{panel}n{position}" if len(panels) > 1 else f"n{position}"
+def box_names(panels: Sequence[Panel], number: int) -> list[str]:
+    """Returns the names that the boxes of one panel have in the DOT source."""
+    prefix = f"p{number}n" if len(panels) > 1 else "n"
+    return [f"{prefix}{position}" for position in range(len(panels[number].boxes))]
 
 
 def _text(text: str) -> str:
@@ -177,7 +178,7 @@ def source(panels: Sequence[Panel], meaning: str, remark: str) -> str:
         dot.node_attr["margin"] = "0.04"
     numbered, top = list(enumerate(panels)), 0.0
     for number, panel in numbered if is_overview else reversed(numbered):  # Graphviz stacks upwards
-        names = [box_name(panels, number, position) for position in range(len(panel.boxes))]
+        names = box_names(panels, number)
         with dot.subgraph(name=f"cluster_{panel.title}" if panel.title else None) as frame:
             rectangles = _draw_boxes(frame, panel, names, top)
             _draw_arrows(frame, panel, names)

@@ -51,6 +51,11 @@ def boxes(nodes: Iterable[Node], key: Key) -> list[Box]:
     return list(by_key.values())
 
 
+def positions(folded: Sequence[Box]) -> dict[str, int]:
+    """Returns the position of each node's box, by the node's id."""
+    return {node.id: position for position, box in enumerate(folded) for node in box}
+
+
 def by_tags(tags: Sequence[str]) -> Key:
     """Returns the key by which nodes that differ only in `tags` share a box."""
 
@@ -141,7 +146,7 @@ def _staged(nodes: Sequence[Node], microbatches: int | None, stages: int | None)
 
 def links(graph: Graph, folded: Sequence[Box]) -> Arrows:
     """Returns all dependencies between boxes. Where there are both kinds, data counts."""
-    box_of = {node.id: position for position, box in enumerate(folded) for node in box}
+    box_of = positions(folded)
     found: Arrows = {}
     for edge in graph.edges:
         source, target = box_of.get(edge.source), box_of.get(edge.target)
@@ -151,20 +156,23 @@ def links(graph: Graph, folded: Sequence[Box]) -> Arrows:
 
 
 def arrows(graph: Graph, folded: Sequence[Box]) -> Arrows:
-    """Returns the arrows between boxes, less those into an update or a collective that others imply."""
+    """Returns the arrows between boxes, less those of updates and collectives that others imply."""
     return without_implied(links(graph, folded), folded)
 
 
 def without_implied(linked: Arrows, folded: Sequence[Box]) -> Arrows:
-    """Leaves out the arrows into a box of no microbatch that a longer path implies."""
+    """Leaves out the arrows that a longer path implies, if one end is of no microbatch.
+
+    A gather for the whole step, or an update, would else have an arrow for every pass.
+    """
     drawn, sources = dict(linked), _sources(linked)
     earlier: dict[int, set[int]] = {}
     try:
         for target in TopologicalSorter(sources).static_order():
             implied = set().union(*(earlier[source] for source in sources[target]))
             earlier[target] = implied | sources[target]
-            if folded[target][0].microbatch is None:
-                for source in sources[target] & implied:
+            for source in sources[target] & implied:
+                if None in (folded[source][0].microbatch, folded[target][0].microbatch):
                     del drawn[source, target]
     except CycleError:
         pass  # an order with a cycle is worth seeing in full

@@ -38,16 +38,15 @@ def laid_out(
     for place, lines, heading in zip(places, labels, headings, strict=True):
         needed = max(14 + max(map(_width, lines)), _width(heading) - 14)
         widths[place.column] = max(widths[place.column], needed)
-        heights[place[:2]] = max(heights[place[:2]], _height(lines))
+        heights[place.row] = max(heights[place.row], _height(lines))
     lefts = _stacked(sorted(widths), widths, _ACROSS)
-    rows = dict.fromkeys(place[:2] for place in sorted(places, key=lambda place: place.band))
+    rows = dict.fromkeys(place.row for place in sorted(places, key=lambda place: place.band))
     depths = _stacked(rows, heights, _DOWN)
     rectangles = []
-    for place, lines in zip(places, labels, strict=True):
-        left, middle = lefts[place.column], top - depths[place[:2]] - heights[place[:2]] / 2
-        half = _height(lines) / 2
+    for place in places:
+        left, upper = lefts[place.column], top - depths[place.row]
         rectangles.append(
-            Rectangle(left, middle - half, left + widths[place.column], middle + half)
+            Rectangle(left, upper - heights[place.row], left + widths[place.column], upper)
         )
     return rectangles
 

@@ -55,6 +55,10 @@ class Place(NamedTuple):
     stage: Hashable = None
     """Boxes of one stage share a frame. What passes between stages has none."""
 
+    @property
+    def row(self) -> Hashable:
+        return self.band, self.what
+
 
 class _Stage(NamedTuple):
     tag: TagValue | None

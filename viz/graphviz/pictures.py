@@ -192,6 +192,8 @@ def _needs_overview(
     if highlight is not None:  # its marks may tell microbatches apart
         return False
     passes = folding.boxes(nodes, folding.automatic(nodes))
+    if len(passes) > folding.UNFOLDED:
+        return True
     return folding.longest_path(folding.links(graph, passes)) > LONGEST_PATH
 
 
@@ -282,7 +284,7 @@ def _differences(graph: Graph, other: Graph) -> Marks:
 def _marked(
     panel: dot.Panel, nodes: Collection[str], edges: Collection[tuple[str, str]]
 ) -> dot.Panel:
-    box_of = {node.id: position for position, box in enumerate(panel.boxes) for node in box}
+    box_of = folding.positions(panel.boxes)
     return panel._replace(
         marked={box_of[id] for id in nodes if id in box_of},
         marked_arrows={(box_of[a], box_of[b]) for a, b in edges if a in box_of and b in box_of},
