@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import graphviz
 
 from piper.graph import Graph
+from piper.ir.tags import PASSES
 from piper.util import printing
 from piper.viz import palette
 from piper.viz.graphviz.folding import Arrows, Box
@@ -61,6 +62,14 @@ def box_names(panels: Sequence[Panel], number: int) -> list[str]:
 
 def _text(text: str) -> str:
     return str(graphviz.escape(palette.printable(text).replace("&", "&amp;")))
+
+
+def _fill(name: str) -> str:
+    """Returns an activity's colour. That of communication is made paler, to carry lines of text."""
+    colour = palette.ACTIVITIES[name]
+    if name in (*PASSES, "update"):
+        return colour
+    return "#" + bytes((3 * part + 2 * 255) // 5 for part in bytes.fromhex(colour[1:])).hex()
 
 
 def _frames(panel: Panel) -> dict[Hashable, list[int]]:
@@ -124,7 +133,7 @@ def _draw_boxes(dot: Any, panel: Panel, names: Sequence[str], top: float) -> lis
                 frame.node(
                     names[position],
                     graphviz.nohtml("\\n".join(map(_text, labels[position]))),
-                    fillcolor=palette.ACTIVITIES[activity(box)],
+                    fillcolor=_fill(activity(box)),
                     tooltip=graphviz.nohtml(_text(f"{ids} on {first.stream} {first.source}")),
                     **(_MARKED if position in panel.marked else {}),
                     **(_pinned_box(rectangles[position]) if rectangles else {}),
@@ -145,8 +154,8 @@ def _draw_arrows(dot: Any, panel: Panel, names: Sequence[str]) -> None:
 def _legend(panels: Sequence[Panel], meaning: str, remark: str) -> str:
     present = {activity(box) for panel in panels for box in panel.boxes}
     cells = [
-        f'<td bgcolor="{colour}"><font color="{palette.INK}"> {palette.spoken(name)} </font></td>'
-        for name, colour in palette.ACTIVITIES.items()
+        f'<td bgcolor="{_fill(name)}"><font color="{palette.INK}"> {palette.spoken(name)} </font></td>'
+        for name in palette.ACTIVITIES
         if name in present
     ]
     notes = {"solid: data": LINE}
@@ -167,7 +176,7 @@ def source(panels: Sequence[Panel], meaning: str, remark: str) -> str:
     `meaning` is what its marks stand for, and `remark` goes below the legend.
     """
     font = {"fontname": "Helvetica", "fontsize": str(FONT_SIZE)}
-    is_overview = bool(panels[0].places)
+    is_overview = any(panel.places for panel in panels)
     layout = _ROUTED if is_overview else _RANKED
     dot = graphviz.Digraph(
         graph_attr={**font, **layout, "fontcolor": LINE, "tooltip": " "},

@@ -16,7 +16,7 @@ from piper.ir.offloading import OFFLOAD_KINDS
 from piper.ir.tags import Tags, TagValue
 from piper.viz.graphviz.folding import model_tags, plain_kind, step_of_rule
 
-MOST_COLUMNS = 11
+MOST_COLUMNS = 10
 """About as many boxes as can be read side by side in a notebook."""
 
 
@@ -111,8 +111,10 @@ class _Placer:
         position, target = self._positions[column], self._positions[self._columns[served[-1]]]
         band = _BAND_OF_PASS.get(node.tags.get("PASS"), Band.AFTER_BACKWARD)
         if kind == "transfer" and target != position:
-            row = what if node.rule else "pass"
-            return Place(band, row, position + (0.5 if target > position else -0.5))
+            goes_right = target > position
+            is_in_line = goes_right == (band == Band.FORWARD) and not node.rule
+            row = "pass" if is_in_line else (what, goes_right)
+            return Place(band, row, self._gap_beside(position, goes_right))
         if kind == "compute" or not (node.weights or kind in OFFLOAD_KINDS):
             return Place(band, "pass", position, column.stage)
         band = _BAND_BEFORE_PASS.get(self._surroundings.next_pass(node), Band.AFTER_BACKWARD)
@@ -133,11 +135,12 @@ class _Placer:
         own = [self._positions[column] for column in columns if column.stage == stage]
         return Place(Band.UPDATE, what, own[(len(own) - 1) // 2], stage)
 
-    def _gap_beside(self, position: int) -> float:
-        """Returns the nearest gap between the frames of two stages."""
+    def _gap_beside(self, position: int, on_right: bool = True) -> float:
+        """Returns the nearest gap between the frames of two stages, on that side if there is one."""
         stages = [column.stage for column in self._positions]
         gaps = [at - 0.5 for at in range(1, len(stages)) if stages[at] != stages[at - 1]]
-        return min(gaps, key=lambda gap: abs(gap - position - 0.1), default=len(stages) - 0.5)
+        gaps = [gap for gap in gaps if (gap > position) == on_right] or gaps
+        return min(gaps, key=lambda gap: abs(gap - position), default=len(stages) - 0.5)
 
 
 def _region(node: Node) -> int:

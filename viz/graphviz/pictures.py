@@ -28,7 +28,7 @@ MOST_BOXES = 1500
 LONGEST_PATH = 20
 """The most boxes side by side before a plan gets an overview."""
 FORMATS = ("svg", "png", "pdf", "dot")
-_NO_ORDER = "An overview, without the order of the work. overview=False draws that."
+_NO_ORDER = "For the order of the work, use overview=False."
 # The wheel's Graphviz lays out in the calling process, where nothing could interrupt it.
 _DRAW = (
     "import sys, pygraphviz; graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode()); "
@@ -191,6 +191,8 @@ def _needs_overview(
         return is_captured or len(nodes) > folding.UNFOLDED
     if highlight is not None:  # its marks may tell microbatches apart
         return False
+    if len(nodes) <= folding.UNFOLDED and len(nodes) < len(graph.nodes):  # a few chosen nodes
+        return False
     passes = folding.boxes(nodes, folding.automatic(nodes))
     if len(passes) > folding.UNFOLDED:
         return True
@@ -233,6 +235,7 @@ def _in_order(
 
 
 def _overview(title: str, graph: Graph, nodes: Sequence[Node]) -> dot.Panel:
+    nodes = [node for node in nodes if node.name != "signal"] or nodes  # those only keep an order
     place_of = places(graph, nodes)
     boxes = folding.boxes(nodes, lambda node: place_of[node.id])
     _check_size(len(boxes))

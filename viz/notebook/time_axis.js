@@ -87,7 +87,8 @@ class TimeAxis {
     const [first, last] = this.seconds, width = this.right - this.left;
     const perUnit = (last - first) / width;
     const from = first + (this.start - this.left) * perUnit, span = (last - first) / this.scale;
-    const least = span / Math.max(2, Math.floor(width / 100));
+    const em = Number(this.svg.getAttribute('font-size'));
+    const least = span / Math.max(2, Math.floor(width / (9 * em)));
     const power = 10 ** Math.floor(Math.log10(least));
     const step = power * [1, 2, 5, 10, 20].find(factor => power * factor >= least);
     const mark = this.firstTicks.find(each => each.tagName !== 'text');
@@ -95,13 +96,12 @@ class TimeAxis {
     const ticks = [];
     for (let count = Math.ceil(from / step); count * step <= from + span; count++) {
       const x = this.shownAt(this.left + (count * step - first) / perUnit);
-      const moved = {transform: `translate(${x - label.getAttribute('x')} 0)`};
-      ticks.push(setAttributes(mark.cloneNode(), moved));
-      // At the very edge, a label would be cut off.
-      if (x + 25 > this.svg.viewBox.baseVal.width) continue;
-      const text = setAttributes(label.cloneNode(), moved);
+      const transform = `translate(${x - mark.points[0].x} 0)`;
+      ticks.push(setAttributes(mark.cloneNode(), {transform}));
+      const text = setAttributes(label.cloneNode(), {x});
       text.textContent = timeLabel(count * step, step, from + span);
-      ticks.push(text);
+      const isCutOff = x + 0.3 * em * text.textContent.length > this.svg.viewBox.baseVal.width;
+      if (!isCutOff) ticks.push(text);
     }
     return ticks;
   }
