@@ -13,7 +13,7 @@ from piper.viz import palette
 from piper.viz.graphviz.folding import Arrows, Box
 from piper.viz.graphviz.grid import FONT_SIZE, Rectangle, frame_around, laid_out
 from piper.viz.graphviz.labels import Labeller, activity, main_nodes
-from piper.viz.graphviz.overview import Place
+from piper.viz.graphviz.overview import GridPlace
 from piper.viz.labelled import group_name
 
 LINE = "#555555"
@@ -48,7 +48,7 @@ class Panel(NamedTuple):
     graph: Graph
     boxes: Sequence[Box]
     arrows: Arrows
-    places: Sequence[Place] = ()
+    places: Sequence[GridPlace] = ()
     """In an overview: where each box lies."""
     marked: Collection[int] = ()
     marked_arrows: Collection[tuple[int, int]] = ()

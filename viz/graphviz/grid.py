@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
-from piper.viz.graphviz.overview import Place
+from piper.viz.graphviz.overview import GridPlace
 
 FONT_SIZE = 11
 _CHARACTER, _LINE = 0.6 * FONT_SIZE, 1.25 * FONT_SIZE
@@ -27,7 +27,10 @@ class Rectangle(NamedTuple):
 
 
 def laid_out(
-    places: Sequence[Place], labels: Sequence[Sequence[str]], headings: Sequence[str], top: float
+    places: Sequence[GridPlace],
+    labels: Sequence[Sequence[str]],
+    headings: Sequence[str],
+    top: float,
 ) -> list[Rectangle]:
     """Returns the rectangle of each box, below `top`.
 

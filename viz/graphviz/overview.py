@@ -44,7 +44,7 @@ _BAND_BEFORE_PASS: dict[object, Band] = {
 }
 
 
-class Place(NamedTuple):
+class GridPlace(NamedTuple):
     """Where a node lies in an overview. Nodes with the same place share a box."""
 
     band: Band
@@ -80,7 +80,7 @@ class _Column(NamedTuple):
     number: int = 0
 
 
-def places(graph: Graph, nodes: Sequence[Node]) -> dict[str, Place]:
+def places(graph: Graph, nodes: Sequence[Node]) -> dict[str, GridPlace]:
     """Returns the place of each of `nodes`, by id."""
     surroundings = _Surroundings(graph)
     served = {node.id: surroundings.served(node) for node in nodes}
@@ -102,7 +102,7 @@ class _Placer:
             if column not in self._columns_on[work.stage.meshes]:
                 self._columns_on[work.stage.meshes].append(column)
 
-    def place(self, node: Node, served: Sequence[_Work]) -> Place:
+    def place(self, node: Node, served: Sequence[_Work]) -> GridPlace:
         kind = plain_kind(node)
         what = (kind, step_of_rule(node), bool(node.weights))
         if not served:
@@ -114,26 +114,28 @@ class _Placer:
             goes_right = target > position
             is_in_line = goes_right == (band == Band.FORWARD) and not node.rule
             row = "pass" if is_in_line else (what, goes_right)
-            return Place(band, row, self._gap_beside(position, goes_right))
+            return GridPlace(band, row, self._gap_beside(position, goes_right))
         if kind == "compute" or not (node.weights or kind in OFFLOAD_KINDS):
-            return Place(band, "pass", position, column.stage)
+            return GridPlace(band, "pass", position, column.stage)
         band = _BAND_BEFORE_PASS.get(self._surroundings.next_pass(node), Band.AFTER_BACKWARD)
         if len(node.meshes) > 1 and kind not in OFFLOAD_KINDS:
-            return Place(band, what, self._gap_beside(position))
-        return Place(band, what, position, column.stage)
+            return GridPlace(band, what, self._gap_beside(position))
+        return GridPlace(band, what, position, column.stage)
 
-    def _in_update(self, node: Node, what: Hashable) -> Place:
+    def _in_update(self, node: Node, what: Hashable) -> GridPlace:
         """Places what serves no one column: below a stage of its mesh, or else between stages."""
         if node.meshes not in self._columns_on:
             if len(node.meshes) == 1:  # only updates are drawn, so there are no columns
                 self._columns_on[node.meshes] = [_Column(_Stage(None, node.meshes))]
                 self._positions[self._columns_on[node.meshes][0]] = len(self._positions)
             else:
-                return Place(Band.UPDATE, what, self._gap_beside((len(self._positions) - 1) // 2))
+                return GridPlace(
+                    Band.UPDATE, what, self._gap_beside((len(self._positions) - 1) // 2)
+                )
         columns = self._columns_on[node.meshes]
         stage = next((column.stage for column in columns if column.stage != _MIDDLE), _MIDDLE)
         own = [self._positions[column] for column in columns if column.stage == stage]
-        return Place(Band.UPDATE, what, own[(len(own) - 1) // 2], stage)
+        return GridPlace(Band.UPDATE, what, own[(len(own) - 1) // 2], stage)
 
     def _gap_beside(self, position: int, on_right: bool = True) -> float:
         """Returns the nearest gap between the frames of two stages, on that side if there is one."""

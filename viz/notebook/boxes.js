@@ -21,13 +21,13 @@ function explainBoxes(viewer, plane, details) {
   function mark(name) {
     const near = new Set(name ? Object.values(neighbours(name)).flat().map(([other]) => other) : []);
     for (const [other, box] of boxes) {
-      box.style.opacity = !name || other === name || near.has(other) ? '' : 0.25;
+      box.style.opacity = !name || other === name || near.has(other) ? '' : 0.4;
       const outline = `stroke:${SELECTED};stroke-width:${other === name ? 4 : 2}`;
       box.firstChild.style.cssText = other === name || near.has(other) ? outline : '';
     }
     for (const arrow of arrows) {
       const touches = arrow.dataset.arrow.split(' ').includes(name);
-      arrow.style.opacity = !name || touches ? '' : 0.15;
+      arrow.style.opacity = !name || touches ? '' : 0.2;
       arrow.style.strokeWidth = touches ? 1.75 : '';
     }
   }
