@@ -260,7 +260,7 @@ def test_a_click_pins_a_cell_and_views_do_not_interfere(browser):
 
 
 def test_a_click_pins_a_point_of_a_plot(browser):
-    strategies = {f"PP{pp}": piper.recipe(pp=pp, microbatches=2, over="LAYER") for pp in (1, 2)}
+    strategies = [piper.recipe(pp=pp, microbatches=2, over="LAYER") for pp in (1, 2)]
     graph, costs = piper.synthetic(2, **SIZES), piper.costs.Fixed(1, 1, 1)
     candidates = piper.search(graph, costs=costs, strategies=strategies)
     page = showing(browser, plot(candidates))
