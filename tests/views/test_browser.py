@@ -14,7 +14,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import piper
 from piper import where
-from piper.viz import chart, dag, palette, plot, to_perfetto
+from piper.viz import chart, dag, palette, to_perfetto
 from piper.viz.perfetto import handover
 from support.timelines import ODD, SIZES, odd_plan, plan_of, recorded
 
@@ -263,6 +263,6 @@ def test_a_click_pins_a_point_of_a_plot(browser):
     strategies = [piper.recipe(pp=pp, microbatches=2, over="LAYER") for pp in (1, 2)]
     graph, costs = piper.synthetic(2, **SIZES), piper.costs.Fixed(1, 1, 1)
     candidates = piper.search(graph, costs=costs, strategies=strategies)
-    page = showing(browser, plot(candidates))
+    page = showing(browser, candidates)
     page.locator("[data-hint]").last.click()
     expect(page.get_by_role("region")).to_contain_text(candidates[0].name)
