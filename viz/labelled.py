@@ -90,9 +90,6 @@ def alike(timelines: Sequence[Timeline]) -> list[list[int]]:
     return list(groups.values())
 
 
-group_name = printing.device_group
-
-
 def headline(timeline: Timeline) -> str:
     """Gives a timeline's main figures in one line."""
     parts = [printing.duration(timeline.step_time), f"bubble {timeline.bubble:.1%}"]
@@ -115,8 +112,3 @@ def waiting(cause: str) -> str:
     if cause == OVERHEAD or cause.startswith(HELD):
         return spoken(cause)
     return f"waiting for {spoken(cause)}"
-
-
-def diagnosis(timeline: Timeline) -> str:
-    """Says if the step does not fit in memory, and where its time goes."""
-    return str(timeline.findings)

@@ -30,6 +30,22 @@ SECOND_STAGE = {"F": "#6fa6de", "B": "#6fbb72", "BI": "#58bfa3", "BW": "#bdd45f"
 IDLE = "#ececec"
 WAITS = {"other devices": "#b4b4b4", "overhead": "#dcdcdc"}
 HELD_LAUNCH = "#d8b8a8"
+CAUSES = {
+    "compute": ACTIVITIES["F"],
+    "matmuls": ACTIVITIES["F"],
+    "small matmuls": "#cfe3f7",
+    "wide matmuls": "#cfe3f7",
+    "memory": ACTIVITIES["BI"],
+    "contention": "#f2c9a0",
+    "recomputation": ACTIVITIES["BW"],
+    "update": ACTIVITIES["update"],
+    "host": WAITS["overhead"],
+    "pipeline bubble": WAITS["other devices"],
+    "uneven stages": "#c9c9b0",
+    "uneven replicas": "#c9c9b0",
+    "held launch": HELD_LAUNCH,
+}
+"""By the cause of a finding. Exposed communication has the colour of its kind."""
 MEMORY = {
     "weights": "#8da0cb",
     "gradients": "#66c2a5",

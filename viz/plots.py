@@ -18,7 +18,7 @@ FORMATS = ("svg", "pdf", "png")
 _FITS, _TOO_LARGE = palette.SECOND_STAGE["F"], palette.WAITS["other devices"]
 
 
-@dataclass(frozen=True, repr=False)
+@dataclass(frozen=True, repr=False, eq=False)
 class Plot(Displayed):
     """A plot of what a search found, which `plot` returns.
 

@@ -48,7 +48,7 @@ def device_group(group: Sequence[int]) -> str:
         return devices(sorted(group))
     if last - first + 1 == len(group):
         return f"devices {first}..{last}"
-    return f"device {first} and {len(group) - 1} like it"
+    return f"device {first} and {len(group) - 1} others"
 
 
 def wrapped(text: str) -> list[str]:

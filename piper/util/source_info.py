@@ -11,6 +11,7 @@ from contextvars import ContextVar
 from types import FrameType
 
 from piper.errors import PiperError
+from piper.util.source_line import SourceLine
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _COMMANDS = f"{PACKAGE}cli{os.sep}"
@@ -21,9 +22,7 @@ _applying: ContextVar[str | None] = ContextVar("piper directive", default=None)
 
 def line(filename: str, number: int | None) -> str:
     """Formats a place in the source, as messages show it."""
-    if "ipykernel_" in filename or filename.startswith("<ipython"):
-        return f"line {number} of a notebook cell"
-    return f"{os.path.basename(filename)}:{number}"
+    return SourceLine(filename, number)
 
 
 def origin_of(name: str) -> str:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 import piper
-from piper.viz.labelled import diagnosis, headline
+from piper.viz.labelled import headline
 from support.perfetto import read
 from support.timelines import recorded
 
@@ -28,7 +28,13 @@ def on_devices_of(memory):
 def views(timeline, folder):
     chart = piper.viz.chart(timeline)
     trace = read(piper.viz.to_perfetto(timeline, folder / "a.pftrace").read_bytes())
-    texts = [repr(timeline), str(timeline), headline(timeline), diagnosis(timeline), str(chart)]
+    texts = [
+        repr(timeline),
+        str(timeline),
+        headline(timeline),
+        timeline.findings.overview,
+        str(chart),
+    ]
     drawn = chart.save(folder / "a.svg").read_text()
     return [*texts, drawn, timeline._repr_html_(), trace.of("step")[0].name]
 
@@ -59,7 +65,7 @@ def test_every_view_says_that_it_does_not_fit(way, tmp_path):
         timeline = piper.simulate(PLAN, piper.costs.Replay(original))
     assert timeline.memory_left == 2 * MIB - original.peak_memory[0] < 0
     assert all("does not fit in 2 MiB" in text for text in views(timeline, tmp_path))
-    assert "device 0 needs" in diagnosis(timeline)
+    assert "device 0 needs" in timeline.findings.overview
 
 
 def test_a_comparison_says_so_too():

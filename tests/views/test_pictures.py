@@ -8,6 +8,7 @@ import xml.etree.ElementTree as ElementTree
 from collections import Counter
 from html.parser import HTMLParser
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import pytest
 
@@ -39,7 +40,7 @@ def test_a_picture_folds_stages_and_names_devices(tmp_path):
     shown = Counter(texts(to_graphviz(PLAN.graph, tmp_path / "step.svg")))
     assert shown["devices 0, 1"] == shown["devices 2, 3"] == shown["send F 3"] == 1
     assert shown["F 3"] == shown["B 0"] == 2
-    assert shown["LAYER=4..7"] == 8
+    assert shown["LAYER=4..7"] == 9
     one = str(dag(PLAN.graph, device=3))
     assert "devices 2, 3" in one and "send F 3" in one and "devices 0, 1" not in one
 
@@ -47,9 +48,9 @@ def test_a_picture_folds_stages_and_names_devices(tmp_path):
 def test_folding_by_tag_and_by_size():
     by_tag = str(dag(PLAN.graph, fold="MB"))
     assert by_tag.count('"F 0..3') == 8 and "send B 0..3" in by_tag
-    many = dag(plan_of(pp=4, microbatches=64).graph)
+    many = dag(plan_of(pp=4, microbatches=64).graph, overview=False)
     assert many._boxes <= 300 and '"F 4..61' in str(many) and '"F 63' in str(many)
-    deep = dag(plan_of(piper.synthetic(64), pp=64, microbatches=8).graph)
+    deep = dag(plan_of(piper.synthetic(64), pp=64, microbatches=8).graph, overview=False)
     assert deep._boxes <= 300 and "PP=4..61" in str(deep) and "116 more devices" in str(deep)
 
 
@@ -135,6 +136,10 @@ class Page(HTMLParser):
     def handle_starttag(self, tag, attributes):
         assert "id" not in dict(attributes)
         self.tags.add(tag)
+        if tag == "img":
+            picture = Page(unquote(dict(attributes)["src"].partition(",")[2]))
+            self.tags |= picture.tags
+            self.text += picture.text
 
     def handle_data(self, data):
         self.text += data

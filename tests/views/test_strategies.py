@@ -112,7 +112,7 @@ def test_every_view_tells_pieces_apart(name, tmp_path):
     trace = read(to_perfetto(loaded, tmp_path / "t.pftrace").read_bytes())
     shown = {each.name.replace(" ", "") for each in trace.of("pass") + trace.of("node")}
     assert {each.replace(" ", "") for each in names} <= shown
-    assert all(f'label="{each}\\n' in str(dag(plan.graph)) for each in names)
+    assert all(f'label="{each}\\n' in str(dag(plan.graph, overview=False)) for each in names)
     text = chart(loaded, width=4000).save(tmp_path / "chart.txt").read_text()
     assert max(each for each in names if each.startswith("F")).replace(" ", "") in text
     nodes, order = plan.graph.nodes, TopologicalSorter()

@@ -13,7 +13,7 @@ from piper.util import printing
 from piper.viz.charts import cells
 from piper.viz.charts.cells import Cell
 from piper.viz.charts.options import CRITICAL_PATH, ChartOptions
-from piper.viz.labelled import LabelledTimeline, group_name, headline
+from piper.viz.labelled import LabelledTimeline, headline
 from piper.viz.palette import printable
 
 
@@ -30,7 +30,7 @@ class ChartRow(NamedTuple):
 
     @property
     def name(self) -> str:
-        return group_name(self.devices)
+        return printing.device_group(self.devices)
 
 
 class ChartPanel:

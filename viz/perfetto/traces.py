@@ -7,10 +7,10 @@ from pathlib import Path
 
 from piper.errors import PiperError
 from piper.ir.nodes import COMPUTE_STREAM
-from piper.util import io
+from piper.util import io, printing
 from piper.util.limits import bulk
 from piper.util.progress import announced
-from piper.viz.labelled import LabelledTimeline, Timelines, alike, flattened, group_name
+from piper.viz.labelled import LabelledTimeline, Timelines, alike, flattened
 from piper.viz.perfetto.counters import write_counters
 from piper.viz.perfetto.overview import labelled_tracks, write_overview
 from piper.viz.perfetto.packets import PacketWriter, TrackPool
@@ -56,7 +56,9 @@ def encoded(shown: Sequence[LabelledTimeline]) -> bytes:
     write_overview(packets, root, writers)
     for devices in groups:
         present = [writer for writer in writers if devices[0] in writer.data.row_of]
-        _write_device(packets, packets.track(group_name(devices), root), devices[0], present)
+        _write_device(
+            packets, packets.track(printing.device_group(devices), root), devices[0], present
+        )
     return packets.finish()
 
 
