@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -41,5 +42,15 @@ def _is_number(index: Any) -> bool:
 def _dimension(indices: Sequence[Any], place: int, dimensions: int) -> int:
     """The one that the index at `place` applies to."""
     if any(index is Ellipsis for index in indices[:place]):
-        return dimensions - len([index for index in indices[place:] if index is not None])
-    return len([index for index in indices[:place] if index is not None])
+        return dimensions - sum(map(_dimensions_taken, indices[place:]))
+    return sum(map(_dimensions_taken, indices[:place]))
+
+
+def _dimensions_taken(index: Any) -> int:
+    """How many of a tensor's dimensions one index applies to. A mask takes as many as it has."""
+    if index is None or isinstance(index, bool):
+        return 0
+    if isinstance(index, list | tuple | np.ndarray):
+        index = torch.tensor(index)
+    is_mask = isinstance(index, torch.Tensor) and index.dtype in (torch.bool, torch.uint8)
+    return index.ndim if is_mask else 1
