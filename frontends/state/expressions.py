@@ -127,7 +127,7 @@ def blocks_of(expression: Expression) -> Iterator[tuple[Shape, Expression]]:
         yield (0,) * rank, expression
         return
     arguments = dict(zip(("tensors", "dim"), expression.args, strict=False), **expression.kwargs)
-    axis, start = arguments.get("dim", 0) % rank, 0
+    axis, start = arguments.get("dim", arguments.get("axis", 0)) % rank, 0  # torch takes both
     for operand in arguments["tensors"]:
         for offsets, block in blocks_of(operand):
             if expression.function is torch.stack:

@@ -46,14 +46,17 @@ class FlatShard(NamedTuple):
             whole: A tensor with the weight's elements.
             values: The shard's new elements.
         """
-        if not self.held:
-            self.of(whole).copy_(values.reshape(-1))
-            return
-        shape, axis, indices = self.held
-        index: Any = (*[slice(None)] * axis, np.array(indices))
-        part = whole.view(shape)[index].contiguous()
-        FlatShard(self.shard, self.elements).put(part, values)
-        whole.view(shape)[index] = part
+        dense = whole.contiguous()  # otherwise, a reshape would be a copy
+        if self.held:
+            shape, axis, indices = self.held
+            index: Any = (*[slice(None)] * axis, np.array(indices))
+            part = dense.view(shape)[index]
+            FlatShard(self.shard, self.elements).put(part, values)
+            dense.view(shape)[index] = part
+        else:
+            self.of(dense).copy_(values.reshape(-1))
+        if dense is not whole:
+            whole.copy_(dense)
 
 
 class ShardMetadata(NamedTuple):
@@ -128,7 +131,7 @@ class ShardMetadata(NamedTuple):
         return max(self.span.start, other.span.start) < min(self.span.stop, other.span.stop)
 
     def _row(self, whole: Any) -> Any:
-        """A view of the whole array."""
+        """A view of this layer of the whole array, or all of it if it is no stack."""
         return (
             whole if self.row is None else whole[(*[slice(None)] * self.row_axis, self.row)][None]
         )
@@ -148,14 +151,10 @@ class ShardMetadata(NamedTuple):
             whole: The tensor that `key` names.
             values: The shard's new elements.
         """
-        row = self._row(whole)
-        if not self.piece:
-            row.copy_(values.reshape(self.shape))
-            return
-        dense = row.contiguous()
-        self.piece.put(dense, values)
-        if dense is not row:
-            row.copy_(dense)
+        if self.piece:
+            self.piece.put(self._row(whole), values)
+        else:
+            self._row(whole).copy_(values.reshape(self.shape))
 
 
 def joined(shards: Iterable[tuple[ShardMetadata, torch.Tensor]]) -> dict[str, torch.Tensor]:
