@@ -41,8 +41,9 @@ class Comm:
     """The group of devices among which a rule communicates. Piper makes it, and gives it to the rule.
 
     Each collective or `send` becomes a node, which is ordered, verified, priced and drawn like any
-    other. Collectives work along axis 0, and return new tensors. `piper.implement` and
-    `piper.after_update` have examples, and `docs/rules.md` has more.
+    other. Collectives work along axis 0, and return new tensors. The methods' examples run on
+    `piper.synthetic`, whose arrays are vectors of bytes. `piper.implement`, `piper.after_update` and
+    `docs/rules.md` have examples on real models.
     """
 
     def __init__(
@@ -72,6 +73,17 @@ class Comm:
         Args:
             count: How many devices that has. Of 8 members, `within(4)` makes 0 to 3 a group, and 4 to
                 7.
+
+        Example:
+            >>> import piper
+            >>> def by_nodes(x, comm):
+            ...     print(comm, comm.within(4))
+            ...     return comm.across(4).all_reduce(comm.within(4).all_reduce(x))
+            >>> graph = piper.recipe(dp=8)(piper.synthetic(1, weight_bytes=1024))
+            >>> graph = piper.implement(piper.where(KIND="all_reduce"), by_nodes)(graph)
+            >>> [(node.kind, node.nbytes) for node in graph.nodes if node.nbytes]
+            <Comm of 8 devices> <Comm of 4 devices>
+            [('all_reduce', 1024), ('all_reduce', 1024)]
         """
         axes = within(self._axes, positive(count, "The number of neighbours"))
         return Comm(self._recorder, self._name, axes, None)
@@ -82,6 +94,16 @@ class Comm:
         Args:
             count: As for `Comm.within`. Of 8 members, `across(4)` makes 0 and 4 a group, 1 and 5, and
                 so on.
+
+        Example:
+            >>> import piper
+            >>> def in_two_levels(x, comm):
+            ...     shard = comm.within(4).reduce_scatter(x)
+            ...     return comm.within(4).all_gather(comm.across(4).all_reduce(shard))
+            >>> graph = piper.recipe(dp=8)(piper.synthetic(1, weight_bytes=1024))
+            >>> graph = piper.implement(piper.where(KIND="all_reduce"), in_two_levels)(graph)
+            >>> [(node.kind, node.nbytes) for node in graph.nodes if node.nbytes]
+            [('reduce_scatter', 1024), ('all_reduce', 256), ('all_gather', 1024)]
         """
         return Comm(self._recorder, self._name, without(self._axes, self.within(count)._axes), None)
 
@@ -91,6 +113,16 @@ class Comm:
         Args:
             x: This member's term.
             op: "sum" or "max".
+
+        Example:
+            >>> import piper
+            >>> def normalised(x, comm):
+            ...     largest = comm.all_reduce(x.amax(), op="max")
+            ...     return comm.all_reduce(x // largest)
+            >>> graph = piper.recipe(dp=4)(piper.synthetic(1, weight_bytes=1024))
+            >>> graph = piper.implement(piper.where(KIND="all_reduce"), normalised)(graph)
+            >>> [(node.kind, node.nbytes) for node in graph.nodes if node.nbytes]
+            [('all_reduce', 1), ('all_reduce', 1024)]
         """
         if op not in ("sum", "max"):
             raise StrategyError(f"op is 'sum' or 'max', not {printing.brief(op)}.")
@@ -101,6 +133,15 @@ class Comm:
 
         Args:
             x: This member's term. Its first axis is divided into `size` equal shares.
+
+        Example:
+            >>> import piper
+            >>> def in_two_halves(x, comm):
+            ...     return comm.all_gather(comm.reduce_scatter(x))
+            >>> graph = piper.recipe(dp=4)(piper.synthetic(1, weight_bytes=1024))
+            >>> graph = piper.implement(piper.where(KIND="all_reduce"), in_two_halves)(graph)
+            >>> [(node.kind, node.nbytes) for node in graph.nodes if node.nbytes]
+            [('reduce_scatter', 1024), ('all_gather', 1024)]
         """
         return self._collective(ReduceScatter(self._axes), _reducible(x, "sum"))
 
@@ -109,6 +150,15 @@ class Comm:
 
         Args:
             x: This member's tensor.
+
+        Example:
+            >>> import piper
+            >>> def summed_by_each(x, comm):
+            ...     return comm.all_gather(x[None]).sum(0, dtype=x.dtype)
+            >>> graph = piper.recipe(dp=4)(piper.synthetic(1, weight_bytes=1024))
+            >>> graph = piper.implement(piper.where(KIND="all_reduce"), summed_by_each)(graph)
+            >>> [(node.kind, node.nbytes) for node in graph.nodes if node.nbytes]
+            [('all_gather', 4096)]
         """
         return self._collective(AllGather(self._axes), x)
 
@@ -117,6 +167,16 @@ class Comm:
 
         Args:
             x: Its first axis is divided into `size` equal parts, of which the i-th goes to member i.
+
+        Example:
+            >>> import piper
+            >>> def summed_by_owners(x, comm):
+            ...     terms = comm.all_to_all(x).view(comm.size, -1)
+            ...     return comm.all_gather(terms.sum(0, dtype=x.dtype))
+            >>> graph = piper.recipe(dp=4)(piper.synthetic(1, weight_bytes=1024))
+            >>> graph = piper.implement(piper.where(KIND="all_reduce"), summed_by_owners)(graph)
+            >>> [(node.kind, node.nbytes) for node in graph.nodes if node.nbytes]
+            [('all_to_all', 1024), ('all_gather', 1024)]
         """
         return self._collective(EvenAllToAll(self._axes), x)
 
@@ -126,6 +186,18 @@ class Comm:
         Args:
             x: This member's tensor.
             by: How many places it moves, as a Python integer.
+
+        Example:
+            >>> import piper
+            >>> def in_a_ring(x, comm):
+            ...     total = x
+            ...     for _ in range(comm.size - 1):
+            ...         total = comm.shift(total) + x
+            ...     return total
+            >>> graph = piper.recipe(dp=4)(piper.synthetic(1, weight_bytes=1024))
+            >>> graph = piper.implement(piper.where(KIND="all_reduce"), in_a_ring)(graph)
+            >>> [(node.kind, node.nbytes) for node in graph.nodes if node.nbytes]
+            [('shift', 1024), ('shift', 1024), ('shift', 1024)]
         """
         if isinstance(by, torch.Tensor) or not hasattr(by, "__index__"):
             raise StrategyError(f"by is a Python integer, not {type(by).__name__}.")
@@ -137,6 +209,15 @@ class Comm:
 
         Args:
             x: A tensor on the sender.
+
+        Example:
+            >>> import piper
+            >>> def every_other(x, comm):
+            ...     return comm.send(x[::2]).repeat_interleave(2)
+            >>> graph = piper.recipe(pp=2, over="LAYER")(piper.synthetic(2, boundary_bytes=1024))
+            >>> graph = piper.implement(piper.where(KIND="transfer"), every_other)(graph)
+            >>> [(node.kind, node.nbytes) for node in graph.nodes if node.nbytes]
+            [('transfer', 512), ('transfer', 512)]
         """
         if self._transfer is None:
             raise StrategyError("comm.send is for a rule in the place of a transfer.")
@@ -150,6 +231,18 @@ class Comm:
             initial: The state starts as a copy of this. It may depend on the rule's argument, which is
                 then the first that the rule is given; after the update, that is the weight as it was
                 before the run's first step.
+
+        Example:
+            >>> import torch, piper
+            >>> def one_step_late(x, comm):
+            ...     earlier = comm.state("earlier", torch.zeros_like(x))
+            ...     total = comm.all_reduce(earlier)
+            ...     earlier.copy_(x)
+            ...     return total
+            >>> graph = piper.recipe(dp=4)(piper.synthetic(1, weight_bytes=1024))
+            >>> graph = piper.implement(piper.where(KIND="all_reduce"), one_step_late)(graph)
+            >>> [(node.kind, node.nbytes) for node in graph.nodes if node.nbytes]
+            [('all_reduce', 1024)]
         """
         recorder, tape = self._recorder, self._recorder.tape
         if not isinstance(name, str) or not name:
@@ -175,6 +268,18 @@ class Comm:
             function: It is pickled to the workers. It must not communicate, or change `x` in place.
             x: The function's argument.
             result: The shape and type of what the function returns.
+
+        Example:
+            >>> import piper
+            >>> def without_outliers(x):  # it takes a Python number from the data
+            ...     return x.clamp(max=int(x.float().quantile(0.99)))
+            >>> def clipped(x, comm):
+            ...     like_x = piper.Array(tuple(x.shape), "uint8", 1)
+            ...     return comm.all_reduce(comm.untraced(without_outliers, x, like_x))
+            >>> graph = piper.recipe(dp=4)(piper.synthetic(1, weight_bytes=1024))
+            >>> graph = piper.implement(piper.where(KIND="all_reduce"), clipped)(graph)
+            >>> [(node.kind, node.nbytes) for node in graph.nodes if node.nbytes]
+            [('all_reduce', 1024)]
         """
         if not callable(function):
             raise StrategyError(f"comm.untraced takes a function, not {printing.brief(function)}.")
