@@ -85,10 +85,10 @@ def capture(
             clip_norm, seed, loss_weight, unsplit, summed, skip_nonfinite, across_rows
         )
         whole = _Unopened(loss, model, optimizer, tags, trainable)
-        return graph_for(_faithful({"": whole}, batch, options, compute_dtype))
+        return graph_for(_checked_capture({"": whole}, batch, options, compute_dtype))
 
 
-def _faithful(
+def _checked_capture(
     parts: Mapping[str, "_Unopened"], batch: Any, options: CaptureOptions, dtype: Any
 ) -> CapturedModel:
     """Captures the parts, given by their prefixes, and refuses a trace that differs from their own code."""
@@ -254,7 +254,7 @@ def compose(
                 "in {'encoder': piper.part(...), 'decoder': piper.part(...)}."
             )
         prefixed = {f"{name}.": each for name, each in parts.items()}
-        captured = _faithful(prefixed, batch, options, compute_dtype)
+        captured = _checked_capture(prefixed, batch, options, compute_dtype)
         _check_arrays_apart(captured.parts)  # only a trace tells which arrays change
         return graph_for(captured)
 

@@ -130,7 +130,7 @@ def per_expert(
     is_rowwise: Callable[[Segment], bool],
     tried: dict[object, Any],
 ) -> ExpertKernels:
-    """The kernels of a segment that ends in a `ExpertLayer` operation.
+    """The kernels of a segment that ends in an `ExpertLayer` operation.
 
     An expert that `is_rowwise` cannot show to keep its rows apart is tried on random weights of its full
     size. `tried` caches the codes of earlier layers.

@@ -154,7 +154,7 @@ class TapeSharding:
 
 @dataclass
 class ValueReads:
-    """Which of the batch's arrays a trace may take values from, and has. They go by their positions."""
+    """The batch's arrays whose values a trace may read in Python, and has read, by their positions."""
 
     readable: frozenset[int]
     """Those that could count as part of the batch's shape."""

@@ -24,6 +24,7 @@ class Terms:
     ) -> None:
         self.program, self.divisors, self.lengths = program, Divisors(program), lengths
         self.own = set(split)
+        """The values that differ among microbatches."""
         for step in program.steps:
             if not self.own.isdisjoint(step.inputs):
                 self.own.update(step.outputs)

@@ -15,7 +15,7 @@ import numpy as np
 from piper.frontends.batch_axis.steps import Map, Reshape, RowProgram, Step
 
 Site = tuple[str, str, int]
-"""A step in the traces of any shape: its name, its line, and how many like it the line has after it."""
+"""Names a step in traces of any shape: by its name, its line, and how many like it follow on that line."""
 
 
 def sites_of(program: RowProgram) -> dict[Step, Site]:
@@ -54,6 +54,18 @@ class NoTerms(Exception):
         self.step = step
 
 
+class _Path(NamedTuple):
+    """A value that the walk back from a result has reached, and what it has met on the way."""
+
+    value: int
+    divisor: float = 1.0
+    is_mean: bool = False
+    is_term: bool = False
+    """Whether the loss is linear in it, with no fed count between them."""
+    reduction: str = ""
+    """The line and the name of the step that pools it over the rows, if it is the input of one."""
+
+
 class Divisors:
     """Walks back from the results of one microbatch's trace to their reductions."""
 
@@ -64,29 +76,29 @@ class Divisors:
     def over_rows(self, value: int, averaging: Averaging, rows: int, is_loss: bool) -> list[float]:
         """The divisor of each mean behind `value`. A loss's term that shows none goes by the `rows`."""
         divisors: dict[tuple[str, float], None] = {}
-        pending, seen = [(value, 1.0, False, is_loss, "")], set()
+        pending, seen = [_Path(value, is_term=is_loss)], set()
         while pending:
-            if (state := pending.pop()) in seen:
+            if (path := pending.pop()) in seen:
                 continue
-            seen.add(state)
-            value, divisor, is_mean, is_term, line = state
-            step = self._makers.get(value)
+            seen.add(path)
+            step = self._makers.get(path.value)
             if step is None or self._sites[step] not in averaging.pooled:
-                if line and (is_mean or is_term):
-                    divisors[line, divisor if is_mean else float(rows)] = None
+                if path.reduction and (path.is_mean or path.is_term):
+                    divisors[path.reduction, path.divisor if path.is_mean else float(rows)] = None
                 continue
-            rule, site = step.rule, self._sites[step]
-            factor, linear = self._factor(step)
-            if site in averaging.by_length:
-                is_mean, factor = True, factor if factor is not None else rows
-            is_term = is_term and site not in averaging.counted
+            site, (factor, linear) = self._sites[step], self._factor(step)
+            if site in averaging.by_length and factor is None:
+                factor = rows
             pools = not any(map(self._is_in(averaging.pooled), step.inputs))
+            onward = path._replace(
+                divisor=path.divisor * (factor or 1),
+                is_mean=path.is_mean or site in averaging.by_length,
+                is_term=path.is_term and site not in averaging.counted,
+                reduction=step.source + step.name if pools else "",
+            )
             for position, operand in enumerate(step.inputs):
-                if position in linear or (pools and isinstance(rule, Map)):
-                    reached = step.source + step.name if pools else ""
-                    pending.append((operand, divisor * (factor or 1), is_mean, is_term, reached))
-                else:
-                    pending.append((operand, 1.0, False, False, ""))
+                is_linear = position in linear or (pools and isinstance(step.rule, Map))
+                pending.append(onward._replace(value=operand) if is_linear else _Path(operand))
         return [divisor for _, divisor in divisors]
 
     def _is_in(self, sites: Collection[Site]) -> Callable[[int], bool]:
@@ -120,7 +132,7 @@ class Divisors:
         if step is None or not isinstance(step.rule, Map | Reshape) or not step.inputs:
             return None
         rule = step.rule
-        is_copy = isinstance(rule, Reshape) or (rule.added == (0,) and rule.reduces == "other")
+        is_copy = isinstance(rule, Reshape) or rule.passes_on
         if isinstance(rule, Map) and rule.on_integers and not rule.powers:
             numbers = list(map(self._number, step.inputs))
             return None if None in numbers else float(rule.on_integers(*numbers))

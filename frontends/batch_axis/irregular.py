@@ -13,6 +13,7 @@ import numpy as np
 
 from piper.frontends.batch_axis.kinds import (
     Cause,
+    Fact,
     Index,
     Kind,
     Mixed,
@@ -24,7 +25,6 @@ from piper.frontends.batch_axis.kinds import (
 )
 from piper.frontends.batch_axis.lineage import Lineage
 from piper.frontends.batch_axis.pairing import PairedTraces
-from piper.frontends.batch_axis.rules.nesting import Fact
 from piper.frontends.batch_axis.steps import Fill, Lookup, Map, RowProgram, Step
 from piper.frontends.util.arrays import is_float
 
@@ -192,7 +192,7 @@ def _chooses(step: Step) -> bool:
 def _computes(program: RowProgram, step: Step) -> bool:
     """Whether it does arithmetic on floats, and does not only move them."""
     rule, value = step.rule, step.outputs[0] if step.outputs else -1
-    if not isinstance(rule, Map) or (rule.added == (0,) and rule.reduces == "other"):
+    if not isinstance(rule, Map) or rule.passes_on:
         return False
     return value < 0 or is_float(program.tape.values[value])
 

@@ -154,7 +154,7 @@ class Pooled:
     """
     terms: Terms
     bends: frozenset[Objection] = frozenset()
-    """What is wrong with it as a loss."""
+    """What is wrong with it as a loss: the steps behind it that are not linear over the batch."""
     wide: bool = False
     """Each reduction behind it gave several numbers, as those of a balance loss do."""
     tracked: bool = False
@@ -179,12 +179,12 @@ Kind = Shared | Rows | Index | Columns | Fragment | Filling | Pooled | Mixed
 
 
 class Trail(NamedTuple):
-    """What went into a value."""
+    """What went into a value. Each field is a union over all the values that it is computed from."""
 
     objections: frozenset[Objection] = frozenset()
     uses: frozenset[CountUse] = frozenset()
     layers: int = 0
-    """A bit for each array of weights."""
+    """The arrays of weights behind it, as a set of bits."""
     late: bool = False
     """The host cannot compute it before the step."""
     fresh: bool = False
@@ -197,6 +197,15 @@ class Trail(NamedTuple):
             if trail != union:
                 union = Trail._make(map(operator.or_, union, trail))
         return union
+
+
+class Fact(NamedTuple):
+    """All that is known of a value."""
+
+    kind: Kind
+    trail: Trail
+    form: Hashable
+    """Equal for values that are computed alike, be it from different fragments."""
 
 
 def is_zero(kind: Kind) -> bool:

@@ -13,15 +13,12 @@ from piper.frontends.batch_axis.steps import (
     Slice,
     Sort,
     Step,
+    apart_from,
 )
 
 
 def labels_of(step: Step, shapes: Sequence[Shape]) -> list[Labels] | None:
     """For each of the step's inputs and outputs, as a `Map` has them. None if labels cannot say it."""
-
-    def apart_from(axis: int, rank: int) -> Labels:
-        return tuple(None if each == axis else each for each in range(rank))
-
     match step.rule:
         case (Map(draws=False) as rule) | Lookup(labels=rule):
             return [

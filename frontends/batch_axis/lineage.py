@@ -24,6 +24,7 @@ from piper.frontends.batch_axis.steps import (
     Slice,
     Step,
     Strided,
+    apart_from,
 )
 
 Integers = np.ndarray[Any, Any]
@@ -205,7 +206,7 @@ class _Transfer:
         return results
 
     def _join(self, rule: Join) -> Lineage:
-        labels = tuple(None if axis == rule.axis else axis for axis in range(len(self._results[0])))
+        labels = apart_from(rule.axis, len(self._results[0]))
         given = tuple(each for each in labels if each is not None) if rule.stacks else labels
         if any(
             each and each.varies and each.axis is not None and given[each.axis] is not None

@@ -44,14 +44,11 @@ class PairedTraces:
     def __init__(
         self, whole: RowProgram, microbatch: RowProgram, rows: int, microbatch_rows: int
     ) -> None:
-        self.whole, self.microbatch, self.rows, self.microbatch_rows = (
-            whole,
-            microbatch,
-            rows,
-            microbatch_rows,
-        )
+        self.whole, self.microbatch = whole, microbatch
+        self.rows, self.microbatch_rows = rows, microbatch_rows
         self._ours, self._theirs = _by_line(whole), _by_line(microbatch)
         self.sure: set[Step] = set()
+        """The steps of the lines that have equally many in both traces, whose pairing is no guess."""
         self._twins: dict[Step, Step | None] = {}
         for line, steps in self._ours.items():
             others = self._theirs.get(line, [])
@@ -153,9 +150,8 @@ class PairedTraces:
 def is_same(ours: np.ndarray[Any, Any], theirs: np.ndarray[Any, Any] | None) -> bool:
     if theirs is None or (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):
         return False
-    is_one_array = ours.size > 1 and _memory_of(ours) == _memory_of(
-        theirs
-    )  # a scalar has no address
+    # A scalar has no address.
+    is_one_array = ours.size > 1 and _memory_of(ours) == _memory_of(theirs)
     return is_one_array or ours.tobytes() == theirs.tobytes()
 
 

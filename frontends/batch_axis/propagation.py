@@ -7,6 +7,7 @@ from dataclasses import replace
 from piper.frontends.batch_axis.kinds import (
     Cause,
     CountUse,
+    Fact,
     Filling,
     Fragment,
     Index,
@@ -20,7 +21,6 @@ from piper.frontends.batch_axis.kinds import (
 from piper.frontends.batch_axis.pairing import PairedTraces
 from piper.frontends.batch_axis.rules import indexing, moving, nesting, sizes
 from piper.frontends.batch_axis.rules.arithmetic import follow_map
-from piper.frontends.batch_axis.rules.nesting import Fact
 from piper.frontends.batch_axis.rules.visit import Visit
 from piper.frontends.batch_axis.steps import (
     Arange,
@@ -78,9 +78,9 @@ class RowPropagation:
         for value in tape.meta.key_parts:
             self.facts[value] = Fact(Shared(), Trail(late=True, fresh=True), value)
         for bit, (value, name) in enumerate(tape.meta.weight_names.items()):
-            array, trains = tape.values[value], tape.meta.weights[name].trainable
+            array, trainable = tape.values[value], tape.meta.weights[name].trainable
             # A temperature or fixed weights of classes make no layer.
-            is_layer = len(array.shape) > 1 or (trains and array.size > 1)
+            is_layer = len(array.shape) > 1 or (trainable and array.size > 1)
             trail = Trail(
                 layers=1 << bit if is_layer else 0, late=value not in tape.meta.known_early
             )
@@ -214,7 +214,7 @@ class RowPropagation:
         return indexing.follow_arithmetic(visit, rule, numbers)
 
     def _feed_counts(self, visit: Visit, rule: Map) -> None:
-        """Takes each count that the host can work out for the whole batch for a shared value."""
+        """Turns counts among the inputs into shared values, if the host can feed the whole batch's."""
         kinds = list(visit.kinds)
         early = [
             position

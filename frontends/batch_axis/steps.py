@@ -42,6 +42,11 @@ class Map:
     on_integers: Callable[..., Any] | None = None
     """The same function in NumPy, by which arithmetic on indices is followed."""
 
+    @property
+    def passes_on(self) -> bool:
+        """Whether it is linear in its first input alone and takes no sum, as a copy or a broadcast."""
+        return self.added == (0,) and self.reduces == "other"
+
 
 @dataclass(frozen=True)
 class Reshape:
@@ -138,10 +143,14 @@ class Cotangent:
 
 @dataclass(frozen=True)
 class CustomBackward:
-    """Takes a function's inputs, the gradients that its backward gives them, and its results, which it
-    passes on."""
+    """A function with a backward of its own.
+
+    Its inputs are the function's, then the gradients that the backward gives those, and then the
+    function's results, which it passes on.
+    """
 
     inputs: int
+    """How many inputs the function has."""
 
 
 @dataclass(frozen=True)
@@ -257,6 +266,11 @@ class RowProgram:
 def last(labels: Labels, count: int) -> Labels:
     """The labels of an operand with `count` axes, as broadcasting lines it up with `labels`."""
     return (None,) * (count - len(labels)) + labels[max(0, len(labels) - count) :]
+
+
+def apart_from(axis: int, rank: int) -> Labels:
+    """The labels of a value with `rank` axes, for a step that acts along one of them."""
+    return tuple(None if other == axis else other for other in range(rank))
 
 
 def flattened(steps: Iterable[Step]) -> Iterator[Step]:

@@ -10,6 +10,7 @@ from piper.frontends.batch_axis.divisors import Averaging, sites_of
 from piper.frontends.batch_axis.kinds import (
     Cause,
     CountUse,
+    Fact,
     Fragment,
     Mixed,
     Objection,
@@ -29,7 +30,6 @@ from piper.frontends.batch_axis.reductions import (
     Reduction,
     Sources,
 )
-from piper.frontends.batch_axis.rules.nesting import Fact
 from piper.frontends.batch_axis.rules.visit import Visit
 from piper.frontends.batch_axis.steps import Step, behind, flattened
 from piper.frontends.tape import Operation
@@ -82,7 +82,7 @@ class Verdict:
 
 
 def judge(traces: PairedTraces, question: Question, amend: Amend | None = None) -> Verdict:
-    """The verdict on a split. It raises `BatchError` for another loss that is not accepted or warned of."""
+    """The verdict on a split. Raises `BatchError` if it changes the loss, beyond what is only warned of."""
     return _Judge(traces, question, amend).verdict()
 
 
@@ -106,7 +106,10 @@ class _Judge:
         self._propagation = self._follow()
 
     def _follow(self) -> RowPropagation:
-        """A count is the whole batch's only where nothing after it is taken per microbatch."""
+        """Walks the steps, and again whenever an objection to the loss has spoiled a fed count.
+
+        A count is the whole batch's only where nothing after it is taken per microbatch.
+        """
         question = self._question
         while True:
             propagation = RowPropagation(
@@ -187,8 +190,11 @@ class _Judge:
         return None
 
     def _objections(self, fact: Fact, with_bends: bool = True) -> list[Objection]:
-        """What is wrong with a result, in the order of the trace. What often only follows from another
-        fault comes last: a division by a count that cannot be fed, and uses of the length."""
+        """What is wrong with a result, in the order of the trace.
+
+        What often only follows from another fault comes last: a division by a count that cannot be fed,
+        and uses of the length.
+        """
         kind, objections = fact.kind, set(fact.trail.objections)
         if isinstance(kind, Pooled) and with_bends:
             objections |= kind.bends
@@ -225,8 +231,13 @@ class _Judge:
             if new and not question.per_microbatch and not question.summed[position]:
                 warnings.append(messages.result_warning(question.labels[position], new[0]))
         pooling = replace(verdict.pooling, metrics=tuple(metrics))
-        verdict = replace(verdict, pooling=pooling, combinations=combinations, warnings=warnings)
-        return replace(verdict, averaging=self._averaging())
+        return replace(
+            verdict,
+            pooling=pooling,
+            combinations=combinations,
+            warnings=warnings,
+            averaging=self._averaging(),
+        )
 
     def _averaging(self) -> Averaging:
         sites, facts = sites_of(self._traces.whole), self._propagation.facts
@@ -237,24 +248,30 @@ class _Judge:
             *(frozenset(map(sites.__getitem__, s)) for s in (pooled, by_length, counted))
         )
 
-    def _of_loss(self, loss: Fact, objections: list[Objection]) -> Verdict:
+    def _tolerated(self, objections: list[Objection], steps: Collection[Step]) -> list[Objection]:
+        """The objections to the loss that bring a warning. It raises for one that is refused."""
         question, warned = self._question, []
-        steps = behind(self._traces.whole.steps, question.results[:1])
-        if step := self._traces.unpaired(steps):
-            text = f"runs {step.name}{step.at} for only some sizes of batch"
-            objections.append(Objection(Cause.UNKNOWN, step, text))
         for objection in objections:
             if objection.cause in _NEVER_MEANT:
                 raise BatchError(messages.refusal(objection, question.microbatches))
             if question.per_microbatch or objection.cause is Cause.BATCH_NORM:
                 continue
-            is_declared = question.weighting in ("mean", "function")
             if objection.cause in _WARNED or self._is_balance(objection, steps):
                 warned.append(objection)
             elif objection.cause in (Cause.MIXES, Cause.LENGTH):
                 raise RowsError(messages.refusal(objection, question.microbatches))
-            elif not is_declared:
+            elif question.weighting not in ("mean", "function"):
                 raise BatchError(messages.refusal(objection, question.microbatches))
+        return warned
+
+    def _of_loss(self, loss: Fact, objections: list[Objection]) -> Verdict:
+        """The verdict on the loss alone. It may add to `objections`."""
+        question = self._question
+        steps = behind(self._traces.whole.steps, question.results[:1])
+        if step := self._traces.unpaired(steps):
+            text = f"runs {step.name}{step.at} for only some sizes of batch"
+            objections.append(Objection(Cause.UNKNOWN, step, text))
+        warned = self._tolerated(objections, steps)
         bends = {each.step for each in objections if each.cause is Cause.POOLS}
         growths = [(growth, step) for growth, step in self._terms(loss) if step not in bends]
         wrong = [step for growth, step in growths if growth != 0]

@@ -29,7 +29,10 @@ Proportions = tuple[tuple[float, ...], ...]
 
 
 class Ragged(NamedTuple):
-    """The rows of a batch, some of whose arrays have another first axis. Those go by their positions."""
+    """The rows of a batch in which some arrays, such as images, do not have one entry for each row.
+
+    `starts` and `spare` go by the positions of those arrays among the batch's leaves.
+    """
 
     rows: int
     starts: Mapping[int, Sequence[int]]
@@ -44,7 +47,7 @@ class Batch:
     def __init__(self, given: Tree, unsplit: Sequence[str]) -> None:
         self.given = given
         self.counts_alone = False
-        """Its microbatches are to count their tokens as a plain loop over them does."""
+        """Whether its microbatches are to count their tokens as a plain loop over them does."""
         self.ragged: Ragged | None = None
         """Set by a `RowFinder`, unless all arrays have one entry for each row."""
         self.tree = given.holding(map(_read, given.names, given.leaves))
@@ -55,7 +58,7 @@ class Batch:
 
     @property
     def lengths(self) -> dict[int, int]:
-        """Of the arrays that are split, by their positions."""
+        """The length of each array that is split, by its position."""
         return {at: len(leaf) for at, leaf in enumerate(self.tree.leaves) if self.split[at]}
 
     @property
@@ -71,14 +74,14 @@ class Batch:
 
     @property
     def own_rows(self) -> int:
-        """The same for a batch that is not cut, whose shortest array may have to stand for its rows."""
+        """`rows`, for a batch that need not be cut. If its arrays differ, the shortest stands for them."""
         return (
             self.ragged.rows if self.ragged else min(filter(None, self.lengths.values()), default=0)
         )
 
     @property
     def trees(self) -> list[Tree]:
-        """All that it holds."""
+        """Its one tree, where a `ReadyMadeBatch` has one for each microbatch."""
         return [self.tree]
 
     def uneven(self) -> str:
@@ -260,14 +263,14 @@ class Microbatch:
     counts: Counts = ()
     """What `counts_of` gives, once they have been counted."""
     counts_alone: bool = False
-    """It divides by its own counts, and not by its share of the whole batch's."""
+    """Whether it divides by its own counts, and not by its share of the whole batch's."""
     island: int = 0
     weight: float = 1.0
     """What its loss counts for, beside all the others of the batch."""
     recount: float = 1.0
     """As in `Share`."""
     size: int = 1
-    """What the plan has for it, in proportion to the others."""
+    """The size that the plan gives it, in proportion to the others."""
     proportions: Proportions = ()
 
     @property
@@ -297,7 +300,7 @@ class Microbatch:
         return indices if feed.dim is None else fed.index_select(feed.dim, indices)
 
     def known(self, value: int, weights: Tensors) -> torch.Tensor:
-        """A value of the tape that the host has before the step."""
+        """An input of the tape that the host has before the step: data, a weight, a key or indices."""
         specialization = self.specialization
         if value in specialization.device_feeds and value not in specialization.leaves:
             return specialization.device_feeds[value].table

@@ -15,8 +15,8 @@ def check_batch(
 ) -> None:
     """Raises `BatchError` if the batch fails one of the model's checks.
 
-    They are about the whole batch, as a microbatch may well fail `assert mask.any()`. But a new shape of
-    that would cost a trace of its own, which is made only once a microbatch has failed.
+    They are about the whole batch, as a microbatch may well fail `assert mask.any()`. But a whole batch
+    of a new shape would cost a trace of its own, so it is checked only if one of its microbatches fails.
     """
     if not any(each.specialization.traced.meta.early_checks for each in microbatches):
         return
@@ -45,9 +45,10 @@ def _check(microbatch: Microbatch, weights: Tensors) -> None:
 
 
 def _failed(microbatch: Microbatch, weights: Tensors) -> DataCheck | None:
-    traced, known = microbatch.specialization, functools.partial(microbatch.known, weights=weights)
-    for check in traced.traced.meta.early_checks:
+    specialization = microbatch.specialization
+    known = functools.partial(microbatch.known, weights=weights)
+    for check in specialization.traced.meta.early_checks:
         assert check.value is not None
-        if not traced.compute(check.value, {}, known).all():
+        if not specialization.compute(check.value, {}, known).all():
             return check
     return None

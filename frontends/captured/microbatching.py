@@ -90,7 +90,8 @@ class BatchSplitter:
     ) -> list[Microbatch]:
         """The microbatches of these replicas, each with its weight in place of a share.
 
-        The batch has been `arranged`. With `local`, it is only the part of these replicas.
+        The batch has been `arranged`. With `local`, it is only the part of these replicas. With
+        `own_data`, a microbatch that has rows keeps them even if its weight is 0.
         """
         if self._count == 1:
             return [Microbatch(self._specialize(batch.tree, batch), batch.tree, 1.0)]
@@ -145,8 +146,10 @@ class BatchSplitter:
 
     @cached_property
     def _places(self) -> tuple[int, dict[int, int]]:
-        """The number of islands, and each replica's place in the batch. An island gets neighbouring
-        rows, wherever its replicas are."""
+        """The number of islands, and each replica's place in the batch.
+
+        An island gets neighbouring rows, wherever its replicas are.
+        """
         islands = self.islands or [0] * self.replicas
         in_turn = sorted(range(self.replicas), key=islands.__getitem__)
         return len(set(islands)), {replica: place for place, replica in enumerate(in_turn)}

@@ -1,7 +1,7 @@
 """Works out which rows of a batch own the entries of arrays with another first axis, such as images.
 
-Two things tell. The model may put what it computes from such an array into its rows, in order, where
-a mask is true. Or it may read an array of sizes that add up to the other's length.
+There are two kinds of evidence. The model may put what it computes from such an array into its rows, in
+order, where a mask is true. Or it may read an array of sizes that add up to the other's length.
 """
 
 import functools
@@ -24,7 +24,7 @@ from piper.frontends.util.trees import Tree
 _LATE = -1
 """Among the arrays that a value follows from, stands for weights and random numbers."""
 _MOST_ELEMENTS = 2**24
-"""Of a value that the host computes to look at it."""
+"""The size of the largest value, masks aside, that the host computes in order to look at it."""
 
 Starts = tuple[int, ...]
 """Where each row's entries begin, and then where the last one's end."""
@@ -45,6 +45,7 @@ class TracedBatch:
         }
         """The values that are split arrays of the batch, each with its position among all."""
         self.sizes = specialization.size_arrays.intersection(self.inputs.values())
+        """The positions of the split arrays whose values the trace reads in Python."""
         self.fills = [step for step in program.steps if isinstance(step.rule, Fill)]
         self.checked: set[tuple[int, int]] = set()
         """The cuts of its batch whose own traces have been held against it."""
@@ -71,7 +72,7 @@ class TracedBatch:
 
     @functools.cached_property
     def tokens(self) -> int | None:
-        """The array that says where entries go, and so has the rows."""
+        """The position of the array that says where entries go, and so has the rows."""
         behind_masks = (self.behind(step.inputs[1]) for step in self.fills)
         return next((min(leaves) for leaves in behind_masks if leaves), None)
 

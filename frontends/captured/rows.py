@@ -24,7 +24,7 @@ _MOST_TRACES = 32
 
 
 class RowFinder:
-    """Tells the rows of later batches by what the example's trace has shown, or by a trace of their own."""
+    """Finds the rows of each batch, from the example's trace or else from a trace of that batch."""
 
     def __init__(
         self,
@@ -80,7 +80,7 @@ class RowFinder:
         return self._with_spare(twice)
 
     def _with_spare(self, batch: Batch) -> Batch:
-        """One that was made from the example, with its rows found and its own entries to spare."""
+        """The example, or a batch made of it, with its rows found and spare entries taken from itself."""
         if not self.is_irregular:
             if len(set(batch.lengths.values())) != 1:
                 raise RowsError(batch.uneven())

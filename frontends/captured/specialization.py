@@ -125,11 +125,8 @@ class Specialization:
         pooling: Pooling = NO_POOLING,
     ) -> None:
         self.serial = next(_serial)
-        self._trace_options, self._code, self.has_loss = (
-            trace_options,
-            trace_options.code,
-            trace_options.has_loss,
-        )
+        self._trace_options = trace_options
+        self._code, self.has_loss = trace_options.code, trace_options.has_loss
         self.traced, self.split, self.pooling = traced, split, pooling
         self.size_arrays = frozenset(traced.meta.reads.read if traced.meta.reads else ())
         """The batch's arrays for whose present values alone the trace holds."""
@@ -138,12 +135,13 @@ class Specialization:
         self.result = result
         """The function's result, the loss first, with values of the tape for leaves."""
         self.result_shapes = [tape.values[value].shape for value in self.result.leaves]
-        self.values, self.leaves, self.names = (
-            tape.values,
-            tape.meta.batch_leaves,
-            tape.meta.weight_names,
-        )
-        self.keys, self.weights = tape.meta.key_parts, tape.meta.weights
+        self.values, self.weights = tape.values, tape.meta.weights
+        self.leaves = tape.meta.batch_leaves
+        """For each value that is an array of the batch: its position among the batch's leaves."""
+        self.names = tape.meta.weight_names
+        """The name of each value that is a weight."""
+        self.keys = tape.meta.key_parts
+        """For each value that is a random key: the part that asked for it."""
         places = InputSites(traced)
         self.metrics = {
             position: [(places.value(place), reduction) for place, reduction in sources]
@@ -163,14 +161,13 @@ class Specialization:
         sources = (value for own in self.metrics.values() for value, _ in own)
         self.reported = list(dict.fromkeys([*self.result.leaves, *observed, *sources]))
         """The tape's value behind each of the trace's reports."""
-        reports = [self._produced(value) for value in self.reported]
-        self._reports = reports
+        self._reports = [self._produced(value) for value in self.reported]
         self.device_feeds: Mapping[int, DeviceFeed] = {}
         """The feeds that the rewrites for shared work have added, by the tape's values."""
         self.by_rank: dict[int, DeviceFeed] = {}
         """The same, by the trace's numbers."""
         self.warnings: Sequence[str] = ()
-        live = ancestors(tape.operations, reports)
+        live = ancestors(tape.operations, self._reports)
         self.random = next((operation for operation in live if operation.random), None)
         self.uses_key = not self.keys.keys().isdisjoint(free_values(live))
         self.float_types = {
@@ -241,14 +238,13 @@ class Specialization:
     def compute(
         self, value: int, given: Mapping[int, torch.Tensor], others: Callable[[int], torch.Tensor]
     ) -> torch.Tensor:
-        """A value of the tape on the host, from some that are `given`, and `others` that are read."""
-        key = (value, *given)
+        """Computes a value of the tape on the host. `others` reads any operand that is not `given`."""
+        key, known_early = (value, *given), self.traced.meta.known_early
         if key not in self._functions:
-            operations = self.traced.operations
-            templates = {each.inputs[at] for each in operations for at in each.templates}
-            at_hand = {*given, *(templates - self.traced.meta.known_early)}
-            if value not in self.traced.meta.known_early:
-                at_hand = set(given)
+            operations, at_hand = self.traced.operations, set(given)
+            if value in known_early:  # so of any later value, it can use only the shape
+                templates = {each.inputs[at] for each in operations for at in each.templates}
+                at_hand |= templates - known_early
             self._functions[key] = HostFunction(
                 self.traced, ancestors(operations, [value], at_hand), [value], self._code
             )
@@ -258,7 +254,7 @@ class Specialization:
             if operand in given:
                 exact = given[operand] if is_float(array) else given[operand].double().round()
                 return exact.to(dtype_of(array))
-            if operand in self.traced.meta.known_early:
+            if operand in known_early:
                 return others(operand)
             return torch.zeros(array.shape, dtype=dtype_of(array))  # only its shape is used
 
@@ -281,11 +277,8 @@ class Specialization:
         name = self.result.names[position]
         return f"aux{name[1:]}" if self.has_loss else name or "of outputs="
 
-    def _on_host(self, operations: Sequence[Operation], outputs: Sequence[int]) -> HostFunction:
-        return HostFunction(self._tape, operations, outputs, self._code)
-
     def _plan_folds(self, stateful: set[int]) -> list[int]:
-        """Splits the changes of state into the host's share, and the values that it needs."""
+        """Sets `folds`, the host's share of changing the state, and returns the values that those need."""
         tape = self._tape
         self.changes = dict(tape.meta.changes)
         self.folds: list[tuple[HostFunction, list[int]]] = []
@@ -297,7 +290,7 @@ class Specialization:
             ]
             made = {value for operation in operations for value in operation.outputs}
             outputs = [value for value in self.changes.values() if value in made]
-            self.folds.append((self._on_host(operations, outputs), outputs))
+            self.folds.append((HostFunction(tape, operations, outputs, self._code), outputs))
         folded = {value for _, outputs in self.folds for value in outputs} | set(self.state)
         wanted = [*free_values(folding), *self.changes.values()]
         return [value for value in wanted if value not in folded]

@@ -25,6 +25,7 @@ MOST_SPECIALIZATIONS = 32
 MOST_DIVIDED = 128
 """How many traces are kept under cuts, of all shapes and cuts together. They hold no tape of their own."""
 MOST_CHOICES = 16
+"""How many of tensor parallelism's choices of weights to cut are kept."""
 
 Arrays = Callable[[], Mapping[str, torch.Tensor]]
 

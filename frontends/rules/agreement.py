@@ -29,7 +29,7 @@ from piper.ir.primitives import AllGather, AllReduce, Primitive, ReduceScatter, 
 from piper.ir.traced_rules import RuleContext
 
 MOST_TRIAL_BYTES = 2**28
-"""Of the operands of all members together."""
+"""A rule is not tried if the operands of all members together are larger."""
 _DOUBT = (
     "may give the devices different results, and {}. Replicas would then drift apart. There is no such "
     "doubt where the result is made only of what comm.all_reduce or comm.all_gather returns."
@@ -37,7 +37,7 @@ _DOUBT = (
 
 
 def check_agreement(tape: RuleTape, code: RuleCode, context: RuleContext) -> str | None:
-    """Raises if the result lies otherwise than it must. Returns a warning if that cannot be told."""
+    """Raises if the rule leaves out devices, or lets them disagree. Returns a warning if in doubt."""
     replaced = context.replaced
     assert replaced
     used = [axis for call in tape.calls for axis in _axes_of(call.primitive)]
@@ -166,7 +166,7 @@ def _agrees_in_a_trial(tape: RuleTape, code: RuleCode, axes: SubAxes) -> bool:
 
 
 def _positions(start: int, axes: SubAxes) -> list[int]:
-    """Those of the group that begins at `start`, in the order of their ranks."""
+    """The mesh positions of the group that begins at `start`, in the order of their ranks."""
     positions = [start]
     for axis in axes:
         positions = [

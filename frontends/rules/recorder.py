@@ -36,7 +36,7 @@ _SHAPE_ONLY = (
 )
 """The operators that do not read the data of their first operand."""
 _VIEWS = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
-"""Another device's operators may give other strides, of which no view can be taken."""
+"""Views run as reshapes, as another device's operators may give strides that allow no view."""
 
 
 def rule_line(frames: Iterable[tuple[FrameType, int]]) -> str:
@@ -92,9 +92,9 @@ class RuleRecorder:
         self._constants: list[torch.Tensor] = []
         """Kept, so that no other tensor gets their `id`."""
         self._memories: list[int] = []
-        """Of each tensor, when it was made."""
+        """The memory that each tensor had when it was made."""
         self._outside: set[int] = set()
-        """Those of the constants."""
+        """The memory of the constants."""
         self._draws = 0
         self._is_recording = True
 
@@ -147,7 +147,7 @@ class RuleRecorder:
         return made
 
     def number(self, tensor: torch.Tensor) -> int:
-        """A tensor that no step has made becomes a constant."""
+        """A tensor's number on the tape. One that no step has made becomes a constant."""
         if id(tensor) not in self._numbers:
             if torch_internals.is_fake(tensor):
                 raise StrategyError(

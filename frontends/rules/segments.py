@@ -31,9 +31,8 @@ _MATMULS = ("aten.mm.", "aten.bmm.", "aten.addmm", "aten.baddbmm")
 
 def on_one_device(tape: RuleTape) -> list[Steps]:
     """The segments of a rule whose devices all run the whole of it."""
-    return _cut(
-        with_frees(_copying_if_changed(tape, needed(tape, tape.steps, tape.states.values())))
-    )
+    live = needed(tape, tape.steps, tape.states.values())
+    return _cut(with_frees(_copying_if_changed(tape, live)))
 
 
 def on_two_devices(tape: RuleTape) -> tuple[list[Steps], frozenset[str]]:
@@ -102,7 +101,7 @@ def initial_steps(tape: RuleTape, name: str) -> Steps:
 
 
 def _copying_if_changed(tape: RuleTape, steps: Sequence[RuleStep]) -> list[RuleStep]:
-    """Others may share the memory of `x`, so a rule that changes it in place is given a copy."""
+    """`steps`, which take a copy of `x` if they change it in place: others may share its memory."""
     changed = {tape.memory(number) for step in steps for number in step.changes}
     return [
         replace(step, action=TakeOperand(copies=tape.memory(step.writes[0]) in changed))

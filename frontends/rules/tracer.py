@@ -194,7 +194,7 @@ def _digest(value: object) -> str:
 
 
 def _elementwise_key(tape: RuleTape, steps: Sequence[RuleStep]) -> str | None:
-    """What the rule does to each element of `x`. None unless that is the same for all, and apart."""
+    """A digest of what the rule does to each element of `x`, if it treats all alike and separately."""
     shape = list(tape.operand.shape)
     described = []
     for step in steps:

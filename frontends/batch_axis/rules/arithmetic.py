@@ -175,7 +175,7 @@ def _reduces(rule: Map) -> bool:
 
 
 def _terms_beside_mixed(visit: Visit, rule: Map) -> Terms:
-    """So that a sum is not overlooked for having a contrastive loss added to it."""
+    """The terms of a mixed scalar. They show a sum, even if a contrastive loss is added to it."""
     is_scalar = all(math.prod(shape) == 1 for shape in visit.shapes)
     has_pooled = any(getattr(kind, "terms", ()) for kind in visit.kinds)
     return (_linear_terms(visit, rule) or ()) if is_scalar and has_pooled else ()

@@ -13,10 +13,10 @@ from piper.frontends.batch_axis.kinds import Columns, Index, Kind, Pooled, Rows,
 from piper.frontends.batch_axis.rules import layouts
 from piper.frontends.batch_axis.rules.arithmetic import follow_map
 from piper.frontends.batch_axis.rules.visit import Visit
-from piper.frontends.batch_axis.steps import Labels, Lookup, Map, Sort, Step
+from piper.frontends.batch_axis.steps import Labels, Lookup, Map, Sort, Step, apart_from
 
 _MOST_POSITIONS = 2**16
-"""That are followed at each end of an axis."""
+"""How many positions are followed at each end of an axis."""
 
 
 def positions(axis: int, size: int, origin: Step) -> Index:
@@ -29,11 +29,9 @@ def positions(axis: int, size: int, origin: Step) -> Index:
 def follow_arithmetic(visit: Visit, rule: Map, numbers: list[Any]) -> list[Kind] | None:
     """The result's kind for arithmetic on indices, or None if it cannot be followed.
 
-    `numbers` has None for each input that is no single number.
+    At least one input is an `Index`. `numbers` has None for each input that is no single number.
     """
     indices = {at: kind for at, kind in enumerate(visit.kinds) if isinstance(kind, Index)}
-    if not indices:
-        return None
     first = next(iter(indices.values()))
     labels = {rule.inputs[at][kind.axis] for at, kind in indices.items()}
     label = labels.pop()
@@ -65,10 +63,8 @@ def follow_sort(visit: Visit, rule: Sort) -> list[Kind]:
         if len(visit.kinds) == 2 and isinstance(counted, Index):
             if not counted.blocks and _is_plain(counted):
                 return [counted, replace(keys, inverse=not keys.inverse)]
-    labels = tuple(None if axis == rule.axis else axis for axis in range(rank))
-    return follow_map(
-        visit, Map((labels,) * len(visit.kinds), (labels,) * len(visit.kinds), verb="sorts")
-    )
+    labels = (apart_from(rule.axis, rank),) * len(visit.kinds)
+    return follow_map(visit, Map(labels, labels, verb="sorts"))
 
 
 def _sorted(visit: Visit, kind: Kind, keys: Rows) -> Kind:

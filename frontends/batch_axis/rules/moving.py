@@ -6,7 +6,7 @@ from piper.frontends.batch_axis.kinds import Columns, Filling, Fragment, Index, 
 from piper.frontends.batch_axis.rules import fragments, layouts
 from piper.frontends.batch_axis.rules.arithmetic import follow_map
 from piper.frontends.batch_axis.rules.visit import Visit
-from piper.frontends.batch_axis.steps import Join, Labels, Map, Slice, Strided
+from piper.frontends.batch_axis.steps import Join, Labels, Map, Slice, Strided, apart_from
 
 
 def follow_reshape(visit: Visit) -> list[Kind]:
@@ -82,7 +82,7 @@ def follow_join(visit: Visit, rule: Join) -> list[Kind]:
             return visit.uses_length()
         blocks = tuple(block for kind in along for block in kind.blocks)
         return [Rows(rule.axis, blocks, next(iter(growths), 0), zero=all(map(is_zero, along)))]
-    labels: Labels = tuple(None if axis == rule.axis else axis for axis in range(rank))
+    labels = apart_from(rule.axis, rank)
     given = tuple(each for each in labels if each is not None) if rule.stacks else labels
     added = tuple(range(len(kinds)))
     return follow_map(visit, Map((given,) * len(kinds), (labels,), "sum", added, verb="adds to"))

@@ -1,11 +1,11 @@
 """The rules for steps that hold others: loops, branches, and functions with a backward of their own."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from piper.frontends.batch_axis.kinds import (
     Cause,
+    Fact,
     Fragment,
     Kind,
     Mixed,
@@ -21,16 +21,8 @@ from piper.frontends.batch_axis.steps import Body, Branches, CustomBackward, Loo
 
 _MOST_TURNS = 8
 _EARLIER, _OWN = range(1, 2), range(3, 4)
-"""Stand for the positions of a row in a scan over the rows, and of those before it. Being apart, they
-never add up to all rows."""
-
-
-class Fact(NamedTuple):
-    """All that is known of a value."""
-
-    kind: Kind
-    trail: Trail
-    form: Hashable
+"""In a scan over the rows, they stand for the positions of the earlier rows, and for that of the present
+one. Being apart, they never add up to all rows."""
 
 
 Run = Callable[[Body, Sequence[Fact]], list[Fact]]
@@ -106,10 +98,10 @@ def _over_rows(
     sliced: list[Fact],
 ) -> list[Fact]:
     """A scan over the rows may map them, and add to what it carries."""
-    held = [fact.kind for fact in sliced]
-    first = next(kind for kind in held if isinstance(kind, Rows) and kind.axis == 0)
+    kinds = [fact.kind for fact in sliced]
+    first = next(kind for kind in kinds if isinstance(kind, Rows) and kind.axis == 0)
     if any(
-        not isinstance(k, Rows) or replace(k, growth=0) != replace(first, growth=0) for k in held
+        not isinstance(k, Rows) or replace(k, growth=0) != replace(first, growth=0) for k in kinds
     ):
         return [Fact(kind, Trail.of(visit.trails), None) for kind in visit.mixes("recurs along")]
 
@@ -120,10 +112,8 @@ def _over_rows(
     this_row = [
         each._replace(kind=fragment(_OWN, getattr(each.kind, "growth", 0))) for each in sliced
     ]
-    results = []
-    for position, (kind, trail, form) in enumerate(
-        run(rule.body, [*constants, *earlier, *this_row])
-    ):
+    of_one_turn, results = run(rule.body, [*constants, *earlier, *this_row]), []
+    for position, (kind, trail, form) in enumerate(of_one_turn):
         if position >= rule.carried and isinstance(kind, Fragment) and kind.span == _OWN:
             kind = replace(first, growth=kind.growth, zero=False)
         elif (
@@ -141,9 +131,9 @@ def _over_rows(
 
 
 def _accumulates(result: Fragment, position: int) -> bool:
-    return [each for each in result.addends if each[1] != _OWN] == [
-        (("carried", position), _EARLIER)
-    ]
+    """Whether it is what the loop carried at this position, plus terms from the present row."""
+    other_addends = [(form, span) for form, span in result.addends if span != _OWN]
+    return other_addends == [(("carried", position), _EARLIER)]
 
 
 def cotangent_of(kind: Kind, step: Step) -> Kind:

@@ -8,7 +8,6 @@ import numpy as np
 from piper.frontends.batch_axis.kinds import (
     Cause,
     Fragment,
-    Index,
     Kind,
     Mixed,
     Pooled,
@@ -20,6 +19,9 @@ from piper.frontends.batch_axis.rules import indexing
 from piper.frontends.batch_axis.rules.arithmetic import follow_map, note_reuse
 from piper.frontends.batch_axis.rules.visit import Visit
 from piper.frontends.batch_axis.steps import Arange, Labels, Map, Opaque, Reshape, Slice, Step
+from piper.frontends.tape import Operation
+
+_UNSEEN = "gives rows to {}, of which Piper cannot tell whether it keeps them apart"
 
 
 def of_literal(visit: Visit, traces: PairedTraces, position: int) -> Kind:
@@ -70,7 +72,7 @@ class Numbers:
                 ours, theirs = (
                     np.asarray(rule.on_integers(*operands)) for operands in zip(*given, strict=True)
                 )
-        elif isinstance(rule, Reshape) or (rule.added == (0,) and rule.reduces == "other"):
+        elif isinstance(rule, Reshape) or rule.passes_on:
             if len(given) > 1 or given[0][0].dtype.kind not in "iub":
                 return None
             [(ours, theirs)] = given
@@ -154,11 +156,11 @@ def blank_reshape(visit: Visit, traces: PairedTraces) -> list[Kind] | None:
 
 
 def follow_opaque(visit: Visit, traces: PairedTraces, rule: Opaque) -> list[Kind]:
-    """Takes the axis whose size follows the batch's for that of the rows."""
+    """The outputs' kinds for an `Opaque`. An axis whose size follows the batch's is taken to have rows."""
     hints, kinds = rule.operation, [visit.as_value(kind) for kind in visit.kinds]
     inputs: list[Labels] = []
     for kind, shape in zip(kinds, visit.shapes, strict=True):
-        axis = kind.axis if isinstance(kind, Rows | Fragment | Index) else None
+        axis = kind.axis if isinstance(kind, Rows | Fragment) else None
         inputs.append(tuple("rows" if at == axis else None for at in range(len(shape))))
     sizes = {
         shape[axes.index("rows")]
@@ -184,11 +186,8 @@ def follow_opaque(visit: Visit, traces: PairedTraces, rule: Opaque) -> list[Kind
     return follow_map(visit, labels)
 
 
-_UNSEEN = "gives rows to {}, of which Piper cannot tell whether it keeps them apart"
-
-
-def _with_hints(visit: Visit, labels: Map, hints: Any) -> Map:
-    """What another frontend has said of its operation."""
+def _with_hints(visit: Visit, labels: Map, hints: Operation) -> Map:
+    """`labels`, with what another frontend has said of its operation."""
     count = len(visit.kinds)
     if any(not isinstance(visit.kinds[position], Rows) for position in hints.injects):
         visit.note(Cause.MADE_UP_GRADIENT, "has a custom backward, {}")

@@ -28,7 +28,7 @@ class Visit:
     kinds: list[Kind]
     trails: list[Trail]
     forms: list[Hashable]
-    """Equal for inputs that are computed alike, be it from different fragments."""
+    """As in `Fact`."""
     shapes: Sequence[Shape]
     output_shapes: Sequence[Shape]
     updates_state: bool
