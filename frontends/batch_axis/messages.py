@@ -13,6 +13,7 @@ _WEIGHTS = (
     "Tell capture how the microbatches combine: loss_weight=lambda batch: <what the loss divides "
     'by>, loss_weight="sum" to add them up, or loss_weight="mean" to average them as they are.'
 )
+_WEIGHTS_OR_WHOLE = f'{_WEIGHTS} For exactly the whole batch\'s loss, give it across_rows="batch".'
 _REPAIRS = {
     Cause.MIXES: (
         "Keep what belongs together in one row, such as a pair in two arrays of the batch. "
@@ -23,8 +24,8 @@ _REPAIRS = {
         "Divide by the length itself, as a mean does, or pass other numbers that depend on it in the "
         f"batch. {_WHOLE_OR_MEANT}"
     ),
-    Cause.POOLS: _WEIGHTS,
-    Cause.REUSES: _WEIGHTS,
+    Cause.POOLS: _WEIGHTS_OR_WHOLE,
+    Cause.REUSES: _WEIGHTS_OR_WHOLE,
 }
 
 
