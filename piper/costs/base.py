@@ -145,6 +145,13 @@ class Costs(ABC):
 
         Args:
             graph: The graph that is about to be compiled or simulated.
+
+        Example:
+            >>> import piper
+            >>> graph = piper.synthetic(1)
+            >>> price = piper.costs.Fixed(F=1, BI=2, BW=3).pricing(graph)
+            >>> [(node.name, price(node, node.devices).busy) for node in graph.nodes]
+            [('F 0', 1.0), ('B 0', 5.0), ('update', 0.0)]
         """
 
     @property

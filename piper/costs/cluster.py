@@ -168,6 +168,12 @@ class Cluster:
 
         Args:
             **changes: Any fields of `Cluster` to replace.
+
+        Example:
+            >>> from piper.costs import Cluster
+            >>> cluster = Cluster.a100(devices_per_link=2)
+            >>> cluster.device.name, cluster.devices_per_link
+            ('A100 80GB', 2)
         """
         links = Connection(300e9, _NVLINK_HOP), Connection(25e9, _NETWORK_HOP)
         return Cluster(_A100, *links)._with(changes)
@@ -178,6 +184,12 @@ class Cluster:
 
         Args:
             **changes: Any fields of `Cluster` to replace.
+
+        Example:
+            >>> from piper.costs import Cluster
+            >>> cluster = Cluster.h100(device_speeds={3: 0.5})  # device 3 is throttled
+            >>> cluster.device.name, cluster.within.bandwidth / 1e9
+            ('H100', 450.0)
         """
         links = Connection(450e9, _NVLINK_HOP), Connection(50e9, _NETWORK_HOP)
         return Cluster(_H100, *links, host_link=_PCIE_5, host_memory_bandwidth=_DDR5)._with(changes)
@@ -188,6 +200,12 @@ class Cluster:
 
         Args:
             **changes: Any fields of `Cluster` to replace.
+
+        Example:
+            >>> from piper.costs import Cluster
+            >>> cluster = Cluster.h200()
+            >>> cluster.device.name, cluster.device.memory // 2**30
+            ('H200', 139)
         """
         return Cluster.h100(device=_H200)._with(changes)
 
@@ -197,6 +215,12 @@ class Cluster:
 
         Args:
             **changes: Any fields of `Cluster` to replace.
+
+        Example:
+            >>> from piper.costs import Cluster
+            >>> cluster = Cluster.b200(devices_per_node=4)
+            >>> cluster.device.name, cluster.devices_per_node
+            ('B200', 4)
         """
         return Cluster.h100(device=_B200, within=Connection(900e9, _NVLINK_HOP))._with(changes)
 

@@ -178,6 +178,18 @@ class Measured(BuiltInCosts):
 
         Args:
             path: The file to write.
+
+        Example:
+            >>> import piper, torch
+            >>> model = torch.nn.Linear(8, 8)
+            >>> def loss(model, x):
+            ...     return model(x).square().mean()
+            >>> optimizer = torch.optim.SGD(model.parameters())
+            >>> plan = piper.compile(piper.capture(loss, model, torch.ones(4, 8), optimizer=optimizer))
+            >>> with piper.launch(plan, "cpu") as run:
+            ...     path = run.calibrate().save("costs.json")
+            >>> piper.simulate(plan, piper.costs.Measured.load(path))
+            <Timeline, predicted: ... on 1 device, ...>
         """
         contents = {each.name.lstrip("_"): getattr(self, each.name) for each in fields(Measured)}
         for name in ("families", "links", "network", "host_copies"):

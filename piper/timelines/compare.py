@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from piper.errors import PiperError
 from piper.timelines.comparison import Comparison
 from piper.timelines.data import Provenance
-from piper.timelines.matching import check_same_model, have_one_order, stray_node
+from piper.timelines.matching import check_same_model, have_one_order, run_same_passes, stray_node
 from piper.timelines.timeline import Timeline, data_of
 from piper.util import printing
+from piper.util.source_info import warn
 
 _UNNAMED = ("first", "second")
 
@@ -64,6 +65,12 @@ def compare(
             f"This prediction and this recording are of different plans: only one has {stray}.\n"
             "Simulate the plan that was launched, or with after_update its plan.at_step(n). To "
             "compare two strategies, simulate both or record both, or give names=."
+        )
+    if first.label != second.label and not run_same_passes(first, second):
+        warn(
+            "This prediction and this recording differ in the order of their passes, or in what they "
+            "recompute, so the error is not only that of the costs. Simulate the plan that was "
+            "launched, or give names= to compare two strategies."
         )
     return Comparison(_completed(predicted, second.origin), _completed(actual, first.origin))
 

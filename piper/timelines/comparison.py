@@ -12,7 +12,7 @@ from piper.errors import PiperError
 from piper.ir.selectors import Selectable
 from piper.ir.tags import PASSES
 from piper.timelines.critical_path import OVERHEAD
-from piper.timelines.findings.breakdown import break_down
+from piper.timelines.findings.breakdown import side_by_side
 from piper.timelines.matching import stray_node
 from piper.timelines.simulator import simulate
 from piper.timelines.timeline import Timeline, data_of, overflow
@@ -68,13 +68,12 @@ class Comparison(Displayed):
     def by_cause(self) -> dict[str, Difference]:
         """`findings.breakdown` of both, the largest change first. Each side adds up to its step.
 
-        If only one of them knows what binds its passes, those are "compute" on both sides.
+        Causes that only one of them tells apart are joined on both sides. So if only one knows what
+        binds its passes, those are "compute".
         """
-        sides = [break_down(data_of(side)) for side in (self.predicted, self.actual)]
-        within_passes = sides[0].knows_kernels == sides[1].knows_kernels
+        sides = side_by_side([data_of(self.predicted), data_of(self.actual)])
         first, second = (
-            {expense.title: seconds for expense, seconds in side.seconds(within_passes).items()}
-            for side in sides
+            {expense.title: seconds for expense, seconds in side.items()} for side in sides
         )
         return dict(sorted(_paired(first, second).items(), key=lambda item: -abs(item[1].change)))
 
@@ -320,7 +319,7 @@ def _durations(timeline: Timeline) -> dict[str, float]:
 def _totals(timeline: Timeline) -> dict[str, float]:
     seconds: dict[str, float] = defaultdict(float)
     for row in data_of(timeline).rows:
-        share = len(row.devices) / len(data_of(timeline).row_of)
+        share = data_of(timeline).share(row)
         for node, duration in zip(row.nodes, (row.end - row.start).tolist(), strict=True):
             seconds[node.activity] += duration * share
     computing = {kind: seconds.pop(kind) for kind in (*PASSES, "update") if kind in seconds}

@@ -25,10 +25,8 @@ from piper.util.arguments import positive
 from piper.util.display import Displayed
 from piper.util.limits import bulk
 
-_SECONDS = (
-    "forward", "backward", "forward waits", "backward waits", "launches", "exchanges", "gathers",
-    "reductions", "offloads", "update",
-)  # fmt: skip
+_ON_DEVICE = ("forward", "backward", "forward waits", "backward waits")
+_SECONDS = (*_ON_DEVICE, "launches", "exchanges", "gathers", "reductions", "offloads", "update")
 _BYTES = (
     "saved", "saved by one", "inputs", "workspace", "weights", "experts", "used weights", "gradients",
     "optimizer",
@@ -64,7 +62,7 @@ class LayerCosts(Displayed):
     @property
     def compute(self) -> Column:
         """The seconds for which each layer's passes occupy its device."""
-        on_device = sum(self.seconds[name] for name in _SECONDS[:4])
+        on_device = sum(self.seconds[name] for name in _ON_DEVICE)
         return np.maximum(on_device, self.seconds["launches"])
 
     def __repr__(self) -> str:

@@ -1,6 +1,7 @@
 """Whether two timelines are of one plan, and of one model."""
 
 from piper.errors import PiperError
+from piper.graph import ir_of
 from piper.plan import programs_of
 from piper.timelines.data import TimelineData
 from piper.timelines.tracks import Row
@@ -29,14 +30,23 @@ def have_one_order(first: TimelineData, second: TimelineData) -> bool:
     if plans[0] and plans[1]:
         own, other = ([each.instructions for each in programs_of(plan)] for plan in plans if plan)
         return own == other
+    return run_same_passes(first, second)
 
-    def passes(row: Row | None) -> list[str]:
-        return [node.id for node in row.nodes if node.kind == "compute"] if row else []
+
+def run_same_passes(first: TimelineData, second: TimelineData) -> bool:
+    """Whether each stream of each device runs the same passes in one order, recomputed alike."""
+
+    def passes(row: Row | None) -> list[tuple[str, str, object]]:
+        nodes = [node for node in row.nodes if node.kind == "compute"] if row else []
+        nodes.sort(key=lambda node: node.stream)
+        return [(node.stream, node.id, node.keeps) for node in nodes]
 
     return all(passes(own) == passes(other) for own, other in _row_pairs(first, second))
 
 
 def check_same_model(first: TimelineData, second: TimelineData) -> None:
+    """Raises if their weights differ in name or, where both have their plans, in shape."""
+
     def weights(data: TimelineData) -> set[str]:
         passes = (node for row in data.rows for node in row.nodes if node.kind == "compute")
         return {name for names in {node.weights for node in passes} for name in names}
@@ -46,3 +56,12 @@ def check_same_model(first: TimelineData, second: TimelineData) -> None:
             f"These timelines are of different models: only one has the weight {min(strays)}.\n"
             "To compare them all the same, give names=."
         )
+    if first.origin.plan and second.origin.plan:
+        own, other = (ir_of(p.graph).model.weights for p in (first.origin.plan, second.origin.plan))
+        for name in sorted(own.keys() & other.keys()):
+            if own[name].array.shape != other[name].array.shape:
+                raise PiperError(
+                    f"These timelines are of different models: {name} is {own[name].array} in one, "
+                    f"and {other[name].array} in the other.\n"
+                    "To compare them all the same, give names=."
+                )

@@ -109,7 +109,7 @@ def _bounds(
     @bulk
     def bounds() -> Bounds:
         shares = platform.bounding(graph) if platform.bounding else None
-        found = {}
+        by_device = {}
         for device, (runs, running, waiting) in by_row.items():
             seconds: dict[Bound, float] = defaultdict(float)
             for _, _, node, site in runs:
@@ -119,8 +119,8 @@ def _bounds(
                     seconds[bound] += busy * share
             seconds["contention"] = max(0.0, running - sum(seconds.values()))
             seconds["host"] += waiting
-            found[device] = dict(seconds)
-        return found
+            by_device[device] = dict(seconds)
+        return by_device
 
     return bounds
 

@@ -20,7 +20,9 @@ def size(nbytes: float) -> str:
 def duration(seconds: float) -> str:
     if seconds == 0 or abs(seconds) >= 1:
         return f"{seconds:.4g} s"
-    return f"{seconds * 1e3:.4g} ms" if abs(seconds) >= 1e-3 else f"{seconds * 1e6:.3g} us"
+    if abs(seconds) * 1e6 >= 999.5:  # three digits of microseconds would round up to 1e+03
+        return f"{seconds * 1e3:.4g} ms"
+    return f"{seconds * 1e6:.3g} us"
 
 
 def some(names: Sequence[object], most: int = 4) -> str:

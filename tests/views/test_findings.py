@@ -18,7 +18,7 @@ from piper.frontends.shapes import Shape
 from piper.ir.instructions import Receive
 from piper.plan import programs_of
 from piper.timelines.data import Details, KernelEvent, TimelineData
-from piper.timelines.findings import advice
+from piper.timelines.findings import advice, exposed
 from piper.timelines.findings.kernels import bound_of
 from piper.timelines.timeline import data_of
 from support.timelines import plan_of, recorded
@@ -157,6 +157,76 @@ def test_other_faults_of_a_real_model(framework):
     assert first_of(step(recipe(tp=2), slow, graph)).title == "exposed all-reduce of activations"
 
 
+def advice_on(title, timeline):
+    return next(each.advice for each in timeline.findings if each.title == title)
+
+
+def test_advice_on_a_bubble_can_be_followed_and_is_not_yet():
+    def pipeline(schedule):
+        return step(recipe(pp=4, microbatches=8, over="LAYER", schedule=schedule))
+
+    for schedule, better in [
+        ("one_f_one_b", {"zero_bubble", "interleaved"}),
+        ("interleaved", {"zero_bubble"}),
+        ("zero_bubble", {"zero_bubble_v"}),
+        ("zero_bubble_v", set()),
+        ("dualpipe", set()),
+    ]:
+        timeline = pipeline(schedule)
+        words = set(re.findall(r"\w+", advice_on("pipeline bubble", timeline)))
+        assert words & set(piper.schedules.NAMES) == better
+        assert all(pipeline(name).step_time < timeline.step_time for name in better)
+
+
+def test_advice_on_collectives_goes_by_the_zero_level():
+    def advised(title, **options):
+        replicas = chain(piper.place(where(), on=[0, 1]), piper.replicate(where(), **options))
+        return advice_on(title, step(chain(replicas, piper.split(2)), SlowLinks(1, 1, 1)))
+
+    gather, scatter = "exposed all-gather of weights", "exposed reduce-scatter of gradients"
+    assert "keep_weights" in advised(gather, zero=3) and "shard_ways" not in advised(gather, zero=3)
+    assert "keep_weights" not in advised(gather, zero=1)
+    assert "keep_weights" not in advised(gather, zero=3, keep_weights=True)
+    assert "keep_gradients" in advised(scatter, zero=2)
+    assert "keep_gradients" not in advised(scatter, zero=1)
+    assert "keep_gradients" not in advised(scatter, zero=2, keep_gradients=True)
+    for schedule, is_advised in (("one_f_one_b", True), ("layer_major", False)):
+        strategy = recipe(dp=2, microbatches=2, over="LAYER", schedule=schedule)
+        words = advice_on("exposed all-reduce of gradients", step(strategy, SlowLinks(1, 1, 1)))
+        assert ("layer_major" in words) == is_advised
+
+
+@pytest.mark.slow
+def test_advice_names_the_directive_at_fault():
+    graph = model("torch", 8, **WIDE)
+    slow = Roofline(Cluster.h100(within=Connection(1e9, 1e-6)))
+    narrowed = step(chain(recipe(dp=2), piper.strategies.bfloat16_all_reduce()), slow, graph)
+    assert "bfloat16" not in advice_on("exposed all-reduce of gradients", narrowed)
+    ulysses = step(recipe(cp=2, attention="ulysses"), slow, model("torch", 2**12))
+    words = advice_on("exposed all-to-all", ulysses)
+    assert "shard_context" in words and "shard(" not in words
+    # Only the norms' gradients are all-reduced here, and there are no replicas for ZeRO.
+    sequence_parallel = step(recipe(tp=2, sequence_parallel=True), H100, graph)
+    assert "zero=" not in advice_on("update", sequence_parallel)
+    assert "zero=1" in advice_on("update", step(recipe(dp=2), H100, graph))
+    assert "`offload`" in advice_on("update", step(recipe(offload="optimizer"), H100, graph))
+
+
+def test_unequal_shares_of_the_batch_are_no_pipeline():
+    places = (piper.place(where(MB=number), on=number) for number in (0, 1))
+    timeline = step(chain(piper.split([3, 1]), *places))
+    assert timeline.findings.breakdown == {"compute": 24, "uneven replicas": 12}
+
+
+def test_contention_says_nothing_of_what_binds_the_passes():
+    class Crowded(Fixed):
+        def pricing(self, graph):
+            return lambda node, devices: Cost(1.0, loads=(("core", 1.0),))
+
+    timeline = step(recipe(dp=4), Crowded(1, 1, 1))
+    assert first_of(timeline).cause == "contention" and "bound" not in timeline.findings.overview
+
+
 def test_a_step_that_loses_nothing_is_its_own_work():
     finding = first_of(step(chain()))
     assert (finding.cause, finding.seconds) == (
@@ -226,7 +296,7 @@ def test_findings_survive_a_file_and_a_pickle(tmp_path):
 def test_all_advice_names_real_functions_and_arguments():
     names = {name: getattr(piper, name) for name in piper.__all__} | {"run": piper.Run}
     calls = 0
-    for node in ast.walk(ast.parse(inspect.getsource(advice))):
+    for node in ast.walk(ast.parse(inspect.getsource(advice) + inspect.getsource(exposed))):
         if isinstance(node, ast.JoinedStr):
             node = ast.Constant(
                 "".join(
@@ -243,3 +313,8 @@ def test_all_advice_names_real_functions_and_arguments():
                     )
                     calls += 1
     assert calls > 25
+
+
+def test_a_cost_just_under_a_millisecond_has_no_exponent():
+    timeline = step(chain(), Fixed(999.7e-6, 0, 0), piper.synthetic(1))
+    assert timeline.findings[0].heading.startswith("Compute: 0.9997 ms")

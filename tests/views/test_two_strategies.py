@@ -7,7 +7,7 @@ import pytest
 import piper
 from piper import PiperError, Timeline, compare, viz
 from piper.costs import Fixed
-from piper.timelines.data import TimelineData
+from piper.timelines.data import Details, KernelEvent, TimelineData
 from piper.timelines.timeline import data_of
 from support.timelines import SIZES, plan_of, recorded
 
@@ -85,3 +85,37 @@ def test_refusals():
     for names in ("ab", ["a"], ["a", "a"], ["a", ""], [1, 2], {"a", "b"}):
         with pytest.raises(PiperError, match="two different names"):
             compare(step(), step(), names=names)
+
+
+def test_the_same_names_with_other_shapes_are_another_model():
+    small, large = (piper.synthetic(2, weight_bytes=size) for size in (1024, 2048))
+    with pytest.raises(PiperError, match="different models: layer0 is"):
+        compare(*(piper.simulate(plan_of(graph), COSTS) for graph in (small, large)))
+
+
+def test_saved_steps_that_differ_only_in_recomputation_are_two_strategies():
+    one, other = pickle.loads(pickle.dumps([step(), step(recompute=True)]))
+    assert compare(one, other).names == ("first", "second")
+
+
+def test_a_prediction_of_another_order_is_warned_of(recwarn):
+    actual = recorded(plan_of())
+    compare(piper.simulate(plan_of(), COSTS), actual)
+    assert not recwarn
+    with pytest.warns(UserWarning, match="order of their passes"):
+        compare(piper.simulate(plan_of(schedule="one_f_one_b"), COSTS), actual)
+
+
+def test_what_only_one_side_tells_apart_is_no_saving():
+    """A recording's kernels do not tell small matmuls from large, nor a file without its plan what
+    an all-reduce carries."""
+    costs = piper.costs.Roofline(piper.costs.Cluster.h100())
+    data = data_of(piper.simulate(plan_of(pp=1, microbatches=1), costs))
+    rows = [(row.devices, row.replicas, list(row.spans)) for row in data.rows]
+    bounds = {0: {"matmuls": 1.0, "small matmuls": 1.0}}
+    detailed = TimelineData("predicted", rows, data.origin, bounds=bounds)
+    kernels = [KernelEvent("gemm", span.node.id, 0, span.start, span.end) for span in rows[0][2]]
+    plain = TimelineData("actual", rows, details=Details(kernels=kernels))
+    causes = compare(Timeline(detailed), Timeline(plain), names=["a", "b"]).by_cause
+    assert {"matmuls", "exposed all-reduce"} <= set(causes)
+    assert all(both.change == pytest.approx(0, abs=1e-12) for both in causes.values())

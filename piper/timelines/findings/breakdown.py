@@ -5,6 +5,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Literal, NamedTuple, get_args
 
 from piper.costs.base import Bound
+from piper.ir.nodes import Node
 from piper.timelines.critical_path import ELSEWHERE, HELD, OVERHEAD
 from piper.timelines.data import TimelineData
 from piper.timelines.findings.kernels import recorded_bounds
@@ -21,6 +22,12 @@ Category = Literal[
     "held launch",
 ]
 BOUNDS: tuple[Bound, ...] = get_args(Bound)
+BINDERS: dict[str, tuple[Category, ...]] = {
+    "matmuls": ("matmuls", "small matmuls", "wide matmuls"),
+    "memory bandwidth": ("memory",),
+    "the host's launches": ("host",),
+}
+"""What can bind a pass, in words, with the categories that count for it."""
 
 
 class Expense(NamedTuple):
@@ -69,7 +76,9 @@ class Breakdown(NamedTuple):
     @property
     def knows_kernels(self) -> bool:
         """Whether it says what binds most of the passes."""
-        return self.passes.get(Expense("compute"), 0.0) < sum(self.passes.values()) / 2
+        bound = (Expense(category) for categories in BINDERS.values() for category in categories)
+        known = sum(self.passes.get(expense, 0.0) for expense in bound)
+        return known > self.passes.get(Expense("compute"), 0.0)
 
 
 def break_down(data: TimelineData) -> Breakdown:
@@ -81,6 +90,37 @@ def break_down(data: TimelineData) -> Breakdown:
             passes[Expense(category)] += seconds * data.share(row)
         update += (busy(row) - row.covered("compute")) * data.share(row)
     return Breakdown(dict(passes), update, _idle(data))
+
+
+def side_by_side(steps: Sequence[TimelineData]) -> list[dict[Expense, float]]:
+    """The seconds of several steps by cause, divided only as finely as all of them can be.
+
+    Otherwise one would seem to save all of a cause that it merely does not tell apart.
+    """
+    breakdowns = [break_down(data) for data in steps]
+    within_passes = len({breakdown.knows_kernels for breakdown in breakdowns}) == 1
+    joins_matmuls = not all(data.bounds for data in steps)
+    joins_contents = not all(map(_knows_contents, steps))
+
+    def joined(seconds: Mapping[Expense, float]) -> dict[Expense, float]:
+        totals: dict[Expense, float] = defaultdict(float)
+        for expense, cost in seconds.items():
+            if joins_matmuls and expense.category in BINDERS["matmuls"]:
+                expense = Expense("matmuls")
+            totals[expense._replace(of_weights=None) if joins_contents else expense] += cost
+        return dict(totals)
+
+    return [joined(breakdown.seconds(within_passes)) for breakdown in breakdowns]
+
+
+def _knows_contents(data: TimelineData) -> bool:
+    """Whether it tells collectives of weights from those of activations, as foreign traces and older
+    files do not."""
+    if any(gap.of_weights is not None for gap in data.analysis.gaps):
+        return True
+    collectives = (node for row in data.rows for node in row.nodes if node.kind in _OF_WEIGHTS)
+    has_any = any(node.weights or node.microbatch is not None for node in collectives)
+    return not (data.origin.foreign or has_any)
 
 
 def busy(row: Row) -> float:
@@ -138,11 +178,20 @@ def _idle(data: TimelineData) -> dict[Expense, float]:
 
 
 def stages_of(data: TimelineData) -> list[list[Row]]:
-    """The rows, in groups that run the same passes: the replicas of each place in the pipeline."""
+    """The rows, in groups that run the same passes: the replicas of each place in the pipeline.
+
+    Meshes that hand each other no activations are no pipeline, but replicas with their own shares.
+    """
+    if not any(_hands_over(node) for row in data.rows for node in row.nodes):
+        return [data.rows]
     stages: dict[Hashable, list[Row]] = defaultdict(list)
     for row in data.rows:
         stages[frozenset(node.meshes for node in row.nodes if node.kind == "compute")].append(row)
     return list(stages.values())
+
+
+def _hands_over(node: Node) -> bool:
+    return node.kind == "transfer" and node.microbatch is not None and not node.weights
 
 
 def _waits(data: TimelineData, seconds: float, held: Mapping[Row, float]) -> dict[Category, float]:

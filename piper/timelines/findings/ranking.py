@@ -7,7 +7,8 @@ from typing import overload
 
 from piper.timelines.data import TimelineData
 from piper.timelines.findings.advice import wording
-from piper.timelines.findings.breakdown import Breakdown, Category, Expense, break_down
+from piper.timelines.findings.breakdown import BINDERS, Breakdown, Category, Expense, break_down
+from piper.timelines.findings.usage import StrategyUsage
 from piper.util import printing
 from piper.util.display import Displayed
 
@@ -18,11 +19,6 @@ NOTABLE = 0.1
 """Where some other cause has this share of the step, the model's own work is no finding."""
 
 _OWN_WORK = ("matmuls", "compute")
-_BINDERS: dict[str, tuple[Category, ...]] = {
-    "matmuls": ("matmuls", "small matmuls", "wide matmuls"),
-    "memory bandwidth": ("memory",),
-    "the host's launches": ("host",),
-}
 
 
 @dataclass(frozen=True)
@@ -89,8 +85,8 @@ class Findings(Sequence[Finding], Displayed):
 
 
 def findings_of(data: TimelineData, shortage: str) -> Findings:
-    """`shortage` is a sentence if the step does not fit in memory."""
-    breakdown, step = break_down(data), data.step_time
+    """Ranks the causes of a step's time. `shortage` is a sentence if the step does not fit in memory."""
+    breakdown, step, usage = break_down(data), data.step_time, StrategyUsage(data)
     totals = breakdown.seconds()
     listed = [expense for expense, seconds in totals.items() if seconds >= LEAST * step]
     losses = [expense for expense in listed if expense.category not in _OWN_WORK]
@@ -103,7 +99,8 @@ def findings_of(data: TimelineData, shortage: str) -> Findings:
 
     def finding(expense: Expense) -> Finding:
         cost = totals[expense], totals[expense] / step
-        return Finding(expense.category, expense.title, *cost, *wording(expense, data, breakdown))
+        words = wording(expense, data, breakdown, usage)
+        return Finding(expense.category, expense.title, *cost, *words)
 
     return Findings(
         overview,
@@ -120,7 +117,7 @@ def _overview(breakdown: Breakdown, step: float) -> str:
     if breakdown.knows_kernels:
         seconds = {
             binder: sum(breakdown.passes.get(Expense(name), 0.0) for name in names)
-            for binder, names in _BINDERS.items()
+            for binder, names in BINDERS.items()
         }
         text += f", which are bound mostly by {max(seconds, key=seconds.__getitem__)}"
     idle = max(0.0, 1 - computing - updating)
