@@ -80,9 +80,8 @@ def plan(
     options.say(f"{short}\n\n{repr(compiled)[1:-1]}, verified")
     options.say(compiled if instructions else printing.table(rows))
     about |= _brief_prediction(options, compiled, costs, about["costs"])
-    written = _announce(
-        options, [piper.viz.to_graphviz(compiled.graph, path) for path in out or ()]
-    )
+    pictures = [piper.viz.to_graphviz(compiled.graph, path, overview=False) for path in out or ()]
+    written = _announce(options, pictures)
     report = {"strategy": strategy, "devices": compiled.devices, "nodes": len(compiled.graph.nodes)}
     return report | about | {"programs": programs, "files": written}
 

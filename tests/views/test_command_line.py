@@ -131,7 +131,7 @@ def test_run_and_profile(piper_, pooled):
         ("plan model.py:graph --rows 4", 2, "built-in"),
         ("simulate synthetic --out a.jpg", 2, "must end in"),
         ("simulate synthetic --costs v100", 2, "neither"),
-        ("plan synthetic --pp 2 --chunks 2", 1, "error: recipe(...): one_f_one_b has"),
+        ("plan synthetic --pp 2 --chunks 2", 1, "error: recipe(...): one_f_one_b needs"),
         ("plan absent.py:graph", 1, "no file absent.py"),
         ("plan model.py:other", 1, "It defines graph, with_batches, nothing"),
         ("plan model.py:nothing", 1, "returned NoneType"),
