@@ -58,9 +58,15 @@ def plan(
     out: Annotated[
         list[Path] | None, typer.Option(help="The DAG as .svg, .pdf, .png or .dot. Repeatable.")
     ] = None,
+    overview: Annotated[
+        bool | None,
+        typer.Option(help="Draw all microbatches in one box. By default, if the DAG is wide."),
+    ] = None,
 ) -> Report:
     """Compile and verify a strategy, and say whether it fits."""
     _check_outputs(out, _PICTURES)
+    if overview is not None and not out:
+        raise typer.BadParameter("it goes with --out.", param_hint="--overview")
     graph, costs, about = _set_up(options, hardware)
     # With no hardware in view, the plan is the one that `piper run` would launch.
     target = costs if options.is_hugging_face or hardware != HardwareOptions() else None
@@ -80,7 +86,9 @@ def plan(
     options.say(f"{short}\n\n{repr(compiled)[1:-1]}, verified")
     options.say(compiled if instructions else printing.table(rows))
     about |= _brief_prediction(options, compiled, costs, about["costs"])
-    pictures = [piper.viz.to_graphviz(compiled.graph, path, overview=False) for path in out or ()]
+    pictures = [
+        piper.viz.to_graphviz(compiled.graph, path, overview=overview) for path in out or ()
+    ]
     written = _announce(options, pictures)
     report = {"strategy": strategy, "devices": compiled.devices, "nodes": len(compiled.graph.nodes)}
     return report | about | {"programs": programs, "files": written}

@@ -64,9 +64,12 @@ def test_cuts_of_the_sequence(piper_):
 
 def test_plan_and_simulate(piper_):
     recipe = "synthetic --layers 4 --pp 4 --microbatches 8"
-    report = piper_(f"plan {recipe} --dp 2 --instructions --out dag.dot --json")
+    report = piper_(f"plan {recipe} --dp 2 --instructions --out dag.dot --no-overview --json")
     assert [each["devices"] for each in report["programs"]] == [[0, 1], [2, 3], [4, 5], [6, 7]]
     assert "one_f_one_b()" in report["strategy"] and "send F 7" in Path("dag.dot").read_text()
+    piper_(f"plan {recipe} --out dag.dot")
+    assert "send F 0..7" in Path("dag.dot").read_text()
+    assert "goes with --out" in piper_(f"plan {recipe} --overview", code=2)
     assert all(len(each["listing"]) == each["instructions"] for each in report["programs"])
     assert "33 s, bubble 27.3%" in piper_(f"simulate {recipe}")
     outputs = "--out a.pftrace --out a.svg --out a.json.gz"
