@@ -8,7 +8,8 @@ from html import escape
 from typing import Literal, NamedTuple
 
 from piper.viz.fonts import DEFAULT_FAMILIES, Typeface, pictures_module
-from piper.viz.palette import INK, printable
+from piper.viz.palette import INK
+from piper.viz.wording import printable
 
 PAGE_INK = "currentColor"
 """That of the text around the drawing, so that it suits any theme."""

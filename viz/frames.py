@@ -11,7 +11,8 @@ from piper.timelines.comparison import Comparison, has_same_nodes, is_foreign
 from piper.timelines.timeline import Event, Timeline, data_of
 from piper.util.limits import listed
 from piper.util.printing import brief
-from piper.viz.labelled import flattened, numbered, waiting
+from piper.viz.labelled import flattened, numbered
+from piper.viz.wording import waiting
 
 Record = dict[str, Any]
 

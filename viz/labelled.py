@@ -6,12 +6,10 @@ from typing import NamedTuple
 
 from piper.errors import PiperError
 from piper.timelines.comparison import Comparison
-from piper.timelines.critical_path import HELD, OVERHEAD
 from piper.timelines.timeline import Timeline, data_of, overflow
 from piper.timelines.tracks import Row
 from piper.util import printing
 from piper.util.limits import check_printable
-from piper.viz.palette import spoken
 
 Timelines = Timeline | Comparison | Mapping[str, "Timelines"] | Sequence["Timelines"]
 
@@ -105,10 +103,3 @@ def headline(timeline: Timeline) -> str:
     if on_host := max((int(each.host.max()) for each in set(timeline.memory.values())), default=0):
         parts.append(f"{printing.size(on_host)} on the host")
     return ", ".join(parts)
-
-
-def waiting(cause: str) -> str:
-    """Words one of the causes in `Timeline.idle`, as in "waiting for all-reduce"."""
-    if cause == OVERHEAD or cause.startswith(HELD):
-        return spoken(cause)
-    return f"waiting for {spoken(cause)}"

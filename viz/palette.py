@@ -72,15 +72,3 @@ def shaded(colour: str) -> str:
     """A darker shade of `colour`, or a lighter one if it is dark already."""
     towards = 0 if ink_on(colour) == INK else 255
     return "#" + bytes((3 * part + towards) // 4 for part in bytes.fromhex(colour[1:])).hex()
-
-
-def spoken(activity: str) -> str:
-    """Spells an activity as prose does: "all-reduce" for "all_reduce"."""
-    return activity.replace("_", "-")
-
-
-def printable(text: str, most: int = 200) -> str:
-    """Cuts `text` short and blanks its control characters, which are no XML and would steer a
-    terminal."""
-    shown = "".join(character if character.isprintable() else " " for character in text[:most])
-    return f"{shown}..." if len(text) > most else shown

@@ -13,6 +13,7 @@ from piper.util.display import Displayed
 from piper.viz import palette
 from piper.viz.drawing import PAGE_INK, Box, Drawing, Line, Text, size_ticks, time_ticks
 from piper.viz.fonts import typeface
+from piper.viz.wording import printable
 
 FORMATS = ("svg", "pdf", "png")
 _FITS, _TOO_LARGE = palette.SECOND_STAGE["F"], palette.WAITS["other devices"]
@@ -107,7 +108,7 @@ def plot(
 
     drawing = Drawing(typeface(font, font_size, width), width)
     add, em = drawing.shapes.append, drawing.font.size
-    _write(drawing, palette.printable(f"Fastest{_misfit(best)}: {best.name}"), bold=True)
+    _write(drawing, printable(f"Fastest{_misfit(best)}: {best.name}"), bold=True)
     _write(drawing, "step time")
     times = time_ticks(0, tallest, 5)
     left, right = max(map(drawing.font.width, times.values())) + em, width - 2.5 * em

@@ -42,3 +42,10 @@ def recorded(plan, costs=Fixed(2, 1, 1, 0.5)):  # noqa: B008
         elif event.name == "recv F 0":
             details.waits[event.device, event.node] = 0.25
     return Timeline(TimelineData("actual", rows, data_of(model).origin, model.memory, details))
+
+
+def with_untagged_ends():
+    """A step of two stages whose first and last regions lack the tag PP, as embeddings and a loss may."""
+    graph = piper.synthetic(4).tag(piper.where(LAYER=1), PP=0).tag(piper.where(LAYER=2), PP=1)
+    graph = graph.place(piper.where(LAYER=[0, 1]), [0]).place(piper.where(LAYER=[2, 3]), [1])
+    return piper.simulate(piper.compile(graph.split(2)), Fixed(1, 1, 1))

@@ -28,7 +28,7 @@ from piper.timelines.timeline import Timeline, data_of
 from piper.timelines.tracks import Span
 from piper.viz import chart, palette
 from piper.viz.charts.schedule_chart import drawing_of
-from support.timelines import SIZES, plan_of, recorded
+from support.timelines import SIZES, plan_of, recorded, with_untagged_ends
 
 SVG = "{http://www.w3.org/2000/svg}"
 MIB = 2**20
@@ -433,3 +433,24 @@ def test_an_svg_needs_no_matplotlib_unless_it_has_a_font_or_a_named_colour(monke
     ):
         with pytest.raises(piper.PiperError, match="needs matplotlib"):
             call()
+
+
+def test_work_without_a_stage_is_part_of_the_nearest_stages_pass(drawn):
+    root = drawn(with_untagged_ends(), devices=[1])
+    assert labels(root) == ["0", "0", "1", "1"]
+    assert len(boxes(root, palette.ACTIVITIES["F"])) == 2
+    assert not boxes(root, palette.SECOND_STAGE["F"])
+
+
+@pytest.mark.parametrize(
+    ("devices", "wide", "narrow"),
+    [
+        ([0, 2], "devices 0, 2", "0, 2"),
+        ([0, 1, 2], "devices 0..2", "0..2"),
+        ([0, 1, 3], "device 0 and 2 others", "0 +2"),
+    ],
+)
+def test_a_narrow_chart_shortens_the_names_of_its_rows(drawn, devices, wide, narrow):
+    timeline = simulated(Fixed(1, 1, 1), pp=1, dp=4)
+    assert wide in texts(drawn(timeline, devices=devices))
+    assert narrow in texts(drawn(timeline, devices=devices, width=240))

@@ -66,7 +66,7 @@ def test_plan_and_simulate(piper_):
     recipe = "synthetic --layers 4 --pp 4 --microbatches 8"
     report = piper_(f"plan {recipe} --dp 2 --instructions --out dag.dot --json")
     assert [each["devices"] for each in report["programs"]] == [[0, 1], [2, 3], [4, 5], [6, 7]]
-    assert "one_f_one_b()" in report["strategy"] and "send F 7" in Path("dag.dot").read_text()
+    assert "one_f_one_b()" in report["strategy"] and "send F 0..7" in Path("dag.dot").read_text()
     assert all(len(each["listing"]) == each["instructions"] for each in report["programs"])
     assert "33 s, bubble 27.3%" in piper_(f"simulate {recipe}")
     outputs = "--out a.pftrace --out a.svg --out a.json.gz"
@@ -131,7 +131,7 @@ def test_run_and_profile(piper_, pooled):
         ("plan model.py:graph --rows 4", 2, "built-in"),
         ("simulate synthetic --out a.jpg", 2, "must end in"),
         ("simulate synthetic --costs v100", 2, "neither"),
-        ("plan synthetic --pp 2 --chunks 2", 1, "error: recipe(...): one_f_one_b has"),
+        ("plan synthetic --pp 2 --chunks 2", 1, "error: recipe(...): one_f_one_b needs"),
         ("plan absent.py:graph", 1, "no file absent.py"),
         ("plan model.py:other", 1, "It defines graph, with_batches, nothing"),
         ("plan model.py:nothing", 1, "returned NoneType"),

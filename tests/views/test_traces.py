@@ -15,10 +15,11 @@ from piper.ir.instructions import COMPUTE
 from piper.timelines.tracks import Span
 from piper.viz import palette, to_perfetto
 from piper.viz.labelled import headline
+from piper.viz.passes import DeviceStages
 from piper.viz.perfetto import colours
 from piper.viz.perfetto.grouping import across_lanes, in_passes
 from support.perfetto import first_view, hue_and_lightness, query, read
-from support.timelines import ODD, SIZES, odd_plan, plan_of, recorded
+from support.timelines import ODD, SIZES, odd_plan, plan_of, recorded, with_untagged_ends
 
 PLAN = plan_of()
 # With this latency the receives of one stream overlap.
@@ -183,7 +184,7 @@ def test_a_pass_does_not_hide_a_long_wait(traced):
 def test_the_update_does_not_span_a_long_wait():
     update = PLAN.graph.select(where(KIND="update"))[0]
     spans = [Span(update, COMPUTE, start, start + 1) for start in (0, 1.5, 9)]
-    runs = in_passes(spans, {}, longest_pause=1)
+    runs = in_passes(spans, DeviceStages([update]), {}, longest_pause=1)
     assert [(run.start, run.end) for run in across_lanes(runs, 1)] == [(0, 2.5), (9, 10)]
 
 
@@ -364,3 +365,11 @@ def test_refusals(tmp_path):
     ]:
         with pytest.raises(piper.PiperError, match=message):
             to_perfetto(shown, tmp_path / name)
+
+
+def test_work_without_a_stage_is_part_of_the_nearest_stages_pass(traced):
+    trace = traced(with_untagged_ends())
+    for stage in (0, 1):
+        passes = on(trace, f"stage {stage} on device {stage}, predicted", "stage")
+        assert sorted(s.name for s in passes) == ["B0", "B1", "F0", "F1"]
+        assert {s.arguments["PP"] for s in passes} == {stage}

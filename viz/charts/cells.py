@@ -14,7 +14,8 @@ from piper.timelines.timeline import Timeline, data_of
 from piper.timelines.tracks import Row, Span
 from piper.util import printing
 from piper.viz.charts.options import IDLE, ChartOptions
-from piper.viz.palette import spoken
+from piper.viz.passes import DeviceStages, PassKey
+from piper.viz.wording import spoken
 
 MOST_ROWS = 32
 
@@ -83,11 +84,9 @@ def _name(spans: Sequence[Span]) -> str:
     return f"{spoken(spans[0].node.activity)} {printing.some(numbers, 3)}".strip()
 
 
-def _pass(span: Span) -> tuple[str, str, TagValue | None]:
-    return span.node.activity, span.node.number, span.node.tags.get("PP")
-
-
-def computing(timeline: Timeline, row: Row, options: ChartOptions) -> list[Cell]:
+def computing(
+    timeline: Timeline, row: Row, stages: DeviceStages, options: ChartOptions
+) -> list[Cell]:
     """Returns the cells of a row's compute: one for each run of nodes with one pass and label.
 
     A cell goes on across the stalls between its nodes, so that its label stands once.
@@ -97,36 +96,36 @@ def computing(timeline: Timeline, row: Row, options: ChartOptions) -> list[Cell]
     cells: list[Cell] = []
     for pair, group in groupby(spans, lambda span: pairs.get(span.node.id)):
         run = list(group)
-        cells += _cells(run, options) if pair is None else _paired(run, options)
+        cells += _cells(run, stages, options) if pair is None else _paired(run, stages, options)
     return _in_window(cells, options)
 
 
-def _cells(spans: Iterable[Span], options: ChartOptions) -> Iterator[Cell]:
-    def key(span: Span) -> tuple[object, str, str]:
+def _cells(spans: Iterable[Span], stages: DeviceStages, options: ChartOptions) -> Iterator[Cell]:
+    def key(span: Span) -> tuple[PassKey, str, str]:
         # A foreign kernel or an update is no part of a pass, and has a cell to itself.
         is_alone = span.node.label or span.node.kind == "update"
-        return _pass(span), span.node.id if is_alone else "", options.label(span.node)
+        return stages.pass_of(span.node), span.node.id if is_alone else "", options.label(span.node)
 
-    for (*_, label), group in groupby(spans, key):
+    for (pass_, _, label), group in groupby(spans, key):
         run = list(group)
-        activity, _, stage = _pass(run[0])
-        yield Cell(activity, run[0].start, max(span.end for span in run), run, label, stage)
+        end = max(span.end for span in run)
+        yield Cell(pass_.activity, run[0].start, end, run, label, pass_.stage)
 
 
-def _paired(spans: Sequence[Span], options: ChartOptions) -> Iterator[Cell]:
+def _paired(spans: Sequence[Span], stages: DeviceStages, options: ChartOptions) -> Iterator[Cell]:
     """Yields the cells of a pair. Each member's fill its level, as both are under way throughout."""
     by_pass = defaultdict(list)
     for span in spans:
-        by_pass[_pass(span)].append(span)
+        by_pass[stages.pass_of(span.node)].append(span)
     members = sorted(by_pass.values(), key=lambda member: member[0].node.activity != "F")
     if len(members) == 1:
-        yield from _cells(spans, options)
+        yield from _cells(spans, stages, options)
         return
     start, end = spans[0].start, max(span.end for span in spans)
     name = " with ".join(map(_name, members))
     pair = OverlappedPair(name, max(start, options.start), min(end, options.end), len(members))
     for level, member in enumerate(members):
-        cells = list(_cells(member, options))
+        cells = list(_cells(member, stages, options))
         edges = [start, *(cell.start for cell in cells[1:]), end]
         for cell, (left, right) in zip(cells, pairwise(edges), strict=True):
             yield replace(cell, start=left, end=right, pair=pair, level=level)

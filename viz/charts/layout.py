@@ -62,9 +62,11 @@ def _drawn(panels: Sequence[ChartPanel], options: ChartOptions, most_apart: int 
 
 
 def _short_name(row: ChartRow) -> str:
-    """Names the devices under a heading "device": "0..7", or "0 +7" for it and seven like it."""
-    name = row.name.removeprefix("devices ").removeprefix("device ")
-    return f"{min(row.devices)} +{len(row.devices) - 1}" if "like" in name else name
+    """Names the devices under a heading "device": "0..7", or "0 +7" for it and seven others."""
+    first, last, count = min(row.devices), max(row.devices), len(row.devices)
+    if count <= 2:
+        return ", ".join(map(str, sorted(row.devices)))
+    return f"{first}..{last}" if last - first + 1 == count else f"{first} +{count - 1}"
 
 
 def _write_heading(page: ChartPage, panel: ChartPanel) -> None:

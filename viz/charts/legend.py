@@ -14,9 +14,9 @@ from piper.viz.charts.options import (
 )
 from piper.viz.charts.page import LEADING, ChartPage
 from piper.viz.drawing import Box, Line, Text
-from piper.viz.palette import printable
+from piper.viz.wording import printable
 
-_LINES = {OTHER_DEVICES: 0.6, CAPACITY: 1.0, CRITICAL_PATH: 2.0}
+_LINES = {OTHER_DEVICES: 1.0, CAPACITY: 1.0, CRITICAL_PATH: 2.0}
 """The entries that are lines, and their thickness."""
 
 

@@ -79,7 +79,7 @@ class MemoryPainter:
             edges = _edges(page, panel, memory, _MOST_STEPS // len(others))
             points = outline(edges, memory.total[fullest_moments(memory, edges)].tolist())
             hint = f"device {other}\nat most {printing.size(memory.peak)}"
-            page.add_timed(Line(points, page.options.colour(OTHER_DEVICES), 0.4, hint=hint))
+            page.add_timed(Line(points, page.options.colour(OTHER_DEVICES), 0.6, hint=hint))
         if has_line:
             points = [(left, y(capacity)), (page.right, y(capacity))]
             hint = f"a device has {printing.size(capacity)}"

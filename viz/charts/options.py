@@ -14,18 +14,19 @@ from piper.util import printing
 from piper.util.limits import listed
 from piper.viz import palette
 from piper.viz.fonts import Typeface, pictures_module
+from piper.viz.wording import printable, spoken
 
 IDLE, PAIR, CRITICAL_PATH = "idle", "overlapped pair", "critical path"
 OTHER_DEVICES, CAPACITY = "other devices", "capacity"
 LABELS, EXPOSED = "labels", "exposed"
 
 COLOURS = {
-    **{palette.spoken(activity): colour for activity, colour in palette.ACTIVITIES.items()},
+    **{spoken(activity): colour for activity, colour in palette.ACTIVITIES.items()},
     IDLE: palette.IDLE,
     PAIR: palette.INK,
     CRITICAL_PATH: palette.INK,
     **palette.MEMORY,
-    OTHER_DEVICES: "#606060",
+    OTHER_DEVICES: "#808080",  # it lies on the pale categories, and on a light or a dark page
     CAPACITY: palette.ACCENT,
 }
 """What a chart can draw, by its name in `colors=` and `legend=`, in the order of a legend."""
@@ -63,11 +64,11 @@ class ChartOptions:
     def label(self, node: Node) -> str:
         """The text in the cell of `node`."""
         if self.tags is None:
-            return palette.printable(node.label, 40)
+            return printable(node.label, 40)
         values = [_value(node, tag) for tag in self.tags]
         if not any(values):
             return ""
-        return palette.printable("/".join(value or "-" for value in values), 40)
+        return printable("/".join(value or "-" for value in values), 40)
 
     @property
     def label_note(self) -> str:
@@ -200,8 +201,8 @@ def checked_legend(legend: object) -> dict[str, str] | None:
 
 def _entry(name: object, known: Iterable[str], option: str) -> str:
     """Returns an entry's name. A kind of communication may also be spelt as in its tag KIND."""
-    if not isinstance(name, str) or palette.spoken(name) not in known:
+    if not isinstance(name, str) or spoken(name) not in known:
         raise PiperError(
             f"{option}: there is no entry {printing.brief(name)}.\nThe entries: {', '.join(known)}."
         )
-    return palette.spoken(name)
+    return spoken(name)

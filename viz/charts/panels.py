@@ -14,7 +14,8 @@ from piper.viz.charts import cells
 from piper.viz.charts.cells import Cell
 from piper.viz.charts.options import CRITICAL_PATH, ChartOptions
 from piper.viz.labelled import LabelledTimeline, headline
-from piper.viz.palette import printable
+from piper.viz.passes import DeviceStages
+from piper.viz.wording import printable
 
 
 class ChartRow(NamedTuple):
@@ -25,8 +26,7 @@ class ChartRow(NamedTuple):
     stalls: list[Cell]
     strips: dict[str, list[Cell]]
     critical_path: list[Cell]
-    second_stages: set[object]
-    """Every other one of the stages that these devices hold."""
+    stages: DeviceStages
 
     @property
     def name(self) -> str:
@@ -73,15 +73,15 @@ def _rows(timeline: Timeline, options: ChartOptions) -> list[ChartRow]:
             if data_of(timeline).row_of[event.device] is row
         ]
         names = [name for name in busiest_first if strips[row].get(name)]
-        stages = {node.tags.get("PP") for node in row.nodes if node.kind == "compute"}
+        stages = DeviceStages(row.nodes)
         rows.append(
             ChartRow(
                 devices,
-                cells.computing(timeline, row, options),
+                cells.computing(timeline, row, stages, options),
                 cells.stalls(timeline, row, options),
                 {printable(name, 16): strips[row][name] for name in names},
                 [cell for cell in critical if cell.duration > 0],
-                set(sorted(stages, key=lambda stage: (str(type(stage)), stage))[1::2]),
+                stages,
             )
         )
     return rows

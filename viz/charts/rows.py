@@ -95,7 +95,7 @@ class RowPainter:
 
     def _colour(self, cell: Cell, row: ChartRow) -> str:
         colour = self._options.colour(cell.entry)
-        if cell.entry not in palette.SECOND_STAGE or cell.stage not in row.second_stages:
+        if cell.entry not in palette.SECOND_STAGE or cell.stage not in row.stages.darker:
             return colour
         is_chosen = cell.entry in self._options.colours
         return palette.shaded(colour) if is_chosen else palette.SECOND_STAGE[cell.entry]

@@ -14,6 +14,7 @@ from piper.viz.graphviz.folding import Arrows, Box
 from piper.viz.graphviz.grid import FONT_SIZE, Rectangle, frame_around, laid_out
 from piper.viz.graphviz.labels import Labeller, activity, main_nodes
 from piper.viz.graphviz.overview import GridPlace
+from piper.viz.wording import printable, spoken
 
 LINE = "#555555"
 """For all that is drawn straight on the page. A notebook puts its theme's colour in its place."""
@@ -60,7 +61,7 @@ def box_names(panels: Sequence[Panel], number: int) -> list[str]:
 
 
 def _text(text: str) -> str:
-    return str(graphviz.escape(palette.printable(text).replace("&", "&amp;")))
+    return str(graphviz.escape(printable(text).replace("&", "&amp;")))
 
 
 def _fill(name: str) -> str:
@@ -153,7 +154,7 @@ def _draw_arrows(dot: Any, panel: Panel, names: Sequence[str]) -> None:
 def _legend(panels: Sequence[Panel], meaning: str, remark: str) -> str:
     present = {activity(box) for panel in panels for box in panel.boxes}
     cells = [
-        f'<td bgcolor="{_fill(name)}"><font color="{palette.INK}"> {palette.spoken(name)} </font></td>'
+        f'<td bgcolor="{_fill(name)}"><font color="{palette.INK}"> {spoken(name)} </font></td>'
         for name in palette.ACTIVITIES
         if name in present
     ]

@@ -9,7 +9,6 @@ from typing import TypeVar
 from piper.graph import Graph
 from piper.ir.nodes import Node
 from piper.ir.offloading import OFFLOAD_KINDS
-from piper.ir.tags import Tags
 
 UNFOLDED, FOLDED = 48, 300
 """The most boxes with one node in each, and the most before the next step of folding."""
@@ -32,11 +31,6 @@ def is_within_a_pass(node: Node) -> bool:
 def plain_kind(node: Node) -> str:
     """The kind of a node, or of the one that a rule has replaced by it."""
     return node.replaces or node.kind
-
-
-def model_tags(node: Node) -> Tags:
-    """The tags that say which part of the model a node is, and not how it is run."""
-    return node.tags.without("KIND", "PASS", "MB", "PP")
 
 
 def step_of_rule(node: Node) -> Hashable:

@@ -8,8 +8,9 @@ from typing import Any
 from piper.ir.nodes import Devices, Node, carries_data
 from piper.ir.tags import Tags, TagValue
 from piper.util import printing
-from piper.viz import palette
-from piper.viz.graphviz.folding import Box, model_tags
+from piper.viz.graphviz.folding import Box
+from piper.viz.passes import model_tags, tag_order
+from piper.viz.wording import spoken
 
 _SHORT_LINE = 14
 _KIND_OF_WEIGHT = re.compile(r"\.(weight|bias|kernel|scale|embedding)$")
@@ -19,7 +20,7 @@ def span(values: Collection[Any]) -> str:
     """Writes tag values as a range if they are consecutive, and else as a short list."""
     if all(isinstance(value, int) for value in values) and max(values) - min(values) < len(values):
         return "..".join(map(str, dict.fromkeys([min(values), max(values)])))
-    return printing.some(sorted(values, key=lambda value: (isinstance(value, str), value)), 3)
+    return printing.some(sorted(values, key=tag_order), 3)
 
 
 def tag_values(many: Iterable[Mapping[str, TagValue]]) -> dict[str, set[TagValue]]:
@@ -141,5 +142,5 @@ def _communication_within(box: Box) -> list[str]:
     """Counts the collectives that lie in the box of a pass, and names the rules behind them."""
     within = [node for node in box if node.communicates]
     kinds = Counter(node.kind for node in within if carries_data(node))
-    counts = [printing.count(count, palette.spoken(kind)) for kind, count in kinds.items()]
+    counts = [printing.count(count, spoken(kind)) for kind, count in kinds.items()]
     return [*counts, *dict.fromkeys(f"by {node.rule}" for node in within if node.rule)]

@@ -14,7 +14,8 @@ from piper.graph import Graph
 from piper.ir.nodes import Devices, Node
 from piper.ir.offloading import OFFLOAD_KINDS
 from piper.ir.tags import Tags, TagValue
-from piper.viz.graphviz.folding import model_tags, plain_kind, step_of_rule
+from piper.viz.graphviz.folding import plain_kind, step_of_rule
+from piper.viz.passes import model_tags
 
 MOST_COLUMNS = 10
 """About as many boxes as can be read side by side in a notebook."""

@@ -9,7 +9,7 @@ from piper.ir.offloading import is_point_to_point
 from piper.util import printing
 from piper.util.source_line import SourceLine
 from piper.viz.graphviz import dot, folding, labels
-from piper.viz.palette import printable
+from piper.viz.wording import printable
 
 _MOST_SOURCES = 5
 

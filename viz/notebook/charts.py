@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from piper.timelines.timeline import data_of
-from piper.viz import palette, plots
+from piper.viz import plots
 from piper.viz.charts.schedule_chart import Chart, drawing_of, timelines_of
 from piper.viz.labelled import LabelledTimeline
 from piper.viz.notebook.markup import BORDER, note
@@ -11,6 +11,7 @@ from piper.viz.notebook.viewer import viewer
 from piper.viz.perfetto import handover
 from piper.viz.perfetto.traces import encoded
 from piper.viz.plots import Plot
+from piper.viz.wording import printable
 
 MOST_SLICES = 50_000
 """For the button, whose trace is stored in the notebook."""
@@ -42,5 +43,5 @@ def _button(shown: Sequence[LabelledTimeline]) -> str:
     )
     if slices > MOST_SLICES:
         return note(f"For all {slices:,} slices, write a trace with piper.viz.to_perfetto.")
-    title = palette.printable(", ".join(dict.fromkeys(each.label for each in shown)))
+    title = printable(", ".join(dict.fromkeys(each.label for each in shown)))
     return f"<div>{handover.button(encoded(shown), title, _BUTTON)}</div>"

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from itertools import islice
 
-from piper.viz import palette
+from piper.viz.wording import printable
 
 MOST_LINES = 200
 BORDER = "1px solid #8886"
 
 
 def safe(text: object) -> str:
-    return "\n".join(escape(palette.printable(line, 2000)) for line in str(text).split("\n"))
+    return "\n".join(escape(printable(line, 2000)) for line in str(text).split("\n"))
 
 
 def title(thing: object) -> str:

@@ -7,29 +7,9 @@ from operator import attrgetter
 from typing import NamedTuple
 
 from piper.ir.instructions import Lane
-from piper.ir.nodes import Node
-from piper.ir.tags import TagValue
 from piper.timelines.critical_path import Gap
 from piper.timelines.tracks import Span
-
-
-class PassKey(NamedTuple):
-    """What the regions of one pass have in common. The update counts as a pass, of no stage."""
-
-    activity: str
-    number: str
-    stage: TagValue | None
-
-    @staticmethod
-    def of(node: Node) -> "PassKey":
-        if node.kind == "update":
-            return PassKey("update", "", None)
-        return PassKey(node.activity, node.number, node.tags.get("PP"))
-
-    @property
-    def name(self) -> str:
-        """Such as "F3". It has no space, as Perfetto cuts short what does not fit in its slice."""
-        return f"{self.activity}{self.number}"
+from piper.viz.passes import DeviceStages, PassKey
 
 
 @dataclass(slots=True)
@@ -77,9 +57,9 @@ class _LaneState:
 
 
 def in_passes(
-    spans: Iterable[Span], pairs: Mapping[str, str], longest_pause: float
+    spans: Iterable[Span], stages: DeviceStages, pairs: Mapping[str, str], longest_pause: float
 ) -> list[PassRun | Span]:
-    """Groups spans into the passes of each lane. Communication outside of any stays as it is.
+    """Groups a device's spans into the passes of each lane. Communication outside of any stays as it is.
 
     A pass ends where its lane turns to another, unless the two are an overlapped pair. `pairs` has
     the pair of each node that is in one.
@@ -91,7 +71,7 @@ def in_passes(
         if node.communicates:
             lane.communication.append(span)
             continue
-        key, pair = PassKey.of(node), pairs.get(node.id)
+        key, pair = stages.pass_of(node), pairs.get(node.id)
         run = lane.open.get(key)
         if run and run.resumes_at(span.start, longest_pause):
             run.extend([*lane.communication, span], span.end)

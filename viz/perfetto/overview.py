@@ -14,9 +14,10 @@ from piper.timelines.comparison import is_foreign
 from piper.timelines.tracks import Span
 from piper.util import printing
 from piper.viz.labelled import headline
-from piper.viz.perfetto.grouping import PassRun, across_lanes, in_passes
+from piper.viz.passes import tag_order
+from piper.viz.perfetto.grouping import PassRun, across_lanes
 from piper.viz.perfetto.packets import PacketWriter, TrackPool, Value
-from piper.viz.perfetto.slices import SliceWriter, stage_order
+from piper.viz.perfetto.slices import SliceWriter
 
 _STEP_COLOUR = "#4a5a9a"
 
@@ -36,7 +37,7 @@ class _StageTrack(NamedTuple):
 
     @property
     def rank(self) -> tuple[list[tuple[bool, TagValue]], int]:
-        return list(map(stage_order, self.stages)), self.device
+        return list(map(tag_order, self.stages)), self.device
 
 
 def labelled_tracks(
@@ -58,7 +59,7 @@ def write_overview(packets: PacketWriter, root: int, writers: Sequence[SliceWrit
         for writer in panel:
             for devices in _replicas(writer):
                 device = devices[place * len(devices) // among]
-                users[_StageTrack(tuple(writer.stages(device)), device)].append(writer)
+                users[_StageTrack(tuple(writer.stages(device).in_order), device)].append(writer)
         for shown in sorted(users, key=attrgetter("rank")):
             for writer, track in labelled_tracks(packets, shown.name, root, users[shown]):
                 _write_passes(writer, shown.device, track)
@@ -157,5 +158,5 @@ def _write_critical_path(writer: SliceWriter, pool: TrackPool) -> None:
     ]
     for device, stretch in groupby(path, key=lambda step: step[0]):
         on_one_lane = (span._replace(lane=COMPUTE) for _, span in stretch)
-        for item in in_passes(on_one_lane, writer.data.analysis.pairs, writer.longest_pause):
+        for item in writer.grouped(on_one_lane, device):
             writer.write_nested(item, device, "critical pass", pool, partial(write_node, device))

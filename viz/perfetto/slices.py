@@ -1,26 +1,25 @@
 """Writes the slices of one timeline: passes, the nodes in those, kernels, arrows and waits."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 
 from piper.ir.nodes import Node, carries_data
-from piper.ir.tags import Tags, TagValue
 from piper.timelines.critical_path import OVERHEAD, Gap
 from piper.timelines.data import KernelEvent
 from piper.timelines.timeline import data_of
 from piper.timelines.tracks import Row, Span
 from piper.viz import palette
-from piper.viz.labelled import LabelledTimeline, waiting
-from piper.viz.perfetto.grouping import IdlePeriod, PassKey, PassRun, idle_periods, in_passes
+from piper.viz.labelled import LabelledTimeline
+from piper.viz.passes import DeviceStages, PassKey, model_tags
+from piper.viz.perfetto.grouping import IdlePeriod, PassRun, idle_periods, in_passes
 from piper.viz.perfetto.packets import PacketWriter, TrackPool, Value, fragment, nanoseconds
+from piper.viz.wording import spoken, waiting
 
 LEAST_OVERHEAD = 1e-3
 """As a share of the step. Some lies between any two kernels, and would hide the other waits."""
 LONGEST_PAUSE = 1e-2
 """As a share of the step: the longest wait that the slice of a pass may hide."""
-
-_TAGS_OF_A_PASS = ("KIND", "PASS", "MB", "PP")
 
 SpanWriter = Callable[[Span, int, int, int], None]
 """Writes a span as a slice, given its track, its start and its end."""
@@ -43,7 +42,7 @@ class SliceWriter:
         self._kernels: dict[tuple[int, str], list[KernelEvent]] = defaultdict(list)
         for kernel in self.timeline.kernels:
             self._kernels[kernel.device, kernel.node].append(kernel)
-        self._stages: dict[Row, list[TagValue]] = {}
+        self._stages = {row: DeviceStages(row.nodes) for row in self.data.rows}
         self._passes: dict[Row, list[PassRun | Span]] = {}
         self._waits: dict[Row, list[IdlePeriod]] = {}
         self._described: dict[tuple[str, str], bytes] = {}
@@ -66,19 +65,18 @@ class SliceWriter:
             computes[name] = computes.get(name, False) or kind in ("compute", "update")
         return computes
 
-    def stages(self, device: int) -> list[TagValue]:
-        """Returns the stages whose passes the device runs, in order."""
-        row = self.data.row_of[device]
-        if row not in self._stages:
-            stages = {node.tags.get("PP") for node in row.nodes if node.kind == "compute"}
-            self._stages[row] = sorted((s for s in stages if s is not None), key=stage_order)
-        return self._stages[row]
+    def stages(self, device: int) -> DeviceStages:
+        return self._stages[self.data.row_of[device]]
+
+    def grouped(self, spans: Iterable[Span], device: int) -> list[PassRun | Span]:
+        """Groups some of the device's spans into passes."""
+        return in_passes(spans, self.stages(device), self.data.analysis.pairs, self.longest_pause)
 
     def passes(self, device: int) -> list[PassRun | Span]:
         """Returns the passes of each of the device's lanes, and its communication outside of those."""
         row = self.data.row_of[device]
         if row not in self._passes:
-            self._passes[row] = in_passes(row.spans, self.data.analysis.pairs, self.longest_pause)
+            self._passes[row] = self.grouped(row.spans, device)
         return self._passes[row]
 
     def waits(self, device: int) -> list[IdlePeriod]:
@@ -171,8 +169,9 @@ class SliceWriter:
         arguments: list[tuple[str, Value]] = [("PASS", key.activity), ("microbatch", key.number)]
         if key.stage is not None:
             arguments.append(("PP", key.stage))
-        details = self.packets.named(key.name, category) + self.place(device)
-        details += self._colour(key.activity, key.stage, device)
+        # The name has no space, as Perfetto cuts short what does not fit in its slice.
+        details = self.packets.named(f"{key.activity}{key.number}", category)
+        details += self.place(device) + self._colour(key, device)
         return details + self.packets.arguments(arguments)
 
     def describe_wait(self, period: IdlePeriod, category: str) -> bytes:
@@ -191,12 +190,12 @@ class SliceWriter:
         """Returns a node's colour. Another program's kernels have none, and so differ by name."""
         if node.label and not node.communicates:
             return b""
-        return self._colour(node.activity, node.tags.get("PP"), device)
+        return self._colour(self.stages(device).pass_of(node), device)
 
-    def _colour(self, activity: str, stage: TagValue | None, device: int) -> bytes:
-        is_second = activity in palette.SECOND_STAGE and stage in self.stages(device)[1::2]
+    def _colour(self, key: PassKey, device: int) -> bytes:
+        is_second = key.activity in palette.SECOND_STAGE and key.stage in self.stages(device).darker
         colours = palette.SECOND_STAGE if is_second else palette.ACTIVITIES
-        return self.packets.coloured(colours[activity])
+        return self.packets.coloured(colours[key.activity])
 
     def name_of(self, span: Span) -> str:
         """Names a node. A region goes by the tags that tell it from the rest of its pass: "L5"."""
@@ -205,21 +204,23 @@ class SliceWriter:
             return span.name
         words = [
             f"{self._short_tags[tag]}{value}" if tag in self._short_tags else f"{tag} {value}"
-            for tag, value in node.tags.items()
-            if tag not in _TAGS_OF_A_PASS
+            for tag, value in model_tags(node).items()
         ]
         return " ".join(words) or f"r{node.region}"
 
     @cached_property
     def _short_tags(self) -> dict[str, str]:
         """Shortens the tags that number several regions: LAYER to L, unless another also gives L."""
-        regions: dict[int | None, Tags] = {}
-        for row in self.data.rows:
-            regions |= {node.region: node.tags for node in row.nodes if node.kind == "compute"}
+        regions = {
+            node.region: node
+            for row in self.data.rows
+            for node in row.nodes
+            if node.kind == "compute"
+        }
         numbered = {
             (tag, value)
-            for tags in regions.values()
-            for tag, value in tags.without(*_TAGS_OF_A_PASS).items()
+            for node in regions.values()
+            for tag, value in model_tags(node).items()
             if isinstance(value, int)
         }
         counting = [tag for tag, count in Counter(tag for tag, _ in numbered).items() if count > 1]
@@ -272,13 +273,8 @@ class SliceWriter:
         return self._described[key]
 
 
-def stage_order(stage: TagValue) -> tuple[bool, TagValue]:
-    """A key that sorts stages, whose tags may be numbers or text."""
-    return isinstance(stage, str), stage
-
-
 def _wait_name(period: IdlePeriod) -> str:
     """Names a wait for its causes, less the smallest: "other devices" or "transfer + overhead"."""
     least = min((period.end - period.start) / 10, period.causes[period.main_cause])
     causes = [cause for cause, seconds in period.causes.items() if seconds >= least]
-    return " + ".join(map(palette.spoken, causes))
+    return " + ".join(map(spoken, causes))
