@@ -1,6 +1,6 @@
 """One colour for each activity, in every view. All carry dark text, on a light or a dark page."""
 
-from piper.timelines.critical_path import HELD
+from piper.timelines.critical_path import ELSEWHERE, HELD, OVERHEAD
 
 INK = "#1c1c1c"
 ACCENT = "#e0245e"
@@ -28,7 +28,7 @@ the common ones, stay apart under each of the three kinds of colour blindness.""
 SECOND_STAGE = {"F": "#6fa6de", "B": "#6fbb72", "BI": "#58bfa3", "BW": "#bdd45f"}
 """For every other stage of a device that has several."""
 IDLE = "#ececec"
-WAITS = {"other devices": "#b4b4b4", "overhead": "#dcdcdc"}
+WAITS = {ELSEWHERE: "#b4b4b4", OVERHEAD: "#dcdcdc"}
 HELD_LAUNCH = "#d8b8a8"
 CAUSES = {
     "compute": ACTIVITIES["F"],
@@ -39,8 +39,8 @@ CAUSES = {
     "contention": "#f2c9a0",
     "recomputation": ACTIVITIES["BW"],
     "update": ACTIVITIES["update"],
-    "host": WAITS["overhead"],
-    "pipeline bubble": WAITS["other devices"],
+    "host": WAITS[OVERHEAD],
+    "pipeline bubble": WAITS[ELSEWHERE],
     "uneven stages": "#c9c9b0",
     "uneven replicas": "#c9c9b0",
     "held launch": HELD_LAUNCH,

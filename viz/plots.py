@@ -16,7 +16,7 @@ from piper.viz.fonts import typeface
 from piper.viz.wording import printable
 
 FORMATS = ("svg", "pdf", "png")
-_FITS, _TOO_LARGE = palette.SECOND_STAGE["F"], palette.WAITS["other devices"]
+_FITS, _TOO_LARGE = palette.SECOND_STAGE["F"], "#b4b4b4"
 
 
 @dataclass(frozen=True, repr=False, eq=False)

@@ -61,15 +61,12 @@ def save_strategy(
         entries: list[Entry] = []
         for directive in flattened([chain(strategy)]):
             configured = directive if isinstance(directive, Configured) else None
-            before, is_basic = (
-                graph,
-                configured and configured.function.__module__.startswith(_LIBRARY),
-            )
             with blame(configured.origin if configured else None):
-                if configured and is_basic:
+                if configured and configured.function.__module__.startswith(_LIBRARY):
                     entries += _entries(configured.function.__name__, dict(configured.arguments))
-                graph = graph and chain(directive)(graph)
-                if not is_basic:
+                    graph = graph and chain(directive)(graph)
+                else:
+                    before, graph = graph, graph and chain(directive)(graph)
                     entries += _orders(directive, before, graph)
         if not entries:
             raise StrategyError("The strategy is empty.")
@@ -99,7 +96,14 @@ def _entries(name: str, given: dict[str, Any]) -> list[Entry]:
         raise _inexpressible("stages, as it takes the tags from the model", repair)
     if name not in ("place", "shard", "shard_on", "replicate", "replicate_on"):
         raise _inexpressible(name)
+    return _on_devices(name, given)
 
+
+def _on_devices(name: str, given: dict[str, Any]) -> list[Entry]:
+    """Returns the entries for a `place`, `replicate` or `shard`: one for each of its filters.
+
+    Where the directive names no devices, theirs are None until `_with_devices` fills them in.
+    """
     options = {**given, **given.get("options", {})}
     options = {
         k: v for k, v in options.items() if v is not None and v is not False and k != "options"

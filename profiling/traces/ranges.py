@@ -24,7 +24,7 @@ class Ranges:
             self._parents.append(self._around(position - 1, event["ts"] + event["dur"]))
 
     def _around(self, position: int, moment: float) -> int:
-        """Goes outwards from a span to the first that lasts until `moment`. Returns -1 if none does."""
+        """Goes outwards from an event to the first that lasts until `moment`, or to -1."""
         while (
             position >= 0 and self._events[position]["ts"] + self._events[position]["dur"] < moment
         ):

@@ -1,5 +1,6 @@
 """Reads the JSON that `torch.profiler` exports, from torch 1.8 on."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -65,7 +66,7 @@ def operators(spans: Sequence[TraceEvent]) -> Iterator[tuple[TraceEvent, float]]
     """Yields the CPU's outermost operators, each with its start. The others lie within them."""
     busy_until: dict[object, float] = {}
     for event in outermost_first(event for event in spans if event.get("cat") == "cpu_op"):
-        if event["ts"] + event["dur"] / 2 >= busy_until.get(event["tid"], 0.0):
+        if event["ts"] + event["dur"] / 2 >= busy_until.get(event["tid"], -math.inf):
             busy_until[event["tid"]] = event["ts"] + event["dur"]
             yield event, event["ts"]
 

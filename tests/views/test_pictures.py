@@ -18,6 +18,7 @@ from piper.costs import Fixed
 from piper.util import progress
 from piper.viz import chart, dag, to_graphviz, to_pandas
 from piper.viz.graphviz import pictures
+from piper.viz.notebook import markup
 from support.timelines import ODD, odd_plan, plan_of, recorded
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -234,3 +235,11 @@ def test_refusals(tmp_path, monkeypatch):
     ]:
         with pytest.raises(piper.PiperError, match=message):
             call()
+
+
+def test_a_view_says_how_much_it_leaves_out():
+    graph = piper.synthetic(18)
+    plan = piper.compile(graph, piper.recipe(pp=18, over="LAYER", microbatches=1))
+    assert "and 2 more programs" in plan._repr_html_()
+    rows = [["number"], *([str(number)] for number in range(markup.MOST_LINES + 3))]
+    assert "and 3 more" in markup.table(rows) and "more" not in markup.table(rows[:-3])

@@ -165,3 +165,8 @@ def test_no_file_and_no_process_is_merged_or_dropped(write):
     ]:
         with pytest.raises(piper.PiperError, match=message):
             Timeline.from_trace(paths)
+
+
+def test_operators_from_before_the_clocks_zero_are_kept(write):
+    events = [span("cpu_op", "aten::mm", -30, 10), span("cpu_op", "aten::add", 5, 10)]
+    assert list(activities(Timeline.from_trace(write(events)))) == ["aten::mm", "aten::add"]

@@ -153,8 +153,7 @@ def stalls(timeline: Timeline, row: Row, options: ChartOptions) -> list[Cell]:
     def under_way(*kinds: str) -> NDArray[np.intp]:
         """For each moment, the position in the row of a span of these kinds, or -1."""
         chosen = np.flatnonzero(np.isin(row.kinds, kinds))
-        found = covering(row.start[chosen], row.end[chosen], middles)
-        return np.append(chosen, -1)[found]
+        return np.append(chosen, -1)[covering(row.start[chosen], row.end[chosen], middles)]
 
     gaps = [gap for gap in data_of(timeline).analysis.gaps if gap.device == row.devices[0]]
     gaps.sort(key=lambda gap: gap.start)
@@ -163,8 +162,8 @@ def stalls(timeline: Timeline, row: Row, options: ChartOptions) -> list[Cell]:
     idle, computes = -1, -2
     owners = np.full(len(middles), idle)
     for kind in sorted(set(row.kinds.tolist()) - {"compute", "update"}):
-        found = under_way(kind)
-        owners = np.where((found >= 0) & ((owners == idle) | (causes == kind)), found, owners)
+        of_kind = under_way(kind)
+        owners = np.where((of_kind >= 0) & ((owners == idle) | (causes == kind)), of_kind, owners)
     owners[under_way("compute", "update") >= 0] = computes
 
     spans, cells, position = list(row.spans), [], 0

@@ -16,7 +16,7 @@ from piper.viz.charts.page import LEADING, ChartPage
 from piper.viz.drawing import Box, Line, Text
 from piper.viz.wording import printable
 
-_LINES = {OTHER_DEVICES: 1.0, CAPACITY: 1.0, CRITICAL_PATH: 2.0}
+_LINES = {OTHER_DEVICES: 1.2, CAPACITY: 1.0, CRITICAL_PATH: 2.0}
 """The entries that are lines, and their thickness."""
 
 

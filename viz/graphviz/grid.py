@@ -13,6 +13,7 @@ FONT_SIZE = 11
 _CHARACTER, _LINE = 0.6 * FONT_SIZE, 1.25 * FONT_SIZE
 _ACROSS, _DOWN = 20, 20
 """The room between two boxes."""
+_HEADING = 24
 
 T = TypeVar("T")
 
@@ -54,10 +55,10 @@ def laid_out(
     return rectangles
 
 
-def frame_around(rectangles: Iterable[Rectangle], heading: float = 24) -> Rectangle:
-    """Returns a rectangle around others, with room for a `heading` at its top."""
+def frame_around(rectangles: Iterable[Rectangle]) -> Rectangle:
+    """Returns a rectangle around others, with room for a heading at its top."""
     lefts, bottoms, rights, tops = zip(*rectangles, strict=True)
-    return Rectangle(min(lefts) - 7, min(bottoms) - 7, max(rights) + 7, max(tops) + heading)
+    return Rectangle(min(lefts) - 7, min(bottoms) - 7, max(rights) + 7, max(tops) + _HEADING)
 
 
 def _width(line: str) -> float:

@@ -216,8 +216,8 @@ def _columns(tags: Mapping[_Work, Tags]) -> dict[_Work, _Column]:
     for number in (_each_run, _repeats_together):
         columns = {
             work: _Column(stage, position)
-            for stage, own in by_stage.items()
-            for work, position in zip(own, number([tags[work] for work in own]), strict=True)
+            for stage, works in by_stage.items()
+            for work, position in zip(works, number([tags[work] for work in works]), strict=True)
         }
         if len(set(columns.values())) + transfers <= MOST_COLUMNS:
             return columns
@@ -240,10 +240,11 @@ def _repeats_together(tags: Sequence[Tags]) -> list[int]:
     numbers = _each_run(tags)
     first_with: dict[frozenset[str], Tags] = {}
     start = None
-    for position, own in enumerate(tags):
-        if frozenset(own) not in first_with:
-            first_with[frozenset(own)], start = own, None
-        elif own != first_with[frozenset(own)]:
+    for position, region_tags in enumerate(tags):
+        names = frozenset(region_tags)
+        if names not in first_with:
+            first_with[names], start = region_tags, None
+        elif region_tags != first_with[names]:
             start = position if start is None else start
             numbers[start : position + 1] = [numbers[start]] * (position + 1 - start)
     return numbers

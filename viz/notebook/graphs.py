@@ -8,7 +8,7 @@ from piper.viz.graphviz import pictures
 from piper.viz.graphviz.pictures import Picture, dag, panels_of
 from piper.viz.notebook.box_details import box_details, devices_of
 from piper.viz.notebook.graph_svg import for_a_page
-from piper.viz.notebook.markup import MOST_LINES, folded, listing, note, table, title
+from piper.viz.notebook.markup import MOST_LINES, folded, listing, note, rest, table, title
 from piper.viz.notebook.viewer import viewer
 
 
@@ -34,6 +34,5 @@ def selection_view(selection: Selection) -> str:
         size = printing.size(node.nbytes) if carries_data(node) else ""
         rows.append([node.id, node.name, str(tags), devices_of(node), node.stream, size])
         hints.append("\n".join(filter(None, [node.source, printing.some(node.weights)])))
-    more = len(selection) - MOST_LINES
-    rest = note(f"and {more:,} more") if more > 0 else ""
-    return note(printing.count(len(selection), "node")) + table(rows, hints) + rest
+    left_out = rest(len(selection) - MOST_LINES, "node")
+    return note(printing.count(len(selection), "node")) + table(rows, hints) + left_out

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from itertools import islice
 
+from piper.util import printing
 from piper.viz.wording import printable
 
 MOST_LINES = 200
@@ -22,6 +23,11 @@ def note(text: object) -> str:
     return f'<div style="margin:2px 0;white-space:pre-line">{safe(text)}</div>'
 
 
+def rest(count: int, noun: str) -> str:
+    """Says how many things a view has left out, if any."""
+    return note(f"and {printing.count(count, f'more {noun}')}") if count > 0 else ""
+
+
 def listing(lines: Iterable[str]) -> str:
     first = list(islice(lines, MOST_LINES + 1))
     if len(first) > MOST_LINES:
@@ -36,7 +42,7 @@ def folded(summary: str, content: str) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], hints: Sequence[str] = ()) -> str:
-    """Makes a table whose first row is its header. `hints` are the tooltips of the others."""
+    """Makes a table of a header and at most `MOST_LINES` rows. `hints` are those rows' tooltips."""
 
     def line(position: int, row: Sequence[str]) -> str:
         tag = "th" if position == 0 else "td"
@@ -45,6 +51,7 @@ def table(rows: Sequence[Sequence[str]], hints: Sequence[str] = ()) -> str:
         cells = "".join(f'<{tag} style="{style}">{safe(cell)}</{tag}>' for cell in row)
         return f'<tr title="{hint}" style="background:none">{cells}</tr>'
 
-    body = "".join(line(position, row) for position, row in enumerate(rows))
+    body = "".join(line(position, row) for position, row in enumerate(rows[: MOST_LINES + 1]))
     whole = f'<table style="border-collapse:collapse;margin:4px 0;color:inherit">{body}</table>'
-    return f'<div style="max-height:420px;overflow:auto">{whole}</div>'
+    left_out = rest(len(rows) - 1 - MOST_LINES, "row")
+    return f'<div style="max-height:420px;overflow:auto">{whole}</div>{left_out}'

@@ -7,9 +7,11 @@ from piper.timelines.simulator import simulate
 from piper.util import printing
 from piper.viz.charts.schedule_chart import chart
 from piper.viz.notebook.charts import chart_picture, plot_view
-from piper.viz.notebook.markup import MOST_LINES, folded, listing, table, title
+from piper.viz.notebook.markup import folded, listing, rest, table, title
 from piper.viz.notebook.timelines import timeline_view
 from piper.viz.plots import plot
+
+_MOST_PROGRAMS = 16
 
 
 def plan_view(plan: Plan) -> str:
@@ -21,13 +23,14 @@ def plan_view(plan: Plan) -> str:
             f"of {printing.device_group(program.devices)}",
             listing(map(str, program.instructions)),
         )
-        for program in programs_of(plan)[:16]
+        for program in programs_of(plan)[:_MOST_PROGRAMS]
     ]
-    return title(plan) + chart_picture(expected) + "".join(programs)
+    left_out = rest(len(programs_of(plan)) - _MOST_PROGRAMS, "program")
+    return title(plan) + chart_picture(expected) + "".join(programs) + left_out
 
 
 def layer_costs_view(costs: LayerCosts) -> str:
-    return title(costs) + table(layer_table(costs)[:MOST_LINES])
+    return title(costs) + table(layer_table(costs))
 
 
 def candidate_view(candidate: Candidate) -> str:
@@ -36,7 +39,7 @@ def candidate_view(candidate: Candidate) -> str:
 
 def candidates_view(candidates: Candidates) -> str:
     refusals = [["strategy", "why"], *([name, why] for name, why in candidates.refused)]
-    refused = folded("Refused", table(refusals[:MOST_LINES])) if candidates.refused else ""
+    refused = folded("Refused", table(refusals)) if candidates.refused else ""
     winner = folded("The fastest, as Python", listing(str(candidates[0]).split("\n")))
     return (
         title(candidates)
