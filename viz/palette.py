@@ -1,6 +1,6 @@
 """One colour for each activity, in every view. All carry dark text, on a light or a dark page."""
 
-from piper.timelines.critical_path import HELD
+from piper.timelines.critical_path import ELSEWHERE, HELD, OVERHEAD
 
 INK = "#1c1c1c"
 ACCENT = "#e0245e"
@@ -28,7 +28,7 @@ the common ones, stay apart under each of the three kinds of colour blindness.""
 SECOND_STAGE = {"F": "#6fa6de", "B": "#6fbb72", "BI": "#58bfa3", "BW": "#bdd45f"}
 """For every other stage of a device that has several."""
 IDLE = "#ececec"
-WAITS = {"other devices": "#b4b4b4", "overhead": "#dcdcdc"}
+WAITS = {ELSEWHERE: "#b4b4b4", OVERHEAD: "#dcdcdc"}
 HELD_LAUNCH = "#d8b8a8"
 CAUSES = {
     "compute": ACTIVITIES["F"],
@@ -39,8 +39,8 @@ CAUSES = {
     "contention": "#f2c9a0",
     "recomputation": ACTIVITIES["BW"],
     "update": ACTIVITIES["update"],
-    "host": WAITS["overhead"],
-    "pipeline bubble": WAITS["other devices"],
+    "host": WAITS[OVERHEAD],
+    "pipeline bubble": WAITS[ELSEWHERE],
     "uneven stages": "#c9c9b0",
     "uneven replicas": "#c9c9b0",
     "held launch": HELD_LAUNCH,
@@ -72,15 +72,3 @@ def shaded(colour: str) -> str:
     """A darker shade of `colour`, or a lighter one if it is dark already."""
     towards = 0 if ink_on(colour) == INK else 255
     return "#" + bytes((3 * part + towards) // 4 for part in bytes.fromhex(colour[1:])).hex()
-
-
-def spoken(activity: str) -> str:
-    """Spells an activity as prose does: "all-reduce" for "all_reduce"."""
-    return activity.replace("_", "-")
-
-
-def printable(text: str, most: int = 200) -> str:
-    """Cuts `text` short and blanks its control characters, which are no XML and would steer a
-    terminal."""
-    shown = "".join(character if character.isprintable() else " " for character in text[:most])
-    return f"{shown}..." if len(text) > most else shown

@@ -28,7 +28,7 @@ MOST_BOXES = 1500
 LONGEST_PATH = 20
 """The most boxes side by side before a plan gets an overview."""
 FORMATS = ("svg", "png", "pdf", "dot")
-_NO_ORDER = "For the order of the work, use overview=False."
+_NO_ORDER = "For the order of the work, use overview=False, or --no-overview."
 # The wheel's Graphviz lays out in the calling process, where nothing could interrupt it.
 _DRAW = (
     "import sys, pygraphviz; graph = pygraphviz.AGraph(string=sys.stdin.buffer.read().decode()); "

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from piper.timelines.comparison import Comparison, table_of, verdict
-from piper.timelines.findings.breakdown import Expense, break_down
+from piper.timelines.findings.breakdown import Expense, side_by_side
 from piper.timelines.findings.ranking import Findings
 from piper.timelines.timeline import Timeline, data_of
 from piper.util import printing
@@ -48,14 +48,12 @@ def _with_code(text: str) -> str:
 
 def _time_bars(shown: Sequence[LabelledTimeline]) -> str:
     """Draws a bar for each timeline, of how its mean device spends the step. All have one scale."""
-    breakdowns = [break_down(data_of(each.timeline)) for each in shown]
-    within_passes = len({breakdown.knows_kernels for breakdown in breakdowns}) == 1
+    breakdowns = side_by_side([data_of(each.timeline) for each in shown])
     longest = max(each.timeline.step_time for each in shown) or 1.0
     bars = []
     for each, breakdown in zip(shown, breakdowns, strict=True):
         parts = "".join(
-            _part(expense, seconds, seconds / longest)
-            for expense, seconds in breakdown.seconds(within_passes).items()
+            _part(expense, seconds, seconds / longest) for expense, seconds in breakdown.items()
         )
         caption = f"Where the time goes: {each.label}" if len(shown) > 1 else "Where the time goes"
         bars.append(
