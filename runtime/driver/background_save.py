@@ -49,7 +49,17 @@ class BackgroundSave:
         threading.Thread(target=self._run, name="piper save", daemon=True).start()
 
     def done(self) -> bool:
-        """Whether the save has ended, well or not, so that `wait` would not block."""
+        """Whether the save has ended, well or not, so that `wait` would not block.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> saving = run.save("checkpoint", background=True)
+            >>> while not saving.done():
+            ...     result = run.step(batch)
+            >>> saving
+            <BackgroundSave of step 0 to ...checkpoint, done>
+        """
         return self._has_ended.is_set()
 
     def wait(self) -> None:
@@ -57,6 +67,15 @@ class BackgroundSave:
 
         Raises:
             CheckpointError: The save has failed. The run's own methods then do not raise that again.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> saving = run.save("checkpoint", background=True)
+            >>> result = run.step(batch)
+            >>> saving.wait()
+            >>> piper.load_checkpoint("checkpoint", model).step_count
+            0
         """
         seconds = max(self._workers.timeout, START_UP_SECONDS)
         if not self._has_ended.wait(seconds):

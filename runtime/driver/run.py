@@ -55,23 +55,19 @@ class Run:
     Threads may share a run, and their calls are served in turn.
 
     Example:
+        The examples of the methods each go on from this one.
+
         >>> import torch, piper
-        >>> model, batch = torch.nn.Linear(8, 1), torch.ones(4, 8)
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        >>> model, batch = torch.nn.Linear(2, 1, bias=False), torch.ones(4, 2)
+        >>> model.weight.data.fill_(1)
+        tensor([[1., 1.]])
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.125)
         >>> def loss(model, batch):
         ...     return model(batch).square().mean()
         >>> graph = piper.capture(loss, model, batch, optimizer=optimizer)
-        >>> with piper.launch(piper.compile(graph), device="cpu") as run:
-        ...     results = list(run.steps([batch] * 3))
-        ...     run.save("checkpoint", extra={"epoch": 1})
-        ...     run.switch(piper.compile(graph, piper.recipe(microbatches=2)))
-        ...     timeline = run.step(batch, profile=True).timeline
-        ...     print(run.step_count, run.evaluate(batch).loss < results[0].loss)
-        ...     print(run.load("checkpoint"), run.step_count)
-        ...     print(list(run.parameters()), run.write_back() is model)
-        4 True
-        {'epoch': 1} 3
-        ['weight', 'bias'] True
+        >>> run = piper.launch(piper.compile(graph), device="cpu")
+        >>> run
+        <Run on cpu, device 0, at step 0>
     """
 
     def __init__(
@@ -149,6 +145,15 @@ class Run:
                 node.
             local: Under `torchrun`, True says that each rank gives only its own part of the batch: part
                 `data_rank` of `data_ranks`. See `docs/clusters.md`.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> run.step(batch).loss
+            4.0
+            >>> result = run.step(batch, profile=True)
+            >>> result.loss, result.timeline.step_time > 0
+            (1.0, True)
         """
         self._check_profile(profile)
         with self._lock.held("step"):
@@ -166,12 +171,18 @@ class Run:
         only when its result is asked for, so the body of the loop may do anything between two steps.
         The loader is therefore one batch ahead of the body, and must not depend on it.
 
-            for result in run.steps(loader):
-                scheduler.step()
-
         Args:
             batches: Any iterable of batches, such as a `DataLoader`.
             profile, local: As for `Run.step`.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> for result in run.steps([batch] * 3):
+            ...     print(run.step_count, result.loss)
+            1 4.0
+            2 1.0
+            3 0.25
         """
         self._check_profile(profile)
         is_iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
@@ -212,6 +223,14 @@ class Run:
             outputs: A function `outputs(model, batch)` that takes the place of the loss function, and
                 may return any arrays. It is traced at its first use, and its batch needs no labels.
             local: As for `Run.step`.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> run.evaluate(batch).loss
+            4.0
+            >>> run.evaluate(batch, outputs=lambda model, batch: model(batch).flatten()).outputs
+            tensor([2., 2., 2., 2.])
         """
         with self._in_call("evaluate"):
             runner = self._evaluations.runner_for(batch, outputs)
@@ -228,6 +247,12 @@ class Run:
         Returns:
             For PyTorch, a dict by the parameters' names, without those that have no gradient. For JAX,
             the model's structure with None for what is not trained.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> run.gradients(batch)
+            {'weight': tensor([[4., 4.]])}
         """
         with self._in_call("gradients"):
             outcome = self._run_plan(batch, "gradients", local=local, gradients=True)
@@ -239,6 +264,13 @@ class Run:
         Returns:
             For PyTorch, a dict with the names of `named_parameters()`. For JAX, a model of the captured
             one's type. For `piper.compose`, a dict of those by part.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> result = run.step(batch)
+            >>> run.parameters()
+            {'weight': tensor([[0.5000, 0.5000]])}
         """
         with self._in_call("parameters"):
             self._edits.note_parameters()
@@ -252,6 +284,13 @@ class Run:
 
         Args:
             values: All or some of what `Run.parameters` or `Run.buffers` returns.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> run.set_parameters({"weight": torch.tensor([[1.0, 2.0]])})
+            >>> run.evaluate(batch).loss
+            9.0
         """
         with blame(origin_of("run.set_parameters")), self._lock.held("set_parameters"):
             tensors = set_parameters.checked(self._model, values, self._workers)
@@ -260,7 +299,18 @@ class Run:
             self._edits.note_set(tensors)
 
     def buffers(self) -> dict[str, Any]:
-        """Copies, by name, of the state that the forward pass changes, such as batch statistics."""
+        """Copies, by name, of the state that the forward pass changes, such as batch statistics.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> norm = torch.nn.BatchNorm1d(2)
+            >>> graph = piper.capture(loss, norm, batch, optimizer=torch.optim.SGD(norm.parameters()))
+            >>> with piper.launch(piper.compile(graph), device="cpu") as run:
+            ...     result = run.step(batch)
+            ...     print(run.buffers()["running_mean"])
+            tensor([0.1000, 0.1000])
+        """
         with self._lock.held("buffers"):
             if self._workers.alive and self._workers.ranks.size == 1:  # one rank may ask alone
                 self._edits.apply(self._state, "buffers")
@@ -270,6 +320,15 @@ class Run:
         """Puts the trained weights and buffers into the captured model, and returns it.
 
         JAX models are immutable, except those of Flax NNX, so for them the result is a new model.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> result = run.step(batch)
+            >>> model.weight.tolist()
+            [[1.0, 1.0]]
+            >>> run.write_back().weight.tolist()
+            [[0.5, 0.5]]
         """
         with self._in_call("write_back"), TRACING:
             returned = self._state.write_back()
@@ -284,6 +343,14 @@ class Run:
 
         Args:
             folder: Where to write. An earlier export there is replaced, and other files are left alone.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> from safetensors.torch import load_file
+            >>> run.export("weights")
+            >>> load_file("weights/model.safetensors")
+            {'weight': tensor([[1., 1.]])}
         """
         with blame(origin_of("run.export")), self._in_call("export"), working("exporting"):
             exporting.export(self._state, Path(folder).expanduser(), self._base_name)
@@ -314,6 +381,13 @@ class Run:
             background: True returns a `BackgroundSave` once the state has been copied to the hosts'
                 memory, and writes the files while the run goes on. If that fails, its `wait` raises, or
                 else the run's next `step`, `save`, `load`, `switch` or `close` does.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> run.save("checkpoint", extra={"epoch": 1})
+            >>> piper.load_checkpoint("checkpoint", model).extra
+            {'epoch': 1}
         """
         if not isinstance(background, bool):
             raise LaunchError(f"background is True or False, not {background!r}.")
@@ -332,6 +406,14 @@ class Run:
         Args:
             folder: What `Run.save` wrote, under any strategy. It may also be a checkpoint of
                 `torch.distributed.checkpoint` or of orbax that has an optimizer's state.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> run.save("checkpoint", extra={"epoch": 1})
+            >>> result = run.step(batch)
+            >>> run.load("checkpoint"), run.step_count
+            ({'epoch': 1}, 0)
         """
         path = Path(folder).expanduser()
         with blame(origin_of("run.load")), self._lock.held("load"), working("loading"):
@@ -352,6 +434,15 @@ class Run:
 
         Args:
             plan: Another plan of the same model.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> run.step(batch).loss
+            4.0
+            >>> run.switch(piper.compile(graph, piper.recipe(microbatches=2)))
+            >>> run.step(batch).loss
+            1.0
         """
         with blame(origin_of("run.switch")), self._in_call("switch"), working("switching"):
             self._finish_saving("switch")
@@ -383,6 +474,13 @@ class Run:
 
         Args:
             steps: How many steps to time, after two that warm up.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> costs = run.calibrate()
+            >>> piper.simulate(run.plan, costs).step_time > 0
+            True
         """
         if not isinstance(steps, int) or steps < 1:
             raise LaunchError(f"Calibration needs at least one step, not {steps!r}.")
@@ -398,6 +496,13 @@ class Run:
         """Ends the workers, and with them the trained weights. Closing twice is harmless.
 
         It first waits for a save in the background.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> run.close()
+            >>> run
+            <Run on cpu, device 0, closed>
         """
         self.__exit__(None, None, None)
 

@@ -15,6 +15,12 @@ from support.public import documented, is_class
 PUBLIC = dict(documented())
 FLAGS = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
 STARTS_WORKERS = re.compile(r"\bpiper\.(launch|check)\(")
+OF_A_RUN = [
+    name
+    for name, code in PUBLIC.items()
+    if name.startswith(("piper.Run.", "piper.BackgroundSave.")) and inspect.isfunction(code)
+]
+"""The methods whose examples go on from that of `Run`."""
 
 
 def entries(docstring, *headings):
@@ -85,7 +91,7 @@ def faults(code, needs_example):
 def test_the_docstring_is_whole(name):
     code = PUBLIC[name]
     is_function = inspect.isfunction(code) and "." not in code.__qualname__
-    assert faults(code, needs_example=is_function) == []
+    assert faults(code, needs_example=is_function or name in OF_A_RUN) == []
 
 
 def test_faults_are_found():
@@ -110,17 +116,40 @@ def test_faults_are_found():
 def with_examples():
     for name, code in PUBLIC.items():
         docstring = code.__doc__ or ""
-        if ">>>" in docstring:
+        if ">>>" in docstring and name not in ("piper.Run", *OF_A_RUN):
             marks = [pytest.mark.slow] if STARTS_WORKERS.search(docstring) else []
             yield pytest.param(name, marks=marks)
+
+
+def names_after_example(name, names):
+    """Runs an example on a copy of `names`, and checks what it prints."""
+    names, report = {**names, "__name__": "__main__"}, []
+    examples = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, None, 0)
+    outcome = doctest.DocTestRunner(verbose=False, optionflags=FLAGS).run(
+        examples, out=report.append, clear_globs=False
+    )
+    assert outcome.attempted and not outcome.failed, "".join(report)
+    return examples.globs
 
 
 @pytest.mark.parametrize("name", list(with_examples()))
 def test_the_example_prints_what_it_shows(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names, report = {"__name__": "__main__"}, []
-    examples = doctest.DocTestParser().get_doctest(PUBLIC[name].__doc__, names, name, None, 0)
-    outcome = doctest.DocTestRunner(verbose=False, optionflags=FLAGS).run(
-        examples, out=report.append
-    )
-    assert outcome.attempted and not outcome.failed, "".join(report)
+    names_after_example(name, {}).clear()
+
+
+@pytest.mark.slow
+def test_the_examples_of_a_run_print_what_they_show(tmp_path, monkeypatch):
+    """They share one launch. Before each, the run and the model are put back as they began."""
+    assert {"piper.Run.step", "piper.BackgroundSave.wait"} <= set(OF_A_RUN)
+    names, start = names_after_example("piper.Run", {}), tmp_path / "start"
+    with names["run"] as run:
+        plan = run.plan
+        run.save(start)
+        for name in sorted(OF_A_RUN, key=lambda name: name == "piper.Run.close"):
+            run.load(start)
+            run.switch(plan)
+            run.write_back()
+            (tmp_path / name).mkdir()
+            monkeypatch.chdir(tmp_path / name)
+            names_after_example(name, names)
