@@ -94,18 +94,19 @@ class WorkerPool:
         """
         frames = self._frames(requests)
         with self.ranks.limit(max(self.timeout, at_least)) as deadline:
-            return self._exchange(frames, deadline, meanwhile)
+            # The other ranks do not hear of a refusal here, so it ends the run.
+            return _unless_refused(self._exchange(frames, deadline, meanwhile))
 
     def ask(self, requests: Mapping[int, Request[T]], at_least: float = 0.0) -> dict[int, T]:
-        """Returns the answers of all ranks' workers, by device. All ranks call it together."""
+        """Returns the answers of all ranks' workers, by device. All ranks call it together.
+
+        If a worker refuses with a `CheckpointError`, all ranks raise that, and the run goes on.
+        """
         frames, label = self._frames(requests), next(iter(requests.values())).name
         with self.ranks.limit(max(self.timeout, at_least)) as deadline:
             local_answers = self._exchange(frames, deadline)
             answers = self.ranks.all_reduce(label, local_answers, operator.or_, deadline)
-        for answer in answers.values():
-            if isinstance(answer, CheckpointError):
-                raise answer
-        return answers
+        return _unless_refused(answers)
 
     def ask_all(self, request: Request[T], at_least: float = 0.0) -> dict[int, T]:
         """As `ask`, with the same request for every worker."""
@@ -239,3 +240,11 @@ class WorkerPool:
                     self._exchange(leave, time.monotonic() + 10)
         finally:
             self.ranks.close(error)
+
+
+def _unless_refused(answers: dict[int, T]) -> dict[int, T]:
+    """Returns the answers, or raises the first that is a worker's `CheckpointError`."""
+    for answer in answers.values():
+        if isinstance(answer, CheckpointError):
+            raise answer
+    return answers

@@ -269,7 +269,7 @@ def main(requests: int, status: int, saves: int, driver_pid: int, folder: str) -
                 worker.current_request = request.name
                 answer = rpc.encode((True, request.run_on(worker)))
                 del request  # its tensors need not wait for the next one
-            except CheckpointError as error:  # which has changed nothing
+            except CheckpointError as error:  # the driver raises it, and may go on
                 answer = rpc.encode((True, error))
             except Exception as error:
                 # It stays alive, or its peers would fail too and might be heard first.

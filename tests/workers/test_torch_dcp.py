@@ -2,6 +2,7 @@
 
 import copy
 import os
+import pickle
 import subprocess
 import sys
 
@@ -134,6 +135,18 @@ def test_what_does_not_fit_is_refused_and_changes_nothing(pool, tmp_path):
             run.load(folder)
     assert run.step_count == 1
     assert_equal(run.parameters(), before, 0, "weights")
+
+
+def test_launch_refuses_weights_that_lack_a_shard(tmp_path):
+    """Only the worker that reads the shard finds out."""
+    model = build()
+    dcp.save(model.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    metadata = dcp.FileSystemReader(tmp_path).read_metadata()
+    metadata.state_dict_metadata["2.weight"].chunks[0].sizes = torch.Size([3, 10])
+    (tmp_path / ".metadata").write_bytes(pickle.dumps(metadata))
+    plan = plan_of(model, adamw(model), recipe())
+    with pytest.raises(CheckpointError, match=r"lacks a shard of 2\.weight"):
+        piper.launch(plan, device="cpu", weights=tmp_path).close()
 
 
 if __name__ == "__main__":
