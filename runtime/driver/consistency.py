@@ -164,8 +164,8 @@ def _check_same_data(by_rank: Mapping[int, Mapping[str, Hashable]], repair: str)
     first = by_rank[min(by_rank)]
     names = [
         name or "values"
-        for name in first
-        if any(arrays[name] != first[name] for arrays in by_rank.values())
+        for name in dict.fromkeys(name for arrays in by_rank.values() for name in arrays)
+        if any(arrays.get(name) != first.get(name) for arrays in by_rank.values())
     ]
     raise BatchError(
         f"{ranks} should hold the same data, but differ in {printing.some(names)}.\n{repair}"

@@ -6,7 +6,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from contextlib import suppress
-from types import CodeType
+from types import CellType, CodeType
 from typing import Any
 
 from piper.costs import Fixed
@@ -85,9 +85,16 @@ def _function_key(function: Callable[..., Any] | None) -> Hashable:
     if not inspect.isfunction(function):
         return function if inspect.ismethod(function) else _ByIdentity(function)
     globals_ = [function.__globals__.get(name) for name in _global_names(function.__code__)]
-    cells = [cell.cell_contents for cell in function.__closure__ or ()]
+    cells = list(map(_contents, function.__closure__ or ()))
     defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
     return function.__code__, *map(_value_key, (*globals_, *cells, *defaults))
+
+
+def _contents(cell: CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # the variable has no value yet
+        return None
 
 
 def _global_names(code: CodeType) -> list[str]:
