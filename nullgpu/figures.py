@@ -17,7 +17,7 @@ class Call(NamedTuple):
     """One thing that the host asked of CUDA or NCCL."""
 
     kind: str
-    """ "kernel", "copy", "nccl", "host wait", or for a communicator "connect" or "disconnect"."""
+    """One of "kernel", "copy", "nccl", "host wait", or for a communicator "connect" or "disconnect"."""
     name: str
     stream: int
     """0 is the default stream."""
@@ -31,6 +31,8 @@ class Call(NamedTuple):
 
 @dataclass
 class Figures:
+    """What one process asked of its GPU while it was recorded."""
+
     calls: list[Call] = field(default_factory=list, repr=False)
     peak_bytes: int = 0
     """The most that torch's allocator had handed out."""

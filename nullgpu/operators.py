@@ -30,7 +30,15 @@ class RaceError(RuntimeError):
     """Two streams use the same memory, one of them to write, and neither has waited for the other."""
 
 
+def check_for_race() -> None:
+    """Raises the first race that has been found since the last call, if there is one."""
+    if race := library.take_race():
+        raise RaceError(f"A race between streams: {race.decode()}.")
+
+
 class Watcher(TorchDispatchMode):
+    """Gives each operator its values, counts it, and checks its memory for races."""
+
     supports_higher_order_operators = True
 
     @classmethod
@@ -60,8 +68,7 @@ class Watcher(TorchDispatchMode):
             counts.COUNTER.note(operator, args, kwargs, results)
         elif not operator.is_view:
             _report_on_host(operator, args, kwargs)
-        if race := library.take_race():
-            raise RaceError(f"A race between streams: {race.decode()}.")
+        check_for_race()
         return results
 
 

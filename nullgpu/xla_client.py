@@ -17,21 +17,17 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import torch
 
 from nullgpu import figures, library, values
-from nullgpu.operators import RaceError
-from piper.frontends.captured.model import CapturedModel
+from nullgpu.operators import check_for_race
 from piper.frontends.jax import internals
-from piper.graph import ir_of
 from piper.plan import Plan
 from piper.runtime.control.pool import WorkerPool
-from piper.runtime.control.requests import LaunchOptions
-from piper.runtime.driver.initial_weights import InitialWeights
 from piper.runtime.driver.run import Run
 
 
@@ -69,8 +65,7 @@ class _Client:
     def _access(self, memory: torch.Tensor, writes: bool) -> None:
         stream = self._stream.cuda_stream
         library.access(stream, memory.data_ptr(), values.extent(memory), writes, b"XLA")
-        if race := library.take_race():
-            raise RaceError(f"A race between streams: {race.decode()}.")
+        check_for_race()
 
     def _launch(self) -> None:
         with torch.cuda.stream(self._stream):
@@ -145,11 +140,10 @@ def install(worker: Any) -> None:
 @contextmanager
 def launch(plan: Plan) -> Iterator[Run]:
     """`piper.launch` for a plan of JAX on the null GPU. XLA computes every value, so keep it small."""
-    workers = WorkerPool(plan.devices, "cuda", timeout=600, options=LaunchOptions())
+    workers = WorkerPool(plan.devices, "cuda", timeout=600)
     try:
         workers.visit(install)
-        model = cast(CapturedModel, ir_of(plan.graph).model)
-        yield Run(plan, workers, False, InitialWeights(model, None))
+        yield Run(plan, workers, owns_workers=False)
     finally:
         workers.close()
 

@@ -61,8 +61,7 @@ def timeline_of(
     kind: str,
     tokens: int | None = None,
 ) -> Timeline:
-    """Joins the recordings of "cpu" or "cuda" devices. `offsets` say how far each one's clock is
-    ahead.
+    """Joins the recordings of "cpu" or "cuda" devices, whose clocks are ahead by `offsets`.
 
     Communication starts when its last participant has issued it and has finished what came before
     it in the lane. On GPUs, their earlier launches must be as far too. Until then it only waits.
@@ -118,8 +117,8 @@ def timeline_of(
         for name, samples in recording.counters.items():
             times, values = np.array(samples).T
             details.counters.setdefault(device, {})[name] = Counter(times - zero, values)
-    origin = Provenance(plan, kind == "cpu", target="traced" if kind == "cpu" else "fused")
-    origin = origin._replace(tokens=tokens)
+    on_cpu = kind == "cpu"
+    origin = Provenance(plan, on_cpu, target="traced" if on_cpu else "fused", tokens=tokens)
     return Timeline(TimelineData("actual", rows, origin, memory, details))
 
 

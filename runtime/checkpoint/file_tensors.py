@@ -5,7 +5,7 @@ import tempfile
 import zipfile
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -65,7 +65,8 @@ class FileTensors:
         """`opened` is the checkpoint at `path`, if it is of another library and has been opened already."""
         self.path, self.tensors, self.warnings = path, dict[str, FileTensor](), list[str]()
         self.kind: FileKind = "state dict"
-        self._copies: list[Any] = []
+        self._copies: list[tempfile.TemporaryDirectory[str]] = []
+        """Files converted to safetensors. They are removed with this object."""
         if (path / manifest.NAME).exists():
             self._add_checkpoint()
         elif isinstance(saved := opened or _foreign_checkpoint(path), DcpCheckpoint):
@@ -121,9 +122,8 @@ class FileTensors:
         if not isinstance(state, Mapping):
             raise CheckpointError(f"{file} holds {type(state).__name__}, not a state dict.")
         state = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
-        if (
-            not can_be_mapped
-        ):  # torch's format before 1.6, which each worker would have to read whole
+        if not can_be_mapped:
+            # This is torch's format before 1.6, which each worker would have to read whole.
             self._copies.append(folder := tempfile.TemporaryDirectory(prefix="piper-"))
             copy = Path(folder.name) / weight_files.SINGLE
             with tensors.writing(copy):

@@ -17,7 +17,7 @@ from piper.frontends.util.arrays import dtype_of
 from piper.ir.regions import Array
 from piper.runtime.checkpoint import manifest, matching, orbax_folders, torch_dcp
 from piper.runtime.checkpoint.file_tensors import FileTensors
-from piper.runtime.checkpoint.state_source import LazyArray, StateSource
+from piper.runtime.checkpoint.state_source import LazyArray, StateSource, trained_keys
 from piper.util import printing
 from piper.util.source_info import warn
 
@@ -91,9 +91,8 @@ def read(folder: Path, model: CapturedModel) -> ForeignState:
             f"{folder} is the checkpoint of another library, and so of no composed model.\n"
             "Give it to one part, with launch(weights={part: folder})."
         )
-    trained = {model.portions[name].key for name, each in model.weights.items() if each.trainable}
     reader = _read_dcp if torch_dcp.is_checkpoint(folder) else _read_orbax
-    return reader(folder, model.parts[0].part.keeper, trained)
+    return reader(folder, model.parts[0].part.keeper, trained_keys(model))
 
 
 def _no_optimizer(folder: Path) -> CheckpointError:

@@ -51,23 +51,19 @@ def find(
         for expression in matches.weights[key].values()
         for name in inputs_of(expression)
     }
-    found, extra = (
-        FoundWeights({}, {}, [*files.warnings]),
-        _extra(files, matches, matched, file_prefix),
-    )
+    warnings, extra = list(files.warnings), _extra(files, matches, matched, file_prefix)
     if extra:
-        found.warnings.append(
-            f"{files.path} also has {printing.some(extra)}, which the model lacks."
-        )
+        warnings.append(f"{files.path} also has {printing.some(extra)}, which the model lacks.")
     if files.kind != "checkpoint":
-        found.warnings.extend(_check_plain(files, matched, extra))
+        warnings += _check_plain(files, matched, extra)
+    weights, misfits = {}, {}
     for key in keys:
         whole = ShardMetadata(prefix + key, layout.arrays[key])
         try:
-            found.weights[key] = _one_weight(files, matches.weights[key], key, whole)
+            weights[key] = _one_weight(files, matches.weights[key], key, whole)
         except CheckpointError as error:
-            found.misfits[key] = str(error)
-    return found
+            misfits[key] = str(error)
+    return FoundWeights(weights, misfits, warnings)
 
 
 def _extra(

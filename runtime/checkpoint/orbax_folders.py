@@ -104,9 +104,7 @@ class OrbaxCheckpoint:
         self._trees[item], is_ocdbt = metadata.tree, handlers.is_ocdbt_checkpoint(directory)
         context = handlers.get_ts_context()
         for leaf in _leaves(metadata.tree):
-            if isinstance(leaf, ocp.metadata.ArrayMetadata) and can_hold(
-                dtype := np.dtype(leaf.dtype)
-            ):
+            if isinstance(leaf, ocp.metadata.ArrayMetadata) and can_hold(np.dtype(leaf.dtype)):
                 info = handlers.ParamInfo(
                     name=leaf.name,
                     parent_dir=directory,
@@ -116,6 +114,7 @@ class OrbaxCheckpoint:
                 spec = handlers.get_json_tspec_read(
                     info, is_ocdbt, raise_array_data_missing_error=bool(has_all_chunks)
                 )
+                dtype = np.dtype(leaf.dtype)
                 array = Array(tuple(leaf.shape), dtype.name, dtype.itemsize)
                 self.stored[_joined(item, leaf.name)] = OrbaxArray(spec, array)
 

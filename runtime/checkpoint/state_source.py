@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
-from piper.frontends.captured.model import of_part
+from piper.frontends.captured.model import CapturedModel, of_part
 from piper.frontends.state.shard_spec import OPTIMIZER, ShardMetadata
 from piper.frontends.state.state_dict import OptimizerState
 from piper.ir.regions import Array
@@ -110,6 +110,21 @@ class StateSource:
             nbytes += self.arrays[key].nbytes
         if group:
             yield group
+
+
+def weight_arrays(model: CapturedModel) -> dict[str, Array]:
+    """The shapes and types of a model's whole weights and buffers, by key."""
+    return {shard.key: shard.whole for shard in model.portions.values()}
+
+
+def trained_keys(model: CapturedModel) -> set[str]:
+    """The keys of the weights that the optimizer updates."""
+    return {model.portions[name].key for name, weight in model.weights.items() if weight.trainable}
+
+
+def changing_keys(model: CapturedModel) -> set[str]:
+    """The keys of all that a step changes: the trained weights, and buffers such as statistics."""
+    return trained_keys(model) | {model.portions[name].key for name in model.state_names}
 
 
 def shard_of(array: LazyArray, shard: ShardMetadata) -> torch.Tensor:

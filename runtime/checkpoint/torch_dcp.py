@@ -2,7 +2,7 @@
 
 import warnings
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,23 +96,24 @@ class DcpCheckpoint:
     def weights(self) -> dict[str, str]:
         """The keys of the model's tensors, by their names in its state dict.
 
-        The model is the dict with a usual name, if that holds much, and else the largest.
+        The model is the dict with a usual name, or else the largest. Of several, it is the outermost.
         """
         dicts: dict[tuple[Any, ...], dict[str, str]] = defaultdict(dict)
         for key in self.arrays:
             if not self.is_of_optimizer(key) and key not in ("step", "global_step", "step_count"):
                 *parents, name = self._paths[key]
                 dicts[tuple(parents)][str(name)] = key
-        sizes = {
-            at: sum(self.arrays[key].size for key in keys.values()) for at, keys in dicts.items()
-        }
-        if not sizes:
+        if not dicts:
             raise CheckpointError(f"The checkpoint in {self.folder} holds no weights.")
-        usual = [at for at in dicts if at and at[-1] in _MODEL_KEYS]
-        chosen = usual or [at for at, size in sizes.items() if size == max(sizes.values())]
-        chosen = [at for at in chosen if len(at) == min(map(len, chosen))]
+        sizes = {
+            path: sum(self.arrays[key].size for key in keys.values())
+            for path, keys in dicts.items()
+        }
+        usual = [path for path in dicts if path and path[-1] in _MODEL_KEYS]
+        chosen = usual or [path for path, size in sizes.items() if size == max(sizes.values())]
+        chosen = [path for path in chosen if len(path) == min(map(len, chosen))]
         if len(chosen) > 1:
-            names = printing.some([".".join(map(str, at)) for at in chosen])
+            names = printing.some([".".join(map(str, path)) for path in chosen])
             raise CheckpointError(
                 f"The checkpoint in {self.folder} holds several models: {names}.\n"
                 'Save the one to train under the key "model".'
@@ -145,10 +146,10 @@ class DcpCheckpoint:
             dcp.load(values, storage_reader=dcp.FileSystemReader(self.folder), no_dist=True)
         return values
 
-    def nested(self, keys: Collection[str]) -> dict[Any, Any]:
-        """Reads these entries, in the nesting in which they were saved."""
+    def nested(self, values: Mapping[str, Any]) -> dict[Any, Any]:
+        """Puts what `values` has read into the nesting in which it was saved."""
         root: dict[Any, Any] = {}
-        for key, value in self.values(keys).items():
+        for key, value in values.items():
             *parents, name = self._paths[key]
             node = root
             for parent in parents:

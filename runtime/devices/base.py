@@ -50,7 +50,10 @@ Arrived = Callable[[torch.Tensor, np.ndarray, np.ndarray], None]
 
 
 class Backend(ABC):
-    """Communication is issued inside `on(lane)` and returns at once. `wait` orders what follows."""
+    """One worker's device, with its lanes, events and process groups.
+
+    Communication is issued inside `on(lane)` and returns at once. `wait` orders what follows.
+    """
 
     where: torch.device
     sms: int | None = None
@@ -152,7 +155,7 @@ class Backend(ABC):
 
     @abstractmethod
     def watching_memory(self) -> AbstractContextManager[Callable[[], int]]:
-        """Gives a function for the most of those within the block."""
+        """Gives a function that returns the peak of `in_use` within the block."""
 
     def unfinished(self) -> list[str]:
         """If the host runs ahead of the device: each lane's first event that has yet to happen."""
@@ -170,11 +173,11 @@ class Backend(ABC):
 
     @abstractmethod
     def _options(self, key: ProcessGroupKey) -> Any:
-        """For a new process group."""
+        """Returns the `pg_options` for a new process group."""
 
     @abstractmethod
     def limit(self, configs: Mapping[str, StreamConfig], computing: Collection[Lane]) -> None:
-        """Gives the named streams these configs, and all others none."""
+        """Sets the priorities and SM budgets of the named streams. `computing` lanes run kernels."""
 
     @abstractmethod
     def begin(self, profile: bool) -> None:
@@ -209,7 +212,10 @@ class Backend(ABC):
 
     @abstractmethod
     def fence(self) -> Callable[[], None]:
-        """A function that holds the host until the lane has got this far, and lets go of what it used."""
+        """Returns a function that blocks the host until the lane has got this far.
+
+        That also lets go of the memory that the lane has used until then.
+        """
 
     @abstractmethod
     def send(self, tensor: torch.Tensor, key: ProcessGroupKey) -> None: ...
@@ -275,7 +281,7 @@ class Backend(ABC):
 
     @abstractmethod
     def mark(self) -> Callable[[], None]:
-        """A function to call before the lane's next operation uses the result of its latest."""
+        """Returns a function that makes the lane's next operation wait for all issued so far."""
 
     @abstractmethod
     def enqueue(self, function: Callable[[], object]) -> None:

@@ -140,7 +140,7 @@ class CpuBackend(Backend):
         self.mark()()  # a collective on the same lane may still be making the source
         for into, source in pairs:
             into.copy_(source)
-        self._queues[self._lane].pending.append(lambda: None)
+        self._queues[self._lane].pending.append(_nothing)
 
     def fence(self) -> Callable[[], None]:
         return self.mark()
@@ -296,7 +296,7 @@ class CpuBackend(Backend):
 
 
 def _nothing() -> None:
-    """The operation of a node that has moved no bytes."""
+    """An operation that leaves nothing to wait for."""
 
 
 def calm_gloo_threads() -> None:

@@ -16,7 +16,7 @@ from piper.frontends.state.file_layout import CONFIGURATIONS, Adapters, ExportCo
 from piper.frontends.state.shard_spec import ShardMetadata
 from piper.runtime.checkpoint import hub, locks, matching, weight_files
 from piper.runtime.checkpoint.file_tensors import FileTensors
-from piper.runtime.checkpoint.state_source import StateSource
+from piper.runtime.checkpoint.state_source import StateSource, changing_keys
 from piper.runtime.checkpoint.tensors import StoredArray, writing
 from piper.runtime.control.pool import WorkerPool
 from piper.runtime.driver.state_transfer import StateTransfer
@@ -43,9 +43,7 @@ def export(state: StateTransfer, folder: Path, base_name: str | None) -> None:
 
         exporter.on_rank_0(lock_folder)
         if layout and (adapters := layout.adapters().get("")):
-            changing = [n for n, weight in model.weights.items() if weight.trainable]
-            trained = {model.portions[name].key for name in (*changing, *model.state_names)}
-            trained.update(adapters.changed_keys)
+            trained = changing_keys(model) | set(adapters.changed_keys)
             base = _Base(base_name or adapters.base_name, layout)
             exporter.write_adapters(adapters, base, [k for k in adapters.base_keys if k in trained])
         else:

@@ -80,7 +80,7 @@ class Run:
         self._workers, self._owns_workers = workers, owns_workers
         self._lock = RunLock()
         self._lookahead: Lookahead | None = None
-        """That of the latest iterator that `steps` was given."""
+        """Over the latest iterator that `steps` was given. It may hold a batch fetched early."""
         self._fetching_thread: int | None = None
         self._saving: BackgroundSave | None = None
         """The latest save in the background, until all ranks have waited for it together."""
@@ -235,7 +235,9 @@ class Run:
         with self._in_call("evaluate"):
             runner = self._evaluations.runner_for(batch, outputs)
             returned = self._run_plan(batch, "evaluate", runner, local=local).returned
-        return Evaluation(outputs=returned) if outputs else Evaluation(*loss_and_aux(returned))
+        if outputs is None:
+            return Evaluation(*loss_and_aux(returned))
+        return Evaluation(outputs=returned)
 
     def gradients(self, batch: Any, local: bool = False) -> Any:
         """The whole gradients of the loss on a batch, before clipping. Nothing changes.
@@ -541,8 +543,7 @@ class Run:
 
     @contextmanager
     def _in_call(self, call: str) -> Iterator[None]:
-        """Takes the run's lock, and applies what the user has written to the model since the last
-        call."""
+        """Takes the run's lock, and applies the user's edits to the model since the last call."""
         with self._lock.held(call):
             self._edits.apply(self._state, call)
             yield
@@ -592,7 +593,11 @@ class Run:
         meanwhile: Callable[[], None] | None = None,
         **options: Any,
     ) -> StepOutcome:
-        """Takes a step. The look for the user's edits shares the ranks' one round before it."""
+        """Takes a step.
+
+        To save a collective, the ranks look for the user's edits as they agree on the step. Only if
+        one has found any do they apply those, and agree again.
+        """
         runner, host = self._runner, self._state.host
         request = self._request("step", update=True, **options)
         try:

@@ -10,13 +10,14 @@ from piper.errors import PiperError
 from piper.frontends.captured.model import CapturedModel
 from piper.frontends.util.arrays import dtype_of, is_float, on_host
 from piper.ir.regions import Array
+from piper.runtime.checkpoint.state_source import weight_arrays
 from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
 from piper.util import printing
 
 
 def checked(model: CapturedModel, values: Any, workers: WorkerPool) -> dict[str, torch.Tensor]:
     """Returns `values` as tensors of the run's types, by key. If one rank refuses its own, all do."""
-    arrays = {shard.key: shard.whole for shard in model.portions.values()}
+    arrays = weight_arrays(model)
 
     def read() -> tuple[dict[str, torch.Tensor], set[str]]:
         tensors: dict[str, torch.Tensor] = {}

@@ -14,7 +14,6 @@ from piper.frontends.state.shard_spec import OPTIMIZER, ShardMetadata, joined
 from piper.frontends.state.state_dict import Reader
 from piper.graph import ir_of
 from piper.ir.mesh import coordinate
-from piper.ir.regions import Array
 from piper.plan import Plan, programs_of
 from piper.runtime.checkpoint import loading, strategy_state
 from piper.runtime.checkpoint.loading import Progress
@@ -24,6 +23,8 @@ from piper.runtime.checkpoint.state_source import (
     Wanted,
     in_memory,
     shard_of,
+    trained_keys,
+    weight_arrays,
 )
 from piper.runtime.checkpoint.tensors import StoredArray
 from piper.runtime.control.pool import START_UP_SECONDS, WorkerPool
@@ -62,9 +63,6 @@ class StateTransfer:
         self._host_names = defaultdict(list)
         for name in self.model.on_host:
             self._host_names[self.model.portions[name].key].append(name)
-
-    def _weight_arrays(self) -> dict[str, Array]:
-        return {shard.key: shard.whole for shard in self.model.portions.values()}
 
     def _weight_destinations(self, devices: Collection[int]) -> Destinations:
         destinations: Destinations = defaultdict(list)
@@ -152,7 +150,7 @@ class StateTransfer:
                 self.workers.broadcast(call, lambda: {key: read(key) for key in keys}, rank)
             )
 
-        source = StateSource(self._weight_arrays(), take, notes={})
+        source = StateSource(weight_arrays(self.model), take, notes={})
         destinations = self._weight_destinations(self._specs)
         try:
             self._send(source, keys, destinations)
@@ -204,14 +202,11 @@ class StateTransfer:
         """What each device sets aside for `staged`, of those that have anything to give."""
         if not optimizer:
             return dict.fromkeys(self._witnesses[0], Staging(optimizer))
-        model, stagings = self.model, dict[int, Staging]()
-        trained = {model.portions[n].key for n, weight in model.weights.items() if weight.trainable}
-        frozen = frozenset(self._weight_arrays().keys() - trained)
+        stagings: dict[int, Staging] = {}
+        frozen = frozenset(weight_arrays(self.model).keys() - trained_keys(self.model))
         for island, devices in enumerate(self._witnesses):
-            prefix, omitted = (
-                strategy_state.island_prefix(island),
-                frozen if island else frozenset(),
-            )
+            prefix = strategy_state.island_prefix(island)
+            omitted = frozen if island else frozenset()  # all islands have the same frozen weights
             stagings |= dict.fromkeys(devices, Staging(optimizer, prefix, omitted))
         rule_keys: dict[int, dict[str, str]] = defaultdict(dict)
         for key, state in self._rule_states.items():
@@ -253,7 +248,7 @@ class StateTransfer:
             if on_replicas and several_ranks:
                 shards = {device: shards for device, (shards, _) in answers.items()}
                 resharder = Resharder(workers, call, self._stage_on_replicas(stagings, shards))
-            arrays = self._weight_arrays()
+            arrays = weight_arrays(self.model)
             for device in stagings:
                 arrays |= {shard.key: shard.whole for shard in answers[device][0]}
             first, *others = (

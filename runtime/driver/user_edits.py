@@ -12,6 +12,7 @@ from piper.frontends.state.state_dict import StateDictAdapter
 from piper.frontends.util.arrays import array_of
 from piper.frontends.watching.probes import Probes, is_mutable_array
 from piper.frontends.watching.snapshots import TRACING
+from piper.runtime.checkpoint.state_source import changing_keys, trained_keys, weight_arrays
 from piper.runtime.control.pool import START_UP_SECONDS
 from piper.runtime.driver.state_transfer import StateTransfer
 from piper.util import printing
@@ -66,10 +67,8 @@ class UserEdits:
 
     def __init__(self, model: CapturedModel) -> None:
         self._model = model
-        shards = model.portions
-        self._trained = {shards[n].key for n, weight in model.weights.items() if weight.trainable}
-        self._changed_by_steps = self._trained | {shards[name].key for name in model.state_names}
-        self._arrays = {shard.key: shard.whole for shard in shards.values()}
+        self._trained, self._changed_by_steps = trained_keys(model), changing_keys(model)
+        self._arrays = weight_arrays(model)
         self._in_sync: set[str] = set()
         """The arrays that are known to be the same in the model and in the run."""
         self._has_seen_weights = True

@@ -143,7 +143,7 @@ class Communicator:
             self._unfinished[lane, name] = self.device.mark()
 
     def operand(self, instruction: Collective | RunRule) -> Any:
-        """What it converts: a tensor, a `FlatTensor`, or another framework's array."""
+        """Returns the instruction's input: a tensor, a `FlatTensor`, or another framework's array."""
         if not instruction.reads:
             return self.memory(instruction)
         if (first := instruction.reads[0][0]) in self.state.shards:
@@ -151,7 +151,7 @@ class Communicator:
         return self.read(instruction.reads[0])
 
     def memory(self, instruction: Collective | RunRule) -> Any:
-        """What it changes."""
+        """Returns the buffer that the instruction changes in place."""
         if instruction.changes:
             return self.values[instruction.changes[0]]
         if (names := instruction.gradients) not in self._whole_gradients:
@@ -168,7 +168,7 @@ class Communicator:
         self._issue(collective.conversion.primitive, into, operand, group)
 
     def _out_of_place(self, collective: Collective, group: ProcessGroupKey) -> torch.Tensor:
-        """The result as a new value."""
+        """Starts a collective whose result is a new value, and returns that."""
         primitive, operand = collective.conversion.primitive, _tensor(self.operand(collective))
         allocate = self._on_lane if collective.wire else self._empty
         if collective.wire:  # which nothing else uses
@@ -192,14 +192,14 @@ class Communicator:
         operand: torch.Tensor,
         group: ProcessGroupKey,
     ) -> None:
-        """Whatever is only moved goes as bytes, so that any type can."""
+        """Starts a collective. What is only moved goes as bytes, so that any dtype can travel."""
         members = len(group.devices)
         match primitive:
             case AllReduce(op=op):
                 self.device.all_reduce(into, group, op)
-            case AllGather(owned=Owned() as owned) if not owned.is_even(len(group.devices)):
+            case AllGather(owned=Owned() as owned) if not owned.is_even(members):
                 self.device.gather_from_owners(into, operand, _spans(owned, group), group)
-            case ReduceScatter(owned=Owned() as owned) if not owned.is_even(len(group.devices)):
+            case ReduceScatter(owned=Owned() as owned) if not owned.is_even(members):
                 self.device.reduce_to_owners(into, operand, _spans(owned, group), group)
             case ReduceScatter():
                 self.device.reduce_scatter(into, operand, group)
@@ -213,6 +213,8 @@ class Communicator:
                 received, sent = [0] * members, [0] * members
                 received[(own - by) % members] = sent[(own + by) % members] = operand.nbytes
                 self.device.all_to_all(_bytes(into), _bytes(operand), received, sent, group)
+            case _:
+                raise NotImplementedError(f"No collective runs {primitive}.")
 
     def _assemble(
         self, collective: Collective, primitive: Assemble, group: ProcessGroupKey
@@ -245,16 +247,11 @@ class Communicator:
     def seat(self, instruction: RunRule, primitive: AllToAll) -> tuple[Capped, torch.Tensor]:
         """For a rule in the place of an all-to-all with a capacity: the route, and the rows to exchange."""
         rows, guide = map(self.read, instruction.reads)
+        rows = as_tensor(rows)
         if primitive.leg != "open":
-            return guide, guide.seat(as_tensor(rows)) if primitive.leg == "along" else as_tensor(
-                rows
-            )
-        route, most, ways = (
-            self._capped(instruction, primitive),
-            self._most_rows(instruction),
-            size_of(primitive.axes),
-        )
-        return route, route.assign_seats(as_tensor(rows), as_tensor(guide), most, ways)
+            return guide, guide.seat(rows) if primitive.leg == "along" else rows
+        route, most = self._capped(instruction, primitive), self._most_rows(instruction)
+        return route, route.assign_seats(rows, as_tensor(guide), most, size_of(primitive.axes))
 
     def _capped(self, instruction: Collective | RunRule, primitive: AllToAll) -> Capped:
         """Of the devices that route the same rows, only the first counts those that find no room."""

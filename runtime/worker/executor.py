@@ -21,6 +21,7 @@ from piper.ir.instructions import (
     Copy,
     Free,
     Instruction,
+    Lane,
     Load,
     Receive,
     ReceiveSaved,
@@ -53,46 +54,61 @@ from piper.runtime.worker.update import updating
 from piper.util import printing
 
 
+def _routing_lanes(instructions: Sequence[Instruction]) -> set[Lane]:
+    """The lanes of the all-to-alls that take tokens to their experts and back."""
+    return {
+        each.lane
+        for each in instructions
+        if isinstance(each, Collective) and isinstance(each.conversion.primitive, AllToAll)
+    }
+
+
+def _enqueueing_lanes(instructions: Sequence[Instruction], has_rules: bool) -> set[Lane]:
+    """The lanes whose communication goes through `Backend.enqueue`: all that have any, or none.
+
+    Rules need that, as they compute between their collectives. So does an all-to-all that shares its
+    lane with another collective, which gloo would let it overtake.
+    """
+    routing = _routing_lanes(instructions)
+    shares_lane = any(
+        each.lane in routing and not isinstance(each.conversion.primitive, AllToAll)
+        for each in instructions
+        if isinstance(each, Collective)
+    )
+    if not (has_rules or shares_lane):
+        return set()
+    return {
+        each.lane
+        for each in instructions
+        if isinstance(each, Communication | RunRule)
+        and not isinstance(each, SendSaved | ReceiveSaved)
+    }
+
+
 class Executor:
     """Runs one program, a step at a time, on a device's state."""
 
     def __init__(
         self, device: Backend, assignment: Assignment, state: State, cache: KernelCache
     ) -> None:
-        self.device, self.program, self._cache = device, assignment.program, cache
-        self.state = state
+        self.device, self.program, self.state = device, assignment.program, state
+        self._assignment, self._cache = assignment, cache
         self._bindings: dict[int, Binding] = {}
         self._kernels: dict[int, dict[tuple[int, Kept | None], Kernels]] = {}
-        computing = {e.lane for e in self.program.instructions if isinstance(e, Compute | Update)}
+        instructions = self.program.instructions
+        self._computing = {each.lane for each in instructions if isinstance(each, Compute | Update)}
         # Memory whose size only the devices know comes from the lane that it arrives on.
-        ragged = {
-            each.lane
-            for each in self.program.instructions
-            if isinstance(each, Collective) and isinstance(each.conversion.primitive, AllToAll)
-        }
-        self._several_streams = len(ragged) > 1 or computing != {COMPUTE}
-        self._assignment = assignment
-        # gloo would let an all-to-all overtake a reduction that was put on its lane to take turns.
-        takes_turns = bool(assignment.rules) or any(
-            each.lane in ragged and not isinstance(each.conversion.primitive, AllToAll)
-            for each in self.program.instructions
-            if isinstance(each, Collective)
-        )
-        self._enqueueing = {
-            each.lane
-            for each in (self.program.instructions if takes_turns else ())
-            if isinstance(each, Communication | RunRule)
-            and not isinstance(each, SendSaved | ReceiveSaved)
-        }
-        """If operations must take turns: the lanes on which rules, transfers or collectives run."""
+        routing = _routing_lanes(instructions)
+        self._several_streams = len(routing) > 1 or self._computing != {COMPUTE}
+        self._enqueueing = _enqueueing_lanes(instructions, has_rules=bool(assignment.rules))
         self._unrolled = Unrolled(self.program, assignment.pieces)
         self._without = functools.cache(self.program.without)
         self._groups = {
             each.node: process_group_of(each, self.program, device.index, assignment.streams)
-            for each in self.program.instructions
+            for each in instructions
             if isinstance(each, Communication)
         }
-        self._computing, self._profiler = computing, Profiler(device, state)
+        self._profiler = Profiler(device, state)
         self._offloader = Offloader(device, self._groups, state)
         self._running: Instruction | None = None
         self._update: Generator[Any, Any, None] | None = None
@@ -179,7 +195,7 @@ class Executor:
             raise
 
     def _note(self, error: Exception, instruction: Instruction) -> None:
-        """Says what failed, unless the lane on which it did has said so."""
+        """Adds the instruction to the error's notes, unless a lane's thread has added its own."""
         running = f"Device {self.device.index} was running"
         if not any(note.startswith(running) for note in getattr(error, "__notes__", ())):
             error.add_note(f"{running}: {self._describe(instruction)}")
@@ -209,19 +225,14 @@ class Executor:
             return f"waiting for {instruction.node} among {among}"
         if isinstance(instruction, Send | Receive):
             peer = instruction.lane.peer[self.program.devices.index(self.device.index)]
-            way = (
-                f"device {peer} to take"
-                if isinstance(instruction, Send)
-                else f"device {peer} to send"
-            )
-            what = (
-                f"a value of microbatch {instruction.like.microbatch}"
-                if instruction.like
-                else "a signal"
-            )
             if isinstance(instruction, SendSaved | ReceiveSaved):
                 what = f"the activations of microbatch {instruction.saved_by.microbatch}"
-            return f"waiting for {way} {what} ({instruction.node})"
+            elif instruction.like:
+                what = f"a value of microbatch {instruction.like.microbatch}"
+            else:
+                what = "a signal"
+            verb = "take" if isinstance(instruction, Send) else "send"
+            return f"waiting for device {peer} to {verb} {what} ({instruction.node})"
         if isinstance(instruction, Collective):
             group = next(each for each in instruction.groups if self.device.index in each)
             return f"waiting for {instruction.node} among {printing.devices(group)}"
@@ -291,7 +302,7 @@ class Executor:
     def _enqueue(
         self, instruction: Communication | RunRule, copies: Sequence[Communication | RunRule]
     ) -> None:
-        """Has it wait for the lane's earlier operations, such as a rule's compute, off the host."""
+        """Queues it behind the lane's earlier operations, without holding up the host."""
         communicator, rules = self._communicator, self._rules
 
         def start(copy: Communication | RunRule) -> None:
@@ -327,37 +338,40 @@ class Executor:
         return self._bindings[self._given.bindings[microbatch]]
 
     def _compute(self, instruction: Compute) -> Sequence[Any]:
+        """Runs one pass of a region, and returns the values that the instruction writes."""
         serial, pass_ = self._given.bindings[instruction.microbatch], instruction.pass_
         region = self._bindings[serial].regions[instruction.region]
         kernels = self._kernels[serial][instruction.region, instruction.keeps]
-        given = [self._read(operand) for operand in instruction.reads]
+        inputs = [self._read(operand) for operand in instruction.reads]
         gathered = self._views(instruction.borrows)
         weights = [
             gathered[name] if name in gathered else self.state.weight(name)
             for name in (instruction.weights if pass_ != "BW" else ())
         ]
         if pass_ == "F":
-            outputs, saved = kernels.forward(given, weights, self._seed(instruction))
+            outputs, saved = kernels.forward(inputs, weights, self._seed(instruction))
             if region.regathered:
-                saved = vacated(saved, [given[region.inputs.index(v)] for v in region.regathered])
+                saved = vacated(saved, [inputs[region.inputs.index(v)] for v in region.regathered])
             return [*outputs, saved] if region.has_backward else outputs
-        if region.regathered and pass_ != "BW":
+        saved, *cotangents = inputs
+        if region.regathered and pass_ != "BW":  # these come last, after the cotangents
             count = len(region.regathered)
-            given = [refilled(given[0], given[-count:]), *given[1:-count]]
+            saved, cotangents = refilled(saved, cotangents[-count:]), cotangents[:-count]
         if pass_ == "BI":
-            outputs, rest = kernels.backward_inputs(given[0], given[1:], weights)
+            outputs, rest = kernels.backward_inputs(saved, cotangents, weights)
             return [*outputs, rest]
 
+        # A gradient is summed in a buffer of the plan, or else in the trainer, by its name in the part.
         lent, held = self._views(instruction.changes), self.state.trainers[region.part].gradients
         names = [(name, self.state.names[name][1]) for name in instruction.gradients]
-        sums: Sequence[Any] = [lent[name] if name in lent else held[own] for name, own in names]
+        sums: Sequence[Any] = [lent[name] if name in lent else held[key] for name, key in names]
         if pass_ == "B":
-            outputs, sums = kernels.backward(given[0], given[1:], weights, sums)
+            outputs, sums = kernels.backward(saved, cotangents, weights, sums)
         else:
-            outputs, sums = [], kernels.backward_weights(given[0], sums)
-        for (name, own), total in zip(names, sums, strict=True):
+            outputs, sums = [], kernels.backward_weights(saved, sums)
+        for (name, key), total in zip(names, sums, strict=True):
             if name not in lent:
-                held[own] = total
+                held[key] = total
             elif total is not lent[name]:
                 lent[name].copy_(as_tensor(total))
         return outputs
@@ -381,6 +395,7 @@ class Executor:
             wait_for(self._values[results[0]])
 
     def _advance_update(self, instruction: Update) -> None:
+        """Runs one round of the update. The first reads nothing, and the others the last one's sums."""
         if not instruction.reads:
             if self.state.on_host:  # the host is about to read gradients and to change weights
                 self.device.fence()()

@@ -37,25 +37,27 @@ def exchange_pieces(
             incoming[delivery.sender].append(delivery.received)
 
     if len(group.devices) > 1:
-        sent = [sum(_padded(piece.nbytes) for piece in each) for each in outgoing.values()]
-        received = [sum(_padded(arriving[at].nbytes) for at in each) for each in incoming.values()]
-        packed = _packed(device, [piece for each in outgoing.values() for piece in each])
+        sizes = [_padded(array.nbytes) for array in arriving]
+        sent = [sum(_padded(piece.nbytes) for piece in to_peer) for to_peer in outgoing.values()]
+        received = [sum(sizes[number] for number in numbers) for numbers in incoming.values()]
+        packed = _packed(device, [piece for to_peer in outgoing.values() for piece in to_peer])
         memory = device.empty((sum(received),), torch.uint8)
         device.all_to_all(memory, packed, received, sent, group)
-        order = [at for each in incoming.values() for at in each]
-        blocks = memory.split([_padded(arriving[at].nbytes) for at in order]) if order else ()
-        for at, block in zip(order, blocks, strict=True):
-            results[at] = _as(
-                block, arriving[at].nbytes, dtype_of(arriving[at]), arriving[at].shape
-            )
-    return [results[at] for at in range(len(arriving))]
+        order = [number for numbers in incoming.values() for number in numbers]
+        blocks = memory.split([sizes[number] for number in order]) if order else ()
+        for number, block in zip(order, blocks, strict=True):
+            array = arriving[number]
+            results[number] = _viewed(block, array.nbytes, dtype_of(array), array.shape)
+    return [results[number] for number in range(len(arriving))]
 
 
 def _padded(nbytes: int) -> int:
     return nbytes + -nbytes % ALIGNMENT
 
 
-def _as(block: torch.Tensor, nbytes: int, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+def _viewed(
+    block: torch.Tensor, nbytes: int, dtype: torch.dtype, shape: Sequence[int]
+) -> torch.Tensor:
     return block[:nbytes].view(dtype).view(tuple(shape))
 
 
@@ -66,5 +68,5 @@ def _packed(device: Backend, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
         return pieces[0].view(-1).view(torch.uint8)
     packed = torch.empty(sum(sizes), dtype=torch.uint8, device=device.where)
     for piece, block in zip(pieces, packed.split(sizes) if pieces else (), strict=True):
-        _as(block, piece.nbytes, piece.dtype, piece.shape).copy_(piece)
+        _viewed(block, piece.nbytes, piece.dtype, piece.shape).copy_(piece)
     return packed

@@ -92,9 +92,8 @@ class Offloader:
         for name in names if self._reading else ():
             if name in self._reading:
                 self._reading.pop(name)[0]()
-                gc.collect(
-                    0
-                )  # JAX takes back what it has lent only at a collection or its next call
+                # JAX takes back what it has lent only at a collection, or at its next call.
+                gc.collect(0)
 
     # To the host and back
 

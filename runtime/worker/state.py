@@ -78,11 +78,12 @@ class State:
         self.rule_states: dict[str, torch.Tensor] = {}
         """What rules keep from step to step on this one device. They add entries on first use."""
 
-    def of_part(self, part: int, names: Sequence[str]) -> tuple[str, ...]:
+    def of_part(self, part: int, names: Collection[str]) -> tuple[str, ...]:
         """Those of `names` that belong to one part of the model, by their names there."""
         return tuple(self.names[name][1] for name in names if self.names[name][0] == part)
 
     def _lent(self, part: int, tensors: Tensors) -> Tensors:
+        """Those of `tensors` that belong to one part, in the names and shapes that its trainer has."""
         own = ((name, each) for name, each in tensors.items() if self.names[name][0] == part)
         return {self.names[n][1]: each.view(-1) if n in self._cut else each for n, each in own}
 
@@ -160,18 +161,19 @@ class State:
         self, names: Collection[str], optimizer: bool
     ) -> dict[ShardMetadata, torch.Tensor]:
         """Views of these weights and, if wanted, of the optimizer's arrays for them."""
-        found = {self.portions[name]: as_tensor(self.weight(name)) for name in names}
+        tensors = {self.portions[name]: as_tensor(self.weight(name)) for name in names}
         for part, trainer in enumerate(self.trainers if optimizer else ()):
             prefix = OPTIMIZER + self._spec.prefixes[part]
-            own = trainer.state(set(self.of_part(part, list(names)))).items()
-            found |= {portion.under(prefix): as_tensor(array) for portion, array in own}
-        return {p: each.detach() for p, each in found.items() if not p.piece or p.piece.elements}
+            for portion, array in trainer.state(set(self.of_part(part, names))).items():
+                tensors[portion.under(prefix)] = as_tensor(array)
+        return {
+            portion: tensor.detach()
+            for portion, tensor in tensors.items()
+            if not portion.piece or portion.piece.elements
+        }
 
     def lasting(self) -> dict[str, list[Any]]:
-        """The arrays that outlive a step, by what they are for. One that is listed twice is the first."""
-        own = [
-            (t, set(self.of_part(part, list(self.names)))) for part, t in enumerate(self.trainers)
-        ]
+        """The arrays that outlive a step, by category. One that is listed twice counts in the first."""
         split = [trainer for trainer in self.trainers if isinstance(trainer, SplitTrainer)]
         return {
             "host": [
@@ -182,19 +184,22 @@ class State:
                 *(self.weight(name) for name in self.names),
                 *(shard.whole for shard in self.shards.values()),
             ],
-            "gradients": [array for trainer, _ in own for array in trainer.gradients.values()],
+            "gradients": [
+                array for trainer in self.trainers for array in trainer.gradients.values()
+            ],
             "optimizer": [
-                array for trainer, names in own for array in trainer.state(names).values()
+                array
+                for part, trainer in enumerate(self.trainers)
+                for array in trainer.state(set(self.of_part(part, self.names))).values()
             ],
             "communication": list(self.rule_states.values()),
         }
 
     def notes(self, names: Collection[str]) -> Notes:
+        """The optimizers' state for these weights, other than arrays."""
         return {
-            prefix: trainer.notes(set(self.of_part(part, list(names))))
-            for part, (prefix, trainer) in enumerate(
-                zip(self._spec.prefixes, self.trainers, strict=True)
-            )
+            prefix: self.trainers[part].notes(set(self.of_part(part, names)))
+            for part, prefix in enumerate(self._spec.prefixes)
         }
 
     def resume(self, notes: Notes) -> None:
@@ -202,6 +207,7 @@ class State:
             trainer.resume(notes[prefix])
 
     def put(self, portion: ShardMetadata, value: torch.Tensor) -> None:
+        """Overwrites a rule's state, an array of an optimizer or a weight, as its key tells."""
         if portion.key.startswith(RULES):
             own_copy = value.reshape(portion.shape).to(self._device, copy=True)
             self.rule_states[portion.key.removeprefix(RULES)] = own_copy

@@ -198,9 +198,8 @@ def restart_states(
                     continue
                 if spec.stored:
                     shard = state.shards[spec.stored].weights
-                    stale, fresh = (
-                        replace(shard, tensor=t) for t in (old, around.first_value(name))
-                    )
+                    stale = replace(shard, tensor=old)
+                    fresh = replace(shard, tensor=around.first_value(name))
                     for weight in weights & stale.views.keys():
                         stale.views[weight].copy_(fresh.views[weight])
                 elif member.name in weights:
@@ -210,14 +209,10 @@ def restart_states(
 def _weights_of(spec: RuleSpec, state: State) -> list[torch.Tensor]:
     """The operands of a rule that follows the update."""
     if spec.stored:
-        shard, size = (
-            state.shards[spec.stored].weights.tensor,
-            spec.bundle.members[0].traced.operand.size,
-        )
+        shard = state.shards[spec.stored].weights.tensor
         # Owners have shards of different sizes, and the rule is traced on the largest.
-        return [
-            torch.nn.functional.pad(shard, (0, size - len(shard))) if len(shard) < size else shard
-        ]
+        padding = spec.bundle.members[0].traced.operand.size - len(shard)
+        return [torch.nn.functional.pad(shard, (0, padding)) if padding > 0 else shard]
     members = spec.bundle.members
     return [as_tensor(state.weight(m.name)).detach().view(m.traced.operand.shape) for m in members]
 
