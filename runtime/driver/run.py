@@ -55,23 +55,19 @@ class Run:
     Threads may share a run, and their calls are served in turn.
 
     Example:
+        The examples of the methods each go on from this one.
+
         >>> import torch, piper
-        >>> model, batch = torch.nn.Linear(8, 1), torch.ones(4, 8)
-        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+        >>> model, batch = torch.nn.Linear(2, 1, bias=False), torch.ones(4, 2)
+        >>> model.weight.data.fill_(1)
+        tensor([[1., 1.]])
+        >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.125)
         >>> def loss(model, batch):
         ...     return model(batch).square().mean()
         >>> graph = piper.capture(loss, model, batch, optimizer=optimizer)
-        >>> with piper.launch(piper.compile(graph), device="cpu") as run:
-        ...     results = list(run.steps([batch] * 3))
-        ...     run.save("checkpoint", extra={"epoch": 1})
-        ...     run.switch(piper.compile(graph, piper.recipe(microbatches=2)))
-        ...     timeline = run.step(batch, profile=True).timeline
-        ...     print(run.step_count, run.evaluate(batch).loss < results[0].loss)
-        ...     print(run.load("checkpoint"), run.step_count)
-        ...     print(list(run.parameters()), run.write_back() is model)
-        4 True
-        {'epoch': 1} 3
-        ['weight', 'bias'] True
+        >>> run = piper.launch(piper.compile(graph), device="cpu")
+        >>> run
+        <Run on cpu, device 0, at step 0>
     """
 
     def __init__(
@@ -84,7 +80,7 @@ class Run:
         self._workers, self._owns_workers = workers, owns_workers
         self._lock = RunLock()
         self._lookahead: Lookahead | None = None
-        """That of the latest iterator that `steps` was given."""
+        """Over the latest iterator that `steps` was given. It may hold a batch fetched early."""
         self._fetching_thread: int | None = None
         self._saving: BackgroundSave | None = None
         """The latest save in the background, until all ranks have waited for it together."""
@@ -149,6 +145,15 @@ class Run:
                 node.
             local: Under `torchrun`, True says that each rank gives only its own part of the batch: part
                 `data_rank` of `data_ranks`. See `docs/clusters.md`.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> run.step(batch).loss
+            4.0
+            >>> result = run.step(batch, profile=True)
+            >>> result.loss, result.timeline.step_time > 0
+            (1.0, True)
         """
         self._check_profile(profile)
         with self._lock.held("step"):
@@ -166,12 +171,18 @@ class Run:
         only when its result is asked for, so the body of the loop may do anything between two steps.
         The loader is therefore one batch ahead of the body, and must not depend on it.
 
-            for result in run.steps(loader):
-                scheduler.step()
-
         Args:
             batches: Any iterable of batches, such as a `DataLoader`.
             profile, local: As for `Run.step`.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> for result in run.steps([batch] * 3):
+            ...     print(run.step_count, result.loss)
+            1 4.0
+            2 1.0
+            3 0.25
         """
         self._check_profile(profile)
         is_iterable = isinstance(batches, Iterable) or hasattr(batches, "__getitem__")
@@ -212,11 +223,21 @@ class Run:
             outputs: A function `outputs(model, batch)` that takes the place of the loss function, and
                 may return any arrays. It is traced at its first use, and its batch needs no labels.
             local: As for `Run.step`.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> run.evaluate(batch).loss
+            4.0
+            >>> run.evaluate(batch, outputs=lambda model, batch: model(batch).flatten()).outputs
+            tensor([2., 2., 2., 2.])
         """
         with self._in_call("evaluate"):
             runner = self._evaluations.runner_for(batch, outputs)
             returned = self._run_plan(batch, "evaluate", runner, local=local).returned
-        return Evaluation(outputs=returned) if outputs else Evaluation(*loss_and_aux(returned))
+        if outputs is None:
+            return Evaluation(*loss_and_aux(returned))
+        return Evaluation(outputs=returned)
 
     def gradients(self, batch: Any, local: bool = False) -> Any:
         """The whole gradients of the loss on a batch, before clipping. Nothing changes.
@@ -228,6 +249,12 @@ class Run:
         Returns:
             For PyTorch, a dict by the parameters' names, without those that have no gradient. For JAX,
             the model's structure with None for what is not trained.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> run.gradients(batch)
+            {'weight': tensor([[4., 4.]])}
         """
         with self._in_call("gradients"):
             outcome = self._run_plan(batch, "gradients", local=local, gradients=True)
@@ -239,6 +266,13 @@ class Run:
         Returns:
             For PyTorch, a dict with the names of `named_parameters()`. For JAX, a model of the captured
             one's type. For `piper.compose`, a dict of those by part.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> result = run.step(batch)
+            >>> run.parameters()
+            {'weight': tensor([[0.5000, 0.5000]])}
         """
         with self._in_call("parameters"):
             self._edits.note_parameters()
@@ -252,6 +286,13 @@ class Run:
 
         Args:
             values: All or some of what `Run.parameters` or `Run.buffers` returns.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> run.set_parameters({"weight": torch.tensor([[1.0, 2.0]])})
+            >>> run.evaluate(batch).loss
+            9.0
         """
         with blame(origin_of("run.set_parameters")), self._lock.held("set_parameters"):
             tensors = set_parameters.checked(self._model, values, self._workers)
@@ -260,7 +301,18 @@ class Run:
             self._edits.note_set(tensors)
 
     def buffers(self) -> dict[str, Any]:
-        """Copies, by name, of the state that the forward pass changes, such as batch statistics."""
+        """Copies, by name, of the state that the forward pass changes, such as batch statistics.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> norm = torch.nn.BatchNorm1d(2)
+            >>> graph = piper.capture(loss, norm, batch, optimizer=torch.optim.SGD(norm.parameters()))
+            >>> with piper.launch(piper.compile(graph), device="cpu") as run:
+            ...     result = run.step(batch)
+            ...     print(run.buffers()["running_mean"])
+            tensor([0.1000, 0.1000])
+        """
         with self._lock.held("buffers"):
             if self._workers.alive and self._workers.ranks.size == 1:  # one rank may ask alone
                 self._edits.apply(self._state, "buffers")
@@ -270,6 +322,15 @@ class Run:
         """Puts the trained weights and buffers into the captured model, and returns it.
 
         JAX models are immutable, except those of Flax NNX, so for them the result is a new model.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> result = run.step(batch)
+            >>> model.weight.tolist()
+            [[1.0, 1.0]]
+            >>> run.write_back().weight.tolist()
+            [[0.5, 0.5]]
         """
         with self._in_call("write_back"), TRACING:
             returned = self._state.write_back()
@@ -284,6 +345,14 @@ class Run:
 
         Args:
             folder: Where to write. An earlier export there is replaced, and other files are left alone.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> from safetensors.torch import load_file
+            >>> run.export("weights")
+            >>> load_file("weights/model.safetensors")
+            {'weight': tensor([[1., 1.]])}
         """
         with blame(origin_of("run.export")), self._in_call("export"), working("exporting"):
             exporting.export(self._state, Path(folder).expanduser(), self._base_name)
@@ -314,6 +383,13 @@ class Run:
             background: True returns a `BackgroundSave` once the state has been copied to the hosts'
                 memory, and writes the files while the run goes on. If that fails, its `wait` raises, or
                 else the run's next `step`, `save`, `load`, `switch` or `close` does.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> run.save("checkpoint", extra={"epoch": 1})
+            >>> piper.load_checkpoint("checkpoint", model).extra
+            {'epoch': 1}
         """
         if not isinstance(background, bool):
             raise LaunchError(f"background is True or False, not {background!r}.")
@@ -332,6 +408,14 @@ class Run:
         Args:
             folder: What `Run.save` wrote, under any strategy. It may also be a checkpoint of
                 `torch.distributed.checkpoint` or of orbax that has an optimizer's state.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> run.save("checkpoint", extra={"epoch": 1})
+            >>> result = run.step(batch)
+            >>> run.load("checkpoint"), run.step_count
+            ({'epoch': 1}, 0)
         """
         path = Path(folder).expanduser()
         with blame(origin_of("run.load")), self._lock.held("load"), working("loading"):
@@ -352,6 +436,15 @@ class Run:
 
         Args:
             plan: Another plan of the same model.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> run.step(batch).loss
+            4.0
+            >>> run.switch(piper.compile(graph, piper.recipe(microbatches=2)))
+            >>> run.step(batch).loss
+            1.0
         """
         with blame(origin_of("run.switch")), self._in_call("switch"), working("switching"):
             self._finish_saving("switch")
@@ -383,6 +476,13 @@ class Run:
 
         Args:
             steps: How many steps to time, after two that warm up.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> costs = run.calibrate()
+            >>> piper.simulate(run.plan, costs).step_time > 0
+            True
         """
         if not isinstance(steps, int) or steps < 1:
             raise LaunchError(f"Calibration needs at least one step, not {steps!r}.")
@@ -398,6 +498,13 @@ class Run:
         """Ends the workers, and with them the trained weights. Closing twice is harmless.
 
         It first waits for a save in the background.
+
+        Example:
+            Going on from the example of `Run`:
+
+            >>> run.close()
+            >>> run
+            <Run on cpu, device 0, closed>
         """
         self.__exit__(None, None, None)
 
@@ -436,8 +543,7 @@ class Run:
 
     @contextmanager
     def _in_call(self, call: str) -> Iterator[None]:
-        """Takes the run's lock, and applies what the user has written to the model since the last
-        call."""
+        """Takes the run's lock, and applies the user's edits to the model since the last call."""
         with self._lock.held(call):
             self._edits.apply(self._state, call)
             yield
@@ -487,7 +593,11 @@ class Run:
         meanwhile: Callable[[], None] | None = None,
         **options: Any,
     ) -> StepOutcome:
-        """Takes a step. The look for the user's edits shares the ranks' one round before it."""
+        """Takes a step.
+
+        To save a collective, the ranks look for the user's edits as they agree on the step. Only if
+        one has found any do they apply those, and agree again.
+        """
         runner, host = self._runner, self._state.host
         request = self._request("step", update=True, **options)
         try:
