@@ -444,3 +444,20 @@ def test_lengths_that_the_model_has_changed_need_not_divide(pool, change, attent
     is_even = name == "runs of tokens" and change != "a slice"
     is_warned_of = any("sliced or lengthened" in str(each.message) for each in caught)
     assert is_warned_of == (attention == "fused" and not is_even)
+
+
+@pytest.mark.parametrize("queries", [1, 8], ids=["padding", "square"])
+@pytest.mark.parametrize(
+    "strategy",
+    [*(on(2, shard_context(ALL, 2, each)) for each in ATTENTIONS), split([3, 5], axis=1)],
+    ids=[*ATTENTIONS, "runs"],
+)
+def test_attention_with_both_a_mask_and_is_causal_keeps_both(pool, strategy, queries):
+    def loss(model, tokens):
+        x = model(tokens).unflatten(-1, (2, 4)).transpose(1, 2)
+        is_real = (tokens % 3 > 0) | (torch.arange(8) == 0)
+        mask = is_real[:, None, None].expand(-1, 1, queries, 8)
+        mixed = functional.scaled_dot_product_attention(x, 2 * x, x + 1, mask, is_causal=True)
+        return mixed.square().mean()
+
+    torch_case(loss, nn.Embedding(32, 8), [models.tokens()]).assert_trains(pool, strategy)

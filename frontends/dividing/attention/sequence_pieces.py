@@ -56,7 +56,7 @@ class SequencePieces(InPieces):
             seen = range(piece + 1)
             masks = [mask for block in seen for mask in writer.mask(piece, writer.layout, block)]
             tiles = (
-                TileSpec(block, mask=block) if masks else TileSpec(block, is_causal=block == piece)
+                TileSpec(block, writer.call.is_causal and block == piece, block if masks else None)
                 for block in seen
             )
             outputs += writer.step(

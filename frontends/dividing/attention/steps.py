@@ -164,8 +164,11 @@ def _padded(array: torch.Tensor, like: Array) -> torch.Tensor:
 def _half(
     array: torch.Tensor, place: int | None, picks: torch.Tensor, axis: int = 2
 ) -> torch.Tensor:
-    """The pick is read on the device, so the host need not know which device it drives."""
-    if place is None:
+    """The half of `array` that `picks[place]` names, or all of a mask's axis that is broadcast.
+
+    The pick is read on the device, so the host need not know which device it drives.
+    """
+    if place is None or array.shape[axis] == 1:
         return array
     axis %= array.ndim
     return (

@@ -113,15 +113,14 @@ class AttentionTile:
             chunk = slice(start, start + size)
             scores = self._times(self.queries[:, :, chunk], self.keys.mT)
             scores = scores.to(widened(scores.dtype)) * self.scale
-            mask = self.mask
-            if self.is_causal:
-                mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=device).tril(start)
-            elif mask is not None and mask.shape[-2] > 1:
-                mask = mask[..., chunk, :]
-            if mask is not None:
+            if self.mask is not None:
+                mask = self.mask[..., chunk, :] if self.mask.shape[-2] > 1 else self.mask
                 scores = (
                     scores + mask if mask.is_floating_point() else scores.where(mask, -torch.inf)
                 )
+            if self.is_causal:
+                seen = torch.ones(scores.shape[-2:], dtype=torch.bool, device=device).tril(start)
+                scores = scores.where(seen, -torch.inf)
             kept: torch.Tensor | float = 1.0
             if generator:
                 kept = torch.empty_like(scores).bernoulli_(1 - self.dropout, generator=generator)
