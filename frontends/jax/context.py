@@ -21,8 +21,12 @@ class LossContext:
 _current: ContextVar[LossContext | None] = ContextVar("piper microbatch", default=None)
 
 
+def current() -> LossContext | None:
+    return _current.get()
+
+
 @contextmanager
-def running(microbatch: LossContext) -> Iterator[None]:
+def running(microbatch: LossContext | None) -> Iterator[None]:
     token = _current.set(microbatch)
     try:
         yield

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 
 from piper.errors import CaptureError
 from piper.frontends.experts import check_answer, not_given, weighted_answers
-from piper.frontends.jax import internals
+from piper.frontends.jax import context, internals
+from piper.frontends.jax.jaxpr.equations import calling_line, jaxpr_fingerprint, struct
 from piper.frontends.jax.jaxpr.shardings import ignoring_shardings
 from piper.frontends.jax.mesh_internals import MeshContext
 from piper.frontends.util.trees import Tree
@@ -91,13 +92,53 @@ def _tiled(expert: Any, rows: Any, counts: Any, stacks: Sequence[Any]) -> Any:
     return jnp.where(counts.sum() == total, answer, jnp.nan)  # as JAX marks an index out of range
 
 
-def _marked(expert: Any, rows: Any, counts: Any, stacks: Sequence[Any]) -> Any:
-    expert = ignoring_shardings(expert, MeshContext.current())
+class _DeferredExpert:
+    """An expert's function, to be traced for other numbers of rows once the loss has returned.
+
+    Those traces get the context of the loss's own call. The function's Python variables cannot be put
+    back as they were, so it is refused if it no longer computes what it did.
+    """
+
+    def __init__(self, function: Callable[..., Any], arguments: Sequence[Any]) -> None:
+        self._function = ignoring_shardings(function, MeshContext.current())
+        self._loss, self._precision = context.current(), internals.matmul_precision()
+        self._arguments, self._line, self._is_checked = arguments, calling_line(), False
+        self.jaxpr = self._trace()
+
+    def __call__(self, *arrays: Any) -> Any:
+        if not self._is_checked:
+            self._check()
+        return self._as_called(*arrays)
+
+    def _as_called(self, *arrays: Any) -> Any:
+        with context.running(self._loss), jax.default_matmul_precision(self._precision):
+            return self._function(*arrays)
+
+    def _trace(self) -> Any:
+        # A new function each time, as JAX would answer for the same one from its cache.
+        return jax.make_jaxpr(lambda *arrays: self._as_called(*arrays))(*self._arguments)
+
+    def _check(self) -> None:
+        again = self._trace()
+        with jax.ensure_compile_time_eval():
+            is_same = jaxpr_fingerprint(again) == jaxpr_fingerprint(self.jaxpr)
+        if not is_same:
+            raise CaptureError(
+                f"The function of the experts at {self._line or 'an unknown line'} reads something that "
+                "has changed since they were called, such as the variable of a loop. Piper traces it "
+                "again, for other numbers of rows.\nBind the value to the function, as with "
+                "functools.partial."
+            )
+        self._is_checked = True
+
+
+def _marked(function: Any, rows: Any, counts: Any, stacks: Sequence[Any]) -> Any:
+    """Writes the primitive that stands for the layer until the model is cut."""
     of_expert = [jax.ShapeDtypeStruct(stack.shape[1:], stack.dtype) for stack in stacks]
-    jaxpr = jax.make_jaxpr(expert)(jax.ShapeDtypeStruct(rows.shape, rows.dtype), *of_expert)
-    if any(isinstance(each, jax.core.Tracer) for each in jaxpr.consts):
+    expert = _DeferredExpert(function, [struct(rows), *of_expert])
+    if any(isinstance(const, jax.core.Tracer) for const in expert.jaxpr.consts):
         raise not_given()
-    [like] = jaxpr.out_avals
+    [like] = expert.jaxpr.out_avals
     with annotate("EP"):
         return _bound(expert, rows, counts, stacks, width=like.shape[1], dtype=like.dtype)
 

@@ -1,6 +1,5 @@
 """The leaves that a loss changes, and the changes that Piper refuses because it would lose them."""
 
-import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +9,14 @@ import numpy as np
 from piper.errors import CaptureError
 from piper.frontends.jax import internals
 from piper.frontends.jax.jaxpr.equations import (
-    LIBRARIES,
     Atom,
     Equation,
     Var,
+    calling_line,
     is_key,
     line_of,
     plain,
 )
-from piper.frontends.util.source_lines import model_line
 
 
 class Updates:
@@ -30,10 +28,9 @@ class Updates:
 
     def add(self, tree: Any) -> None:
         if internals.trace_level() != self._level:
-            frames = ((f.f_code.co_filename, line) for f, line in traceback.walk_stack(None))
             raise CaptureError(
                 f"update_state is called inside jit, scan or another transform at "
-                f"{model_line(frames, LIBRARIES)}, and no value can leave one that way.\n"
+                f"{calling_line()}, and no value can leave one that way.\n"
                 "Return the state from the transformed function, and call update_state outside it."
             )
         self.trees.append(tree)

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import traceback
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -112,6 +113,12 @@ class Equation:
 
 def line_of(traced: Any) -> str:
     return model_line(((file, line) for file, line, _ in internals.frames(traced)), LIBRARIES)
+
+
+def calling_line() -> str:
+    """The line of the user's code that is running now."""
+    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    return model_line(frames, LIBRARIES)
 
 
 def nested_equations(traced: Any) -> Iterator[Any]:
@@ -252,9 +259,7 @@ def fingerprint(
 
     def parameter(value: Any) -> str:
         if isinstance(value, internals.Jaxpr | internals.ClosedJaxpr):
-            inner, given = Inliner(), [Var(v.aval) for v in getattr(value, "jaxpr", value).invars]
-            results = inner.jaxpr(value, given)
-            return fingerprint(inner.equations, given, results)
+            return jaxpr_fingerprint(value)
         if isinstance(value, tuple | list):
             return f"({','.join(map(parameter, value))})"
         if isinstance(value, np.ndarray | jax.Array):
@@ -268,6 +273,13 @@ def fingerprint(
         parts += [equation.name, *(f"{key}={parameter(v)}" for key, v in equation.params.items())]
         parts += map(name, (*equation.inputs, *equation.outputs))
     return hashlib.sha1(" ".join([*parts, *map(name, outputs)]).encode()).hexdigest()
+
+
+def jaxpr_fingerprint(jaxpr: Any) -> str:
+    """The `fingerprint` of a jaxpr, open or closed."""
+    inliner, inputs = Inliner(), [Var(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars]
+    results = inliner.jaxpr(jaxpr, inputs)
+    return fingerprint(inliner.equations, inputs, results)
 
 
 def _digest(value: Any) -> str:
