@@ -72,7 +72,7 @@ class AxisLayout:
 
     @staticmethod
     def in_proportion(length: int, sizes: Sequence[int]) -> "AxisLayout":
-        """No share is empty, if there are positions enough."""
+        """Consecutive shares in the ratio of `sizes`. None is empty, if there are positions enough."""
         ends, total = [0], sum(sizes)
         for number, end in enumerate(accumulate(sizes), 1):
             nearest = (2 * end * length + total) // (2 * total)
@@ -106,7 +106,7 @@ class AxisLayout:
         return replace(self, shares=tuple(shares))
 
     def positions(self, share: int | None = None) -> torch.Tensor:
-        """A row for one share, or for each."""
+        """The positions of one share, or of each, as the rows of a matrix."""
         shares = self.shares if share is None else [self.shares[share]]
         return torch.stack(
             [torch.cat([torch.arange(r.start, r.stop) for r in own]) for own in shares]

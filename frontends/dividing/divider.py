@@ -31,7 +31,7 @@ class Divider(PartWriter):
         super().__init__(given.tape, ancestors(given.tape.operations, given.reports), context)
         self._given, self.axis, tape = given, axis, self.tape
         self.selected = self._selection(work)
-        """By slot."""
+        """For each slot: whether its operation is to be divided."""
         rows = {tape.meta.batch_leaves[value] for value in context.split}
         leaves = (value for value, leaf in tape.meta.batch_leaves.items() if leaf in rows)
         known = given.axes.get(axis) or in_batch(tape, leaves, axis)
@@ -39,7 +39,7 @@ class Divider(PartWriter):
         self._slots_by_operation = {each: slot for slot, each in enumerate(self.operations)}
         self.parts: dict[int, Parts] = {}
         self._slot_of: dict[int, int] = {}
-        """Where each of those was made."""
+        """The slot in which each divided value was made."""
         self._whole: dict[int, int] = {}
         """The values that have been put together, or that simpler operations have given anew."""
         self._simplified: dict[int, int] = {}
@@ -86,7 +86,7 @@ class Divider(PartWriter):
         )
 
     def _selection(self, work: Work | None) -> list[bool]:
-        """Work that only an evaluation has goes with its neighbour."""
+        """Which operations are to be divided. One that only an evaluation has goes with its neighbour."""
         selected, is_chosen = [], work is None or next(iter(work.values()))
         for operation in self.operations:
             origin = None
@@ -117,7 +117,8 @@ class Divider(PartWriter):
     def _visit(self, operation: Operation) -> None:
         if not self._simplified.keys().isdisjoint(operation.inputs):
             inputs = tuple(map(self.current, operation.inputs))
-            operation = self._registered(operation.with_fields(inputs=inputs))
+            operation = operation.with_fields(inputs=inputs)
+            self.tape.meta.part_of[operation] = self.tape.meta.part
         self.finder.visit(operation)
         if not self._from_parts.isdisjoint(operation.read):
             self._from_parts.update(operation.outputs)
@@ -137,21 +138,15 @@ class Divider(PartWriter):
         return self._simplified.get(value, value)
 
     def slot_of(self, operation: Operation) -> int:
-        """That of an operation of the old tape."""
+        """The slot of an operation of the old tape."""
         return self._slots_by_operation[operation]
 
     def attention(self, operation: Operation) -> FusedAttention | None:
-        """If it is a fused call of attention."""
-        written = self.operations[self.slot]
-        if (
-            written.outputs != operation.outputs
-        ):  # it is one of the simpler ones in the place of that
+        """The call's operands and options, if the operation is a fused attention."""
+        original = self.operations[self.slot]
+        if original.outputs != operation.outputs:  # it is one of those that simplify the original
             return None
-        return self.rules.attention(written, self.finder.flow)
-
-    def _registered(self, operation: Operation) -> Operation:
-        self.tape.meta.part_of[operation] = self.tape.meta.part
-        return operation
+        return self.rules.attention(original, self.finder.flow)
 
     def _is_large(self, operation: Operation) -> bool:
         """Whether it works on a vector for each position, as the model's layers do."""
@@ -297,6 +292,7 @@ class Divider(PartWriter):
         piece: int,
         given: Mapping[int, int],
     ) -> list[int] | None:
+        """One piece's inputs for `operation`. None if one has been divided in another way."""
         inputs, needs_zeros = [], passage.reduces and layout.pads
         for position, value in enumerate(operation.inputs):
             local: int | None = given.get(value, value)
@@ -305,10 +301,8 @@ class Divider(PartWriter):
             elif along := passage.alongs.get(value):
                 local = self.part(value, along, layout, piece)
                 if local is not None and needs_zeros:
-                    local, needs_zeros = (
-                        self.keep(local, along, self.flags(layout, piece), piece),
-                        False,
-                    )
+                    local = self.keep(local, along, self.flags(layout, piece), piece)
+                    needs_zeros = False  # zeros in one operand keep a position out of the sum
             else:
                 local = self.beside(value) if value in self.parts else self.whole(value)
             if local is None:

@@ -26,7 +26,7 @@ def in_batch(tape: Tape, leaves: Iterable[int], axis: int) -> dict[int, Along]:
 
 
 class AxisFinder:
-    """Is shown a tape's operations in order."""
+    """Finds the divided axis in each value, as it is shown a tape's operations in order."""
 
     def __init__(
         self,
@@ -99,10 +99,8 @@ class AxisFinder:
 
     def _guess(self, operation: Operation, value: int, output: int) -> Along | None:
         """Work that mixes the positions mostly leaves them on their axis, if perhaps more or fewer."""
-        along, before, after = (
-            self.alongs[value],
-            *(self._tape.values[v].shape for v in (value, output)),
-        )
+        along = self.alongs[value]
+        before, after = self._tape.values[value].shape, self._tape.values[output].shape
         if len(before) != len(after) or isinstance(operation.payload, Exchanging):
             return None
         is_plain = along.outer == along.inner == 1

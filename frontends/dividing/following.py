@@ -43,7 +43,7 @@ class _Mixes(Exception):
 
 
 class _Shapes(dict[int, Shape]):
-    """Those of a program's values, which knows of the values that its tape has gained since."""
+    """The shapes of a program's values, those that its tape gains later included."""
 
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
@@ -53,7 +53,7 @@ class _Shapes(dict[int, Shape]):
 
 
 class Follower:
-    """Answers for the operations of one tape, also those that are added to it later."""
+    """Follows an axis through any operation of one tape, also one that is added to it later."""
 
     def __init__(self, tape: Tape, frontends: Callable[[int], SupportsDivision | None]) -> None:
         """`frontends` gives each part's, if it describes its operations."""
@@ -63,7 +63,7 @@ class Follower:
         self._passages: dict[tuple[Operation, int, Along], Passage | None] = {}
 
     def steps(self, operation: Operation) -> Sequence[Step]:
-        """None at all for an operation of which nothing is known."""
+        """The steps that describe an operation. There are none if nothing is known of it."""
         if operation not in self._steps:
             program, payload = self._program, operation.payload
             program.steps, program.operation = [], operation
@@ -140,14 +140,15 @@ class Follower:
             pending.remove(step)
             values = step.inputs + step.outputs
             place = next(at for at, each in enumerate(values) if each in alongs)
-            found = list(self._through(step, place, alongs[values[place]]))
-            for each, own in zip(values, found, strict=True):
+            by_place = list(self._through(step, place, alongs[values[place]]))
+            for operand, implied in zip(values, by_place, strict=True):
                 # One value may be two operands, as in a Gram matrix, and then has to fit both.
-                if alongs.get(each, own) != own or found[values.index(each)] != own:
+                at_first_place = by_place[values.index(operand)]
+                if alongs.get(operand, implied) != implied or at_first_place != implied:
                     raise _Mixes
-                if own:
-                    alongs[each] = own
-            if not all(found[len(step.inputs) :]):
+                if implied:
+                    alongs[operand] = implied
+            if not all(by_place[len(step.inputs) :]):
                 _note_reduction(passage, step, operation)
         if not passage.reduces and not all(each in alongs for each in operation.outputs):
             raise _Mixes

@@ -38,7 +38,8 @@ _METHODS: Mapping[str | None, Callable[[DividedTape, TokenShards, Context], Divi
 def divide(whole: DividedTape, cuts: Cuts, context: Context) -> DividedTape:
     """The tape that one device runs: weights are cut first, then rows, and tokens last."""
     divided = _with_origins(whole, context)
-    for matrices in cuts.in_effect or [WeightCuts()]:
+    weight_cuts = cuts.in_effect or [WeightCuts()]
+    for matrices in weight_cuts:
         with blame(matrices.origin):
             divided = _with_weights_cut(divided, matrices, context)
     if cuts.replicas:
@@ -54,7 +55,7 @@ def divide(whole: DividedTape, cuts: Cuts, context: Context) -> DividedTape:
             divided = _effective(method(divided, shards, context))
     for fold in cuts.folds:
         divided = AroundExperts(divided, fold, context).run()
-    with blame(matrices.origin):
+    with blame(weight_cuts[-1].origin):
         return _with_even_gradients(_with_results_copied(divided), context)
 
 
@@ -75,8 +76,7 @@ def _with_origins(whole: DividedTape, context: Context) -> DividedTape:
 
 
 def _with_weights_cut(whole: DividedTape, cuts: WeightCuts, context: Context) -> DividedTape:
-    """This also opens the operations that wrap others, which the later rewrites rely on."""
-
+    """Applies tensor parallelism, and opens the operations that wrap others for the later rewrites."""
     rules = list(map(rules_of, context.parts)).__getitem__
 
     def scale(part: int, like: Operation, tape: Tape, value: int, factor: float) -> int:
@@ -96,6 +96,7 @@ def _with_weights_cut(whole: DividedTape, cuts: WeightCuts, context: Context) ->
 
 
 def _effective(divider: Divider) -> DividedTape:
+    """Runs a division, and refuses one that divides nothing."""
     divided = divider.run()
     if not (divider.axis or divider.finder.alongs):
         raise StrategyError(

@@ -19,13 +19,13 @@ class InPieces(Divider):
 
     def __init__(self, given: DividedTape, pieces: Pieces, context: Context) -> None:
         super().__init__(given, pieces.axis, pieces.work, context)
-        self.said, self.pieces = pieces, range(len(pieces.sizes))
+        self.spec, self.pieces = pieces, range(len(pieces.sizes))
         for piece, size in enumerate(pieces.sizes):
             self.tape.meta.sharding.fractions[pieces.tag, piece] = size / sum(pieces.sizes)
 
     def tags(self, piece: int | None) -> Tags:
         tags = self.operations[self.slot].tags
-        return tags if piece is None else Tags(tags, **{self.said.tag: piece})
+        return tags if piece is None else Tags(tags, **{self.spec.tag: piece})
 
     def layout(self, length: int, operation: Operation) -> AxisLayout:
         if length < len(self.pieces):
@@ -34,7 +34,7 @@ class InPieces(Divider):
                 f"The {what} of {operation.name}{at_line(operation)} cannot be cut into "
                 f"{len(self.pieces)} pieces.\nUse fewer pieces, or a larger batch."
             )
-        return AxisLayout.in_proportion(length, self.said.sizes)
+        return AxisLayout.in_proportion(length, self.spec.sizes)
 
     def flags(self, layout: AxisLayout, piece: int) -> int:
         return self.tape.indices(layout.positions(piece) == layout.indices(piece))
@@ -61,7 +61,7 @@ class InPieces(Divider):
         """Within a region of the model, a piece goes as far as it can before the next one starts."""
 
         def region(operation: Operation) -> object:
-            return operation.tags.without(self.said.tag) if ORIGIN in operation.tags else None
+            return operation.tags.without(self.spec.tag) if ORIGIN in operation.tags else None
 
         ordered = []
         for _, run in groupby(super().in_order(), region):
@@ -69,7 +69,7 @@ class InPieces(Divider):
             """By value. Whole work has even stages, and pieces odd ones."""
             keys = {}
             for operation in run:
-                piece = operation.tags.get(self.said.tag)
+                piece = operation.tags.get(self.spec.tag)
                 stage = max((stages.get(value, 0) for value in operation.inputs), default=0)
                 stage += stage % 2 == (piece is None)
                 stages.update(dict.fromkeys(operation.outputs, stage))

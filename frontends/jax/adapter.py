@@ -148,40 +148,7 @@ class JaxPart:
                     f"which JAX would narrow to {like.dtype}.\nConvert it there, or set jax_enable_x64."
                 )
         trees = [batch, carried] if carried else [batch]
-        seen: list[Any] = []
-
-        def flat(
-            known: Mapping[int, Any], weights: Sequence[Any], words: Any, leaves: Sequence[Any]
-        ) -> Any:
-            remaining = (known.get(position, leaf) for position, leaf in enumerate(leaves))
-            filled = [tree.holding([next(remaining) for _ in tree.leaves]) for tree in trees]
-            result, changes = self.call(
-                dict(zip(self.likes, weights, strict=True)), words, filled, True
-            )
-            seen[:] = result, list(changes)
-            outputs = [plain(jnp.asarray(leaf)) for leaf in result.leaves]
-            return outputs + [jnp.asarray(new) for new in changes.values()]
-
-        def trace_with(known: Mapping[int, Any]) -> Any:
-            likes = list(self.likes.values()), _canonical(KEY), given
-            with self.watch.tracing(self, self.keeper.model), internals.fresh_traces():
-                return unsharded_jaxpr(functools.partial(flat, known), self.keeper.mesh, *likes)
-
-        self._traces += 1
-        if self._traces % SHAPES_BETWEEN_CLEARINGS == 0:
-            caches.clear()
-        try:
-            jaxpr = reading(trace_with, batch, tape.meta.reads)
-        except PiperError:
-            raise
-        except Exception as error:
-            raise explain(error) from error
-        if tape.meta.reads:
-            self.size_arrays.update(batch.names[leaf] for leaf in tape.meta.reads.read)
-        jaxpr = narrowed(without_debugging(jaxpr, tape.meta.checks), self.compute_dtype)
-        result: Tree = seen[0]
-        changed: list[str] = seen[1]
-
+        jaxpr, result, changed = self._trace_jaxpr(tape, trees, given)
         inputs = [Var(aval) for aval in jaxpr.in_avals]
         weights = dict(zip(self.likes, inputs, strict=False))
         forward = flatten(jaxpr, inputs, weights, changed, self._check_change)
@@ -201,6 +168,47 @@ class JaxPart:
             tape.change(name, numbers[var])
         results = [numbers[var] for var in forward.results]
         return result.holding(keep_loss_with_head(tape, results, find_losses))
+
+    def _trace_jaxpr(
+        self, tape: Tape, trees: Sequence[Tree], given: Sequence[Any]
+    ) -> tuple[Any, Tree, list[str]]:
+        """The function's jaxpr, its result, and the names of the leaves that it writes.
+
+        `trees` are its arguments, the batch first, and `given` the shapes and types of their leaves. The
+        jaxpr maps (weights, a key, those leaves) to (the result's leaves, the written ones).
+        """
+        outcomes: list[tuple[Tree, list[str]]] = []
+
+        def flat(
+            known: Mapping[int, Any], weights: Sequence[Any], words: Any, leaves: Sequence[Any]
+        ) -> Any:
+            remaining = (known.get(position, leaf) for position, leaf in enumerate(leaves))
+            filled = [tree.holding([next(remaining) for _ in tree.leaves]) for tree in trees]
+            result, changes = self.call(
+                dict(zip(self.likes, weights, strict=True)), words, filled, tagged=True
+            )
+            outcomes.append((result, list(changes)))
+            outputs = [plain(jnp.asarray(leaf)) for leaf in result.leaves]
+            return outputs + [jnp.asarray(new) for new in changes.values()]
+
+        def trace_with(known: Mapping[int, Any]) -> Any:
+            likes = list(self.likes.values()), _canonical(KEY), given
+            with self.watch.tracing(self, self.keeper.model), internals.fresh_traces():
+                return unsharded_jaxpr(functools.partial(flat, known), self.keeper.mesh, *likes)
+
+        self._traces += 1
+        if self._traces % SHAPES_BETWEEN_CLEARINGS == 0:
+            caches.clear()
+        try:
+            jaxpr = reading(trace_with, trees[0], tape.meta.reads)
+        except PiperError:
+            raise
+        except Exception as error:
+            raise explain(error) from error
+        if tape.meta.reads:
+            self.size_arrays.update(trees[0].names[leaf] for leaf in tape.meta.reads.read)
+        jaxpr = narrowed(without_debugging(jaxpr, tape.meta.checks), self.compute_dtype)
+        return jaxpr, *outcomes[-1]
 
     def _check_change(self, name: str, atom: Atom, equations: Sequence[Equation]) -> None:
         """Refuses a new value for a leaf that is a constant, is trained, or would change its type."""
@@ -223,14 +231,15 @@ class JaxPart:
         self._changed.update(forward.changes)
         if self.keeper.stacks is None:
             self.trained = [name for name in self.trained if name not in forward.changes]
-            found = forward.stacks.axes
-            self.keeper.settle(self.trained, {n: found[v] for n, v in leaves.items() if v in found})
+            by_var = forward.stacks.axes
+            stacks = {name: by_var[var] for name, var in leaves.items() if var in by_var}
+            self.keeper.settle(self.trained, stacks)
         axes = self.keeper.stacks or {}
         equations, rows = forward.stacks.split({leaves[name]: axis for name, axis in axes.items()})
         weights: dict[str, Var] = {}
         for name, var in leaves.items():
-            own = {row_name(name, at): row for at, row in enumerate(rows.get(var, ()))}
-            weights |= own or {name: var}
+            named_rows = {row_name(name, at): row for at, row in enumerate(rows.get(var, ()))}
+            weights |= named_rows or {name: var}
         return equations, weights
 
     def _declare(

@@ -1,6 +1,7 @@
 """What Piper uses of JAX's meshes and sharding types that has no promise of stability."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 from jax._src import config, core, pjit, sharding_impls
 from jax._src import mesh as meshes
-from jax.extend import linear_util, source_info_util
+from jax.extend import linear_util
 
 
 class MeshContext(NamedTuple):
@@ -130,10 +131,9 @@ def unplaced_jit(params: dict[str, Any]) -> dict[str, Any]:
 
 def manual_devices(shard_map: Any) -> int:
     """Among how many devices the equation of a `shard_map` divides its work."""
-    params, count = shard_map.params, 1
-    for axis in params.get("newly_manual_axes", params.get("manual_axes")):
-        count *= params["mesh"].shape[axis]
-    return count
+    params = shard_map.params
+    axes = params.get("newly_manual_axes", params.get("manual_axes"))
+    return int(math.prod(params["mesh"].shape[axis] for axis in axes))
 
 
 def bind_without_mesh(equation: Any, params: dict[str, Any], operands: list[Any]) -> list[Any]:
@@ -142,11 +142,6 @@ def bind_without_mesh(equation: Any, params: dict[str, Any], operands: list[Any]
     with equation.ctx.manager, without_mesh():
         results = primitive.bind(*operands, **primitive.get_bind_params(params))
     return list(results) if primitive.multiple_results else [results]
-
-
-def at_source_of(equation: Any) -> Any:
-    """A context in which new equations have the traceback of this one."""
-    return source_info_util.user_context(equation.source_info.traceback)
 
 
 def named_like(closed: Any, original: Any) -> Any:

@@ -10,17 +10,13 @@ import optax
 import torch
 
 from piper.frontends.jax import internals
-from piper.frontends.jax.jaxpr.equations import plain
+from piper.frontends.jax.jaxpr.equations import is_inexact, plain
 from piper.frontends.jax.jaxpr.leaves import Leaves
 from piper.frontends.jax.jaxpr.shardings import ignoring_shardings, single_device
 from piper.frontends.jax.state.state_dict import JaxStateDict
 from piper.frontends.util.trees import Tree
 
 Cotangents = Sequence[torch.Tensor | None]
-
-
-def _is_float(array: Any) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jnp.inexact))
 
 
 class EagerJaxPart(Protocol):
@@ -72,7 +68,7 @@ class JaxReference:
             changes = {name: new for name, new in changes.items() if name in arrays}
             seen.append(result)
             outputs = [plain(jnp.asarray(leaf)) for leaf in result.leaves]
-            return [each for each in outputs if _is_float(each)], (outputs, changes)
+            return [each for each in outputs if is_inexact(each)], (outputs, changes)
 
         with self._exactly():
             given = [
@@ -91,14 +87,14 @@ class JaxReference:
         def pull_back(cotangents: Cotangents) -> Cotangents:
             with self._exactly():
                 pairs = [
-                    pair for pair in zip(outputs, cotangents, strict=True) if _is_float(pair[0])
+                    pair for pair in zip(outputs, cotangents, strict=True) if is_inexact(pair[0])
                 ]
                 seeds = [
                     jnp.zeros_like(o) if c is None else native(c).astype(o.dtype) for o, c in pairs
                 ]
                 gradients, passed_back = vjp(seeds)
                 self.totals = jax.tree.map(jnp.add, self.totals, gradients)
-            return [g if _is_float(p) else None for g, p in zip(passed_back, passed, strict=True)]
+            return [g if is_inexact(p) else None for g, p in zip(passed_back, passed, strict=True)]
 
         return seen[0].holding(outputs), pull_back
 

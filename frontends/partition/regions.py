@@ -132,6 +132,7 @@ class _Cutter:
         may_save = len(segment.gradient_inputs) + len(segment.gradient_weights) > 1
         regathered = [v for v in segment.inputs if v in self._repeatable and may_save]
         last, piece = run.operations[-1], run.tags.without(*run.origin.tags)
+        is_experts = isinstance(last.payload, ExpertLayer)
         return Region(
             tags=run.tags,
             source=next((each.source for each in run.operations if each.source), ""),
@@ -143,9 +144,7 @@ class _Cutter:
             gradient_weights=tuple(self._weights[value] for value in segment.gradient_weights),
             part=run.origin.part,
             kernels=self._kernels(run, segment, saves_inputs=bool(regathered)),
-            experts=tape.values[last.inputs[1]].size
-            if isinstance(last.payload, ExpertLayer)
-            else 0,
+            experts=tape.values[last.inputs[1]].size if is_experts else 0,
             shared=run.shared,
             regathered=tuple(numbers[value] for value in regathered),
             occurrence=run.origin.occurrence,
@@ -166,21 +165,22 @@ class _Cutter:
         for copy in (each for each in operations if each.payload is None):
             passed[copy.outputs[0]] = passed.get(copy.inputs[0], copy.inputs[0])
         gradient_outputs = tuple(v for v in outputs if self._last_flow.get(v, -1) > position)
+
+        def originals(values: Sequence[int]) -> tuple[int, ...]:
+            return tuple(passed.get(value, value) for value in values)
+
+        computing = [each for each in operations if each.payload is not None]
+        if passed:
+            computing = [each.with_fields(inputs=originals(each.inputs)) for each in computing]
         segment = Segment(
             self._tape.values,
-            [
-                each.with_fields(inputs=tuple(passed.get(v, v) for v in each.inputs))
-                if passed
-                else each
-                for each in operations
-                if each.payload is not None
-            ],
+            computing,
             inputs,
             held,
-            tuple(passed.get(value, value) for value in outputs),
+            originals(outputs),
             tuple(value for value in inputs if value in flow),
             tuple(value for value in held if value in flow),
-            tuple(passed.get(value, value) for value in gradient_outputs),
+            originals(gradient_outputs),
         )
         return segment, outputs, gradient_outputs
 

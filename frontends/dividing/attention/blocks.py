@@ -13,7 +13,7 @@ from piper.frontends.partition.division_rules import FusedAttention
 from piper.frontends.tape import Operation, at_line
 
 _SWAP = (0, 2, 1, 3)
-"""Of the heads and the tokens."""
+"""The transpose that swaps the axes of the heads and the tokens."""
 
 
 def tokens_of(call: FusedAttention) -> Along:
@@ -67,7 +67,7 @@ class FusedWriter:
         return FusedWriter(divider, operation, call, fitting)
 
     def _operand(self, values: Sequence[int], piece: int) -> int:
-        """Side by side, in the type that the call computes in."""
+        """The values side by side, with the heads first, in the type that the call computes in."""
         arrays, tape = self._divider.arrays(piece), self._divider.tape
         cast = [
             v if tape.values[v].dtype == self._dtype else arrays.cast(v, self._dtype)

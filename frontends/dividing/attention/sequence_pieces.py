@@ -22,7 +22,7 @@ class SequencePieces(InPieces):
 
     def warn_of_mixing(self, operation: Operation) -> str:
         return (
-            f"{self.said.origin}: {why_whole(operation)}, so it waits for all runs of a sequence. The "
+            f"{self.spec.origin}: {why_whole(operation)}, so it waits for all runs of a sequence. The "
             "result is right, but no run can be scheduled ahead of the others."
         )
 

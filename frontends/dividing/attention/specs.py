@@ -24,9 +24,10 @@ class TileSpec(NamedTuple):
 class StepSpec:
     """Attention to some tiles.
 
-    It takes the queries, unless it `begins` the output and the statistics so far, each source with its
-    keys and values side by side, the masks, and the picks. It gives the first three for the next step,
-    or if it `ends` the output as `[rows, tokens, heads, width]`.
+    It takes the queries, the output and the statistics so far, each source with its keys and values
+    side by side, the masks, and the picks. It gives the first three for the next step. A step that
+    `begins` takes no output or statistics, and one that `ends` gives only the output, as
+    `[rows, tokens, heads, width]`.
     """
 
     tiles: tuple[TileSpec, ...]

@@ -22,7 +22,7 @@ from piper.ir.regions import Array, Footprint
 
 
 class AttentionStep(StepSpec, OwnRegion):
-    """The payload of the operation."""
+    """The payload of the operation for one step of attention."""
 
     def code(self, segment: Segment) -> "AttentionCode":
         [operation] = segment.operations
@@ -101,10 +101,8 @@ class AttentionCode(StepSignature):
         if not step.begins:
             like = self.inputs[self.operands[1]]
             if carried is None:
-                parts_ = (
-                    _padded(x.to(statistics.dtype), like) for x in (queries, output, cotangent)
-                )
-                carried = torch.stack(list(parts_))
+                handed_back = queries, output, cotangent
+                carried = torch.stack([_padded(x.to(statistics.dtype), like) for x in handed_back])
             results += [carried, statistics]
         return [(results + of_sources)[at].contiguous() for at in self.varied], gradients
 
@@ -143,13 +141,10 @@ class AttentionCode(StepSignature):
             mask = None if spec.mask is None else tensors[step.sources + spec.mask]
             if mask is not None:
                 mask = _half(_half(mask, spec.queries, picks, -2), spec.keys, picks, -1)
-            own, keys, values = (
-                _half(queries, spec.queries, picks),
-                block[..., :width],
-                block[..., width:],
-            )
+            tile_queries = _half(queries, spec.queries, picks)
+            keys, values = block[..., :width], block[..., width:]
             options = spec.is_causal, step.scale, step.dropout, hash((seed, number)) % 2**63
-            yield spec, AttentionTile(own, keys, values, mask, *options), picks
+            yield spec, AttentionTile(tile_queries, keys, values, mask, *options), picks
 
 
 def _has_picks(step: StepSpec) -> bool:

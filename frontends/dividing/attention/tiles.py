@@ -12,7 +12,7 @@ import torch
 from piper.frontends.util import torch_internals
 
 _MOST_SCORES = 2**25
-"""That exist at once, without flash attention."""
+"""How many scores may exist at once, without flash attention."""
 
 
 class Weighted(NamedTuple):
@@ -43,7 +43,10 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 
 @dataclass(frozen=True)
 class AttentionTile:
-    """Its arrays are `[rows, heads, tokens, width]`. Keys and values may have fewer heads."""
+    """Attention of some queries to one block of keys, under both the mask and `is_causal`.
+
+    Its arrays are `[rows, heads, tokens, width]`. Keys and values may have fewer heads.
+    """
 
     queries: torch.Tensor
     keys: torch.Tensor

@@ -88,7 +88,7 @@ def _without_failing(error_if: Any) -> Callable[..., Any]:
     def passing(equation: Any) -> list[Any]:
         if not _is_error_if(equation):
             return [equation]
-        branch = _function_of(equation.params["branches"][0])
+        branch = _function_of(internals.branches(equation)[0])
         return _as_call(equation, lambda _, *operands: branch(*operands))
 
     equations = [new for old in error_if.jaxpr.eqns for new in passing(old)]

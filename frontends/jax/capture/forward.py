@@ -1,12 +1,8 @@
 """Flattens the loss's jaxpr, opening whatever holds tags or experts, and refuses what cannot be cut."""
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
-
-import jax
-import jax.numpy as jnp
 
 from piper.errors import CaptureError
 from piper.frontends.jax import internals
@@ -75,7 +71,7 @@ class Forward(Inliner):
         has_regions = scopes or any(map(internals.ragged_contraction, nested))
         wanted = has_regions or traced in self._wrappers or not self._stateful.isdisjoint(operands)
         if wanted and name == "scan":
-            return self._unroll(traced, operands)
+            return self.unrolled(traced, operands)
         # A scalar may be a mean over tokens, whose count is fed from outside the checkpoint.
         has_scalar = any(not result.aval.shape for result in traced.outvars)
         if (wanted or has_scalar) and name in internals.CHECKPOINTS:
@@ -135,19 +131,12 @@ class Forward(Inliner):
         self._transposed[result] = operand, axes
         return result
 
-    def _unroll(self, traced: Any, operands: list[Atom]) -> list[Atom]:
-        scan = internals.scan(traced)
-        first_sliced = scan.constants + scan.carried
-        constants, carried = operands[: scan.constants], operands[scan.constants : first_sliced]
-        rows: dict[int, list[Atom]] = {}
-        for index in sorted(range(scan.length), reverse=scan.reverse):
-            start = len(self.equations)
-            slices = self.call(functools.partial(_rows, index), *operands[first_sliced:])
-            self._floating.update(self.equations[start:])
-            results = self.jaxpr(internals.body(traced), [*constants, *carried, *slices])
-            carried, rows[index] = results[: scan.carried], results[scan.carried :]
-        columns = zip(*(rows[index] for index in range(scan.length)), strict=True)
-        return [*carried, *(self.call(lambda *all_: jnp.stack(all_), *c)[0] for c in columns)]
+    def slices(self, turn: int, stacks: Sequence[Atom]) -> list[Atom]:
+        """Their equations float to the layer that reads them, and take its tags."""
+        start = len(self.equations)
+        slices = super().slices(turn, stacks)
+        self._floating.update(self.equations[start:])
+        return slices
 
     def finish(self, results: Sequence[Atom]) -> list[Equation]:
         """The equations that `results` need, with each tag counting only the scopes among them.
@@ -156,16 +145,6 @@ class Forward(Inliner):
         """
         live = with_first_readers(ancestors(self.equations, results), self._floating, results)
         return renumbered(live)
-
-    def variable(self, atom: Atom) -> Var:
-        """`atom`, or for a constant a variable that holds it."""
-        copy = atom if isinstance(atom, Var) else self.call(jnp.copy, atom)[0]
-        assert isinstance(copy, Var)
-        return copy
-
-
-def _rows(index: int, *stacks: Any) -> list[Any]:
-    return [jax.lax.index_in_dim(stack, index, keepdims=False) for stack in stacks]
 
 
 def _check(traced: Any) -> None:

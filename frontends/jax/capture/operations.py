@@ -9,7 +9,14 @@ from piper.frontends.experts import ExpertLayer
 from piper.frontends.jax import internals
 from piper.frontends.jax.capture.flat import flatten
 from piper.frontends.jax.jaxpr.autocast import narrowed
-from piper.frontends.jax.jaxpr.equations import RESHAPES, Equation, Var, array_of, line_of
+from piper.frontends.jax.jaxpr.equations import (
+    RESHAPES,
+    Equation,
+    Var,
+    array_of,
+    line_of,
+    struct_of,
+)
 from piper.frontends.jax.jaxpr.shardings import single_device
 from piper.frontends.jax.kernels.batched_experts import BatchedExperts
 from piper.frontends.tape import Operation, Role, Tape
@@ -54,8 +61,7 @@ def _routed(equation: Equation) -> ExpertLayer:
     x64 = jnp.result_type(float) == jnp.float64
 
     def trace(tape: Tape, values: Sequence[int]) -> int:
-        arrays = (tape.values[value] for value in values)
-        likes = [jax.ShapeDtypeStruct(array.shape, jnp.dtype(array.dtype)) for array in arrays]
+        likes = [struct_of(tape.values[value]) for value in values]
         with single_device(x64):
             jaxpr = jax.make_jaxpr(equation.params["expert"])(*likes)
             jaxpr = narrowed(jaxpr, equation.params.get("narrow"))

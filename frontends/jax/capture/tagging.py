@@ -20,9 +20,7 @@ Scopes = Callable[[Any], Iterator[AbstractContextManager[None]]]
 
 @contextmanager
 def tagging(model: Any, tags: Mapping[str, Patterns], all_tags: bool) -> Iterator[None]:
-    """Turns tags into markers.
-
-    While the loss is traced on `model`, which is Piper's own copy, scopes leave markers.
+    """Makes scopes leave markers while the loss is traced on `model`, which is Piper's own copy.
 
     With `all_tags`, the loss must call a module of every tag.
     """

@@ -4,7 +4,7 @@ import hashlib
 import os
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -27,6 +27,10 @@ RESHAPES = ("copy", "reshape", "squeeze")
 
 def is_key(like: Any) -> bool:
     return bool(jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key))
+
+
+def is_inexact(like: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(like.dtype, np.inexact))
 
 
 def plain(value: Any) -> Any:
@@ -121,6 +125,17 @@ def calling_line() -> str:
     return model_line(frames, LIBRARIES)
 
 
+def calls_jax_function(traced: Any) -> bool:
+    """Whether the function that a call wraps is one of JAX's own."""
+    return internals.defined_in(traced).startswith(_JAX)
+
+
+def slice_ranges(params: Mapping[str, Any]) -> list[range]:
+    """What a `slice` with these parameters takes of each axis."""
+    strides = params["strides"] or [1] * len(params["start_indices"])
+    return list(map(range, params["start_indices"], params["limit_indices"], strides))
+
+
 def nested_equations(traced: Any) -> Iterator[Any]:
     for jaxpr in internals.inner_jaxprs(traced):
         for inner in jaxpr.eqns:
@@ -165,14 +180,43 @@ class Inliner:
     def equation(self, traced: Any, operands: list[Atom]) -> Sequence[Atom]:
         if traced.primitive is internals.MARKER:
             return []
-        if traced.primitive.name in self._opened:
+        if self.opens(traced):
             # A function of jax.numpy is traced once, and so remembers only its first caller.
-            with self.at(traced if internals.defined_in(traced).startswith(_JAX) else None):
+            with self.at(traced if calls_jax_function(traced) else None):
                 return self.jaxpr(internals.body(traced), operands)
         outputs = [Var(var.aval) for var in traced.outvars]
         site = self.site or traced
         self.equations.append(Equation(traced, operands, outputs, self.tags, site, self.checkpoint))
         return outputs
+
+    def opens(self, traced: Any) -> bool:
+        return traced.primitive.name in self._opened
+
+    def variable(self, atom: Atom) -> Var:
+        """`atom`, or for a constant a variable that holds it."""
+        copy = atom if isinstance(atom, Var) else self.call(jax.numpy.copy, atom)[0]
+        assert isinstance(copy, Var)
+        return copy
+
+    def unrolled(self, traced: Any, operands: Sequence[Atom]) -> list[Atom]:
+        """Collects the turns of a scan one after another, and returns its results."""
+        scan = internals.scan(traced)
+        first_sliced = scan.constants + scan.carried
+        constants, carried = operands[: scan.constants], operands[scan.constants : first_sliced]
+        by_turn: dict[int, list[Atom]] = {}
+        for turn in sorted(range(scan.length), reverse=scan.reverse):
+            slices = self.slices(turn, operands[first_sliced:])
+            results = self.jaxpr(internals.body(traced), [*constants, *carried, *slices])
+            carried, by_turn[turn] = results[: scan.carried], results[scan.carried :]
+        columns = zip(*(by_turn[turn] for turn in range(scan.length)), strict=True)
+        stacked = (self.call(lambda *rows: jax.numpy.stack(rows), *column)[0] for column in columns)
+        return [*carried, *stacked]
+
+    def slices(self, turn: int, stacks: Sequence[Atom]) -> list[Atom]:
+        """What one turn of a scan takes of the arrays that it runs over."""
+        return self.call(
+            lambda *arrays: [jax.lax.index_in_dim(x, turn, keepdims=False) for x in arrays], *stacks
+        )
 
     @contextmanager
     def at(self, traced: Any) -> Iterator[None]:

@@ -44,6 +44,11 @@ def _is_linen(model: Any) -> bool:
     return has_params and all(isinstance(collection, Mapping) for collection in model.values())
 
 
+def _check_present(names: Iterable[str], leaves: Mapping[str, Any]) -> None:
+    if missing := [name for name in names if name not in leaves]:
+        raise CaptureError(f"The model has lost {missing[0]} since capture.\nCapture again.")
+
+
 class Leaves:
     """A pytree: plain, the variables of a Flax linen module, or an Equinox model.
 
@@ -83,8 +88,7 @@ class Leaves:
 
     def arrays(self) -> dict[str, Any]:
         present = self.present()
-        if missing := [name for name in self.names if name not in present]:
-            raise CaptureError(f"The model has lost {missing[0]} since capture.\nCapture again.")
+        _check_present(self.names, present)
         return present
 
     def given(self, tree: Any) -> dict[str, Any]:
@@ -106,8 +110,7 @@ class Leaves:
 
     def keep_weights(self, names: list[str]) -> None:
         """Takes just these leaves for weights, and all others for constants."""
-        if missing := [name for name in names if name not in self._all]:
-            raise CaptureError(f"The model has lost {missing[0]} since capture.\nCapture again.")
+        _check_present(names, self._all)
         self.names, weights = names, set(names)
         self.constants = {name: leaf for name, leaf in self._all.items() if name not in weights}
 

@@ -130,7 +130,7 @@ def _evaluate(jaxpr: Any, consts: Sequence[Any], mesh: MeshContext, *arguments: 
         return atom.val if isinstance(atom, internals.Literal) else values[atom]
 
     for traced in jaxpr.eqns:
-        with mesh_internals.at_source_of(traced):
+        with internals.at_line_of(traced):
             results = _apply(traced, list(map(read, traced.invars)), mesh)
         values.update(zip(traced.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))

@@ -84,36 +84,21 @@ class RowwiseInliner(Inliner):
         self.joins: list[Restacking] = []
 
     def equation(self, traced: Any, operands: list[Any]) -> Sequence[Any]:
-        stacks, name = (
-            [each for each in operands if isinstance(each, Unstacked)],
-            traced.primitive.name,
-        )
-        if not stacks or name in self._opened:
+        name = traced.primitive.name
+        stacks = [operand for operand in operands if isinstance(operand, Unstacked)]
+        if not stacks or self.opens(traced):
             return super().equation(traced, operands)
         if name == "scan" and 0 < traced.params["length"] <= _LONGEST_UNROLLED:
             scan = internals.scan(traced)
             scanned = operands[scan.constants + scan.carried :]
             if not any(isinstance(each, Unstacked) for each in scanned):
-                return self._unrolled(traced, operands)
+                return self.unrolled(traced, operands)  # a short loop, such as Muon's
         with self.at(traced):
             rule = _rule(traced, operands, stacks[0])
             if rule and _fits(rule, operands, len(stacks[0].rows)):
                 return self._by_rows(traced, operands, stacks, rule)
             mixes = name in (*ELEMENTWISE, *_REDUCTIONS, *_ALONG, *_ON_MATRICES, "dot_general")
             return super().equation(traced, [self.joined(each, name, mixes) for each in operands])
-
-    def _unrolled(self, traced: Any, operands: list[Any]) -> list[Any]:
-        """A short loop, such as Muon's, as its steps one after another."""
-        scan = internals.scan(traced)
-        constants, rest = operands[: scan.constants], operands[scan.constants :]
-        carry, scanned = rest[: scan.carried], rest[scan.carried :]
-        steps, outputs = range(scan.length), {}
-        for step in reversed(steps) if scan.reverse else steps:
-            items = self.call(lambda *arrays, step=step: [each[step] for each in arrays], *scanned)
-            results = self.jaxpr(internals.body(traced), [*constants, *carry, *items])
-            carry, outputs[step] = results[: len(carry)], results[len(carry) :]
-        columns = zip(*(outputs[step] for step in steps), strict=True)
-        return [*carry, *(self.call(lambda *all_: jnp.stack(all_), *each)[0] for each in columns)]
 
     def _by_rows(
         self, traced: Any, operands: list[Any], stacks: Sequence[Unstacked], rule: _Rule
@@ -179,12 +164,8 @@ def _fits(rule: _Rule, operands: Sequence[Any], count: int) -> bool:
 
 def _rule(traced: Any, operands: Sequence[Any], stack: Unstacked) -> _Rule | None:
     """None if the equation is not known to keep apart the layers of `stack`, one of its operands."""
-    name, params, result, axis = (
-        traced.primitive.name,
-        traced.params,
-        traced.outvars[0].aval,
-        stack.axis,
-    )
+    name, params = traced.primitive.name, traced.params
+    result, axis = traced.outvars[0].aval, stack.axis
     alike = [axis] * len(operands)
 
     def row_shape(result_axis: int) -> list[int]:

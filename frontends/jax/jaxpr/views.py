@@ -15,7 +15,15 @@ import numpy as np
 from jax import lax
 
 from piper.frontends.jax import internals
-from piper.frontends.jax.jaxpr.equations import Atom, Const, Equation, Var, evaluate, value_of
+from piper.frontends.jax.jaxpr.equations import (
+    Atom,
+    Const,
+    Equation,
+    Var,
+    evaluate,
+    slice_ranges,
+    value_of,
+)
 from piper.frontends.jax.jaxpr.unstacking import ELEMENTWISE
 
 SLICES = ("slice", "dynamic_slice", "gather", "split", "unstack")
@@ -137,14 +145,11 @@ class WeightViews:
         shape = equation.inputs[0].aval.shape
         ranges = [range(size) for size in shape]
         if name == "slice":
-            strides = params["strides"] or [1] * len(shape)
-            return list(map(range, params["start_indices"], params["limit_indices"], strides))
+            return slice_ranges(params)
         if name in ("split", "unstack"):
             sizes = params.get("sizes", [1] * len(equation.outputs))
-            ends, number = (
-                list(accumulate(map(int, sizes), initial=0)),
-                equation.outputs.index(output),
-            )
+            ends = list(accumulate(map(int, sizes), initial=0))
+            number = equation.outputs.index(output)
             ranges[params["axis"]] = range(ends[number], ends[number + 1])
             return ranges
         starts = self._starts(equation)
@@ -187,10 +192,8 @@ class WeightViews:
             return _elementwise(equation, indices)
         if name == "dot_general" and params["dimension_numbers"][1][0]:
             return _batched_product(equation, indices)
-        rule = {"transpose": _transpose, "rev": _reverse, "concatenate": _join, "stack": _join}.get(
-            name
-        )
-        return rule(equation, indices) if rule else None
+        rules = {"transpose": _transpose, "rev": _reverse, "concatenate": _join, "stack": _join}
+        return rules[name](equation, indices) if name in rules else None
 
 
 def _slice(equation: Equation, ranges: Sequence[range], indices: Mapping[int, int]) -> _Step:
@@ -225,11 +228,8 @@ def _reverse(equation: Equation, indices: Mapping[int, int]) -> _Step:
 
 def _reshape(equation: Equation, indices: Mapping[int, int]) -> _Step:
     """Indices pass where they fix all the axes that a group of the operand's has become."""
-    [operand], old, new = (
-        equation.inputs,
-        equation.inputs[0].aval.shape,
-        equation.outputs[0].aval.shape,
-    )
+    [operand], [result] = equation.inputs, equation.outputs
+    old, new = operand.aval.shape, result.aval.shape
     fixed, left = dict[int, int](), {axis: at for axis, at in indices.items() if new[axis] > 1}
     for before, after in _groups(old, new):
         if all(axis in left for axis in after):
@@ -260,10 +260,8 @@ def _spread(operand: Atom, axes: Sequence[int], indices: Mapping[int, int]) -> I
 
 
 def _broadcast(equation: Equation, indices: Mapping[int, int]) -> _Step:
-    axes, shape = (
-        equation.params["broadcast_dimensions"],
-        _without(equation.params["shape"], indices),
-    )
+    axes = equation.params["broadcast_dimensions"]
+    shape = _without(equation.params["shape"], indices)
     operand = _spread(equation.inputs[0], axes, indices)
     moved = [_position(axis, indices) for axis in axes if axis not in indices]
     if math.prod(shape) == math.prod(operand.shape) and moved == sorted(moved):

@@ -54,8 +54,8 @@ class LossEquations:
 
 def find_losses(flow: UseDef) -> Iterator[LossEquations]:
     for operation in flow.operations:
-        if _is_head(operation) and (found := _Walk(flow, operation).to_total()):
-            yield found
+        if _is_head(operation) and (loss := _Walk(flow, operation).to_total()):
+            yield loss
 
 
 def _is_head(operation: Operation) -> bool:
@@ -101,35 +101,35 @@ class _Walk:
         self._flow, self._variables = flow, dict[int, Var]()
         product = self._wired(head)
         [logits] = product.outputs
-        self._found = LossEquations(head, head, product, logits, self._variables)
+        self._loss = LossEquations(head, head, product, logits, self._variables)
         self._classes = logits.aval.shape[-1]
         self._tokens = _size(logits) // self._classes
         self._reached: set[Atom] = {logits}
 
     def to_total(self) -> LossEquations | None:
-        found, flow = self._found, self._flow
-        values = set(found.head.outputs)
-        for operation in flow.operations[flow.operations.index(found.head) + 1 :]:
+        loss, flow = self._loss, self._flow
+        values = set(loss.head.outputs)
+        for operation in flow.operations[flow.operations.index(loss.head) + 1 :]:
             if values.isdisjoint(operation.inputs):
                 continue
             if not isinstance(operation.payload, Equation) or operation.payload.checkpoint:
                 return None
             equation = self._wired(operation)
-            found.operations.append(operation)
+            loss.operations.append(operation)
             if equation.name == "reduce_sum" and not equation.outputs[0].aval.shape:
-                found.total, found.losses = operation, equation.inputs[0]
+                loss.total, loss.losses = operation, equation.inputs[0]
                 readers = {reader for value in values for reader in flow.readers[value]}
-                is_only_use = readers <= set(found.operations) and values.isdisjoint(flow.results)
-                sums_tokens = _size(found.losses) == self._tokens
+                is_only_use = readers <= set(loss.operations) and values.isdisjoint(flow.results)
+                sums_tokens = _size(loss.losses) == self._tokens
                 is_inexact = is_float(flow.values[operation.outputs[0]])
-                return found if is_only_use and sums_tokens and is_inexact else None
+                return loss if is_only_use and sums_tokens and is_inexact else None
             is_chain = all(flow.only_reader(value) for value in values)
             for each in _opened(equation):
                 is_apart = self._reached.isdisjoint(each.inputs) and _size(each.outputs[0]) > 1
                 step = self._constant(each) if is_apart else self._on_chunk(each, is_chain)
                 if not step:
                     return None
-                found.steps.append((each, step))
+                loss.steps.append((each, step))
                 self._reached.update(each.outputs)
             values.update(operation.outputs)
         return None
@@ -156,7 +156,7 @@ class _Walk:
         [number] = equation.inputs
         if isinstance(number, Var):
             return None
-        self._found.shared[number] = None
+        self._loss.shared[number] = None
         return _same
 
     def _on_chunk(self, equation: Equation, is_chain: bool) -> Callable[..., Any] | None:
@@ -164,9 +164,9 @@ class _Walk:
         name, params, operand = equation.name, equation.params, equation.inputs[0]
         result, last = equation.outputs[0], len(operand.aval.shape) - 1
         if name == "slice" and self._is_per_class(operand) and is_chain:
-            if self._found.per_token or result.aval.shape[-1] != self._classes:
+            if self._loss.per_token or result.aval.shape[-1] != self._classes:
                 return None
-            self._found.slices.append(equation)
+            self._loss.slices.append(equation)
             self._tokens = _size(result) // self._classes
             return _same
         is_per_class = self._is_per_class(result)
@@ -198,12 +198,12 @@ class _Walk:
         if indices in self._reached:
             return None
         if self._takes_one_of_each_token(equation):
-            self._found.per_token[indices] = None
+            self._loss.per_token[indices] = None
             return lambda x, at: gather(x, at[..., None], _ONE_OF_EACH_ROW, (1, 1))
         axes = params["dimension_numbers"].start_index_map
         is_whole = params["slice_sizes"] == operand.aval.shape and _size(operand) == self._tokens
         if is_whole and _size(indices) == 1 and operand.aval.shape[axes[0]] == 1:
-            self._found.shared[indices] = None  # as in `take(0)` along an axis of one element
+            self._loss.shared[indices] = None  # as in `take(0)` along an axis of one element
             return lambda x, at: gather(x, at[0], _ONE_COLUMN, x.shape)
         return None
 
@@ -217,12 +217,12 @@ class _Walk:
                 if not is_per_token and not self._is_per_class(atom) and _size(atom) > 1:
                     return None
             elif _size(atom) == 1 or (is_per_class and _size(atom) == shape[-1]):
-                self._found.shared[atom] = None
+                self._loss.shared[atom] = None
             elif is_per_token:
-                self._found.per_token[atom] = None
+                self._loss.per_token[atom] = None
             else:
                 return None
-        if not self._found.shared.keys().isdisjoint(self._found.per_token):
+        if not self._loss.shared.keys().isdisjoint(self._loss.per_token):
             return None
         return lambda *given: internals.bind(equation.traced, jnp.broadcast_arrays(*given))[0]
 
@@ -233,7 +233,7 @@ class _Walk:
         batched = numbers.operand_batching_dims, numbers.start_indices_batching_dims
         return (
             self._is_per_class(operand)
-            and indices not in self._found.shared
+            and indices not in self._loss.shared
             and _size(indices) == self._tokens
             and tuple(numbers.start_index_map) == (len(leading),)
             and set(gather.params["slice_sizes"]) == {1}
@@ -247,24 +247,24 @@ def with_chunked_losses(segment: Segment) -> Segment:
     operations = list(segment.operations)
     varied = descendants(operations, [*segment.gradient_inputs, *segment.gradient_weights])
     taken: set[Operation] = set()
-    for found in find_losses(UseDef(segment.operations, segment.values, segment.outputs)):
-        x, matrix = found.product.inputs
-        numbers: dict[Atom, int] = {var: value for value, var in found.variables.items()}
-        tokens, replaced = _size(found.losses), {found.head, *found.operations}
+    for loss in find_losses(UseDef(segment.operations, segment.values, segment.outputs)):
+        x, matrix = loss.product.inputs
+        numbers: dict[Atom, int] = {var: value for value, var in loss.variables.items()}
+        tokens, replaced = _size(loss.losses), {loss.head, *loss.operations}
         if not chunked_loss.is_worth_chunking(tokens, x.aval.shape[-1]) or taken & replaced:
             continue
-        atoms = [x, *found.per_token, matrix, *found.shared]
+        atoms = [x, *loss.per_token, matrix, *loss.shared]
         differentiated = [
             at
             for at, atom in enumerate(atoms)
             if numbers.get(atom) in varied and is_float(segment.values[numbers[atom]])
         ]
         inliner = Inliner()
-        inliner.call(_ChunkedSum(found, tokens, differentiated).function(), *atoms)
+        inliner.call(_ChunkedSum(loss, tokens, differentiated).function(), *atoms)
         [equation] = inliner.equations
         inputs = tuple(numbers[var] for var in equation.variables)
-        operations[operations.index(found.total)] = replace(
-            found.total, name=equation.name, inputs=inputs, payload=equation
+        operations[operations.index(loss.total)] = replace(
+            loss.total, name=equation.name, inputs=inputs, payload=equation
         )
         taken |= replaced
     return replace(segment, operations=[each for each in operations if each not in taken])
@@ -273,10 +273,10 @@ def with_chunked_losses(segment: Segment) -> Segment:
 class _ChunkedSum:
     """The scalar, from (the head's input, the operands per token, its matrix, the shared operands)."""
 
-    def __init__(self, found: LossEquations, tokens: int, differentiated: Sequence[int]) -> None:
-        self._found, self._tokens, self._differentiated = found, tokens, differentiated
+    def __init__(self, loss: LossEquations, tokens: int, differentiated: Sequence[int]) -> None:
+        self._loss, self._tokens, self._differentiated = loss, tokens, differentiated
         self._chunk = chunked_loss.chunk_size(tokens)
-        self._chunked = 1 + len(found.per_token)
+        self._chunked = 1 + len(loss.per_token)
         """How many of the operands are cut into chunks."""
 
     def function(self) -> Callable[..., Any]:
@@ -306,7 +306,7 @@ class _ChunkedSum:
         if position >= self._chunked:
             return operand if position == self._chunked else operand.reshape(1, -1)
         width = operand.shape[-1] if position == 0 else 1
-        for cut in self._found.slices if position == 0 else ():
+        for cut in self._loss.slices if position == 0 else ():
             starts, ends = cut.params["start_indices"], cut.params["limit_indices"]
             operand = operand.reshape(*cut.inputs[0].aval.shape[:-1], width)
             operand = jax.lax.slice(operand, starts, (*ends[:-1], width), cut.params["strides"])
@@ -336,11 +336,11 @@ class _ChunkedSum:
         summed = [at for at in differentiated if at >= self._chunked]
         zeros = {at: jnp.zeros_like(operands[at], _wide(operands[at])) for at in summed}
         sums, (values, stacked) = jax.lax.scan(step, zeros, [is_real, *chunks])
-        return values.sum().astype(self._found.losses.aval.dtype), sums | stacked
+        return values.sum().astype(self._loss.losses.aval.dtype), sums | stacked
 
     def _losses(self, arrays: Sequence[Any]) -> Any:
         """Those of one chunk's tokens."""
-        found, head = self._found, self._found.product
+        loss, head = self._loss, self._loss.product
         x, matrix = arrays[0], arrays[self._chunked]
         (_, contracted), batch = head.params["dimension_numbers"]
         numbers = {"dimension_numbers": (((1,), contracted), batch)}
@@ -348,11 +348,11 @@ class _ChunkedSum:
             internals.with_params(head.traced, head.params | numbers), [x, matrix]
         )
         values: dict[Atom, Any] = {head.outputs[0]: logits}
-        values.update(zip(found.per_token, arrays[1 : self._chunked], strict=True))
-        values.update(zip(found.shared, arrays[self._chunked + 1 :], strict=True))
-        for equation, step in found.steps:
+        values.update(zip(loss.per_token, arrays[1 : self._chunked], strict=True))
+        values.update(zip(loss.shared, arrays[self._chunked + 1 :], strict=True))
+        for equation, step in loss.steps:
             values[equation.outputs[0]] = step(*(values[atom] for atom in equation.inputs))
-        return values[found.losses]
+        return values[loss.losses]
 
 
 def _wide(array: Any) -> Any:

@@ -109,9 +109,8 @@ def joint_of(segment: Segment, function: Callable[..., list[Any]]) -> JointGraph
             known = fixed | dict(zip(varied, varying, strict=True))
             outputs = function(*(known[value] for value in given))
             by_value = dict(zip(segment.outputs, outputs, strict=True))
-            return [by_value[value] for value in segment.gradient_outputs], list(
-                map(plain, outputs)
-            )
+            differentiated = [by_value[value] for value in segment.gradient_outputs]
+            return differentiated, list(map(plain, outputs))
 
         _, pull_back, outputs = jax.vjp(forward, *(fixed[value] for value in varied), has_aux=True)
         return outputs, pull_back(list(arrays[len(given) :]))
@@ -241,5 +240,5 @@ class _HostKernels(JaxKernels):
     """Kernels that run in the driver, with 64-bit types on as in a worker."""
 
     def forward(self, inputs: Arrays, weights: Arrays, seed: int) -> tuple[Arrays, Any]:
-        with single_device(True):  # as in a worker
+        with single_device(x64=True):
             return super().forward(inputs, weights, seed)

@@ -78,8 +78,9 @@ class _Opener(RowwiseInliner):
             return super().equation(traced, operands)
         # A branch over all weights becomes a choice for each of them.
         which, *given = operands
-        branches = [self.jaxpr(branch, given) for branch in traced.params["branches"]]
-        return [self.call(_choose, which, *cases)[0] for cases in zip(*branches, strict=True)]
+        branches = [self.jaxpr(branch, given) for branch in internals.branches(traced)]
+        by_result = zip(*branches, strict=True)
+        return [self.call(jax.lax.select_n, which, *cases)[0] for cases in by_result]
 
 
 def _is_inner_product(traced: Any) -> bool:
@@ -87,10 +88,6 @@ def _is_inner_product(traced: Any) -> bool:
         return False
     left, right = traced.params["dimension_numbers"][0]
     return bool(left == right)
-
-
-def _choose(which: Any, *cases: Any) -> Any:
-    return jax.lax.select_n(which, *cases)
 
 
 def culprit(site: Any) -> str:

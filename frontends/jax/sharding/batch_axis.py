@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from piper.frontends.batch_axis.steps import (
@@ -18,7 +17,16 @@ from piper.frontends.batch_axis.steps import (
 )
 from piper.frontends.experts import ExpertLayer
 from piper.frontends.jax import internals
-from piper.frontends.jax.jaxpr.equations import Atom, Const, Equation, Inliner, Var, is_key, line_of
+from piper.frontends.jax.jaxpr.equations import (
+    Atom,
+    Const,
+    Equation,
+    Inliner,
+    Var,
+    is_inexact,
+    is_key,
+    line_of,
+)
 from piper.frontends.jax.sharding import primitives
 from piper.frontends.tape import Operation
 
@@ -72,7 +80,7 @@ class _Writer:
         elif name == "while":
             program.add(self._while(equation), inputs, outputs)
         elif name == "cond":
-            bodies = tuple(map(self._body, equation.params["branches"]))
+            bodies = tuple(map(self._body, internals.branches(equation.traced)))
             program.add(Branches(bodies), inputs, outputs)
         else:
             primitives.describe(equation, inputs, outputs, program)
@@ -111,16 +119,17 @@ class _Writer:
         constants, every = len(given) - len(loop.outputs), list(map(self._value, given))
         turn = self._body(body, given[skipped:])
         test = self._body(loop.params["cond_jaxpr"], [*given[:skipped], *given[constants:]])
-        bodies = (Body(each.steps, every, each.outputs) for each in (turn, test))
-        return Loop(next(bodies), constants, len(loop.outputs), next(bodies))
+        turn, test = (Body(each.steps, every, each.outputs) for each in (turn, test))
+        return Loop(turn, constants, len(loop.outputs), test)
 
     def _custom(self, wrapper: Equation) -> None:
         """Adds a function with a derivative of the user's own, and its backward pass."""
         program = self._program
         results = [Var(var.aval) for var in wrapper.outputs]
         self._inline(wrapper, list(map(self._value, results)))
-        cotangents = [Var(var.aval) for var in results if _is_inexact(var)]
-        for result, cotangent in zip(filter(_is_inexact, results), cotangents, strict=True):
+        differentiable = [var for var in results if is_inexact(var.aval)]
+        cotangents = [Var(var.aval) for var in differentiable]
+        for result, cotangent in zip(differentiable, cotangents, strict=True):
             program.add(Cotangent(), [self._value(result)], [self._value(cotangent)])
         first = wrapper.params.get("num_consts", 0)
         varied = [
@@ -128,7 +137,7 @@ class _Writer:
             for position, atom in enumerate(wrapper.inputs)
             if position >= first
             and isinstance(atom, Var)
-            and _is_inexact(atom)
+            and is_inexact(atom.aval)
             and self._is_learned(atom)
         ]
 
@@ -137,7 +146,7 @@ class _Writer:
 
             def forward(*varying: Any) -> Any:
                 operands = (given | dict(zip(varied, varying, strict=True))).values()
-                return [x for x in internals.bind(wrapper.traced, list(operands)) if _is_float(x)]
+                return [x for x in internals.bind(wrapper.traced, list(operands)) if is_inexact(x)]
 
             return jax.vjp(forward, *(given[at] for at in varied))[1](list(arrays[len(given) :]))
 
@@ -153,11 +162,3 @@ class _Writer:
     def _is_learned(self, var: Var) -> bool:
         """Whether `var` may depend on a trained weight. Inside another function, any value may."""
         return self._values.get(var, -1) < 0 or self._values[var] in self._program.learned
-
-
-def _is_float(array: Any) -> bool:
-    return bool(jnp.issubdtype(array.dtype, jnp.inexact))
-
-
-def _is_inexact(atom: Atom) -> bool:
-    return _is_float(atom.aval)

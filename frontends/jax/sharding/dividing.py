@@ -48,13 +48,12 @@ class JaxArrays:
         variables, start = [Var(struct_of(tape.values[v])) for v in values], len(tape.operations)
         numbers = dict(zip(variables, values, strict=True))
         with jax.enable_x64(self._x64):
-            results = inliner.call(function, *variables)
-            made = [r if isinstance(r, Var) else inliner.call(jnp.copy, r)[0] for r in results]
+            results = list(map(inliner.variable, inliner.call(function, *variables)))
             record(tape, inliner.equations, numbers)
         written, tape.operations[start:] = tape.operations[start:], []
         for operation in written:
             tape.add(replace(operation, source=like.source))
-        return [numbers[result] for result in made if isinstance(result, Var)]
+        return [numbers[result] for result in results]
 
     def _one(self, function: Callable[..., Any], *values: int) -> int:
         return self.call(function, *values)[0]

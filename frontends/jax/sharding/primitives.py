@@ -23,7 +23,7 @@ from piper.frontends.batch_axis.steps import (
     Slice,
     Sort,
 )
-from piper.frontends.jax.jaxpr.equations import Const, Equation
+from piper.frontends.jax.jaxpr.equations import Const, Equation, slice_ranges
 from piper.frontends.jax.jaxpr.unstacking import ELEMENTWISE
 
 _MORE_ELEMENTWISE = {
@@ -124,10 +124,7 @@ def _moves(name: str, params: Any, shapes: list[Shape], results: list[Shape]) ->
     if name in ("concatenate", "stack"):
         return Join(params.get("dimension", params.get("axis")), stacks=name == "stack")
     if name == "slice":
-        strides = params["strides"] or [1] * len(shapes[0])
-        return Slice(
-            (tuple(map(range, params["start_indices"], params["limit_indices"], strides)),)
-        )
+        return Slice((tuple(slice_ranges(params)),))
     if name in ("split", "unstack"):
         axis, whole = params["axis"], tuple(map(range, shapes[0]))
         ends = accumulate(map(int, params.get("sizes", ())), initial=0)

@@ -18,6 +18,7 @@ from piper.frontends.jax.jaxpr.equations import (
     Inliner,
     Var,
     array_of,
+    slice_ranges,
     struct_of,
 )
 from piper.frontends.jax.jaxpr.unstacking import ELEMENTWISE
@@ -88,11 +89,10 @@ class JaxShardingRules:
         is_wrapper = equation.name in (*internals.CHECKPOINTS, *internals.CUSTOM_RULES)
         variables = [Var(struct_of(tape.values[value])) for value in given]
         with jax.enable_x64(self._x64), inliner.at(None if is_wrapper else equation.site):
-            results = build(inliner, *variables)
-            results = [r if isinstance(r, Var) else inliner.call(jnp.copy, r)[0] for r in results]
+            results = list(map(inliner.variable, build(inliner, *variables)))
             numbers = dict(zip(variables, given, strict=True))
             record(tape, inliner.equations, numbers)
-        return [numbers[result] for result in results if isinstance(result, Var)]
+        return [numbers[result] for result in results]
 
     def spell_out(self, operation: Operation, tape: Tape) -> Sequence[int]:
         equation = operation.payload
@@ -100,9 +100,7 @@ class JaxShardingRules:
         def build(inliner: Inliner, *variables: Var) -> Sequence[Atom]:
             operands = operands_of(equation, variables)
             if not _opens(equation):
-                lifted = [
-                    inliner.call(jnp.copy, a)[0] if isinstance(a, Const) else a for a in operands
-                ]
+                lifted = list(map(inliner.variable, operands))
                 # It is traced again, as an earlier cut may have changed its shapes.
                 return inliner.call(lambda *xs: internals.bind(equation.traced, xs), *lifted)
             if equation.name in internals.CHECKPOINTS:
@@ -198,7 +196,7 @@ def _axes(equation: Equation, inputs: Sequence[Array], outputs: Sequence[Array])
         changed = [axis for axis in same if inputs[0].shape[axis] != outputs[0].shape[axis]]
         if len(changed) != 1:
             return Axes([marked(changed)], [marked(changed)])
-        part = _parts(params)[changed[0]]
+        part = slice_ranges(params)[changed[0]]
         return Axes([marked(changed, "sliced")], [marked(changed, "sliced")], parts=[part])
     if name == "dot_general":
         rule = product_rule(params["dimension_numbers"], [array.shape for array in inputs])
@@ -209,12 +207,6 @@ def _axes(equation: Equation, inputs: Sequence[Array], outputs: Sequence[Array])
         heads = (None, None, Resized("heads"), None)
         return Axes([heads] * 3 + [(None,) * len(array.shape) for array in inputs[3:]], [heads])
     return _gather(params, inputs, outputs[0]) if name == "gather" else None
-
-
-def _parts(params: dict[str, Any]) -> list[range]:
-    """What a slice takes of each axis."""
-    strides = params["strides"] or [1] * len(params["start_indices"])
-    return list(map(range, params["start_indices"], params["limit_indices"], strides))
 
 
 def _depthwise(params: dict[str, Any], inputs: Sequence[Array]) -> Axes | None:
@@ -266,7 +258,7 @@ def _resized(
         return {"feature_group_count": params["feature_group_count"] // ways}
     is_cut = [own != size for own, size in zip(local, whole, strict=False)]
     if name == "slice":
-        pairs = zip(_parts(params), is_cut, strict=True)
+        pairs = zip(slice_ranges(params), is_cut, strict=True)
         parts = [local_slice(part, ways) if cut else part for part, cut in pairs]
         return {
             "start_indices": tuple(part.start for part in parts),

@@ -1,21 +1,18 @@
 """A function with many results, of which each is computed alone, so that they never all exist."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 import torch
 
-from piper.frontends.jax import internals
 from piper.frontends.jax.jaxpr.equations import (
-    LIBRARIES,
-    Atom,
     Const,
-    Equation,
     Inliner,
     Var,
     array_of,
+    calls_jax_function,
     evaluate,
     plain,
     value_of,
@@ -28,13 +25,8 @@ from piper.frontends.util.slicing import ancestors
 class _Opener(Inliner):
     """An inliner that leaves JAX's own functions compiled, so that they round as in a plain call."""
 
-    def equation(self, traced: Any, operands: list[Atom]) -> Sequence[Atom]:
-        if traced.primitive.name in self._opened:
-            if internals.defined_in(traced).startswith(LIBRARIES[0]):
-                outputs = [Var(var.aval) for var in traced.outvars]
-                self.equations.append(Equation(traced, operands, outputs, self.tags, traced))
-                return outputs
-        return super().equation(traced, operands)
+    def opens(self, traced: Any) -> bool:
+        return super().opens(traced) and not calls_jax_function(traced)
 
 
 class LazyResults:
