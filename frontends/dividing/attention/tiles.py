@@ -12,7 +12,7 @@ import torch
 from piper.frontends.util import torch_internals
 
 _MOST_SCORES = 2**25
-"""That exist at once, without flash attention."""
+"""How many scores may exist at once, without flash attention."""
 
 
 class Weighted(NamedTuple):
@@ -43,7 +43,10 @@ def widened(dtype: torch.dtype) -> torch.dtype:
 
 @dataclass(frozen=True)
 class AttentionTile:
-    """Its arrays are `[rows, heads, tokens, width]`. Keys and values may have fewer heads."""
+    """Attention of some queries to one block of keys, under both the mask and `is_causal`.
+
+    Its arrays are `[rows, heads, tokens, width]`. Keys and values may have fewer heads.
+    """
 
     queries: torch.Tensor
     keys: torch.Tensor
@@ -113,15 +116,14 @@ class AttentionTile:
             chunk = slice(start, start + size)
             scores = self._times(self.queries[:, :, chunk], self.keys.mT)
             scores = scores.to(widened(scores.dtype)) * self.scale
-            mask = self.mask
-            if self.is_causal:
-                mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=device).tril(start)
-            elif mask is not None and mask.shape[-2] > 1:
-                mask = mask[..., chunk, :]
-            if mask is not None:
+            if self.mask is not None:
+                mask = self.mask[..., chunk, :] if self.mask.shape[-2] > 1 else self.mask
                 scores = (
                     scores + mask if mask.is_floating_point() else scores.where(mask, -torch.inf)
                 )
+            if self.is_causal:
+                seen = torch.ones(scores.shape[-2:], dtype=torch.bool, device=device).tril(start)
+                scores = scores.where(seen, -torch.inf)
             kept: torch.Tensor | float = 1.0
             if generator:
                 kept = torch.empty_like(scores).bernoulli_(1 - self.dropout, generator=generator)

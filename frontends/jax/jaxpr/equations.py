@@ -2,8 +2,9 @@
 
 import hashlib
 import os
+import traceback
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
@@ -26,6 +27,10 @@ RESHAPES = ("copy", "reshape", "squeeze")
 
 def is_key(like: Any) -> bool:
     return bool(jax.dtypes.issubdtype(like.dtype, jax.dtypes.prng_key))
+
+
+def is_inexact(like: Any) -> bool:
+    return bool(jax.dtypes.issubdtype(like.dtype, np.inexact))
 
 
 def plain(value: Any) -> Any:
@@ -114,6 +119,23 @@ def line_of(traced: Any) -> str:
     return model_line(((file, line) for file, line, _ in internals.frames(traced)), LIBRARIES)
 
 
+def calling_line() -> str:
+    """The line of the user's code that is running now."""
+    frames = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_stack(None))
+    return model_line(frames, LIBRARIES)
+
+
+def calls_jax_function(traced: Any) -> bool:
+    """Whether the function that a call wraps is one of JAX's own."""
+    return internals.defined_in(traced).startswith(_JAX)
+
+
+def slice_ranges(params: Mapping[str, Any]) -> list[range]:
+    """What a `slice` with these parameters takes of each axis."""
+    strides = params["strides"] or [1] * len(params["start_indices"])
+    return list(map(range, params["start_indices"], params["limit_indices"], strides))
+
+
 def nested_equations(traced: Any) -> Iterator[Any]:
     for jaxpr in internals.inner_jaxprs(traced):
         for inner in jaxpr.eqns:
@@ -158,14 +180,43 @@ class Inliner:
     def equation(self, traced: Any, operands: list[Atom]) -> Sequence[Atom]:
         if traced.primitive is internals.MARKER:
             return []
-        if traced.primitive.name in self._opened:
+        if self.opens(traced):
             # A function of jax.numpy is traced once, and so remembers only its first caller.
-            with self.at(traced if internals.defined_in(traced).startswith(_JAX) else None):
+            with self.at(traced if calls_jax_function(traced) else None):
                 return self.jaxpr(internals.body(traced), operands)
         outputs = [Var(var.aval) for var in traced.outvars]
         site = self.site or traced
         self.equations.append(Equation(traced, operands, outputs, self.tags, site, self.checkpoint))
         return outputs
+
+    def opens(self, traced: Any) -> bool:
+        return traced.primitive.name in self._opened
+
+    def variable(self, atom: Atom) -> Var:
+        """`atom`, or for a constant a variable that holds it."""
+        copy = atom if isinstance(atom, Var) else self.call(jax.numpy.copy, atom)[0]
+        assert isinstance(copy, Var)
+        return copy
+
+    def unrolled(self, traced: Any, operands: Sequence[Atom]) -> list[Atom]:
+        """Collects the turns of a scan one after another, and returns its results."""
+        scan = internals.scan(traced)
+        first_sliced = scan.constants + scan.carried
+        constants, carried = operands[: scan.constants], operands[scan.constants : first_sliced]
+        by_turn: dict[int, list[Atom]] = {}
+        for turn in sorted(range(scan.length), reverse=scan.reverse):
+            slices = self.slices(turn, operands[first_sliced:])
+            results = self.jaxpr(internals.body(traced), [*constants, *carried, *slices])
+            carried, by_turn[turn] = results[: scan.carried], results[scan.carried :]
+        columns = zip(*(by_turn[turn] for turn in range(scan.length)), strict=True)
+        stacked = (self.call(lambda *rows: jax.numpy.stack(rows), *column)[0] for column in columns)
+        return [*carried, *stacked]
+
+    def slices(self, turn: int, stacks: Sequence[Atom]) -> list[Atom]:
+        """What one turn of a scan takes of the arrays that it runs over."""
+        return self.call(
+            lambda *arrays: [jax.lax.index_in_dim(x, turn, keepdims=False) for x in arrays], *stacks
+        )
 
     @contextmanager
     def at(self, traced: Any) -> Iterator[None]:
@@ -252,9 +303,7 @@ def fingerprint(
 
     def parameter(value: Any) -> str:
         if isinstance(value, internals.Jaxpr | internals.ClosedJaxpr):
-            inner, given = Inliner(), [Var(v.aval) for v in getattr(value, "jaxpr", value).invars]
-            results = inner.jaxpr(value, given)
-            return fingerprint(inner.equations, given, results)
+            return jaxpr_fingerprint(value)
         if isinstance(value, tuple | list):
             return f"({','.join(map(parameter, value))})"
         if isinstance(value, np.ndarray | jax.Array):
@@ -268,6 +317,13 @@ def fingerprint(
         parts += [equation.name, *(f"{key}={parameter(v)}" for key, v in equation.params.items())]
         parts += map(name, (*equation.inputs, *equation.outputs))
     return hashlib.sha1(" ".join([*parts, *map(name, outputs)]).encode()).hexdigest()
+
+
+def jaxpr_fingerprint(jaxpr: Any) -> str:
+    """The `fingerprint` of a jaxpr, open or closed."""
+    inliner, inputs = Inliner(), [Var(var.aval) for var in getattr(jaxpr, "jaxpr", jaxpr).invars]
+    results = inliner.jaxpr(jaxpr, inputs)
+    return fingerprint(inliner.equations, inputs, results)
 
 
 def _digest(value: Any) -> str:
