@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 Getter = Callable[[Any, Any], Any]
-"""`getattr`, `dict.get` or `operator.getitem`."""
+"""Reads a place, given its holder and its key, as `getattr` and `dict.get` do."""
 
 
 class Slots:
@@ -30,10 +30,9 @@ class Slots:
         self._lengths.append(len(container))
 
     def add_entries(self, entries: Mapping[Any, Any]) -> None:
+        get: Getter = dict.get if isinstance(entries, dict) else operator.getitem
         for key, value in entries.items():
-            self.add(
-                dict.get if isinstance(entries, dict) else operator.getitem, entries, key, value
-            )
+            self.add(get, entries, key, value)
 
     def are_unchanged(self) -> bool:
         try:

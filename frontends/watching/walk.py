@@ -8,7 +8,7 @@ import functools
 import operator
 import sys
 from collections import defaultdict, deque
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
@@ -30,7 +30,7 @@ CONTENTS = "#contents"
 _ALWAYS = frozenset(
     "__call__ __getattr__ __getitem__ __iter__ __wrapped__ forward backward setup_context setup".split()  # noqa: SIM905
 )
-"""What is read without being named."""
+"""The attributes that Python or a framework reads, though the user's code does not name them."""
 _PARTS: Mapping[Any, tuple[str, ...]] = {
     MethodType: ("__self__", "__func__"),
     functools.partial: ("func", "args", "keywords"),
@@ -99,6 +99,10 @@ class Same(NamedTuple):
     path: str
 
 
+def _is_leaf(value: object) -> bool:
+    return isinstance(value, ATOMS) or objects.is_array(value)
+
+
 class Walk:
     """A search from a model and its function, which notes each value that they can read and its path."""
 
@@ -111,8 +115,8 @@ class Walk:
         """By path: the value, or for a container what stands for it."""
         self.entries: dict[str, tuple[dict[Any, Any], Any]] = {}
         """For the numbers in the model: the dict that holds each, and its key."""
-        self.spoken: set[str] = set()
-        """The attributes and strings that the user's own code names."""
+        self.spoken = set(_ALWAYS)
+        """The attributes and strings that the user's own code names, or uses without naming them."""
         self._rules, self._ignored, self._data_only = rules, ignored, data_only
         self._names = set(_ALWAYS)
         self._waiting: dict[str, list[_Edge]] = defaultdict(list)
@@ -121,6 +125,7 @@ class Walk:
         self._package: str | None = None
 
     def over(self, model: Any, function: Any = None) -> "Walk":
+        """Walks from `model` and then from `function`, and returns this walk."""
         inner = function.func if isinstance(function, functools.partial) else function
         package = code.package_of(getattr(inner, "__module__", None))
         if package != "piper":
@@ -132,12 +137,10 @@ class Walk:
             self._pending.append(_Edge(place, None, None, None, root))
             while self._pending and len(self.found) < MOST_PLACES:
                 self._take(self._pending.popleft())
-        for edges in self._waiting.values():
+        for edges in self._waiting.values():  # no code names these, but it may compute their names
             for edge in edges:
                 is_global = isinstance(edge.holder, dict) and "__builtins__" in edge.holder
-                if not is_global and (
-                    isinstance(edge.value, ATOMS) or objects.is_array(edge.value)
-                ):
+                if not is_global and _is_leaf(edge.value):
                     self._take(edge)
         return self
 
@@ -149,7 +152,7 @@ class Walk:
             self.slots.add(edge.get, edge.holder, edge.key, value)
         if place.in_model and isinstance(value, int | float) and isinstance(edge.holder, dict):
             self.entries[place.path] = edge.holder, edge.key
-        if isinstance(value, ATOMS) or objects.is_array(value):
+        if _is_leaf(value):
             self.found[place.path] = place, value
             return
         identity = id(value), place.in_model and self._rules.copies_model
@@ -182,6 +185,7 @@ class Walk:
             self.found[place.path + CONTENTS] = place, (len(node), keys)
             if not isinstance(node, tuple):
                 self.slots.add_length(node)
+                self._watch_keys(node)
         elif not isinstance(node, dict):  # a log
             return
         if isinstance(node, dict):
@@ -195,6 +199,21 @@ class Walk:
             for index, value in enumerate(list(islice(node, MOST_ENTRIES))):
                 self._pending.append(_Edge(place.entry(index), get, node, index, value))
 
+    def _watch_keys(self, node: Any) -> None:
+        """Notes the keys that could be swapped for others with no change to any entry's slot."""
+        if isinstance(node, set):
+            for member in list(islice(node, MOST_ENTRIES)):
+                self.slots.add(set.__contains__, node, member, True)
+        elif isinstance(node, dict):
+            for key, value in list(islice(dict.items(node), MOST_ENTRIES)):
+                if value is None:  # which `dict.get` also gives once the key is gone
+                    self.slots.add(dict.__contains__, node, key, True)
+
+    def _watch_names(self, place: Place, namespace: Sized, names: Iterable[str]) -> None:
+        """Notes which attributes an object or a class has, as a new one may hide an inherited one."""
+        self.slots.add_length(namespace)
+        self.found[place.path + ".__dict__"] = place, frozenset(names)
+
     def _open_instance(self, place: Place, node: Any) -> bool:
         rules, is_module, names = self._rules, isinstance(node, self._rules.modules), []
         for get, holder, name, value in objects.attributes(node):
@@ -205,13 +224,13 @@ class Walk:
             self._offer(edge, at_once=is_module or self._data_only)
         namespace = objects.namespace(node)
         if namespace is not None:
-            self.slots.add_length(namespace)
-            self.found[place.path + ".__dict__"] = place, frozenset(names)
+            self._watch_names(place, namespace, names)
         if not self._data_only:
             self._follow_class(type(node))
         return namespace is not None or bool(names)
 
     def _offer(self, edge: _Edge, at_once: bool = False) -> None:
+        """Follows an attribute if some code names it, and otherwise keeps it until some does."""
         if at_once or edge.key in self._names:
             self._pending.append(edge)
         else:
@@ -223,11 +242,15 @@ class Walk:
         self._seen["class", id(kind)] = "", kind
         if not code.is_machinery(kind):
             place = Place(f"{kind.__module__}:{kind.__qualname__}", kind.__name__)
-            for name, value in list(vars(kind).items()):
-                if name in _ALWAYS or not name.startswith(("__", "_abc_")):
-                    self._offer(
-                        _Edge(place.attribute(name), operator.getitem, vars(kind), name, value)
-                    )
+            namespace = vars(kind)
+            attributes = {
+                name: value
+                for name, value in list(namespace.items())
+                if name in _ALWAYS or not name.startswith(("__", "_abc_"))
+            }
+            self._watch_names(place, namespace, attributes)
+            for name, value in attributes.items():
+                self._offer(_Edge(place.attribute(name), operator.getitem, namespace, name, value))
         for base in kind.__bases__:
             self._follow_class(base)
 
@@ -262,6 +285,7 @@ class Walk:
         if not is_own:
             return
         self.spoken |= names.attributes
+        self.slots.add(getattr, function, "__code__", body)  # IPython's autoreload replaces it
         for name in ("__defaults__", "__kwdefaults__"):
             child = Place(f"{place.path}.{name}", f"{function.__name__}.{name}")
             self._pending.append(_Edge(child, getattr, function, name, getattr(function, name)))
