@@ -31,7 +31,7 @@ _imported: ContextVar[list[Imported] | None] = ContextVar("piper imports", defau
 
 @singledispatch
 def torch_follower(array: Any) -> FollowTorch | None:
-    """That of the framework of `array`, if its frontend has registered one."""
+    """The `FollowTorch` of the framework of `array`, if its frontend has registered one."""
     return None
 
 

@@ -1,4 +1,7 @@
-"""Every private or experimental API of torch that Piper uses, each behind one small function."""
+"""Private or experimental APIs of torch, each behind one small function.
+
+Those that only one folder uses are in that folder, in files whose names end in `internals.py`.
+"""
 
 import functools
 import logging
@@ -22,12 +25,13 @@ _LOUD = (
 
 
 def keeping_annotations() -> AbstractContextManager[Any]:
-    """Without this around an export, every tag is silently absent."""
+    """Makes an export keep what `annotated` notes. Without it, every tag is silently absent."""
     context: AbstractContextManager[Any] = torch.fx.traceback.preserve_node_meta()
     return context
 
 
 def annotated(**notes: Any) -> AbstractContextManager[Any]:
+    """Puts `notes` on the nodes that are traced inside the block, for `annotation` to read."""
     named = {f"piper.{name}": note for name, note in notes.items()}
     context: AbstractContextManager[Any] = torch.fx.traceback.annotate(named)
     return context
@@ -92,8 +96,11 @@ def trace(
 
 
 def inductor(module: fx.GraphModule, examples: Sequence[torch.Tensor]) -> Callable[..., Any]:
-    """`torch.compile` without Dynamo, whose guards take as long as a small kernel. Sizes and strides
-    are still checked. With torch's own random operators, dropout draws what it would uncompiled."""
+    """`torch.compile` without Dynamo, whose guards take as long as a small kernel.
+
+    Sizes and strides are still checked. With torch's own random operators, dropout draws what it would
+    uncompiled.
+    """
     from torch._inductor import standalone_compile
 
     distinct: Any = [each.detach() for each in examples]  # a later call may not repeat a tensor
@@ -134,7 +141,7 @@ def may_draw(function: str) -> bool:
 
 @contextmanager
 def unvalidated_distributions() -> Iterator[None]:
-    """Validating a distribution's arguments branches on their values."""
+    """Inside the block, distributions do not validate their arguments, which branches on values."""
     distribution = torch.distributions.Distribution
     before = distribution._validate_args
     distribution.set_default_validate_args(False)
@@ -145,6 +152,7 @@ def unvalidated_distributions() -> Iterator[None]:
 
 
 def is_foreign(op: object) -> bool:
+    """Whether it is an operator of the user or of a library, and not of torch or Piper."""
     return isinstance(op, OpOverload) and op.namespace not in ("aten", "prims", "piper")
 
 
@@ -220,7 +228,7 @@ def running_backward_node() -> int | None:
 
 @contextmanager
 def quiet_export() -> Iterator[None]:
-    """Fake tensors log a traceback for each error that they then raise."""
+    """Inside the block, fake tensors do not log a traceback for each error that they then raise."""
 
     def drop(record: logging.LogRecord) -> bool:
         return record.levelno < logging.WARNING
@@ -245,7 +253,7 @@ def set_attention_priority(order: list[int]) -> None:
 
 
 def choose_attention_once() -> None:
-    """At its first choice on a GPU, torch may put cuDNN first, over any order that was set."""
+    """Has torch make its first choice of attention on a GPU, which may overrule an order set before."""
     query = torch.empty(1, 1, 8, 8, device="cuda")
     torch.ops.aten._fused_sdp_choice(query, query, query)
 
@@ -353,10 +361,9 @@ class CustomOp(NamedTuple):
 
 
 def custom_op_pieces(op: OpOverload) -> CustomOp | None:
+    """What makes `op` again. None unless it is a `custom_op` with one kernel for all devices."""
     definition = torch._library.custom_ops.OPDEFS.get(op._schema.name)
-    if definition is None or set(definition._backend_fns) != {
-        None
-    }:  # kernels for single devices are not kept
+    if definition is None or set(definition._backend_fns) != {None}:
         return None
     functions = (
         definition._init_fn,
@@ -381,6 +388,7 @@ def mark_stepped(optimizer: torch.optim.Optimizer) -> None:
 
 
 def unpack(node: Any) -> Unpacked | None:
+    """Opens a container that is registered with torch's pytrees, for `Tree.of`."""
     definition = torch.utils._pytree.SUPPORTED_NODES.get(type(node))
     if definition is None:
         return None

@@ -31,6 +31,7 @@ def tensor_at(model: nn.Module, name: str) -> torch.Tensor:
 
 
 def like(old: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
+    """`data`, as a parameter if `old` is one."""
     return nn.Parameter(data, old.requires_grad) if isinstance(old, nn.Parameter) else data
 
 
@@ -51,14 +52,14 @@ def replacing(model: nn.Module, new: Mapping[int, torch.Tensor]) -> Iterator[Non
 
     `torch.func.functional_call` does not give a module its own back if it is registered under two names.
     """
-    own = {
+    saved = {
         module: [*map(dict, torch_internals.tensor_tables(module))] for module in model.modules()
     }
     try:
         _replace(model, new)
         yield
     finally:
-        for module, tables in own.items():
+        for module, tables in saved.items():
             for table, before in zip(torch_internals.tensor_tables(module), tables, strict=True):
                 table.update(before)
 

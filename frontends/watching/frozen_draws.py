@@ -56,7 +56,7 @@ class Draws:
         is_certain = True
         for high in (False, True) if used else (False,):
             leaning = [generator.lean(high) for generator in used]
-            is_certain, self._new_seeds = all(leaning), 0
+            is_certain = all(leaning)
             try:
                 with self._counting_seeds(), warnings.catch_warnings(action="ignore"):
                     is_same = outline(trace()) == outline(traced)
@@ -76,7 +76,7 @@ class Draws:
 
     @contextmanager
     def _counting_seeds(self) -> Iterator[None]:
-        """`default_rng()` and `SystemRandom` take theirs from the system, through `random`."""
+        """Counts the seeds that `default_rng()` and `SystemRandom` take from the system."""
         entropy = vars(random)["_urandom"]
 
         def counted(size: int) -> Any:
@@ -87,7 +87,10 @@ class Draws:
             yield
 
     def _describe(self, trace: Callable[[], object], used: Sequence[Generator]) -> str:
-        """Traces once more, and looks at the generators after each of the model's lines."""
+        """A sentence that names the generators that the loss draws from, and the lines that do.
+
+        It traces once more, and looks at the generators after each of the model's lines.
+        """
         self.restore()
         states, seeds = [generator.get() for generator in used], self._new_seeds
         places: dict[str, dict[str, None]] = {}

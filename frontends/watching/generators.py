@@ -16,7 +16,7 @@ _WORDS = 624
 
 @dataclass(frozen=True)
 class Generator:
-    """One of `random` or NumPy, whose state can be read and set."""
+    """A generator of `random` or NumPy, whose state can be read and set."""
 
     name: str
     get: Callable[[], Any]

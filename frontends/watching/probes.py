@@ -2,7 +2,7 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -102,12 +102,12 @@ class Probes:
         return list(map(_TO_BYTES, self._on_host.values()))
 
     def _read_marks(self) -> tuple[list[int], list[int]]:
+        """The version and the address of each tensor, one of which every write through torch changes."""
         tensors = self._tensors.values()
         versions = list(map(torch_internals.version, tensors))
         return versions, list(map(torch.Tensor.data_ptr, tensors))
 
-    def _read_samples(self, but: Mapping[str, bool] | None = None) -> dict[str, bytes]:
-        but = but or {}
+    def _read_samples(self, but: Container[str] = ()) -> dict[str, bytes]:
         samples = {n: each.tobytes() for n, each in self._on_host.items() if n not in but}
         for group in self._on_devices.values():  # one transfer for each, not one for each array
             if views := {name: view for name, view in group.items() if name not in but}:
@@ -120,10 +120,9 @@ class Probes:
         written: dict[str, bool] = {}
         marks = self._read_marks()
         if marks != self._marks:
-            pairs = zip(zip(*marks, strict=True), zip(*self._marks, strict=True), strict=True)
-            written = {
-                n: True for n, (new, old) in zip(self._tensors, pairs, strict=True) if new != old
-            }
+            now, before = zip(*marks, strict=True), zip(*self._marks, strict=True)
+            by_name = zip(self._tensors, now, before, strict=True)
+            written = {name: True for name, new, old in by_name if new != old}
         elif not self._on_devices and self._read_host() == self._host_samples:
             return written
         # The memory behind a view may be gone once the tensor has been given other memory.

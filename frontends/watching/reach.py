@@ -34,7 +34,7 @@ def objects_within(*roots: Any) -> Iterator[Any]:
 
 
 def _is_end(node: Any) -> bool:
-    """Every PyTorch module has a dozen empty tables."""
+    """Whether it holds nothing to follow. Every PyTorch module has a dozen empty tables."""
     kind = type(node)
     return issubclass(kind, _PLAIN) or (kind in (dict, OrderedDict, set) and not node)
 

@@ -42,6 +42,7 @@ class Snapshot:
         return self._slots.are_unchanged() and not self._probes.written()
 
     def changes(self, later: "Snapshot") -> list[Change]:
+        """The values that differ in a `later` snapshot of the same roots."""
         written, changes = self._probes.written(), []
         for path, (place, new) in later._found.items():
             old = self._found.get(path, (place, new))[1]
@@ -51,9 +52,8 @@ class Snapshot:
                     changes.append(Change(path, f"{label}.{named[0]}", True, old, new))
             elif path in written or not _is_equal(old, new):
                 if not self._probes.has_only_moved(path, new):
-                    changes.append(
-                        Change(path, label, key is None or key in later._spoken, old, new)
-                    )
+                    is_named = key is None or key in later._spoken
+                    changes.append(Change(path, label, is_named, old, new))
         return changes
 
 
@@ -115,7 +115,7 @@ class Watch:
             self.ignored.update(path for path in after.paths if path not in before.paths)
 
     def changes(self) -> list[Change]:
-        """Since the first trace, or since `accept`."""
+        """What has changed since the first trace, or since `accept`."""
         if self._snapshot is None or self._snapshot.is_current():
             return []
         now = Snapshot(self._walk(self.ignored))
@@ -126,7 +126,7 @@ class Watch:
 
     @contextmanager
     def advanced(self) -> Iterator[None]:
-        """The counters are as the first call left them. A trace leaves those in the model alone."""
+        """Inside the block, the model's counters are as the first call left them, which a trace undoes."""
         entries = self._walk(()).entries if self.counters else {}
         held = [(*entries[each.path], each.new) for each in self.counters if each.path in entries]
         before = [holder[key] for holder, key, _ in held]
@@ -150,7 +150,7 @@ class Watched(Protocol):
     watch: Watch
 
     def walk(self, model: Any, ignored: Collection[str]) -> Walk:
-        """Over `model` and the part's function."""
+        """A finished walk over `model` and the part's function, without the `ignored` paths."""
 
     def as_it_is_now(self) -> Any:
         """A part whose next trace is its first, and reads all Python values anew."""

@@ -1,7 +1,6 @@
 """Notes, for each call that is exported, what export itself would lose."""
 
 import warnings
-from types import BuiltinFunctionType, MethodDescriptorType, MethodWrapperType
 from typing import Any
 
 import torch
@@ -9,7 +8,7 @@ from torch.overrides import TorchFunctionMode
 
 from piper.frontends.pytorch.capture import conditions
 from piper.frontends.pytorch.capture.dropped_arguments import complete
-from piper.frontends.pytorch.capture.seeds import Seeds, could_draw
+from piper.frontends.pytorch.capture.seeds import NATIVE, Seeds, could_draw
 from piper.frontends.pytorch.capture.unsupported import check_call, line_of
 from piper.frontends.pytorch.ops.ctc import ctc_loss
 from piper.frontends.util import torch_internals, torch_settings
@@ -20,8 +19,7 @@ _STAND_INS: dict[Any, Any] = {
     **dict.fromkeys((torch.allclose, torch.Tensor.allclose), conditions.allclose),
     torch.nn.functional.ctc_loss: ctc_loss,
 }
-"""For the functions that export does not take."""
-_NATIVE = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType)
+"""What runs in the place of each function that export does not take."""
 
 
 def current_line() -> str:
@@ -39,8 +37,9 @@ class Annotating(TorchFunctionMode):
         super().__init__()
         self._outer_settings, self._seeds = outer_settings, seeds
         self._lines: set[str] = set()
-        """Those at which torch's settings have been looked at, which takes longer than most calls."""
+        """The lines at which torch's settings were read. That is too slow to do at every call."""
         self.data_at = ""
+        """The first line that uses `Tensor.data`, if any."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         source, caller = current_line(), model_caller(model_frames())
@@ -59,7 +58,8 @@ class Annotating(TorchFunctionMode):
             return _STAND_INS.get(func, func)(*args, **kwargs)
 
     def _attention_backends(self, function: Any, source: str) -> torch_settings.Settings | None:
-        may_attend = not isinstance(function, _NATIVE) or "attention" in function.__name__
+        """The backends of attention, if the model has chosen its own. Warns of any other setting."""
+        may_attend = not isinstance(function, NATIVE) or "attention" in function.__name__
         if source in self._lines and not may_attend:
             return None
         self._lines.add(source)

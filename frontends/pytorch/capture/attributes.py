@@ -12,12 +12,12 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from piper.errors import CaptureError
-from piper.frontends.pytorch.ops.calls import nested
+from piper.frontends.pytorch.capture.arguments import leaves_of
 from piper.frontends.util import torch_internals
 from piper.util.source_info import warn
 
 _ATOMS = frozenset({bool, float, int, str, set, type(None)})
-"""They hold nothing that is looked for, and are most of a module's attributes."""
+"""The types that are not searched. Most of a module's attributes have one of them."""
 _CONTAINERS = (dict, list, deque, tuple)
 
 
@@ -58,6 +58,7 @@ def kept_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 
 
 def differing(before: dict[str, torch.Tensor], after: dict[str, torch.Tensor]) -> list[str]:
+    """The paths at which a tensor was added, removed or replaced."""
     return [path for path in before | after if before.get(path) is not after.get(path)]
 
 
@@ -79,7 +80,7 @@ def restoring(model: nn.Module) -> Iterator[None]:
 
 
 def keep_as_it_is(_: Any, module: nn.Module, convert: Callable[..., Any], **options: Any) -> Any:
-    """Stands for `module.to(...)` in a forward pass, which is taken if it changes nothing."""
+    """Stands for `module.to(...)` in a forward pass, and refuses one that would change a tensor."""
     for name, tensor in (*module.named_parameters(), *module.named_buffers()):
         converted = convert(tensor)
         if (converted.dtype, converted.device) != (tensor.dtype, tensor.device):
@@ -95,12 +96,6 @@ def _identities(container: Any) -> list[int]:
     return [id(each) for each in (*container, *values)]
 
 
-def _tensors(*arguments: Any) -> list[torch.Tensor]:
-    leaves: list[Any] = []
-    nested(leaves.append, arguments)
-    return [each for each in leaves if isinstance(each, torch.Tensor)]
-
-
 class _Reads(TorchFunctionMode):
     """Notes where each tensor is first read, and which ones would differ at another step."""
 
@@ -113,8 +108,8 @@ class _Reads(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
-        made = _tensors(args[0] if name == "__setitem__" else result)
-        read = _tensors(args, kwargs) if made else []
+        made = leaves_of(args[0] if name == "__setitem__" else result, torch.Tensor)
+        read = leaves_of((args, kwargs), torch.Tensor) if made else []
         if name in ("to", "type_as"):
             read = read[:1]
         elif name.startswith("new_") or name.endswith("_like"):

@@ -1,4 +1,4 @@
-"""What Piper uses of the insides of `autograd.Function`, apart from the rest of `internals`."""
+"""What Piper uses of the insides of `autograd.Function`, and of autograd's graph."""
 
 import inspect
 import threading
@@ -22,7 +22,7 @@ class Methods(NamedTuple):
 
 
 class _GradMode(TorchFunctionMode):
-    """Follows what Python code has asked for."""
+    """Follows whether Python code has turned autograd on, which a Function's `forward` cannot ask."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -154,8 +154,11 @@ class FunctionContext(torch.autograd.function.FunctionCtx):
 
 
 def custom_function(node: Any) -> type | None:
-    """The `autograd.Function` behind a node of the autograd graph, unless it is dealt with."""
-    function = None if hasattr(node, "piper_results") else getattr(node, "_forward_cls", None)
-    return (
-        None if function is None or function.__name__.startswith("GeneratedBackward") else function
-    )
+    """The `autograd.Function` behind a node of the autograd graph, if export would drop its backward.
+
+    That of an intercepted Function is kept, and so is that of a custom operator, which torch generates.
+    """
+    function: type | None = getattr(node, "_forward_cls", None)
+    if function is None or hasattr(node, "piper_results"):
+        return None
+    return None if function.__name__.startswith("GeneratedBackward") else function

@@ -40,15 +40,17 @@ def guard_at(frame: FrameType) -> Guard | None:
 @lru_cache(maxsize=1024)
 def _guard(code: CodeType, offset: int) -> Guard | None:
     flow = _Flow(code)
-    at = max(index for index, each in enumerate(flow.instructions) if each.offset <= offset)
-    at += flow.instructions[at].opname == "PRECALL"
-    asking = flow.instructions[at]
-    callee = flow.callee_of(at) if asking.opname.startswith("CALL") else "bool"
+    position = max(index for index, each in enumerate(flow.instructions) if each.offset <= offset)
+    if flow.instructions[position].opname == "PRECALL":  # Python 3.11 may make the call from there
+        position += 1
+    asking = flow.instructions[position]
+    callee = flow.callee_of(position) if asking.opname.startswith("CALL") else "bool"
     if callee not in _PREDICATES:
         return None
     is_negated = (asking.opname, asking.argval) in (("CONTAINS_OP", 1), ("COMPARE_OP", "!="))
-    at += asking.opname.startswith(("CALL", "CONTAINS_OP", "COMPARE_OP"))
-    arms = {answer: flow.arm(at, answer != is_negated) for answer in (False, True)}
+    if asking.opname.startswith(("CALL", "CONTAINS_OP", "COMPARE_OP")):
+        position += 1  # these leave the answer on the stack, for the next instruction
+    arms = {answer: flow.arm(position, answer != is_negated) for answer in (False, True)}
     going_on = [answer for answer, arm in arms.items() if not flow.always_raises(arm.start)]
     if len(going_on) == 1:
         # One true element settles `any`, and the others may then be false.
@@ -72,7 +74,7 @@ class _Flow:
 
     def __init__(self, code: CodeType) -> None:
         self.instructions = list(dis.get_instructions(code))
-        self._indices = {each.offset: at for at, each in enumerate(self.instructions)}
+        self._indices = {each.offset: index for index, each in enumerate(self.instructions)}
 
     def arm(self, at: int, answer: bool) -> _Arm:
         """Runs the instructions from `at` on, for as long as they only pass `answer` around."""

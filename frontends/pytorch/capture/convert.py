@@ -4,7 +4,7 @@ import functools
 import operator
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import fx
@@ -12,6 +12,7 @@ from torch.export.graph_signature import InputKind
 
 from piper.errors import CaptureError
 from piper.frontends.pytorch.capture import export_internals
+from piper.frontends.pytorch.capture.arguments import leaves_of
 from piper.frontends.pytorch.capture.attributes import kept_tensors
 from piper.frontends.pytorch.capture.export import Exported
 from piper.frontends.pytorch.capture.export_cache import ExportCache
@@ -19,7 +20,7 @@ from piper.frontends.pytorch.capture.functionalize import Recorder, Traced
 from piper.frontends.pytorch.capture.functions import check_no_cotangent_escapes, record_function
 from piper.frontends.pytorch.capture.masking import dispatch as masking
 from piper.frontends.pytorch.capture.masking.masker import Describe, Masker
-from piper.frontends.pytorch.capture.masking.values import DataDependent, Unknown, leaves_of
+from piper.frontends.pytorch.capture.masking.values import DataDependent, Unknown
 from piper.frontends.pytorch.capture.recordings import RecordedCall, TorchRouted, keep
 from piper.frontends.pytorch.capture.rewrites import record
 from piper.frontends.pytorch.capture.seeds import is_draw, record_seeded
@@ -39,6 +40,8 @@ from piper.ir.regions import Weight
 from piper.ir.tags import Tags
 
 _BLOCKS = ("wrap_with_set_grad_enabled", "wrap_with_autocast")
+_NUMBERS = (torch.SymBool, torch.SymFloat, torch.SymInt, int)
+"""The results of Python's arithmetic. torch 2.11 notes an `int` for a symbol with only one value."""
 
 
 def convert(
@@ -180,15 +183,13 @@ class _Walker:
             recorder.grad, recorder.autocast = modes
 
     def _node(self, node: fx.Node, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Records one call, and returns what stands for its result."""
         op: Any = node.target
         recorder, result = self._recorder, node.meta.get("val")
         is_operator = isinstance(op, torch_internals.OpOverload)
         if export_internals.vmap_step(op):
             return self.vmaps.run(op, args, kwargs)
-        # torch 2.11 notes a plain number where a check has left a symbol only one value.
-        if not is_operator and isinstance(
-            result, torch.SymBool | torch.SymFloat | torch.SymInt | int
-        ):
+        if not is_operator and isinstance(result, _NUMBERS):
             return masking.record_masked(self._masker, op, {"operands": args}, result)
         if not is_operator:
             return self._block(node, args)
@@ -197,9 +198,8 @@ class _Walker:
             condition = args[0] if isinstance(args[0], Traced) else None
             kind: Any = torch_internals.annotation(node, "check") or "assertion"
             return recorder.check(condition, arguments.get("assert_msg", ""), kind)
-        if leaves_of(arguments, DataDependent) or not masking.has_fixed_shapes(
-            op, arguments, result
-        ):
+        takes_data_dependent = bool(leaves_of(arguments, DataDependent))
+        if takes_data_dependent or not masking.has_fixed_shapes(op, arguments, result):
             return masking.record_masked(self._masker, op, arguments, result)
         if self.vmaps.depth:
             return self.vmaps.run(op, args, kwargs)
@@ -210,6 +210,7 @@ class _Walker:
         return self._record_fixed(op, arguments, result)
 
     def _record_fixed(self, op: Any, arguments: dict[str, Any], result: Any) -> Any:
+        """Records a call in which no shape depends on the data."""
         recorder = self._recorder
         if op is torch.ops.piper.experts.default:
             return _route(recorder, self._describe, self._exports, arguments, result)
@@ -221,40 +222,48 @@ class _Walker:
 
     def _block(self, node: fx.Node, args: list[Any]) -> Any:
         """Opens a `no_grad` or `autocast` block, which may hold several tags."""
-        recorder = self._recorder
-        name, outside = getattr(node.target, "__name__", ""), (recorder.grad, recorder.autocast)
+        recorder, name = self._recorder, getattr(node.target, "__name__", "")
+        grad, autocast = recorder.grad, recorder.autocast
         if name == "wrap_with_set_grad_enabled":
-            recorder.grad, body, *operands = args
+            grad, body, *operands = args
         elif name == "wrap_with_autocast":
             device, dtype, enabled, _, body, *operands = args
             tensors = (each for each in operands if isinstance(each, Traced | _LateConstant))
-            places = {each.fake.device.type for each in tensors}
-            if enabled and device != "cpu" and places == {"cpu"}:
-                sources = (torch_internals.annotation(each, "source") for each in body.graph.nodes)
-                recorder.source = next(filter(None, sources), "")
-                recorder.refuse(
-                    f'The model is on the CPU, so torch.autocast("{device}") would have no effect, '
-                    "wherever the workers run",
-                    'Write torch.autocast("cpu", dtype), whose casts the workers make on any device.',
-                )
-            if device in places or not places:
-                recorder.autocast = (dtype or torch.get_autocast_dtype(device)) if enabled else None
+            devices = {tensor.fake.device.type for tensor in tensors}
+            if enabled and device != "cpu" and devices == {"cpu"}:
+                _refuse_idle_autocast(recorder, device, body.graph)
+            if device in devices or not devices:
+                autocast = (dtype or torch.get_autocast_dtype(device)) if enabled else None
         else:
-            if "functorch" in getattr(node.target, "__module__", ""):
-                name = "a transform of torch.func other than vmap"
-            recorder.refuse(
-                f"The model uses {name or node.target}, which Piper cannot cut into regions",
-                FLEX_REPAIR
-                if "flex" in name
-                else "Write it with ordinary tensor operations, such as torch.where.",
-            )
-        results = self.walk(body.graph, operands)
-        recorder.grad, recorder.autocast = outside
-        return results
+            _refuse_transform(recorder, node.target)
+        with recorder.under(grad=grad, autocast=autocast):
+            return self.walk(body.graph, operands)
+
+
+def _refuse_idle_autocast(recorder: Recorder, device: str, body: fx.Graph) -> NoReturn:
+    sources = (torch_internals.annotation(node, "source") for node in body.nodes)
+    recorder.source = next(filter(None, sources), "")
+    recorder.refuse(
+        f'The model is on the CPU, so torch.autocast("{device}") would have no effect, '
+        "wherever the workers run",
+        'Write torch.autocast("cpu", dtype), whose casts the workers make on any device.',
+    )
+
+
+def _refuse_transform(recorder: Recorder, target: Any) -> NoReturn:
+    """Refuses a higher-order operator, or a transform of `torch.func`."""
+    name = getattr(target, "__name__", "")
+    if "functorch" in getattr(target, "__module__", ""):
+        name = "a transform of torch.func other than vmap"
+    usual = "Write it with ordinary tensor operations, such as torch.where."
+    recorder.refuse(
+        f"The model uses {name or target}, which Piper cannot cut into regions",
+        FLEX_REPAIR if "flex" in name else usual,
+    )
 
 
 def _gives_nothing(node: fx.Node) -> bool:
-    """Whether it is one of export's own assertions on sizes, or only told Python a type."""
+    """Whether a node can be skipped: one of export's assertions on sizes, or a query for a type."""
     op = node.target
     if (
         not isinstance(op, torch_internals.OpOverload)
@@ -286,9 +295,7 @@ def _route(
 
     def trace(tape: Tape, values: Sequence[int]) -> int:
         arrays = (tape.values[value] for value in values)
-        with torch_internals.fake_mode(
-            for_export=True
-        ):  # real ones would be as large as the expert
+        with torch_internals.fake_mode(for_export=True):  # real ones are as large as the expert
             given = [torch.empty(a.shape, dtype=dtype_of(a), device=device) for a in arrays]
         try:
             with TRACING:

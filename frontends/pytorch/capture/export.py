@@ -199,11 +199,9 @@ def _export(
 
     def explained(error: Exception) -> CaptureError:
         empty = [path for path, each in kept_tensors(step.model).items() if each.is_meta]
-        return (
-            valueless(empty[0])
-            if empty and "meta" in str(error)
-            else explain(error, annotating.data_at)
-        )
+        if empty and "meta" in str(error):
+            return valueless(empty[0])
+        return explain(error, annotating.data_at)
 
     def explaining(*arguments: Any) -> Any:
         """Export prints its graph so far if one of torch's own errors passes through it."""
@@ -303,8 +301,9 @@ def _tagging(
             )
             hooks.enter_context(module.register_forward_hook(leave, always_call=True))
         yield
-    for tag in {tag for tags in tagged.values() for tag in tags if all_tags} - called:
-        raise never_called(tag, tagged)
+    uncalled = [tag for tags in tagged.values() for tag in tags if tag not in called]
+    if all_tags and uncalled:
+        raise never_called(uncalled[0], tagged)
 
 
 def _reached(model: nn.Module, results: Sequence[Any]) -> set[str]:

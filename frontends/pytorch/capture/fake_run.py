@@ -29,7 +29,7 @@ from piper.frontends.util.torch_tensors import named_tensors, replacing
 
 _NATIVE = (BuiltinFunctionType, MethodDescriptorType, WrapperDescriptorType)
 _OF_AUTOGRAD = (torch.Tensor.grad_fn, torch.Tensor.is_leaf)
-"""A repeated call gives a leaf, and so these would mislead."""
+"""The attributes that would mislead the model, as the result of a repeated call is a leaf."""
 _PAST_THE_LOG = {
     "__delete__", "__set__", "_base", "_is_view", "_version", "data", "grad", "requires_grad_",
     "retain_grad",
@@ -65,7 +65,7 @@ class FakeRun:
         )
         self._graph, self._is_given_up = LogGraph(self._log), False
         named = dict(named_tensors(step))
-        self._own = set(map(id, named.values()))
+        self._replaced = set(map(id, named.values()))
         fakes = {id(tensor): self._fake(tensor) for tensor in named.values()}
         self._state = {name: fakes[id(tensor)] for name, tensor in named.items()}
         self._leaves = tuple(map(self._fake, leaves))
@@ -82,10 +82,13 @@ class FakeRun:
             raise OtherPath
 
     def program(self) -> tuple[LossProgram, set[str]]:
-        """This run's, with the parameters that get a gradient. Raises `OtherPath` if it takes an export."""
+        """The run's program, and the parameters that get a gradient in it.
+
+        Raises `OtherPath` if only an export can tell.
+        """
         if not self._repeating.has_seen_all:
             raise OtherPath
-        return program_of(self._log, self._state, self._leaves, self._results, self._own)
+        return program_of(self._log, self._state, self._leaves, self._results, self._replaced)
 
     def _give_up(self) -> NoReturn:
         """Ends a run that may differ from an export's, even if the model catches the error."""
@@ -182,8 +185,11 @@ def _is_torchs(function: Any) -> bool:
 
 
 def as_if_on_cpu(model: nn.Module) -> AbstractContextManager[None]:
-    """Tensors on `meta` become fake ones on the CPU. Traced as they are, a model would take other
-    branches, and lose the values of any constant that it makes on its own device."""
+    """Inside the block, the model's tensors on `meta` are fake ones on the CPU.
+
+    Traced on `meta`, a model would take other branches, and lose the values of any constant that it makes
+    on its own device.
+    """
     maker, fakes = internals.FakeMaker(torch_internals.fake_mode(for_export=True)), {}
     for _, tensor in named_tensors(model):
         if tensor.is_meta and id(tensor) not in fakes:

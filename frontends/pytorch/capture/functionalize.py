@@ -5,7 +5,8 @@ form an alias set. A change to one member makes a new version of the set's base,
 that is read afterwards is taken from that.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -46,17 +47,23 @@ class AliasSet:
     detached: list["AliasSet"] = field(default_factory=list)
     """The alias sets on the same memory that autograd keeps apart, this one included."""
     stale: bool = False
+    """Whether one of those others has changed the memory since."""
 
 
 @dataclass(eq=False)
 class Traced:
-    """A tensor of the export."""
+    """A tensor of the export, with the tape's value that it had at one `version` of its alias set."""
 
     value: int
     fake: torch.Tensor
     aliases: AliasSet
     version: int = 0
     grad: bool = True
+    """False for a view that was taken under `no_grad`."""
+
+
+def _has_fixed_shape(result: Any) -> bool:
+    return isinstance(result, torch.Tensor) and all(type(size) is int for size in result.shape)
 
 
 class Recorder:
@@ -82,6 +89,16 @@ class Recorder:
     @property
     def place(self) -> str:
         return called_from(self.source, self.caller)
+
+    @contextmanager
+    def under(self, *, grad: bool, autocast: torch.dtype | None) -> Iterator[None]:
+        """Records the block's calls with autograd on or off, and with autocast to this type or none."""
+        outside = self.grad, self.autocast
+        self.grad, self.autocast = grad, autocast
+        try:
+            yield
+        finally:
+            self.grad, self.autocast = outside
 
     def refuse(self, problem: str, repair: str) -> NoReturn:
         raise CaptureError(f"{problem}{f' (at {self.place})' if self.source else ''}.\n{repair}")
@@ -111,6 +128,7 @@ class Recorder:
     def emit(
         self, name: str, payload: Any, inputs: list[int], fakes: Any, **hints: Any
     ) -> list[int]:
+        """Adds one operation to the tape, and returns its new values, one for each of the `fakes`."""
         outputs = [self.tape.value(array_of(fake)) for fake in fakes]
         self.tape.add(
             Operation(name, tuple(inputs), tuple(outputs), payload, self.tags, self.source, **hints)
@@ -136,6 +154,7 @@ class Recorder:
         return tensor.value
 
     def layouts(self, tensor: Traced) -> tuple[Layout, Layout]:
+        """The layout of the base of `tensor`, and its own."""
         if tensor.fake.dtype != tensor.aliases.fake.dtype:
             self.refuse("Memory that is viewed as two types is changed in place", "Clone it first.")
         return Layout.of(tensor.aliases.fake), Layout.of(tensor.fake)
@@ -170,9 +189,7 @@ class Recorder:
         elif result is None:
             result = self.evaluate(op, on_fakes, given[0])
         fakes = tensors_in(result)
-        if not all(
-            isinstance(f, torch.Tensor) and all(type(n) is int for n in f.shape) for f in fakes
-        ):
+        if not all(map(_has_fixed_shape, fakes)):
             self.refuse(
                 f"The result of {name}, or its shape, depends on the data",
                 "Keep values in tensors of fixed shape: use torch.where or a mask.",
@@ -198,9 +215,8 @@ class Recorder:
         )
         if changed:
             return self.write(arguments[changed], values[0])
-        made = iter(
-            self.adopt(v, fake, operands, name) for v, fake in zip(values, fakes, strict=True)
-        )
+        pairs = zip(values, fakes, strict=True)
+        made = (self.adopt(value, fake, operands, name) for value, fake in pairs)
         return nested(lambda each: None if each is None else next(made), result)
 
     def evaluate(self, op: Any, arguments: dict[str, Any], like: Any) -> Any:
@@ -222,6 +238,7 @@ class Recorder:
         return written[0] if written else None
 
     def definition_of(self, op: Any) -> Definition | None:
+        """How a worker loads a custom operator. None for one that it has anyway."""
         if op.namespace in ("aten", "prims") or op is torch.ops.piper.cotangent.default:
             return None
         definition = Definition.of(op)

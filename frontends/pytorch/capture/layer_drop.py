@@ -35,7 +35,7 @@ class LayerDrop:
         self._hooks = ExitStack()
         self._answered: set[object] = set()
         self.place = ""
-        """That of the first such branch, once one has been met."""
+        """The model's line with the first such branch, once one has been met."""
 
     @staticmethod
     def current() -> "LayerDrop | None":
@@ -61,20 +61,20 @@ class LayerDrop:
         return not draw.if_below
 
     def _await_layer(self, probability: float) -> None:
-        thread = threading.get_ident()
+        """Hooks the next module that is called, so that its result is chosen or bypassed."""
+        thread, layer_hook = threading.get_ident(), ExitStack()
 
         def enter(layer: nn.Module, args: Any) -> None:
             if threading.get_ident() == thread:
                 self._hooks.close()
                 # First among the layer's hooks, so that the choice lies within its tags.
                 hook = layer.register_forward_hook(leave, prepend=True, with_kwargs=True)
-                own.enter_context(hook)
+                layer_hook.enter_context(hook)
 
         def leave(layer: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> Any:
-            own.close()
-            given = next(
-                (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor)), None
-            )
+            layer_hook.close()
+            tensors = (x for x in (*args, *kwargs.values()) if isinstance(x, torch.Tensor))
+            given = next(tensors, None)
             first = output[0] if type(output) in (tuple, list) else output
             if given is None or not isinstance(first, torch.Tensor) or first.shape != given.shape:
                 raise random_branch(self.place, self.model)
@@ -82,7 +82,6 @@ class LayerDrop:
                 given = torch.where(torch.rand([], device=first.device) < probability, given, first)
             return given if first is output else type(output)([given, *output[1:]])
 
-        own = ExitStack()
         self._hooks.close()
         self._hooks.enter_context(nn.modules.module.register_module_forward_pre_hook(enter))
 

@@ -36,16 +36,16 @@ def program_of(
     state: Mapping[str, torch.Tensor],
     leaves: Sequence[torch.Tensor],
     results: Sequence[torch.Tensor],
-    own: Collection[int],
+    replaced: Collection[int],
 ) -> tuple[LossProgram, set[str]]:
     """The program of a run, and the paths of the parameters that autograd reaches from its results.
 
-    `state` has the fakes of the parameters and buffers, and `own` the ids of the tensors that they replace.
+    `state` has the fakes of the parameters and buffers, and `replaced` the ids of the model's own.
 
     Raises:
         OtherPath: Only an export can tell.
     """
-    builder = _Builder(log, own)
+    builder = _Builder(log, replaced)
     for path, fake in state.items():
         kind = InputKind.PARAMETER if isinstance(fake, nn.Parameter) else InputKind.BUFFER
         builder.take(fake, Source(kind, path))
@@ -62,8 +62,8 @@ def program_of(
 class _Builder:
     """Adds a node for each call."""
 
-    def __init__(self, log: OperatorLog, own: Collection[int]) -> None:
-        self._log, self._own = log, own
+    def __init__(self, log: OperatorLog, replaced: Collection[int]) -> None:
+        self._log, self._replaced = log, replaced
         self._graph, self._sources = fx.Graph(), dict[fx.Node, Source]()
         self._nodes: dict[Hashable, fx.Node] = {}
         """By a value's identity: the node of the latest call that returned it."""
@@ -106,7 +106,7 @@ class _Builder:
         """The node behind an operand. A real tensor that is none of the model's is a constant."""
         if node := self._nodes.get(internals.identity_of(value)):
             return node
-        if type(value) is not torch.Tensor or id(value) in self._own:
+        if type(value) is not torch.Tensor or id(value) in self._replaced:
             raise OtherPath
         if value.requires_grad or value.is_meta or internals.is_wrapped(value):
             raise OtherPath
@@ -130,10 +130,10 @@ class _Builder:
         """Whether the call has a gradient, and the type of its autocast."""
         grad, on_cpu, on_cuda = call.context.modes
         is_cuda = self._device is not None and self._device.type == "cuda"
-        own, other = (on_cuda, on_cpu) if is_cuda else (on_cpu, on_cuda)
-        if other:
+        autocast, on_other_device = (on_cuda, on_cpu) if is_cuda else (on_cpu, on_cuda)
+        if on_other_device:
             raise OtherPath
-        return grad, own
+        return grad, autocast
 
 
 def _is_dropped_by_export(unused: fx.Node) -> bool:

@@ -98,7 +98,7 @@ def _changed(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list
 
 
 class _Call(NamedTuple):
-    """One that can be repeated on real tensors."""
+    """A traced call that can be repeated on real tensors."""
 
     function: Callable[..., Any]
     args: Sequence[Any]
@@ -115,10 +115,11 @@ class _Reading(TorchFunctionMode):
         super().__init__()
         self._reads = reads
         self._followed: dict[int, torch.Tensor] = {}
-        """By their identity."""
+        """The traced tensors whose values can be had, by their ids."""
         self._leaves: dict[int, frozenset[int]] = {}
         """By their memory, which views share: the batch's arrays that they follow from."""
         self._real: dict[int, torch.Tensor] = {}
+        """The values that are known so far, by the ids of the traced tensors."""
         self._pending: list[_Call] = []
         for leaf in reads.readable:
             self._follow(traced[leaf], frozenset([leaf]))
@@ -140,8 +141,9 @@ class _Reading(TorchFunctionMode):
         if name in _SIZED_BY_VALUES or (name == "where" and len(args) + len(kwargs) == 1):
             if self._grants((args, kwargs)):
                 return self._constants(self._evaluate(func, args, kwargs), args[0].device)
-        elif name == "repeat_interleave" and (repeated := self._repeated(*args, **kwargs)):
-            return repeated[0]
+        elif name == "repeat_interleave":
+            if (repeated := self._repeated(*args, **kwargs)) is not None:
+                return repeated
         elif name == "masked_select" and len(args) == 2 and self._grants(args[1]):
             tensor, mask = self._call(torch.broadcast_tensors, args, {})
             return self._call(torch.Tensor.__getitem__, (tensor, self._positions(mask)), {})
@@ -186,9 +188,9 @@ class _Reading(TorchFunctionMode):
         for tensor in _tensors(argument):
             if id(tensor) not in self._followed:
                 return None
-            if (own := self._leaves.get(torch_internals.storage(tensor))) is None:
+            if (of_tensor := self._leaves.get(torch_internals.storage(tensor))) is None:
                 return None
-            leaves |= own
+            leaves |= of_tensor
         return None if _has_symbols(argument) else frozenset(leaves)
 
     def _grants(self, argument: Any, at_once: bool = False) -> bool:
@@ -254,12 +256,12 @@ class _Reading(TorchFunctionMode):
 
     def _repeated(
         self, input: Any = None, repeats: Any = None, dim: Any = None, output_size: Any = None
-    ) -> list[torch.Tensor]:
-        """The result of `repeat_interleave` by a lookup, or nothing if it needs no values or has none."""
+    ) -> Any:
+        """The result of `repeat_interleave` by a lookup, or None if it needs no values or has none."""
         is_alone = input is None or repeats is None  # it then repeats the positions
         counts = input if repeats is None else repeats
         if not isinstance(counts, torch.Tensor) or output_size or not self._grants(counts):
-            return []
+            return None
         if not is_alone and dim is None:
             input, dim = self._call(torch.flatten, (input,), {}), 0
         length = len(counts) if is_alone else input.shape[dim]
@@ -267,4 +269,4 @@ class _Reading(TorchFunctionMode):
             lambda n: torch.repeat_interleave(n.expand(length)), (counts,), {}
         )
         index = self._constants(positions, counts.device)
-        return [index if is_alone else self._call(torch.index_select, (input, dim, index), {})]
+        return index if is_alone else self._call(torch.index_select, (input, dim, index), {})

@@ -59,7 +59,7 @@ _kept: ContextVar[list[RecordedCall] | None] = ContextVar("piper recordings", de
 
 @contextmanager
 def keeping_recordings() -> Iterator[list[RecordedCall]]:
-    """Collects those that are made inside the block."""
+    """Collects the calls that are recorded inside the block."""
     kept: list[RecordedCall] = []
     token = _kept.set(kept)
     try:

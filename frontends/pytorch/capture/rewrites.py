@@ -5,13 +5,13 @@ from typing import Any
 
 import torch
 
+from piper.frontends.pytorch.capture.arguments import Arguments
 from piper.frontends.pytorch.capture.functionalize import Recorder, Traced
 from piper.frontends.pytorch.capture.masks import is_causal
 from piper.frontends.util import torch_internals
 
 aten = torch.ops.aten
 NONE, MEAN, SUM = 0, 1, 2  # torch's numbers for the reductions of a loss
-Arguments = dict[str, Any]
 
 
 def record(recorder: Recorder, op: Any, arguments: Arguments, result: Any) -> Any:
@@ -24,11 +24,11 @@ def record(recorder: Recorder, op: Any, arguments: Arguments, result: Any) -> An
     elif torch.Tag.inplace_view in op.tags and hasattr(aten, name.rstrip("_")):
         op = getattr(getattr(aten, name.rstrip("_")), str(op).split(".")[-1], op)
     if name == "scaled_dot_product_attention" and (mask := arguments["attn_mask"]):
-        lengths = (arguments[each].fake.shape[-2] for each in ("query", "key"))
-        question = recorder.read(mask), *lengths
-        if question not in recorder.causal:  # all layers ask it
-            recorder.causal[question] = is_causal(recorder.tape, *question)
-        if recorder.causal[question]:
+        lengths = (arguments[operand].fake.shape[-2] for operand in ("query", "key"))
+        key = recorder.read(mask), *lengths
+        if key not in recorder.causal:  # all layers have the same mask
+            recorder.causal[key] = is_causal(recorder.tape, *key)
+        if recorder.causal[key]:
             arguments = arguments | {"attn_mask": None, "is_causal": True}
     if name in ("batch_norm", "instance_norm") and arguments["running_mean"] is not None:
         if arguments.get("training") or arguments.get("use_input_stats"):
@@ -64,9 +64,9 @@ def _overwrite(recorder: Recorder, buffer: Traced, source: Any) -> Traced:
         new = recorder.call(
             aten.full.default, full | {"dtype": fake.dtype, "device": fake.device}, result
         )
-    outside, recorder.grad = recorder.grad, True  # there is no earlier history for autograd to keep
-    recorder.write(replace(buffer, grad=True), new.value)
-    recorder.grad = outside
+    # There is no earlier history for autograd to keep.
+    with recorder.under(grad=True, autocast=recorder.autocast):
+        recorder.write(replace(buffer, grad=True), new.value)
     return buffer
 
 
@@ -74,15 +74,14 @@ def _normalise(recorder: Recorder, op: Any, arguments: Arguments, result: Any) -
     """Records a norm and, apart from it, the change to its running statistics that it does not declare."""
     call, x = recorder.apply, arguments["input"]
     output = recorder.call(op, arguments | {"running_mean": None, "running_var": None}, result)
-    outside, recorder.grad, recorder.autocast = (recorder.grad, recorder.autocast), False, None
     per_example = "use_input_stats" in arguments
     axes = [*([] if per_example else [0]), *range(2, x.fake.ndim)]
-    x = call(aten.to.dtype, x, arguments["running_mean"].fake.dtype)
-    variance, mean = call(aten.var_mean.correction, x, axes, correction=1)
-    for name, observed in (("running_mean", mean), ("running_var", variance)):
-        observed = call(aten.mean.dim, observed, [0]) if per_example else observed
-        call(aten.lerp_.Scalar, arguments[name], observed, arguments["momentum"])
-    recorder.grad, recorder.autocast = outside
+    with recorder.under(grad=False, autocast=None):
+        x = call(aten.to.dtype, x, arguments["running_mean"].fake.dtype)
+        variance, mean = call(aten.var_mean.correction, x, axes, correction=1)
+        for name, observed in (("running_mean", mean), ("running_var", variance)):
+            observed = call(aten.mean.dim, observed, [0]) if per_example else observed
+            call(aten.lerp_.Scalar, arguments[name], observed, arguments["momentum"])
     return output  # type: ignore[no-any-return]
 
 
@@ -94,27 +93,33 @@ def _mean_of_numbers(recorder: Recorder, arguments: Arguments) -> Any:
     return call(aten.div.Tensor, recorder.call(aten.nansum.default, arguments), count)
 
 
-def _reduce(recorder: Recorder, op: Any, arguments: Arguments, dtype: torch.dtype) -> Traced:
+def _reduce(recorder: Recorder, op: Any, arguments: Arguments, dtype: torch.dtype) -> Any:
     """Spells out a loss's reduction. A mean that skips labels divides by the whole batch's count."""
+    call, is_autocast = recorder.apply, recorder.autocast is not None
+    with recorder.under(grad=recorder.grad, autocast=None):
+        if is_autocast:  # which computes losses in float32
+            dtype = torch.promote_types(dtype, torch.float32)
+            arguments = arguments | {
+                name: call(aten.to.dtype, operand, dtype)
+                for name, operand in arguments.items()
+                if isinstance(operand, Traced) and operand.fake.is_floating_point()
+            }
+        wide = torch.promote_types(dtype, torch.float32)
+        terms = recorder.call(op, arguments | {"reduction": NONE})
+        total = call(aten.sum.default, terms, dtype=wide)
+        if arguments["reduction"] == MEAN:
+            total = call(aten.div.Tensor, total, _count_of_labels(recorder, arguments, wide))
+        return total if wide == dtype else call(aten.to.dtype, total, dtype)
+
+
+def _count_of_labels(recorder: Recorder, arguments: Arguments, dtype: torch.dtype) -> Any:
+    """How many of the whole batch's labels are not ignored, or the sum of their classes' weights."""
     call = recorder.apply
-    outside, recorder.autocast = recorder.autocast, None
-    if outside:  # autocast computes losses in float32
-        dtype = torch.promote_types(dtype, torch.float32)
-        floats = [
-            k for k, a in arguments.items() if isinstance(a, Traced) and a.fake.is_floating_point()
-        ]
-        arguments = arguments | {key: call(aten.to.dtype, arguments[key], dtype) for key in floats}
-    wide = torch.promote_types(dtype, torch.float32)
-    total = call(aten.sum.default, recorder.call(op, arguments | {"reduction": NONE}), dtype=wide)
-    if arguments["reduction"] == MEAN:
-        counted = call(aten.ne.Scalar, arguments["target"], arguments["ignore_index"])
-        if arguments["weight"] is not None:
-            classes = call(aten.mul.Tensor, arguments["target"], counted)
-            weights = call(aten.take.default, arguments["weight"], classes)
-            counted = call(aten.mul.Tensor, weights, counted)
-        count = call(aten.sum.default, counted, dtype=wide)
-        recorder.tape.pooled(recorder.read(count))
-        total = call(aten.div.Tensor, total, count)
-    total = total if wide == dtype else call(aten.to.dtype, total, dtype)
-    recorder.autocast = outside
-    return total  # type: ignore[no-any-return]
+    counted = call(aten.ne.Scalar, arguments["target"], arguments["ignore_index"])
+    if arguments["weight"] is not None:
+        classes = call(aten.mul.Tensor, arguments["target"], counted)
+        weights = call(aten.take.default, arguments["weight"], classes)
+        counted = call(aten.mul.Tensor, weights, counted)
+    count = call(aten.sum.default, counted, dtype=dtype)
+    recorder.tape.pooled(recorder.read(count))
+    return count

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from piper.frontends.pytorch.capture.arguments import leaves_of
 from piper.frontends.pytorch.capture.functionalize import Recorder, Traced
 from piper.frontends.pytorch.ops.calls import Constant, nested
 from piper.frontends.util import torch_internals
@@ -21,7 +22,8 @@ aten = torch.ops.aten
 UNSEEDED = 0x5049_5045_5200_0000
 """A seed that nobody chooses. A generator that has been looked at gets this plus its stream's number."""
 _MOST_STREAMS = 2**20
-_NATIVE = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType)
+NATIVE = (BuiltinFunctionType, MethodDescriptorType, MethodWrapperType)
+"""The types of torch's functions that are written in C++."""
 _SWITCHES = ("train", "training", "dropout", "dropout_p")
 _DROPOUTS = ("dropout", "dropout_", "feature_dropout", "feature_dropout_")
 _FILLS = (
@@ -40,7 +42,7 @@ class Seeds:
 
     @contextmanager
     def following(self) -> Iterator[None]:
-        """Export draws nothing, so a generator whose seed is not one of ours has been seeded."""
+        """Goes around the exports, and puts back the states of all generators afterwards."""
         for generator in (*self._defaults, *torch.cuda.default_generators):
             self._originals[generator] = generator.get_state()
         try:
@@ -50,7 +52,7 @@ class Seeds:
                 generator.set_state(state)
 
     def unseed(self) -> None:
-        """Before each export."""
+        """Gives the default generators a seed of ours before an export, so that the loss's own shows."""
         for generator in self._defaults:
             generator.manual_seed(UNSEEDED)
 
@@ -60,6 +62,10 @@ class Seeds:
         return {generator.device.type: self._stream_of(generator) for generator in generators}
 
     def _stream_of(self, generator: torch.Generator) -> int | None:
+        """The stream's number, or None if the loss has not seeded this default generator.
+
+        Export draws nothing, so a generator whose seed is not one of ours starts a new stream.
+        """
         if not 0 <= generator.initial_seed() - UNSEEDED < _MOST_STREAMS:
             self._originals.setdefault(generator, generator.get_state())
             self.streams.append(generator.clone_state())
@@ -68,7 +74,7 @@ class Seeds:
         return number - 1 if number else None
 
     def repeated(self, first: int) -> dict[int, torch.Generator]:
-        """Of the streams after the `first` so many, those that start as one of these did."""
+        """The later streams that start in the same state as one of the `first` so many, by number."""
         earlier = [stream.get_state() for stream in self.streams[:first]]
         return {
             number: stream
@@ -79,13 +85,14 @@ class Seeds:
 
 def could_draw(function: Any) -> bool:
     """Whether a function may draw random numbers. Most of torch's native ones are known not to."""
-    return not isinstance(function, _NATIVE) or _may_draw(function.__name__)
+    return not isinstance(function, NATIVE) or _may_draw(function.__name__)
 
 
 _may_draw = functools.cache(torch_internals.may_draw)
 
 
 def is_draw(op: Any, arguments: dict[str, Any]) -> bool:
+    """Whether a call draws random numbers. Dropout with a rate of 0, or outside training, does not."""
     switches = [arguments[name] for name in _SWITCHES if name in arguments]
     if "dropout" in torch_internals.name(op):
         switches.append(arguments.get("p", True))
@@ -96,9 +103,7 @@ def record_seeded(
     recorder: Recorder, stream: torch.Generator, op: Any, arguments: dict[str, Any], result: Any
 ) -> Any:
     """Makes the draw now, and records its numbers."""
-    name, leaves = torch_internals.name(op), list[Any]()
-    nested(leaves.append, arguments)
-    operands = [leaf for leaf in leaves if isinstance(leaf, Traced)]
+    name, operands = torch_internals.name(op), leaves_of(arguments, Traced)
     takes_only_shape = name.endswith("_like") or name in (*_FILLS, *_DROPOUTS)
     data_operands = operands[1:] if takes_only_shape else operands
     if data_operands:

@@ -58,8 +58,9 @@ def is_torch_file(filename: str) -> bool:
 
 
 def _switches(frames: Iterable[FrameType]) -> str:
-    own = (frame for frame in frames if is_model_file(frame.f_code.co_filename))
-    modules = (frame.f_locals.get("self") for frame in own)
+    """How to turn off LayerDrop or SpecAugment in the modules whose methods these frames run."""
+    of_model = (frame for frame in frames if is_model_file(frame.f_code.co_filename))
+    modules = (frame.f_locals.get("self") for frame in of_model)
     return how_to_turn_off(*(each for each in modules if isinstance(each, torch.nn.Module)))
 
 
@@ -138,10 +139,8 @@ def explain(error: Exception, data_at: str = "") -> CaptureError:
     usual = "Check that loss(model, batch) runs as it is, and that torch.export.export takes it."
     repair = next((each for text, each in _BY_MESSAGE.items() if text in message), usual)
     if any(frame.f_code.co_filename.endswith(_FLEX_FILE) for frame, _ in frames):
-        problem, repair = (
-            "flex_attention compiles kernels of its own, which Piper cannot cut.",
-            FLEX_REPAIR,
-        )
+        problem = "flex_attention compiles kernels of its own, which Piper cannot cut."
+        repair = FLEX_REPAIR
     elif type(error).__name__ == "UncapturedHigherOrderOpError":
         problem = "it calls a higher-order operator, such as torch.cond or torch.while_loop."
         repair = (

@@ -44,15 +44,14 @@ class Vmaps:
             self.depth += (step == "enter") - (step == "leave")
             return result
         recorder, dtype = self._recorder, self._recorder.autocast
-        recorder.autocast = None  # its casts are among the operators that are seen
         with (
+            recorder.under(grad=recorder.grad, autocast=None),  # its casts are among the operators
             self._like.fake_mode,
             torch.autocast(self._like.device.type, dtype, bool(dtype), cache_enabled=False),
             torch.no_grad(),
             torch_internals.intercepting_operators(self._below_vmap),
         ):
             result = function(*nested(self._fake, args), **nested(self._fake, kwargs))
-        recorder.autocast = dtype
         return nested(self._unless_batched, result)
 
     def _below_vmap(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

@@ -120,7 +120,7 @@ def is_added_by_export(op: Any) -> bool:
 
 
 def identity_of(value: Any) -> Hashable:
-    """Of a result. A symbolic truth value is wrapped anew whenever it passes the dispatcher."""
+    """A key for a result. `id` will not do for a symbolic truth value, which each call wraps anew."""
     return value.node._expr if isinstance(value, torch.SymBool) else id(value)
 
 

@@ -210,6 +210,7 @@ class OperatorLog:
 
     @property
     def calls(self) -> list[OperatorCall]:
+        """The calls so far. A factory's call gets its own result here, in the place of the twin."""
         tensor, self._made_last = self._made_last and self._made_last(), None
         if tensor is not None:
             self._calls[-1] = self._calls[-1]._replace(result=tensor)
@@ -279,12 +280,11 @@ class OperatorLog:
             return precedent.repeat(operands, self)
         start = len(self.calls)
         returned = call()
+        reached = self.calls[start:]
         # A repetition is logged with the context of its caller.
-        if len(self.calls) > start and all(
-            x.context == self._context() for x in self.calls[start:]
-        ):
+        if reached and all(each.context == self._context() for each in reached):
             with suppress(_Unusual):
-                precedent = _Precedent.of(operands, self.calls[start:], returned)
+                precedent = _Precedent.of(operands, reached, returned)
                 if not (self._above_autograd and precedent.may_gain_gradient):
                     self._precedents.add(key, precedent)
         return returned

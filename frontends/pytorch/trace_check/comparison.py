@@ -55,11 +55,11 @@ def compare(
     `recordings` are of the whole `batch`, and `trace` records the model for some of its rows.
     """
     experts = set[object]()
-    is_empty = any(weight.is_meta for each in recordings for weight in each.step.parameters())
+    is_on_meta = any(weight.is_meta for each in recordings for weight in each.step.parameters())
     for position, recording in enumerate(recordings):
         if not recording.weights:  # an expert is recorded for several sizes, in every layer
             outline = tuple(each.source for each in recording.operations)
-            if outline in experts or is_empty:
+            if outline in experts or is_on_meta:
                 continue
             experts.add(outline)
 
@@ -84,20 +84,18 @@ def _compare(
     whole = _trial(recording, batch.tree)
     if whole is None:
         return
-    if rows > 1 and _seconds(recording, 1) > unnoticed:
+    whole_seconds = _seconds(recording, 1)
+    if rows > 1 and whole_seconds > unnoticed:
         sizes = (1, 2, 4) if _seconds(recording, 2 / rows) > unnoticed else (2, 4)
         for few in (n for n in sizes if n < rows and _seconds(recording, n / rows) <= most):
             piece = batch.select(slice(few))
-            resizing = Resizing(rows, few)
-            small = _trial(recording, piece, resizing)
+            small = _trial(recording, piece, Resizing(rows, few))
             wanted = _attempt(small.of_code) if small else None
             if small is None or wanted is None:
                 continue  # the loss needs more rows
-            for guess in resizing.guesses(recording.needed):
-                got = _attempt(replace(small, resizing=guess).of_recording)
-                if got is not None and _difference(got, wanted, _tolerance(recording)) is None:
-                    return
-            if _seconds(recording, 1) <= _MOST_PER_OPERATION * count:  # less than an export takes
+            if _agrees_when_resized(small, wanted):
+                return
+            if whole_seconds <= _MOST_PER_OPERATION * count:  # less than an export takes
                 break
             try:
                 again = record_again(piece)
@@ -106,8 +104,19 @@ def _compare(
             if again and (trial := _trial(again, piece)):
                 _judge(trial)
             return
-    if _seconds(recording, 1) <= most:
+    if whole_seconds <= most:
         _judge(whole)
+
+
+def _agrees_when_resized(trial: Trial, wanted: Outcome) -> bool:
+    """Whether some guess at the recording for fewer rows gives what the function does."""
+    assert trial.resizing
+    tolerance = _tolerance(trial.recording)
+    for guess in trial.resizing.guesses(trial.recording.needed):
+        got = _attempt(replace(trial, resizing=guess).of_recording)
+        if got is not None and _difference(got, wanted, tolerance) is None:
+            return True
+    return False
 
 
 def _judge(trial: Trial) -> None:
@@ -147,7 +156,11 @@ def _judge(trial: Trial) -> None:
 
 
 def _report_failure(trial: Trial, of_recording: Exception) -> None:
-    """Tracing does not check every type. Other failures may be due to an example's placeholders."""
+    """Explains a recording that fails to run, by whether the function itself runs.
+
+    If both fail, only a wrong type is refused, which tracing does not always check. Any other failure may
+    be due to the placeholders in an example batch.
+    """
     try:
         trial.of_code()
     except Exception as error:
@@ -166,6 +179,7 @@ def _report_failure(trial: Trial, of_recording: Exception) -> None:
 
 
 def _attempt(run: Callable[[], Outcome]) -> Outcome | None:
+    """The outcome of a run, or None if it fails or has no values to compare."""
     try:
         outcome = run()
     except Exception:
@@ -241,13 +255,13 @@ def _trial(recording: RecordedCall, batch: Tree, resizing: Resizing | None = Non
     device = next((each.device for each in (*weights.values(), *leaves)), torch.device("cpu"))
     with torch.inference_mode(False):
         inputs = list(map(given, recording.inputs))
-    # Of a part before the last, a first result that is a scalar is rare, and only narrows the trial.
-    has_loss = all(tape.values[value].size == 1 for value in recording.results[:1])
-    return Trial(recording, inputs, weights, device, has_loss and bool(recording.results), resizing)
+    # An earlier part of a composed model rarely returns a scalar first. If so, fewer gradients are checked.
+    has_loss = bool(recording.results) and tape.values[recording.results[0]].size == 1
+    return Trial(recording, inputs, weights, device, has_loss, resizing)
 
 
 def _rows(recording: RecordedCall, batch: Batch) -> int:
-    """How many the batch has, or 1 if it cannot be made smaller."""
+    """How many rows the batch has, or 1 if it cannot be made smaller."""
     lengths = {len(leaf) for leaf, cut in zip(batch.tree.leaves, batch.split, strict=True) if cut}
     return lengths.pop() if len(lengths) == 1 and recording.weights else 1
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from piper.frontends.pytorch.capture.annotating import current_line
-from piper.frontends.pytorch.ops.calls import nested
+from piper.frontends.pytorch.capture.arguments import leaves_of
 from piper.frontends.pytorch.trace_check.trials import Outcome, Trial
 from piper.frontends.tape import Operation
 from piper.frontends.util import torch_internals
@@ -36,11 +36,13 @@ class _Log:
         self._by_node: dict[int, str] = {}
 
     def run(self, function: Callable[[], Outcome], label: str) -> _Made | None:
+        """Logs a run, and returns what made the array of its outcome with this `label`."""
         with torch_internals.intercepting_operators(self._note):
             outcome = function()
         return self._by_memory.get(torch_internals.storage(outcome[label]))
 
-    def at(self, operation: Operation) -> None:
+    def enter(self, operation: Operation) -> None:
+        """Attributes the operators that follow to this operation of the tape."""
         self._recorded = operation
 
     def _note(self, op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -77,20 +79,25 @@ class _Log:
 def first_difference(trial: Trial, label: str, tolerance: float) -> str:
     """A sentence on where the array of the outcome with this `label` starts to differ."""
     code, trace = _Log(), _Log()
-    ours = code.run(trial.of_code, label)
-    theirs = trace.run(lambda: trial.of_recording(trace.at), label)
-    in_code = _first_unmatched(ours, trace.made, tolerance)
-    in_trace = _first_unmatched(theirs, code.made, tolerance)
+    last_in_code = code.run(trial.of_code, label)
+    last_in_trace = trace.run(lambda: trial.of_recording(trace.enter), label)
+    in_code = _first_unmatched(last_in_code, trace.made, tolerance)
+    in_trace = _first_unmatched(last_in_trace, code.made, tolerance)
     if in_code and in_trace and in_code != in_trace:
         return f"The first operation that differs is {in_code}; in the trace it is {in_trace}."
     if first := in_code or in_trace:
         return f"The first operation that differs is {first}."
-    return f"The first operation that differs is the last, {ours.operation}." if ours else ""
+    if last_in_code:
+        return f"The first operation that differs is the last, {last_in_code.operation}."
+    return ""
 
 
 def _first_unmatched(last: _Made | None, others: list[_Made], tolerance: float) -> str | None:
-    """Goes back from `last` for as long as the other run has no such numbers. So a difference that
-    is gone again later, as between two ways to make a mask, is not blamed."""
+    """The earliest operation behind `last` whose numbers the other run does not have.
+
+    It goes back only for as long as they differ. So a difference that is gone again later, as between two
+    ways to make a mask, is not blamed.
+    """
     by_size: dict[float, list[_Made]] = {}
     for other in others:
         by_size.setdefault(other.summary[0], []).append(other)
@@ -128,6 +135,4 @@ def _summary(tensor: torch.Tensor) -> tuple[float, ...]:
 
 
 def _tensors(nest: Any) -> list[torch.Tensor]:
-    leaves: list[Any] = []
-    nested(leaves.append, nest)
-    return [leaf for leaf in leaves if torch.is_tensor(leaf) and leaf.layout == torch.strided]
+    return [tensor for tensor in leaves_of(nest, torch.Tensor) if tensor.layout == torch.strided]

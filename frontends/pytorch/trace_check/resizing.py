@@ -38,7 +38,10 @@ class Resizing:
         return [replace(self, ranges=choice) for choice in choices]
 
     def payload(self, operation: Operation, recorded: Shape, actual: Shape, result: Shape) -> Any:
-        """`recorded` and `actual` are the first operand's shapes, and `result` the recorded one's."""
+        """The operation's payload, with its sizes changed for the fewer rows.
+
+        `recorded` and `actual` are its first operand's shapes, and `result` its recorded result's.
+        """
         payload = operation.payload
         if not isinstance(payload, Call):
             return payload
@@ -50,10 +53,10 @@ class Resizing:
             return payload
         if name in ("reshape", "view", "_unsafe_view"):
             shape = self._reshaped(recorded, actual, result)
+        elif name == "expand":
+            shape = self._expanded(recorded, actual, result)
         else:
-            shape = (
-                self._expanded(recorded, actual, result) if name == "expand" else self._new(result)
-            )
+            shape = self._new(result)
         return replace(payload, arguments=payload.arguments | {key: shape})
 
     def _reshaped(self, recorded: Shape, actual: Shape, result: Shape) -> list[int]:

@@ -31,14 +31,16 @@ class Trial:
     weights: Mapping[str, torch.Tensor]
     device: torch.device
     has_loss: bool
+    """Whether the first result is a loss, and so the only one that is differentiated."""
     resizing: Resizing | None
+    """How to change the recording's sizes, if the inputs have fewer rows than it was recorded for."""
 
     def of_code(self) -> Outcome:
         """The user's own function, under autograd."""
         recording, step = self.recording, self.recording.step
         inputs, weights = self._copies(torch.preserve_format)
         tensors = {f"model.{name}": tensor for name, tensor in weights.items()}
-        with self._apart(), restoring(step.model):
+        with self._isolated(), restoring(step.model):
             arguments = tuple(each.clone() for each in inputs)
             results = torch.func.functional_call(step, tensors, arguments)
             changed = {name: tensors[f"model.{name}"] for name in recording.changes}
@@ -50,7 +52,7 @@ class Trial:
         inputs, weights = self._copies(torch.contiguous_format)
         known = dict(zip(recording.inputs, inputs, strict=True))
         known |= {value: weights[name] for name, value in recording.weights.items()}
-        with self._apart():
+        with self._isolated():
             for operation in recording.needed:
                 if notify:
                     notify(operation)
@@ -133,8 +135,8 @@ class Trial:
         return f"array {position - 1} of aux" if position else "the loss"
 
     @contextmanager
-    def _apart(self) -> Iterator[None]:
-        """Nothing that happens inside is heard or felt outside."""
+    def _isolated(self) -> Iterator[None]:
+        """Isolates a run: it gives no warnings, and leaves torch's settings and generators as they were."""
         operations, generator = self.recording.operations, default_generator(self.device)
         may_draw = any(each.random or "::" in each.name for each in operations)
         with (
@@ -157,17 +159,17 @@ class Trial:
         """Makes random numbers depend on their shape alone, and not on order or strides."""
         if torch.Tag.nondeterministic_seeded not in op.tags and not torch_internals.is_foreign(op):
             return op(*args, **kwargs)
-        generator = kwargs.get("generator") or default_generator(self.device)
+        default = default_generator(self.device)
+        generator = kwargs.get("generator") or default
         if self.recording.is_seeded and generator.initial_seed() != UNSEEDED:
             return op(*args, **kwargs)
-        default = default_generator(self.device)
         before = default.get_state()
         default.manual_seed(UNSEEDED)
         try:
-            given = [each.contiguous() if torch.is_tensor(each) else each for each in args]
-            unseeded = kwargs | {"generator": None} if "generator" in kwargs else kwargs
             if torch_internals.is_foreign(op) or "attention" in torch_internals.name(op):
                 return op(*args, **kwargs)
+            given = [each.contiguous() if torch.is_tensor(each) else each for each in args]
+            unseeded = kwargs | {"generator": None} if "generator" in kwargs else kwargs
             drawn = op(*given, **unseeded)
             return args[0].copy_(drawn) if torch_internals.written(op) == ["self"] else drawn
         finally:

@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
+from piper.frontends.pytorch.capture.arguments import Arguments
 from piper.frontends.pytorch.capture.functionalize import Traced
 from piper.frontends.pytorch.capture.masking.masker import Masker
-from piper.frontends.pytorch.capture.masking.values import Arguments, PickedPositions, Selected
+from piper.frontends.pytorch.capture.masking.values import PickedPositions, Selected
 
 aten = torch.ops.aten
 
 _CASTS = ("alias", "clone", "contiguous", "detach", "to")
+_TRANSPOSES = ("numpy_T", "permute", "t", "transpose")
 
 
 def counting(masker: Masker, shape: Sequence[int], axis: int) -> Any:
@@ -43,10 +45,7 @@ def kept_track_of(masker: Masker, name: str, arguments: Arguments, made: Any) ->
     x: Selected = arguments["self"]
     if not x.coordinates:
         return made
-    if (
-        name in (*_CASTS, "numpy_T", "permute", "t", "transpose")
-        and made.dense.fake.dtype == torch.int64
-    ):
+    if name in _CASTS + _TRANSPOSES and made.dense.fake.dtype == torch.int64:
         return replace(made, coordinates=x.coordinates)
     is_matrix = x.dense.fake.ndim == 2 and x.dense.fake.shape[1 - x.axis] == len(x.coordinates)
     if name == "select" and is_matrix:

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from piper.frontends.pytorch.capture import export_internals
+from piper.frontends.pytorch.capture.arguments import Arguments, leaves_of
 from piper.frontends.pytorch.capture.functionalize import Recorder, Traced
 from piper.frontends.pytorch.capture.masking import (
     coordinates,
@@ -17,14 +18,13 @@ from piper.frontends.pytorch.capture.masking import (
 )
 from piper.frontends.pytorch.capture.masking.masker import Masker
 from piper.frontends.pytorch.capture.masking.values import (
-    Arguments,
     DataDependent,
     DataNumber,
     Selected,
     SelectedBySample,
     Unknown,
     Unmaskable,
-    leaves_of,
+    dense_of,
     varying_axes,
 )
 from piper.frontends.pytorch.capture.rewrites import MEAN, SUM, record
@@ -82,7 +82,10 @@ def record_masked(masker: Masker, op: Any, arguments: Arguments, result: Any) ->
 
 
 def _rewritten_or_packed(masker: Masker, op: Any, arguments: Arguments, result: Any) -> Any:
-    """Where no mask will do, the model may have fixed the number of entries, as `view(4, 3)` does."""
+    """Rewrites a call with masks, or failing that gives it the picked entries themselves.
+
+    That is possible if the model has fixed their number, as `view(4, 3)` does.
+    """
     name = torch_internals.name(op)
     try:
         return _rewritten(masker, op, arguments, result)
@@ -108,6 +111,7 @@ def _settled_shape(result: torch.Tensor) -> list[int | None]:
 
 
 def _in_place(masker: Masker, op: Any, arguments: Arguments, result: Any) -> Any:
+    """Records a call in place as its pure form, and writes the result to its target."""
     name = torch_internals.name(op)
     target: Any = arguments.get("self")
     pure_name = f"__{name[3:]}" if name.startswith("__i") else name.rstrip("_")
@@ -119,7 +123,7 @@ def _in_place(masker: Masker, op: Any, arguments: Arguments, result: Any) -> Any
         raise Unmaskable(
             f"{name} pairs entries that a mask has picked with a fixed number of others"
         )
-    old, new = (each.dense if isinstance(each, Selected) else each for each in (target, new))
+    old, new = dense_of(target), dense_of(new)
     masker.recorder.write(old, masker.recorder.read(masker.cast(new, old.fake.dtype)))
     if isinstance(target, Selected):
         target.coordinates, target.counts_up = (), False
@@ -127,6 +131,7 @@ def _in_place(masker: Masker, op: Any, arguments: Arguments, result: Any) -> Any
 
 
 def _rewritten(masker: Masker, op: Any, arguments: Arguments, result: Any) -> Any:
+    """Records a pure call on dense tensors and masks, or raises `Unmaskable`."""
     name, x = torch_internals.name(op), arguments.get("self")
     if name in ("item", "_local_scalar_dense") and isinstance(x, Traced):
         return numbers.taken_from(masker, x, result)
@@ -170,7 +175,7 @@ def _indexed(masker: Masker, name: str, arguments: Arguments) -> Any:
     if name in ("index", "index_put"):
         indices = arguments["indices"]
     elif name in ("index_add", "index_copy", "index_select"):
-        rank = (x.dense if isinstance(x, Selected) else x).fake.ndim
+        rank = dense_of(x).fake.ndim
         indices = [*[None] * (arguments["dim"] % rank), arguments["index"]]
     else:
         return None
@@ -189,6 +194,7 @@ def _indexed(masker: Masker, name: str, arguments: Arguments) -> Any:
 
 
 def _on_selected(masker: Masker, op: Any, arguments: Arguments, result: Any) -> Any:
+    """Records a call that computes with picked entries."""
     name = torch_internals.name(op)
     x: Any = arguments.get("self")
     if op.namespace != "aten":
@@ -243,7 +249,7 @@ def _sized(masker: Masker, op: Any, arguments: Arguments, result: torch.Tensor) 
     if isinstance(x, Selected) and name == "expand":
         masker.shared_selection([x, Selected(x.dense, x.axis, selection)], name)
     sizes = [selection.size if each is count else each for each in arguments["size"]]
-    given = nested(lambda each: each.dense if isinstance(each, Selected) else each, arguments)
+    given = nested(dense_of, arguments)
     given["size"] = sizes
     dense = masker.recorder.call(op, given) if x else masker.make(op, **given)
     made = Selected(dense, axis, selection)
@@ -253,6 +259,7 @@ def _sized(masker: Masker, op: Any, arguments: Arguments, result: torch.Tensor) 
 
 
 def _by_sample(masker: Masker, name: str, arguments: Arguments) -> Any:
+    """Records the one use of a `SelectedBySample` that is known: each sample's first or last entry."""
     x = arguments.get("self")
     if isinstance(x, SelectedBySample) and name == "select" and arguments["index"] in (0, -1):
         if arguments["dim"] % (x.selected.dense.fake.ndim + 1) == 1:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from piper.frontends.pytorch.capture.arguments import leaves_of
 from piper.frontends.pytorch.capture.functionalize import Traced
 from piper.frontends.pytorch.capture.masking.coordinates import columns, counting
 from piper.frontends.pytorch.capture.masking.masker import Masker
@@ -14,7 +15,7 @@ from piper.frontends.pytorch.capture.masking.values import (
     PickedPositions,
     Selected,
     Unmaskable,
-    leaves_of,
+    dense_of,
 )
 
 aten = torch.ops.aten
@@ -22,7 +23,7 @@ Index = Traced | Selected | None
 
 
 def is_mask(index: Any) -> bool:
-    tensor = index.dense if isinstance(index, Selected) else index
+    tensor = dense_of(index)
     return isinstance(tensor, Traced) and tensor.fake.dtype in (torch.bool, torch.uint8)
 
 
@@ -70,6 +71,7 @@ class _Lookup(NamedTuple):
 
 
 def _lookup(masker: Masker, table: Traced | Selected, indices: Sequence[Index]) -> _Lookup:
+    """Reads `table[indices]` for all positions, with valid indices at those that are not picked."""
     spelled: list[Index] = []
     for index in indices:
         if isinstance(index, Traced) and is_mask(index):
@@ -79,8 +81,8 @@ def _lookup(masker: Masker, table: Traced | Selected, indices: Sequence[Index]) 
     picked: list[Selected] = leaves_of(spelled, Selected)
     axes = [axis for axis, index in enumerate(spelled) if index is not None]
     if isinstance(table, Selected):
-        own = spelled[table.axis] if table.axis in axes else None
-        if not isinstance(own, Selected) or not own.counts_up:
+        along_positions = spelled[table.axis] if table.axis in axes else None
+        if not isinstance(along_positions, Selected) or not along_positions.counts_up:
             picked = []
     if not picked or any(map(is_mask, spelled)):
         raise Unmaskable("An index takes some of the entries that a mask has picked")
@@ -92,7 +94,7 @@ def _lookup(masker: Masker, table: Traced | Selected, indices: Sequence[Index]) 
     rank = max([*map(len, fixed), *(each.dense.fake.ndim for each in picked)])
     # With the mask's axes apart, it can be seen that each of the batch's rows reads only itself.
     apart = selection.shape if rank == 1 and isinstance(table, Traced) else None
-    whole = table.dense if isinstance(table, Selected) else table
+    whole = dense_of(table)
 
     def dense(axis: int, index: Index) -> Any:
         if not isinstance(index, Selected):
@@ -107,10 +109,9 @@ def _lookup(masker: Masker, table: Traced | Selected, indices: Sequence[Index]) 
 
     given = [dense(axis, index) for axis, index in enumerate(spelled)]
     entries = masker(aten.index.Tensor, whole, given)
-    shape, axis = (
-        entries.fake.shape,
-        rank - back + (axes[0] if axes[-1] - axes[0] < len(axes) else 0),
-    )
+    # Indexing puts the indices' axes first, unless the indices are side by side.
+    are_adjacent = axes[-1] - axes[0] < len(axes)
+    shape, axis = entries.fake.shape, rank - back + (axes[0] if are_adjacent else 0)
     if apart:
         entries = masker.reshape(
             entries, [*shape[:axis], selection.size, *shape[axis + len(apart) :]]
@@ -124,7 +125,7 @@ def read(masker: Masker, table: Traced | Selected, indices: Sequence[Index]) -> 
     if masked is None:
         return masker.guarded(_lookup(masker, table, indices).entries)
     first, rank, selection = masked
-    dense = table.dense if isinstance(table, Selected) else table
+    dense = dense_of(table)
     before, after = dense.fake.shape[:first], dense.fake.shape[first + rank :]
     if more := selection.shape[rank:]:
         dense = masker.reshape(dense, [*before, *selection.shape[:rank], 1, *after])
@@ -151,7 +152,7 @@ def written(
     accumulate: bool,
 ) -> Any:
     """The dense `table` after `table[indices] = values`, or after `values` were added there."""
-    whole = table.dense if isinstance(table, Selected) else table
+    whole = dense_of(table)
     masked = _as_mask(masker, table, indices)
     if masked is None:
         if not accumulate:
@@ -283,9 +284,9 @@ def packed(masker: Masker, x: Selected, samples: int) -> Any:
     shape, size, count = x.dense.fake.shape, x.selection.size // samples, x.length // samples
     mask = masker.mask(x.selection, [samples, size])
     fits = masker(aten.eq.Scalar, masker(aten.sum.dim_IntList, mask, [1]), count)
-    each = " in each sample" if samples > 1 else ""
+    scope = " in each sample" if samples > 1 else ""
     masker.recorder.check(
-        masker(aten.all.default, fits), f"The mask must pick {count} entries{each}."
+        masker(aten.all.default, fits), f"The mask must pick {count} entries{scope}."
     )
     before, after = shape[: x.axis], shape[x.axis + 1 :]
     places = masker(aten.slice.Tensor, masker.picked_first(mask), 1, 0, count)

@@ -8,14 +8,10 @@ from typing import Any
 import torch
 
 from piper.frontends.pytorch.capture import export_internals
+from piper.frontends.pytorch.capture.arguments import Arguments
 from piper.frontends.pytorch.capture.functionalize import Traced
 from piper.frontends.pytorch.capture.masking.masker import Masker
-from piper.frontends.pytorch.capture.masking.values import (
-    Arguments,
-    DataNumber,
-    Selected,
-    Unmaskable,
-)
+from piper.frontends.pytorch.capture.masking.values import DataNumber, Selected, Unmaskable
 from piper.frontends.util import torch_internals
 
 aten = torch.ops.aten

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from piper.frontends.pytorch.capture.arguments import Arguments
 from piper.frontends.pytorch.capture.functionalize import Traced
 from piper.frontends.pytorch.capture.masking.masker import Masker
 from piper.frontends.pytorch.capture.masking.rowwise import at_all_positions
-from piper.frontends.pytorch.capture.masking.values import Arguments, Selected, Unmaskable
+from piper.frontends.pytorch.capture.masking.values import Selected, Unmaskable
 from piper.frontends.pytorch.capture.rewrites import MEAN, NONE, record
 from piper.frontends.util import torch_internals
 

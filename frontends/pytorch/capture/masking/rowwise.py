@@ -8,15 +8,14 @@ from typing import Any
 import torch
 
 from piper.frontends.batch_axis.steps import Join, Lookup, Map, Reshape, RowProgram, Slice, Step
+from piper.frontends.pytorch.capture.arguments import Arguments, leaves_of
 from piper.frontends.pytorch.capture.functionalize import Traced
 from piper.frontends.pytorch.capture.masking.masker import Masker
 from piper.frontends.pytorch.capture.masking.values import (
-    Arguments,
     PickedPositions,
     Selected,
     SelectedBySample,
     Unmaskable,
-    leaves_of,
     varying_axes,
 )
 from piper.frontends.pytorch.capture.rewrites import record

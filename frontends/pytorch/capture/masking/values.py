@@ -7,9 +7,6 @@ from typing import Any
 
 from piper.frontends.pytorch.capture.functionalize import Traced
 from piper.frontends.pytorch.capture.unsupported import KEEP_SHAPES
-from piper.frontends.pytorch.ops.calls import nested
-
-Arguments = dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,11 +78,9 @@ class Unmaskable(Exception):
 DataDependent = Selected | SelectedBySample | DataNumber | Unknown
 
 
-def leaves_of(arguments: Any, kind: Any) -> list[Any]:
-    """The arguments of this kind, at any depth."""
-    leaves: list[Any] = []
-    nested(leaves.append, arguments)
-    return [leaf for leaf in leaves if isinstance(leaf, kind)]
+def dense_of(value: Any) -> Any:
+    """The tensor with all positions behind a `Selected`. Anything else is returned as it is."""
+    return value.dense if isinstance(value, Selected) else value
 
 
 def varying_axes(result: Any) -> list[int]:
