@@ -135,7 +135,7 @@ class Traces:
 
     def _key(self, data: Tree, pooling: Pooling) -> Hashable:
         shapes = tuple((leaf.shape, leaf.dtype) for leaf in data.leaves)
-        return data.structure, shapes, self._size_arrays.key(data), pooling
+        return data.structure, data.containers, shapes, self._size_arrays.key(data), pooling
 
     def _trace(self, data: Tree, split: Sequence[bool]) -> Specialization:
         """Traces the model.

@@ -1,7 +1,7 @@
 """What a JAX loss can ask of Piper. A pure function has no other way to its key and its state."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -34,6 +34,14 @@ def running(microbatch: LossContext | None) -> Iterator[None]:
         _current.reset(token)
 
 
+def differentiating() -> AbstractContextManager[None]:
+    """The context for differentiating a traced loss, which Piper does only to train.
+
+    JAX calls the rules of `custom_jvp` and `custom_vjp` only then, after the loss has returned.
+    """
+    return running(LossContext(None, lambda tree: None, trains=True))
+
+
 def rng() -> Any:
     """This microbatch's random key, inside a JAX loss. Split it for several uses.
 
@@ -49,6 +57,11 @@ def rng() -> Any:
         <Graph: 1 region, 1 microbatch, 1 device; tags none>
     """
     microbatch = _current.get()
+    if microbatch is not None and microbatch.key is None:
+        raise PiperError(
+            "piper.rng() has no value inside the rule of a custom_jvp or custom_vjp.\n"
+            "Call it in the loss, and pass the key to the function as an argument."
+        )
     if microbatch is None:
         raise PiperError(
             "piper.rng() has a value only inside a JAX loss that Piper runs.\n"

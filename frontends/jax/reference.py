@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 import torch
 
-from piper.frontends.jax import internals
+from piper.frontends.jax import context, internals
 from piper.frontends.jax.jaxpr.equations import is_inexact, plain
 from piper.frontends.jax.jaxpr.leaves import Leaves
 from piper.frontends.jax.jaxpr.shardings import ignoring_shardings, single_device
@@ -70,7 +70,7 @@ class JaxReference:
             outputs = [plain(jnp.asarray(leaf)) for leaf in result.leaves]
             return [each for each in outputs if is_inexact(each)], (outputs, changes)
 
-        with self._exactly():
+        with self._exactly(), context.differentiating():
             given = [
                 leaf.numpy() if name in part.size_arrays else native(leaf)
                 for name, leaf in zip(batch.names, batch.leaves, strict=True)
@@ -85,7 +85,7 @@ class JaxReference:
         self.arrays = self.arrays | changes
 
         def pull_back(cotangents: Cotangents) -> Cotangents:
-            with self._exactly():
+            with self._exactly(), context.differentiating():
                 pairs = [
                     pair for pair in zip(outputs, cotangents, strict=True) if is_inexact(pair[0])
                 ]

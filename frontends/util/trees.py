@@ -82,6 +82,7 @@ class Tree:
         names: The dotted path to each array.
         leaves: The arrays, in that order.
         structure: All else in the container. It is equal for trees that differ only in their arrays.
+        containers: The path and the type of each container, even of one that is empty.
 
     Example:
         >>> import numpy, piper
@@ -96,6 +97,7 @@ class Tree:
     leaves: tuple[Any, ...]
     structure: tuple[tuple[str, ...], tuple[tuple[str, Hashable], ...]]
     _build: _Build
+    containers: tuple[tuple[str, type], ...] = ()
 
     @staticmethod
     def of(root: Any, unpack: Unpack | None = None) -> "Tree":
@@ -107,6 +109,7 @@ class Tree:
         """
         arrays: list[tuple[str, Any]] = []
         others: list[tuple[str, Hashable]] = []
+        containers: list[tuple[str, type]] = []
         entries = itertools.count()
 
         def visit(node: Any, path: tuple[str, ...]) -> _Build:
@@ -125,6 +128,7 @@ class Tree:
                 others.append((".".join(path), _fingerprint(node)))
                 return lambda leaves: node
             children, make = unpacked
+            containers.append((".".join(path), type(node)))
             # Two batches that list the same keys in another order are the same structure.
             keys = sorted(children, key=str) if isinstance(node, Mapping) else list(children)
             builders = {key: visit(children[key], (*path, str(key))) for key in keys}
@@ -137,7 +141,8 @@ class Tree:
 
         build = visit(root, ())
         names = tuple(name for name, _ in arrays)
-        return Tree(names, tuple(leaf for _, leaf in arrays), (names, tuple(others)), build)
+        leaves = tuple(leaf for _, leaf in arrays)
+        return Tree(names, leaves, (names, tuple(others)), build, tuple(containers))
 
     @property
     def others(self) -> tuple[tuple[str, Hashable], ...]:
@@ -150,7 +155,7 @@ class Tree:
         Args:
             leaves: One for each of the `names`.
         """
-        return Tree(self.names, tuple(leaves), self.structure, self._build)
+        return Tree(self.names, tuple(leaves), self.structure, self._build, self.containers)
 
     def build(self, leaves: Iterable[Any] | None = None) -> Any:
         """Puts the container together again.

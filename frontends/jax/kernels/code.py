@@ -10,7 +10,7 @@ import jax
 import torch
 
 from piper.errors import CaptureError
-from piper.frontends.jax import internals
+from piper.frontends.jax import context, internals
 from piper.frontends.jax.jaxpr import dlpack
 from piper.frontends.jax.jaxpr.equations import (
     Atom,
@@ -116,7 +116,8 @@ def joint_of(segment: Segment, function: Callable[..., list[Any]]) -> JointGraph
         return outputs, pull_back(list(arrays[len(given) :]))
 
     inliner = Inliner(internals.OPENED)
-    results = inliner.call(joint, *arguments, *cotangents)
+    with context.differentiating():
+        results = inliner.call(joint, *arguments, *cotangents)
     outputs, gradients = results[: len(segment.outputs)], results[len(segment.outputs) :]
     inputs, varied_inputs = len(segment.inputs), len(segment.gradient_inputs)
     return JointGraph(

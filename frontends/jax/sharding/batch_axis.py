@@ -16,7 +16,7 @@ from piper.frontends.batch_axis.steps import (
     RowProgram,
 )
 from piper.frontends.experts import ExpertLayer
-from piper.frontends.jax import internals
+from piper.frontends.jax import context, internals
 from piper.frontends.jax.jaxpr.equations import (
     Atom,
     Const,
@@ -148,7 +148,10 @@ class _Writer:
                 operands = (given | dict(zip(varied, varying, strict=True))).values()
                 return [x for x in internals.bind(wrapper.traced, list(operands)) if is_inexact(x)]
 
-            return jax.vjp(forward, *(given[at] for at in varied))[1](list(arrays[len(given) :]))
+            with context.differentiating():
+                return jax.vjp(forward, *(given[at] for at in varied))[1](
+                    list(arrays[len(given) :])
+                )
 
         inliner = Inliner((*internals.CALLS, *internals.CUSTOM_RULES))
         with inliner.at(wrapper.site):
