@@ -21,6 +21,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from piper.frontends.experts import experts
+from piper.frontends.pytorch.forwards import replacing_forward
 from piper.frontends.pytorch.ops.observed import ObservedCall
 
 _KEEPING_ZERO = ("erf", "gelu", "neg", "relu", "silu", "square", "tanh")
@@ -90,22 +91,33 @@ class _Rows:
 
 @contextmanager
 def finding_dense_experts(model: nn.Module) -> Iterator[None]:
-    """Follows the calls within each module that has stacked matrices, or has a child with some."""
-    scopes: list[ExitStack] = []
+    """Follows the calls within each module that has stacked matrices, or has a child with some.
 
-    def enter(module: nn.Module, args: Any) -> None:
-        scopes.append(ExitStack())
-        if len(scopes) == 1:
-            scopes[0].enter_context(_Follower(module))
+    Hooks would not do: an export calls none after an error, so the mode would stay on torch's stack.
+    """
+    is_following = False
 
-    with ExitStack() as hooks:
+    def followed(module: nn.Module) -> Callable[..., Any]:
+        original = module.forward
+
+        @functools.wraps(original)
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            nonlocal is_following
+            if is_following:  # an outer module's follower sees these calls too
+                return original(*args, **kwargs)
+            is_following = True
+            try:
+                with _Follower(module):
+                    return original(*args, **kwargs)
+            finally:
+                is_following = False
+
+        return forward
+
+    with ExitStack() as undo:
         for module in model.modules():
             if any(map(_stacked_matrices, (module, *module.children()))):
-                hooks.enter_context(module.register_forward_pre_hook(enter))
-                leave = module.register_forward_hook(
-                    lambda *_: scopes.pop().close(), always_call=True
-                )
-                hooks.enter_context(leave)
+                undo.enter_context(replacing_forward(module, followed(module)))
         yield
 
 
@@ -258,7 +270,9 @@ def _follow_rows(call: ObservedCall, operands: Sequence[Any]) -> list[_Rows]:
         if len(shapes) > 1 or not all(isinstance(each, _Rows | int | float) for each in operands):
             return []
         function = functools.partial(call.function, **call.kwargs)
-        return [_Rows(routing, _stays_zero(name, operands), function, operands)]
+        # A second operand that is given by keyword is not among `operands`.
+        is_zero = "other" not in call.kwargs and _stays_zero(name, operands)
+        return [_Rows(routing, is_zero, function, operands)]
     if rows is not operands[0]:
         return []
     if call.is_view:

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,6 +11,7 @@ from torch import nn
 
 from piper.frontends.experts import check_answer, experts, not_given
 from piper.frontends.pytorch.dense_experts import finding_dense_experts
+from piper.frontends.pytorch.forwards import replacing_forward
 from piper.frontends.util.trees import Tree
 from piper.ir.tags import annotate
 
@@ -78,16 +79,13 @@ def marking_experts(model: nn.Module) -> Iterator[Sequence[Expert]]:
     """
     layers = [module for module in model.modules() if _is_transformers_experts(module)]
     called: list[Expert] = []
-    token = _called.set(called)
-    try:
+    with ExitStack() as undo:
+        undo.callback(_called.reset, _called.set(called))
         for module in layers:
-            vars(module)["forward"] = functools.partial(_transformers_experts, module)
+            forward = functools.partial(_transformers_experts, module)
+            undo.enter_context(replacing_forward(module, forward))
         with finding_dense_experts(model):
             yield called
-    finally:
-        _called.reset(token)
-        for module in layers:
-            vars(module).pop("forward", None)
 
 
 def _is_transformers_experts(module: nn.Module) -> bool:

@@ -7,7 +7,7 @@ from torch import nn
 
 import piper
 from piper import chain, recipe, shard, where
-from piper.errors import SelectionError
+from piper.errors import CaptureError, SelectionError
 from support.plain import assert_equal, assert_trains_like_plain, plain_outcome, sgd
 
 pytestmark = pytest.mark.slow
@@ -81,6 +81,24 @@ def test_another_spelling(pool, strategy):
     assert layers_of(run.plan.graph)
 
 
+def test_an_input_may_be_given_by_keyword():
+    def scaled_by_the_largest(answers):
+        return answers * torch.topk(input=torch.ones(2), k=1).values.numel()
+
+    model = Mixture(answers=scaled_by_the_largest)
+    assert layers_of(piper.capture(squares, model, torch.randn(8, 4), optimizer=sgd(model)))
+
+
+def test_an_error_among_the_experts_leaves_torch_as_it_was():
+    model, x = Mixture(hidden=lambda hidden: hidden.view(7)), torch.randn(8, 4)
+    with pytest.raises(CaptureError, match="7"):
+        piper.capture(squares, model, x, optimizer=sgd(model))
+    assert not torch.overrides.has_torch_function([x])
+    assert "forward" not in vars(model)
+    model.change.clear()
+    assert layers_of(piper.capture(squares, model, x, optimizer=sgd(model)))
+
+
 def add_through_a_view(rows):
     rows.narrow(0, 0, 1).add_(1)
     return rows
@@ -93,9 +111,17 @@ def add_through_a_view(rows):
         {"rows": add_through_a_view},
         {"rows": lambda rows: rows.flip(0)},
         {"hidden": lambda hidden: hidden + 1},
+        {"hidden": lambda hidden: torch.add(hidden, other=1)},
         {"answers": torch.sigmoid},
     ],
-    ids=["no score is zero", "changed in place", "reordered", "a bias", "zero gives a half"],
+    ids=[
+        "no score is zero",
+        "changed in place",
+        "reordered",
+        "a bias",
+        "a bias by keyword",
+        "zero gives a half",
+    ],
 )
 def test_experts_that_add_something_for_other_tokens_stay_as_they_are(change):
     model = Mixture(**change)

@@ -37,7 +37,7 @@ class ObservedCall:
 
     @property
     def first(self) -> Any:
-        return self.args[0] if self.args else None
+        return self.argument(0, "input")
 
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
