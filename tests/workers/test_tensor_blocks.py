@@ -119,6 +119,12 @@ def along_other_axes(hidden):
     return by_head.sort(-1).values.view_as(hidden)
 
 
+def over_std_after_padding(x, scale):
+    """The first token is all zeros, where a square root has no gradient but torch's `std` has one."""
+    x = x * (torch.arange(x.shape[1]) > 0)[:, None]
+    return x / (x.std(-1, keepdim=True) + 1) * scale
+
+
 QKV = HEADED | {"k": (D, INNER), "v": (D, INNER), "scale": (INNER,)}
 ONE_KEY = {"qkv": (D, INNER + 2 * HEAD), "down": (INNER, D)}
 TORCH_BLOCKS = {
@@ -131,6 +137,7 @@ TORCH_BLOCKS = {
     "RMSNorm across heads": (normed(lambda x, s: F.rms_norm(x, [INNER], s)), QKV),
     "normalize across heads": (normed(lambda x, s: F.normalize(x, dim=-1) * s), QKV),
     "std across heads": (normed(lambda x, s: x / x.std(-1, keepdim=True) * s), QKV),
+    "std of padding": (normed(over_std_after_padding), QKV),
     "interleaved gates": (
         between(lambda h: h[..., ::2] * h[..., 1::2]),
         MLP | {"up": (D, 2 * INNER)},
@@ -202,6 +209,19 @@ TP2 = recipe(tp=2, microbatches=2)
 @pytest.mark.parametrize("name", TORCH_BLOCKS)
 def test_a_cut_passes_in_torch(pool, name):
     assert_cuts(pool, in_torch(*TORCH_BLOCKS[name]), TP2)
+
+
+@pytest.mark.parametrize(
+    "penalty",
+    [
+        lambda w: F.linear(w["up"], w["scale"]).square().mean(),
+        lambda w: F.linear(w["scale"], w["scale"]),
+        lambda w: w["up"].square().mean().sum(-1),
+    ],
+    ids=["linear with a vector", "linear of two vectors", "along the axis of a scalar"],
+)
+def test_operators_on_fewer_axes_than_usual(pool, penalty):
+    assert_cuts(pool, in_torch(between(torch.tanh), MLP | {"scale": (INNER,)}, penalty), TP2)
 
 
 def attend_in_jax(q, k, v, w):

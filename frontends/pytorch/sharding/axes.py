@@ -78,6 +78,8 @@ def axes_of(operation: Operation, values: Sequence[Array]) -> Axes | None:
         return Axes([("any",) * len(array.shape) for array in inputs], [], spelled_out=["any"])
     if _is_elementwise(call):
         return Axes.elementwise(inputs, outputs[0]) if len(outputs) == 1 else None
+    if not rank and "dim" in given:  # torch lets a call name an axis of a scalar, which has no cut
+        return None
     if name in ("t", "numpy_T", "mT", "transpose", "permute"):
         return Axes([same], [_permuted(name, given, rank)])
     if name in ("linear", "addmm", "mm", "bmm", "matmul", "einsum"):
@@ -194,6 +196,8 @@ def _product(
         return Axes(terms, [tuple(right)], "sum", "product")
     rows = (*result[:-1], "summed")
     if name == "linear":
+        if len(inputs[given["weight"].position].shape) < 2:
+            return None
         keys, labels = ("input", "weight", "bias"), [rows, (result[-1], "summed"), result[-1:]]
     elif name == "addmm" and given["alpha"] == given["beta"] == 1:
         keys, labels = ("mat1", "mat2", "self"), [rows, ("summed", 1), result]

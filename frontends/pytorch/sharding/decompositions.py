@@ -57,13 +57,17 @@ def _only_result(call: Writer, name: str, given: dict[str, Any], shape: Sequence
 
 
 def _norm(call: Writer, given: dict[str, Any]) -> Any:
-    """The L1 or the L2 norm. As in torch, the gradient at zero is zero."""
+    """The L1 or the L2 norm."""
     x, options = _widened(call, given["self"]), (given.get("dim"), given.get("keepdim", False))
     if norm_order(given) == 1:
         return call(aten.sum.dim_IntList, call(aten.abs.default, x), *options)
-    total = call(aten.sum.dim_IntList, call(aten.square.default, x), *options)
-    is_zero = call(aten.eq.Scalar, total, 0)
-    root = call(aten.sqrt.default, call(aten.masked_fill.Scalar, total, is_zero, 1))
+    return _root(call, call(aten.sum.dim_IntList, call(aten.square.default, x), *options))
+
+
+def _root(call: Writer, x: Traced) -> Any:
+    """A square root whose gradient at zero is zero, as those of torch's `norm` and `std` are."""
+    is_zero = call(aten.eq.Scalar, x, 0)
+    root = call(aten.sqrt.default, call(aten.masked_fill.Scalar, x, is_zero, 1))
     return call(aten.masked_fill.Scalar, root, is_zero, 0)
 
 
@@ -128,7 +132,7 @@ def moments(call: Writer, name: str, given: dict[str, Any]) -> list[Any]:
     count = x.fake.numel() // mean.fake.numel()
     free = count - (1 if correction is None else correction)
     variance = call(aten.mul.Tensor, variance, count / free if free > 0 else torch.nan)
-    results = [call(aten.sqrt.default, variance) if name == "std" else variance]
+    results = [_root(call, variance) if name == "std" else variance]
     results += [mean] if name == "var_mean" else []
     return [
         each if given.get("keepdim") else call(aten.squeeze.dims, each, axes) for each in results
