@@ -75,10 +75,14 @@ def _after_steps(
     for group in trial.param_groups:
         if "lr" in group and not group["lr"]:  # as at the start of a warm-up
             group["lr"] = group.get("initial_lr") or 1e-3
-    with torch.random.fork_rng(devices=[]):
+    # `torch.manual_seed` would also seed every GPU that the trial neither uses nor restores.
+    gpus = {tensor.get_device() for tensor in tensors.values() if tensor.is_cuda}
+    generators = [torch.default_generator, *(torch.cuda.default_generators[gpu] for gpu in gpus)]
+    with torch.random.fork_rng(devices=gpus):
         for step in range(steps):
             for position, (name, whole) in enumerate(tensors.items()):
-                torch.manual_seed(step)
+                for generator in generators:
+                    generator.manual_seed(step)
                 slope = torch.linspace(1, 30, whole.numel()).view(whole.shape)
                 gradient = torch.randn(whole.shape) * slope * 100**position
                 copies[name].grad = cut(gradient).to(whole, copy=True)

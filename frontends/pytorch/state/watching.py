@@ -84,13 +84,13 @@ class OptimizerWatch:
         self._snapshot = Snapshot(Walk(Rules(), data_only=True).over(states))
 
     def __call__(self) -> str | None:
-        """What has been written to since the last call."""
-        optimizer, state = self._optimizer, self._optimizer.state
-        for name, value in self._attributes.items():
-            if vars(optimizer).get(name) is not value:
+        """The name of something that has been written to since the last call, if anything has."""
+        state = self._optimizer.state
+        for name, before in self._attributes.items():
+            now = vars(self._optimizer).get(name)
+            if now is not before and repr(now) != repr(before):
                 self._look()
-                if repr(vars(optimizer).get(name)) != repr(value):
-                    return f"{self._label}.{name}"
+                return f"{self._label}.{name}"
         is_written = state is not self._state or getattr(state, "writes", 0) != self._writes
         if is_written or not self._snapshot.is_current():
             self._look()
