@@ -23,6 +23,10 @@ class CutRequest:
     rows: Collection[str] | None
     """Both are None if the weights are to be found."""
 
+    @property
+    def named(self) -> set[str]:
+        return {*(self.columns or ()), *(self.rows or ())}
+
     def without(self, names: Collection[str]) -> "CutRequest":
         """The same, but that it names none of these."""
         if self.columns is None or self.rows is None:
@@ -46,6 +50,7 @@ class SearchState:
         self.failed_axes = Counter[str]()
         """For each matrix: along how many of its outputs' axes a cut has been blocked."""
         self.reasons: dict[str, Blocked] = {}
+        """For each weight whose cut was given up: where it was blocked."""
         self.not_by_columns: set[str] = set()
         self.not_by_rows: set[str] = set()
         self.established: set[str] | None = None
@@ -55,6 +60,7 @@ class SearchState:
         self.head = ""
         """The last matrix. Its cut may end in any sum or maximum, as in a cross-entropy."""
         self.vocabulary = 0
+        """The size of the head's cut axis, or 0. Tables of embeddings of that size are cut too."""
         self.axes: dict[Operation, Axes] = {}
         """The rules that have been worked out, which takes most of an attempt's time."""
 
@@ -71,12 +77,19 @@ class CutAttempt(CutPropagation):
         state: SearchState,
     ) -> None:
         super().__init__(tape, rules_by_part, ways, {**state.given, **state.early})
-        self._request, self._state, self.finds = request, state, request.columns is None
+        self._request, self._state = request, state
+        self.finds = request.columns is None
+        """Whether it chooses the weights itself, as the user has named none."""
         self.chosen: dict[str, Cut] = {}
+        """The cuts that this attempt has made."""
         self.columns: set[str] = set()
+        """The matrices that it has tried to cut by columns."""
         self.used_whole: set[str] = set()
+        """The matrices that were still whole after one of their matmuls or lookups."""
         self.last = ""
+        """The last matrix to multiply something that depends on the batch."""
         self.narrowing: set[str] = set()
+        """The matrices with fewer outputs than inputs."""
         self.in_layers: set[str] = set()
         """The matrices whose matmuls have a tag."""
         self.multiplied: set[str] = set()
@@ -87,6 +100,7 @@ class CutAttempt(CutPropagation):
             value: {name} if is_matrix(tape.values[value]) else set[str]()
             for value, name in tape.meta.weight_names.items()
         }
+        """For each value that is computed from weights alone: the matrices among those."""
         self._results: dict[int, str] = {}
         """The values that are products with a matrix, each with its name."""
         self._free_axes: dict[str, int] = {}
@@ -152,6 +166,7 @@ class CutAttempt(CutPropagation):
         return not self.finds or weights <= {state.head, *state.given}
 
     def _matrix(self, value: int) -> str | None:
+        """The name of the matrix that `value` is, or is a view or a cast of."""
         name = self.tape.meta.weight_names.get(self.behind(value)[0])
         return name if name and is_matrix(self.tape.meta.weights[name].array) else None
 
@@ -209,11 +224,8 @@ class CutAttempt(CutPropagation):
             if is_tied:
                 self.columns.add(name)
             return Cut(labels.index(summed[0]), (sizes[summed[0]],))
-        others = [
-            pair
-            for pair in zip(operation.inputs, axes.inputs, strict=True)
-            if pair[1] is not labels
-        ]
+        others = list(zip(operation.inputs, axes.inputs, strict=True))
+        del others[position]
         for value, other_labels in others:
             if other_labels and (cut := self.cuts.get(value)):
                 by_rows = (
@@ -261,6 +273,7 @@ class CutAttempt(CutPropagation):
         return True
 
     def _back_through(self, view: Operation, cut: Cut) -> Cut | None:
+        """The cut of a view's source that gives its result this one, if there is any."""
         axes = self.axes(view)
         if axes is None:
             return None

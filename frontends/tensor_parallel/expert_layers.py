@@ -16,9 +16,9 @@ class Layer:
 
     operation: Operation
     names: Sequence[str]
-    """Of its stacked weights."""
+    """The names of its stacked weights."""
     views: Sequence[Sequence[int]]
-    """For each: the values from the one that the layer takes back to the weight itself."""
+    """For each weight: the values from the one that the layer takes back to the weight itself."""
     combining: Sequence[Operation]
     """From the answers to each token's weighted sum, all linear. Empty if they are not found."""
 
@@ -26,12 +26,16 @@ class Layer:
 def expert_layers(tape: Tape, flow: UseDef) -> Iterator[Layer]:
     for operation in flow.operations:
         if isinstance(operation.payload, ExpertLayer):
-            views = [[stack] for stack in operation.inputs[2:]]
-            for own in views:
-                while own[-1] in flow.makers:
-                    own.append(flow.makers[own[-1]].inputs[0])
-            names = [tape.meta.weight_names[own[-1]] for own in views]
+            views = [_back_to_weight(stack, flow) for stack in operation.inputs[2:]]
+            names = [tape.meta.weight_names[values[-1]] for values in views]
             yield Layer(operation, names, views, _combining(operation, flow))
+
+
+def _back_to_weight(stack: int, flow: UseDef) -> list[int]:
+    values = [stack]
+    while values[-1] in flow.makers:
+        values.append(flow.makers[values[-1]].inputs[0])
+    return values
 
 
 def _combining(layer: Operation, flow: UseDef) -> list[Operation]:

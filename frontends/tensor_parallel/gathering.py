@@ -17,7 +17,7 @@ from piper.ir.sharding import Cut
 SMALL_SECTION = Fraction(1, 4)
 """The largest share of a matrix's result that is gathered at once."""
 MOST_GATHERED = Fraction(1, 2)
-"""And in all."""
+"""The largest share of it that all gathers take together."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,8 @@ class Gatherer:
         result = tape.value(tape.values[value])
         if value == self._source(value):
             self._gathered[value] = result
-            self.of_weights.update([result] if value in self.of_weights else [])
+            if value in self.of_weights:
+                self.of_weights.add(result)
             return result, [Gathering(user, (value,), (result,))]
         view = self._views[value]
         source, steps = self.gather(view.inputs[0], user)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Self
 
+from piper.errors import StrategyError
 from piper.frontends.tape import Exchanging, Operation, Tape, at_line
 from piper.frontends.tensor_parallel.axes import Axes, RulesByPart
 from piper.frontends.tensor_parallel.fused_heads import slice_first
@@ -15,6 +16,7 @@ from piper.frontends.tensor_parallel.sections import bounds_of
 from piper.frontends.tensor_parallel.sharded_op import ShardedOp, Stuck, shard, traced_back
 from piper.frontends.util.slicing import ancestors
 from piper.ir.sharding import Cut
+from piper.util import printing
 
 
 @dataclass
@@ -36,6 +38,17 @@ class Blocked(Exception):
     at_result: bool = False
     """Whether it is at what the model's function returns."""
 
+    @property
+    def reason(self) -> str:
+        """A sentence that says where the cut is blocked."""
+        return f"The cut of {printing.some(sorted(self.weights))} {self.problem}."
+
+    def refusal(self, repair: str) -> StrategyError:
+        """The error for the user, which ends in `repair` unless an axis does not divide."""
+        if self.is_uneven:
+            repair = "Choose a number of ways that divides the heads and the MLP's width."
+        return StrategyError(f"{self.reason}\n{repair}")
+
 
 def cannot_pass(operation: Operation) -> str:
     """The `problem` of a cut that is blocked there."""
@@ -55,9 +68,12 @@ class CutPropagation:
         names = tape.meta.weight_names
         self.cuts = {value: cuts[name] for value, name in names.items() if name in cuts}
         self.origins = {value: frozenset([names[value]]) for value in self.cuts}
+        """For each cut value: the weights that its cut comes from."""
         self.steps: list[ShardedOp | Gathering | Operation] = []
         self.views: dict[int, Operation] = {}
+        """For each value that only rearranges another: the operation that makes it."""
         self.renamed: dict[int, int] = {}
+        """For each result of an operation that was written as simpler ones: the value in its place."""
         self.may_gather = True
         self._makers: dict[int, ShardedOp] = {}
         self._gatherer = Gatherer(tape, ways, self.cuts, self.origins, self.views)
@@ -68,9 +84,8 @@ class CutPropagation:
         """A copy that goes on from the same operation, and leaves this one as it is."""
         twin = copy.copy(self)
         twin._gatherer = copy.copy(self._gatherer)
-        copies: dict[int, object] = {
-            id(self.tape): self.tape.scratch()
-        }  # the gatherer reads the same records
+        # Each record is copied once, by its identity, as the gatherer reads the same ones.
+        copies: dict[int, object] = {id(self.tape): self.tape.scratch()}
         for fields in (vars(twin), vars(twin._gatherer)):
             for name, record in fields.items():
                 if isinstance(record, dict | list | set) and id(record) not in copies:

@@ -12,6 +12,7 @@ from piper.frontends.tensor_parallel.attempt import CutAttempt, CutRequest, Sear
 from piper.frontends.tensor_parallel.axes import RulesByPart
 
 MOST_SAVED = 8
+"""How many unfinished attempts are kept to resume from."""
 
 
 class Attempts:
@@ -58,6 +59,7 @@ class Attempts:
         return CutAttempt(self._tape.scratch(), *self._asked, self._state)
 
     def _said_from_start(self) -> object:
+        """The part of the state that holds from the first operation on, so a change restarts there."""
         return dict(self._state.early), self._state.vocabulary
 
 

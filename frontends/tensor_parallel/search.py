@@ -1,21 +1,66 @@
-"""What is learnt from each attempt to cut weights, for the next."""
+"""Searches for the cuts of weights by trial and error: each attempt changes the state of the next."""
 
-from piper.errors import StrategyError
-from piper.frontends.tensor_parallel.attempt import CutAttempt, SearchState
-from piper.frontends.tensor_parallel.propagation import Blocked
-from piper.util import printing
+from collections.abc import Collection, Mapping, Sequence
+
+from piper.frontends.partition.regions import gradient_flows
+from piper.frontends.tape import Operation, Tape
+from piper.frontends.tensor_parallel.attempt import CutAttempt, CutRequest, SearchState
+from piper.frontends.tensor_parallel.axes import RulesByPart
+from piper.frontends.tensor_parallel.gathering import Gathering
+from piper.frontends.tensor_parallel.propagation import Blocked, CutPropagation, cannot_pass
+from piper.frontends.tensor_parallel.resuming import Attempts
+from piper.frontends.tensor_parallel.sharded_op import ShardedOp
+from piper.frontends.util.slicing import ancestors
+from piper.ir.sharding import Cut
 
 
-def refusal(blocked: Blocked, repair: str) -> StrategyError:
-    """The error for a blocked cut, which ends in `repair` unless its axis does not divide."""
-    if blocked.is_uneven:
-        repair = "Choose a number of ways that divides the heads and the MLP's width."
-    return StrategyError(f"{reason(blocked)}\n{repair}")
+def search(
+    tape: Tape,
+    whole: Sequence[int],
+    rules_by_part: RulesByPart,
+    ways: int,
+    given: Mapping[str, Cut],
+    request: CutRequest,
+) -> tuple[CutAttempt, SearchState]:
+    """Returns the first attempt that no other would improve on, and what those before it have shown."""
+    state = CutSearch(given)
+    operations = ancestors(tape.operations, whole)
+    attempts = Attempts(tape, operations, rules_by_part, ways, request, state)
+    changed: Collection[str] | None = None
+    while True:
+        attempt, remaining = attempts.next(changed)
+        try:
+            attempt.run(remaining, whole)
+            changed = None
+            if not state.learn_from_success(attempt):
+                # A weight may also be used before the matmul that has settled its cut.
+                final = CutPropagation(tape.scratch(), rules_by_part, ways, attempt.weight_cuts)
+                final.run(operations, whole)
+                _check(final, whole[0])
+                return attempt, state
+        except Blocked as blocked:
+            changed = state.learn_from(blocked, attempt)
 
 
-def reason(blocked: Blocked) -> str:
-    """A sentence that says where a cut is blocked."""
-    return f"The cut of {printing.some(sorted(blocked.weights))} {blocked.problem}."
+def _check(final: CutPropagation, loss: int) -> None:
+    """Raises for an axis that does not divide, or a gradient through a maximum across devices."""
+    if uneven := final.uneven():
+        raise uneven[0]
+    maxima = [s for s in final.steps if isinstance(s, ShardedOp) and s.reduces == "max"]
+    if not maxima:
+        return
+    operations = list(map(_operation_of, final.steps))
+    [flow] = gradient_flows(final.tape, [operations], final.renamed.get(loss, loss))
+    for step in maxima:
+        if step.outputs[0] in flow:
+            problem = f"{cannot_pass(step.operation)}, which has a gradient"
+            raise Blocked(final.origins[step.inputs[0]], problem)
+
+
+def _operation_of(step: ShardedOp | Gathering | Operation) -> Operation:
+    if isinstance(step, Gathering):
+        return Operation.copy(*step.inputs, *step.outputs, step.user.tags)
+    return step.operation if isinstance(step, ShardedOp) else step
 
 
 class CutSearch(SearchState):
@@ -26,8 +71,8 @@ class CutSearch(SearchState):
 
         Returns the weights that it may treat otherwise.
         """
-        new = {name: own - self.bounds[name] for name, own in blocked.bounds.items()}
-        if names := [name for name, own in new.items() if own and name not in self.given]:
+        new = {name: bounds - self.bounds[name] for name, bounds in blocked.bounds.items()}
+        if names := [name for name in new if new[name] and name not in self.given]:
             for name in names:
                 self.bounds[name] |= new[name]
                 self.early.pop(name, None)
@@ -52,7 +97,7 @@ class CutSearch(SearchState):
             return
         if not attempt.finds or not (by_columns or names - self.not_by_rows):
             first = self.reasons.get(min(names, default=""), blocked)
-            raise refusal(first, "Leave it out of columns=, or name the matrix after it in rows=.")
+            raise first.refusal("Leave it out of columns=, or name the matrix after it in rows=.")
         if by_columns:
             self.not_by_columns |= by_columns
         else:

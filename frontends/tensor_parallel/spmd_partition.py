@@ -14,7 +14,6 @@ from piper.frontends.tensor_parallel.axes import RulesByPart
 from piper.frontends.tensor_parallel.gathering import Gathering
 from piper.frontends.tensor_parallel.general_rules import GeneralRules
 from piper.frontends.tensor_parallel.propagation import Blocked, CutPropagation
-from piper.frontends.tensor_parallel.search import refusal
 from piper.frontends.tensor_parallel.sharded_op import ShardedOp
 from piper.frontends.util.slicing import ancestors
 from piper.ir.sharding import Cut, WeightCuts
@@ -38,7 +37,7 @@ class SpmdPartition:
             repair = "That is at this shape of microbatch: try larger ones."
             if blocked.at_result:
                 repair = "Return a value computed from it, such as a loss, or leave it out of shard_tensor."
-            raise refusal(blocked, repair) from None
+            raise blocked.refusal(repair) from None
 
         tape = self.tape
         self._axis = cuts.axis

@@ -13,10 +13,9 @@ from piper.frontends.experts import LEAST_TILE, ExpertLayer
 from piper.frontends.partition.use_def import UseDef
 from piper.frontends.tape import Exchanging, Operation, Tape, at_line
 from piper.frontends.tensor_parallel.attempt import CutRequest, is_matrix
-from piper.frontends.tensor_parallel.auto_plan import search
 from piper.frontends.tensor_parallel.axes import RulesByPart, ShardingRules
 from piper.frontends.tensor_parallel.expert_layers import Layer, expert_layers
-from piper.frontends.tensor_parallel.search import reason
+from piper.frontends.tensor_parallel.search import search
 from piper.frontends.tensor_parallel.sharded_op import ShardedOp
 from piper.frontends.tensor_parallel.spmd_partition import SpmdPartition
 from piper.frontends.util.arrays import is_float
@@ -43,7 +42,6 @@ def choose_in_experts(
     Experts that cannot be cut stay whole, and `compile` warns of them. If it names them, it raises.
     """
     flow = UseDef(ancestors(tape.operations, reports), tape.values, reports)
-    named = {*(request.columns or ()), *(request.rows or ())}
     cuts, forced, left_whole = dict(before.experts), set(before.forced), dict(before.left_whole)
     layers = list(expert_layers(tape, flow))
     for layer in layers:
@@ -51,10 +49,10 @@ def choose_in_experts(
         if not rules or not set(layer.names).issubset(request.candidates):
             continue
         find = partial(_cuts_of, layer, layers, tape, flow, rules, before.ways, request)
-        if named.intersection(layer.names):
+        if request.named.intersection(layer.names):
             cuts |= find()
             forced.update(layer.names)
-        elif not named and forced.isdisjoint(layer.names):
+        elif not request.named and forced.isdisjoint(layer.names):
             try:
                 cuts |= find()
             except StrategyError as error:
@@ -78,30 +76,33 @@ def _cuts_of(
         raise StrategyError(
             f"Another layer uses only some of {printing.some(layer.names)}.{_REPAIR}"
         )
-    own, (rows, _, *stacks) = Tape(), layer.operation.inputs
-    given = [own.value(replace(tape.values[rows], shape=(LEAST_TILE, tape.values[rows].shape[1])))]
+    expert, (rows, _, *stacks) = Tape(), layer.operation.inputs
+    given = [
+        expert.value(replace(tape.values[rows], shape=(LEAST_TILE, tape.values[rows].shape[1])))
+    ]
     for name, stack in zip(layer.names, stacks, strict=True):
-        given.append(own.weight(name, Weight(_of_one(tape.values[stack]), trainable=True)))
-    answer = layer.operation.payload.trace(own, given)
-    attempt, state = search(own, [answer], lambda part: rules, ways, {}, request)
+        given.append(expert.weight(name, Weight(_of_one(tape.values[stack]), trainable=True)))
+    answer = layer.operation.payload.trace(expert, given)
+    attempt, state = search(expert, [answer], lambda part: rules, ways, {}, request)
     for step in [step for step in attempt.steps if isinstance(step, ShardedOp)]:
         # An expert has no feed by which to take its part of a whole bias, so biases are cut too.
         for position, cut in step.taken.items():
             value = step.operation.inputs[position]
-            if bias := own.meta.weight_names.get(attempt.behind(value)[0]):
+            if bias := expert.meta.weight_names.get(attempt.behind(value)[0]):
                 attempt.cut_weight(value, cut, bias)
     cuts = attempt.weight_cuts
-    named = {*(request.columns or ()), *(request.rows or ())}.intersection(layer.names)
-    missed = [n for n in sorted(named - cuts.keys()) if is_matrix(own.meta.weights[n].array)]
+    named = request.named.intersection(layer.names)
+    missed = [n for n in sorted(named - cuts.keys()) if is_matrix(expert.meta.weights[n].array)]
     if not cuts and not named:
         blocked = next(iter(state.reasons.values()), None)
-        raise StrategyError(reason(blocked) if blocked else "They have no pair of matmuls.")
+        raise StrategyError(blocked.reason if blocked else "They have no pair of matmuls.")
     if missed or not cuts:
         raise StrategyError(
             f"{printing.some(missed or layer.names)} cannot be cut as asked.\nA matrix in columns= "
             "multiplies an expert's rows, and one in rows= multiplies what comes from those."
         )
-    _keep_own_term(own, answer, rules, ways, cuts, lambda like, tape, value, factor: value)
+    # This tape is thrown away. It is rewritten only so that what cannot be is refused now.
+    _keep_own_term(expert, answer, rules, ways, cuts, lambda like, tape, value, factor: value)
     return {
         name: replace(cuts[name], axis=cuts[name].axis + _extra_axes(tape, views, name))
         for name, views in zip(layer.names, layer.views, strict=True)
@@ -110,6 +111,7 @@ def _cuts_of(
 
 
 def _of_one(stack: Array) -> Array:
+    """One expert's part of a stacked weight."""
     return replace(stack, shape=stack.shape[1:])
 
 
@@ -120,6 +122,7 @@ def _extra_axes(tape: Tape, views: Sequence[int], name: str) -> int:
 
 
 def _check_layer(layer: Layer, tape: Tape, flow: UseDef) -> None:
+    """Refuses a layer whose answers or weights are used in a way that a cut would break."""
     subject = f"The experts{at_line(layer.operation)} cannot be cut, as"
     if not layer.combining:
         raise StrategyError(f"{subject} their answers go into no weighted sum.{_REPAIR}")
