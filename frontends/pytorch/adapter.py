@@ -92,7 +92,7 @@ class TorchPart:
         )
         self.modes = {module: module.training for module in model.modules()}
         self.trains, self.compute_dtype = True, None
-        self.groups = len(self.optimizer.param_groups)
+        self._group_count = len(self.optimizer.param_groups)
         self.wanted_gradients = [(n, p, p.requires_grad) for n, p in model.named_parameters()]
 
         optimized = set(map(id, parameters_of(self.optimizer)))
@@ -104,7 +104,7 @@ class TorchPart:
         self._exports = ExportCache()
         self._fusions: KnownFusions = LRUCache(MOST_KNOWN_FUSIONS)
         self._layer_drops: set[str] = set()
-        """The places of those that have been verified."""
+        """The places of the LayerDrop draws that have been verified."""
         self.weights = {
             name: Weight(array_of(tensor), tensor.requires_grad and id(tensor) in optimized)
             for name, tensor in self.keeper.tensors().items()
@@ -133,7 +133,7 @@ class TorchPart:
     @contextmanager
     def as_captured(self) -> Iterator[None]:
         """Puts the modules' modes and `requires_grad` back as they were at capture, for a later trace."""
-        self.keeper.tensors()
+        self.keeper.tensors()  # raises if one has changed its shape or type
         flags = [(module, "training", mode) for module, mode in self.modes.items()] + [
             (parameter, "requires_grad", self.weights[name].trainable)
             for name, parameter in self.model.named_parameters()
@@ -193,6 +193,7 @@ class TorchPart:
         """Exports `call`, with LayerDrop and SpecAugment in forms that draw anew at each step."""
 
         def outline() -> Hashable:
+            """What the loss computes, in a form that `LayerDrop.verify` can compare."""
             scratch, untagged = tape.scratch(), export(call, self.model, trees, {})
             model = self.keeper.names, self.weights, self.describe_rows
             results = convert(untagged, scratch, inputs, *model, ExportCache())
@@ -247,7 +248,7 @@ class TorchPart:
         return functools.partial(TorchTrainer, whole, updated, spec)
 
     def settings(self) -> Any:
-        if len(self.optimizer.param_groups) != self.groups:
+        if len(self.optimizer.param_groups) != self._group_count:
             raise PiperError(
                 "The optimizer has gained a parameter group since capture.\nCapture again."
             )

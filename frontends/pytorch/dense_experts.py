@@ -14,7 +14,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -122,12 +122,10 @@ def finding_dense_experts(model: nn.Module) -> Iterator[None]:
 
 
 def _stacked_matrices(module: nn.Module) -> list[torch.Tensor]:
-    own = (
-        ()
-        if isinstance(module, nn.Conv1d | nn.ConvTranspose1d)
-        else module.parameters(recurse=False)
-    )
-    return [parameter for parameter in own if parameter.ndim == 3 and len(parameter) > 1]
+    if isinstance(module, nn.Conv1d | nn.ConvTranspose1d):
+        return []
+    parameters = module.parameters(recurse=False)
+    return [parameter for parameter in parameters if parameter.ndim == 3 and len(parameter) > 1]
 
 
 def _modes() -> tuple[bool, ...]:
@@ -170,7 +168,7 @@ class _Follower(TorchFunctionMode):
         return result
 
     def _meanings(self, call: ObservedCall) -> Sequence[Any]:
-        """Of each of the call's results, or of none."""
+        """What each of the call's results is. It is empty if the call is not understood."""
         name, first = call.name, self._of(call.first)
         if name in ("full", "full_like", "new_full"):
             value = call.argument(2 if name == "new_full" else 1, "fill_value")
@@ -191,8 +189,10 @@ class _Follower(TorchFunctionMode):
             )
             if is_top and _is_last(call.argument(1, "dim"), call.result):
                 return [_Scores(call.result, chosen, first.value)]
-        if name == "mul" and (rows := self._routed(call)):
-            return [rows]
+        if name == "mul" and len(call.args) == 2:
+            left, right = call.args
+            if rows := self._routed(left, right, call) or self._routed(right, left, call):
+                return [rows]
         if any(isinstance(self._of(each), _Rows) for each in call.args):
             return _follow_rows(call, [self._of(x) if torch.is_tensor(x) else x for x in call.args])
         if isinstance(first, _Scores):
@@ -209,34 +209,31 @@ class _Follower(TorchFunctionMode):
             return [_Repeated(call.first) if call.result.shape[1:] == old[1:] else None]
         return []
 
-    def _routed(self, call: ObservedCall) -> _Rows | None:
-        """If a product scales a copy of the tokens for each expert by their scores."""
-        for factor, tokens in (call.args, call.args[::-1]) if len(call.args) == 2 else ():
-            scores = self._of(factor)
-            if not (
-                isinstance(scores, _Scores) and scores.is_by_expert and torch.is_tensor(tokens)
-            ):
-                continue
-            count, width = scores.by_token.shape[-1], call.result.shape[-1]
-            by_token = scores.by_token.reshape(-1, count)
-            shapes = (count, len(by_token)), (count * len(by_token),)
-            if scores.others or factor.shape != (*call.result.shape[:-1], 1):
-                return None
-            if factor.requires_grad != by_token.requires_grad:  # it was made under `no_grad`
-                return None
-            if isinstance(repeated := self._of(tokens), _Repeated):
-                tokens = repeated.tokens
-            elif tokens.shape[-2:] != (len(by_token), width):
-                return None
-            if call.result.shape[:-1] not in shapes or tokens.numel() != len(by_token) * width:
-                return None
-            chosen = scores.chosen.reshape(len(by_token), -1)
-            inputs = tokens.reshape(-1, 1, width) * by_token.gather(1, chosen).unsqueeze(-1)
-            return _Rows(_Routing(inputs, chosen, count, _modes()))
-        return None
+    def _routed(self, factor: Any, tokens: Any, product: ObservedCall) -> _Rows | None:
+        """The experts' inputs, if `factor` is their scores and scales a copy of `tokens` for each."""
+        scores = self._of(factor)
+        if not (isinstance(scores, _Scores) and scores.is_by_expert and torch.is_tensor(tokens)):
+            return None
+        count, width = scores.by_token.shape[-1], product.result.shape[-1]
+        by_token = scores.by_token.reshape(-1, count)
+        shapes = (count, len(by_token)), (count * len(by_token),)
+        if scores.others or factor.shape != (*product.result.shape[:-1], 1):
+            return None
+        if factor.requires_grad != by_token.requires_grad:  # it was made under `no_grad`
+            return None
+        if isinstance(repeated := self._of(tokens), _Repeated):
+            tokens = repeated.tokens
+        elif tokens.shape[-2:] != (len(by_token), width):
+            return None
+        if product.result.shape[:-1] not in shapes or tokens.numel() != len(by_token) * width:
+            return None
+        chosen = scores.chosen.reshape(len(by_token), -1)
+        inputs = tokens.reshape(-1, 1, width) * by_token.gather(1, chosen).unsqueeze(-1)
+        return _Rows(_Routing(inputs, chosen, count, _modes()))
 
 
 def _follow_scores(call: ObservedCall, scores: _Scores) -> _Scores | None:
+    """What a call makes of the router's scores, if that is understood."""
     if call.is_cast:
         return replace(scores, by_token=scores.by_token.to(call.result.dtype))
     if scores.is_by_expert:
@@ -252,7 +249,10 @@ def _follow_scores(call: ObservedCall, scores: _Scores) -> _Scores | None:
 
 
 def _follow_rows(call: ObservedCall, operands: Sequence[Any]) -> list[_Rows]:
-    """`operands` are the call's arguments, with its meaning or None in the place of each tensor."""
+    """What a call makes of the experts' rows.
+
+    `operands` are its arguments, with a meaning or None in the place of each tensor.
+    """
     name, (rows, *others) = call.name, [each for each in operands if isinstance(each, _Rows)]
     routing = rows.routing
     if routing.modes != _modes() or any(each.routing is not routing for each in others):
@@ -319,19 +319,21 @@ def _sparse_sum(answers: _Rows, call: ObservedCall) -> Any:
         return call.result
 
     def expert(matrices: Sequence[torch.Tensor], rows: torch.Tensor) -> torch.Tensor:
-        own, values = dict(zip(parameters, matrices, strict=True)), dict[_Rows, torch.Tensor]()
+        matrix_of, values = (
+            dict(zip(parameters, matrices, strict=True)),
+            dict[_Rows, torch.Tensor](),
+        )
 
         def value(operand: Any) -> Any:
             if isinstance(operand, _Matrices):
-                matrix = own[id(operand.parameter)]
+                matrix = matrix_of[id(operand.parameter)]
                 return matrix.T if operand.is_transposed else matrix
             if isinstance(operand, _Rows) and operand not in values:
                 function = operand.function
                 values[operand] = function(*map(value, operand.operands)) if function else rows
             return values[operand] if isinstance(operand, _Rows) else operand
 
-        value(answers)
-        return values[answers]
+        return cast(torch.Tensor, value(answers))
 
     chosen = routing.chosen.unsqueeze(-1)
     gates = torch.ones_like(chosen, dtype=call.result.dtype)

@@ -43,7 +43,7 @@ routed.register_autograd(lambda context, cotangent: None)  # so that autograd re
 def answers(
     function: Callable[[Any, Any], Any], weights: Tree, x: torch.Tensor, chosen: torch.Tensor
 ) -> torch.Tensor:
-    """A row for each element of `chosen`."""
+    """The chosen experts' answers to the tokens `x`, with a row for each element of `chosen`."""
 
     def expert(rows: torch.Tensor, *of_expert: torch.Tensor) -> torch.Tensor:
         answer = function(weights.build(of_expert), rows)

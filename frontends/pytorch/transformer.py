@@ -17,7 +17,6 @@ class Experts(nn.Module):
 
     def __init__(self, shape: Shape) -> None:
         super().__init__()
-
         self.gate, self.up = (
             nn.Parameter(torch.empty(shape.experts, shape.hidden, shape.width)) for _ in range(2)
         )

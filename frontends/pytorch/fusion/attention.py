@@ -84,12 +84,13 @@ def fuse_attention(flow: UseDef) -> Iterator[Fusion]:
 
 
 def grouped_operands(flow: UseDef, attention: Operation) -> tuple[Value, Value, Value]:
-    """Its queries, and its keys and values as they were before their heads were repeated."""
+    """An attention's queries, and its keys and values as they were before their heads were repeated."""
     given = arguments(attention)
     return given["query"], _unrepeated(flow, given["key"]), _unrepeated(flow, given["value"])
 
 
 def _unrepeated(flow: UseDef, heads: Value) -> Value:
+    """What `heads` repeats head by head, with `repeat_interleave` or an `expand`, or else `heads`."""
     shape = flow.values[heads].shape
     if len(shape) != 4:
         return heads

@@ -19,7 +19,7 @@ class TokenSlice(NamedTuple):
     """A slice of the logits along another axis than the classes'. The head's input is sliced instead."""
 
     shape: tuple[int, ...]
-    """Of the axes before the classes'."""
+    """The shape of the logits that it slices, without the classes' axis."""
     call: Call
 
 
@@ -40,7 +40,7 @@ class ChunkedCrossEntropy:
 
     chunk: int
     dtype: torch.dtype
-    """Of the head's matmul."""
+    """The type of the head's matmul."""
     is_transposed: bool
     """Whether the matrix has a column for each class, and not a row."""
     bias: int | None

@@ -25,9 +25,9 @@ from piper.frontends.tape import Operation
 _HEADS = {"linear": ("input", "weight"), "matmul": ("self", "other"), "mm": ("self", "mat2")}
 _LOSSES = ("cross_entropy_loss", "nll_loss_nd", "nll_loss")
 _LINEAR = (*RESHAPES, *CASTS, "div", "masked_fill", "mean", "neg", "slice", "sum", "transpose")
-"""In their first operand, but for a constant."""
+"""The operators that are linear in their first operand, but for a constant."""
 _TYPES = (torch.bfloat16, torch.float32, torch.float64)
-"""Gradients that the cotangent has yet to scale could overflow in float16."""
+"""The types of logits that are chunked. In float16, gradients could overflow before they are scaled."""
 
 
 @dataclass(frozen=True)
@@ -50,48 +50,55 @@ class LossCalls:
 
 def find_losses(flow: UseDef) -> Iterator[LossCalls]:
     for operation in flow.operations:
-        if is_call(operation, *_HEADS) and (found := _from_head(flow, operation)):
-            yield found
+        if is_call(operation, *_HEADS) and (calls := _from_head(flow, operation)):
+            yield calls
 
 
 def fuse_losses(flow: UseDef) -> Iterator[Fusion]:
-    for found in find_losses(flow):
-        head, loss = arguments(found.head), arguments(found.loss)
-        x, matrix = (head[name] for name in _HEADS[found.head.name])
-        tokens = flow.values[loss["target"]].size
-        if not chunked_loss.is_worth_chunking(tokens, flow.values[x].shape[-1]):
-            continue
-        inputs: list[int] = [x, matrix, loss["target"]]
+    """Heads and their losses, where those have enough tokens to be computed in chunks."""
+    for calls in find_losses(flow):
+        if fusion := _chunked(flow, calls):
+            yield fusion
 
-        def position(value: int | None, inputs: list[int] = inputs) -> int | None:
-            if value is None:
-                return None
-            inputs.append(value)
-            return len(inputs) - 1
 
-        reduction = [
-            ReductionStep(
-                step.payload, [position(v if i != at else None) for i, v in enumerate(step.inputs)]
-            )
-            for step, at in found.reduction
-        ]
-        payload = ChunkedCrossEntropy(
-            chunk=chunked_loss.chunk_size(tokens),
-            dtype=dtype(flow, found.head.outputs[0]),
-            is_transposed=found.head.name != "linear",
-            bias=position(head.get("bias")),
-            rows=found.rows,
-            scaling=[each.payload for each in found.scaling],
-            class_weights=position(loss["weight"]),
-            ignore_index=loss["ignore_index"],
-            smoothing=loss.get("label_smoothing", 0.0),
-            loss_dtype=dtype(flow, found.loss.outputs[0]),
-            reduction=reduction,
-        )
-        yield Fusion(found.total, payload, inputs)
+def _chunked(flow: UseDef, calls: LossCalls) -> Fusion | None:
+    """One call in the place of `calls`, unless they have too few tokens to gain from chunks."""
+    head, loss = arguments(calls.head), arguments(calls.loss)
+    x, matrix = (head[name] for name in _HEADS[calls.head.name])
+    tokens = flow.values[loss["target"]].size
+    if not chunked_loss.is_worth_chunking(tokens, flow.values[x].shape[-1]):
+        return None
+    inputs: list[int] = [x, matrix, loss["target"]]
+
+    def add_input(value: int | None) -> int | None:
+        """Makes `value` one more input, if there is one, and returns its position."""
+        if value is None:
+            return None
+        inputs.append(value)
+        return len(inputs) - 1
+
+    reduction = []
+    for step, reduced in calls.reduction:
+        others = [None if at == reduced else value for at, value in enumerate(step.inputs)]
+        reduction.append(ReductionStep(step.payload, list(map(add_input, others))))
+    payload = ChunkedCrossEntropy(
+        chunk=chunked_loss.chunk_size(tokens),
+        dtype=dtype(flow, calls.head.outputs[0]),
+        is_transposed=calls.head.name != "linear",
+        bias=add_input(head.get("bias")),
+        rows=calls.rows,
+        scaling=[operation.payload for operation in calls.scaling],
+        class_weights=add_input(loss["weight"]),
+        ignore_index=loss["ignore_index"],
+        smoothing=loss.get("label_smoothing", 0.0),
+        loss_dtype=dtype(flow, calls.loss.outputs[0]),
+        reduction=reduction,
+    )
+    return Fusion(calls.total, payload, inputs)
 
 
 def _from_head(flow: UseDef, head: Operation) -> LossCalls | None:
+    """Follows a matmul's result to a loss and on to a scalar. None if any other call reads it."""
     given, value = arguments(head), head.outputs[0]
     x, matrix = (flow.values[given[name]] for name in _HEADS[head.name])
     if len(matrix.shape) != 2 or len(x.shape) < 2 or dtype(flow, value) not in _TYPES:

@@ -28,9 +28,11 @@ class RematerialisedCall:
 def fuse_gates(flow: UseDef) -> Iterator[Fusion]:
     """`silu(gate) * up`, and the same with `gelu`."""
     for product in flow.operations:
-        for activated, up in factors(flow, Value(product.outputs[0])) if product.outputs else ():
+        if not is_call(product, "mul"):
+            continue
+        for activated, up in factors(flow, Value(product.outputs[0])):
             activation = flow.makers.get(activated)
             is_gate = is_call(activation, "silu", "gelu") and flow.only_reader(activated)
             if activation and is_gate and flow.values[activated] == flow.values[up]:
-                for each in (activation, product):
-                    yield Fusion(each, RematerialisedCall(each.payload), each.inputs)
+                for repeated in (activation, product):
+                    yield Fusion(repeated, RematerialisedCall(repeated.payload), repeated.inputs)

@@ -25,12 +25,12 @@ from piper.frontends.pytorch.ops.casts import CastOperands
 
 @dataclass(frozen=True)
 class Rotation:
-    """Takes (x, cos, sin). The tables are as wide as x, or as each of its halves."""
+    """A rotary embedding of (x, cos, sin). The tables are as wide as x, or as each of its halves."""
 
     dtype: torch.dtype
-    """Of the result. The arithmetic is in the type that the operands promote to."""
+    """The type of the result. The arithmetic is in the type that the operands promote to."""
     is_for_attention: bool
-    """Then the result lies in memory as x does, so that no heads are copied around attention."""
+    """Whether only attention reads the result. It then lies in memory as x does, so no heads are copied."""
 
     def run(self, inputs: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
         x, *tables = inputs

@@ -46,7 +46,7 @@ def adds_mixed_types(device: torch.device) -> bool:
 
 
 def term_of(gradient: fx.Node, body: Container[fx.Node], mixes_types: bool) -> Term:
-    """A product is added inside its matmul, if nothing else needs it."""
+    """How a gradient is added. A product is added inside its matmul, if nothing else needs it."""
     results = next(iter(gradient.graph.find_nodes(op="output"))).args[0]
     if results.count(gradient) > 1:
         return Term(gradient, ())

@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import re
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any
@@ -35,13 +35,15 @@ _RECURRENT = re.compile(r"aten\.(lstm|gru|rnn_tanh|rnn_relu)\.")
 _TRACER = KernelTracer()
 """Codes come to a worker one by one, so only the process can know the calls of earlier ones."""
 _STUDIED = JointGraphs()
+"""The joint graphs from which predictions are made."""
 
 KnownFusions = MutableMapping[str, tuple[Fusions, str]]
-"""By the digest of a code without its fusions: those, and its key."""
+"""For the digest of a code before fusion: its fusions, and its key."""
 
 
 @contextmanager
 def _plain_kernels(wanted: bool) -> Iterator[None]:
+    """Turns oneDNN and cuDNN off inside the block, if that is `wanted`."""
     libraries: Any = (torch.backends.mkldnn, torch.backends.cudnn) if wanted else ()
     before = [library.enabled for library in libraries]
     try:
@@ -51,6 +53,19 @@ def _plain_kernels(wanted: bool) -> Iterator[None]:
     finally:
         for library, enabled in zip(libraries, before, strict=True):
             library.enabled = enabled
+
+
+def fakes_of(
+    arrays: Sequence[Array], device: torch.device, varied: Container[int]
+) -> list[torch.Tensor]:
+    """Fake tensors to trace with. Those at the positions `varied` require gradients."""
+    with torch_internals.fake_mode():
+        return [
+            torch.empty(
+                array.shape, dtype=dtype_of(array), device=device, requires_grad=position in varied
+            )
+            for position, array in enumerate(arrays)
+        ]
 
 
 class TorchCode(WithVariants):
@@ -91,7 +106,7 @@ class TorchCode(WithVariants):
         self._narrows = any(segment.values[value].itemsize == 2 for value in made)
         self.source = next((op.source for op in calls if op.source), "an unknown line")
         self._identity = object()
-        """Its variants share it, as they do its joint graphs."""
+        """The key of its joint graphs, which its variants share."""
         self._lines = {op.name: op.source for op in reversed(calls)}
 
     def _digest(self) -> str:
@@ -158,19 +173,18 @@ class TorchCode(WithVariants):
     def _split(
         self, graph: fx.Graph, constants: fx.GraphModule, device: torch.device
     ) -> TorchPasses:
-        given = (self.inputs, len(self.given) - self.inputs)
-        results = (len(self.outputs), len(self.gradient_inputs))
         weights = graph.find_nodes(op="placeholder")[self.inputs :]
         take_cast(graph, {weights[at]: each for at, each in self.variant.casts})
-        variant, mixes_types = self.variant, adds_mixed_types(device)
         return TorchPasses(
             graph,
             constants,
-            *given,
-            *results,
-            variant.keeps_matmuls,
-            mixes_types,
-            variant.regathered,
+            inputs=self.inputs,
+            weights=len(self.given) - self.inputs,
+            outputs=len(self.outputs),
+            input_gradients=len(self.gradient_inputs),
+            keeps_matmuls=self.variant.keeps_matmuls,
+            mixes_types=adds_mixed_types(device),
+            regathered=self.variant.regathered,
         )
 
     def _joint(
@@ -206,13 +220,7 @@ class TorchCode(WithVariants):
         # oneDNN's and cuDNN's recurrent kernels keep a workspace only while autograd is recording.
         recurrent = any(_RECURRENT.match(getattr(call, "target", "")) for call, _ in self.calls)
         with torch.inference_mode(False), torch.enable_grad(), _plain_kernels(recurrent):
-            with torch_internals.fake_mode():
-                fakes = [
-                    torch.empty(
-                        a.shape, dtype=dtype_of(a), device=device, requires_grad=index in varied
-                    )
-                    for index, a in enumerate(arrays)
-                ]
+            fakes = fakes_of(arrays, device, varied)
             with default_dtype(self.default_dtype):
                 amend = spell_out_dtypes if self._mixes_defaults else None
                 module = torch_internals.trace(joint, fakes, amend, _TRACER.trace)

@@ -102,7 +102,7 @@ def compiled(module: fx.GraphModule) -> Kernel:
 
 
 def _contiguous(array: Any) -> torch.Tensor:
-    """As kernels were traced, whatever the batch or another framework's array is like."""
+    """Any framework's array as a contiguous tensor, which is what the kernels were traced for."""
     return as_tensor(array).contiguous()
 
 

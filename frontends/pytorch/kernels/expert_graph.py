@@ -127,9 +127,9 @@ def _size(node: fx.Node) -> int:
 
 def _times(left: Tensor, stack: Tensor, ends: Tensor, product: Product) -> Tensor:
     """`[rows, ..., m, k]` times `[experts, ..., k, n]`, where any other axis has a length of 1."""
-    each = left.shape[-2]  # a row may have become several, as if it were cut into heads
+    height = left.shape[-2]  # a row may have become several, as if it were cut into heads
     matrices = stack.squeeze(1) if stack.ndim == 4 else stack
     result = grouped_matmul(
-        left.flatten(0, -2), matrices, ends if each == 1 else ends * each, product
+        left.flatten(0, -2), matrices, ends if height == 1 else ends * height, product
     )
     return result.unflatten(0, left.shape[:-1])  # type: ignore[no-any-return]

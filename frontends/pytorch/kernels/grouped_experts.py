@@ -11,7 +11,7 @@ import torch
 from piper.frontends.experts import KernelsByShape
 from piper.frontends.partition.variants import PLAIN, Variant, WithVariants
 from piper.frontends.protocol import Arrays, Kernels, Segment
-from piper.frontends.pytorch.kernels.code import TorchCode
+from piper.frontends.pytorch.kernels.code import TorchCode, fakes_of
 from piper.frontends.pytorch.kernels.expert_graph import CannotGroupError, ExpertGraph
 from piper.frontends.pytorch.ops import grouped_matmul
 from piper.frontends.pytorch.ops.calls import Call
@@ -81,6 +81,7 @@ class GroupedExperts(WithVariants):
 
     @property
     def _weights(self) -> int:
+        """How many weights an expert has."""
         return len(self._expert.given) - 1 - len(self._expert.constants)
 
     def _code(self, graph: ExpertGraph, experts: int, rows: int, product: Product) -> TorchCode:
@@ -115,7 +116,7 @@ class GroupedExperts(WithVariants):
 
 
 def _traced(expert: TorchCode, device: torch.device) -> torch.fx.GraphModule:
-    """The forward pass alone. So it is refused if a gradient is not that of torch's own operators."""
+    """Traces an expert's forward pass alone, and so refuses one with a backward pass of its own."""
     for call, _ in expert.calls:
         is_plain = isinstance(call, Call) and call.target.startswith("aten.")
         if not is_plain or call.default_dtype != expert.default_dtype:
@@ -130,12 +131,7 @@ def _traced(expert: TorchCode, device: torch.device) -> torch.fx.GraphModule:
         return values[position].to(dtype_of(answer))
 
     with torch.inference_mode(False), torch.enable_grad(), default_dtype(expert.default_dtype):
-        with torch_internals.fake_mode():
-            fakes = [
-                torch.empty(a.shape, dtype=dtype_of(a), device=device, requires_grad=n in varied)
-                for n, a in enumerate(expert.given)
-            ]
-        return torch_internals.trace(forward, fakes)
+        return torch_internals.trace(forward, fakes_of(expert.given, device, varied))
 
 
 def _fits_kernel(graph: ExpertGraph, experts: int) -> bool:
@@ -186,7 +182,10 @@ class _GroupedKernels:
 
 
 def _aligned(arrays: Arrays) -> list[torch.Tensor]:
-    """A weight may lie anywhere in a flat buffer. One in float32 is cast, and so copied, in any case."""
+    """The arrays, with a copy of any whose address the grouped kernel would refuse.
+
+    A weight may lie anywhere in a flat buffer. One in float32 is cast, and so copied, in any case.
+    """
 
     def is_misplaced(tensor: torch.Tensor) -> bool:
         return tensor.dtype == torch.bfloat16 and tensor.data_ptr() % grouped_matmul.ALIGNMENT > 0

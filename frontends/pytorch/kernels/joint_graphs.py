@@ -7,11 +7,11 @@ from cachetools import LRUCache
 from torch import fx
 
 MOST_NODES = 30_000
-"""Of all the graphs together. With its fake, a node takes some 3 kB."""
+"""How many nodes all the kept graphs may have together. With its fake, a node takes some 3 kB."""
 
 
 class JointGraphs:
-    """A variant that takes its weights cast, or that saves less, starts from the same trace."""
+    """A cache of joint graphs. A variant that takes its weights cast, or saves less, shares a trace."""
 
     def __init__(self) -> None:
         self._modules: LRUCache[Hashable, fx.GraphModule] = LRUCache(MOST_NODES, _size)

@@ -10,12 +10,8 @@ from torch import fx
 from piper.frontends.partition.passes import JointGraph, split_passes
 from piper.frontends.partition.weight_casts import find_weight_casts
 from piper.frontends.pytorch.kernels.accumulation import term_of
-from piper.frontends.pytorch.kernels.flop_count import (
-    Allocations,
-    count_ops,
-    fused_norms,
-    held_bytes,
-)
+from piper.frontends.pytorch.kernels.flop_count import Allocations, count_ops, held_bytes
+from piper.frontends.pytorch.kernels.fused_norms import fused_norms
 from piper.frontends.pytorch.kernels.peephole import tidy
 from piper.frontends.pytorch.kernels.weight_casts import (
     is_cast,
@@ -52,15 +48,16 @@ class TorchPasses:
         self,
         graph: fx.Graph,
         constants: fx.GraphModule,
+        *,
         inputs: int,
         weights: int,
         outputs: int,
         input_gradients: int,
         keeps_matmuls: bool,
-        mixes_types: bool = False,
-        regathered: Sequence[int] = (),
+        mixes_types: bool,
+        regathered: Sequence[int],
     ) -> None:
-        """It rewrites the joint `graph`. The numbers say how many values of each kind that has.
+        """Splits the joint `graph`, which it rewrites. The numbers count its values of each kind.
 
         With `mixes_types`, 16-bit gradients are added to their accumulators without being widened first.
         """
@@ -114,7 +111,7 @@ class TorchPasses:
         return self._passes.footprint(count, held_bytes, op_list)
 
     def gpu_op_list(self) -> OpList:
-        """It has the operators as they were traced, as in the runs that `Roofline` fits."""
+        """The operators on a GPU. They are not tidied, like those of the runs that `Roofline` fits."""
         return self._op_list(Allocations(fused_norms(self._nodes)), tidied=False)
 
     def _op_list(self, allocations: Allocations, tidied: bool) -> OpList:

@@ -1,8 +1,8 @@
 """What a PyTorch operation carries: a call that can be pickled, hashed and replayed on any device."""
 
-import functools
 import hashlib
 import importlib
+import operator
 import os
 import re
 import sys
@@ -53,6 +53,7 @@ def nested(function: Callable[[Any], Any], argument: Any) -> Any:
 
 
 def tensors_in(result: Any) -> list[Any]:
+    """An operator's one or several results as a list, without any that are None."""
     if isinstance(result, torch.Tensor):
         return [result]
     results = result if isinstance(result, list | tuple) else [result]
@@ -100,7 +101,7 @@ class Call:
     """The payload of most operations: an operator, its arguments, and the modes that it ran in."""
 
     target: str
-    """Such as "aten.linear.default"."""
+    """The operator's name, such as "aten.linear.default"."""
     arguments: dict[str, Any]
     grad: bool
     casts: Casts | None
@@ -108,16 +109,15 @@ class Call:
     """The argument that it changes in place. It is given a copy, which is then its result."""
     definition: Definition | None = None
     backends: torch_settings.Settings | None = None
-    """Those of attention, if the model chose them with `sdpa_kernel`."""
+    """Attention's backends, if the model chose them with `sdpa_kernel`."""
     default_dtype: torch.dtype = torch.float32
-    """torch's, when the model made the call."""
+    """torch's default dtype when the model made the call."""
 
     @property
-    def op(self) -> Callable[..., Any]:
+    def op(self) -> Any:
         if self.definition:
             self.definition.load()
-        op: Any = functools.reduce(getattr, self.target.split("."), torch.ops)
-        return op  # type: ignore[no-any-return]
+        return operator.attrgetter(self.target)(torch.ops)
 
     def run(self, inputs: Sequence[torch.Tensor], device: torch.device) -> list[torch.Tensor]:
         def bind(argument: Any) -> Any:
@@ -142,7 +142,7 @@ class Call:
             return [each.to(dtype) for each, dtype in zip(results, self.casts.results, strict=True)]
 
     def with_backends(self, device: torch.device) -> AbstractContextManager[None]:
-        """A CPU lacks most of them, and so makes its own choice."""
+        """Sets the model's backends of attention on a GPU. A CPU lacks most, and makes its own choice."""
         if self.backends and device.type == "cuda":
             return torch_settings.temporarily(self.backends)
         return nullcontext()

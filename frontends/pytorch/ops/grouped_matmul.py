@@ -18,7 +18,7 @@ from piper.frontends.util.torch_internals import GROUPED_MM
 Product = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 ALIGNMENT = 16
-"""In bytes. torch's kernel needs it of each operand's address, and of the length of its rows."""
+"""The bytes to which torch's kernel needs each operand's address and the length of its rows aligned."""
 MOST_GROUPS = 1023
 
 
@@ -68,8 +68,11 @@ def even(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
 
 
 class _GroupedMatmul(torch.autograd.Function):
-    """The gradient of the matrices sums over the rows of a column-major `left` and a row-major `right`.
-    That is the one form in which torch's kernel takes groups of any size."""
+    """A grouped matmul whose backward pass is two more.
+
+    The gradient of the matrices sums over the rows of a column-major `left` and a row-major `right`.
+    That is the one form in which torch's kernel takes groups of any size.
+    """
 
     @staticmethod
     def forward(
@@ -92,7 +95,7 @@ class _GroupedMatmul(torch.autograd.Function):
 
 
 class _OfOwners(torch.autograd.Function):
-    """The gradient is summed in float32 or wider."""
+    """Gives each row its group's part of a stack. The gradient is summed in float32 or wider."""
 
     @staticmethod
     def forward(context: Any, stack: Tensor, owners: Tensor) -> Tensor:

@@ -9,7 +9,6 @@ from torch.overrides import resolve_name
 
 _CASTS = ("bfloat16", "double", "float", "half", "to", "type_as")
 _VIEWS = ("contiguous", "flatten", "reshape", "squeeze", "unflatten", "unsqueeze", "view")
-_TRANSPOSES = ("T", "mT", "t", "transpose")
 _ASSIGNMENTS = ("iadd", "idiv", "ifloordiv", "imod", "imul", "ipow", "isub", "itruediv", "setitem")
 
 
@@ -59,7 +58,7 @@ class ObservedCall:
         if self.name == "transpose":
             dims = {self.argument(1, "dim0") % rank, self.argument(2, "dim1") % rank}
             return dims == {rank - 2, rank - 1}
-        return self.name == "mT" or (self.name in _TRANSPOSES and rank == 2)
+        return self.name == "mT" or (self.name in ("T", "t") and rank == 2)
 
     @property
     def is_cast(self) -> bool:

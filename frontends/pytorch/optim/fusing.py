@@ -59,7 +59,7 @@ def may_fuse(optimizer: Optimizer, group: Mapping[str, Any]) -> bool:
 
 
 def _is_fusable(parameter: torch.Tensor, state: Mapping[str, Any]) -> bool:
-    """In 16 bits, the fused kernels round less often than the others, and so would train differently."""
+    """Whether a fused kernel takes it. In 16 bits those round less often, and would train differently."""
     arrays = (each for key, each in state.items() if key != "step" and each is not None)
     return (
         parameter.dtype in (torch.float32, torch.float64)

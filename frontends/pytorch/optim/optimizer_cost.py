@@ -147,6 +147,7 @@ def optimizer_costs(
 
 
 def _scaled(trials: list[_Trial], like: Array, array: Array) -> OptimizerCost:
+    """The cost for `array`, from the trials on one, two and three stand-ins that are `like`."""
     one, two, three = trials
     sides = dict(zip(like.shape, array.shape, strict=True)) | {1: 1, like.size: array.size}
     state = sum(math.prod(sides.get(n, n) for n in t.shape) * t.itemsize for t in one.state)

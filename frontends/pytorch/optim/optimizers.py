@@ -15,6 +15,7 @@ from piper.frontends.pytorch.optim.combined import (
     CombinedOptimizer,
     as_one,
     members_of,
+    parameters_of,
 )
 from piper.frontends.state.shard_spec import FlatShard
 from piper.frontends.util import torch_internals
@@ -31,7 +32,10 @@ def settings_of(optimizer: AnyOptimizer) -> Settings:
 
 
 def own_attributes(optimizer: AnyOptimizer) -> dict[str, Any]:
-    """Those that its class added. An LR scheduler adds `step`, which is tied to the original."""
+    """The attributes that its class added.
+
+    An LR scheduler also adds `step`, which is left out, as it is tied to the original optimizer.
+    """
     if isinstance(optimizer, CombinedOptimizer):
         return _numbered([own_attributes(member) for member in optimizer.members])
     inherited = vars(Optimizer([torch.zeros(1)], {}))
@@ -46,7 +50,7 @@ def _numbered(attributes: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def check_optimizer(optimizer: Optimizer, names: Mapping[int, str]) -> None:
-    """`names` are those of the model's parameters, by id."""
+    """Refuses an optimizer that workers could not run. `names` are the model's parameters', by id."""
     kind = type(optimizer).__name__
     if isinstance(optimizer, torch.optim.LBFGS | torch.optim.SparseAdam):
         raise CaptureError(
@@ -54,14 +58,13 @@ def check_optimizer(optimizer: Optimizer, names: Mapping[int, str]) -> None:
         )
     if torch_internals.has_step_hooks(optimizer):
         raise CaptureError(f"The step hooks of {kind} would not run in the workers.\nRemove them.")
-    for leaf in (p for group in optimizer.param_groups for p in group["params"]):
+    for leaf in parameters_of(optimizer):
         if id(leaf) not in names:
             raise CaptureError(
                 f"The optimizer holds a tensor of shape {list(leaf.shape)} that is no parameter of "
                 "this model.\nMake the optimizer from model.parameters(), once the model is complete."
             )
-    extras = own_attributes(optimizer)
-    for name, value in extras.items():
+    for name, value in own_attributes(optimizer).items():
         if isinstance(value, Optimizer) or any(id(leaf) in names for leaf in Tree.of(value).leaves):
             raise CaptureError(
                 f"{kind} keeps parameters or another optimizer in its attribute {name}, so it cannot "
@@ -79,7 +82,7 @@ class _Member(NamedTuple):
     group_count: int
 
     def build(self, groups: list[dict[str, Any]]) -> Optimizer:
-        """The class's own constructor is not run: its arguments are unknown, and its work is here."""
+        """Makes the optimizer without its constructor, whose arguments are unknown, from its attributes."""
         optimizer = self.kind.__new__(self.kind)
         Optimizer.__init__(optimizer, groups, dict(self.defaults))
         vars(optimizer).update(copy.deepcopy(self.attributes))
@@ -141,7 +144,7 @@ class OptimizerSpec:
 def give_state(
     optimizer: AnyOptimizer, parameters: Mapping[str, torch.Tensor], state: Mapping[str, Any]
 ) -> None:
-    """As `load_state_dict`, which would also round float32 state to a 16-bit parameter's type."""
+    """Sets parameters' state. `load_state_dict` would round it to a 16-bit parameter's type."""
     groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
     for name, of_parameter in state.items():
         parameter, tree = parameters[name], Tree.of(of_parameter)
@@ -189,5 +192,5 @@ def take_notes(optimizer: AnyOptimizer, notes: Mapping[str, Any], skip_idle: boo
             member, entries = groups[int(position)]
         else:
             continue
-        if not skip_idle or any(group["params"] for group in member.param_groups):
+        if not skip_idle or parameters_of(member):
             entries[name] = copy.deepcopy(value)

@@ -13,6 +13,7 @@ import torch
 from torch.optim import Optimizer
 
 from piper.errors import StrategyError
+from piper.frontends.pytorch.optim.combined import parameters_of
 from piper.frontends.pytorch.optim.optimizers import OptimizerSpec, has_values
 from piper.frontends.state.shard_spec import FlatShard
 
@@ -21,6 +22,7 @@ _ELEMENTWISE = (
     "SGD",
 )  # fmt: skip
 _LARGE = 2**24
+"""The most elements in the stand-in for a parameter on `meta`."""
 _CORNER = 256
 """The longest side of a matrix in a quick trial. Orthogonalising a large one takes a CPU minutes."""
 
@@ -93,7 +95,7 @@ def _after_steps(
 
 def check_separable(optimizer: Optimizer, names: Mapping[int, str]) -> None:
     """Refuses an optimizer whose change to one parameter depends on the others' gradients."""
-    parameters = [p for group in optimizer.param_groups for p in group["params"]]
+    parameters = parameters_of(optimizer)
     if _is_torchs(optimizer) or len(parameters) < 2:
         return
     pair = {names[id(p)]: _corner(p) for p in sorted(parameters, key=torch.Tensor.numel)[:2]}
@@ -156,7 +158,7 @@ def _same_in_half(
     try:
         piece = _after_steps(spec.in_pieces({name: half}, wide), wide, steps, half.of)
         whole = half.of(_after_steps(spec, wide, steps))
-    except Exception:
+    except Exception:  # it cannot step a flat piece, and so needs the whole
         return False
     return bool((piece - whole).norm() <= 1e-9 * whole.norm())
 

@@ -78,12 +78,12 @@ class TorchTrainer:
 
     def squared_norm(self, names: Sequence[str]) -> Any:
         wanted = set(names)  # a bucket's weights are all owned by the same device
-        return squared_norm([flat for own, flat in self._buckets.items() if own[0] in wanted])
+        return squared_norm([flat for held, flat in self._buckets.items() if held[0] in wanted])
 
     def update(
         self, settings: Settings, scale: torch.Tensor | None, pieces: Tensors
     ) -> Generator[Any, Any, None]:
-        yield from ()
+        yield from ()  # torch's optimizers need no statistics from other devices
         # Only what the user changed is taken over: an optimizer may keep counters in its groups.
         for group, new, old in zip(
             self._optimizer.param_groups, settings, self._settings, strict=True

@@ -1,6 +1,5 @@
 """Which axes of each operator's arguments correspond, for tensor parallelism."""
 
-import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate, pairwise
@@ -55,7 +54,7 @@ def axes_of(operation: Operation, values: Sequence[Array]) -> Axes | None:
     rank, result = len(same), trailing(outputs[0])
 
     def named(**labels: Labels) -> list[Labels | None]:
-        """Any other tensor must be whole."""
+        """The inputs' labels, from those of some arguments by name. Any other tensor must be whole."""
         by_input: list[Labels | None] = [(None,) * len(array.shape) for array in inputs]
         for key, argument_labels in labels.items():
             if isinstance(given.get(key), Input):
@@ -66,6 +65,7 @@ def axes_of(operation: Operation, values: Sequence[Array]) -> Axes | None:
         return inputs[int(given[key].position)].shape
 
     def marked(axes: Sequence[int], label: object = None) -> Labels:
+        """The main input's labels, with `label` for these axes."""
         return tuple(label if axis in [each % rank for each in axes] else axis for axis in same)
 
     if name in RESHAPES and inputs[0].dtype == outputs[0].dtype:
@@ -89,11 +89,7 @@ def axes_of(operation: Operation, values: Sequence[Array]) -> Axes | None:
         return Axes([heads[len(heads) - len(array.shape) :] for array in inputs], [heads])
     if name == "embedding" and not given["scale_grad_by_freq"]:
         return Axes([("entries", result[-1]), result[:-1]], [result], "sum", "lookup")
-    if name == "gather" and all(
-        a == b
-        for axis, (a, b) in enumerate(zip(shape("self"), shape("index"), strict=True))
-        if axis != given["dim"] % rank
-    ):
+    if name == "gather" and _differ_only_along(given["dim"] % rank, shape("self"), shape("index")):
         indexed = marked([given["dim"]])
         return Axes([marked([given["dim"]], "entries"), indexed], [indexed], "sum", "lookup")
     if name in _ALONG:
@@ -115,15 +111,11 @@ def axes_of(operation: Operation, values: Sequence[Array]) -> Axes | None:
             named(input=signal, weight=("channels", None, *rest), bias=("channels",)), [signal]
         )
     if name in ("cross_entropy_loss", "nll_loss", "nll_loss_nd") and given["reduction"] == 0:
-        hard = len(shape("target")) == rank - 1 and not (
-            given.get("label_smoothing") and given["weight"]
-        )
+        has_labels = rank > 1 and len(shape("target")) == rank - 1  # and not probabilities
+        if not has_labels or (given.get("label_smoothing") and given["weight"]):
+            return None
         classes = named(self=(None, "classes", *(None,) * (rank - 2)))
-        return (
-            Axes(classes, [(None,) * len(result)], spelled_out=["classes"])
-            if hard and rank > 1
-            else None
-        )
+        return Axes(classes, [(None,) * len(result)], spelled_out=["classes"])
     if name == "cat":  # it skips empty vectors, with which a cache starts
         operands = [None if array.shape == (0,) else result for array in inputs]
         return Axes(operands, [result], joins=[given["dim"] % len(result)])
@@ -148,8 +140,12 @@ def axes_of(operation: Operation, values: Sequence[Array]) -> Axes | None:
     return None
 
 
+def _differ_only_along(axis: int, first: tuple[int, ...], second: tuple[int, ...]) -> bool:
+    return first[:axis] == second[:axis] and first[axis + 1 :] == second[axis + 1 :]
+
+
 def _is_elementwise(call: Call) -> bool:
-    op: Any = functools.reduce(getattr, call.target.split("."), torch.ops)
+    op = call.op
     is_listed = op.namespace == "aten" and call.target.split(".")[1].rstrip("_") in _ELEMENTWISE
     return is_listed or torch.Tag.pointwise in op.tags
 
@@ -206,13 +202,11 @@ def _product(
         keys, labels = ("self", "other" if name == "matmul" else "mat2", ""), [rows, second, ()]
     else:
         return None
-    by_position = {
-        given[key].position: operand_labels[
-            len(operand_labels) - len(inputs[given[key].position].shape) :
-        ]
-        for key, operand_labels in zip(keys, labels, strict=True)
-        if given.get(key)
-    }
+    by_position: dict[int, Labels] = {}
+    for key, operand_labels in zip(keys, labels, strict=True):
+        if operand := given.get(key):
+            broadcast = len(operand_labels) - len(inputs[operand.position].shape)
+            by_position[operand.position] = operand_labels[broadcast:]
     # Each device would add the bias to its own part of the sum.
     biased = ["summed"] if len(by_position) == 3 else []
     return Axes(

@@ -9,7 +9,6 @@ from piper.frontends.pytorch.capture.functionalize import Traced
 from piper.frontends.pytorch.sharding.axes import MOMENTS, NORMS, SHAPED_AS, norm_order
 from piper.frontends.pytorch.sharding.writer import Writer
 from piper.frontends.tape import Operation, Tape
-from piper.frontends.util.arrays import dtype_of
 
 aten = torch.ops.aten
 
@@ -18,12 +17,9 @@ def decompose(operation: Operation, tape: Tape) -> Sequence[int]:
     """Adds the simpler operations for one whose rule has `spelled_out`, and returns their results."""
     call, name = Writer(operation, tape), operation.name.strip("_")
     if name in MOMENTS:
-        results = moments(call, name, call.given)
-    else:
-        results = [_only_result(call, name, call.given, tape.values[operation.outputs[0]].shape)]
-    wanted = (dtype_of(tape.values[value]) for value in operation.outputs)
-    pairs = zip(results, wanted, strict=True)
-    return [(x if x.fake.dtype == to else call(aten.to.dtype, x, to)).value for x, to in pairs]
+        return call.as_outputs(moments(call, name, call.given))
+    shape = tape.values[operation.outputs[0]].shape
+    return call.as_outputs([_only_result(call, name, call.given, shape)])
 
 
 def _only_result(call: Writer, name: str, given: dict[str, Any], shape: Sequence[int]) -> Any:
@@ -133,7 +129,8 @@ def moments(call: Writer, name: str, given: dict[str, Any]) -> list[Any]:
     free = count - (1 if correction is None else correction)
     variance = call(aten.mul.Tensor, variance, count / free if free > 0 else torch.nan)
     results = [_root(call, variance) if name == "std" else variance]
-    results += [mean] if name == "var_mean" else []
+    if name == "var_mean":
+        results.append(mean)
     return [
         each if given.get("keepdim") else call(aten.squeeze.dims, each, axes) for each in results
     ]

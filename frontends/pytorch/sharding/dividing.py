@@ -97,12 +97,9 @@ class TorchArrays:
             aten.eq.Tensor, self._call(aten.unsqueeze.default, chosen, 1), numbers
         )
         counts = self._call(aten.sum.dim_IntList, is_chosen, [0])
-        each = values[chosen].shape[0] // values[tokens].shape[0]
-        return (
-            self.take(tokens, 0, self._call(aten.floor_divide.default, order, each)),
-            counts,
-            order,
-        )
+        choices = values[chosen].shape[0] // values[tokens].shape[0]
+        rows = self.take(tokens, 0, self._call(aten.floor_divide.default, order, choices))
+        return rows, counts, order
 
     def unsort_rows(self, rows: int, order: int) -> int:
         empty = self._call(aten.empty_like.default, rows)
@@ -125,10 +122,8 @@ class TorchDivisionRules:
         )
         shape, given = list(outputs[0].shape), dict(call.arguments)
         if name in _RESHAPES and "dtype" not in given:
-            call, given = (
-                replace(call, target="aten.reshape.default"),
-                {"self": Input(0), "shape": shape},
-            )
+            call = replace(call, target="aten.reshape.default")
+            given = {"self": Input(0), "shape": shape}
         elif name in _EXPANDS:
             call = replace(call, target="aten.expand.default")
             given = {"self": Input(0), "size": shape, "implicit": False}
@@ -160,13 +155,11 @@ class TorchDivisionRules:
         elif operation.name in MOMENTS:
             results = moments(call, operation.name, given)
         elif given.get("reduction") == _MEAN and operation.name != "ctc_loss":
-            op = functools.reduce(getattr, operation.payload.target.split("."), torch.ops)
-            results = [call(aten.mean.default, call(op, **given | {"reduction": 0}, casting=True))]
+            losses = call(operation.payload.op, **given | {"reduction": 0}, casting=True)
+            results = [call(aten.mean.default, losses)]
         else:
             return None
-        wanted = (dtype_of(tape.values[value]) for value in operation.outputs)
-        pairs = zip(results, wanted, strict=True)
-        return [(x if x.fake.dtype == to else call(aten.to.dtype, x, to)).value for x, to in pairs]
+        return call.as_outputs(results)
 
     def attention(self, operation: Operation, flow: UseDef) -> FusedAttention | None:
         if operation.role != "attention" or not isinstance(operation.payload, Call):
@@ -198,7 +191,7 @@ class _ByText(str):
 
 @functools.lru_cache(maxsize=4096)
 def _gives(key: _ByText, inputs: tuple[Array, ...], outputs: tuple[Array, ...]) -> bool:
-    """Whether the call has results of these shapes, as one with a size that was not changed has not."""
+    """Whether the call has results of these shapes. It has not if its arguments hold an old size."""
     try:
         with torch_internals.fake_mode():
             fakes = [torch.empty(array.shape, dtype=dtype_of(array)) for array in inputs]

@@ -14,13 +14,13 @@ _LAST_AXES = {
     **dict.fromkeys(("pixel_shuffle", "pixel_unshuffle"), 3),
     "view_as_complex": 1,
 }
-"""They act on so many of their last axes."""
+"""The operators that act on their last axes, each with the number of those."""
 _BY_EXAMPLE = {
     "affine_grid_generator", "channel_shuffle", "col2im", "convolution", "grid_sampler", "grid_sampler_2d",
     "grid_sampler_3d", "group_norm", "im2col", "instance_norm", "native_group_norm", "prelu", "stft",
     "istft",
 }  # fmt: skip
-"""They act on all their axes but the first."""
+"""The operators that act on all their axes but the first."""
 _RECURRENT = {"gru", "lstm", "rnn_relu", "rnn_tanh"}
 _VECTOR_LOSSES = {
     "cosine_embedding_loss", "multi_margin_loss", "multilabel_margin_loss", "triplet_margin_loss",
@@ -34,7 +34,7 @@ _SOLVES = {
     "linalg_solve": ("A", "B"), "linalg_solve_triangular": ("self", "B"),
     "cholesky_solve": ("input2", "self"),
 }  # fmt: skip
-"""Each with its matrix, and the right-hand sides that it solves for one by one."""
+"""The solvers, each with its matrix and the right-hand sides that it solves for one by one."""
 _BILINEAR = {"reduces": "sum", "powers": (1, 1)}
 
 
@@ -54,8 +54,8 @@ def _product(call: Operands) -> bool:
     rank, other = len(call.labels), len(call.shape("other"))
     if name in _PRODUCTS:
         first, second = _PRODUCTS[name]
-        rows, columns = (("i",) if len(call.shape(key)) > 1 else () for key in (first, second))
-        columns = ("j",) if columns else ()
+        rows = ("i",) if len(call.shape(first)) > 1 else ()
+        columns = ("j",) if len(call.shape(second)) > 1 else ()
         batch = result[: len(result) - len(rows) - len(columns)]
         out: Labels = (*batch, *rows, *columns)
         labels = {first: (*batch, *rows, "k"), second: (*batch, "k", *columns)}
@@ -175,8 +175,8 @@ def _recurrent(call: Operands) -> None:
     states: list[Labels] = [(None, "rows", None)] * (len(call.outputs) - 1)
     # torch 2.11 traces an LSTM's last states with one more axis in front.
     ranks = (len(call.program.shapes[value]) for value in call.outputs[1:])
-    last: list[Labels] = [(*(None,) * (rank - 2), "rows", None) for rank in ranks]
-    _by_position(call, [sequence, *states], [sequence, *last])
+    last_states: list[Labels] = [(*(None,) * (rank - 2), "rows", None) for rank in ranks]
+    _by_position(call, [sequence, *states], [sequence, *last_states])
 
 
 def _leading(call: Operands, value: int, kept: Labels) -> Labels:
@@ -205,7 +205,7 @@ def _on_last_axes(call: Operands, count: int) -> None:
 
 
 def _reshaping(call: Operands) -> bool:
-    """Operators that add axes or elements."""
+    """Adds the step of an operator that adds axes or elements, and says whether it is one."""
     name, given, labels = call.name, call.given, call.labels
     if name in ("pad", "constant_pad_nd"):
         widths = given["pad"]

@@ -32,7 +32,7 @@ _FILLS = {
     "full": "fill_value", "full_like": "fill_value", "new_full": "fill_value", "fill": "value",
     "scalar_tensor": "s", "copy": "src",
 }  # fmt: skip
-"""Each with what it fills its result with: a number, or the name of an argument."""
+"""The operators that fill a tensor, each with its filling: a number, or the name of an argument."""
 _DRAWS = {
     "cauchy", "exponential", "geometric", "log_normal", "rand", "rand_like", "randint", "randint_like",
     "randn", "randn_like", "random", "uniform",
@@ -135,10 +135,8 @@ def _copies(call: Operands) -> None:
 def _elementwise(call: Operands) -> None:
     """Adds the step of an elementwise operator, with what is known of its linearity."""
     name, given = call.name, call.given
-    is_number = (int, float, complex)
-    numbers = [
-        key for key in ("self", "other", "value", "end") if isinstance(given.get(key), is_number)
-    ]
+    operands = ("self", "other", "value", "end")
+    numbers = [key for key in operands if isinstance(given.get(key), int | float | complex)]
     tensors = {given[key].position: key for key in reversed(given) if isinstance(given[key], Input)}
     keys = [key for key in given if key in numbers or key in tensors.values()]
     inputs, traits = list(map(call.value, keys)), dict[str, Any]()

@@ -1,10 +1,7 @@
 """One call of a PyTorch operator, with the means to write it down as steps."""
 
-import operator
 from collections.abc import Hashable, Iterable
 from typing import Any
-
-import torch
 
 from piper.frontends.batch_axis.steps import Labels, Map, RowProgram, Rule, Shape, last
 from piper.frontends.pytorch.ops.calls import Input, nested
@@ -24,14 +21,14 @@ class Operands:
     def __init__(self, operation: Operation, program: RowProgram) -> None:
         self.program, self.outputs = program, list(operation.outputs)
         call, self._inputs = operation.payload, operation.inputs
-        self.op: Any = operator.attrgetter(call.target)(torch.ops)
+        self.op = call.op
         self.name = operation.name.strip("_")
         names = torch_internals.argument_names(self.op)
         self.given: dict[str, Any] = {n: call.arguments[n] for n in names if n in call.arguments}
         leaves: list[Any] = []
         nested(leaves.append, self.given)
         self.tensors = [self.tensor(each) for each in leaves if isinstance(each, Input)]
-        """In the order of the schema."""
+        """The values of its tensors, in the order of the operator's schema."""
         if self.tensors and "self" not in self.given:
             self.given["self"] = next(each for each in leaves if isinstance(each, Input))
         self.result: Shape = program.shapes[self.outputs[0]] if self.outputs else ()
@@ -83,9 +80,9 @@ class Operands:
     ) -> None:
         """Adds a `Map`. Labels are lined up with each argument's last axes, and any tensor that is not
         named must have no rows."""
-        operands = {self.value(key): axes for key, axes in labels.items() if self.has(key)}
         pairs = [(self.value(key), axes) for key, axes in labels.items() if self.has(key)]
-        pairs += [(value, ()) for value in self.tensors if value not in operands]
+        named = {value for value, _ in pairs}
+        pairs += [(value, ()) for value in self.tensors if value not in named]
         shapes = self.program.shapes
         outputs = out if isinstance(out, list) else [out] * len(self.outputs)
         rule = Map(

@@ -1,6 +1,7 @@
 """Adds calls of PyTorch's operators to a tape that has already been captured."""
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -50,12 +51,12 @@ class Writer:
 
     @property
     def given(self) -> dict[str, Any]:
+        """The arguments of the operation that is replaced, by name."""
+
         def bind(argument: Any) -> Any:
-            return (
-                self.value(self._like.inputs[argument.position])
-                if isinstance(argument, Input)
-                else argument
-            )
+            if isinstance(argument, Input):
+                return self.value(self._like.inputs[argument.position])
+            return argument
 
         return nested(bind, self._like.payload.arguments)  # type: ignore[no-any-return]
 
@@ -64,6 +65,17 @@ class Writer:
         return self._recorder.root(value, _FAKES.maker.empty(array.shape, dtype_of(array)))
 
     def __call__(self, op: Any, *args: Any, casting: bool = False, **kwargs: Any) -> Any:
+        """Adds a call. With `casting`, it runs under the autocast of the operation that is replaced."""
         casts = self._like.payload.casts if casting else None
         self._recorder.autocast = casts.dtype if casts else None
         return self._recorder.call(op, torch_internals.arguments(op, args, kwargs))
+
+    def as_outputs(self, results: Sequence[Traced]) -> list[int]:
+        """The values of `results`, cast to the types of the outputs of the operation that is replaced."""
+        values = []
+        for result, output in zip(results, self._like.outputs, strict=True):
+            dtype = dtype_of(self._tape.values[output])
+            if result.fake.dtype != dtype:
+                result = self(torch.ops.aten.to.dtype, result, dtype)
+            values.append(result.value)
+        return values

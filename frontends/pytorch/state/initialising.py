@@ -73,7 +73,7 @@ class Initialiser:
         return maker
 
     def _value(self, name: str, reseeding: bool = False) -> torch.Tensor | None:
-        """None if an element is left untouched."""
+        """A tensor's first value, or None if the initialisation leaves an element untouched."""
         dtype = tensor_at(self._model, name).dtype
         if dtype.is_floating_point or dtype.is_complex:
             value = self._starting_from(name, math.nan, reseeding)
@@ -120,7 +120,7 @@ class Initialiser:
         return value.to(old.dtype)
 
     def _steps(self, name: str) -> Iterator[Callable[[], Any]]:
-        """From the tensor's own module outwards, as constructors and `Module.apply` go."""
+        """The calls that initialise a tensor: from its module outwards, as `Module.apply` goes."""
         elements = name.split(".")
         ends = reversed(range(len(elements)))
         modules = [self._model.get_submodule(".".join(elements[:end])) for end in ends]
@@ -145,7 +145,7 @@ def _declared_as_tied(model: nn.Module) -> set[str]:
 
 
 def _method(module: nn.Module, name: str, *arguments: Any) -> Any:
-    """If it exists, and takes these arguments."""
+    """The module's method of this name, or None unless it has one that takes these arguments."""
     try:
         method = getattr(module, name)
         inspect.signature(method).bind(*arguments)

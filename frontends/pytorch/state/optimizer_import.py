@@ -25,7 +25,7 @@ Entries = Mapping[str, Any]
 
 
 class _Saved(NamedTuple):
-    """By parameter, as the files name it."""
+    """The saved settings and state of each parameter, by its name in the model where that is known."""
 
     settings: dict[str, dict[str, Any]]
     state: dict[str, dict[str, Any]]

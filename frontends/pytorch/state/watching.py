@@ -15,7 +15,7 @@ from piper.frontends.watching.walk import Rules, Walk
 
 
 def _rules() -> Rules:
-    """The names of a module's tables are private, so they are read off an empty one."""
+    """The rules for walking a module. Its tables' names are private, so they are read off an empty one."""
     module = nn.Module()
     module.add_module("child", None)
     module.register_forward_hook(print)
@@ -69,6 +69,7 @@ class OptimizerWatch:
         self._look()
 
     def _look(self) -> None:
+        """Records the optimizer as it is now, for the next call to compare with."""
         optimizer = self._optimizer
         if type(optimizer.state) is defaultdict:
             optimizer.state = _State(dict, optimizer.state)

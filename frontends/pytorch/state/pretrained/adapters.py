@@ -27,7 +27,7 @@ from piper.util import printing
 from piper.util.source_info import warn
 
 _PREFIX = "base_model.model."
-"""Of the names in an adapter's file, even if the adapter was added to a model in place."""
+"""The start of the names in an adapter's file, even if the adapter was added to a model in place."""
 _CHANGES_MEANING = re.compile(r"peft_type|alpha|scal|use_rslora|use_dora|prng_key|^r$")
 """The settings under which the same tensors would compute something else."""
 _NO_EFFECT = re.compile(
@@ -97,7 +97,7 @@ class PeftAdapters:
         return fresh.values(self.keys, function)
 
     def read(self, folder: Path) -> Mapping[str, torch.Tensor]:
-        """PEFT loads the files into a twin, in which whatever they lack stays NaN."""
+        """Reads an adapter's files. PEFT loads them into a twin, in which whatever they lack stays NaN."""
         import peft
 
         name = self._active()[0]

@@ -25,7 +25,7 @@ INITIALISATIONS = ("init_lora_weights", "init_weights")
 """The setting's name, in LoRA and in the other methods."""
 _KEEPING_BASE = ("gaussian", "orthogonal", "nora", "mica", "eva")
 _NEEDING_MORE = ("eva", "corda", "astra", "lora_ga", "loftq")
-"""These need data, or a quantiser."""
+"""The initialisations that need data, or a quantiser."""
 _NOT_READING_BASE = ("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "BOFT", "VERA")
 """The methods whose random initialisation is known to take nothing from the base's weights."""
 _BEYOND_ONE_LAYER = ("modules_to_save", "modules_to_tie", "trainable_token_indices")
