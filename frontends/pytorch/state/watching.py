@@ -87,9 +87,9 @@ class OptimizerWatch:
     def __call__(self) -> str | None:
         """The name of something that has been written to since the last call, if anything has."""
         state = self._optimizer.state
-        for name, before in self._attributes.items():
+        for name, value in self._attributes.items():
             now = vars(self._optimizer).get(name)
-            if now is not before and repr(now) != repr(before):
+            if now is not value and repr(now) != repr(value):
                 self._look()
                 return f"{self._label}.{name}"
         is_written = state is not self._state or getattr(state, "writes", 0) != self._writes
