@@ -9,7 +9,6 @@ from piper.frontends.pytorch.capture.functionalize import Traced
 from piper.frontends.pytorch.sharding.axes import MOMENTS, NORMS, SHAPED_AS, norm_order
 from piper.frontends.pytorch.sharding.writer import Writer
 from piper.frontends.tape import Operation, Tape
-from piper.frontends.util.arrays import dtype_of
 
 aten = torch.ops.aten
 
@@ -18,12 +17,9 @@ def decompose(operation: Operation, tape: Tape) -> Sequence[int]:
     """Adds the simpler operations for one whose rule has `spelled_out`, and returns their results."""
     call, name = Writer(operation, tape), operation.name.strip("_")
     if name in MOMENTS:
-        results = moments(call, name, call.given)
-    else:
-        results = [_only_result(call, name, call.given, tape.values[operation.outputs[0]].shape)]
-    wanted = (dtype_of(tape.values[value]) for value in operation.outputs)
-    pairs = zip(results, wanted, strict=True)
-    return [(x if x.fake.dtype == to else call(aten.to.dtype, x, to)).value for x, to in pairs]
+        return call.as_outputs(moments(call, name, call.given))
+    shape = tape.values[operation.outputs[0]].shape
+    return call.as_outputs([_only_result(call, name, call.given, shape)])
 
 
 def _only_result(call: Writer, name: str, given: dict[str, Any], shape: Sequence[int]) -> Any:
@@ -57,13 +53,17 @@ def _only_result(call: Writer, name: str, given: dict[str, Any], shape: Sequence
 
 
 def _norm(call: Writer, given: dict[str, Any]) -> Any:
-    """The L1 or the L2 norm. As in torch, the gradient at zero is zero."""
+    """The L1 or the L2 norm."""
     x, options = _widened(call, given["self"]), (given.get("dim"), given.get("keepdim", False))
     if norm_order(given) == 1:
         return call(aten.sum.dim_IntList, call(aten.abs.default, x), *options)
-    total = call(aten.sum.dim_IntList, call(aten.square.default, x), *options)
-    is_zero = call(aten.eq.Scalar, total, 0)
-    root = call(aten.sqrt.default, call(aten.masked_fill.Scalar, total, is_zero, 1))
+    return _root(call, call(aten.sum.dim_IntList, call(aten.square.default, x), *options))
+
+
+def _root(call: Writer, x: Traced) -> Any:
+    """A square root whose gradient at zero is zero, as those of torch's `norm` and `std` are."""
+    is_zero = call(aten.eq.Scalar, x, 0)
+    root = call(aten.sqrt.default, call(aten.masked_fill.Scalar, x, is_zero, 1))
     return call(aten.masked_fill.Scalar, root, is_zero, 0)
 
 
@@ -128,8 +128,9 @@ def moments(call: Writer, name: str, given: dict[str, Any]) -> list[Any]:
     count = x.fake.numel() // mean.fake.numel()
     free = count - (1 if correction is None else correction)
     variance = call(aten.mul.Tensor, variance, count / free if free > 0 else torch.nan)
-    results = [call(aten.sqrt.default, variance) if name == "std" else variance]
-    results += [mean] if name == "var_mean" else []
+    results = [_root(call, variance) if name == "std" else variance]
+    if name == "var_mean":
+        results.append(mean)
     return [
         each if given.get("keepdim") else call(aten.squeeze.dims, each, axes) for each in results
     ]

@@ -15,7 +15,7 @@ from piper.frontends.watching.walk import Rules, Walk
 
 
 def _rules() -> Rules:
-    """The names of a module's tables are private, so they are read off an empty one."""
+    """The rules for walking a module. Its tables' names are private, so they are read off an empty one."""
     module = nn.Module()
     module.add_module("child", None)
     module.register_forward_hook(print)
@@ -69,6 +69,7 @@ class OptimizerWatch:
         self._look()
 
     def _look(self) -> None:
+        """Records the optimizer as it is now, for the next call to compare with."""
         optimizer = self._optimizer
         if type(optimizer.state) is defaultdict:
             optimizer.state = _State(dict, optimizer.state)
@@ -84,13 +85,13 @@ class OptimizerWatch:
         self._snapshot = Snapshot(Walk(Rules(), data_only=True).over(states))
 
     def __call__(self) -> str | None:
-        """What has been written to since the last call."""
-        optimizer, state = self._optimizer, self._optimizer.state
+        """The name of something that has been written to since the last call, if anything has."""
+        state = self._optimizer.state
         for name, value in self._attributes.items():
-            if vars(optimizer).get(name) is not value:
+            now = vars(self._optimizer).get(name)
+            if now is not value and repr(now) != repr(value):
                 self._look()
-                if repr(vars(optimizer).get(name)) != repr(value):
-                    return f"{self._label}.{name}"
+                return f"{self._label}.{name}"
         is_written = state is not self._state or getattr(state, "writes", 0) != self._writes
         if is_written or not self._snapshot.is_current():
             self._look()
