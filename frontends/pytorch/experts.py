@@ -1,6 +1,7 @@
 """`piper.experts` in PyTorch: a loop over the experts, or one operator while a model is exported."""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
@@ -97,7 +98,7 @@ def _is_transformers_experts(module: nn.Module) -> bool:
 
 def _transformers_experts(module: Any, *args: torch.Tensor, **kwargs: torch.Tensor) -> torch.Tensor:
     """The forward pass of a layer of experts from transformers, through `piper.experts`."""
-    x, chosen, gates = *args, *kwargs.values()
+    _, x, chosen, gates = inspect.signature(type(module).forward).bind(module, *args, **kwargs).args
     first = "gate_up_proj" if module.has_gate else "up_proj"
     suffixes = ("", "_bias") if module.has_bias else ("",)
     names = [name + suffix for name in (first, "down_proj") for suffix in suffixes]

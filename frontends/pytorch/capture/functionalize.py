@@ -211,7 +211,7 @@ class Recorder:
             call,
             [self.read(operand) for operand in operands],
             fakes,
-            **traits(op, template, given, fakes, self.grad),
+            **traits(op, template, given, self.grad),
         )
         if changed:
             return self.write(arguments[changed], values[0])

@@ -28,7 +28,6 @@ def traits(
     op: Any,
     arguments: dict[str, Any],
     inputs: Sequence[torch.Tensor],
-    results: Sequence[torch.Tensor],
     grad: bool,
 ) -> dict[str, Any]:
     """The hints of an `Operation` for one call. `arguments` have an `Input` for each tensor."""
