@@ -362,6 +362,19 @@ class Graph(Displayed):
                 sharded.
             sequence: "between" also shards the tokens between the sharded matrices. "ring", "ulysses"
                 and "gather" shard only the tokens, and say how attention gets the other devices' keys.
+
+        Example:
+            >>> import torch, piper
+            >>> from piper import Axis, Shard, where
+            >>> model = torch.nn.Sequential(torch.nn.Linear(8, 32), torch.nn.ReLU(), torch.nn.Linear(32, 8))
+            >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+            >>> def loss(model, x):
+            ...     return model(x).square().mean()
+            >>> graph = piper.capture(loss, model, torch.ones(4, 8), optimizer=optimizer)
+            >>> seeds = {Shard("columns"): "0", Shard("rows"): "2"}
+            >>> graph = graph.place(where(), on=[0, 1]).partition(where(), Axis("tp", 2), seeds)
+            >>> [node.kind for node in graph.select(where(PASS="F"))]
+            ['compute', 'all_reduce', 'compute']
         """
         positions, origin = self._instances(selector), origin_of("graph.partition")
         return Graph(
@@ -469,7 +482,8 @@ class Graph(Displayed):
             stream_name(name, default="")
         ir, selector = self._ir, check_selector(selector)
         config = reconfigured(ir.streams.get(name, StreamConfig()), priority, sms)
-        streams = {name: own for name, own in {**ir.streams, name: config}.items() if any(own)}
+        configs = {**ir.streams, name: config}
+        streams = {stream: config for stream, config in configs.items() if config != StreamConfig()}
         rewrite = StreamMove(bound(selector), origin_of("graph.stream"), name)
         return self._naming([selector])._with(rewrites=(*ir.rewrites, rewrite), streams=streams)
 

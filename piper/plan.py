@@ -1,6 +1,5 @@
 """Compilation: a strategy and a graph become one verified program per device."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -11,7 +10,7 @@ from piper.directives.base import Directive, chain
 from piper.errors import PiperError
 from piper.graph import Graph, ir_of
 from piper.ir.instructions import Program
-from piper.ir.nodes import Devices, Node
+from piper.ir.nodes import Node
 from piper.lowering.codegen import generate
 from piper.lowering.interleaving import Turns
 from piper.lowering.launch_order import order_launches
@@ -43,7 +42,7 @@ class Plan(Displayed):
     graph: Graph
     _programs: tuple[Program, ...]
     _costs: Costs = field(default_factory=Estimated)
-    """Those that guided its order."""
+    """The costs that guided its order."""
 
     @property
     def devices(self) -> tuple[int, ...]:
@@ -57,6 +56,22 @@ class Plan(Displayed):
 
         Args:
             number: The step, counted from 1.
+
+        Example:
+            >>> import piper
+            >>> from piper import where
+            >>> def averaged(weight, comm):
+            ...     return comm.all_reduce(weight) // comm.size
+            >>> strategy = piper.chain(
+            ...     piper.place(where(), on=[0, 1]),
+            ...     piper.replicate(where(), islands=2),
+            ...     piper.after_update(where(), averaged, every=8),
+            ... )
+            >>> plan = piper.compile(piper.synthetic(1, weight_bytes=1024), strategy)
+            >>> for number in (7, 8):
+            ...     print([node.activity for node in plan.at_step(number).graph.nodes])
+            ['F', 'B', 'update']
+            ['F', 'B', 'update', 'rule', 'all_reduce', 'rule']
         """
         number, ir = positive(number, "A step's number"), ir_of(self.graph)
         omitted = frozenset(id for id, every in ir.dag.periods.items() if number % every)
@@ -140,13 +155,8 @@ def compile(
         """One order serves all replicas, so it is chosen for the slowest."""
         return max([price(node, site).seconds for site in sites.of(node)])
 
-    shares: dict[Devices, list[Node]] = defaultdict(list)
     order = total_order(dag, Turns(dag, ir.trace.uncut, seconds), seconds)
-    cohorts = dag.flow.cohorts
-    for node in delay_gathers(dag, delay_reloads(dag, order)):
-        for cohort in cohorts.of(node.meshes):
-            shares[cohort].append(node)
-    programs = tuple(generate(dag, shares[each], each) for each in cohorts.meshes if each in shares)
+    programs = generate(dag, delay_gathers(dag, delay_reloads(dag, order)))
     if not platform.host_computes:  # gloo has no launch order
         programs = order_launches(graph, programs, sites, platform, price)
     verify(programs)

@@ -1,1 +1,1 @@
-"""From a graph to one program per mesh: check the placement, choose one order, project it."""
+"""From a graph to one program per cohort: choose one order, generate each program, order its launches."""

@@ -1,10 +1,9 @@
-"""Turns one cohort's part of the total order into instructions, with every buffer, event and free."""
+"""Turns each cohort's part of the total order into instructions, with every buffer, event and free."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import chain, pairwise
+from itertools import chain
 from operator import attrgetter
 
 from piper.ir.cohorts import Cohorts
@@ -14,7 +13,6 @@ from piper.ir.instructions import (
     Cast,
     Clear,
     Collective,
-    Computation,
     Compute,
     Free,
     Instruction,
@@ -26,7 +24,6 @@ from piper.ir.instructions import (
     RunRule,
     Send,
     SendReceive,
-    SendSaved,
     Store,
     Update,
     Wait,
@@ -36,52 +33,44 @@ from piper.ir.instructions import (
 )
 from piper.ir.mesh import Mesh
 from piper.ir.nodes import Node
-from piper.ir.ops import CAST_ROLES, Buffer, CommOp, KernelOp, OffloadOp, Op, RuleOp, UpdateOp
+from piper.ir.ops import (
+    CAST_ROLES,
+    CommOp,
+    ControlDep,
+    KernelOp,
+    OffloadOp,
+    Op,
+    RuleOp,
+    UpdateOp,
+)
 from piper.ir.primitives import Transfer
-from piper.lowering.offloading import finishing_offloads, offload_instruction, reservation
-from piper.lowering.prefetch import WINDOW, post_receives_early
+from piper.lowering.lifetimes import Lifetimes
+from piper.lowering.offloading import offload_instruction, reservation
+from piper.lowering.prefetch import post_receives_early
+from piper.lowering.steps import LaneTrack, ProgramStep
 from piper.passes.dag import Dag
 
 _lane = lru_cache(maxsize=4096)(Lane)
 """Equal lanes as one object, which lookups find sooner."""
 _POSITION = attrgetter("position")
-_COLLECTIVE_OR_RULE = Collective | RunRule
-_EXCHANGES = Collective | RunRule | SendReceive
 
 
-@dataclass(eq=False, slots=True)
-class _Track:
-    """A lane of the program that is being made."""
-
-    lane: Lane
-    waited: dict["_Track", int] = field(default_factory=dict)
-    """The position of the latest step of each other lane for which it has waited."""
-
-
-@dataclass(eq=False, slots=True)
-class _Step:
-    """An instruction that others can wait for."""
-
-    event: str
-    main: Instruction
-    op: Op | None
-    position: int
-    track: _Track
-    computing: _Track
-    """The lane that computed last. It allocates and frees, so that no memory changes streams."""
-    reads: tuple[str, ...]
-    writes: tuple[str, ...]
-    changes: tuple[str, ...]
-    record_at: int = -1
-    """The place among the instructions that is kept for its event."""
-
-
-def generate(dag: Dag, order: Sequence[Node], mesh: Mesh) -> Program:
-    """The program of the cohort `mesh`. `order` holds the nodes in which it takes part."""
-    return _Generator(dag, mesh, post_receives_early(dag, order, mesh)).program()
+def generate(dag: Dag, order: Iterable[Node]) -> tuple[Program, ...]:
+    """The program of each cohort that takes part in any node of the total `order`."""
+    cohorts = dag.flow.cohorts
+    nodes_of: dict[Mesh, list[Node]] = defaultdict(list)
+    for node in order:
+        for cohort in cohorts.of(node.meshes):
+            nodes_of[cohort].append(node)
+    return tuple(
+        _Generator(dag, cohort, post_receives_early(dag, nodes_of[cohort], cohort)).program()
+        for cohort in cohorts.meshes
+        if cohort in nodes_of
+    )
 
 
 def _instruction(op: Op, mesh: Mesh, cohorts: Cohorts) -> Instruction:
+    """What the cohort `mesh` does for an operation."""
     node, lane = op.node, _lane(op.node.stream)
     match op:
         case KernelOp():
@@ -147,7 +136,7 @@ def _instruction(op: Op, mesh: Mesh, cohorts: Cohorts) -> Instruction:
 
 
 def _lane_of_phase(op: RuleOp) -> Lane:
-    """That of the communication beside it."""
+    """The lane of a rule's phase, which is that of the rule's communication."""
     if not op.conversion or not isinstance(op.conversion.primitive, Transfer):
         return _lane(op.node.stream)
     if op.phase.is_last:
@@ -160,35 +149,29 @@ class _Generator:
 
     def __init__(self, dag: Dag, mesh: Mesh, order: Sequence[Node]) -> None:
         self.dag, self.mesh, self.state = dag, mesh, dag.flow.state(mesh)
-        buffers = dag.flow.buffers
-        self.casts = {name for name, buffer in buffers.items() if buffer.role in CAST_ROLES}
-        self.cast_shards = {name for name in self.casts if buffers[name].role == "cast shard"}
-        self.tracks = {COMPUTE: _Track(COMPUTE)}
+        self.tracks = {COMPUTE: LaneTrack(COMPUTE)}
         self.computing = self.tracks[COMPUTE]
-        self.steps: list[_Step] = []
+        self.steps: list[ProgramStep] = []
         self.add_steps(order)
         self.by_id = {step.event: step for step in self.steps}
-        phases = (step.main.phase for step in self.steps if isinstance(step.main, RunRule))
-        self.of_rules = {value for phase in phases for value in (*phase.takes, *phase.gives)}
-        """The values that only rules use. Their memory is that of the rule's own lane."""
         self.instructions: list[Instruction | None] = []
         """With None for each event that nothing has waited for."""
-        self.changed_by: dict[str, _Step] = {}
-        """By value."""
-        self.summed_by: dict[str, _Step] = {}
+        self.changed_by: dict[str, ProgramStep] = {}
+        """By value: the step that last loaded, wrote or changed it."""
+        self.summed_by: dict[str, ProgramStep] = {}
         """By weight: the step that last changed its gradient."""
 
     def add_steps(self, order: Sequence[Node]) -> None:
-        """The nodes' instructions, with each buffer allocated just before it is first filled.
+        """Adds the nodes' instructions, with each buffer allocated just before it is first filled.
 
         Weights are cast just before their first use.
         """
         flow, computing = self.dag.flow, COMPUTE
-        whole = [
-            b for b in flow.buckets if flow.trains and self.mesh in b.cohorts and not b.is_flat
-        ]
+        held = (bucket for bucket in flow.buckets if flow.trains and self.mesh in bucket.cohorts)
+        whole = (bucket for bucket in held if not bucket.is_flat)
         self.add("start", Clear(tuple(name for bucket in whole for name in bucket.weights)))
-        uncast, allocated = set(self.casts), set()
+        uncast = {name for name, buffer in flow.buffers.items() if buffer.role in CAST_ROLES}
+        allocated = set()
         for node in order:
             op = self.dag.ops[node.id]
             main = _instruction(op, self.mesh, flow.cohorts)
@@ -206,75 +189,50 @@ class _Generator:
             self.add(node.id, main, op)
 
     def add(self, event: str, main: Instruction, op: Op | None = None) -> None:
-        track = self.tracks.get(main.lane) or self.tracks.setdefault(main.lane, _Track(main.lane))
+        track = self.tracks.get(main.lane) or self.tracks.setdefault(
+            main.lane, LaneTrack(main.lane)
+        )
         if not (op and op.node.communicates):
             self.computing = track
         values = values_read(main), values_written(main), values_changed(main)
-        self.steps.append(_Step(event, main, op, len(self.steps), track, self.computing, *values))
+        self.steps.append(
+            ProgramStep(event, main, op, len(self.steps), track, self.computing, *values)
+        )
 
     def program(self) -> Program:
-        ordered: dict[str, list[_Step]] = {}
         meshes = self.dag.flow.cohorts.meshes[self.mesh]
         own = {self.mesh, *meshes}
         control_deps = tuple(dep for dep in self.dag.constraints.control_deps if dep.mesh in own)
-        for dependency in control_deps:
-            latest = _latest(map(self.by_id.__getitem__, dependency.before))
-            for id in dependency.after:
-                ordered[id] = ordered[id] + latest if id in ordered else latest
-        finished_at = self.finished_at()
-        finishing: dict[_Step, list[_Step]] = defaultdict(list)
-        for launch, step in finished_at.items():
-            finishing[step].append(launch)
-        users = self.users()
-        frees, frees_on_lane = self.frees(users, finished_at)
-
+        put_first = self.put_first(control_deps)
+        lifetimes = Lifetimes(self.dag, self.steps, self.state)
         for step in self.steps:
-            self.wait(step.track, self.needs(step, ordered.get(step.event, ())))
+            self.wait(step.track, self.needs(step, put_first.get(step.event, ())))
             self.issue(step)
-            if spent := frees_on_lane.get(step.position):
+            if spent := lifetimes.freed_on_lane.get(step.position):
                 self.instructions.append(Free(step.track.lane, tuple(spent), on_its_lane=True))
-            last, freed = finishing.get(step) or [], frees.get(step.position, ())
-            for value in freed:
-                last += users[value]
-            self.wait(step.computing, last)
-            if freed:
+            if awaited := lifetimes.awaited.get(step.position):
+                self.wait(step.computing, awaited)
+            if freed := lifetimes.freed.get(step.position):
                 self.instructions.append(Free(step.computing.lane, tuple(freed)))
         self.wait(self.tracks[COMPUTE], self.steps)
         instructions = tuple(filter(None, self.instructions))
         return Program(self.mesh, meshes, instructions, self.state, control_deps)
 
-    def users(self) -> dict[str, list[_Step]]:
-        """By value, for all that are to be freed."""
-        users: dict[str, list[_Step]] = defaultdict(list)
-        for step in self.steps:
-            for value in step.reads + step.writes + step.changes:
-                users[value].append(step)
-        for value in self.state:
-            users.pop(value, None)
-        return users
+    def put_first(self, control_deps: Iterable[ControlDep]) -> dict[str, list[ProgramStep]]:
+        """By node: the last on each lane of the steps that the user's orders put before it."""
+        earlier: dict[str, list[ProgramStep]] = {}
+        for dependency in control_deps:
+            latest = _latest(map(self.by_id.__getitem__, dependency.before))
+            for id in dependency.after:
+                earlier[id] = earlier[id] + latest if id in earlier else latest
+        return earlier
 
-    def frees(
-        self, users: Mapping[str, list[_Step]], finished_at: Mapping[_Step, _Step]
-    ) -> tuple[dict[int, list[str]], dict[int, list[str]]]:
-        """By position: the values that compute frees after a step, and those that its own lane does."""
-        frees: dict[int, list[str]] = defaultdict(list)
-        frees_on_lane: dict[int, list[str]] = defaultdict(list)
-        last_kernel = next(s.position for s in reversed(self.steps) if isinstance(s.main, Compute))
-        for value, steps in users.items():
-            if value in self.of_rules and not isinstance(steps[-1].main, Send):
-                frees_on_lane[steps[-1].position].append(value)
-                continue
-            # Were a cast shard freed any sooner, compute would wait for a gather.
-            end = last_kernel if value in self.cast_shards else 0
-            for step in steps:
-                if (position := finished_at.get(step, step).position) > end:
-                    end = position
-            frees[end].append(value)
-        return frees, frees_on_lane
+    def needs(self, step: ProgramStep, put_first: Iterable[ProgramStep]) -> list[ProgramStep]:
+        """The steps that `step` must follow: by the orders, by the graph, and by the memory it uses.
 
-    def needs(self, step: _Step, ordered: Iterable[_Step]) -> list[_Step]:
-        """Those that orders and the graph give, and whichever last changed the memory that this uses."""
-        main, needed, by_id, changed_by = step.main, [*ordered], self.by_id, self.changed_by
+        It also notes what `step` changes, so it is called once for each step, in their order.
+        """
+        main, needed, by_id, changed_by = step.main, [*put_first], self.by_id, self.changed_by
         if step.op and not isinstance(main, Receive):
             for id in step.op.needs:
                 if id in by_id:
@@ -288,10 +246,10 @@ class _Generator:
             needed += set(filter(None, map(self.summed_by.get, gradients)))
             self.summed_by.update(dict.fromkeys(gradients, step))
         if isinstance(main, Update):
-            needed.append(self.steps[0])
+            needed.append(self.steps[0])  # `Clear`, in case no kernel adds to a gradient
         return needed
 
-    def wait(self, track: _Track, needs: Sequence[_Step]) -> None:
+    def wait(self, track: LaneTrack, needs: Sequence[ProgramStep]) -> None:
         """Makes a lane follow `needs`, where it does not yet."""
         ahead = set()
         for need in needs:
@@ -303,8 +261,8 @@ class _Generator:
                 self.instructions[need.record_at] = Record(need.event, need.track.lane)
                 self.instructions.append(Wait(need.event, track.lane))
 
-    def issue(self, step: _Step) -> None:
-        """Loads a value from the host just before its first use; stores one as soon as it exists."""
+    def issue(self, step: ProgramStep) -> None:
+        """Emits a step, after loading the feeds that it is the first to read, and stores its reports."""
         flow, instructions, lane = self.dag.flow, self.instructions, step.track.lane
         for value in step.reads:
             if value in flow.feeds and value not in self.changed_by:
@@ -319,77 +277,7 @@ class _Generator:
         step.record_at = len(instructions)
         instructions.append(None)
 
-    def finished_at(self) -> dict[_Step, _Step]:
-        """For steps that run beside the kernels: that after which compute waits for them."""
-        finished_at = dict(
-            [*self.finishing_sends(), *self.finishing_reductions(), *self.finishing_exchanges()]
-        )
-        finished_at |= self.finishing_phases(finished_at)
-        for launch_at, end in finishing_offloads(self.dag, [step.main for step in self.steps]):
-            finished_at[self.steps[launch_at]] = self.steps[end]
-        return finished_at
 
-    def finishing_sends(self) -> Iterator[tuple[_Step, _Step]]:
-        """Each send, and the step after which it is waited for, so that its value can be freed.
-
-        An activation has surely arrived by the time that its microbatch comes back.
-        """
-        unfinished: dict[_Track, dict[tuple[object, bool], list[_Step]]] = defaultdict(dict)
-        for step in self.steps:
-            main = step.main
-            if isinstance(main, Send) and not isinstance(main, SendSaved):
-                node, batches = self.dag.ops[step.event].node, unfinished[step.track]
-                batches.setdefault((node.microbatch, node.tags.get("PASS") == "F"), []).append(step)
-                if len(batches) > WINDOW:
-                    yield from ((send, step) for send in batches.pop(next(iter(batches))))
-            elif isinstance(main, Compute) and main.pass_ != "F":
-                for batches in unfinished.values():
-                    for send in batches.pop((main.microbatch, True), ()):
-                        yield send, step
-        for batches in unfinished.values():
-            yield from ((send, self.steps[-1]) for sends in batches.values() for send in sends)
-
-    def finishing_reductions(self) -> Iterator[tuple[_Step, _Step]]:
-        """A collective of weights or gradients overlaps the next pass before its operand is freed,
-        unless that pass needs the same memory again."""
-        buffers = self.dag.flow.buffers
-        freed_elsewhere = {*self.state, *self.of_rules, *self.cast_shards}
-        unfinished: dict[_Step, Buffer | None] = {}
-        for previous, step in pairwise(self.steps):
-            main = step.main
-            if isinstance(main, _COLLECTIVE_OR_RULE) and not main.like:
-                if operands := [value for value in step.reads if value not in freed_elsewhere]:
-                    unfinished[step] = buffers.get(operands[0])
-            for launch, buffer in list(unfinished.items()) if unfinished else ():
-                again = isinstance(main, Allocate) and main.buffer == buffer
-                if again or isinstance(main, Computation):
-                    del unfinished[launch]
-                    yield launch, step if isinstance(main, Compute) else previous
-
-    def finishing_exchanges(self) -> Iterator[tuple[_Step, _Step]]:
-        """A collective of activations is waited for only by the first step that needs its result."""
-        unfinished: dict[str, _Step] = {}
-        for step in self.steps:
-            for value in step.reads:
-                if value in unfinished:
-                    yield unfinished.pop(value), step
-            if isinstance(main := step.main, _EXCHANGES) and main.like and main.writes:
-                if main.writes[0] not in self.of_rules:
-                    unfinished[main.writes[0]] = step
-
-    def finishing_phases(self, finished_at: Mapping[_Step, _Step]) -> dict[_Step, _Step]:
-        """A rule's phase that reads an activation is waited for when the rule's end on this mesh is."""
-        end_after: dict[str, _Step] = {}
-        phases = {}
-        for step in reversed(self.steps) if self.of_rules else ():
-            alters = step.writes + step.changes
-            end = next((end_after[value] for value in alters if value in end_after), step)
-            end_after |= dict.fromkeys(self.of_rules.intersection(step.reads), end)
-            if isinstance(step.main, RunRule) and step.main.like and end in finished_at:
-                phases[step] = finished_at[end]
-        return phases
-
-
-def _latest(steps: Iterable[_Step]) -> list[_Step]:
+def _latest(steps: Iterable[ProgramStep]) -> list[ProgramStep]:
     """The last of `steps` on each lane."""
     return list({step.track: step for step in sorted(steps, key=_POSITION)}.values())

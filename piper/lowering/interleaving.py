@@ -19,7 +19,7 @@ Turn = tuple[float, int]
 class Turns:
     """Each node's turn within its `together`, and which nodes continue one another.
 
-    `uncut` has for each region the one of which tensor parallelism made it a piece.
+    `uncut` is `RegionGraph.uncut`: equal for the regions that tensor parallelism has made of one.
     """
 
     def __init__(self, dag: Dag, uncut: Sequence[int], seconds: Callable[[Node], float]) -> None:
@@ -48,7 +48,10 @@ class Turns:
         return self._uncut[node.region], node.microbatch, node.tags["PASS"]
 
     def _take_turns(self, member: int, nodes: Sequence[Node]) -> None:
-        """A turn is one region, or for a member that waits for collectives, all between two of them."""
+        """Numbers the turns of one member.
+
+        A turn is one region or, if the member waits for collectives, all between two of those.
+        """
         resumes = [not self._exchanges.isdisjoint(self._ops[node.id].needs) for node in nodes]
         if any(resumes):
             turns = list(accumulate(1 if waits else 0 for waits in resumes))

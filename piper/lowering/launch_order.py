@@ -37,16 +37,22 @@ def order_launches(
     graph: Graph, programs: Sequence[Program], sites: Sites, platform: Platform, price: Pricing
 ) -> tuple[Program, ...]:
     """The same programs, with each launch after those that can start before it."""
-    if not ir_of(graph).dag.flow.cohorts.are_alike:
+    dag = ir_of(graph).dag
+    if not dag.flow.cohorts.are_alike:
         sites = sites.in_lockstep()
-    network = EventGraph(graph, programs, sites, False, platform.stops_host, launch_order=False)
-    seconds, ends = schedule(network.vertices, price)
-    if platform.is_rough:
-        seconds = _spaced(network.vertices, seconds, ends)
-    starts = _by_node(network, seconds)
-    return tuple(
-        _rearranged(each, _launch_order(ir_of(graph).dag, each, starts)) for each in programs
+    events = EventGraph(
+        graph,
+        programs,
+        sites,
+        host_computes=False,
+        stops_host=platform.stops_host,
+        launch_order=False,
     )
+    starts, ends = schedule(events.vertices, price)
+    if platform.is_rough:
+        starts = _spaced(events.vertices, starts, ends)
+    by_node = _by_node(events, starts)
+    return tuple(_rearranged(program, _launch_order(dag, program, by_node)) for program in programs)
 
 
 def _spaced(
@@ -75,15 +81,15 @@ def _spaced(
     return spaced
 
 
-def _by_node(network: EventGraph, seconds: Sequence[float]) -> Starts:
-    """One order serves all replicas, so it is chosen for the slowest."""
-    starts: dict[str, tuple[float, int]] = {}
-    for shown in network.shown:
+def _by_node(events: EventGraph, starts: Sequence[float]) -> Starts:
+    """When each node starts on its slowest replica, since one order has to serve them all."""
+    latest: dict[str, tuple[float, int]] = {}
+    for shown in events.shown:
         for showing in shown:
-            id, start = showing.node.id, (seconds[showing.first], showing.first)
-            if id not in starts or start > starts[id]:
-                starts[id] = start
-    return starts
+            id, start = showing.node.id, (starts[showing.first], showing.first)
+            if id not in latest or start > latest[id]:
+                latest[id] = start
+    return latest
 
 
 def _launch_order(dag: Dag, program: Program, starts: Starts) -> list[int]:

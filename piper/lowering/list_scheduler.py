@@ -3,11 +3,12 @@
 It settles the order of each device's kernels, and of the communication on each lane.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import count
 from operator import attrgetter
+from typing import NoReturn
 
 from piper.errors import CycleError
 from piper.ir.nodes import Devices, Node
@@ -32,7 +33,7 @@ class _Cohort:
     """The state of one cohort's compute."""
 
     queues: list["_Queue"] = field(default_factory=list)
-    """Those of the meshes that it is in."""
+    """The queues of the meshes that it is in."""
     busy_until: float | None = None
     next_piece: "_Task | None" = None
     """The rest of the region that it has run last, if tensor parallelism cut it."""
@@ -50,7 +51,7 @@ class _Queue:
 
 @dataclass(eq=False, slots=True)
 class _Task:
-    """A node, or with none the control dependency of this `number`."""
+    """A node to schedule. If `node` is None, it is the control dependency of this `number`."""
 
     number: int
     node: Node | None
@@ -105,9 +106,8 @@ class _Scheduler:
 
     def run(self) -> list[Node]:
         running, may_start = self.running, self.may_start
-        for task in [
-            each for each in (*self.tasks.values(), *self.dependencies) if not each.missing
-        ]:
+        ready = [task for task in (*self.tasks.values(), *self.dependencies) if not task.missing]
+        for task in ready:
             self.release(task)
         while True:
             # Everything that ends now, up to rounding, does so before any device chooses.
@@ -127,7 +127,7 @@ class _Scheduler:
                 break
             self.now = running[0][0]
         if len(self.order) < len(self.tasks):
-            self.refuse()
+            _refuse(self.cycle(), self.dag.constraints.control_deps)
         return self.order
 
     def release(self, task: _Task) -> None:
@@ -159,19 +159,18 @@ class _Scheduler:
         return min([queue.heap[0] for queue in cohort.queues if queue.heap])[2]
 
     def compute(self, task: _Task) -> None:
+        """Starts a kernel on each cohort of its mesh, as soon as that cohort is free."""
         node, queue, task.has_started = task.node, task.queue, True
         assert node and queue
         while queue.heap and queue.heap[0][2].has_started:
             heappop(queue.heap)
         self.order.append(node)
-        seconds, next_piece = self.seconds(node), self.turns.next_piece.get(node.id)
+        seconds, next_id = self.seconds(node), self.turns.next_piece.get(node.id)
+        next_piece = self.tasks[next_id] if next_id else None
         end = self.now + seconds
         for cohort in queue.cohorts:
             free = (self.now if cohort.busy_until is None else cohort.busy_until) + seconds
-            cohort.busy_until, cohort.next_piece = (
-                free,
-                self.tasks[next_piece] if next_piece else None,
-            )
+            cohort.busy_until, cohort.next_piece = free, next_piece
             heappush(self.running, (free, next(self.ticket), cohort))
             if free > end:
                 end = free
@@ -189,8 +188,8 @@ class _Scheduler:
             if queue.number is not None:
                 self.may_start[queue.number] = queue
 
-    def cycle(self) -> list[Node | int]:
-        """Nodes and control dependencies that never became ready, each of which the next one needs."""
+    def cycle(self) -> list[_Task]:
+        """Some of the tasks that never became ready, each of which the next one needs."""
         control_deps, tasks = self.dag.constraints.control_deps, self.tasks
         needs = {tasks[id]: [tasks[need] for need in op.needs] for id, op in self.dag.ops.items()}
         for task, dependency in zip(self.dependencies, control_deps, strict=True):
@@ -203,39 +202,32 @@ class _Scheduler:
             path[task] = None
             task = next(need for need in needs[task] if need.missing)
         walked = list(path)
-        return [each.node or each.number for each in reversed(walked[walked.index(task) :])]
+        return walked[walked.index(task) :][::-1]
 
-    def refuse(self) -> None:
-        """Describes a cycle among the tasks that never became ready."""
-        cycle, control_deps = self.cycle(), self.dag.constraints.control_deps
-        first = max(v for v in cycle if isinstance(v, int))
-        cycle = cycle[cycle.index(first) + 1 :] + cycle[: cycle.index(first) + 1]
-        steps: list[tuple[Node, ControlDep | None]] = []
-        for each in cycle:
-            if isinstance(each, int):
-                steps[-1] = (steps[-1][0], control_deps[each])
-            elif each.kind != "transfer" or not steps:
-                steps.append((each, None))
-        lines = []
-        for position, (node, dependency) in enumerate(steps):
-            before, earlier = steps[position - 1]
-            within_a_run = not dependency and not earlier and before.name == node.name
-            if within_a_run and before.meshes == node.meshes:
-                continue
-            reason = (
-                f"which {dependency.origin} puts before"
-                if dependency
-                else "whose result is needed for"
-            )
-            lines.append(f"  {_describe(node)}, {reason}")
-        with blame(control_deps[first].origin):
-            raise CycleError(
-                "\n".join(["This order closes a cycle, so the step could never finish:", *lines])
-                + f"\n  {_describe(steps[0][0])}.\nDrop or turn round one of these orders."
-            )
+
+def _refuse(cycle: list[_Task], control_deps: Sequence[ControlDep]) -> NoReturn:
+    """Blames the latest of the orders in a cycle, and describes the cycle so that it ends with that."""
+    closing = max((task for task in cycle if not task.node), key=attrgetter("number"))
+    start = cycle.index(closing) + 1
+    links: list[tuple[Node, ControlDep | None]] = []  # each node, and any order that leads on
+    for task in cycle[start:] + cycle[:start]:
+        if not task.node:
+            links[-1] = (links[-1][0], control_deps[task.number])
+        elif task.node.kind != "transfer" or not links:
+            links.append((task.node, None))
+    lines = ["This order closes a cycle, so the step could never finish:"]
+    for position, (node, dependency) in enumerate(links):
+        previous, previous_dependency = links[position - 1]
+        is_same_pass = (previous.name, previous.meshes) == (node.name, node.meshes)
+        if dependency:
+            lines.append(f"  {_describe(node)}, which {dependency.origin} puts before")
+        elif previous_dependency or not is_same_pass:
+            lines.append(f"  {_describe(node)}, whose result is needed for")
+    lines += [f"  {_describe(links[0][0])}.", "Drop or turn round one of these orders."]
+    with blame(control_deps[closing.number].origin):
+        raise CycleError("\n".join(lines))
 
 
 def _describe(node: Node) -> str:
     tags = node.tags.without("KIND", "PASS")
-    what = node.tags["PASS"] if node.kind == "compute" else node.kind
-    return f"{what}{f' of {tags}' if tags else ''} on {printing.devices(node.devices)}"
+    return f"{node.activity}{f' of {tags}' if tags else ''} on {printing.devices(node.devices)}"

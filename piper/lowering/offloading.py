@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from itertools import islice
 
 from piper.ir.instructions import (
     Collective,
@@ -65,7 +66,7 @@ def offload_instruction(op: OffloadOp, mesh: Mesh) -> Instruction:
     return ReceiveSaved(node.id, lane, op.writes, None, None, reads, op.changes, saved_by)
 
 
-def finishing_offloads(dag: Dag, mains: Sequence[Instruction]) -> Iterator[tuple[int, int]]:
+def offload_ends(dag: Dag, mains: Sequence[Instruction]) -> Iterator[tuple[int, int]]:
     """The position of each instruction that moves a value, and that of the one after which compute
     waits for it, so that its operand can be freed."""
     if {Copy, SendSaved}.isdisjoint(map(type, mains)):
@@ -80,9 +81,9 @@ def finishing_offloads(dag: Dag, mains: Sequence[Instruction]) -> Iterator[tuple
         elif isinstance(main, Copy | SendSaved):
             op = dag.ops[main.node]
             assert isinstance(op, OffloadOp)
-            end = position
             # A mesh that gives back what it has held does not stop for that.
-            for kernel in kernels[: -1 - (1 if op.restores else op.overlap) : -1]:
+            overlap, end = 1 if op.restores else op.overlap, position
+            for kernel in islice(reversed(kernels), overlap):
                 if isinstance(mains[kernel], Update):
                     end = kernel - 1
                     break

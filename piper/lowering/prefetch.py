@@ -12,9 +12,9 @@ WINDOW = 2
 
 
 def delay_gathers(dag: Dag, order: Sequence[Node]) -> list[Node]:
-    """A gather needs nothing, so all would start at once. Holds each back to its prefetch distance.
+    """Holds each gather back to its prefetch distance. It needs nothing, so all would start at once.
 
-    It involves one mesh only, and goes by the kernels of that one.
+    A gather involves one mesh only, and the distance counts that mesh's kernels that need gathers.
     """
     waiting = {
         id: op.prefetch
@@ -24,7 +24,7 @@ def delay_gathers(dag: Dag, order: Sequence[Node]) -> list[Node]:
     if not waiting:
         return list(order)
     positions = {node.id: position for position, node in enumerate(order)}
-    latest: dict[str, int] = {}
+    latest: dict[str, int] = {}  # by gather: the first position that an order puts after it
     for dependency in dag.constraints.control_deps:
         for id in filter(waiting.__contains__, dependency.before):
             followers = (positions[each] for each in dependency.after if each in positions)
@@ -34,7 +34,7 @@ def delay_gathers(dag: Dag, order: Sequence[Node]) -> list[Node]:
     """By node: the position before which it is due, and that of its user."""
 
     def hold_back(id: str, due: int, user: int) -> None:
-        """With what the gather needs: earlier chunks or steps of a rule, and a reload that others share."""
+        """Moves a gather with all that it needs: earlier chunks or steps of a rule, and a reload."""
         pending = [(id, due)]
         while pending:
             step, due = pending.pop()
@@ -50,8 +50,8 @@ def delay_gathers(dag: Dag, order: Sequence[Node]) -> list[Node]:
         wanted, users = [id for id in needs if id in waiting], users_on[node.meshes[0]]
         users.append(position)
         for id in wanted:
-            first_user = max(0, len(users) - 1 - waiting.pop(id))
-            hold_back(id, users[int(first_user)], position)
+            ahead = min(waiting.pop(id), len(users) - 1)  # the distance may be infinite
+            hold_back(id, users[-1 - int(ahead)], position)
     keys = [held.get(id) or (position, len(order)) for id, position in positions.items()]
     return [order[position] for position in sorted(range(len(order)), key=keys.__getitem__)]
 
@@ -65,8 +65,9 @@ def post_receives_early(dag: Dag, order: Sequence[Node], mesh: Devices) -> list[
     """
     own: list[Node] = []
     launches: dict[int, list[Node]] = defaultdict(list)  # by how much own work comes before them
-    floor = 0
-    due: dict[object, list[tuple[int | None, int]]] = defaultdict(list)
+    floor = 0  # how much own work the next launch has to follow
+    # By lane: each microbatch that it receives, and how much own work came before that in `order`.
+    received: dict[object, list[tuple[int | None, int]]] = defaultdict(list)
     decoding = _decoding(dag, order) if dag.rules else {}
     decoders = {node.id for node in decoding.values()}
     cohorts, alone = dag.flow.cohorts, (mesh,)
@@ -76,7 +77,7 @@ def post_receives_early(dag: Dag, order: Sequence[Node], mesh: Devices) -> list[
                 own.append(node)
             continue
         if node.kind == "transfer" and not cohorts.is_in(mesh, node.meshes[0]):
-            earlier = due[node.stream, node.meshes]
+            earlier = received[node.stream, node.meshes]
             if not earlier or earlier[-1][0] != node.microbatch:
                 earlier.append((node.microbatch, len(own)))
             if len(earlier) > WINDOW:

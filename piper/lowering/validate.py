@@ -16,6 +16,7 @@ MOST_PIECES = 4
 
 
 def check_placement(ir: GraphIR) -> None:
+    """Raises `StrategyError` if the placement makes no plan, and warns of what it leaves undivided."""
     strategy = ir.strategy
     check_degrees(ir.placed_model.whole, strategy)
     origins: dict[Mesh, str | None] = {}
@@ -30,6 +31,7 @@ def check_placement(ir: GraphIR) -> None:
         _check_unlike_meshes(strategy, origins)
     if not ir.training:
         _warn_of_no_effect(ir)
+        _warn_of_unsharded_state(ir)
         _warn_of_whole_experts(ir)
 
 
@@ -87,7 +89,7 @@ def _check_unlike_meshes(strategy: StrategySpec, origins: dict[Mesh, str | None]
 
 
 def _warn_of_no_effect(ir: GraphIR) -> None:
-    """Names each `replicate` and `shard` that divides nothing, or leaves something out."""
+    """Names each `replicate` and `shard` that divides nothing."""
     strategy, buckets = ir.strategy, ir.dag.flow.buckets
     pairs = [(instance.region, placed) for instance, placed in strategy.distinct]
     shared = {placed.mesh for index, placed in pairs if strategy.regions[index].shared}
@@ -116,7 +118,11 @@ def _warn_of_no_effect(ir: GraphIR) -> None:
                 f"{origin} has no effect: {mesh!r} has {replicas}, and it divides nothing among them. "
                 "Leave it out, or place the work on more devices."
             )
-    for bucket in buckets:
+
+
+def _warn_of_unsharded_state(ir: GraphIR) -> None:
+    """Names the weights that ZeRO was asked to shard and could not."""
+    for bucket in ir.dag.flow.buckets:
         spec = bucket.layout.storage.optimizer
         if spec.axes and bucket.trained and not are_alike(bucket.meshes):
             warn(
