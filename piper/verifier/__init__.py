@@ -6,11 +6,9 @@ stands between a plan that ran on a laptop and a cluster.
 
 from collections.abc import Sequence
 
-from piper.errors import PlanError
-from piper.ir.instructions import Collective, Communication, Program
-from piper.util import printing
+from piper.ir.instructions import Program
 from piper.verifier.activations import check_activations
-from piper.verifier.deadlock import walk
+from piper.verifier.deadlock import check_payloads, walk
 from piper.verifier.parameters import check_parameters
 from piper.verifier.races import check_races
 from piper.verifier.rules import check_wholes
@@ -21,10 +19,9 @@ def verify(programs: Sequence[Program]) -> None:
     collective, break an order, race or leak."""
     stretches = []
     for stretch in walk(programs):
-        meeting = stretch[2]
-        if len(meeting) > 1 and len({_payload(each) for _, each in meeting}) > 1:
-            ends = (f"{each} on {printing.devices(program.devices)}" for program, each in meeting)
-            raise PlanError(f"These would be matched, but carry different data: {'; '.join(ends)}.")
+        _, _, meeting = stretch
+        if len(meeting) > 1:
+            check_payloads(meeting)
         stretches.append(stretch)
     check_wholes(stretches)
     check_activations(stretches)
@@ -32,9 +29,3 @@ def verify(programs: Sequence[Program]) -> None:
         check_parameters(program)
     for program in programs:
         check_races(program)
-
-
-def _payload(instruction: Communication) -> object:
-    if isinstance(instruction, Collective):
-        return instruction.node, instruction.changes, instruction.gradients, instruction.conversion
-    return instruction.node, instruction.like, instruction.conversion, instruction.routes

@@ -108,7 +108,7 @@ class _Checker:
         return given[0] is wanted[0] or self.is_as_declared(given[0], wanted[0])
 
     def sum(self, own: Values, operand: Operand) -> _Value | None:
-        """None if a term is missing, is there twice, or lies otherwise than the rest."""
+        """The sum of an operand's terms. None if one is missing, repeated, or lies unlike the rest."""
         if len(operand) == 1:
             return own.get(operand[0])
         if not operand or not all(map(own.__contains__, operand)):
@@ -135,7 +135,7 @@ class _Checker:
             self.transfer(meeting)
 
     def convert(self, program: Program, instruction: Collective | RunRule, own: Values) -> None:
-        """The all-to-all that opens a route converts the counts along with the rows."""
+        """Follows a conversion of activations, for each operand: opening a route takes counts too."""
         if not instruction.like or instruction.wire:
             return
         conversion, cohort = instruction.conversion, program.devices
@@ -148,7 +148,7 @@ class _Checker:
             _deliver(self.under_way.pop(key, ()), own, instruction.writes)
 
     def transfer(self, meeting: Meeting) -> None:
-        """Several cohorts may send, and all must then send the same."""
+        """Follows a transfer. Several cohorts may send, and all must then send the same."""
         results = [self.sent(each, p.devices) for p, each in meeting if isinstance(each, Send)]
         if results and results.count(results[0]) == len(results):
             for program, instruction in meeting:
@@ -156,7 +156,7 @@ class _Checker:
                     _deliver(results[:1], self.values[program.devices], instruction.writes)
 
     def sent(self, send: Send, cohort: Devices) -> _Value | None:
-        """What arrives of it. It has to take the routes that its primitive is typed by."""
+        """The value that a send delivers. None unless it takes the routes that its primitive names."""
         if not (send.conversion and send.reads):
             return None
         primitive = send.conversion.primitive
@@ -215,8 +215,9 @@ def _cause(mismatch: _Mismatch, values: dict[Devices, Values]) -> str:
     """Finds a term that did not arrive as it should, and says how far it got."""
     wanted, microbatch = mismatch.wanted
     lacking = set(wanted.terms)
-    for given, its in filter(None, map(values[mismatch.program.devices].get, mismatch.operand)):
-        if its == microbatch and lie_alike(given.type, wanted.type):
+    read = filter(None, map(values[mismatch.program.devices].get, mismatch.operand))
+    for given, its_microbatch in read:
+        if its_microbatch == microbatch and lie_alike(given.type, wanted.type):
             lacking -= given.terms
     if not lacking:
         return f"{' + '.join(mismatch.operand)} is not what it takes, or does not exist yet"
@@ -224,8 +225,8 @@ def _cause(mismatch: _Mismatch, values: dict[Devices, Values]) -> str:
     copies = [
         value.type
         for own in values.values()
-        for value, its in own.values()
-        if term in value.terms and its == microbatch
+        for value, its_microbatch in own.values()
+        if term in value.terms and its_microbatch == microbatch
     ]
     return f"it needs {term} of microbatch {microbatch}, {_missing_step(wanted.type, copies)}"
 

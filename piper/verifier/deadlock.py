@@ -76,3 +76,16 @@ def walk(programs: Sequence[Program]) -> Iterator[Stretch]:
                 ["The plan would hang. Each of these waits for a partner that never comes:", *stuck]
             )
         )
+
+
+def check_payloads(meeting: Meeting) -> None:
+    """Raises `PlanError` unless all the instructions that meet mean the same message."""
+    if len({_payload(launch) for _, launch in meeting}) > 1:
+        ends = (f"{launch} on {printing.devices(program.devices)}" for program, launch in meeting)
+        raise PlanError(f"These would be matched, but carry different data: {'; '.join(ends)}.")
+
+
+def _payload(launch: Communication) -> object:
+    if isinstance(launch, Collective):
+        return launch.node, launch.changes, launch.gradients, launch.conversion
+    return launch.node, launch.like, launch.conversion, launch.routes

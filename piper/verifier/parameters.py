@@ -43,14 +43,16 @@ class _Checker:
     def __init__(self, program: Program) -> None:
         self.program = program
         self.values: dict[str, Declared] = dict(program.state)
-        """Those that hold something. A buffer is missing before it is filled, and after it is spent."""
+        """The values that hold something, which a buffer does from being filled until it is spent."""
         self.unconverted: dict[str, None] = {}
         """The values with terms of a gradient that a collective has yet to pass on."""
         self.under_way: dict[str, list[Declared]] = {}
         """The results of the conversions that have begun and not ended."""
         self.allocated: dict[str, Declared] = {}
+        """What each buffer is to hold, whether or not it does yet."""
         self.unfilled_shards: set[str] = set()
         self.in_state = {held.terms: name for name, held in program.state.items()}
+        """The names of the device's state, by their terms."""
         self.assembled: set[str] = set()
         """The values whose slices have gone to their owners, and so must not change here."""
         self.unreturned: set[str] = set()
@@ -178,6 +180,7 @@ class _Checker:
         return results
 
     def end(self, collective: Collective | RunRule) -> None:
+        """Puts the results of a conversion into the memory that it changes."""
         if whole_of(collective) not in self.under_way:
             self.fail("nothing has begun what it ends")
         memory, results = _memory(collective), self.under_way.pop(whole_of(collective))

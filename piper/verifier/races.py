@@ -51,20 +51,23 @@ class _Checker:
         self.program = program
         self.numbers = numbers = {COMPUTE: 0}
         self.lanes = [numbers.setdefault(each.lane, len(numbers)) for each in program.instructions]
-        """That of each instruction."""
+        """The lane of each instruction."""
         self.clocks = [[-1] * len(numbers) for _ in numbers]
         self.position, self.clock = 0, self.clocks[0]
         """The instruction that is being checked, and the clock of its lane."""
         self.events: dict[str, list[int]] = {}
         self.values: dict[str, list[int]] = {}
-        """For each that exists: the instruction that last changed it, and those that have read it since."""
+        """For each live value: the instruction that last changed it, and those that have read it since."""
         self.gradients: dict[str, int] = {}
-        """For each that has been cleared: the instruction that last changed it."""
+        """For each gradient that has been cleared: the instruction that last changed it."""
+        self.weight_readers: dict[int, int] = {}
+        """By lane: the last instruction that has read weights."""
         self.update: int | None = None
         """The latest round of the update."""
         self.after_update = False
+        """Whether a rule that follows the update has begun."""
         self.positions: dict[str, int] = {}
-        """Of the nodes so far."""
+        """By id: the position of each node so far."""
         self.launched = [-1] * len(numbers)
         """By lane: the position of its latest node."""
         self.dependencies: dict[str, list[int]] = defaultdict(list)
@@ -119,6 +122,7 @@ class _Checker:
                     self.fail(f"{origin} puts it after '{earlier}', but no event orders the two")
 
     def put_first(self, number: int) -> list[int]:
+        """Works out the entry of `awaited` for a control dependency."""
         dependency = self.program.control_deps[number]
         if absent := [node for node in dependency.before if node not in self.positions]:
             self.fail(f"{dependency.origin} puts it after {absent[0]}, which has not been issued")
@@ -157,8 +161,10 @@ class _Checker:
             if accesses := self.values.pop(value, None):
                 for earlier in accesses:
                     self.come_after(earlier, value)
+            elif value in self.program.state:
+                self.fail(f"{value} has to last from step to step")
             else:
-                self.use_state(value)
+                self.fail(f"{value} does not exist yet, or has been freed")
 
     def use_state(self, value: str) -> None:
         """Checks the use of a value that no instruction has made."""
@@ -170,6 +176,7 @@ class _Checker:
     def read_weights(self) -> None:
         if self.update is not None:
             self.fail("it reads weights after their update has begun")
+        self.weight_readers[self.lanes[self.position]] = self.position
 
     def use_weights(self, instruction: Instruction) -> None:
         """Checks the uses of weights and gradients that the device holds whole."""
@@ -195,10 +202,12 @@ class _Checker:
                     self.come_after(position, f"the gradient of {name}")
                 if self.after_update:
                     self.fail("a rule that is to follow the update has begun already")
-                self.come_after(self.update, "the weights")
+                for position in (*self.weight_readers.values(), self.update):
+                    self.come_after(position, "the weights")
                 self.update = self.position
 
     def change_gradients(self, names: Iterable[str], are_lent: bool = False) -> None:
+        """Checks a change to these weights' gradients. If they `are_lent`, they may lie in a buffer."""
         for name in names:
             if name in self.gradients:
                 if self.update is not None:

@@ -18,6 +18,7 @@ from piper.ir.instructions import (
     Receive,
     Record,
     Send,
+    Update,
     Wait,
 )
 from piper.ir.mesh import resolve
@@ -233,3 +234,34 @@ def test_an_order_that_no_event_keeps_is_refused():
     wait = next(each for each in program.instructions if isinstance(each, Wait))
     with pytest.raises(PlanError, match=r"order.* puts it after .*F.r0.m0.*no event orders"):
         verify(without([program], [wait]))
+
+
+def test_an_update_that_does_not_wait_for_a_reader_of_its_weights_is_refused():
+    model = torch.nn.ModuleList([torch.nn.Linear(4, 4), torch.nn.Linear(4, 4)])
+
+    def loss_with_a_detached_use(model, x):
+        with piper.annotate("FIRST"):
+            x = model[0](x)
+        with piper.annotate("DETACHED"):  # it adds to no gradient, which would order it
+            x = x @ model[1].weight.detach()
+        return model[1](x).mean()
+
+    optimizer = torch.optim.SGD(model.parameters())
+    graph = piper.capture(loss_with_a_detached_use, model, torch.ones(2, 4), optimizer=optimizer)
+    graph = graph.place(where(), on=1).place(where("FIRST"), on=0)
+    first, second = piper.compile(graph.stream(where("DETACHED"), "aside"))._programs
+    instructions = list(second.instructions)
+    update = next(each for each in instructions if isinstance(each, Update))
+    wait = instructions.pop(instructions.index(update) - 1)
+    assert str(wait) == "wait B.r1.m0"
+    instructions.insert(instructions.index(update) + 1, wait)
+    with pytest.raises(PlanError, match=r"update.*races for the weights with .*B.r1.m0"):
+        verify([first, replace(second, instructions=tuple(instructions))])
+
+
+def test_freeing_what_a_device_keeps_is_refused():
+    [program] = piper.compile(piper.synthetic(1, weight_bytes=64), recipe(dp=2, zero=1))._programs
+    first, *rest = program.instructions
+    damaged = replace(program, instructions=(first, Free(first.lane, ("p0",)), *rest))
+    with pytest.raises(PlanError, match="p0 has to last from step to step"):
+        verify([damaged])
