@@ -109,6 +109,7 @@ def directive(rewrite: Callable[Concatenate[Graph, P], Graph]) -> Callable[P, Di
         ['inputs', 'inputs', None]
     """
     name = rewrite.__name__
+    is_built_in = (rewrite.__module__ or "").startswith("piper.")  # `exec` may give no module
     signature = inspect.signature(rewrite)
     options = signature.replace(
         parameters=list(signature.parameters.values())[1:], return_annotation="Directive"
@@ -121,7 +122,7 @@ def directive(rewrite: Callable[Concatenate[Graph, P], Graph]) -> Callable[P, Di
             # A directive can be applied many times, and an iterator read only once.
             args = tuple(map(_reusable, args))
             kwargs = {key: _reusable(value) for key, value in kwargs.items()}
-            if rewrite.__module__.startswith("piper."):  # the user's own may take anything
+            if is_built_in:  # the user's own may take anything
                 check_printable((args, kwargs))
             if args and isinstance(args[0], Graph):
                 raise StrategyError(f"{name} makes a directive. Call it first: {name}(...)(graph).")

@@ -167,3 +167,9 @@ def test_a_directive_of_ones_own_prints_and_is_blamed_like_any_other():
         piper.PiperError, match=r"test_directives.py:\d+: where\('LAYR'\)(.|\n)*mean LAYER"
     ):
         put("LAYR", on=3)(layers())
+
+
+def test_a_directive_may_be_defined_outside_any_module():
+    names = {"piper": piper}
+    exec("@piper.directive\ndef halves(graph):\n    return graph.split(2)", names)
+    assert names["halves"]()(piper.synthetic(1)).values("MB") == (0, 1)
