@@ -73,7 +73,7 @@ class _Model:
         return self._trace(Fraction(1))
 
     def _trace(self, size: Fraction) -> RegionGraph:
-        """Of a microbatch that is `size` times as large as the mean."""
+        """The trace of a microbatch that is `size` times as large as the mean."""
         effort, layers = OpCounts(flops=int(10**10 * size)), len(self.weights)
         saved = int(self.saved_bytes * size), int(self.saved_for_bw_bytes * size)
         kernels = _Kernels(
@@ -81,8 +81,8 @@ class _Model:
             Footprint(effort, effort, effort, *saved),
         )
         # Value 0 is the share of the loss, 1 the batch, and layer i turns value i + 1 into i + 2.
-        scalar = Array((), "float32", 4)
-        values = (scalar, *[_block(int(self.boundary_bytes * size))] * layers, scalar)
+        loss = _block(0)  # so that memory is made of the given sizes alone
+        values = (loss, *[_block(int(self.boundary_bytes * size))] * layers, loss)
         regions = tuple(
             Region(
                 tags=Tags(LAYER=i),

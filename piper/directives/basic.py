@@ -127,8 +127,8 @@ def recompute(graph: Graph, sel: Selectable, keep: Literal["matmuls"] | None = N
         >>> for strategy in (None, piper.recompute(where("LAYER"))):
         ...     timeline = piper.simulate(piper.compile(graph, strategy), piper.costs.Fixed(1, 1, 1))
         ...     print(timeline.step_time, timeline.peak_memory)
-        12.0 {0: 405}
-        16.0 {0: 112}
+        12.0 {0: 401}
+        16.0 {0: 105}
     """
     return graph.recompute(sel, keep)
 
@@ -164,8 +164,8 @@ def offload(
         >>> for strategy in (None, piper.offload(where("LAYER"))):
         ...     plan = piper.compile(graph, strategy)
         ...     print(piper.simulate(plan, piper.costs.Fixed(1, 1, 1)).peak_memory)
-        {0: 804}
-        {0: 204}
+        {0: 800}
+        {0: 200}
     """
     return graph.offload(sel, what, to, prefetch)
 

@@ -77,7 +77,7 @@ def test_the_limit_is_the_predicted_peak():
 
 
 def test_a_measured_series_stands_beside_the_predicted():
-    predicted = predict(piper.synthetic(1, saved_bytes=902))
+    predicted = predict(piper.synthetic(1, saved_bytes=910))
     [row] = data_of(predicted).rows
     rows = [
         (

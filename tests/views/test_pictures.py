@@ -89,12 +89,12 @@ def test_a_chart_as_text(monkeypatch):
         plan_of(piper.synthetic(2, 1024), dp=1, microbatches=2), Fixed(1, 1, 1)
     )
     assert str(chart(timeline)).splitlines() == [
-        "predicted: 9 s, bubble 33.3%, peak 2.004 KiB",
+        "predicted: 9 s, bubble 33.3%, peak 2 KiB",
         "device 0 |F0░░F1░░            B0▓▓▓▓▓▓B1▓▓▓▓▓▓|",
         "device 1 |    F0░░F1░░B0▓▓▓▓▓▓B1▓▓▓▓▓▓        |",
-        "memory, up to 2.004 KiB",
+        "memory, up to 2 KiB",
         "device 0 |▄▄▄▄████████████████████████▄▄▄▄▄▄▄▄|",
-        "device 1 |    ▅▅▅▅████████████▅▅▅▅▅▅▅▅        |",
+        "device 1 |    ▄▄▄▄████████████▄▄▄▄▄▄▄▄        |",
         "         0                                  9 s",
         "░ F  ▓ B",
     ]
