@@ -52,7 +52,7 @@ T = TypeVar("T")
 
 _EVERYTHING = where()
 _WHOLE_PASSES = ({"F"}, {"B", "BI", "BW"}, {"F", "B", "BI", "BW"})
-_AS_IN_DIRECTIVES = {"sel": "selector", "n": "count", "n_or_sizes": "count"}
+_AS_IN_DIRECTIVES = {"sel": "selector", "n": "count"}
 """The directives' names for arguments, which the methods take too."""
 
 

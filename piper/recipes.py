@@ -252,8 +252,11 @@ def _offloads(offload: Any) -> list[Directive]:
 
 
 def _with_recomputation(directives: list[Directive], recompute: Any) -> list[Directive]:
-    """A selector may name stages and microbatches, so it goes last. Nodes are of the graph as it
-    was before those were made, so they go first."""
+    """`directives`, with what the argument `recompute` asks for.
+
+    A selector may name stages and microbatches, so it goes last. Nodes are of the graph as it was
+    before those were made, so they go first.
+    """
     if isinstance(recompute, Selector):
         return [*directives, piper.recompute(recompute)]
     if not isinstance(recompute, int | str | None):

@@ -14,7 +14,7 @@ class AssembledWeight(NamedTuple):
     """One such weight, and the device that updates it."""
 
     array: Array
-    """Of all of it."""
+    """The whole weight's shape and type."""
     cut: Cut | None
     """None for experts, whose slices lie one after another."""
     shard: int
@@ -40,7 +40,7 @@ class Assembly:
 
     @property
     def most_elements(self) -> int:
-        """Of any device, in either form."""
+        """The most elements that any device has, in slices or in whole weights."""
         return max(self._owned.values())
 
     @cached_property

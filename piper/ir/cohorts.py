@@ -24,7 +24,7 @@ class Cohorts:
             members[tuple(own)].append(device)
 
         self.meshes: dict[Mesh, tuple[Mesh, ...]] = {}
-        """For each cohort: those that it is in, the smallest first."""
+        """For each cohort: the meshes that it is in, the smallest first."""
         self._within: dict[Devices, tuple[Mesh, ...]] = defaultdict(tuple)
         for shared, devices in members.items():
             by_size = tuple(sorted(shared, key=len))

@@ -26,7 +26,7 @@ Degrees = Mapping[str, Degree]
 
 
 def label_for(axis: Axis, degrees: Degrees) -> str:
-    """The first size of an axis goes by the axis' own name."""
+    """The label of an axis among `degrees`: its name for its first size, and as "tp=4" for later ones."""
     rivals = {own.axis: label for label, own in degrees.items() if own.axis.name == axis.name}
     return rivals.get(axis, f"{axis.name}={axis.size}" if rivals else axis.name)
 
@@ -38,7 +38,7 @@ class PlacedList:
     shared: set[str] = field(default_factory=set)
     """The labels of the degrees along which it is shared."""
     selected: set[str] = field(default_factory=set)
-    """And of those whose directives have selected it."""
+    """The labels of the degrees whose directives have selected it."""
     weights: set[str] = field(default_factory=set)
     is_free: bool = False
     """Whether it may have more replicas than other lists of its length."""
@@ -75,7 +75,7 @@ def _sizes(placed: PlacedList, degrees: Degrees) -> dict[str, int]:
 
 
 def _mesh(devices: Devices, names: Sequence[str], sizes: Mapping[str, int]) -> Mesh:
-    """A list that its groups do not fill stays all replicas, which the derivation refuses."""
+    """The mesh of a list. One that its groups do not fill stays all replicas, and is refused later."""
     replicas, rest = divmod(len(devices), math.prod(sizes.values()))
     if rest:
         return mesh_of(devices, ((REPLICA_AXIS, len(devices)),))

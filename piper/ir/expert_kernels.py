@@ -85,7 +85,7 @@ class ExpertKernels:
 
     @property
     def weight_casts(self) -> Mapping[int, Array]:
-        """Those that the tiles of all sizes make."""
+        """The casts that the tiles of all sizes make."""
         first, *others = (
             tile.weight_casts if isinstance(tile, CastsWeights) else {}
             for tile in self.tiles.values()

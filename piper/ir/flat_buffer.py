@@ -51,7 +51,7 @@ class FlatBuffer:
 
     @cached_property
     def shard_size(self) -> int:
-        """Of the largest."""
+        """The number of elements in the largest shard."""
         if self.shards:
             return self.shards.largest
         total = sum(self._aligned(array.size) for array in self.arrays.values())

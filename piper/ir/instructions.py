@@ -369,7 +369,7 @@ class Free:
 Communication = Send | Receive | Collective
 Computation = Compute | Update
 NodeInstruction = Computation | Communication | Copy | RunRule
-"""Those that stand for a node of the graph."""
+"""The instructions that stand for a node of the graph."""
 Synchronisation = Record | Wait
 Instruction = Clear | Allocate | Reserve | Load | Store | NodeInstruction | Synchronisation | Free
 
@@ -377,7 +377,7 @@ _COMMUNICATIONS = classes_in(Communication)
 
 
 def routes_of(instruction: Instruction) -> Routes | None:
-    """Those of an end of a many-to-many transfer."""
+    """The routes of an instruction, if it is an end of a many-to-many transfer."""
     return instruction.routes if isinstance(instruction, Send | Receive) else None
 
 
@@ -408,7 +408,7 @@ class Program:
 
     devices: Mesh
     meshes: tuple[Mesh, ...]
-    """Those that its devices are in."""
+    """The meshes that its devices are in."""
     instructions: tuple[Instruction, ...]
     state: Mapping[str, Declared]
     """The values that a device has before the first instruction, and keeps."""

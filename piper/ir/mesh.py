@@ -294,7 +294,7 @@ def nearest(axes: SubAxes, most: int) -> SubAxes:
 
 
 def in_order(axes: Iterable[SubAxis]) -> SubAxes:
-    """As the mesh has them."""
+    """The axes in the order of their mesh, outermost first."""
     return tuple(sorted(axes, key=lambda axis: -axis.stride))
 
 

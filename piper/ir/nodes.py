@@ -64,11 +64,11 @@ class Node:
         keeps: Under `piper.recompute`, what its forward pass keeps: "inputs" or "matmuls".
         label: The name of a rule's own compute, or of a kernel in another program's trace.
         experts: For the compute of a layer of experts, how many experts the layer has.
-        numbering: Internal. The numbers of regions and microbatches in its graph. Ids mean other work once either
-            has changed.
+        numbering: Internal. The numbers of regions and microbatches in its graph. Ids mean other work
+            once either has changed.
         rule: The name of the rule that has made it, if one has.
-        rule_step: Internal. Its place among that rule's nodes for one value, after that of the node which it
-            replaces.
+        rule_step: Internal. Its place among that rule's nodes for one value, after that of the node
+            which it replaces.
         every: If it belongs to `piper.after_update`, it runs in the steps whose number this divides.
         replaces: If a rule has made it, the kind of node that would be there without any rule.
         pieces: How many times each device runs it, each time on a part of its microbatch. That is more

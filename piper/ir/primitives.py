@@ -273,7 +273,7 @@ class Conversion:
 
     @property
     def piece_bytes(self) -> int:
-        """The same for one piece of a microbatch."""
+        """What each device communicates for one piece of a microbatch."""
         array = self.operand.array
         if isinstance(self.primitive, AllToAll):
             return round(array.nbytes * (self.primitive.routed.capacity or 1))
@@ -281,7 +281,7 @@ class Conversion:
 
     @cached_property
     def result_bytes(self) -> int:
-        """Of what each device gets, for one piece of a microbatch."""
+        """The bytes that each device gets, for one piece of a microbatch."""
         return self.primitive.describe(self.operand.array).nbytes
 
     def result(self, given: Type) -> Type:

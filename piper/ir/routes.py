@@ -56,7 +56,7 @@ class Routes:
 
     @staticmethod
     def of_signal(source: Mesh, target: Mesh) -> "Routes":
-        """Those by which every device of `target` hears from its share of the devices of `source`."""
+        """The routes by which each device of `target` hears from its share of those of `source`."""
         pieces = math.lcm(len(source), len(target))
         return Routes(End(source, axes_of(source)), End(target, axes_of(target)), pieces)
 
@@ -69,7 +69,7 @@ class Routes:
         return _tables(self).group_of[device]
 
     def sent_by(self, device: int) -> list[Delivery]:
-        """In the order of the pieces, as are those that it receives."""
+        """What a device sends, in the order of the pieces. `received_by` has that order too."""
         return _tables(self).sent.get(device, [])
 
     def received_by(self, device: int) -> list[Delivery]:

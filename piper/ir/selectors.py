@@ -18,15 +18,15 @@ from piper.util.limits import DEEPEST, check_printable, listed
 from piper.util.printing import brief, some
 
 MOST_TERMS = 2**14
-"""Of `where` in one selector."""
+"""The most calls of `where` that one selector may join."""
 
 
 Positions = dict[str, dict[TagValue, set[int]]]
-"""By tag and value."""
+"""By tag and value: the positions of the things that have it."""
 
 
 def positions_of(tagged: Iterable[tuple[Mapping[str, TagValue], Iterable[int]]]) -> Positions:
-    """Each of `tagged` is some tags, and the positions that have them."""
+    """Indexes pairs of some tags and the positions that have them."""
     by_pair: dict[tuple[str, TagValue], list[int]] = defaultdict(list)
     for tags, own in tagged:
         for pair in tags.items():
@@ -108,6 +108,7 @@ class TagIndex:
         return [self._position_of[key] for key in keys if key in self._position_of]
 
     def having(self, tag: str, values: Iterable[TagValue] | None) -> Set[int]:
+        """The positions at which a tag has one of `values`, or with None any value."""
         by_value = self.positions.get(tag, {})
         # A range may be too long even for `len`. Then it is the tag's own values that are gone through.
         if isinstance(values, range) and values[len(by_value) :]:
@@ -425,10 +426,9 @@ def check_selector(given: object) -> Selector:
     """`given` as a selector: one itself, a node, or a collection of nodes."""
     if isinstance(given, Selector):
         return given
-    is_collection = isinstance(given, Iterable) and not isinstance(given, str | Mapping)
-    items = (
-        listed(given, SelectionError) if isinstance(given, Iterable) and is_collection else [given]
-    )
+    items = [given]
+    if isinstance(given, Iterable) and not isinstance(given, str | Mapping):
+        items = listed(given, SelectionError)
     nodes = tuple(item for item in items if isinstance(item, Node))
     if len(nodes) < len(items):
         raise SelectionError(

@@ -223,7 +223,7 @@ class StrategySpec:
         return changed
 
     def split(self, sizes: Sequence[int], tag: str) -> "StrategySpec":
-        """With microbatches of these `sizes`, numbered by `tag`, in the place of each."""
+        """The strategy with each microbatch split into several of these `sizes`, numbered by `tag`."""
         count, common = len(sizes), math.gcd(*sizes)
         instances = [
             old._replace(microbatch=microbatch * count + part, tags=Tags(old.tags, **{tag: part}))
@@ -240,7 +240,7 @@ class StrategySpec:
         )
 
     def refined(self, regions: tuple[Region, ...]) -> "StrategySpec":
-        """For `regions` that divide the present ones. Each takes over what was said of its parent."""
+        """The strategy for `regions` that divide the present ones, each of which follows its parent."""
         by_origin: dict[object, list[int]] = defaultdict(list)
         for index, old in enumerate(self.regions):
             by_origin[old.origin].append(index)
@@ -285,7 +285,7 @@ class StrategySpec:
 
     @cached_property
     def placed(self) -> tuple[Placed, ...]:
-        """By position of the instance."""
+        """Where each instance runs, by its position."""
         hosts = self.from_neighbours(lambda instance: instance if instance.location else None)
         pairs = [(own, host or own) for own, host in zip(self.instances, hosts, strict=True)]
         meshes = meshes_of(self._lists(pairs), self.degrees) if self.degrees else {}
@@ -320,16 +320,17 @@ class StrategySpec:
         """The plain lists, from each instance and the one whose devices it has."""
         lists: dict[Devices, PlacedList] = defaultdict(PlacedList)
         said = ((own.region, own.degrees, own.layouts, host.location) for own, host in pairs)
-        are_alike = self.shares_batch
+        must_be_alike = self.shares_batch
         for index, labels, layouts, location in dict.fromkeys(said):
-            are_alike |= bool(layouts.weights_stored and layouts.weights_stored.varying)  # islands
+            has_islands = bool(layouts.weights_stored and layouts.weights_stored.varying)
+            must_be_alike |= has_islands
             if not isinstance(devices := (location or Location()).devices, Mesh):
                 placed, region = lists[devices], self.regions[index]
                 placed.shared.update(region.shared)
                 placed.selected.update(map(str, labels.values()))
                 placed.weights.update(region.weights)
                 placed.is_free |= bool(layouts.batch_used)
-        for placed in lists.values() if are_alike else ():
+        for placed in lists.values() if must_be_alike else ():
             placed.is_free = False
         return lists
 
@@ -346,7 +347,7 @@ class StrategySpec:
         return self.degrees[label].axis.name if label in self.degrees else label
 
     def label_on(self, mesh: Mesh, name: str) -> str:
-        """The reverse."""
+        """The label by which a trace names an axis of `mesh`."""
         wanted = name, mesh.axes[name]
         labels = (k for k, own in self.degrees.items() if (own.axis.name, own.size) == wanted)
         return next(labels, name)
@@ -363,15 +364,15 @@ class StrategySpec:
         return tuple(axis for axis in axes_of(mesh) if axis.name in names or axis in replicas)
 
     def varying_axes(self, mesh: Mesh, names: Collection[str]) -> SubAxes:
-        """Those, and the axes along which each device is fed other rows."""
+        """The `shared_axes` of these names, and the axes along which each device is fed other rows."""
         return self.shared_axes(mesh, names if self.shares_batch else {*names, REPLICA_AXIS})
 
     def batch_axes(self, mesh: Mesh) -> SubAxes:
-        """The axes along which they have other rows: those of the replicas."""
+        """The axes of the replicas, along which the devices of `mesh` have other rows of the batch."""
         return without(axes_of(mesh), self.partition_axes(mesh))
 
     def island_axes(self, mesh: Mesh) -> SubAxes:
-        """The part of those along which each device trains other weights. Empty without islands."""
+        """The part of `batch_axes` along which each device trains other weights. Empty without islands."""
         names: dict[SubAxes, str] = {}
         for spec, name in self._storage_of_trained.items():
             with blame(spec.origin):
@@ -413,12 +414,12 @@ class StrategySpec:
         return math.lcm(*self._replica_counts.values())
 
     def pieces_on(self, mesh: Mesh) -> int:
-        """How many of those each device of `mesh` has."""
+        """How many pieces of a microbatch each device of `mesh` has."""
         return 1 if self.shares_batch else self.batch_ways // self._replica_counts[mesh]
 
     @property
     def replicas(self) -> int:
-        """How many the host feeds. Replicas that share a trace of the whole batch count as one."""
+        """How many replicas the host feeds. Those that share a trace of the whole batch count as one."""
         return 1 if self.shares_batch else self.batch_ways
 
     @property
@@ -427,7 +428,7 @@ class StrategySpec:
         return self.replicas * self.microbatches
 
     def routing(self, position: int) -> Routing | None:
-        """None unless the instance is a layer of experts whose rows go to other devices."""
+        """How an instance's rows are routed. None unless it is a layer of experts on several devices."""
         mesh, _, layouts = self.placed[position]
         return _routing(layouts.activations_used, mesh) if layouts.activations_used else None
 

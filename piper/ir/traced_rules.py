@@ -69,7 +69,7 @@ class TracedRule:
 
     @cached_property
     def result_shapes(self) -> list[tuple[int, ...]]:
-        """Of what each call gives."""
+        """The shape of each call's result."""
         return [primitive.describe(operand).shape for primitive, operand in self.calls]
 
 
@@ -110,7 +110,7 @@ class RuleBundle:
 
     @cached_property
     def rounds(self) -> tuple[Round, ...]:
-        """Each takes the next call of the member with the most left, and all next calls like it."""
+        """The merged calls. A round has the next call of the member with the most left, and its like."""
         made, rounds = [0] * len(self.members), []
         while pending := {
             position: member.traced.calls[made[position] :]
@@ -140,7 +140,7 @@ class RuleBundle:
 
     @cached_property
     def round_of(self) -> dict[tuple[int, int], int]:
-        """By a member's position and the number of its call."""
+        """The round of each call, by its member's position and its own number."""
         return {part: number for number, round_ in enumerate(self.rounds) for part in round_.parts}
 
     @property
@@ -171,7 +171,7 @@ class RuleBundle:
         return max(segment.peak_bytes - segment.carried_bytes for segment in self.segments(phase))
 
     def states(self, on_receiver: bool = False) -> dict[str, Array]:
-        """By their names among all that a device has."""
+        """The members' states on the sender or the receiver, by their names among a device's."""
         return {
             member.state_prefix + name: array
             for member in self.members

@@ -134,7 +134,7 @@ class Bucket:
 
     @property
     def gradient_bytes(self) -> int:
-        """And of their gradients. Those of a divided bucket are buffers, which last for one step."""
+        """What a device holds of the gradients from step to step. A flat bucket's last for one step."""
         return self.term.array.nbytes if self.trained and not self.is_flat else 0
 
     def coordinates(self, device: int) -> ShardCoord:
@@ -146,12 +146,12 @@ class Bucket:
 
     @cached_property
     def used(self) -> Type:
-        """Of the weights that kernels compute with."""
+        """The type of the weights that kernels compute with."""
         return self._as_gathered(self._whole)
 
     @cached_property
     def sent(self) -> Type:
-        """Of the shards that a gather takes."""
+        """The type of the shards that a gather takes."""
         return self._as_gathered(self.stored)
 
     def _as_gathered(self, type_: Type) -> Type:
@@ -170,24 +170,24 @@ class Bucket:
 
     @cached_property
     def stored(self) -> Type:
-        """Of the weights that the optimizer updates."""
+        """The type of the weights that the optimizer updates."""
         return self._sharded(self._whole)
 
     @cached_property
     def term(self) -> Type:
-        """Of the gradients that kernels add to."""
+        """The type of the gradients that kernels add to."""
         stages = tuple(axis for axis in axes_of(self.used.mesh) if axis.name == STAGE_AXIS)
         summed: SubAxes = stages + self.layout.summed
         return placing(self.used._replace(array=self._whole.array.accumulator), summed, Partial())
 
     @cached_property
     def accumulated(self) -> Type:
-        """Of the gradients that collect over the step's microbatches."""
+        """The type of the gradients that collect over the step's microbatches."""
         return self._sharded(self.term)
 
     @cached_property
     def reduced(self) -> Type:
-        """Of the gradients that the optimizer takes."""
+        """The type of the gradients that the optimizer takes."""
         return self.stored._replace(array=self.stored.array.accumulator)
 
     def where_updated(self, type_: Type) -> Type:
@@ -205,7 +205,7 @@ class Bucket:
         return Declared.of(f"the weights of {printing.some(self.weights, 1)}", type_)
 
     def gradients_as(self, type_: Type, weights: tuple[str, ...] | None = None) -> list[Declared]:
-        """One value if the bucket is divided, and else one for each weight, or each of `weights`."""
+        """Its gradients: one value if it is flat, and else one for each weight, or each of `weights`."""
         if self.is_flat:
             return [Declared.of(f"the gradients of {printing.some(self.weights, 1)}", type_)]
         names = self.weights if weights is None else [n for n in weights if n in self.flat.arrays]
@@ -218,7 +218,7 @@ def fill_buckets(
     layouts: Mapping[str, ParamLayout],
     apart: Sequence[Set[str]] = (),
 ) -> list[Bucket]:
-    """In the order in which the backward pass finishes with their weights.
+    """Packs the weights into buckets, in the order in which the backward pass finishes with them.
 
     A sharded bucket has all its weights, or none, in each of the sets `apart`.
     """

@@ -46,7 +46,10 @@ def chunked(flow: Dataflow, warnings: list[str]) -> dict[str, list[CommOp]]:
 
 
 def _chunks(whole: CommOp, most_bytes: int) -> Iterator[CommOp]:
-    """One after another. A chunk of a gather or a reduce-scatter has the same range of every shard."""
+    """The chunks of a collective, each of which needs the one before.
+
+    A chunk of a gather or a reduce-scatter has the same range of every shard.
+    """
     conversion = whole.conversion
     assert conversion and isinstance(conversion.primitive, AllReduce | ReduceScatter | AllGather)
     primitive, array = conversion.primitive, conversion.operand.array

@@ -89,7 +89,8 @@ class Dag:
         chosen = {node.id: self.ops[node.id] for node in selected}
         if isinstance(rewrite, StreamMove):  # every node keeps its id and its tags
             moved = {id: rewrite.moved(op) for id, op in chosen.items()}
-            return self._set((self.ops | moved).values(), self.index)
+            self._set((self.ops | moved).values(), self.index)
+            return
         implementer = Implementer(rewrite, self.flow, self.rules, self.warnings)
         meant = [op for op in chosen.values() if self._rewrites_before(op) <= number]
         self._set(self._substituted(self.ops, implementer.replacements(meant)))
@@ -133,8 +134,11 @@ class Dag:
 
     @cached_property
     def buckets(self) -> list[Bucket]:
-        """As the devices hold them. A gather that casts or has a rule rounds, so it must not reach the
-        shard."""
+        """The buckets as the devices hold them.
+
+        A gather that casts or has a rule rounds the weights. It must not overwrite the exact shard, so
+        its bucket is not resident.
+        """
         phases = (op for op in self.ops.values() if isinstance(op, RuleOp))
         altered = {op.node.weights for op in phases if op.prefetch is not None}
         return [

@@ -77,14 +77,7 @@ class Dataflow:
         cast = {key: taking_cast(each, self.casts) for key, each in distinct.items()}
         self.traces = [cast[id(each)] for each in traces]
         self.trace = trace = self.traces[0]
-        divided = [bucket for bucket in self.buckets if bucket.is_flat]
-        ways = {
-            name: 1 if bucket.is_updated_whole(name) else bucket.pieces
-            for bucket in divided
-            for name in bucket.weights
-        }
-        on_host = any(bucket.trained and bucket.layout.on_host for bucket in divided)
-        self.division = ParamPartition(len(strategy.meshes) > 1 or on_host, ways)
+        self.division = _division(self.buckets, strategy.meshes)
 
         types = {key: KernelTypes(each, strategy, self.buckets) for key, each in cast.items()}
         self._types = [types[id(each)] for each in traces]
@@ -96,12 +89,7 @@ class Dataflow:
         self.ops |= {op.node.id: op for op in passes}
         if self.trains:
             self.ops |= {op.node.id: op for op in params.reductions()}
-            with blame(divided[0].layout.origin if divided else None):
-                rounds = self._rounds(model)
-            earlier = list(self.ops.values())
-            updates = update_ops(earlier, self.holders, self.cohorts, self.buckets, params, rounds)
-            whole_update = with_assemblies(updates, earlier, self.buckets, model.weights)
-            self.ops |= {op.node.id: op for op in whole_update}
+            self.ops |= {op.node.id: op for op in self._update(params)}
 
         self.buffers = params.buffers
         self.activations = step.types
@@ -109,6 +97,15 @@ class Dataflow:
         reports = (ValueId(v, microbatch) for microbatch in microbatches for v in trace.reports)
         self.feeds = step.feeds
         self.reports = {str(value): value for value in reports}
+
+    def _update(self, params: ParamComms) -> list[Op]:
+        """The operations of the optimizer's step, which follow all those so far."""
+        divided_by = (bucket.layout.origin for bucket in self.buckets if bucket.is_flat)
+        with blame(next(divided_by, None)):
+            rounds = self._rounds(self._model)
+        earlier = list(self.ops.values())
+        updates = update_ops(earlier, self.holders, self.cohorts, self.buckets, params, rounds)
+        return with_assemblies(updates, earlier, self.buckets, self.weights)
 
     def _rounds(self, model: Model) -> list[Type]:
         """The statistics of the update. Those that settle whether the step counts come first."""
@@ -123,7 +120,7 @@ class Dataflow:
 
     @cached_property
     def bucket_of(self) -> dict[str, Bucket]:
-        """By weight."""
+        """The bucket of each weight that is in one."""
         return {name: bucket for bucket in self.buckets for name in bucket.weights}
 
     @cached_property
@@ -173,3 +170,15 @@ class Dataflow:
             elif mesh in bucket.cohorts and self.trains:
                 state |= {min(each.terms): each for each in bucket.gradients_as(bucket.term)}
         return state
+
+
+def _division(buckets: Sequence[Bucket], meshes: Sequence[Mesh]) -> ParamPartition:
+    """How these buckets divide the weights, as far as the optimizer could tell."""
+    flat = [bucket for bucket in buckets if bucket.is_flat]
+    ways = {
+        name: 1 if bucket.is_updated_whole(name) else bucket.pieces
+        for bucket in flat
+        for name in bucket.weights
+    }
+    on_host = any(bucket.trained and bucket.layout.on_host for bucket in flat)
+    return ParamPartition(len(meshes) > 1 or on_host, ways)

@@ -72,7 +72,7 @@ class GraphIR:
 
     @property
     def trace(self) -> RegionGraph:
-        """That of the first microbatch."""
+        """The trace of the first microbatch."""
         return self.traces[0]
 
     @cached_property

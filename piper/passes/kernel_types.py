@@ -35,7 +35,7 @@ class KernelTypes:
         self._signatures: dict[object, Signature] = {}
 
     def buckets_of(self, weights: tuple[str, ...]) -> list[Bucket]:
-        """Those that hold any of `weights`, each once."""
+        """The buckets that hold any of `weights`, each once."""
         if weights not in self._holding:
             buckets = (self._bucket_of[name] for name in weights if name in self._bucket_of)
             self._holding[weights] = list({bucket.number: bucket for bucket in buckets}.values())
@@ -64,14 +64,16 @@ class KernelTypes:
         return type_._replace(pieces=self._strategy.pieces_on(mesh))
 
     def partial_axes(self, region: Region, value: int, mesh: Mesh) -> SubAxes:
-        """Along these, the devices read the same input and do their own shares of the region. Each so
-        has its own term of the input's gradient."""
+        """The axes along which each device has its own term of an input's gradient.
+
+        Along those, the devices read the same input and do their own shares of the region.
+        """
         return self._strategy.shared_axes(
             mesh, region.shared.difference(self._trace.varying.get(value, ()))
         )
 
     def signature(self, position: int, pass_: str) -> Signature:
-        """Of one pass of the region instance at `position`."""
+        """The signature of one pass of the region instance at `position`."""
         strategy = self._strategy
         region, mesh = strategy.instances[position].region, strategy.placed[position].mesh
         key = region, pass_, mesh, strategy.routing(position)

@@ -31,7 +31,7 @@ def check_degrees(trace: RegionGraph, strategy: StrategySpec) -> None:
 
 
 def _misfit(mesh: Mesh, degree: Degree, labels: set[str], strategy: StrategySpec) -> StrategyError:
-    """For a plain list."""
+    """The error for a plain list of devices whose mesh lacks the axis of `degree`, or its size."""
     axis, all_degrees = degree.axis, strategy.degrees
     if axis.name in mesh.axes:
         other = all_degrees[strategy.label_on(mesh, axis.name)]

@@ -52,8 +52,11 @@ def offloaded(
 
 
 def weights_on_host(strategy: StrategySpec) -> dict[str, OnHost]:
-    """By name. A weight that several calls reach leaves the device if any says so, and takes the
-    largest `prefetch` of those."""
+    """The weights that the host keeps, by name.
+
+    One that several calls reach leaves the device if any says so, and takes the largest `prefetch` of
+    those.
+    """
     said: dict[str, list[OnHost]] = {}
     for index, offloads in dict.fromkeys((e.region, e.offloads) for e in strategy.instances):
         region = strategy.regions[index]

@@ -128,7 +128,7 @@ class Constraints:
             self.control_deps.append(ControlDep(tuple(here), tuple(ids), mesh, origin))
 
     def _takes_part(self, mesh: Devices, meshes: tuple[Devices, ...]) -> bool:
-        """Whether all devices of `mesh` do in a node on `meshes`, and so see its end for themselves."""
+        """Whether all devices of `mesh` take part in a node on `meshes`, and so see it end."""
         if mesh in meshes or self._cohorts.are_alike:
             return mesh in meshes
         return set(self._cohorts.of([mesh])) <= set(self._cohorts.of(meshes))

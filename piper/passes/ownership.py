@@ -70,12 +70,8 @@ def assign_owners(
 
 def _ask(name: str, layout: ParamLayout, model: Model) -> Owned | None:
     """What the user's function says of the first group that shards the weight. The others follow it."""
-    spec, array, slices = (
-        layout.storage.optimizer,
-        model.weights[name].array,
-        size_of(layout.sliced),
-    )
-    shape = array.shape
+    spec, array = layout.storage.optimizer, model.weights[name].array
+    shape, slices = array.shape, size_of(layout.sliced)
     if layout.cut:
         shape = layout.cut.local(array, slices).shape
     elif slices > 1:

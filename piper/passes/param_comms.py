@@ -140,7 +140,7 @@ class ParamComms:
         return name
 
     def _reloads(self) -> Iterator[OffloadOp]:
-        """They bring weights from the host: into a kernel's buffer, or as the shard to be gathered."""
+        """The copies of weights from the host: into a kernel's buffer, or as the shard to be gathered."""
         served: Users = defaultdict(list)
         for (name, mesh), readers in self._readers.items():
             if (bucket := self._bucket_in[name]).layout.on_host:

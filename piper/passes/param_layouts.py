@@ -92,7 +92,7 @@ class _Uses:
 
 
 def param_layouts(strategy: StrategySpec, model: Model) -> dict[str, ParamLayout]:
-    """For each weight that the step uses."""
+    """The layout of each weight that the step uses."""
     uses: dict[str, _Uses] = defaultdict(_Uses)
     distinct = dict.fromkeys(
         (each.region, each.tags.get("PP"), placed) for each, placed in strategy.distinct
@@ -132,16 +132,19 @@ def param_layouts(strategy: StrategySpec, model: Model) -> dict[str, ParamLayout
 
 
 def _moved_to_host(name: str, weight: Weight, layout: ParamLayout, on_host: OnHost) -> ParamLayout:
-    if weight.trainable and not layout.trained:
-        with blame(on_host.spec.origin):
-            raise StrategyError(
-                f"The optimizer holds {name}, but no gradient reaches it.\n"
-                "Freeze it with capture(..., trainable=)."
-            )
     with blame(on_host.spec.origin):
+        if weight.trainable and not layout.trained:
+            raise _without_gradient(name)
         check_apart(name, layout.meshes)
     origin = layout.origin if layout.sliced or layout.sharded else on_host.spec.origin
     return replace(layout, on_host=on_host, origin=origin)
+
+
+def _without_gradient(name: str) -> StrategyError:
+    return StrategyError(
+        f"The optimizer holds {name}, but no gradient reaches it.\n"
+        "Freeze it with capture(..., trainable=)."
+    )
 
 
 def check_apart(name: str, meshes: tuple[Mesh, ...]) -> None:
@@ -239,6 +242,7 @@ def _sliced_unevenly(
 
 
 def _settled(name: str, uses: _Uses, strategy: StrategySpec, model: Model) -> ParamLayout:
+    """The layout of a weight, given all its uses."""
     mesh, weight, cuts = min(uses.meshes), model.weights[name], model.cuts.cutting(name)
     cut = cuts.of(name) if cuts else None
     trained = uses.is_trained
@@ -254,10 +258,7 @@ def _settled(name: str, uses: _Uses, strategy: StrategySpec, model: Model) -> Pa
     summed = without(without(strategy.varying_axes(mesh, uses.shared), islands), sliced)
     if weight.trainable and sliced and not trained:
         with blame(origin):
-            raise StrategyError(
-                f"The optimizer holds {name}, but no gradient reaches it.\n"
-                "Freeze it with capture(..., trainable=)."
-            )
+            raise _without_gradient(name)
 
     storage = _latest_storage(uses.specs)
     sharded = _shard_axes(storage, strategy, mesh, summed)

@@ -11,7 +11,7 @@ from piper.util import printing
 def stack_warnings(
     weights: Mapping[str, Weight], homes: Mapping[str, tuple[Mesh, ...]]
 ) -> Iterator[str]:
-    """`homes` has the meshes that hold each weight."""
+    """A warning for each reason why stacks stay whole. `homes` has the meshes that hold each weight."""
     stages = len({mesh for meshes in homes.values() for mesh in meshes})
     by_cause = defaultdict(list)
     for name, weight in weights.items():

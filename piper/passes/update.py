@@ -17,7 +17,7 @@ from piper.passes.buckets import Bucket
 from piper.passes.param_comms import ParamComms
 
 STATISTICS = Array((1,), "float64", 8)
-"""Of what a round yields, for its cost. A few may yield more numbers."""
+"""The array that a round is taken to yield, for its cost. Some rounds yield a few more numbers."""
 
 
 def statistics_axes(cohorts: Cohorts, buckets: Sequence[Bucket], islands: SubAxes) -> SubAxes:
@@ -32,7 +32,7 @@ def statistics_axes(cohorts: Cohorts, buckets: Sequence[Bucket], islands: SubAxe
 def statistics_type(
     cohorts: Cohorts, buckets: Sequence[Bucket], islands: SubAxes, is_common: bool
 ) -> Type:
-    """Of what one round yields. Each island sums its own, unless the round `is_common` to all."""
+    """The type of one round's statistics. Each island sums its own, unless the round `is_common`."""
     own, everything = statistics_axes(cohorts, buckets, islands), stacked(tuple(cohorts.meshes))
     between = Partial() if is_common else Varying()
     return type_of(STATISTICS, everything, (own, Partial()), (islands, between))

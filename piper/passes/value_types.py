@@ -16,7 +16,7 @@ from piper.util import printing
 
 
 def value_types(ir: GraphIR, what: str) -> dict[str, Type]:
-    """Values that only a framework can look into have an array of their bytes."""
+    """The types of one kind of value. Those that only a framework can look into are arrays of bytes."""
     flow = ir.dag.flow
     trained = [bucket for bucket in ir.dag.buckets if bucket.trained]
     match what:
@@ -56,7 +56,7 @@ def value_types(ir: GraphIR, what: str) -> dict[str, Type]:
 
 
 def _by_weight(bucket: Bucket, is_sharded: bool) -> dict[str, Type]:
-    """A flat shard cuts its bucket wherever that falls, so each weight is given its mean share."""
+    """The type of each weight of a bucket. Flat shards end anywhere, so a weight has its mean share."""
     types = {}
     for name, array in bucket.flat.arrays.items():
         sliced = Shard(bucket.cuts[name].axis if name in bucket.cuts else 0)
@@ -84,7 +84,7 @@ def _optimizer_state(bucket: Bucket, name: str, stored: Type, nbytes: int) -> Ty
 
 
 def _saved(ir: GraphIR) -> Iterator[tuple[str, Type]]:
-    """A region that gathers an input again is counted with the share that stays for that."""
+    """The types of what kernels save, with the share of an input that stays to be gathered again."""
     exchanged = {each.result: each.operand for each in ir.trace.exchanges}
     sources: dict[object, int] = {
         (each.operand, microbatch): trace.values[each.operand].nbytes

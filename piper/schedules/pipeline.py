@@ -100,7 +100,7 @@ def work_across_microbatches(graph: Graph) -> Node | None:
 
 
 def _spread_work(graph: Graph) -> list[Node]:
-    """That of a stage which runs on the devices of the rest of the stage, and on another stage's."""
+    """The forward passes that run both on the devices of the rest of their stage and on another's."""
     nodes = graph.select(where(KIND="compute", PASS="F"))
     lists: dict[object, set[frozenset[int]]] = defaultdict(set)
     for stage, mesh in {(node.tags["PP"], node.meshes[0]) for node in nodes}:

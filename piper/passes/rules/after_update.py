@@ -64,7 +64,7 @@ def after_update_ops(
 
 
 def _node(id: str, weights: tuple[str, ...], mesh: Mesh, every: int, flow: Dataflow) -> Node:
-    """What the rule's nodes take after."""
+    """The node from which the rule's phases and rounds take their tags, mesh and stream."""
     users = [node for name in weights for node in flow.users[name] if mesh in node.meshes]
     return Node(
         id=id,

@@ -39,7 +39,7 @@ class AppliedRule:
     """Whether that is the largest microbatch of the step, and not the value's own."""
 
     def bundle_in(self, trace: RegionGraph) -> RuleBundle:
-        """For a microbatch of another shape. Raises unless the plan's instructions can run it."""
+        """The bundle for a microbatch of another shape. Raises unless the plan can run it."""
         if not self.operand_in:
             return self.bundle
         [member], operand = self.bundle.members, self.operand_in(trace)

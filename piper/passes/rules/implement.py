@@ -56,7 +56,10 @@ class Implementer:
         return replacements
 
     def _replaceable(self, selected: Sequence[Op]) -> list[CommOp]:
-        """A node that an earlier rule has replaced selects that rule's phases too, which stay."""
+        """The selected operations that a rule can replace. It refuses the others, or warns of them.
+
+        A node that an earlier rule has replaced selects that rule's phases too, which stay.
+        """
         with_rounds = {op.wire.rule for op in selected if isinstance(op, CommOp) and op.wire}
         ops, left = [], dict[str, list[str]]()
         for op in selected:

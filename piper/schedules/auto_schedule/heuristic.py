@@ -93,7 +93,7 @@ def _in_flight_bounds(graph: TaskGraph, room: Sequence[float]) -> Iterator[dict[
 
 
 def _within_room(graph: TaskGraph, room: Sequence[float], wanted: dict[int, int]) -> dict[int, int]:
-    """Lower bounds that fit. Each cut hits the stage that has the most left of what it wanted."""
+    """`wanted`, lowered until it fits. Each cut hits the stage with the most left of what it wanted."""
     bounds = dict(wanted)
     for device, limit in enumerate(room):
         sizes = {
