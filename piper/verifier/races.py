@@ -202,8 +202,8 @@ class _Checker:
                     self.come_after(position, f"the gradient of {name}")
                 if self.after_update:
                     self.fail("a rule that is to follow the update has begun already")
-                for position in (*self.weight_readers.values(), self.update):
-                    self.come_after(position, "the weights")
+                for earlier in (*self.weight_readers.values(), self.update):
+                    self.come_after(earlier, "the weights")
                 self.update = self.position
 
     def change_gradients(self, names: Iterable[str], are_lent: bool = False) -> None:
