@@ -210,9 +210,9 @@ def _element(shape: Drawn | ShapeGroup) -> str:
         name, thickness = "rect", shape.stroke_width
         attributes = {
             "x": _number(shape.x),
-            "y": f"{shape.y:.2f}",
+            "y": _number(round(shape.y, 2)),
             "width": _number(shape.width),
-            "height": f"{shape.height:.2f}",
+            "height": _number(round(shape.height, 2)),
         }
     else:
         name, thickness = "polyline", shape.width

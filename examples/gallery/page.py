@@ -22,8 +22,10 @@ def draw(entry: Entry) -> Path:
     else:
         timelines = {label: entry.timeline(label) for label in entry.against | entry.calls}
         viz.chart(timelines, memory=entry.memory, width=800).save(path)
-    svg = re.sub(r"<title>.*?</title>|<!--.*?-->\n", "", path.read_text("utf-8"), flags=re.DOTALL)
-    path.write_text(svg, encoding="utf-8")
+    # The page shows it as an image, which has no tooltips and no zoom.
+    unused = r'<title>.*?</title>|<!--.*?-->\n| (?:pointer-events|data-\w+)="[^"]*"'
+    svg = re.sub(unused, "", path.read_text("utf-8"), flags=re.DOTALL)
+    path.write_text(svg.replace("></rect>", "/>"), encoding="utf-8")
     return path
 
 

@@ -126,7 +126,10 @@ def two_layers(**options):
 
 
 def with_subclasses(kinds):
-    return {each for kind in kinds for each in (kind, *with_subclasses(kind.__subclasses__()))}
+    """Their names. A dataclass with slots replaces its class, and the first lives on until collected."""
+    return {
+        name for kind in kinds for name in (kind.__name__, *with_subclasses(kind.__subclasses__()))
+    }
 
 
 def test_the_key_to_plans_has_a_real_example_of_every_kind_of_instruction():
@@ -145,7 +148,9 @@ def test_the_key_to_plans_has_a_real_example_of_every_kind_of_instruction():
     ]
     kinds = {}
     for program in (program for plan in plans for program in programs_of(plan)):
-        kinds |= {str(instruction): type(instruction) for instruction in program.instructions}
+        kinds |= {
+            str(instruction): type(instruction).__name__ for instruction in program.instructions
+        }
 
     page = (DOCS / "plans.md").read_text()
     table = page.partition("## Instructions")[2].partition("An instruction may say more")[0]

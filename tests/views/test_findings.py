@@ -132,6 +132,7 @@ def test_what_binds_the_passes(framework):
     assert first_of(wide).cause == "matmuls" and "bound mostly by matmuls" in wide.findings.overview
     narrow = step(chain(), H100, model(framework, 2**15))
     assert first_of(narrow).cause == "memory" and "by memory bandwidth" in narrow.findings.overview
+    assert "float32" not in narrow.findings[0].advice
     tiny = step(chain(), H100, model(framework, 1))
     assert first_of(tiny).cause == "host" and "by the host's launches" in tiny.findings.overview
 

@@ -18,7 +18,7 @@ from piper.viz.drawing import Line, size_ticks
 
 _HEIGHT = 6.2
 """In ems."""
-_MOST_HEADROOM = 8
+_MOST_HEADROOM = 5
 """Under a capacity of more times the peak than this, the memory would be too flat to read."""
 _MOST_STEPS = 4000
 """Of the lines of one plot together."""

@@ -44,7 +44,7 @@ def wording(
         case "matmuls":
             return _matmuls(data)
         case "memory":
-            return _memory(data)
+            return _memory(data, breakdown)
         case "contention":
             return _contention(data)
         case "small matmuls":
@@ -206,15 +206,17 @@ def _matmuls(data: TimelineData) -> Wording:
     return Wording(summary, advice)
 
 
-def _memory(data: TimelineData) -> Wording:
+def _memory(data: TimelineData, breakdown: Breakdown) -> Wording:
     summary = (
         "Norms, activation functions, casts and other such kernels are bound by memory bandwidth."
     )
     if data.origin.foreign:
         return Wording(summary, "Fuse them with a compiler, or use a narrower dtype.")
-    return Wording(
-        summary, f"Fuse a PyTorch model's with `launch(plan, compile_kernels=True)`. {_IF_FLOAT32}"
+    advice = (
+        "In PyTorch, fuse them with `launch(plan, compile_kernels=True)`. XLA does that itself."
     )
+    is_narrow = data.bounds and not breakdown.passes.get(Expense("wide matmuls"))
+    return Wording(summary, advice if is_narrow else f"{advice} {_IF_FLOAT32}")
 
 
 def _contention(data: TimelineData) -> Wording:

@@ -120,7 +120,8 @@ def _overview(breakdown: Breakdown, step: float) -> str:
             for binder, names in BINDERS.items()
         }
         text += f", which are bound mostly by {max(seconds, key=seconds.__getitem__)}"
-    idle = max(0.0, 1 - computing - updating)
+    updating = round(updating, 3)  # so that the printed parts add up
+    idle = round(1 - computing, 3) - updating
     parts = [
         f"{share:.1%} {name}"
         for name, share in (("in the update", updating), ("idle", idle))
