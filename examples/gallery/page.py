@@ -25,6 +25,7 @@ def draw(entry: Entry) -> Path:
     # The page shows it as an image, which has no tooltips and no zoom.
     unused = r'<title>.*?</title>|<!--.*?-->\n| (?:pointer-events|data-\w+)="[^"]*"'
     svg = re.sub(unused, "", path.read_text("utf-8"), flags=re.DOTALL)
+    svg = re.sub(r'\b((?:x|width)="\d+\.\d\d)\d+', r"\1", svg)
     path.write_text(svg.replace("></rect>", "/>"), encoding="utf-8")
     return path
 
